@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint verify
+
+run: $(VENV)/.product
+	@$(BIN)/sluicegate serve $(ARGS)
+
+test: $(VENV)/.group-test
+	$(BIN)/pytest $(ARGS)
+
+# Prints each claim with the value observed.
+verify: $(VENV)/.group-test
+	$(BIN)/pytest verification -q --claims
+
+lint: $(VENV)/.group-test $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.group-%: $(VENV)/.product
+	$(BIN)/pip install --quiet --group $*
+	@touch $@
