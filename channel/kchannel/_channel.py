@@ -1,0 +1,393 @@
+"""The channel: a buffer between a queue of waiting senders and a queue of waiting receivers.
+
+Elements are handed over directly. Whoever finds a waiter completes that waiter's operation before
+waking it, so a latecomer has nothing to overtake. Hence receivers wait only while the buffer is
+empty, and senders only while it is full.
+"""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any, Generic, Self, TypeVar
+
+from ._callbacks import call_each, log_all, raise_all, require_plain_function
+from ._capacity import RENDEZVOUS, Capacity, Overflow, resolve
+from ._results import EMPTY, FULL, SENT, ChannelResult, Closed, Success, as_cancellation
+from ._waiters import (
+    CLOSED,
+    NOTHING,
+    TAKEN,
+    Ended,
+    Nothing,
+    Signal,
+    Waiter,
+    count_waiting,
+    expire_after,
+    outcome_of,
+)
+
+T = TypeVar("T")
+
+
+class Channel(Generic[T]):
+    """A fair, closeable channel between the tasks of one event loop.
+
+    An element always has one owner. Once sent, it is either received or given to `on_undelivered`,
+    exactly once. An operation that need not wait does not yield to the loop.
+    """
+
+    def __init__(
+        self,
+        capacity: Capacity = RENDEZVOUS,
+        *,
+        overflow: Overflow = Overflow.SUSPEND,
+        on_undelivered: Callable[[T], object] | None = None,
+    ) -> None:
+        if on_undelivered is not None:
+            require_plain_function("on_undelivered", on_undelivered)
+        self._capacity = capacity
+        self._limit, overflow = resolve(capacity, overflow)
+        self._dropping = None if overflow is Overflow.SUSPEND else overflow
+        self._on_undelivered = on_undelivered
+        self._on_close: Callable[[BaseException | None], object] | None = None
+        self._buffer: deque[T] = deque()
+        self._senders: OrderedDict[Waiter, T] = OrderedDict()
+        self._receivers: OrderedDict[Waiter, None] = OrderedDict()
+        self._in_flight = 0  # elements handed to receivers that have yet to resume
+        self._returned = 0  # elements at the buffer's front that cancelled receivers gave back
+        self._closed: Closed | None = None
+        self._cancelled = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread: int | None = None
+
+    # Sending
+
+    async def send(self, element: T, timeout: float | None = None) -> None:
+        """Send `element`, waiting for room or a receiver.
+
+        Timed out: raises `TimeoutError`, and the element is still the caller's.
+        Cancelled: the element is reported, unless it had been taken already.
+        Closed: reports the element and raises. A send that was waiting outlives `close`.
+        """
+        if len(self._buffer) < self._limit and not self._receivers and self._closed is None:
+            self._buffer.append(element)
+            return
+        if self._send_now(element):
+            return
+        waiter = self._new_waiter(timeout)
+        self._senders[waiter] = element
+        try:
+            outcome = await waiter
+        except BaseException:
+            self._senders.pop(waiter, None)
+            if outcome_of(waiter) is NOTHING:
+                log_all(call_each(self._on_undelivered, [element]), waiter.get_loop())
+            raise
+        if outcome is not TAKEN:
+            self._senders.pop(waiter, None)
+            raise TimeoutError if outcome is NOTHING else self._ending().error()
+
+    def try_send(self, element: T) -> ChannelResult[None]:
+        """Send without waiting. On failure the element is still the caller's."""
+        self._check_thread()
+        if self._closed is not None:
+            return self._closed
+        return SENT if self._offer(element) or self._dropping else FULL
+
+    async def send_many(self, elements: Iterable[T]) -> None:
+        """Send each element in turn. If that ends early, all the unsent ones are reported."""
+        batch, position = list(elements), 0
+        try:
+            while position < len(batch):
+                room = self._limit - len(self._buffer)
+                if room > 0 and not self._receivers and self._closed is None:
+                    self._buffer.extend(batch[position : position + room])
+                    position += room
+                else:
+                    position += 1  # from here, `send` answers for this one
+                    await self.send(batch[position - 1])
+        except BaseException as error:
+            errors = call_each(self._on_undelivered, batch[position:])
+            if isinstance(error, asyncio.CancelledError):
+                log_all(errors, asyncio.get_running_loop())
+            else:
+                raise_all(errors)
+            raise
+
+    # Receiving
+
+    async def receive(self, timeout: float | None = None) -> T:
+        """Take the next element, waiting for one.
+
+        Timed out: raises `TimeoutError`, and nothing was taken.
+        Cancelled: an element already handed over is reported or, with no callback, put back.
+        Closed: once nothing is left, raises the cause given to `close`, or `ChannelClosed`.
+        """
+        if self._buffer and not self._senders and not self._returned:
+            return self._buffer.popleft()
+        outcome = await self._receive(timeout)
+        if outcome is CLOSED:
+            raise self._ending().error()
+        return outcome
+
+    async def receive_catching(self, timeout: float | None = None) -> ChannelResult[T]:
+        """Like `receive`, but the end of the channel is a result. A timeout still raises."""
+        outcome = await self._receive(timeout)
+        return self._ending() if outcome is CLOSED else Success(outcome)
+
+    def try_receive(self) -> ChannelResult[T]:
+        """Receive without waiting."""
+        outcome = self._receive_now()
+        if outcome is NOTHING:
+            return EMPTY
+        return self._ending() if outcome is CLOSED else Success(outcome)
+
+    async def receive_many(self, limit: int, timeout: float | None = None) -> list[T]:
+        """Wait as `receive` does for one element, then take what is there, up to `limit` in all."""
+        if limit < 1:
+            raise ValueError(f"limit must be 1 or more, not {limit}")
+        batch = [await self.receive(timeout)]
+        while len(batch) < limit and self._senders and (element := self._take()) is not NOTHING:
+            batch.append(element)
+        count = min(limit - len(batch), len(self._buffer))
+        batch += [self._buffer.popleft() for _ in range(count)]
+        self._returned = max(0, self._returned - count)
+        return batch
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        """Like `receive`, but a `close` with no cause ends the iteration."""
+        if self._buffer and not self._senders and not self._returned:
+            return self._buffer.popleft()
+        outcome = await self._receive(None)
+        if outcome is CLOSED:
+            ending = self._ending()
+            raise StopAsyncIteration if ending.cause is None else ending.error()
+        return outcome
+
+    # Ending
+
+    def close(self, cause: BaseException | None = None) -> bool:
+        """Refuse new sends. What is buffered, and senders already waiting, are still delivered.
+
+        Returns whether this call closed the channel. The first cause stands.
+        """
+        self._check_thread()
+        if isinstance(cause, asyncio.CancelledError):
+            cause = as_cancellation(cause)  # receivers must not seem to be cancelled themselves
+        if self._closed is not None:
+            return False
+        self._closed = Closed(cause)
+        self._release_receivers()
+        raise_all(call_each(self._on_close, [cause]))
+        return True
+
+    def cancel(self, cause: BaseException | None = None) -> None:
+        """Close, and report what is buffered and what waiting senders hold, oldest first."""
+        self._check_thread()
+        on_close = self._on_close if self._closed is None else None
+        if self._closed is None:
+            self._closed = Closed(as_cancellation(cause))
+        self._cancelled = True
+        discarded = list(self._buffer)
+        self._buffer.clear()
+        self._returned = 0
+        while (element := self._take_from_sender(CLOSED)) is not NOTHING:
+            discarded.append(element)
+        self._release_receivers()
+        # Callbacks come last, so one that re-enters finds the channel in its final state.
+        errors = call_each(self._on_undelivered, discarded)
+        raise_all(errors + call_each(on_close, [self._closed.cause]))
+
+    @contextmanager
+    def consume(self) -> Iterator[Self]:
+        """A block that cancels the channel on exit, so no sender waits for a departed consumer."""
+        try:
+            yield self
+        except BaseException as error:
+            self.cancel(error)
+            raise
+        self.cancel()
+
+    def invoke_on_close(self, handler: Callable[[BaseException | None], object]) -> None:
+        """Call `handler(cause)` once, on `close` or `cancel`, or now if that has happened."""
+        require_plain_function("handler", handler)
+        if self._on_close is not None:
+            raise RuntimeError("the channel already has a close handler")
+        self._on_close = handler
+        if self._closed is not None:
+            raise_all(call_each(handler, [self._closed.cause]))
+
+    # Looking
+
+    @property
+    def is_closed_for_send(self) -> bool:
+        return self._closed is not None
+
+    @property
+    def is_closed_for_receive(self) -> bool:
+        """Closed, with no element left and none that could still come back."""
+        if self._closed is None or self._buffer or (self._in_flight and self._takes_back()):
+            return False
+        return all(sender.done() for sender in self._senders)
+
+    @property
+    def waiting_senders(self) -> int:
+        return count_waiting(self._senders)
+
+    @property
+    def waiting_receivers(self) -> int:
+        return count_waiting(self._receivers)
+
+    def __len__(self) -> int:
+        """The number of buffered elements."""
+        return len(self._buffer)
+
+    def __bool__(self) -> bool:
+        return True  # or `channel or Channel()` would replace an empty one
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self._cancelled else "open" if self._closed is None else "closed"
+        overflow = f" overflow={self._dropping.name}" if self._dropping else ""
+        return (
+            f"<Channel {state} capacity={self._capacity!r}{overflow} buffered={len(self)}"
+            f" waiting_senders={self.waiting_senders} waiting_receivers={self.waiting_receivers}>"
+        )
+
+    # Moving elements. Nothing from here on yields to the loop, except the wait in `_receive`.
+
+    def _send_now(self, element: T) -> bool:
+        """Do all of a `send` that needs no waiting. False if it has to wait."""
+        self._check_thread()
+        if self._closed is not None:
+            raise_all(call_each(self._on_undelivered, [element]))
+            raise self._closed.error()
+        if self._offer(element):
+            return True
+        if self._dropping:
+            raise_all(call_each(self._on_undelivered, [element]))
+            return True
+        return False
+
+    def _offer(self, element: T) -> bool:
+        """Give `element` to a receiver or the buffer, if either will have it."""
+        if self._receivers and self._hand_to_receiver(element):
+            return True
+        if len(self._buffer) < self._limit:
+            self._buffer.append(element)
+            return True
+        if self._dropping and self._dropping is Overflow.DROP_OLDEST:
+            self._buffer.append(element)
+            raise_all(call_each(self._on_undelivered, [self._pop_oldest()]))
+            return True
+        return False
+
+    def _hand_to_receiver(self, element: T) -> bool:
+        while self._receivers:
+            receiver, _ = self._receivers.popitem(False)
+            if not receiver.done():
+                receiver.set_result(element)
+                self._in_flight += 1
+                return True
+        return False
+
+    async def _receive(self, timeout: float | None) -> T | Ended:
+        outcome = self._receive_now()
+        if outcome is not NOTHING:
+            return outcome
+        waiter = self._new_waiter(timeout)
+        self._receivers[waiter] = None
+        try:
+            outcome = await waiter
+        except BaseException:
+            self._receivers.pop(waiter, None)
+            if not isinstance(element := outcome_of(waiter), Signal):
+                self._give_back(element, waiter.get_loop())
+                self._end_flight()
+            raise
+        if outcome is NOTHING:
+            self._receivers.pop(waiter, None)
+            raise TimeoutError
+        if outcome is not CLOSED:
+            self._end_flight()
+        return outcome
+
+    def _receive_now(self) -> T | Ended | Nothing:
+        """Do all of a `receive` that needs no waiting. NOTHING if it has to wait."""
+        self._check_thread()
+        outcome = self._take()
+        if outcome is NOTHING and self._closed is not None and self.is_closed_for_receive:
+            return CLOSED
+        return outcome
+
+    def _take(self) -> T | Nothing:
+        """The next element or NOTHING. The longest-waiting sender gets the room this frees."""
+        if not self._buffer:
+            return self._take_from_sender(TAKEN) if self._senders else NOTHING
+        element = self._pop_oldest()
+        if self._senders and len(self._buffer) < self._limit:
+            admitted = self._take_from_sender(TAKEN)
+            if admitted is not NOTHING:
+                self._buffer.append(admitted)
+        return element
+
+    def _pop_oldest(self) -> T:
+        if self._returned:
+            self._returned -= 1
+        return self._buffer.popleft()
+
+    def _take_from_sender(self, outcome: Signal) -> T | Nothing:
+        while self._senders:
+            sender, element = self._senders.popitem(False)
+            if not sender.done():
+                sender.set_result(outcome)
+                return element
+        return NOTHING
+
+    def _takes_back(self) -> bool:
+        return self._on_undelivered is None and not self._cancelled
+
+    def _give_back(self, element: T, loop: asyncio.AbstractEventLoop) -> None:
+        """Find an owner for an element whose receiver was cancelled after the hand-off."""
+        if not self._takes_back():
+            log_all(call_each(self._on_undelivered, [element]), loop)
+        elif not self._hand_to_receiver(element):
+            self._buffer.insert(self._returned, element)
+            self._returned += 1
+            if self._dropping is Overflow.DROP_OLDEST and len(self._buffer) > self._limit:
+                self._pop_oldest()
+
+    def _end_flight(self) -> None:
+        self._in_flight -= 1
+        if self._closed is not None:
+            self._release_receivers()
+
+    def _release_receivers(self) -> None:
+        if self._receivers and self.is_closed_for_receive:
+            for receiver in self._receivers:
+                if not receiver.done():
+                    receiver.set_result(CLOSED)
+            self._receivers.clear()
+
+    def _ending(self) -> Closed:
+        assert self._closed is not None
+        return self._closed
+
+    def _new_waiter(self, timeout: float | None) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
+        self._loop, self._thread = loop, get_ident()
+        waiter = loop.create_future()
+        if timeout is not None:
+            expire_after(waiter, timeout)
+        return waiter
+
+    def _check_thread(self) -> None:
+        """A waiter completed from another thread would not wake its loop: refuse, never hang."""
+        if get_ident() != self._thread and self._loop is not None and self._loop.is_running():
+            raise RuntimeError(
+                "this channel is used by an event loop in another thread; use a ThreadBridge"
+            )
