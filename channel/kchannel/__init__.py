@@ -2,7 +2,11 @@
 
 from ._capacity import CONFLATED, RENDEZVOUS, UNLIMITED, Overflow
 from ._channel import Channel
+from ._produce import produce
 from ._results import ChannelCancelled, ChannelClosed, ChannelResult
+from ._select import Clause, select
+from ._threads import ThreadBridge
+from ._views import ReceiveChannel, SendChannel
 
 __all__ = [
     "CONFLATED",
@@ -12,5 +16,11 @@ __all__ = [
     "ChannelCancelled",
     "ChannelClosed",
     "ChannelResult",
+    "Clause",
     "Overflow",
+    "ReceiveChannel",
+    "SendChannel",
+    "ThreadBridge",
+    "produce",
+    "select",
 ]

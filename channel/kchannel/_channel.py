@@ -6,15 +6,29 @@ empty, and senders only while it is full.
 """
 
 import asyncio
+import operator
+from asyncio import Future
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import repeat, starmap
 from threading import get_ident
 from typing import Any, Generic, Self, TypeVar
 
 from ._callbacks import call_each, log_all, raise_all, require_plain_function
 from ._capacity import RENDEZVOUS, Capacity, Overflow, resolve
-from ._results import EMPTY, FULL, SENT, ChannelResult, Closed, Success, as_cancellation
+from ._results import (
+    EMPTY,
+    FULL,
+    SENT,
+    ChannelClosed,
+    ChannelResult,
+    Closed,
+    Success,
+    as_cancellation,
+    check_cause,
+)
+from ._select import Clause, Receive, ReceiveCatching, Send
 from ._waiters import (
     CLOSED,
     NOTHING,
@@ -23,6 +37,7 @@ from ._waiters import (
     Nothing,
     Signal,
     Waiter,
+    any_waiting,
     count_waiting,
     expire_after,
     outcome_of,
@@ -61,6 +76,9 @@ class Channel(Generic[T]):
         self._cancelled = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: int | None = None
+        # Shortcuts past the checks of `send` and `receive`. False is always safe.
+        self._just_append = True  # open, and no receiver waits
+        self._just_pop = True  # no sender waits, and nothing was given back
 
     # Sending
 
@@ -71,13 +89,22 @@ class Channel(Generic[T]):
         Cancelled: the element is reported, unless it had been taken already.
         Closed: reports the element and raises. A send that was waiting outlives `close`.
         """
-        if len(self._buffer) < self._limit and not self._receivers and self._closed is None:
+        if not self._just_append:
+            if self._closed is not None:
+                self._report(element)
+                raise self._closed.error()
+            if self._receivers and self._hand_to_receiver(element):
+                return
+            self._just_append = True
+        if len(self._buffer) < self._limit:
             self._buffer.append(element)
             return
-        if self._send_now(element):
+        if self._dropping:
+            self._report(self._drop_for(element))
             return
         waiter = self._new_waiter(timeout)
         self._senders[waiter] = element
+        self._just_pop = False
         try:
             outcome = await waiter
         except BaseException:
@@ -94,7 +121,15 @@ class Channel(Generic[T]):
         self._check_thread()
         if self._closed is not None:
             return self._closed
-        return SENT if self._offer(element) or self._dropping else FULL
+        if self._receivers and self._hand_to_receiver(element):
+            return SENT
+        if len(self._buffer) < self._limit:
+            self._buffer.append(element)
+        elif self._dropping is Overflow.DROP_OLDEST:
+            self._report(self._drop_for(element))
+        elif self._dropping is None:
+            return FULL
+        return SENT  # also when DROP_LATEST dropped it, unreported, as in Kotlin
 
     async def send_many(self, elements: Iterable[T]) -> None:
         """Send each element in turn. If that ends early, all the unsent ones are reported."""
@@ -125,34 +160,54 @@ class Channel(Generic[T]):
         Cancelled: an element already handed over is reported or, with no callback, put back.
         Closed: once nothing is left, raises the cause given to `close`, or `ChannelClosed`.
         """
-        if self._buffer and not self._senders and not self._returned:
+        if self._just_pop and self._buffer:
             return self._buffer.popleft()
-        outcome = await self._receive(timeout)
-        if outcome is CLOSED:
+        if (self._buffer or self._senders) and (element := self._take()) is not NOTHING:
+            return element
+        if self._closed is not None and self.is_closed_for_receive:
             raise self._ending().error()
+        waiter = self._new_waiter(timeout)
+        self._receivers[waiter] = None
+        self._just_append = False
+        try:
+            outcome: T | Ended | Nothing = await waiter
+        except BaseException:
+            self._receivers.pop(waiter, None)
+            self._give_back(outcome_of(waiter), waiter.get_loop())
+            raise
+        if outcome is NOTHING or outcome is CLOSED:
+            self._receivers.pop(waiter, None)
+            raise TimeoutError if outcome is NOTHING else self._ending().error()
+        self._in_flight -= 1
+        if self._closed is not None:
+            self._release_receivers()
         return outcome
 
     async def receive_catching(self, timeout: float | None = None) -> ChannelResult[T]:
         """Like `receive`, but the end of the channel is a result. A timeout still raises."""
-        outcome = await self._receive(timeout)
-        return self._ending() if outcome is CLOSED else Success(outcome)
+        try:
+            return Success(await self.receive(timeout))
+        except BaseException as error:
+            if self._closed is not None and self._closed.raised(error):
+                return self._closed
+            raise
 
     def try_receive(self) -> ChannelResult[T]:
         """Receive without waiting."""
-        outcome = self._receive_now()
-        if outcome is NOTHING:
-            return EMPTY
-        return self._ending() if outcome is CLOSED else Success(outcome)
+        self._check_thread()
+        if (element := self._take()) is not NOTHING:
+            return Success(element)
+        return self._ending() if self.is_closed_for_receive else EMPTY
 
     async def receive_many(self, limit: int, timeout: float | None = None) -> list[T]:
         """Wait as `receive` does for one element, then take what is there, up to `limit` in all."""
-        if limit < 1:
+        if operator.index(limit) < 1:
             raise ValueError(f"limit must be 1 or more, not {limit}")
         batch = [await self.receive(timeout)]
         while len(batch) < limit and self._senders and (element := self._take()) is not NOTHING:
             batch.append(element)
         count = min(limit - len(batch), len(self._buffer))
-        batch += [self._buffer.popleft() for _ in range(count)]
+        batch += starmap(self._buffer.popleft, repeat((), count))  # a loop, but in C
         self._returned = max(0, self._returned - count)
         return batch
 
@@ -161,13 +216,25 @@ class Channel(Generic[T]):
 
     async def __anext__(self) -> T:
         """Like `receive`, but a `close` with no cause ends the iteration."""
-        if self._buffer and not self._senders and not self._returned:
+        if self._just_pop and self._buffer:
             return self._buffer.popleft()
-        outcome = await self._receive(None)
-        if outcome is CLOSED:
-            ending = self._ending()
-            raise StopAsyncIteration if ending.cause is None else ending.error()
-        return outcome
+        try:
+            return await self.receive()
+        except ChannelClosed:
+            if self._ending().cause is None:
+                raise StopAsyncIteration from None
+            raise
+
+    # Clauses for `select`
+
+    def on_send(self, element: T) -> Clause[None]:
+        return Send(self, element)
+
+    def on_receive(self) -> Clause[T]:
+        return Receive(self)
+
+    def on_receive_catching(self) -> Clause[ChannelResult[T]]:
+        return ReceiveCatching(self)
 
     # Ending
 
@@ -176,28 +243,35 @@ class Channel(Generic[T]):
 
         Returns whether this call closed the channel. The first cause stands.
         """
+        check_cause(cause)
         self._check_thread()
         if isinstance(cause, asyncio.CancelledError):
             cause = as_cancellation(cause)  # receivers must not seem to be cancelled themselves
         if self._closed is not None:
             return False
         self._closed = Closed(cause)
+        self._just_append = False
         self._release_receivers()
         raise_all(call_each(self._on_close, [cause]))
         return True
 
     def cancel(self, cause: BaseException | None = None) -> None:
         """Close, and report what is buffered and what waiting senders hold, oldest first."""
+        check_cause(cause)
         self._check_thread()
         on_close = self._on_close if self._closed is None else None
         if self._closed is None:
             self._closed = Closed(as_cancellation(cause))
         self._cancelled = True
+        self._just_append = False
         discarded = list(self._buffer)
         self._buffer.clear()
         self._returned = 0
-        while (element := self._take_from_sender(CLOSED)) is not NOTHING:
-            discarded.append(element)
+        while self._senders:
+            sender, element = self._senders.popitem(False)
+            if not sender.done():
+                sender.set_result(CLOSED)
+                discarded.append(element)
         self._release_receivers()
         # Callbacks come last, so one that re-enters finds the channel in its final state.
         errors = call_each(self._on_undelivered, discarded)
@@ -233,7 +307,7 @@ class Channel(Generic[T]):
         """Closed, with no element left and none that could still come back."""
         if self._closed is None or self._buffer or (self._in_flight and self._takes_back()):
             return False
-        return all(sender.done() for sender in self._senders)
+        return not any_waiting(self._senders)
 
     @property
     def waiting_senders(self) -> int:
@@ -258,35 +332,11 @@ class Channel(Generic[T]):
             f" waiting_senders={self.waiting_senders} waiting_receivers={self.waiting_receivers}>"
         )
 
-    # Moving elements. Nothing from here on yields to the loop, except the wait in `_receive`.
-
-    def _send_now(self, element: T) -> bool:
-        """Do all of a `send` that needs no waiting. False if it has to wait."""
-        self._check_thread()
-        if self._closed is not None:
-            raise_all(call_each(self._on_undelivered, [element]))
-            raise self._closed.error()
-        if self._offer(element):
-            return True
-        if self._dropping:
-            raise_all(call_each(self._on_undelivered, [element]))
-            return True
-        return False
-
-    def _offer(self, element: T) -> bool:
-        """Give `element` to a receiver or the buffer, if either will have it."""
-        if self._receivers and self._hand_to_receiver(element):
-            return True
-        if len(self._buffer) < self._limit:
-            self._buffer.append(element)
-            return True
-        if self._dropping and self._dropping is Overflow.DROP_OLDEST:
-            self._buffer.append(element)
-            raise_all(call_each(self._on_undelivered, [self._pop_oldest()]))
-            return True
-        return False
+    # Moving elements
 
     def _hand_to_receiver(self, element: T) -> bool:
+        if get_ident() != self._thread:
+            self._check_thread()
         while self._receivers:
             receiver, _ = self._receivers.popitem(False)
             if not receiver.done():
@@ -295,78 +345,55 @@ class Channel(Generic[T]):
                 return True
         return False
 
-    async def _receive(self, timeout: float | None) -> T | Ended:
-        outcome = self._receive_now()
-        if outcome is not NOTHING:
-            return outcome
-        waiter = self._new_waiter(timeout)
-        self._receivers[waiter] = None
-        try:
-            outcome = await waiter
-        except BaseException:
-            self._receivers.pop(waiter, None)
-            if not isinstance(element := outcome_of(waiter), Signal):
-                self._give_back(element, waiter.get_loop())
-                self._end_flight()
-            raise
-        if outcome is NOTHING:
-            self._receivers.pop(waiter, None)
-            raise TimeoutError
-        if outcome is not CLOSED:
-            self._end_flight()
-        return outcome
-
-    def _receive_now(self) -> T | Ended | Nothing:
-        """Do all of a `receive` that needs no waiting. NOTHING if it has to wait."""
-        self._check_thread()
-        outcome = self._take()
-        if outcome is NOTHING and self._closed is not None and self.is_closed_for_receive:
-            return CLOSED
-        return outcome
-
     def _take(self) -> T | Nothing:
-        """The next element or NOTHING. The longest-waiting sender gets the room this frees."""
-        if not self._buffer:
-            return self._take_from_sender(TAKEN) if self._senders else NOTHING
-        element = self._pop_oldest()
-        if self._senders and len(self._buffer) < self._limit:
-            admitted = self._take_from_sender(TAKEN)
-            if admitted is not NOTHING:
-                self._buffer.append(admitted)
-        return element
-
-    def _pop_oldest(self) -> T:
+        """The next element, if any. The longest-waiting sender gets the room this frees."""
+        if self._senders and len(self._buffer) <= self._limit:
+            if get_ident() != self._thread:
+                self._check_thread()
+            while self._senders:
+                sender, element = self._senders.popitem(False)
+                if not sender.done():
+                    sender.set_result(TAKEN)
+                    self._buffer.append(element)
+                    break
         if self._returned:
             self._returned -= 1
+        elif not self._senders:
+            self._just_pop = True
+        return self._buffer.popleft() if self._buffer else NOTHING
+
+    def _drop_for(self, element: T) -> T:
+        """Apply the overflow policy to a full buffer, and return the element it drops."""
+        if self._dropping is Overflow.DROP_LATEST:
+            return element
+        self._buffer.append(element)
+        self._returned = max(0, self._returned - 1)
         return self._buffer.popleft()
 
-    def _take_from_sender(self, outcome: Signal) -> T | Nothing:
-        while self._senders:
-            sender, element = self._senders.popitem(False)
-            if not sender.done():
-                sender.set_result(outcome)
-                return element
-        return NOTHING
+    def _report(self, element: T) -> None:
+        if self._on_undelivered is not None:
+            raise_all(call_each(self._on_undelivered, [element]))
 
     def _takes_back(self) -> bool:
         return self._on_undelivered is None and not self._cancelled
 
-    def _give_back(self, element: T, loop: asyncio.AbstractEventLoop) -> None:
-        """Find an owner for an element whose receiver was cancelled after the hand-off."""
+    def _give_back(self, element: T | Signal, loop: asyncio.AbstractEventLoop) -> None:
+        """Find an owner for what a cancelled receiver had been handed, if anything."""
+        if isinstance(element, Signal):
+            return
         if not self._takes_back():
             log_all(call_each(self._on_undelivered, [element]), loop)
         elif not self._hand_to_receiver(element):
             self._buffer.insert(self._returned, element)
             self._returned += 1
+            self._just_pop = False
             if self._dropping is Overflow.DROP_OLDEST and len(self._buffer) > self._limit:
-                self._pop_oldest()
-
-    def _end_flight(self) -> None:
+                self._take()
         self._in_flight -= 1
-        if self._closed is not None:
-            self._release_receivers()
+        self._release_receivers()
 
     def _release_receivers(self) -> None:
+        """Tell waiting receivers that the channel has ended, if it has."""
         if self._receivers and self.is_closed_for_receive:
             for receiver in self._receivers:
                 if not receiver.done():
@@ -377,13 +404,20 @@ class Channel(Generic[T]):
         assert self._closed is not None
         return self._closed
 
-    def _new_waiter(self, timeout: float | None) -> asyncio.Future[Any]:
-        loop = asyncio.get_running_loop()
-        self._loop, self._thread = loop, get_ident()
-        waiter = loop.create_future()
+    # Waiting
+
+    def _new_waiter(self, timeout: float | None) -> Future[Any]:
+        # The loop is remembered because, before Python 3.12, asking for it is a system call.
+        if self._loop is None or not self._loop.is_running():
+            self._bind_loop()
+        waiter: Future[Any] = Future(loop=self._loop)
         if timeout is not None:
             expire_after(waiter, timeout)
         return waiter
+
+    def _bind_loop(self) -> None:
+        self._check_thread()
+        self._loop, self._thread = asyncio.get_running_loop(), get_ident()
 
     def _check_thread(self) -> None:
         """A waiter completed from another thread would not wake its loop: refuse, never hang."""

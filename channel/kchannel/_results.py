@@ -90,6 +90,9 @@ class Closed(ChannelResult[Never]):
         # Every raise lengthens a traceback, so each one starts again from the original.
         return self._cause.with_traceback(self._traceback)
 
+    def raised(self, error: BaseException) -> bool:
+        return isinstance(error, ChannelClosed) if self._cause is None else error is self._cause
+
     def __repr__(self) -> str:
         cause = "" if self._cause is None else f" by {self._cause!r}"
         return f"<ChannelResult closed{cause}>"
@@ -106,3 +109,8 @@ def as_cancellation(cause: BaseException | None) -> ChannelCancelled:
     error = ChannelCancelled("the channel was cancelled")
     error.__cause__ = cause
     return error
+
+
+def check_cause(cause: object) -> None:
+    if cause is not None and not isinstance(cause, BaseException):
+        raise TypeError(f"cause must be an exception instance, not {cause!r}")

@@ -33,6 +33,10 @@ class Waiter(Protocol):
     def set_result(self, outcome: Any, /) -> None: ...
 
 
+def any_waiting(waiters: Iterable[Waiter]) -> bool:
+    return not all(waiter.done() for waiter in waiters)
+
+
 def count_waiting(waiters: Iterable[Waiter]) -> int:
     return sum(not waiter.done() for waiter in waiters)
 
