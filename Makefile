@@ -29,3 +29,7 @@ $(VENV)/.product: pyproject.toml
 $(VENV)/.group-%: $(VENV)/.product
 	$(BIN)/pip install --quiet --group $*
 	@touch $@
+
+.PHONY: bench-channel
+bench-channel: $(VENV)/.group-bench-channel
+	$(BIN)/python -m benchmarks.channel $(ARGS)
