@@ -1,0 +1,106 @@
+"""Inputs and results as JSON text, within the limits that every store and reader can hold."""
+
+import json
+from typing import Any
+
+import msgspec
+
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 64
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+
+class Unencodable(ValueError):
+    """The value has no JSON form."""
+
+
+class Oversized(Unencodable):
+    """The value's JSON is over `MAX_BYTES`."""
+
+
+def _dump_model(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _load_model(annotation: Any, value: Any) -> Any:
+    if not hasattr(annotation, "model_validate_json"):
+        raise TypeError(f"{annotation.__name__} cannot be read from JSON")
+    try:
+        return annotation.model_validate_json(msgspec.json.encode(value))
+    except ValueError as error:
+        first = error.errors()[0]  # type: ignore[attr-defined]  # Pydantic's ValidationError
+        where = ".".join(map(str, first["loc"]))
+        raise ValueError(f"`{where}`: {first['msg']}" if where else first["msg"]) from None
+
+
+_as_given = msgspec.json.Encoder(enc_hook=_dump_model)
+_sets_sorted = msgspec.json.Encoder(enc_hook=_dump_model, order="deterministic")
+_key_sorted = msgspec.json.Encoder(order="sorted")
+
+
+def decoder_for(annotation: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(annotation, dec_hook=_load_model)
+
+
+def encode(value: Any, encoder: msgspec.json.Encoder = _as_given) -> str:
+    """Any supported Python value as JSON."""
+    if value is None:
+        return "null"
+    try:
+        data = encoder.encode(value)
+        if b"null" in data:  # msgspec writes NaN and infinity as null, which would hide them
+            json.dumps(msgspec.to_builtins(value, enc_hook=_dump_model), allow_nan=False)
+        return _within_limits(data)
+    except Unencodable:
+        raise
+    except RecursionError:
+        raise Unencodable(TOO_DEEP) from None
+    except Exception as error:  # a model's own serialiser may raise anything
+        raise Unencodable(str(error)) from None
+
+
+def plain(value: Any) -> Any:
+    """Any supported Python value as the dicts, lists and scalars that its JSON reads back as."""
+    try:
+        return msgspec.json.decode(encode(value, _sets_sorted))
+    except msgspec.DecodeError as error:
+        raise Unencodable(str(error)) from None
+
+
+def canonical(value: Any) -> str:
+    """A plain value as the one JSON text that all its spellings share."""
+    try:
+        return _within_limits(_key_sorted.encode(value))
+    except RecursionError:
+        raise Unencodable(TOO_DEEP) from None
+
+
+def _within_limits(data: bytes) -> str:
+    if len(data) > MAX_BYTES:
+        raise Oversized(f"{len(data):,} bytes as JSON, over the limit of {MAX_BYTES:,}")
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(msgspec.json.decode(data)):
+        raise Unencodable(TOO_DEEP)
+    return data.decode()
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
+            return False
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return True
+
+
+def storable_text(text: str, limit: int) -> str:
+    """Any text, shortened in the middle to `limit` characters and valid as UTF-8."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,46 @@
+"""A service's settings, and the checks on numbers that callers choose."""
+
+from dataclasses import dataclass, field
+
+MAX_SECONDS = 100 * 365 * 86_400
+MAX_COUNT = 2**31 - 1
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if type(value) is not int or not least <= value <= MAX_COUNT:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
+def check_seconds(name: str, value: object, least: float = 0) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not least <= value <= MAX_SECONDS
+    ):
+        raise ValueError(f"{name} must be from {least} seconds to 100 years, not {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    store: str = field(repr=False)
+    capacity: int
+    concurrency: int
+    processes: int
+    grace: float
+    kill_after: float
+    retention: float
+    node_timeout: float
+    token: str | None = field(repr=False)
+    origins: frozenset[str]
+
+    def __post_init__(self) -> None:
+        check_count("capacity", self.capacity, 1)
+        check_count("concurrency", self.concurrency, 0)
+        check_count("processes", self.processes, 1)
+        check_seconds("grace", self.grace)
+        check_seconds("kill_after", self.kill_after)
+        check_seconds("retention", self.retention)
+        check_seconds("node_timeout", self.node_timeout, 0.1)
+        token = self.token
+        if token is not None and not (token and all("!" <= char <= "~" for char in token)):
+            raise ValueError("token must be ASCII, not empty, with no spaces")

@@ -1,0 +1,53 @@
+"""What the service and the client raise, and the one exception that handlers raise."""
+
+
+class SluicegateError(Exception):
+    """The base of every error that the service or the client raises."""
+
+
+class InvalidRequest(SluicegateError, ValueError):
+    """The request is not valid, and nothing was stored. `field` says where."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class TooLarge(InvalidRequest):
+    """The request is over the size limit."""
+
+
+class TaskConflict(SluicegateError):
+    """The id belongs to a task with another kind or input."""
+
+
+class TaskNotFound(SluicegateError, LookupError):
+    """No task has this id: it was never accepted, or it has been pruned."""
+
+
+class NotRetryable(SluicegateError):
+    """Only a failed or cancelled task can be run again."""
+
+
+class QueueFull(SluicegateError):
+    """The queue is at its capacity, and nothing was stored."""
+
+
+class Unavailable(SluicegateError):
+    """The service is not running, or cannot use its store. Try again with the same id."""
+
+
+class OutcomeUnknown(Unavailable):
+    """The answer to a write was lost, so it may have happened. Try again with the same id."""
+
+
+class AccessDenied(SluicegateError):
+    """The token is missing or wrong, or the request came from another site."""
+
+
+class StoreError(SluicegateError):
+    """The store cannot be opened."""
+
+
+class DoNotRetry(Exception):
+    """Raise this from a handler to fail the task at once, whatever retries are left."""

@@ -1,0 +1,109 @@
+"""What a task is: plain values, with no I/O."""
+
+from collections.abc import Callable
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Literal, TypeAlias
+
+from msgspec import UNSET, Struct
+
+TaskId: TypeAlias = str
+Cleanup: TypeAlias = Literal["not_started", "finished", "killed", "unknown"]
+WaitingFor: TypeAlias = Literal["time", "key", "limit", "rate", "node", "worker"]
+AttemptOutcome: TypeAlias = Literal[
+    "succeeded", "failed", "timeout", "cancelled", "shutdown", "lost", "crashed"
+]
+
+
+class TaskState(StrEnum):
+    """Where a task is in its life. The last three are final."""
+
+    QUEUED = "Queued"
+    RUNNING = "Running"
+    CANCELLING = "Cancelling"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    CANCELLED = "Cancelled"
+
+
+class TaskDraft(Struct, frozen=True, gc=False):
+    """The work asked for. Two submissions of one id agree when their drafts are equal."""
+
+    kind: str
+    input: str  # canonical JSON
+
+
+class TaskError(Struct, frozen=True):
+    """Why an attempt failed."""
+
+    type: str
+    message: str
+
+
+class Progress(Struct, frozen=True):
+    """The handler's latest report."""
+
+    fraction: float
+    message: str | None = None
+
+
+class Task(Struct, frozen=True, kw_only=True):
+    """A snapshot of a task. `input` and `result` are JSON values."""
+
+    id: TaskId
+    kind: str
+    state: TaskState
+    done: bool = False
+    input: Any = None
+    note: str | None = None
+    result: Any = None
+    error: TaskError | None = None
+    progress: Progress | None = None
+    attempt: int = 0
+    cleanup: Cleanup | None = None
+    waiting_for: WaitingFor | None = None
+    priority: int = 0
+    key: str | None = None
+    accepted_at: datetime
+    run_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+
+class TaskRequest(Struct, frozen=True):
+    """One task of a batch: the arguments of `submit`, as a value."""
+
+    kind: str | Callable[..., Any] | None
+    input: Any = UNSET
+    id: TaskId | None = None
+    note: str | None = None
+    priority: int = 0
+    delay: float | None = None
+    run_at: datetime | None = None
+    key: str | None = None
+
+
+class Submission(Struct, frozen=True):
+    """The answer to a submit. `accepted` is false when the task was already there."""
+
+    accepted: bool
+    task: Task
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    """One run of a handler. `outcome` is null while it lasts."""
+
+    number: int
+    started_at: datetime
+    ended_at: datetime | None = None
+    outcome: AttemptOutcome | None = None
+    cleanup: Cleanup | None = None
+    error: TaskError | None = None
+    traceback: str | None = None
+
+
+class TaskPage(Struct, frozen=True):
+    """Tasks, newest first. `next_cursor` asks for the page after; it is null on the last."""
+
+    tasks: list[Task]
+    next_cursor: str | None = None
