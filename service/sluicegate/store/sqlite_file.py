@@ -1,0 +1,103 @@
+"""A SQLite file that several processes share: its format, whose turn it is, and who is alive."""
+
+import sqlite3
+from contextlib import AbstractContextManager, closing, nullcontext
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sluicegate.errors import StoreError
+from sluicegate.store import migrations
+
+MEMORY = ":memory:"
+LOCK_TIMEOUT = 5.0
+_APPLICATION_ID = int.from_bytes(b"SLGT")
+
+# Locks of nodes that stopped with a handler still running. They last as long as that handler can.
+_held_until_exit: list[FileLock] = []
+
+
+class SqliteFile:
+    def __init__(self, address: str, node: str) -> None:
+        self._path = None if address == MEMORY else Path(address).expanduser().resolve()
+        self.name = str(self._path or MEMORY)
+        self.is_shared = self._path is not None
+        self._locks = Path(f"{self.name}-locks")
+        self._write_lock = FileLock(self._locks / "write", thread_local=False)
+        self._own_lock = self._node_lock(node)
+
+    def open(self) -> sqlite3.Connection:
+        """The connection that writes, to a file that is ours and up to date."""
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise StoreError(f"SQLite 3.35 or later is needed, not {sqlite3.sqlite_version}")
+        if self._path is not None:
+            self._inspect(self._path)
+            self._locks.mkdir(exist_ok=True)
+        with self.turn():
+            connection = self.connect()
+            try:
+                connection.execute("PRAGMA journal_mode = WAL")
+                connection.execute("PRAGMA synchronous = FULL")
+                connection.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone is not durable
+                connection.execute("PRAGMA journal_size_limit = 67108864")
+                connection.execute("PRAGMA temp_store = MEMORY")
+                for version, script in self._pending_migrations(connection):
+                    connection.executescript(
+                        f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {version};"
+                        f" PRAGMA application_id = {_APPLICATION_ID}; COMMIT"
+                    )
+                if self.is_shared:
+                    self._own_lock.acquire(timeout=0)
+            except BaseException:
+                connection.close()
+                raise
+        return connection
+
+    def connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(self.name, timeout=LOCK_TIMEOUT, isolation_level=None)
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Writers take turns: before 3.51.3, a write during a checkpoint can corrupt a WAL file."""
+        if not self.is_shared:
+            return nullcontext()
+        return self._write_lock.acquire(timeout=LOCK_TIMEOUT, poll_interval=0.001)
+
+    def is_alive(self, node: str) -> bool:
+        """The kernel frees a node's lock when its process dies, so this needs no timeout."""
+        try:
+            with self._node_lock(node).acquire(timeout=0):
+                (self._locks / node).unlink(missing_ok=True)
+        except Timeout:
+            return True
+        return False
+
+    def release(self, *, handlers_remain: bool) -> None:
+        if handlers_remain:
+            _held_until_exit.append(self._own_lock)
+        elif self._own_lock.is_locked:
+            Path(self._own_lock.lock_file).unlink(missing_ok=True)
+            self._own_lock.release()
+
+    def _node_lock(self, node: str) -> FileLock:
+        return FileLock(self._locks / node, thread_local=False)
+
+    def _inspect(self, path: Path) -> None:
+        """Refuses a file that is not ours before anything is written to it or beside it."""
+        if not path.parent.is_dir():
+            raise StoreError(f"cannot open the store {path}: the folder does not exist")
+        if path.is_dir():
+            raise StoreError(f"cannot open the store {path}: it is a folder")
+        if path.exists():
+            # On closing, a writable connection folds a log in; a read-only one leaves one behind.
+            mode = "ro" if Path(f"{path}-wal").exists() else "rw"
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True)) as connection:
+                self._pending_migrations(connection)
+
+    def _pending_migrations(self, connection: sqlite3.Connection) -> list[tuple[int, str]]:
+        owner, version, objects = connection.execute(
+            """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+            FROM pragma_application_id, pragma_user_version"""
+        ).fetchone()
+        if owner != _APPLICATION_ID and (owner or version or objects):
+            raise StoreError(f"{self.name} is another program's database; it was left untouched")
+        return migrations.pending("sqlite", version, self.name)

@@ -1,0 +1,55 @@
+"""A thread that owns one SQLite connection, so that the event loop never waits for the disk."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
+
+POLL_INTERVAL = 0.025
+
+
+class SqliteThread:
+    def __init__(self, name: str, poll: Callable[[], None] | None = None) -> None:
+        """`poll` is called after each job, and every `POLL_INTERVAL` while there is none."""
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._poll = poll
+        self._loop = asyncio.get_running_loop()
+        threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._jobs.put((work, future))
+        return future
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def tell_loop(self, callback: Callable[..., object], *args: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    def _serve(self) -> None:
+        while True:
+            with suppress(Empty):
+                job = self._jobs.get(timeout=POLL_INTERVAL if self._poll else None)
+                if job is None:
+                    return
+                self._perform(*job)
+            if self._poll:
+                self._poll()
+
+    def _perform(self, work: Callable[[], T], future: asyncio.Future[T]) -> None:
+        try:
+            self.tell_loop(_resolve, future, future.set_result, work())
+        except Exception as error:
+            self.tell_loop(_resolve, future, future.set_exception, error)
+
+
+def _resolve(future: asyncio.Future[Any], set_outcome: Callable[[Any], None], value: Any) -> None:
+    if not future.cancelled():
+        set_outcome(value)

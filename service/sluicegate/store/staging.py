@@ -1,0 +1,71 @@
+"""Stores a task through the caller's own PostgreSQL connection, in the caller's transaction.
+
+The drivers are told apart by their packages, so that none has to be installed.
+"""
+
+import inspect
+from typing import Any
+
+import msgspec
+
+from sluicegate.store import rows
+from sluicegate.store.interface import NewTask
+from sluicegate.tasks import Task
+
+_SUPPORTED = "an asyncpg or psycopg connection, or a SQLAlchemy connection or session"
+
+Staged = tuple[bool, Task | None]  # whether it is new, and the task with its id; None if full
+
+
+async def stage(connection: Any, new: NewTask, capacity: int) -> Staged:
+    driver, submission = _driver(connection), msgspec.json.encode(new).decode()
+    if not _is_async(connection):
+        raise TypeError("this connection blocks: use submit_blocking")
+    if driver == "asyncpg":
+        sql = "SELECT sluicegate.stage($1, $2)"
+        return _read(await connection.fetchval(sql, submission, capacity))
+    result = await _execute(driver, connection, submission, capacity)
+    return _read(_only_value(await result.fetchone()) if driver == "psycopg" else result.scalar())
+
+
+def stage_blocking(connection: Any, new: NewTask, capacity: int) -> Staged:
+    driver, submission = _driver(connection), msgspec.json.encode(new).decode()
+    if _is_async(connection):
+        raise TypeError("this connection is asynchronous: use await submit")
+    result = _execute(driver, connection, submission, capacity)
+    return _read(_only_value(result.fetchone()) if driver == "psycopg" else result.scalar())
+
+
+def _driver(connection: object) -> str:
+    # Not a pool or an engine, which would run the statement in a transaction of its own.
+    if hasattr(connection, "execute") and not hasattr(connection, "acquire"):
+        for base in type(connection).__mro__:
+            package = base.__module__.partition(".")[0]
+            if package in ("asyncpg", "psycopg", "sqlalchemy"):
+                return package
+    raise TypeError(f"connection must be {_SUPPORTED}, not {type(connection).__name__}")
+
+
+def _is_async(connection: Any) -> bool:
+    return inspect.iscoroutinefunction(connection.execute)
+
+
+def _execute(driver: str, connection: Any, submission: str, capacity: int) -> Any:
+    if driver == "psycopg":
+        return connection.execute("SELECT sluicegate.stage(%s, %s)", (submission, capacity))
+    from sqlalchemy import text
+
+    sql = text("SELECT sluicegate.stage(:submission, :capacity)")
+    return connection.execute(sql, {"submission": submission, "capacity": capacity})
+
+
+def _only_value(row: Any) -> Any:
+    """Whichever row factory the caller's connection has."""
+    if isinstance(row, str):
+        return row
+    return row["stage"] if isinstance(row, dict) else row[0]
+
+
+def _read(answer: str) -> Staged:
+    is_new, row = msgspec.json.decode(answer)
+    return is_new, row and rows.read_task(row)
