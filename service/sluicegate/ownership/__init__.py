@@ -1,0 +1,1 @@
+"""Who owns each task at each moment. Private, but for `BoundedTaskQueue`. Knows no HTTP."""

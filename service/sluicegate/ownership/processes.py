@@ -1,0 +1,158 @@
+"""The service's side of `process=True`: reusing, interrupting and killing worker processes."""
+
+import asyncio
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import resource_tracker
+
+from sluicegate._context import Context
+from sluicegate._handlers import Handler
+from sluicegate.ownership import worker_process
+from sluicegate.ownership.endings import NOT_STARTED, Ending
+from sluicegate.tasks import Progress, TaskError
+
+# A fork would copy the event loop, its threads' locks and the store's connections.
+_spawning = multiprocessing.get_context("spawn")
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.pipe, their_pipe = _spawning.Pipe()
+        their_lifeline, self._lifeline = _spawning.Pipe(duplex=False)
+        self.cancelled_job = _spawning.RawValue("q", 0)
+        self.jobs = 0
+        self._process = _spawning.Process(
+            target=worker_process.main,
+            args=(their_pipe, their_lifeline, self.cancelled_job),
+            name="sluicegate-worker",
+        )
+        # The child inherits this thread's mask, so Ctrl-C cannot kill it while it starts.
+        resource_tracker.ensure_running()  # which would reset the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, worker_process.SIGNALS)
+        with their_pipe, their_lifeline:
+            self._process.start()
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def receive(self) -> object:
+        # A process that the handler forked may hold the pipe open after the worker has died.
+        while not self.pipe.poll(0.5):
+            if not self.is_alive() and not self.pipe.poll():
+                raise EOFError
+        return self.pipe.recv()
+
+    def signal(self, number: int, *, whole_group: bool = False) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            (os.killpg if whole_group else os.kill)(self._process.pid or 0, number)
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL, whole_group=True)
+        self._process.kill()  # while it starts, it has no group of its own
+
+    def discard(self) -> str:
+        """Ends the process and all that it started. Returns how it ended."""
+        self.kill()
+        self._process.join()
+        self.pipe.close()
+        self._lifeline.close()
+        code = self._process.exitcode or 0
+        return f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
+
+
+class ProcessPool:
+    """Keeps idle workers. The registry bounds their number, by what it claims."""
+
+    def __init__(self, kill_after: float) -> None:
+        self.kill_after = kill_after
+        self._idle: list[_Worker] = []
+
+    def job(self, handler: Handler, text: str, context: Context) -> "Job":
+        return Job(self, handler, text, context)
+
+    def take(self) -> _Worker:
+        with suppress(IndexError):
+            while not (worker := self._idle.pop()).is_alive():
+                worker.discard()
+            return worker
+        return _Worker()
+
+    def put_back(self, worker: _Worker) -> None:
+        self._idle.append(worker)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().discard()
+
+
+class Job:
+    """One attempt in a worker process. `perform` blocks a thread; `interrupt` is for the loop."""
+
+    def __init__(self, pool: ProcessPool, handler: Handler, text: str, context: Context) -> None:
+        self._pool = pool
+        self._handler = handler
+        self._text = text
+        self._context = context
+        self._lock = threading.Lock()  # so that no signal reaches a worker that has moved on
+        self._worker: _Worker | None = None
+        self._was_started = False
+        self._was_killed = False
+
+    def perform(self, on_start: Callable[[], None]) -> Ending:
+        try:
+            function = pickle.dumps(self._handler.signature.function)
+            worker = self._pool.take()
+        except Exception as error:
+            return Ending("not_started", error=TaskError("NoProcess", str(error)))
+        with self._lock:
+            worker.jobs += 1
+            self._worker = worker
+        try:
+            ending = self._converse(worker, function, on_start)
+        except (EOFError, OSError):
+            ending = None
+        with self._lock:
+            self._worker = None
+
+        if ending is not None and not self._was_killed:
+            self._pool.put_back(worker)
+            return ending
+        death = TaskError("ProcessDied", f"the worker process {worker.discard()}")
+        if ending is not None:
+            return ending
+        if self._was_killed:
+            return Ending("killed") if self._was_started else NOT_STARTED
+        return Ending("unknown" if self._was_started else "not_started", error=death)
+
+    def interrupt(self) -> None:
+        with self._lock:
+            if self._worker:
+                self._worker.cancelled_job.value = self._worker.jobs
+                self._worker.signal(worker_process.INTERRUPT)
+        asyncio.get_running_loop().call_later(self._pool.kill_after, self._kill)
+
+    def _converse(self, worker: _Worker, function: bytes, on_start: Callable[[], None]) -> Ending:
+        context = self._context
+        if context.cancelled:  # before `interrupt` could see the worker
+            return NOT_STARTED
+        worker.pipe.send(
+            (worker.jobs, function, self._text, context.id, context.kind, context.attempt)
+        )
+        while not isinstance(message := worker.receive(), Ending):
+            if isinstance(message, Progress):
+                context.progress(message.fraction, message.message)
+            else:
+                self._was_started = True
+                on_start()
+        return message
+
+    def _kill(self) -> None:
+        with self._lock:
+            if self._worker:
+                self._was_killed = True
+                self._worker.kill()

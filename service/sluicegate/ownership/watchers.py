@@ -1,0 +1,142 @@
+"""Gives everyone who waits on a task its latest snapshot. They share reads, and slow no one."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from kchannel import CONFLATED, Channel
+from sluicegate._context import current_context
+from sluicegate.errors import TaskNotFound, Unavailable
+from sluicegate.store.interface import Store
+from sluicegate.tasks import Task, TaskId
+
+READ_BATCH = 200
+RETRY_INTERVAL = 0.2
+
+
+def not_found(task_id: object) -> TaskNotFound:
+    return TaskNotFound(f"no task has the id {task_id!r:.220}")
+
+
+@dataclass(slots=True, eq=False)
+class _Watch:
+    snapshots: Channel[Task]
+    outlasts_release: bool
+    seen: object = None
+
+
+class Watchers:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._watches: dict[TaskId, set[_Watch]] = {}
+        self._stale: dict[TaskId, None] = {}
+        self._has_stale = asyncio.Event()
+        self._needs_sweep = asyncio.Event()
+        self._released = False
+        self._stopped = False
+
+    @contextmanager
+    def watch(self, task_id: TaskId) -> Iterator[Channel[Task]]:
+        """A channel of snapshots, each newer than the last, and the first read after this call.
+
+        It closes when the service stops, and with a cause if there is no snapshot to give.
+        """
+        if self._stopped:
+            raise Unavailable("the service has stopped")
+        # A handler that waits for another task is work to drain, not a request to release.
+        watch = _Watch(Channel(CONFLATED), outlasts_release=current_context.get() is not None)
+        self._watches.setdefault(task_id, set()).add(watch)
+        self.changed([task_id])
+        try:
+            yield watch.snapshots
+        finally:
+            self._watches[task_id].remove(watch)
+            if not self._watches[task_id]:
+                del self._watches[task_id]
+
+    def changed(self, ids: Iterable[TaskId]) -> None:
+        if self._watches:
+            for task_id in self._watches.keys() & ids:
+                self._stale[task_id] = None
+                self._has_stale.set()
+
+    def anything_changed(self) -> None:
+        if self._watches:
+            self._needs_sweep.set()
+
+    def release(self) -> None:
+        """From now on, each watcher gets one more snapshot and its channel closes."""
+        self._released = True
+        self.changed(list(self._watches))
+
+    async def refresh(self) -> None:
+        """The only sender, so no snapshot overtakes a newer one."""
+        try:
+            while True:
+                await self._has_stale.wait()
+                self._has_stale.clear()
+                while self._stale:
+                    await self._refresh(list(islice(self._stale, READ_BATCH)))
+        finally:
+            self._stopped = True
+            for watches in self._watches.values():
+                for watch in watches:
+                    self._close(watch, "the service has stopped")
+
+    async def sweep(self) -> None:
+        """Finds what other nodes changed, without reading any payload."""
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._needs_sweep.wait()
+            self._needs_sweep.clear()
+            started, ids = loop.time(), list(self._watches)
+            with suppress(Unavailable):  # the next heartbeat asks again
+                tasks = await self._store.get(ids, payloads=False)
+                self.changed(
+                    task_id
+                    for task_id in ids
+                    for watch in self._watches.get(task_id, ())
+                    if task_id not in tasks or watch.seen != _status(tasks[task_id])
+                )
+            await asyncio.sleep(min(3 * (loop.time() - started), 1))  # a quarter of a core at most
+
+    async def _refresh(self, ids: list[TaskId]) -> None:
+        # Whoever joins during the read is left for the next: this one may predate their write.
+        audience = {task_id: list(self._watches.get(task_id, ())) for task_id in ids}
+        for task_id in ids:
+            del self._stale[task_id]
+        try:
+            tasks = await self._store.get(ids)
+        except Unavailable as fault:
+            for watches in audience.values():
+                for watch in watches:
+                    if watch.seen is None or self._lets_go_of(watch):
+                        self._close(watch, str(fault))
+            await asyncio.sleep(RETRY_INTERVAL)
+            self.changed(ids)
+            return
+        for task_id, watches in audience.items():
+            for watch in watches:
+                self._deliver(watch, task_id, tasks.get(task_id))
+
+    def _deliver(self, watch: _Watch, task_id: TaskId, task: Task | None) -> None:
+        if task is None:
+            watch.snapshots.close(not_found(task_id))
+            return
+        if watch.seen != (status := _status(task)):
+            watch.seen = status
+            watch.snapshots.try_send(task)
+        if self._lets_go_of(watch):
+            watch.snapshots.close()
+
+    def _lets_go_of(self, watch: _Watch) -> bool:
+        return self._released and not watch.outlasts_release
+
+    def _close(self, watch: _Watch, reason: str) -> None:
+        watch.snapshots.close(Unavailable(reason) if watch.seen is None else None)
+
+
+def _status(task: Task) -> object:
+    return task.state, task.attempt, task.progress, task.waiting_for, task.run_at, task.ended_at
