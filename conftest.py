@@ -1,2 +1,49 @@
+"""Options and fixtures that tests/ and verification/ share."""
+
+import os
+
+import pytest
+
+from tests.support import postgres
+
+
 def pytest_addoption(parser):
     parser.addoption("--claims", action="store_true", help="print each claim and its value")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """The address of a server on which tests may create databases."""
+    if address := os.environ.get(postgres.ADDRESS_VARIABLE):
+        yield address
+    elif postgres.find_binaries():
+        with postgres.ThrowawayPostgres(fsync="off") as server:
+            yield server.address
+    else:
+        pytest.skip(f"PostgreSQL is not installed, and {postgres.ADDRESS_VARIABLE} is not set")
+
+
+@pytest.fixture
+def postgres_address(postgres_server):
+    with postgres.fresh_database(postgres_server) as address:
+        yield address
+
+
+@pytest.fixture
+def sqlite_address(tmp_path):
+    return str(tmp_path / "tasks.db")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def address(request):
+    """An empty store, of each kind in turn."""
+    return request.getfixturevalue(f"{request.param}_address")

@@ -1,0 +1,58 @@
+"""A durable, bounded task service, where cancelled means cleaned up.
+
+The public API is the names here, `sluicegate.client` and `sluicegate.testing`.
+"""
+
+from sluicegate._context import Context
+from sluicegate.errors import (
+    AccessDenied,
+    DoNotRetry,
+    InvalidRequest,
+    NotRetryable,
+    OutcomeUnknown,
+    QueueFull,
+    SluicegateError,
+    StoreError,
+    TaskConflict,
+    TaskNotFound,
+    TooLarge,
+    Unavailable,
+)
+from sluicegate.ownership.queue import BoundedTaskQueue
+from sluicegate.service import Service
+from sluicegate.tasks import (
+    Attempt,
+    Progress,
+    Submission,
+    Task,
+    TaskError,
+    TaskPage,
+    TaskRequest,
+    TaskState,
+)
+
+__all__ = [
+    "AccessDenied",
+    "Attempt",
+    "BoundedTaskQueue",
+    "Context",
+    "DoNotRetry",
+    "InvalidRequest",
+    "NotRetryable",
+    "OutcomeUnknown",
+    "Progress",
+    "QueueFull",
+    "Service",
+    "SluicegateError",
+    "StoreError",
+    "Submission",
+    "Task",
+    "TaskConflict",
+    "TaskError",
+    "TaskNotFound",
+    "TaskPage",
+    "TaskRequest",
+    "TaskState",
+    "TooLarge",
+    "Unavailable",
+]

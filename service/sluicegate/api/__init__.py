@@ -1,0 +1,1 @@
+"""The HTTP face of a service. Private: the routes are the contract, not these modules."""

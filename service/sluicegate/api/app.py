@@ -1,0 +1,78 @@
+"""Puts the routes together as a Starlette app."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from sluicegate._catalog import Catalog
+from sluicegate._settings import Settings
+from sluicegate.api import access, problems
+from sluicegate.api.dashboard import dashboard_routes
+from sluicegate.api.metrics import Metrics
+from sluicegate.api.openapi import openapi_endpoint
+from sluicegate.api.routes import Routes
+from sluicegate.errors import SluicegateError
+from sluicegate.ownership.node import Node
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class _Resource:
+    """One path: checks access, calls the method's endpoint, and turns errors into problems."""
+
+    def __init__(self, endpoints: dict[str, Endpoint], guard: Settings | None) -> None:
+        self._endpoints = endpoints | ({"HEAD": endpoints["GET"]} if "GET" in endpoints else {})
+        self._guard = guard
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = access.refusal(scope, self._guard) if self._guard else None
+        if response is None:
+            try:
+                response = await self._endpoints[scope["method"]](Request(scope, receive))
+            except SluicegateError as error:
+                response = problems.respond(problems.describe(error))
+        await response(scope, receive, send)
+
+
+def create_app(
+    catalog: Catalog,
+    settings: Settings,
+    metrics: Metrics,
+    node: Callable[[], Node],
+    lifespan: Callable[[Starlette], AbstractAsyncContextManager[None]],
+) -> Starlette:
+    def route(path: str, *, guarded: bool = True, **endpoints: Endpoint) -> Route:
+        resource = _Resource(endpoints, settings if guarded else None)
+        return Route(path, resource, methods=list(endpoints))
+
+    routes = Routes(catalog, metrics, node)
+    return Starlette(
+        routes=[
+            route("/tasks", POST=routes.submit, GET=routes.page),
+            route("/tasks/{id}", GET=routes.get),
+            route("/tasks/{id}/cancel", POST=routes.cancel),
+            route("/tasks/{id}/retry", POST=routes.retry),
+            route("/tasks/{id}/attempts", GET=routes.attempts),
+            route("/tasks/{id}/events", GET=routes.events),
+            route("/batches", POST=routes.submit_batch),
+            route("/overview", GET=routes.overview),
+            route("/metrics", GET=routes.metrics),
+            route("/openapi.json", GET=openapi_endpoint(catalog, settings)),
+            route("/healthz", GET=routes.alive, guarded=False),
+            route("/readyz", GET=routes.ready, guarded=False),
+            *dashboard_routes(),
+        ],
+        exception_handlers={HTTPException: _on_routing_error},
+        lifespan=lifespan,
+    )
+
+
+async def _on_routing_error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return problems.respond(problems.describe_routing(error), error.headers)

@@ -1,0 +1,97 @@
+"""The state of the whole service in one document, for the dashboard and for operators."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from sluicegate._catalog import Catalog
+from sluicegate._time import to_datetime
+from sluicegate.ownership.node import Node
+from sluicegate.tasks import TaskState
+
+
+class KindOverview(Struct):
+    """`declared` is false for a kind that is in the store but has no handler on this node."""
+
+    name: str
+    declared: bool
+    default: bool
+    counts: dict[TaskState, int]
+
+
+class NodeOverview(Struct):
+    id: str
+    name: str
+    concurrency: int
+    running: int
+    kinds: list[str]
+    started_at: datetime
+    seen_at: datetime
+
+
+class ScheduleOverview(Struct):
+    name: str
+    kind: str
+    cron: str | None
+    timezone: str
+    every: float | None
+    next_at: datetime | None
+
+
+class Overview(Struct):
+    """`now` is the store's clock. `oldest_due_at` is when the longest-waiting task fell due."""
+
+    now: datetime
+    capacity: int
+    counts: dict[TaskState, int]
+    oldest_due_at: datetime | None
+    kinds: list[KindOverview]
+    nodes: list[NodeOverview]
+    schedules: list[ScheduleOverview]
+
+
+async def read_overview(node: Node, catalog: Catalog) -> Overview:
+    census = await node.store.census()
+    totals = dict.fromkeys(TaskState, 0)
+    by_kind = {kind: totals.copy() for kind in catalog.handlers}
+    for kind, state, tasks in census.counts:
+        by_kind.setdefault(kind, dict.fromkeys(TaskState, 0))[state] = tasks
+        totals[state] += tasks
+    default = catalog.default and catalog.default.kind
+    return Overview(
+        to_datetime(census.now),
+        node.settings.capacity,
+        totals,
+        _moment(min(census.oldest_ready.values(), default=None)),
+        [
+            KindOverview(kind, kind in catalog.handlers, kind == default, counts)
+            for kind, counts in by_kind.items()
+        ],
+        [
+            NodeOverview(
+                each.id,
+                each.name,
+                each.concurrency,
+                each.running,
+                each.kinds,
+                to_datetime(each.started_at),
+                to_datetime(each.seen_at),
+            )
+            for each in census.nodes
+        ],
+        [
+            ScheduleOverview(
+                each.name,
+                each.draft.kind,
+                each.cron,
+                each.timezone,
+                each.every,
+                _moment(next(each.ticks_after(census.now), None)),
+            )
+            for each in node.scheduler.schedules
+        ],
+    )
+
+
+def _moment(timestamp: int | None) -> datetime | None:
+    return None if timestamp is None else to_datetime(timestamp)

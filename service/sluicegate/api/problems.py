@@ -1,0 +1,44 @@
+"""Errors as RFC 9457 problem documents."""
+
+from collections.abc import Mapping
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from sluicegate._problem_types import PROBLEM_TYPES
+from sluicegate.errors import SluicegateError
+
+MEDIA_TYPE = "application/problem+json"
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+
+class Problem(msgspec.Struct, omit_defaults=True):
+    """What went wrong. `type` is stable; `field` says where an invalid request is at fault."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    field: str | None = None
+
+
+def describe(error: SluicegateError, status: int | None = None) -> Problem:
+    kind = PROBLEM_TYPES[type(error)]
+    field = getattr(error, "field", None)
+    return Problem(kind.uri, kind.title, status or kind.status, str(error), field)
+
+
+def describe_routing(error: HTTPException) -> Problem:
+    return Problem(
+        "about:blank", error.detail, error.status_code, "no such route; see openapi.json"
+    )
+
+
+def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    headers = headers or _HEADERS.get(problem.status)
+    return Response(msgspec.json.encode(problem), problem.status, headers, MEDIA_TYPE)

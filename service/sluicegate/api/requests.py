@@ -1,0 +1,139 @@
+"""Reads requests: bodies into checked tasks, and query parameters into values."""
+
+import codecs
+import math
+import re
+from datetime import datetime
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+from starlette.requests import Request
+
+from sluicegate._catalog import Catalog, check_batch_size, invalid, trimmed
+from sluicegate._payloads import MAX_BYTES, TOO_DEEP
+from sluicegate.errors import InvalidRequest, TooLarge
+from sluicegate.store.interface import NewTask
+from sluicegate.tasks import TaskRequest
+
+T = TypeVar("T")
+
+MAX_WAIT = 3600.0
+
+
+class SubmitBody(Struct, forbid_unknown_fields=True):
+    id: str
+    kind: str | None = None
+    input: Any = UNSET
+    text: str | UnsetType = UNSET
+    note: str | None = None
+    priority: int = 0
+    delay: float | None = None
+    run_at: datetime | None = None
+    key: str | None = None
+
+
+class BatchBody(Struct, forbid_unknown_fields=True):
+    tasks: list[msgspec.Raw]
+
+
+_submit_decoder = msgspec.json.Decoder(SubmitBody)
+_batch_decoder = msgspec.json.Decoder(BatchBody)
+_NAMED_FIELD = re.compile(r"Object (?:(missing) required|contains unknown) field `(.*)`", re.DOTALL)
+_PREFERRED_WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.IGNORECASE)
+
+
+async def read_body(request: Request) -> bytes:
+    """Stops reading at the size limit, whether or not a length was announced."""
+    chunks, size = [], 0
+    while size <= MAX_BYTES:
+        message = await request.receive()
+        if message["type"] != "http.request":
+            raise InvalidRequest("body: the client hung up before its end", "body")
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if not message.get("more_body"):
+            break
+        if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+            size = MAX_BYTES + 1
+    if size > MAX_BYTES:
+        raise TooLarge(f"body: is over the limit of {MAX_BYTES:,} bytes", "body")
+    return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+
+
+def read_submission(data: bytes | msgspec.Raw, catalog: Catalog) -> NewTask:
+    body = _decode(_submit_decoder, data)
+    value = body.input
+    if body.text is not UNSET:
+        if value is not UNSET:
+            raise invalid("text", "give either text or input, not both")
+        value = trimmed("text", body.text)
+    request = TaskRequest(
+        body.kind, value, body.id, body.note, body.priority, body.delay, body.run_at, body.key
+    )
+    try:
+        return catalog.check(request, input_is_plain=True)
+    except InvalidRequest as error:
+        if body.text is UNSET or error.field != "input":
+            raise
+        raise type(error)("text" + str(error).removeprefix("input"), "text") from None
+
+
+def read_batch(data: bytes, catalog: Catalog) -> list[NewTask | InvalidRequest]:
+    items = _decode(_batch_decoder, data).tasks
+    check_batch_size(len(items))
+    batch: list[NewTask | InvalidRequest] = []
+    for item in items:
+        try:
+            batch.append(read_submission(item, catalog))
+        except InvalidRequest as error:
+            batch.append(error)
+    return batch
+
+
+def read_wait(request: Request, default: float = 0) -> float:
+    """Seconds from `?wait=`, or else from `Prefer: wait=`."""
+    if request.scope["query_string"] and (given := request.query_params.get("wait")) is not None:
+        try:
+            seconds = float(given)
+        except ValueError:
+            seconds = math.nan
+        if not seconds >= 0:
+            raise invalid("wait", "must be a number of seconds, 0 or more")
+        return min(seconds, MAX_WAIT)
+    for name, value in request.scope["headers"]:
+        if name == b"prefer" and (found := _PREFERRED_WAIT.search(value.decode("latin-1"))):
+            return min(float(found[1]), MAX_WAIT)
+    return default
+
+
+def read_option(request: Request, name: str, default: T) -> T:
+    """A query parameter of the default's type."""
+    if not (given := request.query_params.get(name, "").strip()):
+        return default
+    try:
+        return msgspec.convert(given, type(default), strict=False)
+    except msgspec.ValidationError:
+        expected = "true or false" if isinstance(default, bool) else "a whole number"
+        raise invalid(name, f"must be {expected}") from None
+
+
+def _decode(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(str(error)) from None
+    except msgspec.DecodeError as error:
+        cause = f"is not valid JSON: {error}" if data else "is empty; send a JSON object"
+        raise invalid("body", cause) from None
+    except UnicodeDecodeError:
+        raise invalid("body", "is not valid UTF-8") from None
+    except RecursionError:
+        raise invalid("body", TOO_DEEP) from None
+
+
+def _naming_the_field(message: str) -> InvalidRequest:
+    if found := _NAMED_FIELD.fullmatch(message):
+        return invalid(found[2][:200], "is required" if found[1] else "is not a known field")
+    cause, _, path = message.partition(" - at `$.")
+    return invalid(path.removesuffix("`") or "body", cause)

@@ -1,0 +1,146 @@
+"""One method for each route. They ask the desk; none starts or cancels a handler."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from urllib.parse import quote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sluicegate._catalog import Catalog
+from sluicegate.api import metrics, problems, requests
+from sluicegate.api.events import EventStream, event_id, unless_client_leaves
+from sluicegate.api.overview import read_overview
+from sluicegate.errors import SluicegateError, Unavailable
+from sluicegate.ownership.desk import CANCEL_WAIT, PAGE_SIZE
+from sluicegate.ownership.node import Node
+from sluicegate.tasks import Submission, Task
+
+_encode = msgspec.json.Encoder().encode
+_PAYLOADS = ("input", "note", "result")
+
+
+class BatchOutcome(msgspec.Struct, omit_defaults=True):
+    """What one task of a batch would have been answered alone: a task, or a problem."""
+
+    status: int
+    accepted: bool
+    task: Task | None = None
+    problem: problems.Problem | None = None
+
+
+class Routes:
+    def __init__(
+        self, catalog: Catalog, counters: metrics.Metrics, node: Callable[[], Node]
+    ) -> None:
+        self._catalog = catalog
+        self._metrics = counters
+        self._node = node
+
+    async def submit(self, request: Request) -> Response:
+        try:
+            desk = self._node().desk
+            new = requests.read_submission(await requests.read_body(request), self._catalog)
+            wait = requests.read_wait(request)
+            submission = await desk.submit(new)
+        except SluicegateError as error:
+            self._metrics.count_refusal(error)
+            raise
+        task = submission.task
+        if wait and not task.done:
+            with suppress(SluicegateError):  # the task is stored, and the answer must say so
+                task = await unless_client_leaves(request.receive, desk.wait(task.id, wait)) or task
+        flag = b',"accepted":true}' if submission.accepted else b',"accepted":false}'
+        body = _encode(task)[:-1] + flag
+        return _json(body, _status_of(submission), _location(request, task))
+
+    async def submit_batch(self, request: Request) -> Response:
+        try:
+            desk = self._node().desk
+            batch = requests.read_batch(await requests.read_body(request), self._catalog)
+            answers = await desk.submit_many(batch)
+        except SluicegateError as error:
+            self._metrics.count_refusal(error)
+            raise
+        return _json(_encode({"outcomes": [self._batch_outcome(answer) for answer in answers]}))
+
+    async def get(self, request: Request) -> Response:
+        desk, task_id = self._node().desk, request.path_params["id"]
+        if wait := requests.read_wait(request):
+            task = await unless_client_leaves(request.receive, desk.wait(task_id, wait))
+            return _json(_encode(task))  # null only when nobody is left to read it
+        return _json(_encode(await desk.get(task_id)))
+
+    async def cancel(self, request: Request) -> Response:
+        wait = requests.read_wait(request, CANCEL_WAIT)
+        task = await self._node().desk.cancel(request.path_params["id"], wait)
+        return _json(_encode(task), 200 if task.done else 202)
+
+    async def retry(self, request: Request) -> Response:
+        task = await self._node().desk.retry(request.path_params["id"])
+        return _json(_encode(task), 202, _location(request, task))
+
+    async def attempts(self, request: Request) -> Response:
+        attempts = await self._node().desk.attempts(request.path_params["id"])
+        return _json(_encode({"attempts": attempts}))
+
+    async def events(self, request: Request) -> Response:
+        desk = self._node().desk
+        task = await desk.get(request.path_params["id"])
+        if task.done and request.headers.get("last-event-id") == event_id(task):
+            return Response(status_code=204)
+        return EventStream(desk, task)
+
+    async def page(self, request: Request) -> Response:
+        state, kind, cursor = (
+            request.query_params.get(name) or None for name in ("state", "kind", "cursor")
+        )
+        limit = requests.read_option(request, "limit", PAGE_SIZE)
+        payloads = requests.read_option(request, "payloads", True)
+        page = await self._node().desk.page(state, kind, cursor, limit, payloads=payloads)
+        if payloads:
+            return _json(_encode(page))
+        # Left out, not null: null is a possible input and a possible result.
+        tasks = [
+            {name: getattr(task, name) for name in task.__struct_fields__ if name not in _PAYLOADS}
+            for task in page.tasks
+        ]
+        return _json(_encode({"tasks": tasks, "next_cursor": page.next_cursor}))
+
+    async def overview(self, request: Request) -> Response:
+        return _json(_encode(await read_overview(self._node(), self._catalog)))
+
+    async def metrics(self, request: Request) -> Response:
+        node = self._node()
+        census = await node.store.census()
+        body = self._metrics.render(census, node.settings.capacity, self._catalog.handlers)
+        return Response(body, media_type=metrics.MEDIA_TYPE)
+
+    async def alive(self, request: Request) -> Response:
+        return _json(b'{"status":"alive"}')
+
+    async def ready(self, request: Request) -> Response:
+        if reason := self._node().not_ready_because:
+            raise Unavailable(reason)
+        return _json(b'{"status":"ready"}')
+
+    def _batch_outcome(self, answer: Submission | SluicegateError) -> BatchOutcome:
+        if isinstance(answer, Submission):
+            return BatchOutcome(_status_of(answer), answer.accepted, task=answer.task)
+        self._metrics.count_refusal(answer)
+        problem = problems.describe(answer)
+        return BatchOutcome(problem.status, False, problem=problem)
+
+
+def _status_of(submission: Submission) -> int:
+    return 202 if submission.accepted else 200
+
+
+def _location(request: Request, task: Task) -> dict[str, str]:
+    prefix = request.scope.get("root_path", "")
+    return {"location": quote(f"{prefix}/tasks/{task.id}")}
+
+
+def _json(body: bytes, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(body, status, headers, "application/json")

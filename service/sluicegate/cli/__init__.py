@@ -1,0 +1,22 @@
+"""The `sluicegate` command."""
+
+import click
+
+from sluicegate.cli import running
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="sluicegate", prog_name="sluicegate")
+def main() -> None:
+    """A durable, bounded task service.
+
+    \b
+    Examples:
+      sluicegate serve                 serve the demo handlers
+      sluicegate serve myapp:service   serve your own
+    """
+
+
+main.add_command(running.serve)
+main.add_command(running.work)
+main.add_command(running.migrate)

@@ -1,0 +1,220 @@
+"""The commands that open the store: serve, work and migrate."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import shlex
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+import click
+import uvicorn
+from starlette.types import ASGIApp
+
+from sluicegate import Service, StoreError
+from sluicegate._ids import new_id
+from sluicegate._signals import STOP_SIGNALS
+from sluicegate.api.access import KnownHostsOnly
+from sluicegate.cli.target import DEMO, load_service
+from sluicegate.ownership.node import Node
+from sluicegate.store import create_store
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+BACKLOG = 2048
+REQUEST_PATIENCE = 3  # seconds that a stalled client may hold up a shutdown
+
+
+def _option(name: str, help: str, **details: Any) -> Callable[[F], F]:
+    variable = "SLUICEGATE_" + name.upper().replace("-", "_")
+    return click.option(f"--{name}", envvar=variable, show_envvar=True, help=help, **details)
+
+
+_target = click.argument("target", default=DEMO, metavar="[MODULE:ATTRIBUTE]")
+_store = _option("store", "A SQLite file, :memory:, or a postgresql:// address.")
+_capacity = _option("capacity", "How many tasks may be Queued.", type=int)
+_concurrency = _option("concurrency", "How many tasks run at once; 0 runs none.", type=int)
+_grace = _option("grace", "Seconds for running tasks to finish at shutdown.", type=float)
+
+
+@click.command()
+@_target
+@_option("host", "The address to listen on.", default="127.0.0.1", show_default=True)
+@_option("port", "0 picks a free one.", default=8000, type=click.IntRange(0, 65535))
+@_store
+@_capacity
+@_concurrency
+@_grace
+@_option("token", "Require this bearer token.")
+@_option("allow-open", "Listen beyond loopback with no token.", is_flag=True)
+@_option("allow-host", "With no token, a name that the server is reached by.", multiple=True)
+def serve(
+    target: str, host: str, port: int, allow_open: bool, allow_host: tuple[str, ...], **flags: Any
+) -> None:
+    """Serve the HTTP API and the dashboard, and run tasks.
+
+    With no target, it serves demo handlers. Options override the Service's own settings.
+
+    \b
+    Examples:
+      sluicegate serve
+      sluicegate serve myapp:service --store postgresql://db.example/app
+      SLUICEGATE_TOKEN=secret sluicegate serve myapp:service --host 0.0.0.0
+    """
+    service = _configured(target, flags)
+    is_open = service._settings.token is None
+    with _bind(host, port, loopback_only=is_open and not allow_open) as listener:
+        app: ASGIApp = KnownHostsOnly(service.app, [host, *allow_host]) if is_open else service.app
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_graceful_shutdown=REQUEST_PATIENCE,
+        )
+        _run(_serve(service, _Server(config), listener))
+
+
+@click.command()
+@_target
+@_store
+@_capacity
+@_concurrency
+@_grace
+def work(target: str, **flags: Any) -> None:
+    """Run tasks and schedules, with no HTTP server.
+
+    \b
+    Example:
+      sluicegate work myapp:service --concurrency 20
+    """
+    _run(_work(_configured(target, flags)))
+
+
+@click.command()
+@_target
+@_store
+def migrate(target: str, store: str | None) -> None:
+    """Create or upgrade the store's tables. Starting a service also does.
+
+    \b
+    Example:
+      sluicegate migrate --store postgresql://db.example/app
+    """
+    _run(_migrate(_configured(target, {"store": store})._settings.store))
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the service hears them, and `_serve` passes the word on
+
+
+@contextlib.asynccontextmanager
+async def _until_signalled(service: Service) -> AsyncIterator[Node]:
+    """Here the service is its own host, so it is the one that acts on a signal."""
+    loop = asyncio.get_running_loop()
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)  # while it starts, there is nothing to drain
+    async with service:
+        node = service._running_node()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, node.begin_stop)
+        yield node
+
+
+async def _serve(service: Service, server: uvicorn.Server, listener: socket.socket) -> bool:
+    async with _until_signalled(service) as node:
+        serving = asyncio.create_task(server.serve([listener]))
+        serving.add_done_callback(lambda _: node.stopping.set())
+        _print_welcome(service, listener)
+        await node.stopping.wait()
+        await node.drained()  # until then, clients can still read and cancel
+        server.should_exit = True
+        await serving
+    return not node.has_failed
+
+
+async def _work(service: Service) -> bool:
+    async with _until_signalled(service) as node:
+        kinds = ", ".join(service._catalog.handlers)
+        click.echo(f"Sluicegate is running {kinds}\n  store  {node.store.description}")
+        await node.stopping.wait()
+    return not node.has_failed
+
+
+async def _migrate(address: str) -> bool:
+    store = create_store(address, new_id(), lambda: None)
+    await store.open()
+    await store.close()
+    click.echo(f"{store.description} is up to date")
+    return True
+
+
+def _configured(target: str, flags: dict[str, Any]) -> Service:
+    service = load_service(target)
+    try:
+        service._override(**{name: value for name, value in flags.items() if value is not None})
+    except ValueError as error:
+        raise click.ClickException(f"--{error}") from None
+    return service
+
+
+def _bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
+    try:
+        choices = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
+        if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
+            raise click.ClickException(
+                f"on {host}, anyone who can reach this machine could run tasks:"
+                " set --token, or pass --allow-open"
+            )
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise click.ClickException(f"cannot listen on {host}:{port}: {cause}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _print_welcome(service: Service, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    default = service._catalog.default
+    if default and default.signature.input_type is str:
+        example = f"'{url}/tasks?wait=5' -d " + shlex.quote('{"id": "first", "text": "Hi there"}')
+    else:
+        example = f"{url}/tasks"
+    token = ' -H "Authorization: Bearer $SLUICEGATE_TOKEN"' if service._settings.token else ""
+    click.echo(
+        f"Sluicegate is serving {url}\n"
+        f"  store  {service._running_node().store.description}\n"
+        f"  kinds  {', '.join(service._catalog.handlers)}\n"
+        f"  try    curl{token} {example}"
+    )
+
+
+def _run(main: Coroutine[None, None, bool]) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        import uvloop
+
+        loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+    except ImportError:
+        loop = asyncio.new_event_loop()
+    # Not asyncio.run, which would wait for ever for a handler that ignores its cancellation.
+    try:
+        succeeded = loop.run_until_complete(main)
+    except StoreError as error:
+        raise click.ClickException(str(error)) from None
+    sys.exit(0 if succeeded else 1)

@@ -1,0 +1,53 @@
+"""The handlers that `sluicegate serve` runs when it is given none."""
+
+import asyncio
+import math
+import string
+from collections import Counter
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sluicegate import Context, Service
+
+service = Service()
+
+
+class WordCount(Struct):
+    words: int
+    characters: int
+    most_common: dict[str, int]
+
+
+@service.task(default=True)
+def count_words(text: str) -> WordCount:
+    """Counts the words of a text."""
+    words = (word.strip(string.punctuation + "“”‘’«»¿¡。…") for word in text.split())
+    counts = Counter(word.casefold() for word in words if word)
+    return WordCount(counts.total(), len(text), dict(counts.most_common(5)))
+
+
+@service.task
+async def countdown(ctx: Context, seconds: Annotated[int, Meta(ge=1, le=3600)] = 60) -> str:
+    """Counts down, slowly enough to cancel by hand. Its cleanup takes a second."""
+    try:
+        for elapsed in range(seconds):
+            ctx.progress(elapsed / seconds, f"{seconds - elapsed} s to go")
+            await asyncio.sleep(1)
+    except asyncio.CancelledError:
+        await asyncio.sleep(1)
+        raise
+    ctx.progress(1)
+    return "lift-off"
+
+
+@service.task(process=True)
+def count_primes(ctx: Context, below: Annotated[int, Meta(ge=2, le=10**10)] = 5_000_000) -> int:
+    """Counts primes by trial division, in a worker process."""
+    found = 0
+    for number in range(2, below):
+        found += all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
+        if number % 10_000 == 0:
+            ctx.progress(number / below, f"{found:,} so far")
+    ctx.progress(1)
+    return found

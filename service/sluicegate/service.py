@@ -1,0 +1,381 @@
+"""`Service`: the handlers, the lifecycle, and the in-process API."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar, overload
+
+from msgspec import UNSET
+from starlette.applications import Starlette
+
+from sluicegate._catalog import Catalog, check_batch_size
+from sluicegate._context import label_log_records
+from sluicegate._handlers import Handler, Signature
+from sluicegate._settings import Settings, check_seconds
+from sluicegate._signals import also_on_stop_signal
+from sluicegate.api.app import create_app
+from sluicegate.api.metrics import Metrics
+from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
+from sluicegate.ownership.desk import CANCEL_WAIT, PAGE_SIZE, repeat_or_refusal
+from sluicegate.ownership.node import Node, StoreFactory
+from sluicegate.ownership.scheduler import Schedule
+from sluicegate.store import create_store, is_postgres, staging
+from sluicegate.store.interface import NewTask
+from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskRequest, TaskState
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_Kind = str | Callable[..., Any]
+_Answers = list[Submission | SluicegateError]
+_Attempts = list[Attempt]
+
+_NOT_STARTED = (
+    "the service is not running: pass lifespan=service.lifespan to the host app,"
+    " or enter `async with service` in the host's own lifespan"
+)
+
+
+class Service:
+    """Accepts tasks, keeps them in a store, and runs them with the handlers declared on it."""
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] = "sluicegate.db",
+        *,
+        capacity: int = 10_000,
+        concurrency: int = 100,
+        processes: int | None = None,
+        grace: float = 20,
+        kill_after: float = 5,
+        retention: float = 7 * 86_400,
+        node_timeout: float = 12,
+        token: str | None = None,
+        origins: Iterable[str] = (),
+        resources: Callable[["Service"], AbstractAsyncContextManager[object]] | None = None,
+    ) -> None:
+        """Opens nothing until it is started.
+
+        Args:
+            store: A SQLite file, `":memory:"`, or a `postgresql://` address.
+            capacity: How many tasks may be Queued before new ones are refused.
+            concurrency: How many tasks this process runs at once. 0 accepts and runs none.
+            processes: How many of those may be `process=True`. The default is one for each core.
+            grace: Seconds that running tasks get to finish at shutdown.
+            kill_after: Seconds that an interrupted process gets for its cleanup.
+            retention: Seconds that an ended task is kept, and so that its id deduplicates.
+            node_timeout: Seconds of silence after which other nodes take this one's tasks.
+            token: The bearer token that HTTP requests must carry.
+            origins: Other sites, such as `"https://app.example"`, whose pages may send writes.
+            resources: Entered with the service before any task runs, and left after the last.
+        """
+        self._settings = Settings(
+            os.fspath(store),
+            capacity,
+            concurrency,
+            os.cpu_count() or 1 if processes is None else processes,
+            grace,
+            kill_after,
+            retention,
+            node_timeout,
+            token,
+            frozenset(
+                each.strip().rstrip("/").lower()
+                for each in ([origins] if isinstance(origins, str) else origins)
+            ),
+        )
+        self.state: Any = SimpleNamespace()
+        """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
+        self._resources = resources
+        self._catalog = Catalog()
+        self._schedules: dict[str, Schedule] = {}
+        self._metrics = Metrics()
+        self._create_store: StoreFactory = create_store
+        self._node: Node | None = None
+        self._exit_stack: AsyncExitStack | None = None
+        label_log_records()
+
+    # Declaring work
+
+    @overload
+    def task(self, function: _F, /) -> _F: ...
+
+    @overload
+    def task(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        default: bool = False,
+        retries: int = 0,
+        backoff: float = 1,
+        timeout: float | None = None,
+        process: bool = False,
+        rerun: bool = True,
+        limit: int | None = None,
+        rate: tuple[int, float] | None = None,
+    ) -> Callable[[_F], _F]: ...
+
+    def task(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        default: bool = False,
+        retries: int = 0,
+        backoff: float = 1,
+        timeout: float | None = None,
+        process: bool = False,
+        rerun: bool = True,
+        limit: int | None = None,
+        rate: tuple[int, float] | None = None,
+    ) -> Callable[..., Any]:
+        """Declare a handler. The function is returned as it was.
+
+        Args:
+            name: The kind. The default is the function's name.
+            default: Use it for requests that name no kind.
+            retries: How many more attempts follow a failure or a timeout.
+            backoff: Seconds before the first retry. It doubles with each, up to an hour.
+            timeout: Seconds after which an attempt is interrupted and fails.
+            process: Run this plain `def` in a worker process, not a thread.
+            rerun: Whether to run it again after a crash, when it may have been half done.
+            limit: How many may run at once, across all nodes.
+            rate: `(starts, seconds)`: how many may start in any such period, across all nodes.
+        """
+
+        def declare(function: _F) -> _F:
+            self._check_not_started()
+            kind = getattr(function, "__name__", "") if name is None else name
+            options = (default, retries, backoff, timeout, process, rerun, limit, rate)
+            self._catalog.add(Handler(kind, Signature(function), *options))
+            return function
+
+        if isinstance(function, str):
+            raise TypeError(f"give the kind by keyword: @service.task(name={function!r})")
+        return declare if function is None else declare(function)
+
+    def schedule(
+        self,
+        cron: str | None = None,
+        *,
+        timezone: str = "UTC",
+        every: float | None = None,
+        input: Any = UNSET,
+        name: str | None = None,
+        catch_up: float = 60,
+    ) -> Callable[[_F], _F]:
+        """Submit a handler's task on a schedule. Put it above `@service.task`.
+
+        Args:
+            cron: A cron expression, read in `timezone`.
+            every: Or an interval in seconds, counted from 1970 so that all nodes agree.
+            input: The input of every run.
+            name: Starts each run's id. The default is the kind; a second schedule needs its own.
+            catch_up: Seconds late that a tick may still be submitted.
+        """
+
+        def declare(function: _F) -> _F:
+            self._check_not_started()
+            if all(each.signature.function != function for each in self._catalog.handlers.values()):
+                raise TypeError("put @service.schedule above @service.task")
+            draft = self._catalog.check(TaskRequest(function, input)).draft
+            schedule = Schedule(name or draft.kind, draft, cron, timezone, every, catch_up)
+            if schedule.name in self._schedules:
+                raise ValueError(f"there is already a schedule named {schedule.name!r}; see name=")
+            if catch_up > self._settings.retention:
+                raise ValueError("catch_up must not exceed retention, or a tick could run twice")
+            self._schedules[schedule.name] = schedule
+            return function
+
+        return declare
+
+    # Running
+
+    @cached_property
+    def app(self) -> Starlette:
+        """The HTTP API and the dashboard, to serve or to mount under any prefix."""
+        return create_app(
+            self._catalog, self._settings, self._metrics, self._running_node, self.lifespan
+        )
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Runs the service for as long as a Starlette or FastAPI app does."""
+        async with self:
+            yield
+
+    async def __aenter__(self) -> Self:
+        if self._exit_stack is not None:
+            raise RuntimeError("the service is already running")
+        stack = self._exit_stack = AsyncExitStack()
+        try:
+            if self._resources:
+                await stack.enter_async_context(self._resources(self))
+            node = self._node = Node(
+                self._settings,
+                self._catalog.handlers,
+                self.state,
+                self._metrics.observe_attempt,
+                self._create_store,
+            )
+            await node.start([*self._schedules.values()])
+            stack.enter_context(also_on_stop_signal(node.begin_stop))
+            stack.push_async_callback(node.stop)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        """Drains running tasks for up to `grace` seconds, then gives the rest back."""
+        try:
+            if self._exit_stack:
+                await self._exit_stack.aclose()
+        finally:
+            self._node = self._exit_stack = None
+
+    # Tasks
+
+    async def submit(
+        self,
+        kind: _Kind,
+        input: Any = UNSET,
+        *,
+        id: TaskId | None = None,
+        note: str | None = None,
+        priority: int = 0,
+        delay: float | None = None,
+        run_at: datetime | None = None,
+        key: str | None = None,
+        connection: Any = None,
+    ) -> Submission:
+        """Store a task, and return after the commit. The same id and input again is harmless.
+
+        With an asyncpg, psycopg or SQLAlchemy `connection`, the task is written in its transaction,
+        and exists only if that commits.
+
+        Raises `InvalidRequest`, `TaskConflict`, `QueueFull` or `Unavailable`.
+        """
+        new = self._catalog.check(TaskRequest(kind, input, id, note, priority, delay, run_at, key))
+        if connection is None:
+            return await self._node_on_this_loop().desk.submit(new)
+        return self._staged(new, await staging.stage(connection, new, self._staging_capacity()))
+
+    def submit_blocking(
+        self,
+        kind: _Kind,
+        input: Any = UNSET,
+        *,
+        id: TaskId | None = None,
+        note: str | None = None,
+        priority: int = 0,
+        delay: float | None = None,
+        run_at: datetime | None = None,
+        key: str | None = None,
+        connection: Any = None,
+    ) -> Submission:
+        """`submit` for a thread: a plain `def` route or handler, or a blocking `connection`."""
+        new = self._catalog.check(TaskRequest(kind, input, id, note, priority, delay, run_at, key))
+        if connection is not None:
+            return self._staged(
+                new, staging.stage_blocking(connection, new, self._staging_capacity())
+            )
+        node = self._running_node()
+        if asyncio._get_running_loop() is node.loop:
+            raise RuntimeError("submit_blocking would block the service's loop: use await submit")
+        return asyncio.run_coroutine_threadsafe(node.desk.submit(new), node.loop).result()
+
+    async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
+        """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
+        check_batch_size(len(requests))
+        checked = [self._catalog.try_check(request) for request in requests]
+        return await self._node_on_this_loop().desk.submit_many(checked)
+
+    async def get(self, id: TaskId) -> Task:
+        """The task as it is now. Raises `TaskNotFound`."""
+        return await self._node_on_this_loop().desk.get(id)
+
+    async def wait(self, id: TaskId, timeout: float | None = None) -> Task:
+        """The task once it is done, whether it succeeded or not.
+
+        Raises `TimeoutError`, or `Unavailable` if the service stops first. The task goes on.
+        """
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        node = self._node_on_this_loop()
+        task = await node.desk.wait(id, timeout)
+        if task.done:
+            return task
+        if node.desk.closed_because:
+            raise Unavailable(node.desk.closed_because)
+        raise TimeoutError(f"{task.id!r} is still {task.state}")
+
+    async def cancel(self, id: TaskId, wait: float | None = CANCEL_WAIT) -> Task:
+        """Cancel a task, and return it once it has ended and its cleanup has run.
+
+        If `wait` seconds pass first it is still Cancelling. If its work finished anyway, it is
+        Succeeded.
+        """
+        if wait is not None:
+            check_seconds("wait", wait)
+        return await self._node_on_this_loop().desk.cancel(id, wait)
+
+    async def retry(self, id: TaskId) -> Task:
+        """Queue a Failed or Cancelled task again, keeping its attempts. Raises `NotRetryable`."""
+        return await self._node_on_this_loop().desk.retry(id)
+
+    async def attempts(self, id: TaskId) -> _Attempts:
+        """The task's latest attempts, oldest first."""
+        return await self._node_on_this_loop().desk.attempts(id)
+
+    async def list(
+        self,
+        *,
+        state: TaskState | str | None = None,
+        kind: _Kind | None = None,
+        cursor: str | None = None,
+        limit: int = PAGE_SIZE,
+    ) -> TaskPage:
+        """A page of tasks, newest first."""
+        name = self._catalog.find(kind).kind if callable(kind) else kind
+        return await self._node_on_this_loop().desk.page(state, name, cursor, limit)
+
+    def _override(self, **settings: Any) -> None:
+        self._settings = replace(self._settings, **settings)
+        self.__dict__.pop("app", None)
+
+    def _check_not_started(self) -> None:
+        if self._node is not None:
+            raise RuntimeError("declare handlers and schedules before the service starts")
+
+    def _running_node(self) -> Node:
+        if self._node is None or not self._node.has_started:
+            raise Unavailable(_NOT_STARTED)
+        return self._node
+
+    def _node_on_this_loop(self) -> Node:
+        node = self._running_node()
+        if node.loop is not asyncio.get_running_loop():
+            raise RuntimeError("the service runs on another event loop; see submit_blocking")
+        return node
+
+    def _staging_capacity(self) -> int:
+        if not is_postgres(self._settings.store):
+            raise InvalidRequest("connection: needs a PostgreSQL store", "connection")
+        return self._settings.capacity
+
+    def _staged(self, new: NewTask, staged: staging.Staged) -> Submission:
+        is_new, task = staged
+        if is_new and task:
+            if node := self._node:
+                node.loop.call_soon_threadsafe(node.expect_staged_task)
+            return Submission(True, task)
+        answer = repeat_or_refusal(new, task, self._settings.capacity)
+        if isinstance(answer, SluicegateError):
+            raise answer
+        return answer

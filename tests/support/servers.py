@@ -1,0 +1,121 @@
+"""Real servers on real ports: a `sluicegate` process, or any app under uvicorn in this process."""
+
+import asyncio
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import httpx2
+import uvicorn
+
+ROOT = Path(__file__).parents[2]
+
+
+def environment(**variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLUICEGATE_")}
+    return inherited | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | variables
+
+
+class Process:
+    """A Python child whose output, both streams, can be waited for. Killed on leaving."""
+
+    def __init__(self, *arguments, cwd=None, python=sys.executable, **variables):
+        self.process = subprocess.Popen(
+            [python, *map(str, arguments)],
+            cwd=cwd,
+            env=environment(**variables),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        self.pid = self.process.pid
+        self.output = ""
+        self._ended = False
+        self._printed = threading.Condition()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+    def expect(self, pattern, timeout=60):
+        """Waits until the output matches, and returns the match."""
+        with self._printed:
+            self._printed.wait_for(lambda: re.search(pattern, self.output) or self._ended, timeout)
+            found = re.search(pattern, self.output)
+        assert found, f"no {pattern!r} in:\n{self.output}"
+        return found
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def wait(self, timeout=60):
+        """The exit code, once the process and all that share its output have gone."""
+        code = self.process.wait(timeout)
+        self._reader.join(timeout)
+        return code
+
+    def kill(self):
+        self.process.kill()
+        self.wait()
+
+    def _read(self):
+        with self.process.stdout as lines:
+            for line in lines:
+                with self._printed:
+                    self.output += line
+                    self._printed.notify_all()
+        with self._printed:
+            self._ended = True
+            self._printed.notify_all()
+
+
+@contextmanager
+def serve(*arguments, **options):
+    """`sluicegate serve` on a free port. The process has a `url` and an `http` client."""
+    with Process("-m", "sluicegate", "serve", "--port", "0", *arguments, **options) as server:
+        server.url = server.expect(r"serving (http://\S+)")[1]
+        with httpx2.Client(base_url=server.url, timeout=60, trust_env=False) as server.http:
+            yield server
+
+
+class _EmbeddedServer(uvicorn.Server):
+    def __init__(self, config):
+        super().__init__(config)
+        self.listening = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self):
+        yield
+
+    async def startup(self, sockets=None):
+        try:
+            await super().startup(sockets)
+        finally:
+            self.listening.set()
+
+
+@asynccontextmanager
+async def listening(app, lifespan="off"):
+    """Serves an app on this event loop, and gives an HTTP client for it."""
+    server = _EmbeddedServer(uvicorn.Config(app, lifespan=lifespan, ws="none", log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        serving = asyncio.create_task(server.serve([listener]))
+        await server.listening.wait()
+        try:
+            async with httpx2.AsyncClient(base_url=url, timeout=60, trust_env=False) as http:
+                yield http
+        finally:
+            server.should_exit = True
+            await serving
