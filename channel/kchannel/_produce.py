@@ -14,11 +14,14 @@ T = TypeVar("T")
 
 
 class ProducedChannel(Channel[T]):
-    ending_was_seen = False
+    """Notes whether anyone was told why it ended, so that an error is raised exactly once."""
+
+    cause_seen: BaseException | None = None
 
     def _ending(self) -> Closed:
-        self.ending_was_seen = True
-        return super()._ending()
+        ending = super()._ending()
+        self.cause_seen = ending.cause
+        return ending
 
 
 @asynccontextmanager
@@ -57,11 +60,11 @@ async def produce(
         with channel.consume():
             yield channel
     finally:
-        await _stop(task)
-        if failure is not None and not (
-            channel.ending_was_seen and channel._ending().cause is failure
-        ):
-            raise failure
+        try:
+            await _stop(task)
+        finally:
+            if failure is not None and failure is not channel.cause_seen:
+                raise failure
 
 
 async def _stop(task: asyncio.Task[None]) -> None:
