@@ -33,3 +33,8 @@ $(VENV)/.group-%: $(VENV)/.product
 .PHONY: bench-channel
 bench-channel: $(VENV)/.group-bench-channel
 	$(BIN)/python -m benchmarks.channel $(ARGS)
+
+# The long fault campaign. For another set-up: make campaign ARGS="--setup postgres"
+.PHONY: campaign
+campaign: $(VENV)/.group-test
+	$(BIN)/python -m verification.campaign $(ARGS)

@@ -1,0 +1,55 @@
+"""Runs one campaign, prints its figures, and exits with 1 if a promise was broken."""
+
+import asyncio
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+import msgspec
+
+from verification.campaign.bugs import BUGS
+from verification.campaign.checker import RULES, check
+from verification.campaign.cluster import SETUPS
+from verification.campaign.run import figures, run_campaign
+
+STORIES = 3
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--setup", type=click.Choice([*SETUPS]), default="sqlite")
+@click.option("--seed", default=1)
+@click.option("--kills", type=click.IntRange(1), default=200, help="At least this many SIGKILLs.")
+@click.option("--tasks", type=click.IntRange(1), default=50_000, help="At least this many 202s.")
+@click.option("--bug", type=click.Choice([*BUGS]), help="Plant this bug in every node.")
+def main(setup, seed, kills, tasks, bug):
+    folder = Path(tempfile.mkdtemp(prefix="sluicegate-campaign-"))
+    click.echo(f"{setup}, seed {seed}, in {folder}")
+    began = time.monotonic()
+    history = asyncio.run(
+        run_campaign(setup, folder, seed=seed, kills=kills, tasks=tasks, bug=bug or "")
+    )
+    click.echo(f"seconds: {time.monotonic() - began:.0f}")
+    for heading, counts in figures(history).items():
+        parts = ", ".join(f"{name}: {count:,}" for name, count in counts.most_common())
+        click.echo(f"{heading}: {counts.total():,}" + (f" ({parts})" if parts else ""))
+
+    violations = check(history)
+    for rule in RULES:
+        broken = [each for each in violations if each.rule == rule.__name__]
+        verdict = f"FAIL ({len(broken):,})" if broken else "ok  "
+        click.echo(f"{verdict} {rule.__name__.replace('_', ' ')}")
+        for violation in broken[:STORIES]:
+            click.echo(f"  {violation.id or 'node'}: {violation.detail}")
+            for event in history.story(violation.id):
+                click.echo(f"    {event}")
+    if violations:
+        (folder / "history.json").write_bytes(msgspec.json.encode(history))
+        sys.exit(f"The history and the nodes' logs are kept in {folder}")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

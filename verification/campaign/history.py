@@ -1,0 +1,69 @@
+"""Everything that was said and done in a campaign: plain values, for the checker to judge."""
+
+from msgspec import Struct
+
+from verification.campaign.ledger import Attempt
+
+
+class Snapshot(Struct, frozen=True, gc=False):
+    """A task as it was reported."""
+
+    id: str
+    kind: str
+    state: str
+    done: bool
+    note: str  # names the submission that stored it
+    attempt: int = 0
+    result: int | None = None  # the number of the attempt that returned it
+    cleanup: str | None = None
+    key: str | None = None
+    ended_at: str | None = None
+
+
+class Answer(Struct, gc=False):
+    """What a request said of one task. It was true at some time from `sent` to `received`."""
+
+    verb: str
+    id: str
+    sent: float
+    received: float
+    status: int | None  # None: the client hung up, or the node died
+    task: Snapshot | None = None
+    problem: str | None = None
+    note: str | None = None  # each submission has its own
+
+    @property
+    def is_refusal(self):
+        return (
+            self.verb == "submit"
+            and self.status in (400, 409, 429, 503)
+            and self.problem != "outcome-unknown"
+        )
+
+
+class Fault(Struct):
+    name: str
+    node: str
+    began: float
+    ended: float
+
+
+class History(Struct):
+    answers: list[Answer] = []
+    attempts: list[Attempt] = []
+    faults: list[Fault] = []
+    stored: dict[str, Snapshot] = {}  # every task, read at the end by a new node
+    written_off: set[tuple[str, int]] = set()  # frozen attempts that the store calls crashed
+    mishaps: list[str] = []  # nodes that exited unasked, or logged an error of their own
+
+    def story(self, task_id):
+        """All that is known of one task, and the faults of that time, in order."""
+        events = [(each.sent, each) for each in self.answers if each.id == task_id]
+        events += [(each.first, each) for each in self.attempts if each.id == task_id]
+        times = [at for at, each in events if getattr(each, "verb", None) != "list"] or [0]
+        events += [
+            (each.began, each)
+            for each in self.faults
+            if each.ended >= min(times) and each.began <= max(times)
+        ]
+        return [event for _, event in sorted(events, key=lambda event: event[0])]

@@ -1,0 +1,91 @@
+"""What the handlers really did, in their own words, outside the store.
+
+It is a named pipe. A short write to one is atomic, outlives its writer, and needs no disk. Times
+are from the monotonic clock, which all the processes of a machine share.
+"""
+
+import asyncio
+import os
+import time
+from collections import deque
+
+import msgspec
+
+ENDINGS = ("returned", "failed", "interrupted")
+
+
+class Attempt(msgspec.Struct, gc=False):
+    """One call of a handler, from its first entry to its last. One that died has no `ending`."""
+
+    id: str
+    number: int
+    kind: str
+    node: str
+    first: float
+    last: float
+    ending: str | None = None
+
+
+class Writer:
+    def __init__(self, path, node):
+        self._pipe = os.open(path, os.O_WRONLY)
+        self._node = node
+
+    def write(self, ctx, event):
+        entry = (ctx.id, ctx.attempt, ctx.kind, self._node, event, time.monotonic())
+        os.write(self._pipe, msgspec.json.encode(entry) + b"\n")
+
+
+class Reader:
+    """Folds the entries into `attempts` as they come. Use as a context manager."""
+
+    def __init__(self, path, attempts):
+        self.path = path
+        self.lately_started = deque(maxlen=30)
+        self._attempts = attempts
+        self._latest = {}
+        self._partial_line = b""
+        self._has_news = asyncio.Event()
+
+    def __enter__(self):
+        os.mkfifo(self.path)
+        self._pipe = os.open(self.path, os.O_RDWR | os.O_NONBLOCK)  # so it never reads an end
+        asyncio.get_running_loop().add_reader(self._pipe, self.catch_up)
+        return self
+
+    def __exit__(self, *exception):
+        asyncio.get_running_loop().remove_reader(self._pipe)
+        self.catch_up()
+        os.close(self._pipe)
+        os.unlink(self.path)
+
+    async def sign_of_life(self, task_id, number):
+        """Waits until that attempt has ended, or writes an entry later than this call."""
+        now = time.monotonic()
+        async with asyncio.timeout(60):
+            while not any(
+                (each.id, each.number) == (task_id, number) and (each.ending or each.last > now)
+                for each in self._attempts
+            ):
+                self._has_news.clear()
+                await self._has_news.wait()
+
+    def catch_up(self):
+        try:
+            data = os.read(self._pipe, 1 << 20)
+        except BlockingIOError:
+            return
+        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+        for line in lines:
+            self._enter(*msgspec.json.decode(line))
+        self._has_news.set()
+
+    def _enter(self, task_id, number, kind, node, event, at):
+        attempt = self._latest.get((task_id, number, node))
+        if attempt is None or event == "started":
+            attempt = Attempt(task_id, number, kind, node, at, at)
+            self._latest[task_id, number, node] = attempt
+            self._attempts.append(attempt)
+            self.lately_started.append(task_id)
+        attempt.last = at
+        attempt.ending = event if event in ENDINGS else None

@@ -1,0 +1,30 @@
+"""Short campaigns on each set-up. `python -m verification.campaign` runs long ones."""
+
+import pytest
+
+from tests.support.postgres import find_binaries
+from verification.campaign.checker import check
+from verification.campaign.run import figures, run_campaign
+
+KILLS = 4
+TASKS = 1000
+
+
+@pytest.mark.parametrize("setup", ["sqlite", "sqlite-shared", "postgres"])
+async def test_every_promise_holds_under_faults(setup, tmp_path, claim):
+    if setup == "postgres" and not find_binaries():
+        pytest.skip("PostgreSQL is not installed")
+
+    history = await run_campaign(setup, tmp_path, seed=1, kills=KILLS, tasks=TASKS)
+
+    violations, counts = check(history), figures(history)
+    for violation in violations[:3]:
+        print(violation, *history.story(violation.id), sep="\n  ")
+    faults, tasks = counts["faults"].total(), counts["tasks"].total()
+    claim(f"{setup}: promises broken over {tasks:,} tasks and {faults} faults", violations, [])
+    # With none of these, there would have been nothing to break.
+    assert counts["faults"]["kill"] >= KILLS
+    assert counts["submit answers"]["202"] >= TASKS
+    assert counts["submit answers"]["409 task-conflict"] and counts["cancel answers"]["200"]
+    assert {"Succeeded", "Failed", "Cancelled"} == set(counts["tasks"])
+    assert {"returned", "failed", "interrupted", "died"} == set(counts["attempts"])

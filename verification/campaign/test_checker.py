@@ -1,0 +1,129 @@
+"""Histories written by hand: every rule can fail, and the one exception is narrow."""
+
+import pytest
+from msgspec.structs import replace
+
+from verification.campaign.checker import RULES, check
+from verification.campaign.history import Answer, Fault, History, Snapshot
+from verification.campaign.ledger import Attempt
+from verification.campaign.work import LIMIT, NODE_TIMEOUT
+
+
+def ran(number, first, last, ending="returned", *, id="t", kind="coroutine", node="a1"):
+    return Attempt(id, number, kind, node, first, last, ending)
+
+
+def said(verb, at, status, task=None, **fields):
+    return Answer(verb, "t", at, at + 0.5, status, task, **fields)
+
+
+def succeeded(attempt=1, *, id="t", **fields):
+    return Snapshot(
+        id, "coroutine", "Succeeded", True, "n1", attempt, attempt, "finished", **fields
+    )
+
+
+def history(attempts, stored, *answers, **fields):
+    audit = [Answer("list", task.id, 1000, 1001, 200, task) for task in stored]
+    return History([*answers, *audit], attempts, stored={t.id: t for t in stored}, **fields)
+
+
+def broken(history):
+    return {violation.rule for violation in check(history)}
+
+
+ONE_RUN, DONE = [ran(1, 1, 2)], succeeded()
+QUEUED = Snapshot("t", "coroutine", "Queued", False, "n1")
+CANCELLED = replace(QUEUED, state="Cancelled", done=True, cleanup="not_started")
+ORPHANED = replace(CANCELLED, attempt=1, cleanup="unknown")
+MANY = [str(number) for number in range(LIMIT + 1)]
+
+BREACHES = {
+    "every_accepted_task_ends": [
+        history([], [], said("submit", 0, 202, QUEUED, note="n1")),
+        history([], [QUEUED]),
+        history(ONE_RUN, [DONE], said("submit", 0, 202, QUEUED, note="n1"), said("get", 1, 404)),
+    ],
+    "a_final_state_never_changes": [
+        history(ONE_RUN, [DONE], said("get", 3, 200, ORPHANED)),
+        history(ONE_RUN, [DONE], said("get", 3, 200, DONE), said("get", 4, 200, QUEUED)),
+    ],
+    "attempts_never_overlap": [history([ran(1, 1, 3, None), ran(2, 2, 4)], [succeeded(2)])],
+    "nothing_runs_after_its_cancel": [
+        history([ran(1, first, 5, None)], [ORPHANED], said("cancel", 2, 200, ORPHANED))
+        for first in (1, 4)
+    ],
+    "cleanup_is_reported_truly": [
+        history(ONE_RUN, [DONE], said("get", 1, 200, DONE)),
+        history([ran(1, 1, 2, None)], [replace(ORPHANED, cleanup="finished")]),
+        history([], [replace(ORPHANED, cleanup="finished")]),
+        history(ONE_RUN, [CANCELLED]),
+    ],
+    "no_refused_task_exists": [
+        history(ONE_RUN, [DONE], said("submit", 0, 503, note="n1", problem="unavailable")),
+        history(ONE_RUN, []),
+    ],
+    "a_result_is_from_the_last_attempt": [
+        history([ran(1, 1, 2, "failed")], [DONE]),
+        history([*ONE_RUN, ran(2, 3, 4)], [DONE]),
+    ],
+    "an_id_is_accepted_once": [
+        history(ONE_RUN, [DONE], said("submit", 0, 202, QUEUED, note="n2")),
+        history(ONE_RUN, [DONE], said("submit", 0, 200, QUEUED, note="n1")),
+    ],
+    "a_claim_starts_once": [history([*ONE_RUN, ran(1, 3, 4)], [DONE])],
+    "rerun_false_holds_after_a_crash": [
+        history([ran(1, 1, 2, None, kind="once"), ran(2, 3, 4, kind="once")], [succeeded(2)])
+    ],
+    "one_key_runs_one_task": [
+        history([ran(1, 1, 2, id=id) for id in "ab"], [succeeded(id=id, key="k") for id in "ab"])
+    ],
+    "a_limit_holds": [
+        history(
+            [ran(1, 1, 2, id=id, kind="limited") for id in MANY], [succeeded(id=id) for id in MANY]
+        )
+    ],
+    "the_service_itself_never_fails": [
+        history([], [], said("get", 0, 500)),
+        history([], [], mishaps=["a1 exited with 1"]),
+    ],
+}
+
+
+@pytest.mark.parametrize("rule", [rule.__name__ for rule in RULES])
+def test_each_rule_catches_its_breaches_and_no_other_does(rule):
+    for breach in BREACHES[rule]:
+        assert broken(breach) == {rule}
+
+
+def test_an_unknown_outcome_is_not_a_refusal():
+    unknown = said("submit", 0, 503, note="n1", problem="outcome-unknown")
+    assert broken(history(ONE_RUN, [DONE], unknown)) == set()
+
+
+FREEZE = Fault("freeze", "a1", 10, 10 + 2 * NODE_TIMEOUT)
+
+
+def overlap(fault=FREEZE, taken_at=10 + NODE_TIMEOUT, stops_at=FREEZE.ended + 0.1, lost=(1,)):
+    attempts = [ran(1, 9, stops_at, "interrupted"), ran(2, taken_at, 100, node="b1")]
+    written_off = {("t", number) for number in lost}
+    return history(attempts, [succeeded(2)], faults=[fault], written_off=written_off)
+
+
+def test_a_frozen_nodes_overlap_is_excused():
+    assert broken(overlap()) == set()
+
+
+@pytest.mark.parametrize(
+    "inexcusable",
+    [
+        pytest.param(overlap(replace(FREEZE, name="black hole")), id="cut off, not frozen"),
+        pytest.param(overlap(replace(FREEZE, node="b1")), id="another node was frozen"),
+        pytest.param(overlap(replace(FREEZE, began=FREEZE.ended - 1)), id="a brief freeze"),
+        pytest.param(overlap(taken_at=10.5), id="taken while its lease held"),
+        pytest.param(overlap(stops_at=FREEZE.ended + NODE_TIMEOUT), id="kept on after waking"),
+        pytest.param(overlap(lost=()), id="the store never wrote it off"),
+    ],
+)
+def test_no_other_overlap_is_excused(inexcusable):
+    assert broken(inexcusable) == {"attempts_never_overlap"}
