@@ -50,7 +50,8 @@ class Channel(Generic[T]):
     """A fair, closeable channel between the tasks of one event loop.
 
     An element always has one owner. Once sent, it is either received or given to `on_undelivered`,
-    exactly once. An operation that need not wait does not yield to the loop.
+    exactly once; the latter is called *reporting* it. An operation that need not wait does not
+    yield to the loop.
     """
 
     def __init__(
@@ -390,7 +391,6 @@ class Channel(Generic[T]):
             if self._dropping is Overflow.DROP_OLDEST and len(self._buffer) > self._limit:
                 self._take()
         self._in_flight -= 1
-        self._release_receivers()
 
     def _release_receivers(self) -> None:
         """Tell waiting receivers that the channel has ended, if it has."""

@@ -228,6 +228,7 @@ class Harness:
         model, channel = self.model, self.real.channel
         assert self.real.finished == model.finished
         assert list(channel._buffer) == model.returned + model.buffer
+        assert channel._returned == len(model.returned)
         assert channel.is_closed_for_send == bool(model.ending)
         assert channel.is_closed_for_receive == model.is_closed_for_receive
         assert channel.waiting_senders == len(model.senders)

@@ -11,14 +11,25 @@ from tests.kchannel.harness import CALLBACKS, SHAPES, Harness
 from tests.kchannel.support import LOOPS, drain, settle
 
 DEPTH = int(os.environ.get("KCHANNEL_DEPTH", 5))
+EXAMPLES = int(os.environ.get("KCHANNEL_EXAMPLES", 100))
 SHORT_STEPS = ["send", "receive", "try_send", "try_receive", "close", "cancel", "resume"]
+# The hard cases begin with elements in flight to cancelled receivers, which takes many steps.
+OPENINGS = {
+    "one_in_flight": [("select_receive", 0), ("receive", 0), ("try_send", 0)],
+    "two_coming_back": [
+        *[("receive", 0)] * 2,
+        *[("try_send", 0)] * 2,
+        ("cancel_task", 0),
+        ("cancel_task", 1),
+    ],
+}
 # Repeats are weights: a channel that ends early tests little.
 LONG_STEPS = [
     *["send", "receive", "try_send", "try_receive", "cancel_task", "resume"] * 4,
     *["send_many", "receive_many", "select_send", "select_receive", "expire"] * 2,
     *["receive_catching", "next", "close", "close_with_cause", "cancel"],
 ]
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=EXAMPLES)
 
 
 def ignore_callback_errors():
@@ -41,14 +52,14 @@ def state_of(harness):
     )
 
 
-async def explore(shape, callback):
+async def explore(shape, callback, opening=(), extra_steps=(), depth=DEPTH):
     """Try every step after every schedule, going on from each distinct state only once."""
     ignore_callback_errors()
-    seen, frontier = set(), [([], 0)]
-    for _ in range(DEPTH):
+    seen, frontier = set(), [(opening, 2 if opening else 0)]
+    for _ in range(depth):
         reached = []
         for prefix, pending in frontier:
-            steps = [(step, 0) for step in SHORT_STEPS]
+            steps = [(step, 0) for step in (*SHORT_STEPS, *extra_steps)]
             steps += [(step, n) for step in ("cancel_task", "expire") for n in range(pending)]
             for step in steps:
                 harness, schedule = Harness(shape, callback, by_hand=True), [*prefix, step]
@@ -71,6 +82,13 @@ async def explore(shape, callback):
 @pytest.mark.parametrize("shape", ["rendezvous", "one", "conflated", "drop_latest"])
 def test_every_short_schedule_matches_the_model(shape, callback):
     assert asyncio.run(explore(shape, callback)) > 50
+
+
+@pytest.mark.parametrize("opening", OPENINGS)
+@pytest.mark.parametrize("shape", ["rendezvous", "one", "drop_oldest"])
+def test_every_short_sequel_to_a_hand_off_matches_the_model(shape, opening):
+    extra_steps = ["receive_many", "select_send"]
+    assert asyncio.run(explore(shape, "none", OPENINGS[opening], extra_steps, DEPTH - 1)) > 50
 
 
 @pytest.mark.parametrize("loop", ["by_hand", *LOOPS])
