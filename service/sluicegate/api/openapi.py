@@ -1,18 +1,255 @@
-"""The OpenAPI document."""
+"""The OpenAPI document: what each route takes and answers. `schemas` describes the bodies."""
 
+import functools
 from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from urllib.parse import quote
 
+import msgspec
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from sluicegate._catalog import Catalog
 from sluicegate._settings import Settings
+from sluicegate.api import problems
+from sluicegate.api.requests import MAX_WAIT
+from sluicegate.api.schemas import ID, NAME, Json, describe_bodies, ref
+from sluicegate.ownership.desk import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
+
+_REFUSALS = {
+    400: "The request is not valid. `field` says where.",
+    401: "The token is missing or wrong.",
+    403: "The request came from another site, or names another host.",
+    404: "No task has this id.",
+    413: "The request is over 1 MiB.",
+    429: "The queue is full, and nothing was stored.",
+    503: "The service is stopping, or cannot use its store. With the type `outcome-unknown`, a"
+    " write may have happened.",
+}
+_LOCATION = {"Location": {"required": True, "schema": {"type": "string"}}}
+_RETRY_AFTER = {"Retry-After": {"required": True, "schema": {"type": "integer"}}}
 
 
 def openapi_endpoint(
     catalog: Catalog, settings: Settings
 ) -> Callable[[Request], Awaitable[Response]]:
+    @functools.lru_cache(maxsize=1)
+    def document(kinds: tuple[str, ...]) -> Json:  # more may be declared after the app is made
+        return _document(catalog, has_token=settings.token is not None)
+
     async def openapi(request: Request) -> Response:
-        return JSONResponse({})
+        servers = [{"url": quote(request.scope.get("root_path") or "/")}]
+        body = msgspec.json.encode(document(tuple(catalog.handlers)) | {"servers": servers})
+        return Response(body, media_type="application/json")
 
     return openapi
+
+
+def _document(catalog: Catalog, *, has_token: bool) -> Json:
+    document: Json = {
+        "openapi": "3.1.0",
+        "info": {"title": "Sluicegate", "version": version("sluicegate")},
+        "paths": _paths(),
+        "components": {"schemas": describe_bodies(catalog)},
+    }
+    if has_token:
+        document["security"] = [{"token": []}]
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    for path in document["paths"].values():
+        for operation in path.values():
+            if not has_token:
+                operation["responses"]["403"] = _refusal(403)
+            elif "security" not in operation:
+                operation["responses"]["401"] = _refusal(401)
+    return document
+
+
+def _paths() -> Json:
+    task, submission = ref("TaskWithResult"), ref("Submission")
+    task_id = _parameter("id", "path", ID, "The task's id.") | {"required": True}
+    probe = {"type": "object", "properties": {"status": {"type": "string"}}}
+    return {
+        "/tasks": {
+            "post": _operation(
+                "submit",
+                "Submit a task. The same id, kind and input again is harmless.",
+                {
+                    202: _answer("The task is stored.", submission, _LOCATION),
+                    200: _answer("It was already there.", submission, _LOCATION),
+                    409: _refusal(409, "The id belongs to a task with another kind or input."),
+                },
+                (400, 413, 429, 503),
+                parameters=_wait(0),
+                requestBody=_body(ref("TaskRequest")),
+            ),
+            "get": _operation(
+                "list",
+                "List tasks, newest first.",
+                {200: _answer("A page of tasks.", ref("TaskPage"))},
+                (400, 503),
+                parameters=_filters(),
+            ),
+        },
+        "/batches": {
+            "post": _operation(
+                "submitMany",
+                "Submit tasks in one commit.",
+                {200: _answer("An outcome for each, in order.", ref("BatchOutcomes"))},
+                (400, 413, 503),
+                requestBody=_body(ref("BatchRequest")),
+            )
+        },
+        "/tasks/{id}": {
+            "get": _operation(
+                "get",
+                "Read a task.",
+                {200: _answer("The task, in whatever state.", task)},
+                (400, 404, 503),
+                parameters=[task_id, *_wait(0)],
+            )
+        },
+        "/tasks/{id}/cancel": {
+            "post": _operation(
+                "cancel",
+                "Cancel a task, and wait for its cleanup.",
+                {
+                    200: _answer("It has ended and its cleanup has run. Read its state.", task),
+                    202: _answer("The cancel is stored, and the task is still Cancelling.", task),
+                },
+                (400, 404, 503),
+                parameters=[task_id, *_wait(CANCEL_WAIT)],
+            )
+        },
+        "/tasks/{id}/retry": {
+            "post": _operation(
+                "retry",
+                "Run a failed or cancelled task again. This is not safe to repeat.",
+                {
+                    202: _answer("The task was queued again.", task, _LOCATION),
+                    409: _refusal(409, "The task is neither Failed nor Cancelled."),
+                },
+                (404, 503),
+                parameters=[task_id],
+            )
+        },
+        "/tasks/{id}/attempts": {
+            "get": _operation(
+                "attempts",
+                "Read a task's latest attempts.",
+                {200: _answer("The attempts, oldest first.", ref("Attempts"))},
+                (404, 503),
+                parameters=[task_id],
+            )
+        },
+        "/tasks/{id}/events": {
+            "get": _operation(
+                "watch",
+                "Follow a task as Server-Sent Events.",
+                {
+                    200: _text(
+                        "Each `data` is a task: as it is now first, and as it ended last.",
+                        "text/event-stream",
+                    ),
+                    204: {"description": "`Last-Event-ID` names the final event."},
+                },
+                (404, 503),
+                parameters=[
+                    task_id,
+                    _parameter("Last-Event-ID", "header", {"type": "string"}, "On a reconnect."),
+                ],
+            )
+        },
+        "/overview": {
+            "get": _operation(
+                "overview",
+                "Read the counts, kinds, nodes and schedules.",
+                {200: _answer("The whole service.", ref("Overview"))},
+                (503,),
+            )
+        },
+        "/metrics": {
+            "get": _operation(
+                "metrics",
+                "Read the metrics.",
+                {200: _text("Prometheus's text format.", "text/plain")},
+                (503,),
+            )
+        },
+        "/openapi.json": {
+            "get": _operation(
+                "openapi", "Read this document.", {200: _answer("OpenAPI 3.1.", {"type": "object"})}
+            )
+        },
+        "/healthz": {
+            "get": _operation(
+                "alive", "Probe the process.", {200: _answer("It is alive.", probe)}, security=[]
+            )
+        },
+        "/readyz": {
+            "get": _operation(
+                "ready",
+                "Probe the service.",
+                {200: _answer("It can accept tasks.", probe)},
+                (503,),
+                security=[],
+            )
+        },
+    }
+
+
+def _filters() -> list[Json]:
+    cursor = {"type": "string", "pattern": "^[0-9]{1,18}$"}
+    limit = {"type": "integer", "minimum": 1, "maximum": MAX_PAGE_SIZE, "default": PAGE_SIZE}
+    payloads = {"type": "boolean", "default": True}
+    return [
+        _parameter("state", "query", ref("TaskState"), "Only tasks in this state."),
+        _parameter("kind", "query", NAME, "Only tasks of this kind."),
+        _parameter("cursor", "query", cursor, "The `next_cursor` of the page before."),
+        _parameter("limit", "query", limit, "The size of a page."),
+        _parameter("payloads", "query", payloads, "False leaves out `input`, `note` and `result`."),
+    ]
+
+
+def _wait(default: float) -> list[Json]:
+    seconds = {"type": "number", "minimum": 0, "default": default}
+    meaning = f"Seconds to hold the answer until the task is done; {MAX_WAIT:g} at most are used."
+    return [
+        _parameter("wait", "query", seconds, meaning),
+        _parameter("Prefer", "header", {"type": "string"}, "`wait=SECONDS`, in place of `wait`."),
+    ]
+
+
+def _operation(
+    name: str,
+    summary: str,
+    answers: dict[int, Json],
+    refusals: tuple[int, ...] = (),
+    **rest: object,
+) -> Json:
+    answers = answers | {status: _refusal(status) for status in refusals}
+    responses = {str(status): answers[status] for status in sorted(answers)}
+    return {"operationId": name, "summary": summary, **rest, "responses": responses}
+
+
+def _parameter(name: str, place: str, schema: Json, description: str) -> Json:
+    return {"name": name, "in": place, "description": description, "schema": schema}
+
+
+def _body(schema: Json) -> Json:
+    return {"required": True, "content": {"application/json": {"schema": schema}}}
+
+
+def _answer(description: str, schema: Json, headers: Json | None = None) -> Json:
+    answer = {"description": description, "content": {"application/json": {"schema": schema}}}
+    return answer | ({"headers": headers} if headers else {})
+
+
+def _text(description: str, media_type: str) -> Json:
+    return {"description": description, "content": {media_type: {}}}
+
+
+def _refusal(status: int, description: str | None = None) -> Json:
+    return {
+        "description": description or _REFUSALS[status],
+        "content": {problems.MEDIA_TYPE: {"schema": ref("Problem")}},
+    } | ({"headers": _RETRY_AFTER} if status in (429, 503) else {})

@@ -2,7 +2,7 @@
 
 import click
 
-from sluicegate.cli import running
+from sluicegate.cli import commands, running
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -12,11 +12,15 @@ def main() -> None:
 
     \b
     Examples:
-      sluicegate serve                 serve the demo handlers
-      sluicegate serve myapp:service   serve your own
+      sluicegate serve                              serve the demo handlers
+      sluicegate serve myapp:service                serve your own
+      sluicegate submit --text "Hi there" --watch   submit a task, and follow it
+      sluicegate list --state failed                see what went wrong
     """
 
 
 main.add_command(running.serve)
 main.add_command(running.work)
 main.add_command(running.migrate)
+for command in commands.COMMANDS:
+    main.add_command(command)

@@ -1,0 +1,147 @@
+"""JSON Schemas of the API's bodies, made from the service's own types and from its handlers'."""
+
+import inspect
+import re
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from sluicegate._catalog import MAX_BATCH, MAX_NAME, MAX_NOTE, Catalog
+from sluicegate._handlers import Handler
+from sluicegate._settings import MAX_COUNT, MAX_SECONDS
+from sluicegate.api.overview import Overview
+from sluicegate.api.requests import SubmitBody
+from sluicegate.api.routes import BatchOutcome
+from sluicegate.tasks import Attempt, TaskPage
+
+Json: TypeAlias = dict[str, Any]
+
+_HERE = "#/components/schemas/"
+_BLANK = r"[\s\x1c-\x1f\x85\u200b\u2060\ufeff]*"
+_CONTROLS = r"\x00-\x1f\x7f-\x9f\u2028\u2029"
+_TEXT = {"type": "string", "minLength": 1, "not": {"pattern": f"^{_BLANK}$"}}
+NAME = _TEXT | {"maxLength": MAX_NAME, "pattern": f"^[^{_CONTROLS}]+$"}
+ID = NAME | {"pattern": f"^[^/{_CONTROLS}]+$", "not": {"pattern": rf"^{_BLANK}\.?\.?{_BLANK}$"}}
+
+# What the catalog checks beyond SubmitBody's types.
+_LIMITS: dict[str, Json] = {
+    "id": ID,
+    "note": {"maxLength": MAX_NOTE},
+    "priority": {"minimum": -MAX_COUNT, "maximum": MAX_COUNT},
+    "delay": {"minimum": 0, "maximum": MAX_SECONDS, "description": "Seconds. Not with `run_at`."},
+    "run_at": {"description": "With an offset, in the years 1970 to 9998. Not with `delay`."},
+    "key": {"anyOf": [NAME, {"type": "null"}]},
+}
+# Every other field of an answer is always sent, whether or not it has a default in Python.
+_SOMETIMES_LEFT_OUT = {
+    "Task": ("input", "note", "result"),
+    "Problem": ("field",),
+    "BatchOutcome": ("task", "problem"),
+}
+
+
+def ref(name: str) -> Json:
+    return {"$ref": _HERE + name}
+
+
+def describe_bodies(catalog: Catalog) -> dict[str, Json]:
+    """Every schema by name. A kind's names start with the kind, so that no two types collide."""
+    schemas = _own_schemas()
+    common = schemas.pop("SubmitBody")
+    requests, tasks = [], []
+    for handler in catalog.handlers.values():
+        scope = re.sub(r"[^a-zA-Z0-9_]", lambda found: f"-{ord(found[0]):x}-", handler.kind)
+        signature = handler.signature
+        takes = _describe(signature.input_type, f"{scope}.input", "validation", schemas)
+        gives = _describe(signature.result_type, f"{scope}.result", "serialization", schemas)
+        schemas[f"{scope}.Request"] = _request(handler, takes, common)
+        schemas[f"{scope}.Task"] = _task(
+            kind={"const": handler.kind}, result={"anyOf": [gives, {"type": "null"}]}
+        )
+        requests.append(ref(f"{scope}.Request"))
+        tasks.append(ref(f"{scope}.Task"))
+    # The store may also hold kinds that only other nodes have.
+    tasks.append(_task(kind={"not": {"enum": [*catalog.handlers]}}) if tasks else ref("Task"))
+    schemas["TaskRequest"] = {"oneOf": requests} if requests else {"not": {}}
+    return schemas | {
+        "TaskWithResult": {"oneOf": tasks},
+        "Submission": {"allOf": [ref("TaskWithResult"), _object(accepted={"type": "boolean"})]},
+        "BatchRequest": _object(tasks=_array("TaskRequest") | {"maxItems": MAX_BATCH})
+        | {"additionalProperties": False},
+        "BatchOutcomes": _object(outcomes=_array("BatchOutcome")),
+        "Attempts": _object(attempts=_array("Attempt")),
+    }
+
+
+def _own_schemas() -> dict[str, Json]:
+    types = (SubmitBody, TaskPage, Attempt, BatchOutcome, Overview)
+    _, schemas = msgspec.json.schema_components(types, ref_template=_HERE + "{name}")
+    for name, schema in schemas.items():
+        fields = schema.get("properties", {})
+        for field in fields:
+            if field.endswith("_at") or field == "now":  # msgspec cannot know that they have zones
+                fields[field]["format"] = "date-time"
+        if fields:
+            schema["required"] = [f for f in fields if f not in _SOMETIMES_LEFT_OUT.get(name, ())]
+    return schemas
+
+
+def _request(handler: Handler, takes: Json, common: Json) -> Json:
+    fields = {name: field | _LIMITS.get(name, {}) for name, field in common["properties"].items()}
+    fields |= {"kind": {"const": handler.kind}, "input": takes, "text": {"allOf": [_TEXT, takes]}}
+    ways = ["input", "text"]
+    rules: list[Json] = [{"not": _object(delay={"type": "number"}, run_at={"type": "string"})}]
+    if takes and takes.get("type") != "string":
+        del fields[ways.pop()]
+    else:
+        rules.append({"not": {"required": ways}})
+    if handler.signature.default_input is msgspec.UNSET:
+        rules.append({"anyOf": [{"required": [way]} for way in ways]})
+    return {
+        "title": handler.kind,
+        "description": inspect.getdoc(handler.signature.function) or "",
+        "type": "object",
+        "properties": fields,
+        "required": ["id"] if handler.default else ["id", "kind"],
+        "additionalProperties": False,
+        "allOf": rules,
+    }
+
+
+def _describe(
+    annotation: Any,
+    scope: str,
+    mode: Literal["validation", "serialization"],
+    schemas: dict[str, Json],
+) -> Json:
+    """The schema of a handler's type. Those that it refers to are added to `schemas`."""
+    models: dict[Any, int] = {}
+
+    def describe_model(model: Any) -> Json:
+        if not hasattr(model, "model_json_schema"):
+            return {"description": f"{model.__name__} has no schema."}
+        within = f"{scope}.model{models.setdefault(model, len(models) + 1)}"
+        schema: Json = model.model_json_schema(mode=mode, ref_template=f"{_HERE}{within}.{{model}}")
+        schemas.update({f"{within}.{name}": each for name, each in schema.pop("$defs", {}).items()})
+        return schema
+
+    try:
+        (schema,), parts = msgspec.json.schema_components(
+            [annotation], schema_hook=describe_model, ref_template=f"{_HERE}{scope}.{{name}}"
+        )
+    except Exception:  # any annotation may be a result's, and a model's own code may raise
+        return {}
+    schemas.update({f"{scope}.{name}": each for name, each in parts.items()})
+    return schema
+
+
+def _task(**fields: Json) -> Json:
+    return {"allOf": [ref("Task"), _object(**fields)]}
+
+
+def _object(**fields: Json) -> Json:
+    return {"type": "object", "properties": fields, "required": [*fields]}
+
+
+def _array(name: str) -> Json:
+    return {"type": "array", "items": ref(name)}

@@ -1,0 +1,286 @@
+"""The commands that ask a running service: submit, show, list, watch, cancel and retry."""
+
+import functools
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec.structs import asdict
+
+from sluicegate._ids import new_id
+from sluicegate._settings import MAX_SECONDS
+from sluicegate.cli import display, inputs
+from sluicegate.cli.exits import Exit, Failure, failure_for
+from sluicegate.errors import OutcomeUnknown, SluicegateError
+from sluicegate.ownership.desk import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
+from sluicegate.tasks import Task, TaskId, TaskState
+
+if TYPE_CHECKING:
+    from sluicegate.client import Client
+
+LOCAL_URL = "http://127.0.0.1:8000"
+PATIENCE = 2  # short, as the usual cause is a wrong address or a service that was never started
+FOLLOWING_PATIENCE = 60  # long enough for a restart
+
+_ENDINGS = {TaskState.FAILED: Exit.FAILED, TaskState.CANCELLED: Exit.CANCELLED}
+
+
+@dataclass(frozen=True)
+class _Call:
+    """The options that these commands share."""
+
+    url: str
+    token: str | None
+    patience: float | None
+    as_json: bool
+
+    def connect(self, default_patience: float = PATIENCE) -> "Client":
+        from sluicegate.client import Client  # here, so that `serve` never imports it
+
+        patience = default_patience if self.patience is None else self.patience
+        try:
+            client = Client(self.url, token=self.token, patience=patience)
+        except ValueError as error:
+            raise Failure(f"--{error}") from None
+        return click.get_current_context().with_resource(client)
+
+    def print(self, task: Task, **extra: object) -> None:
+        text = display.json_line(asdict(task) | extra) if self.as_json else display.details(task)
+        click.echo(text)
+
+    def follow(self, task_id: TaskId, **extra: object) -> Exit:
+        with display.progress_bar() as draw:
+            for task in self.connect(FOLLOWING_PATIENCE).watch(task_id):
+                if not self.as_json and not task.done:
+                    draw(task)
+        self.print(task, **extra)
+        return _ENDINGS.get(task.state, Exit.OK)
+
+
+def _command(name: str) -> Callable[[Callable[..., Exit | None]], click.Command]:
+    def declare(function: Callable[..., Exit | None]) -> click.Command:
+        @functools.wraps(function)
+        def run(
+            url: str, token: str | None, patience: float | None, as_json: bool, **rest: Any
+        ) -> None:
+            try:
+                sys.exit(int(function(_Call(url, token, patience, as_json), **rest) or Exit.OK))
+            except SluicegateError as error:
+                raise failure_for(error) from None
+            except KeyboardInterrupt:
+                raise Failure(
+                    "interrupted; no task was stopped by that", Exit.INTERRUPTED
+                ) from None
+
+        command = click.command(name)(run)
+        command.params += [
+            _setting("url", "The service, with its prefix.", default=LOCAL_URL, show_default=True),
+            _setting("token", "The service's bearer token."),
+            _setting(
+                "patience",
+                f"Keep trying this long: {PATIENCE}, or {FOLLOWING_PATIENCE} while following.",
+                type=float,
+                metavar="SECONDS",
+            ),
+            click.Option(["--json", "as_json"], is_flag=True, help="Print a task a line, as JSON."),
+        ]
+        return command
+
+    return declare
+
+
+def _setting(name: str, help: str, **details: Any) -> click.Option:
+    variable = f"SLUICEGATE_{name.upper()}"
+    return click.Option([f"--{name}"], envvar=variable, show_envvar=True, help=help, **details)
+
+
+_id = click.argument("task_id", metavar="ID")
+_watch = click.option("--watch", is_flag=True, help="Then follow it to its end, as watch does.")
+
+
+@_command("submit")
+@click.argument("kind", required=False)
+@click.option("--input", metavar="JSON", help="The input, as JSON.")
+@click.option("--text", help="Or a string, as it is.")
+@click.option("--input-file", metavar="PATH", help="Or JSON from a file; - is standard input.")
+@click.option("--text-file", metavar="PATH", help="Or a string from a file.")
+@click.option("--id", "task_id", help="With the same id, submitting again is harmless.")
+@click.option("--note", help="A remark to keep with the task.")
+@click.option("--priority", default=0, help="Higher runs first.")
+@click.option("--delay", type=float, metavar="SECONDS", help="Start no sooner than this.")
+@click.option("--run-at", metavar="TIME", help="Or than this, such as 2030-01-31T09:00Z.")
+@click.option("--key", help="Tasks that share a key run one at a time, in order.")
+@_watch
+def submit(
+    call: _Call,
+    kind: str | None,
+    task_id: TaskId | None,
+    note: str | None,
+    priority: int,
+    delay: float | None,
+    run_at: str | None,
+    key: str | None,
+    watch: bool,
+    **input_options: str | None,
+) -> Exit:
+    """Submit a task, and print its id.
+
+    With no KIND, it goes to the default handler. Without --watch, exit code 0 means that the task
+    is stored, not that it has run.
+
+    \b
+    Examples:
+      sluicegate submit --text "Hi there" --watch
+      sluicegate submit countdown --input 10 --id launch-1
+      sluicegate submit report --input-file order.json --delay 60
+    """
+    value = inputs.read_input(**input_options)
+    moment = None if run_at is None else inputs.read_time(run_at)
+    chosen = new_id() if task_id is None else task_id
+    try:
+        submission = call.connect().submit(
+            kind,
+            value,
+            id=chosen,
+            note=note,
+            priority=priority,
+            delay=delay,
+            run_at=moment,
+            key=key,
+        )
+    except (OutcomeUnknown, KeyboardInterrupt) as error:
+        lost = isinstance(error, OutcomeUnknown)
+        raise Failure(
+            f"the task may be stored; submit it again with --id {shlex.quote(chosen)}"
+            f" ({error if lost else 'interrupted'})",
+            Exit.OUTCOME_UNKNOWN if lost else Exit.INTERRUPTED,
+        ) from None
+    task, accepted = submission.task, submission.accepted or task_id is None
+    if watch or not (accepted or call.as_json):
+        news = "was accepted" if accepted else f"was already there, and is {task.state}"
+        click.echo(f"{display.printable(task.id)} {news}", err=True)
+    if watch:
+        return call.follow(task.id, accepted=accepted)
+    if call.as_json:
+        call.print(task, accepted=accepted)
+    else:
+        click.echo(display.printable(task.id))
+    return Exit.OK
+
+
+@_command("show")
+@_id
+@click.option("--attempts", is_flag=True, help="Also show each attempt, with its traceback.")
+def show(call: _Call, task_id: TaskId, attempts: bool) -> None:
+    """Show a task as it is now.
+
+    \b
+    Examples:
+      sluicegate show launch-1
+      sluicegate show launch-1 --attempts --json
+    """
+    client = call.connect()
+    task = client.get(task_id)
+    extra = {"attempts": client.attempts(task_id)} if attempts else {}
+    call.print(task, **extra)
+    if not call.as_json:
+        for attempt in extra.get("attempts", ()):
+            click.echo(f"\n{display.history(attempt)}")
+
+
+@_command("list")
+@click.option("--state", help=f"Only one of {', '.join(TaskState)}.")
+@click.option("--kind", help="Only this kind.")
+@click.option("--limit", default=PAGE_SIZE, type=click.IntRange(1), help="At most this many.")
+def list_tasks(call: _Call, state: str | None, kind: str | None, limit: int) -> None:
+    """List tasks, newest first.
+
+    \b
+    Examples:
+      sluicegate list --state failed
+      sluicegate list --kind countdown --limit 1000 --json
+    """
+    client, cursor = call.connect(), None
+    tasks: list[Task] = []
+    while len(tasks) < limit:
+        size = min(limit - len(tasks), MAX_PAGE_SIZE)
+        page = client.list(state=state, kind=kind, cursor=cursor, limit=size)
+        tasks += page.tasks
+        if (cursor := page.next_cursor) is None:
+            break
+    if call.as_json:
+        for task in tasks:
+            call.print(task)
+    elif tasks:
+        click.echo(display.table(tasks))
+    else:
+        click.echo("There are no such tasks.", err=True)
+    if cursor:
+        click.echo(f"These are the newest {limit:,}; see --limit.", err=True)
+
+
+@_command("watch")
+@_id
+def watch_task(call: _Call, task_id: TaskId) -> Exit:
+    """Follow a task to its end, with a progress bar.
+
+    Exits with 0 if it succeeded, 1 if it failed and 3 if it was cancelled. With --json, it prints
+    every snapshot.
+
+    \b
+    Example:
+      sluicegate watch launch-1 && echo "it worked"
+    """
+    call.connect().get(task_id)  # a wrong address should fail soon
+    if not call.as_json:
+        return call.follow(task_id)
+    for task in call.connect(FOLLOWING_PATIENCE).watch(task_id):
+        call.print(task)
+    return _ENDINGS.get(task.state, Exit.OK)
+
+
+@_command("cancel")
+@_id
+@click.option(
+    "--wait", default=CANCEL_WAIT, show_default=True, metavar="SECONDS", help="For its cleanup."
+)
+def cancel(call: _Call, task_id: TaskId, wait: float) -> None:
+    """Cancel a task, and wait for its cleanup.
+
+    Exits with 0 only if it is Cancelled: 5 if it ended another way, 9 if it is still Cancelling.
+
+    \b
+    Example:
+      sluicegate cancel launch-1 --wait 120
+    """
+    if not 0 <= wait <= MAX_SECONDS:
+        raise Failure("--wait must be from 0 seconds to 100 years")
+    task = call.connect().cancel(task_id, wait)
+    call.print(task)
+    if not task.done:
+        raise Failure("the cancel is stored, but the task has not ended yet", Exit.STILL_CANCELLING)
+    if task.state is not TaskState.CANCELLED:
+        raise Failure(f"the task was not cancelled: it is {task.state}", Exit.CONFLICT)
+
+
+@_command("retry")
+@_id
+@_watch
+def retry(call: _Call, task_id: TaskId, watch: bool) -> Exit:
+    """Run a failed or cancelled task again.
+
+    \b
+    Example:
+      sluicegate retry launch-1 --watch
+    """
+    task = call.connect().retry(task_id)
+    if watch:
+        return call.follow(task.id)
+    call.print(task)
+    return Exit.OK
+
+
+COMMANDS = (submit, show, list_tasks, watch_task, cancel, retry)

@@ -1,0 +1,55 @@
+"""A task's input and time, from the options of `submit`."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+import click
+from msgspec import UNSET
+
+from sluicegate._catalog import trimmed
+from sluicegate._payloads import TOO_DEEP
+from sluicegate.cli.exits import Failure
+
+
+def read_input(**options: str | None) -> Any:
+    """The value of whichever of `input`, `text`, `input_file` and `text_file` was given."""
+    given = {f"--{name.replace('_', '-')}": v for name, v in options.items() if v is not None}
+    if not given:
+        return UNSET
+    if len(given) > 1:
+        raise Failure(f"give only one of {' and '.join(given)}")
+    [(option, text)] = given.items()
+    source = option
+    if option.endswith("-file"):
+        source = "standard input" if text == "-" else text
+        text = _read_file(text, source)
+    return trimmed(source, text) if option.startswith("--text") else _parse(text, source)
+
+
+def read_time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text.strip().upper())
+    except ValueError:
+        raise Failure(f"--run-at: {text!r} is not a time such as 2030-01-31T09:00+01:00") from None
+
+
+def _read_file(path: str, source: str) -> str:
+    try:
+        with click.open_file(path, encoding="utf-8-sig") as file:
+            return str(file.read())
+    except OSError as error:
+        raise Failure(f"{source}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Failure(f"{source}: is not UTF-8; save it as UTF-8") from None
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise Failure(
+            f"{source}: is not JSON ({error}); for plain text, use --text or --text-file"
+        ) from None
+    except RecursionError:
+        raise Failure(f"{source}: is {TOO_DEEP}") from None

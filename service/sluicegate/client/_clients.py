@@ -1,0 +1,99 @@
+"""The two clients: the same operations, each on its own wire."""
+
+import functools
+from collections.abc import Awaitable, Callable, Generator
+from typing import Concatenate, ParamSpec, Self, TypeVar
+
+import httpx2
+
+from sluicegate.client._operations import Operations
+from sluicegate.client._wires import AsyncWire, BlockingWire, finish
+from sluicegate.tasks import Task, TaskId
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class AsyncClient(Operations):
+    """`Client` for asyncio, with the same arguments. Use it in `async with`, or call `aclose`."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        timeout: float = 10,
+        patience: float = 30,
+        http: httpx2.AsyncClient | None = None,
+    ) -> None:
+        super().__init__(AsyncWire, url, token, timeout, patience, http)
+
+    async def aclose(self) -> None:
+        await self._wire.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+def _blocking(
+    operation: Callable[Concatenate[Operations, P], Awaitable[T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(operation)
+    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return finish(operation(self._operations, *args, **kwargs))
+
+    return method
+
+
+class Client:
+    """A blocking client, which threads may share. Use it in `with`, or call `close`."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str | None = None,
+        timeout: float = 10,
+        patience: float = 30,
+        http: httpx2.Client | None = None,
+    ) -> None:
+        """Connects to nothing until it is used.
+
+        Args:
+            url: Where the service is, with the prefix that it is mounted under.
+            token: The service's bearer token.
+            timeout: Seconds of unexpected silence after which a try has failed.
+            patience: Seconds to keep trying after a first failure. 0 makes one try.
+            http: Your own HTTP client, for a host's authentication or TLS. It is left open.
+        """
+        self._operations = Operations(BlockingWire, url, token, timeout, patience, http)
+
+    submit = _blocking(Operations.submit)
+    submit_many = _blocking(Operations.submit_many)
+    get = _blocking(Operations.get)
+    wait = _blocking(Operations.wait)
+    cancel = _blocking(Operations.cancel)
+    retry = _blocking(Operations.retry)
+    attempts = _blocking(Operations.attempts)
+    list = _blocking(Operations.list)
+
+    def watch(self, id: TaskId) -> Generator[Task]:
+        """The task as it is now, then as it changes, until it is done. Reconnects as needed."""
+        snapshots = self._operations.watch(id)
+        try:
+            while task := finish(anext(snapshots, None)):
+                yield task
+        finally:
+            finish(snapshots.aclose())
+
+    def close(self) -> None:
+        finish(self._operations._wire.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,104 @@
+"""Values into requests, and answers into values or typed errors."""
+
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx2
+import msgspec
+
+from sluicegate import _payloads
+from sluicegate._catalog import clean_id, invalid
+from sluicegate._problem_types import PROBLEM_TYPES
+from sluicegate.api.problems import Problem
+from sluicegate.errors import (
+    AccessDenied,
+    InvalidRequest,
+    OutcomeUnknown,
+    SluicegateError,
+    TaskNotFound,
+    TooLarge,
+    Unavailable,
+)
+from sluicegate.tasks import TaskId, TaskRequest
+
+T = TypeVar("T")
+
+_ERRORS = {problem.uri: error for error, problem in PROBLEM_TYPES.items()}
+# What a status means when a proxy or the host app gave it, not the service.
+_FOREIGN_ERRORS: dict[int, type[SluicegateError]] = {
+    401: AccessDenied,
+    403: AccessDenied,
+    413: TooLarge,
+    429: Unavailable,
+}
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+
+
+def task_path(task_id: TaskId) -> str:
+    try:
+        return f"tasks/{quote(clean_id(task_id), safe='')}"
+    except InvalidRequest:  # sent as it is, "a/attempts" or ".." would reach another route
+        raise TaskNotFound(f"no task has the id {task_id!r:.220}") from None
+
+
+def submission_fields(request: TaskRequest, task_id: TaskId) -> dict[str, Any]:
+    if callable(request.kind):
+        raise invalid("kind", "must be a name: only the service knows what a handler is called")
+    fields = {}
+    for name, value in (msgspec.structs.asdict(request) | {"id": task_id}).items():
+        if value is not (msgspec.UNSET if name == "input" else None):
+            try:
+                fields[name] = _payloads.plain(value)
+            except _payloads.Unencodable as error:
+                kind = TooLarge if isinstance(error, _payloads.Oversized) else InvalidRequest
+                raise kind(f"{name}: {error}", name) from None
+    return fields
+
+
+def encode_body(fields: dict[str, Any]) -> bytes:
+    body = msgspec.json.encode(fields)
+    # The server may hang up on such a body midway, which would look like a lost answer.
+    if len(body) > _payloads.MAX_BYTES:
+        raise TooLarge(f"body: is over the limit of {_payloads.MAX_BYTES:,} bytes", "body")
+    return body
+
+
+def decode(data: str | bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except ValueError as error:
+        raise SluicegateError(f"the answer is not a service's; check the URL ({error})") from None
+
+
+def error_in_problem(problem: Problem) -> SluicegateError:
+    kind = _ERRORS.get(problem.type, SluicegateError)
+    if issubclass(kind, InvalidRequest):
+        return kind(problem.detail, problem.field)
+    return kind(problem.detail)
+
+
+def error_in_answer(response: httpx2.Response) -> SluicegateError:
+    try:
+        problem = msgspec.json.decode(response.content, type=Problem)
+        if problem.type in _ERRORS:
+            return error_in_problem(problem)
+    except ValueError:
+        pass
+    status = response.status_code
+    message = f"{_place(response.request)} answered {status} {response.reason_phrase}"
+    if status >= 500:  # a proxy may say so after it has passed the request on
+        return OutcomeUnknown(message)
+    if status in _FOREIGN_ERRORS:
+        return _FOREIGN_ERRORS[status](message)
+    return SluicegateError(f"{message}, as no service would; check the URL and its prefix")
+
+
+def error_in_transit(error: httpx2.RequestError, request: httpx2.Request) -> Unavailable:
+    cause = str(error) or type(error).__name__
+    if isinstance(error, _NEVER_SENT):
+        return Unavailable(f"cannot reach {_place(request)}: {cause}")
+    return OutcomeUnknown(f"no answer from {_place(request)}: {cause}")
+
+
+def _place(request: httpx2.Request) -> httpx2.URL:
+    return request.url.copy_with(userinfo=b"", query=None)

@@ -1,0 +1,278 @@
+"""What a client can do, written once for both."""
+
+import math
+import re
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from datetime import datetime
+from typing import Any
+
+import httpx2
+from msgspec import UNSET
+
+from sluicegate._catalog import check_batch_size, clean_name
+from sluicegate._ids import new_id
+from sluicegate._settings import check_seconds
+from sluicegate.api.events import KEEP_ALIVE_INTERVAL
+from sluicegate.api.routes import BatchOutcome
+from sluicegate.client import _messages as messages
+from sluicegate.client._tries import Effect, Tries
+from sluicegate.client._wires import AsyncWire, BlockingWire
+from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
+from sluicegate.ownership.desk import CANCEL_WAIT, PAGE_SIZE
+from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskRequest, TaskState
+
+_Answers = list[Submission | SluicegateError]
+_Attempts = list[Attempt]
+
+LONGEST_HOLD = 25.0  # proxies commonly give up on a silent request after 30 s or 60 s
+RELEASED_PAUSE = 0.25  # a stopping service answers every wait at once
+
+
+class Operations:
+    def __init__(
+        self,
+        wire: type[AsyncWire | BlockingWire],
+        url: str,
+        token: str | None,
+        timeout: float,
+        patience: float,
+        http: Any,
+    ) -> None:
+        check_seconds("timeout", timeout, 0.001)
+        check_seconds("patience", patience)
+        self._url = _base_url(url)
+        self._headers = _authorization(token)
+        self._timeout = timeout
+        self._patience = patience
+        self._wire = wire(http)
+
+    async def submit(
+        self,
+        kind: str | None = None,
+        input: Any = UNSET,
+        *,
+        id: TaskId | None = None,
+        note: str | None = None,
+        priority: int = 0,
+        delay: float | None = None,
+        run_at: datetime | None = None,
+        key: str | None = None,
+    ) -> Submission:
+        """Store a task, and return after the commit. With no kind, it goes to the default handler.
+
+        Raises `OutcomeUnknown`, with the id in `ids`, if it may have been stored. After
+        `InvalidRequest`, `TaskConflict`, `QueueFull` or any other `Unavailable`, it was not.
+        """
+        request = TaskRequest(kind, input, id, note, priority, delay, run_at, key)
+        task_id = _id_for(request)
+        body = messages.encode_body(messages.submission_fields(request, task_id))
+        with _naming(task_id):
+            response = await self._ask("tasks", self._tries(Effect.IDEMPOTENT), body=body)
+        task = messages.decode(response.content, Task)
+        return _submission(request, response.status_code == 202, task)
+
+    async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
+        """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
+        check_batch_size(len(requests))
+        ids = [_id_for(request) for request in requests]
+        answers: dict[int, Submission | SluicegateError] = {}
+        sent = {}
+        for index, request in enumerate(requests):
+            try:
+                sent[index] = messages.submission_fields(request, ids[index])
+            except InvalidRequest as error:
+                answers[index] = error
+        tries = self._tries(Effect.IDEMPOTENT)
+        body = messages.encode_body({"tasks": [*sent.values()]})
+        with _naming(*ids):
+            response = await self._ask("batches", tries, body=body)
+        outcomes = messages.decode(response.content, dict[str, list[BatchOutcome]])["outcomes"]
+        for index, outcome in zip(sent, outcomes, strict=True):
+            if outcome.task:
+                answers[index] = _submission(requests[index], outcome.accepted, outcome.task)
+            elif outcome.problem:
+                answer = answers[index] = tries.verdict(messages.error_in_problem(outcome.problem))
+                if isinstance(answer, OutcomeUnknown):
+                    answer.ids = (ids[index],)
+        return [answers[index] for index in range(len(requests))]
+
+    async def get(self, id: TaskId) -> Task:
+        """The task as it is now. Raises `TaskNotFound`."""
+        response = await self._ask(messages.task_path(id), self._tries())
+        return messages.decode(response.content, Task)
+
+    async def wait(self, id: TaskId, timeout: float | None = None) -> Task:
+        """The task once it is done, whether it succeeded or not.
+
+        Raises `TimeoutError`, or `Unavailable` if the service stays away. The task goes on.
+        """
+        path, deadline = messages.task_path(id), _deadline("timeout", timeout)
+        task = await self._hold(path, Effect.NONE, deadline)
+        task = await self._until_done(task, path, Effect.NONE, deadline)
+        if not task.done:
+            raise TimeoutError(f"{task.id!r} is still {task.state}")
+        return task
+
+    async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
+        """The task as it is now, then as it changes, until it is done. Reconnects as needed."""
+        path, tries = f"{messages.task_path(id)}/events", self._tries()
+        latest: Task | None = None
+        while True:
+            request = self._request("GET", path, silence=2 * KEEP_ALIVE_INTERVAL)
+            error: SluicegateError = Unavailable("the stream ended before the task did")
+            response, least_pause = None, 0.0
+            try:
+                async with aclosing(self._wire.stream(request)) as events:
+                    async for event in events:
+                        if isinstance(event, httpx2.Response):
+                            response, error = event, messages.error_in_answer(event)
+                            break
+                        earlier, latest = latest, messages.decode(event, Task)
+                        if latest != earlier:
+                            yield latest
+                        if latest.done:
+                            return
+                        tries, least_pause = self._tries(), RELEASED_PAUSE
+            except httpx2.RequestError as fault:
+                error = messages.error_in_transit(fault, request)
+            await self._wire.sleep(max(least_pause, tries.pause_after(error, response)))
+
+    async def cancel(self, id: TaskId, wait: float | None = CANCEL_WAIT) -> Task:
+        """Cancel a task, and return it once it has ended and its cleanup has run.
+
+        If `wait` seconds pass first, or the service goes away, it is still Cancelling. If its work
+        finished anyway, it is Succeeded.
+        """
+        path, deadline = f"{messages.task_path(id)}/cancel", _deadline("wait", wait)
+        task = await self._hold(path, Effect.IDEMPOTENT, deadline)
+        with suppress(Unavailable):  # the cancel is stored, and the answer must say so
+            task = await self._until_done(task, path, Effect.IDEMPOTENT, deadline)
+        return task
+
+    async def retry(self, id: TaskId) -> Task:
+        """Queue a Failed or Cancelled task again, keeping its attempts. Raises `NotRetryable`.
+
+        A lost answer raises `OutcomeUnknown` at once: asking again could run the task twice more.
+        """
+        path = f"{messages.task_path(id)}/retry"
+        response = await self._ask(path, self._tries(Effect.EACH_TIME))
+        return messages.decode(response.content, Task)
+
+    async def attempts(self, id: TaskId) -> _Attempts:
+        """The task's latest attempts, oldest first."""
+        response = await self._ask(f"{messages.task_path(id)}/attempts", self._tries())
+        return messages.decode(response.content, dict[str, _Attempts])["attempts"]
+
+    async def list(
+        self,
+        *,
+        state: TaskState | str | None = None,
+        kind: str | None = None,
+        cursor: str | None = None,
+        limit: int = PAGE_SIZE,
+    ) -> TaskPage:
+        """A page of tasks, newest first."""
+        filters = {"state": state, "kind": kind, "cursor": cursor}
+        query = {name: clean_name(name, text) for name, text in filters.items() if text is not None}
+        response = await self._ask("tasks", self._tries(), query=query | {"limit": str(limit)})
+        return messages.decode(response.content, TaskPage)
+
+    async def _until_done(self, task: Task, path: str, effect: Effect, deadline: float) -> Task:
+        while not task.done and (left := deadline - time.monotonic()) > 0:
+            await self._wire.sleep(min(left, RELEASED_PAUSE))
+            task = await self._hold(path, effect, deadline)
+        return task
+
+    async def _hold(self, path: str, effect: Effect, deadline: float) -> Task:
+        # A cancel that is not to be waited for must still be delivered.
+        tries = Tries(effect, self._patience, deadline if effect is Effect.NONE else math.inf)
+        return messages.decode((await self._ask(path, tries, hold_until=deadline)).content, Task)
+
+    async def _ask(
+        self,
+        path: str,
+        tries: Tries,
+        *,
+        body: bytes | None = None,
+        query: dict[str, str] | None = None,
+        hold_until: float | None = None,
+    ) -> httpx2.Response:
+        method, hold = "GET" if tries.effect is Effect.NONE else "POST", 0.0
+        while True:
+            if hold_until is not None:
+                hold = min(max(hold_until - time.monotonic(), 0), LONGEST_HOLD)
+                query = {"wait": f"{hold:.3f}"}
+            request = self._request(method, path, body, query, silence=hold)
+            try:
+                response = await self._wire.send(request)
+            except httpx2.RequestError as fault:
+                pause = tries.pause_after(messages.error_in_transit(fault, request), None)
+            else:
+                if response.is_success:
+                    return response
+                pause = tries.pause_after(messages.error_in_answer(response), response)
+            await self._wire.sleep(pause)
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        query: dict[str, str] | None = None,
+        *,
+        silence: float,
+    ) -> httpx2.Request:
+        return self._wire.http.build_request(
+            method,
+            f"{self._url}/{path}",
+            content=body,
+            params=query,
+            headers=self._headers | ({"content-type": "application/json"} if body else {}),
+            timeout=httpx2.Timeout(self._timeout, read=self._timeout + silence),
+        )
+
+    def _tries(self, effect: Effect = Effect.NONE) -> Tries:
+        return Tries(effect, self._patience)
+
+
+def _id_for(request: TaskRequest) -> TaskId:
+    return new_id() if request.id is None else request.id
+
+
+def _submission(request: TaskRequest, accepted: bool, task: Task) -> Submission:
+    # Under an id made for this call, a task that was "already there" came from an earlier try.
+    return Submission(accepted or request.id is None, task)
+
+
+@contextmanager
+def _naming(*ids: TaskId) -> Iterator[None]:
+    try:
+        yield
+    except OutcomeUnknown as error:
+        error.ids = ids
+        raise
+
+
+def _deadline(name: str, seconds: float | None) -> float:
+    if seconds is None:
+        return math.inf
+    check_seconds(name, seconds)
+    return time.monotonic() + seconds
+
+
+def _base_url(text: str) -> str:
+    with suppress(httpx2.InvalidURL, UnicodeError):
+        url = httpx2.URL(text.strip())
+        if url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) <= 65535:
+            return str(url.copy_with(query=None, fragment=None)).rstrip("/")
+    raise ValueError("url must be like http://127.0.0.1:8000 or https://app.example/prefix")
+
+
+def _authorization(token: str | None) -> dict[str, str]:
+    if not (token := (token or "").strip()):
+        return {}
+    if not re.fullmatch("[!-~]+", token):
+        raise ValueError("token must be ASCII, with no spaces")
+    return {"authorization": f"Bearer {token}"}
