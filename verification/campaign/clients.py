@@ -44,18 +44,26 @@ class Clients:
                 await asyncio.sleep(random.uniform(0, 0.3))
 
     async def keep_following(self, node, random):
-        """Picks on tasks that have just started, or have only just been sent."""
         while not self.should_stop:
             await asyncio.sleep(random.uniform(0, 0.08))
-            if not self._lately_sent:
+            roll = random.random()
+            if roll < 0.1 or not self._lately_sent:
+                task = self._task(random)
+                await asyncio.gather(
+                    self._calls.submit(node, task), self._cancel(node, task["id"], random)
+                )
                 continue
-            task_id = random.choice(self._lately_sent)["id"]
-            if self._lately_started and random.random() < 0.5:
-                task_id = random.choice(self._lately_started)
-            if random.random() < 0.5:
-                wait = random.choice((0, 0.05, 2 * NODE_TIMEOUT))
-                await self._calls.cancel(node, task_id, wait, _patience(random))
+            running = [attempt.id for attempt in self._lately_started if not attempt.ending]
+            task_id = random.choice(running or [random.choice(self._lately_sent)["id"]])
+            if roll < 0.4:
+                task_id = random.choice(self._lately_sent)["id"]
+            if random.random() < 0.4:
+                await self._cancel(node, task_id, random)
             await self._calls.get(node, task_id, random.choice((0, 0, 0.2)), _patience(random))
+
+    async def _cancel(self, node, task_id, random):
+        wait = random.choice((0, 0.05, 1, 1, 1.5 * NODE_TIMEOUT))
+        await self._calls.cancel(node, task_id, wait, _patience(random))
 
     def _task(self, random):
         if self._lately_sent and random.random() < 0.15:

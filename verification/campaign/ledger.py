@@ -41,7 +41,7 @@ class Reader:
 
     def __init__(self, path, attempts):
         self.path = path
-        self.lately_started = deque(maxlen=30)
+        self.lately_started = deque(maxlen=50)
         self._attempts = attempts
         self._latest = {}
         self._partial_line = b""
@@ -86,6 +86,6 @@ class Reader:
             attempt = Attempt(task_id, number, kind, node, at, at)
             self._latest[task_id, number, node] = attempt
             self._attempts.append(attempt)
-            self.lately_started.append(task_id)
+            self.lately_started.append(attempt)
         attempt.last = at
         attempt.ending = event if event in ENDINGS else None

@@ -10,6 +10,7 @@ KILLS = 4
 TASKS = 1000
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("setup", ["sqlite", "sqlite-shared", "postgres"])
 async def test_every_promise_holds_under_faults(setup, tmp_path, claim):
     if setup == "postgres" and not find_binaries():

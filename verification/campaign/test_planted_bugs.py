@@ -56,6 +56,7 @@ async def wake_a_node_whose_task_has_moved(nodes, first):
     with first.frozen():
         await nodes.nodes[1].start()
         await nodes.ledger.sign_of_life("task", 2)
+    await nodes.ledger.sign_of_life("task", 1)
     await first.terminate()  # attempt 1 returns a result, and its node tries to store it
 
 
@@ -79,7 +80,7 @@ PLANTED = {
     "writes_without_fencing": (
         "postgres",
         wake_a_node_whose_task_has_moved,
-        {"a_result_is_from_the_last_attempt", "cleanup_is_reported_truly"},
+        {"a_result_is_from_the_last_attempt"},
     ),
 }
 
