@@ -40,6 +40,9 @@ class Unavailable(SluicegateError):
 class OutcomeUnknown(Unavailable):
     """The answer to a write was lost, so it may have happened. Try again with the same id."""
 
+    ids: tuple[str, ...] = ()
+    """From a client's submit: the ids that were sent, in order, including any that it made."""
+
 
 class AccessDenied(SluicegateError):
     """The token is missing or wrong, or the request came from another site."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -33,6 +34,7 @@ class Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            process_group=0,
         )
         self.pid = self.process.pid
         self.output = ""
@@ -45,7 +47,9 @@ class Process:
         return self
 
     def __exit__(self, *exception):
-        self.kill()
+        if self.process.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)  # with uvicorn's workers, if it has any
+        self.wait()
 
     def expect(self, pattern, timeout=60):
         """Waits until the output matches, and returns the match."""

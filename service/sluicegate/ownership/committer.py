@@ -16,7 +16,7 @@ log = logging.getLogger("sluicegate")
 
 INBOX_SIZE = 2048
 BATCH_SUBMISSIONS = 1000
-BATCH_BYTES = 8 * 1024 * 1024
+BATCH_BYTES = 4_000_000
 RETRY_INTERVAL = 0.2
 
 

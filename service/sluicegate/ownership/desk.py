@@ -82,7 +82,7 @@ class Desk:
         task_id = _lookup_id(task_id)
         while True:
             await self._committer.write(cancel=task_id)
-            task = await self._wait_while(task_id, _is_cancelling, seconds)
+            task = await self._after_commit(self._wait_while(task_id, _is_cancelling, seconds))
             if task.done or _is_cancelling(task):
                 return task
             # It was submitted or retried just after our commit. This cancel is the later word.

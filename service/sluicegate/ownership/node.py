@@ -16,6 +16,7 @@ from sluicegate._time import to_micros
 from sluicegate.errors import StoreError, Unavailable
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.desk import Desk
+from sluicegate.ownership.processes import ProcessPool
 from sluicegate.ownership.registry import AttemptObserver, TaskRegistry
 from sluicegate.ownership.scheduler import Schedule, Scheduler
 from sluicegate.ownership.stalls import StallWatch
@@ -25,7 +26,7 @@ from sluicegate.store.interface import PRUNE_BATCH, Batch, Heartbeat, Offer, Rec
 log = logging.getLogger("sluicegate")
 
 BEATS_PER_TIMEOUT = 12
-BEATS_TO_GIVE_UP = 6  # leaves half the timeout for cleanup, before others take the tasks
+BEATS_AFTER_A_STALL = 3
 HINT_INTERVAL = 0.01
 STORE_PATIENCE = 2.0  # at shutdown
 
@@ -46,7 +47,10 @@ class Node:
         self._hinted = asyncio.Event()
         self.store = create_store(settings.store, new_id(), self._hinted.set)
         self.committer = Committer(self.store, settings.capacity, self._prepare, self._committed)
-        self.registry = TaskRegistry(handlers, settings, self.committer, state, on_attempt)
+        self._processes = ProcessPool(settings.kill_after, self.store.presence)
+        self.registry = TaskRegistry(
+            handlers, settings, self.committer, self._processes, state, on_attempt
+        )
         self.watchers = Watchers(self.store)
         self.desk = Desk(self.store, self.committer, self.watchers, settings.capacity)
         self.scheduler = Scheduler(self.desk, self.store)
@@ -138,7 +142,8 @@ class Node:
     def _committed(self, batch: Batch, receipt: Receipt) -> None:
         if batch.heartbeat:
             self._renewed_at_beat, sent_at = self._sent_at
-            self.registry.lease_ends = sent_at + self.settings.node_timeout
+            # The other half is for cleanup, before other nodes may take the tasks.
+            self.registry.lease_ends = sent_at + self.settings.node_timeout / 2
             self.watchers.anything_changed()
             if batch.retention is None:  # a probe, which claimed nothing
                 self.committer.wake()
@@ -156,8 +161,9 @@ class Node:
             await asyncio.sleep(self.settings.node_timeout / BEATS_PER_TIMEOUT)
             self._beat += 1
             self.committer.wake()
-            # Counted in beats, not seconds: after a stall, the store is asked before work is lost.
-            if self._beat - self._renewed_at_beat >= BEATS_TO_GIVE_UP:
+            # After a stall the tasks may still be ours, so the store is asked before work is lost.
+            has_asked = self._beat - self._renewed_at_beat >= BEATS_AFTER_A_STALL
+            if has_asked and self.loop.time() > self.registry.lease_ends:
                 self.registry.interrupt_all("lost")
 
     async def _follow_hints(self) -> None:
@@ -228,7 +234,7 @@ class Node:
         for part in self._parts:
             part.cancel()
         await asyncio.wait(self._parts)
-        self.registry.close()
+        self._processes.close()
         await self.store.close()
 
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
+from pathlib import Path
 
 from sluicegate._context import Context
 from sluicegate._handlers import Handler
@@ -21,14 +22,14 @@ _spawning = multiprocessing.get_context("spawn")
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, presence: Path | None) -> None:
         self.pipe, their_pipe = _spawning.Pipe()
         their_lifeline, self._lifeline = _spawning.Pipe(duplex=False)
         self.cancelled_job = _spawning.RawValue("q", 0)
         self.jobs = 0
         self._process = _spawning.Process(
             target=worker_process.main,
-            args=(their_pipe, their_lifeline, self.cancelled_job),
+            args=(their_pipe, their_lifeline, self.cancelled_job, presence),
             name="sluicegate-worker",
         )
         # The child inherits this thread's mask, so Ctrl-C cannot kill it while it starts.
@@ -68,7 +69,8 @@ class _Worker:
 class ProcessPool:
     """Keeps idle workers. The registry bounds their number, by what it claims."""
 
-    def __init__(self, kill_after: float) -> None:
+    def __init__(self, kill_after: float, presence: Path | None) -> None:
+        self._presence = presence
         self.kill_after = kill_after
         self._idle: list[_Worker] = []
 
@@ -80,7 +82,7 @@ class ProcessPool:
             while not (worker := self._idle.pop()).is_alive():
                 worker.discard()
             return worker
-        return _Worker()
+        return _Worker(self._presence)
 
     def put_back(self, worker: _Worker) -> None:
         self._idle.append(worker)

@@ -33,6 +33,7 @@ class TaskRegistry:
         handlers: Mapping[str, Handler],
         settings: Settings,
         committer: Committer,
+        processes: ProcessPool,
         state: Any,
         on_attempt: AttemptObserver,
     ) -> None:
@@ -45,7 +46,7 @@ class TaskRegistry:
         self._runs: dict[tuple[int, int], Run] = {}
         self._in_processes: set[tuple[int, int]] = set()
         self._queue = BoundedTaskQueue[Run](max(settings.concurrency, 1), self._give_back)
-        self._processes = ProcessPool(settings.kill_after)
+        self._processes = processes
         self._reporting: set[Run] = set()
         self._report_timer: asyncio.TimerHandle | None = None
         self._claiming = True
@@ -104,11 +105,6 @@ class TaskRegistry:
 
     def claimed_ids(self) -> list[TaskId]:
         return [run.claim.id for run in self._runs.values()]
-
-    def close(self) -> None:
-        if self._report_timer:
-            self._report_timer.cancel()
-        self._processes.close()
 
     def _dispatch(self, receipt: Receipt) -> None:
         for claim in receipt.claims:

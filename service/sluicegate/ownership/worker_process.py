@@ -1,6 +1,7 @@
 """What runs inside a worker process: one job at a time, each interruptible once."""
 
 import asyncio
+import fcntl
 import functools
 import os
 import pickle
@@ -9,6 +10,7 @@ import subprocess
 import threading
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -26,8 +28,10 @@ REPORT_INTERVAL = 0.05
 _GUARDIAN = ["/bin/sh", "-c", "trap '' INT TERM HUP; read line; kill -KILL 0"]
 
 
-def main(pipe: Connection, lifeline: Connection, cancelled_job: Any) -> None:
+def main(pipe: Connection, lifeline: Connection, cancelled_job: Any, presence: Path | None) -> None:
     os.setsid()
+    if presence:  # so the node is not taken for dead in the moment that this process outlives it
+        fcntl.flock(os.open(presence, os.O_RDONLY), fcntl.LOCK_SH)
     guardian = subprocess.Popen(_GUARDIAN, stdin=lifeline.fileno())
     os.set_inheritable(pipe.fileno(), False)
     label_log_records()

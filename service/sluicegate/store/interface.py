@@ -5,6 +5,7 @@ Times are microseconds by the store's clock. Payloads are JSON text, which never
 
 from collections.abc import Sequence
 from enum import IntEnum
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
@@ -148,6 +149,7 @@ class Store(Protocol):
     """One node's connection to the tasks. Once open, it fails only with `Unavailable`."""
 
     description: str  # safe to print
+    presence: Path | None  # a file whose shared lock says that the node is alive, if it has one
 
     async def open(self) -> None:
         """Connect and migrate, or raise `StoreError`."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import asyncpg
@@ -31,7 +32,8 @@ _CENSUS = """
         'oldest_ready', (
             SELECT coalesce(json_object_agg(kind, run_at), '{}') FROM sluicegate.counts, LATERAL (
                 SELECT run_at FROM sluicegate.tasks
-                WHERE state = counts.state AND kind = counts.kind AND hold = 0 ORDER BY seq LIMIT 1
+                WHERE state = counts.state AND kind = counts.kind AND hold = 0
+                ORDER BY -seq DESC LIMIT 1
             ) oldest
             WHERE state = 'Queued' AND tasks > 0
         ),
@@ -49,6 +51,8 @@ _CENSUS = """
 
 
 class PostgresStore:
+    presence: Path | None = None
+
     def __init__(self, address: str, node: str, on_change: Callable[[], None]) -> None:
         self._address = PostgresAddress(address)
         self.description = self._address.description
@@ -89,12 +93,8 @@ class PostgresStore:
             return _decode_receipt(await connection.fetchval(sql, self._node, encoded))
 
     async def get(self, ids: Sequence[TaskId], *, payloads: bool = True) -> dict[TaskId, Task]:
-        # LIMIT keeps this a lookup for each id, whatever the table's size was when it was planned.
         found = await self._query(
-            f"""SELECT task.* FROM unnest($1::text[]) AS wanted, LATERAL (
-                SELECT {rows.task_columns(payloads)} FROM sluicegate.snapshots
-                WHERE id = wanted LIMIT 1
-            ) task""",
+            f"SELECT {rows.task_columns(payloads)} FROM sluicegate.snapshots WHERE id = ANY ($1)",
             ids,
         )
         return {task.id: task for task in map(rows.read_task, found)}
@@ -108,8 +108,8 @@ class PostgresStore:
             WHERE seq = ANY (array(
                 SELECT seq FROM sluicegate.counts, LATERAL (
                     SELECT seq FROM sluicegate.tasks
-                    WHERE (state, kind) = (counts.state, counts.kind) AND seq < $3
-                    ORDER BY seq DESC LIMIT $4
+                    WHERE (state, kind) = (counts.state, counts.kind) AND -seq > -$3::bigint
+                    ORDER BY -seq LIMIT $4
                 ) newest
                 WHERE state = coalesce($1, state) AND kind = coalesce($2, kind) AND tasks > 0
                 ORDER BY seq DESC LIMIT $4
@@ -159,11 +159,15 @@ class PostgresStore:
                     await pool.release(connection, timeout=1)
 
     async def _pool(self, size: int) -> Any:
+        async def prefer_indexes(connection: Any) -> None:
+            if not self._address.behind_pooler:  # where no plan is kept, and sessions are shared
+                await connection.execute("SET enable_seqscan = off; SET jit = off")
+
         async def keep_as_it_is(_: object) -> None:
-            """Nothing is set for a session, so the pool's round trip to reset one is wasted."""
+            """In place of the pool's reset, which costs a round trip after every query."""
 
         return await asyncpg.create_pool(
-            min_size=0, max_size=size, reset=keep_as_it_is, **self._options
+            min_size=0, max_size=size, init=prefer_indexes, reset=keep_as_it_is, **self._options
         )
 
     async def _migrate(self, connection: Any) -> None:

@@ -55,6 +55,7 @@ class SqliteStore:
     ) -> None:
         self._file = SqliteFile(address, node)
         self.description = self._file.name
+        self.presence = self._file.presence
         self._node = node
         self._on_change = on_change
         self._clock = clock
@@ -149,9 +150,7 @@ class SqliteStore:
         except Timeout:
             raise Unavailable("the store cannot be written: another process holds it") from None
         except (sqlite3.DatabaseError, OSError) as error:
-            # After a failed sync the log holds the commit, and recovery may yet find it.
-            unsynced = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_FSYNC
-            failure = OutcomeUnknown if unsynced else Unavailable
+            failure = OutcomeUnknown if _may_have_committed(error) else Unavailable
             raise failure(f"the store cannot be written: {error}") from None
         self._is_member = (self._is_member or batch.heartbeat is not None) and not batch.leaving
         return receipt
@@ -181,4 +180,11 @@ class SqliteStore:
     def _close_file(self) -> None:
         # Closing checkpoints only when no other connection is left, so it needs no turn.
         self._writing.close()
-        self._file.release(handlers_remain=self._is_member)
+        if not self._is_member:  # or a handler may still run, for as long as this process does
+            self._file.release()
+
+
+def _may_have_committed(error: Exception) -> bool:
+    """An I/O error after the last write leaves the commit in the log, for recovery to find."""
+    name = getattr(error, "sqlite_errorname", "")
+    return name.startswith("SQLITE_IOERR") and name != "SQLITE_IOERR_WRITE"

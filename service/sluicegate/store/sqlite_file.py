@@ -1,10 +1,12 @@
 """A SQLite file that several processes share: its format, whose turn it is, and who is alive."""
 
+import fcntl
+import os
 import sqlite3
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from sluicegate.errors import StoreError
 from sluicegate.store import migrations
@@ -12,9 +14,6 @@ from sluicegate.store import migrations
 MEMORY = ":memory:"
 LOCK_TIMEOUT = 5.0
 _APPLICATION_ID = int.from_bytes(b"SLGT")
-
-# Locks of nodes that stopped with a handler still running. They last as long as that handler can.
-_held_until_exit: list[FileLock] = []
 
 
 class SqliteFile:
@@ -24,7 +23,7 @@ class SqliteFile:
         self.is_shared = self._path is not None
         self._locks = Path(f"{self.name}-locks")
         self._write_lock = FileLock(self._locks / "write", thread_local=False)
-        self._own_lock = self._node_lock(node)
+        self.presence = self._locks / node if self.is_shared else None
 
     def open(self) -> sqlite3.Connection:
         """The connection that writes, to a file that is ours and up to date."""
@@ -46,8 +45,9 @@ class SqliteFile:
                         f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {version};"
                         f" PRAGMA application_id = {_APPLICATION_ID}; COMMIT"
                     )
-                if self.is_shared:
-                    self._own_lock.acquire(timeout=0)
+                if self.presence:
+                    self._presence_lock = os.open(self.presence, os.O_CREAT | os.O_RDONLY, 0o666)
+                    fcntl.flock(self._presence_lock, fcntl.LOCK_SH)
             except BaseException:
                 connection.close()
                 raise
@@ -63,23 +63,20 @@ class SqliteFile:
         return self._write_lock.acquire(timeout=LOCK_TIMEOUT, poll_interval=0.001)
 
     def is_alive(self, node: str) -> bool:
-        """The kernel frees a node's lock when its process dies, so this needs no timeout."""
-        try:
-            with self._node_lock(node).acquire(timeout=0):
-                (self._locks / node).unlink(missing_ok=True)
-        except Timeout:
-            return True
+        """The kernel frees a node's lock when its processes die, so this needs no timeout."""
+        presence = self._locks / node
+        with presence.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            presence.unlink()
         return False
 
-    def release(self, *, handlers_remain: bool) -> None:
-        if handlers_remain:
-            _held_until_exit.append(self._own_lock)
-        elif self._own_lock.is_locked:
-            Path(self._own_lock.lock_file).unlink(missing_ok=True)
-            self._own_lock.release()
-
-    def _node_lock(self, node: str) -> FileLock:
-        return FileLock(self._locks / node, thread_local=False)
+    def release(self) -> None:
+        if self.presence:
+            self.presence.unlink(missing_ok=True)
+            os.close(self._presence_lock)
 
     def _inspect(self, path: Path) -> None:
         """Refuses a file that is not ours before anything is written to it or beside it."""

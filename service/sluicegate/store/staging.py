@@ -47,7 +47,8 @@ def _driver(connection: object) -> str:
 
 
 def _is_async(connection: Any) -> bool:
-    return inspect.iscoroutinefunction(connection.execute)
+    # The connections of an asyncpg pool wrap its methods in plain functions.
+    return inspect.iscoroutinefunction(inspect.unwrap(connection.execute))
 
 
 def _execute(driver: str, connection: Any, submission: str, capacity: int) -> Any:

@@ -34,7 +34,8 @@ CREATE INDEX tasks_staged ON sluicegate.tasks (seq) WHERE hold = 3;
 CREATE INDEX tasks_keyed ON sluicegate.tasks (key, hold, seq)
     WHERE key IS NOT NULL AND ended_at IS NULL;
 CREATE INDEX tasks_ended ON sluicegate.tasks (ended_at) WHERE ended_at IS NOT NULL;
-CREATE INDEX tasks_by_state ON sluicegate.tasks (state, kind, seq);
+-- On -seq, so that the planner can never take it for a way to look up seq.
+CREATE INDEX tasks_by_state ON sluicegate.tasks (state, kind, (-seq));
 
 -- Attempts that did not succeed. A running or successful one is read from its task.
 CREATE TABLE sluicegate.attempts (
@@ -93,10 +94,11 @@ AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
 -- Staged tasks are left out, so that a caller's open transaction locks no count.
 CREATE FUNCTION sluicegate.recount() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    -- Both are upserts, because a nested statement's trigger runs before the outer one's.
     IF TG_OP <> 'INSERT' THEN
-        UPDATE sluicegate.counts SET tasks = counts.tasks - gone.tasks
-        FROM (SELECT state, kind, count(*) AS tasks FROM old_rows WHERE hold <> 3 GROUP BY 1, 2) gone
-        WHERE counts.state = gone.state AND counts.kind = gone.kind;
+        INSERT INTO sluicegate.counts
+        SELECT state, kind, -count(*) FROM old_rows WHERE hold <> 3 GROUP BY 1, 2
+        ON CONFLICT (state, kind) DO UPDATE SET tasks = counts.tasks + excluded.tasks;
     END IF;
     IF TG_OP <> 'DELETE' THEN
         INSERT INTO sluicegate.counts
@@ -136,7 +138,7 @@ SELECT kind, node, process, period,
     ) END AS limit_room,
     CASE WHEN max_starts IS NOT NULL THEN max_starts - coalesce(
         (SELECT last FROM sluicegate.starts WHERE kind = offers.kind ORDER BY first DESC LIMIT 1)
-        - (SELECT min(first) FROM sluicegate.starts WHERE kind = offers.kind) + 1,
+        - (SELECT first FROM sluicegate.starts WHERE kind = offers.kind ORDER BY first LIMIT 1) + 1,
         0
     ) END AS rate_room
 FROM sluicegate.offers;
@@ -163,7 +165,11 @@ SELECT id, attempt, started_at, ended_at, CASE WHEN node IS NULL THEN 'succeeded
     CASE WHEN node IS NULL THEN cleanup END, NULL, NULL
 FROM sluicegate.tasks WHERE node IS NOT NULL OR state = 'Succeeded';
 
+CREATE VIEW sluicegate.next_due AS
+SELECT run_at FROM sluicegate.tasks WHERE state = 'Queued' AND hold = 1 ORDER BY run_at LIMIT 1;
+
 -- The steps of a batch. Each runs under the lock that apply_batch takes.
+-- They join with "= ANY (ARRAY[x])": with "= x", a plan made for a small table may read all of it.
 
 CREATE FUNCTION sluicegate.settle(outcomes jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -174,12 +180,13 @@ BEGIN
                 traceback
             FROM jsonb_to_recordset(outcomes) AS outcome (
                 seq bigint, token integer, ending text, cleanup text, error text, traceback text
-            ) JOIN sluicegate.tasks USING (seq, token)
+            ) JOIN sluicegate.tasks
+                ON tasks.seq = ANY (ARRAY[outcome.seq]) AND tasks.token = outcome.token
             WHERE node IS NOT NULL AND ending <> 'succeeded'
             RETURNING seq, number
         )
         DELETE FROM sluicegate.attempts USING recorded
-        WHERE attempts.seq = recorded.seq AND attempts.number <= recorded.number - 20;
+        WHERE attempts.seq = ANY (ARRAY[recorded.seq]) AND attempts.number <= recorded.number - 20;
     END IF;
 
     UPDATE sluicegate.tasks SET
@@ -199,7 +206,7 @@ BEGIN
         seq bigint, token integer, state text, ending text, cleanup text, result text, error text,
         delay bigint
     )
-    WHERE tasks.seq = outcome.seq AND tasks.token = outcome.token AND node IS NOT NULL;
+    WHERE tasks.seq = ANY (ARRAY[outcome.seq]) AND tasks.token = outcome.token AND node IS NOT NULL;
 END $$;
 
 -- Returns how many tasks the node still had.
@@ -295,8 +302,9 @@ EXCEPTION WHEN lock_not_available THEN
     END LOOP;
 END $$;
 
-CREATE FUNCTION sluicegate.claim(me text, slots integer, process_slots integer, now bigint)
-RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION sluicegate.claim(
+    me text, slots integer, process_slots integer, max_bytes integer, now bigint
+) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     chosen bigint[];
     claims json;
@@ -305,7 +313,7 @@ BEGIN
         SELECT ready.*, process,
             row_number() OVER (PARTITION BY process ORDER BY priority DESC, seq) AS place
         FROM sluicegate.allowances, LATERAL (
-            SELECT seq, priority FROM sluicegate.tasks
+            SELECT seq, priority, octet_length(input) AS size FROM sluicegate.tasks
             WHERE state = 'Queued' AND hold = 0 AND kind = allowances.kind
             ORDER BY priority DESC, seq
             LIMIT greatest(
@@ -316,8 +324,12 @@ BEGIN
         WHERE node = me AND (SELECT expires_at FROM sluicegate.nodes WHERE id = me) > now
     )
     SELECT array(
-        SELECT seq FROM candidate WHERE NOT process OR place <= process_slots
-        ORDER BY priority DESC, seq LIMIT slots
+        SELECT seq FROM (
+            SELECT seq, sum(size) OVER (ORDER BY priority DESC, seq) - size AS bytes_before
+            FROM candidate WHERE NOT process OR place <= process_slots
+            ORDER BY priority DESC, seq LIMIT slots
+        ) ranked
+        WHERE bytes_before < max_bytes
     ) INTO chosen;
     IF chosen = '{}' THEN
         RETURN '[]';
@@ -362,6 +374,7 @@ SET enable_mergejoin = off SET enable_sort = off SET enable_memoize = off SET ji
 SET plan_cache_mode = force_generic_plan SET lock_timeout = '4s'
 AS $$
 DECLARE
+    claim_bytes CONSTANT integer := 4000000;  -- so that an answer arrives well within its timeout
     now bigint;
     admitted text[] := '{}';
     contended text[] := '{}';
@@ -390,7 +403,8 @@ BEGIN
     IF batch ? 'reports' THEN
         UPDATE sluicegate.tasks SET progress = report.progress
         FROM jsonb_to_recordset(batch -> 'reports') AS report (seq bigint, token integer, progress text)
-        WHERE tasks.seq = report.seq AND tasks.token = report.token AND node IS NOT NULL;
+        WHERE tasks.seq = ANY (ARRAY[report.seq]) AND tasks.token = report.token
+            AND node IS NOT NULL;
     END IF;
 
     IF batch ? 'outcomes' THEN
@@ -422,7 +436,7 @@ BEGIN
             AND (state IN ('Queued', 'Running')) IS TRUE;
     END IF;
 
-    IF (SELECT min(run_at) FROM sluicegate.tasks WHERE state = 'Queued' AND hold = 1) <= now THEN
+    IF (SELECT run_at FROM sluicegate.next_due) <= now THEN
         UPDATE sluicegate.tasks SET hold = 0 WHERE seq = ANY (array(
             SELECT seq FROM sluicegate.tasks WHERE state = 'Queued' AND hold = 1 AND run_at <= now
             ORDER BY run_at LIMIT 10000
@@ -444,7 +458,8 @@ BEGIN
 
     IF batch ? 'slots' THEN
         claims := sluicegate.claim(
-            me, (batch -> 'slots')::integer, coalesce((batch -> 'process_slots')::integer, 0), now
+            me, (batch -> 'slots')::integer, coalesce((batch -> 'process_slots')::integer, 0),
+            claim_bytes, now
         );
     END IF;
 
@@ -470,8 +485,9 @@ BEGIN
             WHERE batch ? 'heartbeat' AND state IN ('Running', 'Cancelling') AND node = me
         ),
         'due_at', least(
-            (SELECT min(run_at) FROM sluicegate.tasks WHERE state = 'Queued' AND hold = 1),
-            (SELECT min(frees_at) FROM sluicegate.starts)
+            CASE WHEN octet_length(claims::text) >= claim_bytes THEN now END,
+            (SELECT run_at FROM sluicegate.next_due),
+            (SELECT frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT 1)
         )
     );
 END $$;

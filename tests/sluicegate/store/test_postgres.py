@@ -1,0 +1,241 @@
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import asyncpg
+import msgspec
+import pytest
+
+from sluicegate import Service, StoreError, TaskNotFound, Unavailable
+from sluicegate.store import create_store
+from sluicegate.store.interface import Batch, Offer
+from tests.support import gated, postgres
+from tests.support.gates import Gate
+from tests.support.stores import StoreNode, new, succeeded
+
+QUOTES = msgspec.json.encode('"' * 500_000).decode()  # 1 MB, and twice that in an answer
+
+
+@pytest.fixture
+async def connection(postgres_address):
+    connection = await asyncpg.connect(postgres_address)
+    yield connection
+    await connection.close()
+
+
+@pytest.fixture
+async def node(postgres_address):
+    store = create_store(postgres_address, "one", lambda: None)
+    await store.open()
+    yield StoreNode(store, [Offer("a"), Offer("limited", max_running=1)])
+    await store.close()
+
+
+async def start_and_stop(address):
+    async with Service(address):
+        pass
+
+
+async def test_nodes_that_start_at_once_migrate_once_into_their_own_schema(
+    postgres_address, connection
+):
+    await asyncio.gather(*(start_and_stop(postgres_address) for _ in range(5)))
+    schemas = await connection.fetch(
+        "SELECT DISTINCT schemaname FROM pg_tables WHERE schemaname !~ '^(pg_|information)'"
+    )
+    assert [row[0] for row in schemas] == ["sluicegate"]
+    assert await connection.fetchval("SELECT count(*) FROM sluicegate.migrations") == 1
+
+
+async def test_a_newer_schema_is_refused(postgres_address, connection):
+    await start_and_stop(postgres_address)
+    await connection.execute("INSERT INTO sluicegate.migrations VALUES (999)")
+    with pytest.raises(StoreError, match="upgrade Sluicegate"):
+        await start_and_stop(postgres_address)
+
+
+async def test_another_programs_schema_is_refused(postgres_address, connection):
+    await connection.execute("CREATE SCHEMA sluicegate; CREATE TABLE sluicegate.theirs ()")
+    with pytest.raises(StoreError, match="another program's"):
+        await start_and_stop(postgres_address)
+
+
+async def test_limits_hold_whatever_the_databases_default_isolation(postgres_address, connection):
+    name = urlsplit(postgres_address).path[1:]
+    await connection.execute(
+        f"ALTER DATABASE {name} SET default_transaction_isolation = 'repeatable read'"
+    )
+    stores = [create_store(postgres_address, f"n{n}", lambda: None) for n in range(4)]
+    for store in stores:
+        await store.open()
+    admitted = 0
+    for turn in range(1, 11):
+        receipts = await asyncio.gather(
+            *(StoreNode(each).add(new(f"{turn}{id(each)}"), capacity=turn) for each in stores)
+        )
+        admitted += sum(len(receipt.admitted) for receipt in receipts)
+    for store in stores:
+        await store.close()
+    assert admitted == 10
+
+
+@pytest.mark.parametrize(
+    "backlog", [{}, {"delay": 999}, {"key": "busy"}, {"kind": "limited"}], ids=str
+)
+@pytest.mark.parametrize("analysed", ["empty", "full"])
+async def test_a_batch_uses_its_indexes_however_stale_its_plans(
+    node, connection, backlog, analysed
+):
+    async def rows_read_by_a_batch(name):
+        [claim] = await node.claim(1, submissions=[new(f"{name}-ended", priority=1)])
+        batch = Batch(
+            outcomes=[succeeded(claim)], submissions=[new(name)], capacity=10**6, slots=1,
+            cancels=["x"], retries=["y"], retention=10**12, heartbeat=node._heartbeat,
+        )  # fmt: skip
+        statistics = """
+            SELECT sum(pg_stat_get_xact_tuples_returned(oid)),
+                pg_stat_get_xact_numscans('sluicegate.tasks_ready'::regclass)
+            FROM pg_class WHERE relnamespace = 'sluicegate'::regnamespace AND relname ~ '^tasks'"""
+        async with connection.transaction():
+            before = await connection.fetchrow(statistics)
+            encoded = msgspec.json.encode(batch).decode()
+            await connection.execute("SELECT sluicegate.apply_batch('one', $1)", encoded)
+            after = await connection.fetchrow(statistics)
+        assert after[1] > before[1], "the claim did not use tasks_ready"
+        return after[0] - before[0]
+
+    await connection.execute("ANALYZE sluicegate.tasks")
+    await node.claim(submissions=[new("holder", "limited", key="busy")])
+    await rows_read_by_a_batch("first")
+    await node.add(*(new(f"many{n}", **backlog) for n in range(3000)))
+    if analysed == "full":
+        await connection.execute("ANALYZE sluicegate.tasks")
+    assert await rows_read_by_a_batch("second") < 100
+
+
+async def test_a_claim_skips_a_row_that_someone_has_locked(node, connection):
+    await node.add(new("locked"), new("free"))
+    async with connection.transaction():
+        await connection.execute("SELECT FROM sluicegate.tasks WHERE id = 'locked' FOR UPDATE")
+        assert await node.claim_ids() == ["free"]
+
+
+async def test_large_inputs_are_claimed_a_few_at_a_time_with_no_pause(node):
+    await node.add(*(new(str(n), input=QUOTES) for n in range(5)))
+    first, second = await node.beat(slots=100), await node.beat(slots=100)
+    assert (len(first.claims), first.due_at) == (4, first.now)
+    assert (len(second.claims), second.due_at) == (1, None)
+
+
+async def test_a_client_that_never_reads_its_answer_holds_no_lock(node, postgres_address):
+    await node.beat()
+    await node.add(*(new(str(n), input=QUOTES) for n in range(4)))
+    frozen = await asyncpg.connect(postgres_address)
+    frozen._transport.get_extra_info("socket").setsockopt(
+        socket.SOL_SOCKET, socket.SO_RCVBUF, 2**17
+    )
+    call = await frozen.prepare("""CALL sluicegate.commit_batch('one', '{"slots": 40}', NULL)""")
+    frozen._transport.pause_reading()
+    calling = asyncio.create_task(call.fetch())
+    while (await node.get("0")).state != "Running":
+        pass
+    assert (await node.add(new("next"))).admitted
+    assert not calling.done()
+    frozen._transport.resume_reading()
+    await calling
+    await frozen.close()
+
+
+@pytest.mark.skipif(not postgres.find_binaries(), reason="PostgreSQL is not installed")
+async def test_the_service_refuses_while_postgres_is_down_and_then_resumes():
+    with postgres.ThrowawayPostgres(fsync="off") as server:
+        service, gate = Service(server.address, node_timeout=120), Gate()
+        service.task(name="held")(gate.hold)
+        async with service:
+            await service.submit("held", id="running")
+            await gate.reached()
+            await asyncio.to_thread(server.stop)
+            gate.open()
+            with pytest.raises(Unavailable):
+                await service.submit("held", id="refused")
+            with pytest.raises(Unavailable):
+                await service.get("running")
+
+            await asyncio.to_thread(server.start)
+            task = await service.wait("running")
+            assert (task.state, task.attempt) == ("Succeeded", 1)
+            with pytest.raises(TaskNotFound):
+                await service.get("refused")
+
+
+@pytest.fixture
+def pooled_address(postgres_address):
+    pgbouncer = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if not pgbouncer:
+        pytest.skip("PgBouncer is not installed")
+    server = urlsplit(postgres_address)
+    password = f"password={server.password}" if server.password else ""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        Path(folder, "ini").write_text(
+            f"[databases]\ndb = host={server.hostname} port={server.port or 5432}"
+            f" dbname={server.path[1:]} user={server.username} {password}\n"
+            f"[pgbouncer]\nunix_socket_dir = {folder}\nlisten_port = 6432\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            "log_connections = 0\nlog_disconnections = 0\n"
+        )
+        user = "nobody" if os.geteuid() == 0 else None
+        command = [pgbouncer, f"{folder}/ini"]
+        with subprocess.Popen(command, user=user, stderr=subprocess.PIPE, text=True) as pooler:
+            assert any("process up" in line for line in pooler.stderr)
+            yield f"postgresql://any@/db?host={folder}&port=6432&pooler=transaction"
+            pooler.kill()
+
+
+async def test_nodes_work_through_a_transaction_pooler(pooled_address):
+    # Heartbeats are an hour apart, so only polling can carry the news.
+    web = gated.create_service(pooled_address, concurrency=0, node_timeout=43_200)
+    async with web, gated.create_service(pooled_address, node_timeout=43_200):
+        await asyncio.gather(*(web.submit("echo", str(n), id=str(n)) for n in range(20)))
+        tasks = await asyncio.gather(*(web.wait(str(n)) for n in range(20)))
+    assert [task.result for task in tasks] == [str(n) for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "postgresql://me:hunter2@127.0.0.1:{port}/db",
+        "postgresql+asyncpg://me:hunter2@127.0.0.1:{port}/db",
+        "postgresql://me@127.0.0.1:{port}/db?password=hunter2",
+        "postgresql://me:x/hunter2@127.0.0.1:{port}/db",
+        "postgresql://me:x#hunter2@127.0.0.1:{port}/db",
+        "postgresql://me:x?hunter2@127.0.0.1:{port}/db",
+        "postgresql://me:x@hunter2@127.0.0.1:{port}/db",
+        "postgresql://me:[hunter2]@127.0.0.1:{port}/db",
+        "postgresql://me:hunter2",
+        "postgresql:/me:hunter2@127.0.0.1:{port}/db",
+        "mysql://me:hunter2@127.0.0.1:{port}/db",
+        "host=127.0.0.1 port={port} password=hunter2",
+    ],
+)
+async def test_a_bad_address_gets_one_line_with_no_password(pattern):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        with pytest.raises(StoreError) as refused:
+            await start_and_stop(pattern.format(port=not_listening.getsockname()[1]))
+    assert "\n" not in str(refused.value)
+    assert "hunter2" not in "".join(traceback.format_exception(refused.value))
+
+
+async def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "asyncpg", None)
+    monkeypatch.delitem(sys.modules, "sluicegate.store.postgres", raising=False)
+    with pytest.raises(StoreError, match=r"\[postgres\] extra"):
+        create_store("postgresql://127.0.0.1/db", "one", lambda: None)

@@ -1,0 +1,130 @@
+"""Submitting inside the caller's own transaction."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import asyncpg
+import psycopg
+import pytest
+import sqlalchemy
+from psycopg.rows import dict_row
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session
+
+from sluicegate import InvalidRequest, QueueFull, TaskConflict, TaskNotFound, Unavailable
+from tests.support import gated
+from tests.support.gates import next_commit
+
+
+class RollBack(Exception):
+    pass
+
+
+@asynccontextmanager
+async def with_asyncpg(address):
+    async with (
+        asyncpg.create_pool(address, min_size=1) as pool,
+        pool.acquire() as connection,
+        connection.transaction(),
+    ):
+        yield connection
+
+
+@asynccontextmanager
+async def with_psycopg(address):
+    async with await psycopg.AsyncConnection.connect(address, row_factory=dict_row) as connection:
+        yield connection
+
+
+@asynccontextmanager
+async def with_sqlalchemy(address):
+    url = sqlalchemy.make_url(address).set(drivername="postgresql+asyncpg")
+    engine = create_async_engine(url, poolclass=sqlalchemy.NullPool)
+    async with AsyncSession(engine) as session, session.begin():
+        yield session
+
+
+@asynccontextmanager
+async def with_blocking_psycopg(address):
+    with psycopg.connect(address) as connection:
+        yield connection
+
+
+@asynccontextmanager
+async def with_blocking_sqlalchemy(address):
+    url = sqlalchemy.make_url(address).set(drivername="postgresql+psycopg")
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+    with Session(engine) as session, session.begin():
+        yield session
+
+
+@pytest.mark.parametrize(
+    "transaction",
+    [with_asyncpg, with_psycopg, with_sqlalchemy, with_blocking_psycopg, with_blocking_sqlalchemy],
+)
+async def test_the_task_exists_if_and_only_if_the_transaction_commits(
+    postgres_address, transaction
+):
+    async def submit(task_id, connection):
+        arguments = {"id": task_id, "connection": connection}
+        if "blocking" in transaction.__name__:
+            return service.submit_blocking("echo", "a\0:b %s", **arguments)
+        return await service.submit("echo", "a\0:b %s", **arguments)
+
+    async with gated.create_service(postgres_address) as service:
+        with suppress(RollBack):
+            async with transaction(postgres_address) as connection:
+                assert (await submit("undone", connection)).accepted
+                raise RollBack
+        async with transaction(postgres_address) as connection:
+            assert (await submit("kept", connection)).task.state == "Queued"
+            assert not (await submit("kept", connection)).accepted
+            assert (await service.list()).tasks == []
+
+        assert (await service.wait("kept")).result == "a\0:b %s"
+        with pytest.raises(TaskNotFound):
+            await service.get("undone")
+
+
+async def test_an_open_transaction_holds_up_only_its_own_id(postgres_address):
+    async with gated.create_service(postgres_address) as service:
+        async with with_asyncpg(postgres_address) as connection:
+            await service.submit("echo", "theirs", id="open", key="k", connection=connection)
+            clash, other = await asyncio.gather(
+                service.submit("echo", "ours", id="open"),
+                service.submit("echo", "ours", id="other", key="k"),
+                return_exceptions=True,
+            )
+            assert type(clash) is Unavailable
+            assert (await service.wait(other.task.id)).state == "Succeeded"
+        with pytest.raises(TaskConflict):
+            await service.submit("echo", "ours", id="open")
+        assert (await service.wait("open")).result == "theirs"
+
+
+async def test_staged_tasks_count_against_capacity_once_they_commit(postgres_address):
+    async with gated.create_service(postgres_address, capacity=1, concurrency=0) as service:
+        async with with_asyncpg(postgres_address) as connection:
+            await service.submit("echo", "x", id="1", key="k", connection=connection)
+            await service.submit("echo", "x", id="2", key="k", connection=connection)
+        await next_commit(service)
+        assert (await service._node.store.census()).counts == [("echo", "Queued", 2)]
+        assert (await service.get("2")).waiting_for == "key"
+        async with with_asyncpg(postgres_address) as connection:
+            with pytest.raises(QueueFull):
+                await service.submit("echo", "x", connection=connection)
+            with pytest.raises(TaskConflict):
+                await service.submit("echo", "y", id="1", connection=connection)
+            assert await connection.fetchval("SELECT 'still usable'") == "still usable"
+
+
+async def test_a_connection_that_cannot_keep_the_promise_is_refused(postgres_address):
+    service = gated.create_service(postgres_address)
+    async with asyncpg.create_pool(postgres_address, min_size=1) as pool:
+        with pytest.raises(TypeError, match="not Pool"):
+            await service.submit("echo", "x", connection=pool)
+    async with with_blocking_psycopg(postgres_address) as connection:
+        with pytest.raises(TypeError, match="submit_blocking"):
+            await service.submit("echo", "x", connection=connection)
+        with pytest.raises(InvalidRequest, match="PostgreSQL store"):
+            gated.create_service(":memory:").submit_blocking("echo", "x", connection=connection)

@@ -1,0 +1,37 @@
+"""A store's clock that stands still until the test moves it."""
+
+from datetime import datetime
+
+from sluicegate._time import to_micros, to_timestamp
+from sluicegate.store import create_store, is_postgres
+from sluicegate.store.sqlite import SqliteStore
+from tests.support import postgres
+
+
+class Clock:
+    def __init__(self, address, start="2030-01-01T00:00:00Z"):
+        self._address = address
+        self.now = to_timestamp(datetime.fromisoformat(start))
+
+    async def install(self):
+        if is_postgres(self._address):
+            store = create_store(self._address, "migrator", lambda: None)
+            await store.open()
+            await store.close()
+            postgres.execute(
+                self._address,
+                f"""CREATE TABLE clock AS SELECT {self.now}::bigint AS now;
+                CREATE OR REPLACE FUNCTION sluicegate.clock() RETURNS bigint LANGUAGE sql
+                AS 'SELECT now FROM public.clock'""",
+            )
+        return self
+
+    def create_store(self, address, node, on_change):
+        if is_postgres(address):
+            return create_store(address, node, on_change)
+        return SqliteStore(address, node, on_change, clock=lambda: self.now)
+
+    def advance(self, seconds):
+        self.now += to_micros(seconds)
+        if is_postgres(self._address):
+            postgres.execute(self._address, f"UPDATE clock SET now = {self.now}")
