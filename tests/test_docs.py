@@ -1,0 +1,110 @@
+"""The examples in the README and the manual run as they are written."""
+
+import json
+import re
+import subprocess
+import sys
+from types import ModuleType
+
+import asyncpg
+import pytest
+from fastapi import FastAPI
+from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser
+from starlette.middleware.authentication import AuthenticationMiddleware
+
+from sluicegate import Service
+from tests.support import gated
+from tests.support.servers import ROOT, listening, serve
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*/README.md")]
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def run(*sources, **names):
+    module = ModuleType("example")
+    vars(module).update(names)
+    exec("\n".join(sources), vars(module))
+    return module
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readmes_handler_is_served_and_its_curl_lines_do_what_they_say(tmp_path):
+    (tmp_path / "jobs.py").write_text(blocks("README.md")[0])
+    with serve("jobs:service", cwd=tmp_path) as server:
+        for line in blocks("README.md", "sh")[1].splitlines():
+            command, _, promised = line.replace("localhost:8000", server.url).partition("#")
+            shell = f"{command} -s -w '\\n%{{http_code}}'"
+            body, status = subprocess.check_output(shell, shell=True, text=True).splitlines()
+            assert f"{status}, {json.loads(body)['state']}" == promised.strip()
+        server.expect("cleaned up")
+
+
+async def test_the_readmes_mounted_app_runs_a_task():
+    async with listening(run(*blocks("README.md")[:2]).app, lifespan="on") as http:
+        task_id = (await http.post("/reports?pages=1")).json()
+        assert (await http.get(f"/jobs/tasks/{task_id}?wait=60")).json()["result"] == "1 pages"
+
+
+def test_the_readmes_channel_prints_what_it_says():
+    source = blocks("README.md")[2]
+    printed = subprocess.check_output([sys.executable, "-c", source], text=True)
+    assert printed.splitlines() == re.findall("  # (.*)", source)
+
+
+async def test_the_handler_page():
+    page = run(*blocks("docs/handlers.md"))
+    await page.test_total()
+    async with page.lifespan(page.app):
+        await page.service.submit(page.total, page.Order(7, []), id="x")
+        assert (await page.service.wait("x")).error.message == "order 7 is empty"
+        assert not page.service.state.http.is_closed
+
+
+async def test_the_scheduling_page():
+    async with run(*blocks("docs/scheduling.md")).service as service:
+        assert (await service.wait((await service.submit("call_partner", 1)).task.id)).done
+        assert list(service._schedules) == ["tidy_up", "refresh_prices"]
+
+
+async def test_the_access_example_uses_the_hosts_sign_in():
+    class ByCookie(AuthenticationBackend):
+        async def authenticate(self, connection):
+            if "user" in connection.cookies:
+                return AuthCredentials(), SimpleUser(connection.cookies["user"])
+
+    service = gated.create_service()
+    app = FastAPI(lifespan=service.lifespan)
+    app.add_middleware(AuthenticationMiddleware, backend=ByCookie())
+    run(*blocks("docs/http.md"), app=app, service=service)
+    async with listening(app, lifespan="on") as http:
+        assert (await http.get("/jobs/tasks")).status_code == 401
+        assert (await http.get("/jobs/tasks", headers={"cookie": "user=u"})).status_code == 200
+
+
+async def test_the_transaction_example(postgres_address):
+    service, connection = Service(postgres_address), await asyncpg.connect(postgres_address)
+    service.task(name="confirm")(lambda order_id: order_id)
+    await connection.execute("CREATE TABLE orders (id integer)")
+    async with service:
+        await run(*blocks("docs/deployment.md")).place_order(service, connection, 7)
+        assert (await service.wait("confirm-7")).result == 7
+    await connection.close()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_link_has_its_target(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#=]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
