@@ -38,3 +38,7 @@ bench-channel: $(VENV)/.group-bench-channel
 .PHONY: campaign
 campaign: $(VENV)/.group-test
 	$(BIN)/python -m verification.campaign $(ARGS)
+
+.PHONY: bench-service
+bench-service: $(VENV)/.group-bench-service
+	$(BIN)/python -m benchmarks.service $(ARGS)

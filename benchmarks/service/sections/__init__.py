@@ -1,0 +1,8 @@
+"""A module for each kind of measurement. Each has `run(bench)` and `targets(size)`."""
+
+from . import accept, claim, drain, due, idle, keepup, latency, memory, overload, scale
+
+SECTIONS = {
+    section.__name__.rpartition(".")[2]: section
+    for section in (accept, keepup, drain, latency, due, scale, memory, claim, overload, idle)
+}

@@ -1,0 +1,87 @@
+"""The time to claim one ready task from behind many older ones that may not run yet.
+
+It asks the store directly, and for a single task, so that little else hides a scan.
+"""
+
+import asyncio
+import time
+from contextlib import ExitStack
+from statistics import median
+from typing import NamedTuple
+
+from sluicegate import TaskState
+from sluicegate.store import create_store
+from sluicegate.store.interface import Batch, Heartbeat, Offer, Outcome
+
+from ..checks import check
+from ..contenders import OURS
+from ..ours import DAY, Ours, seed
+from ..results import Measure, Target
+
+CLAIMS = 100
+CLAIM = Measure("One claim, by what is held back", "ms")
+
+USUAL = "nothing"
+BACKLOGS = {
+    USUAL: None,
+    "delayed": {"delayed": True},
+    "on one busy key": {"key": "busy"},
+    "of a kind at its limit": {"kind": "limited"},
+}
+HEARTBEAT = Heartbeat("benchmark", 100, DAY, [Offer("noop"), Offer("limited", max_running=1)])
+
+
+class Case(NamedTuple):
+    ours: Ours
+    backlog: str
+
+    @property
+    def name(self):
+        return f"{self.ours.name}, {self.backlog}"
+
+
+def targets(size):
+    return [
+        Target(
+            f"Claim, {ours.engine}, behind {size.stored:,} {backlog}, over the usual",
+            (CLAIM, Case(ours, backlog).name),
+            over=[(CLAIM, Case(ours, USUAL).name)],
+            at_most=2,
+        )
+        for ours in OURS
+        for backlog in BACKLOGS
+        if backlog != USUAL
+    ]
+
+
+def run(bench):
+    cases = [Case(ours, backlog) for ours in bench.chosen(OURS) for backlog in BACKLOGS]
+    with ExitStack() as stack:
+        runner = stack.enter_context(asyncio.Runner())
+        nodes = {}
+        for case in bench.progress(cases, "(seeding)"):
+            store = stack.enter_context(bench.store(case.ours.engine))
+            if held := BACKLOGS[case.backlog]:
+                seed(store, bench.size.stored, **held)
+            node = nodes[case] = create_store(store.address, "benchmark", lambda: None)
+            runner.run(node.open())
+            stack.callback(lambda node=node: runner.run(node.close()))
+            # Takes the key or the limit, and keeps it.
+            runner.run(node.commit(Batch(heartbeat=HEARTBEAT, slots=1)))
+            seed(store, CLAIMS * bench.size.rounds)
+        for case in bench.turns(cases):
+            seconds = runner.run(_time_claims(nodes[case], CLAIMS * bench.size.rounds))
+            bench.results.add(CLAIM, case.name, 1000 * median(seconds))
+
+
+async def _time_claims(node, ready):
+    seconds = []
+    for _ in range(CLAIMS):
+        began = time.perf_counter()
+        receipt = await node.commit(Batch(slots=1))
+        seconds.append(time.perf_counter() - began)
+        (claim,) = receipt.claims
+        check(f"-noop-{ready}-" in claim.id, f"{claim.id} should have been held back")
+        outcome = Outcome(claim.seq, claim.token, TaskState.SUCCEEDED, "succeeded", "finished")
+        await node.commit(Batch(outcomes=[outcome]))
+    return seconds
