@@ -2,11 +2,15 @@
 
 import asyncio
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
+import msgspec
+
 from sluicegate import _payloads
+from sluicegate._context import current_context
 from sluicegate._handlers import Handler
 from sluicegate._settings import Settings
 from sluicegate.ownership.committer import Committer
@@ -14,13 +18,14 @@ from sluicegate.ownership.endings import Interruption, given_back
 from sluicegate.ownership.processes import ProcessPool
 from sluicegate.ownership.queue import BoundedTaskQueue
 from sluicegate.ownership.run import Run
-from sluicegate.store.interface import Batch, Outcome, Receipt, Report
+from sluicegate.store.interface import Batch, Claim, Outcome, Receipt, Report
 from sluicegate.tasks import AttemptOutcome, TaskId
 
 log = logging.getLogger("sluicegate")
 
 MAX_CLAIMS = 256  # in one commit, which bounds the size of its answer
 REPORT_INTERVAL = 0.1
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 AttemptObserver = Callable[[str, AttemptOutcome, float], None]
 
@@ -47,7 +52,7 @@ class TaskRegistry:
         self._in_processes: set[tuple[int, int]] = set()
         self._queue = BoundedTaskQueue[Run](max(settings.concurrency, 1), self._give_back)
         self._processes = processes
-        self._reporting: set[Run] = set()
+        self._reporting: set[tuple[int, int]] = set()
         self._report_timer: asyncio.TimerHandle | None = None
         self._claiming = True
         self.lease_ends = 0.0  # by the loop's clock
@@ -63,10 +68,9 @@ class TaskRegistry:
 
     def prepare(self, batch: Batch) -> None:
         """Adds progress to a batch, and asks for as many tasks as there will be free workers."""
-        for run in self._reporting:
-            if progress := run.context._take_progress():
-                report = Report(run.claim.seq, run.claim.token, _payloads.encode(progress))
-                batch.reports.append(report)
+        for reporter in self._reporting & self._runs.keys():
+            if progress := self._runs[reporter].context._take_progress():
+                batch.reports.append(Report(*reporter, _payloads.encode(progress)))
         self._reporting.clear()
         if self._claiming and not self._committer.fault:
             ending = {(outcome.seq, outcome.token) for outcome in batch.outcomes}
@@ -145,8 +149,8 @@ class TaskRegistry:
             _log_failure(run, outcome)
         return True
 
-    def _note_progress(self, run: Run) -> None:
-        self._reporting.add(run)
+    def _note_progress(self, claim: Claim) -> None:
+        self._reporting.add((claim.seq, claim.token))
         if self._report_timer is None:
             self._report_timer = self._loop.call_later(REPORT_INTERVAL, self._store_progress)
 
@@ -158,5 +162,11 @@ class TaskRegistry:
 
 def _log_failure(run: Run, outcome: Outcome) -> None:
     claim = run.claim
-    # The error is JSON, so nothing in its text can start a line of the log.
-    log.warning("%s %r failed attempt %d: %s", claim.kind, claim.id, claim.attempt, outcome.error)
+    trace = msgspec.json.decode(outcome.traceback or '""')
+    # The error is JSON and the traceback is indented, so no text of theirs can pose as a record.
+    lines = "".join(f"\n    {_CONTROL.sub('?', line)}" for line in trace.splitlines())
+    labelled = current_context.set(run.context)
+    log.warning(
+        "%s %r failed attempt %d: %s%s", claim.kind, claim.id, claim.attempt, outcome.error, lines
+    )
+    current_context.reset(labelled)

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sluicegate._context import Context
@@ -23,14 +24,14 @@ class Run:
         claim: Claim,
         handler: Handler,
         state: Any,
-        on_progress: Callable[["Run"], None],
+        on_progress: Callable[[Claim], None],
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.claim = claim
         self.handler = handler
         self.interruption: Interruption | None = None
         self.context = Context(
-            claim.id, claim.kind, claim.attempt, state, lambda: _tell(loop, on_progress, self)
+            claim.id, claim.kind, claim.attempt, state, partial(_tell, loop, on_progress, claim)
         )
         self._loop = loop
         self._ended: asyncio.Future[Ending] = loop.create_future()

@@ -79,7 +79,10 @@ async def test_any_error_fails_its_task_with_bounded_text(error, message, caplog
     assert (task.state, task.error.type) == ("Failed", type(error).__name__)
     assert task.error.message == message
     assert 0 < len(attempt.traceback) <= 8000
-    assert all("\n" not in record.getMessage() for record in caplog.records)
+    [record] = caplog.records
+    first, *rest = record.getMessage().splitlines()
+    assert (record.sluicegate_id, "failed attempt 1" in first) == (task.id, True)
+    assert rest and all(line.startswith("    ") and line.isprintable() for line in rest)
 
 
 async def test_retries_back_off_and_count_attempts_from_one():
