@@ -519,12 +519,12 @@ async def test_a_retry_is_never_repeated_once_it_may_have_arrived(w, pauses, fau
 
 
 async def test_a_full_queue_is_asked_again_as_told_until_patience_ends(world, pauses):
-    async with world(capacity=1, patience=5) as w:
+    async with world(capacity=1, patience=20) as w:
         await w.client.submit(delay=LATER)
         with pytest.raises(QueueFull):
             await w.client.submit()
     assert min(pauses) >= 1
-    assert 3 <= sum(pauses) <= 5
+    assert 10 <= sum(pauses) <= 20
 
 
 async def test_retry_after_is_honoured_unless_it_is_beyond_patience(w, pauses):
@@ -538,12 +538,12 @@ async def test_retry_after_is_honoured_unless_it_is_beyond_patience(w, pauses):
 
 
 async def test_a_service_that_was_never_reached_has_stored_nothing(connect, closed_port, pauses):
-    async with connect(f"http://me:hunter2@127.0.0.1:{closed_port}", patience=3) as client:
+    async with connect(f"http://me:hunter2@127.0.0.1:{closed_port}", patience=20) as client:
         with pytest.raises(Unavailable, match="cannot reach") as raised:
             await client.submit()
     assert raised.type is Unavailable
     assert "hunter2" not in str(raised.value)
-    assert 1 < sum(pauses) <= 3
+    assert 10 <= sum(pauses) <= 20
 
 
 async def test_a_timeout_bounds_the_patience_of_a_wait(connect, closed_port, pauses):

@@ -29,7 +29,10 @@ _LIMITS: dict[str, Json] = {
     "note": {"maxLength": MAX_NOTE},
     "priority": {"minimum": -MAX_COUNT, "maximum": MAX_COUNT},
     "delay": {"minimum": 0, "maximum": MAX_SECONDS, "description": "Seconds. Not with `run_at`."},
-    "run_at": {"description": "With an offset, in the years 1970 to 9998. Not with `delay`."},
+    "run_at": {
+        "pattern": "^(19[7-9]|[2-8]|9[0-8]|99[0-8]|999[0-8])",
+        "description": "With an offset, in the years 1970 to 9998. Not with `delay`.",
+    },
     "key": {"anyOf": [NAME, {"type": "null"}]},
 }
 # Every other field of an answer is always sent, whether or not it has a default in Python.

@@ -51,11 +51,17 @@ class _Call:
         text = display.json_line(asdict(task) | extra) if self.as_json else display.details(task)
         click.echo(text)
 
-    def follow(self, task_id: TaskId, **extra: object) -> Exit:
-        with display.progress_bar() as draw:
-            for task in self.connect(FOLLOWING_PATIENCE).watch(task_id):
-                if not self.as_json and not task.done:
-                    draw(task)
+    def follow(self, task_id: TaskId, *, each_as_json: bool = False, **extra: object) -> Exit:
+        try:
+            with display.progress_bar() as draw:
+                for task in self.connect(FOLLOWING_PATIENCE).watch(task_id):
+                    if not task.done and (each_as_json or not self.as_json):
+                        (self.print if each_as_json else draw)(task)
+        except SluicegateError as error:  # as a refusal, it would invite a second submit
+            raise Failure(
+                f"lost sight of the task; see `sluicegate watch {shlex.quote(task_id)}` ({error})",
+                Exit.END_NOT_SEEN,
+            ) from None
         self.print(task, **extra)
         return _ENDINGS.get(task.state, Exit.OK)
 
@@ -71,9 +77,7 @@ def _command(name: str) -> Callable[[Callable[..., Exit | None]], click.Command]
             except SluicegateError as error:
                 raise failure_for(error) from None
             except KeyboardInterrupt:
-                raise Failure(
-                    "interrupted; no task was stopped by that", Exit.INTERRUPTED
-                ) from None
+                raise Failure("interrupted; that cancels no task", Exit.INTERRUPTED) from None
 
         command = click.command(name)(run)
         command.params += [
@@ -85,7 +89,9 @@ def _command(name: str) -> Callable[[Callable[..., Exit | None]], click.Command]
                 type=float,
                 metavar="SECONDS",
             ),
-            click.Option(["--json", "as_json"], is_flag=True, help="Print a task a line, as JSON."),
+            click.Option(
+                ["--json", "as_json"], is_flag=True, help="Print each task as a line of JSON."
+            ),
         ]
         return command
 
@@ -104,14 +110,14 @@ _watch = click.option("--watch", is_flag=True, help="Then follow it to its end, 
 @_command("submit")
 @click.argument("kind", required=False)
 @click.option("--input", metavar="JSON", help="The input, as JSON.")
-@click.option("--text", help="Or a string, as it is.")
+@click.option("--text", help="Or a string, with no JSON quoting.")
 @click.option("--input-file", metavar="PATH", help="Or JSON from a file; - is standard input.")
 @click.option("--text-file", metavar="PATH", help="Or a string from a file.")
 @click.option("--id", "task_id", help="With the same id, submitting again is harmless.")
 @click.option("--note", help="A remark to keep with the task.")
 @click.option("--priority", default=0, help="Higher runs first.")
-@click.option("--delay", type=float, metavar="SECONDS", help="Start no sooner than this.")
-@click.option("--run-at", metavar="TIME", help="Or than this, such as 2030-01-31T09:00Z.")
+@click.option("--delay", type=float, metavar="SECONDS", help="Start after this long.")
+@click.option("--run-at", metavar="TIME", help="Or at this time, such as 2030-01-31T09:00Z.")
 @click.option("--key", help="Tasks that share a key run one at a time, in order.")
 @_watch
 def submit(
@@ -235,11 +241,7 @@ def watch_task(call: _Call, task_id: TaskId) -> Exit:
       sluicegate watch launch-1 && echo "it worked"
     """
     call.connect().get(task_id)  # a wrong address should fail soon
-    if not call.as_json:
-        return call.follow(task_id)
-    for task in call.connect(FOLLOWING_PATIENCE).watch(task_id):
-        call.print(task)
-    return _ENDINGS.get(task.state, Exit.OK)
+    return call.follow(task_id, each_as_json=call.as_json)
 
 
 @_command("cancel")
@@ -261,7 +263,7 @@ def cancel(call: _Call, task_id: TaskId, wait: float) -> None:
     task = call.connect().cancel(task_id, wait)
     call.print(task)
     if not task.done:
-        raise Failure("the cancel is stored, but the task has not ended yet", Exit.STILL_CANCELLING)
+        raise Failure("the cancel is stored, but the task has not ended yet", Exit.END_NOT_SEEN)
     if task.state is not TaskState.CANCELLED:
         raise Failure(f"the task was not cancelled: it is {task.state}", Exit.CONFLICT)
 

@@ -18,7 +18,7 @@ class Exit(IntEnum):
     TRY_LATER = 6
     OUTCOME_UNKNOWN = 7
     ACCESS_DENIED = 8
-    STILL_CANCELLING = 9
+    END_NOT_SEEN = 9
     INTERRUPTED = 130
 
 

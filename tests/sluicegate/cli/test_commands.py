@@ -22,6 +22,12 @@ from tests.support.servers import ROOT, Process, environment, serve
 TARGET = "tests.sluicegate.cli.test_commands:service"
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b1m\r\n\u202eend"
 LATER = "3600"
+# A test run that was started in the background would pass on its deafness to Ctrl-C.
+IN_THE_FOREGROUND = """
+import signal, sluicegate.cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sluicegate.cli.main()
+"""
 
 service = Service(":memory:", grace=0)
 
@@ -213,7 +219,7 @@ def test_show_succeeds_for_a_failed_task_and_can_add_its_attempts(run, client):
 def test_cancel_succeeds_only_once_the_task_is_cancelled(run, client):
     client.submit(id="gate", delay=3600)
     task_id = start(client, "linger", "gate")
-    assert "Cancelling" in run("cancel", task_id, "--wait", 0, code=Exit.STILL_CANCELLING).stdout
+    assert "Cancelling" in run("cancel", task_id, "--wait", 0, code=Exit.END_NOT_SEEN).stdout
     run("cancel", "gate")
     assert json.loads(run("cancel", task_id, "--json").stdout)["cleanup"] == "finished"
 
@@ -265,7 +271,7 @@ def test_watch_prints_each_snapshot_as_json_as_it_comes(client, variables):
 def test_on_a_terminal_watch_draws_a_bar_and_ctrl_c_leaves_the_task_running(client, variables):
     task_id = start(client, "hold", ESCAPES)
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "sluicegate", "watch", task_id]
+    command = [sys.executable, "-c", IN_THE_FOREGROUND, "watch", task_id]
     with subprocess.Popen(command, stderr=terminal, env=environment(**variables)) as watch:
         os.close(terminal)
         drawn = b""
@@ -280,6 +286,14 @@ def test_on_a_terminal_watch_draws_a_bar_and_ctrl_c_leaves_the_task_running(clie
     assert "█" * 12 + "░" * 12 + r" 50% \u001b]0;title\u0007" in drawn.decode()
     assert b"\n" not in drawn
     assert client.get(task_id).state == "Running"
+
+
+def test_losing_the_service_while_following_does_not_look_like_a_refusal(run, monkeypatch):
+    with serve(TARGET) as server:
+        monkeypatch.setattr("sluicegate.cli.display._status", lambda task: server.kill())
+        options = ("--id", "a", "--watch", "--url", server.url, "--patience", 0)
+        result = run("submit", "hold", "--text", "x", *options, code=Exit.END_NOT_SEEN)
+    assert "sluicegate watch a" in result.stderr
 
 
 def test_serving_does_not_import_the_client():
