@@ -45,7 +45,12 @@ async function request(method, path, body) {
 
 const get = async (path) => JSON.parse(await request("GET", path));
 const post = async (path, body) => JSON.parse(await request("POST", path, body));
-const taskPath = (id) => `tasks/${encodeURIComponent(id)}`;
+
+function taskPath(id) {
+  // No task has such an id, and even when escaped it would name another route.
+  if (/\/|^\.\.?$/.test(id)) throw new Problem("There is no such task.", "task-not-found");
+  return `tasks/${encodeURIComponent(id)}`;
+}
 
 export const overview = () => get("overview");
 export const openapi = () => get("openapi.json");

@@ -17,7 +17,8 @@ export async function inputHint(kind) {
   const { input } = request.properties;
   return {
     purpose: request.description.split("\n\n")[0],
-    shape: input.type === "null" ? "Takes no input" : `Takes ${sketch(input, schemas, DEEPEST)}`,
+    shape:
+      input.type === "null" ? "Takes no input" : `Expected: ${sketch(input, schemas, DEEPEST)}`,
     isText: input.type === "string",
   };
 }

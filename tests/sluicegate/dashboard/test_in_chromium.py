@@ -181,6 +181,9 @@ async def test_a_wrong_address_says_what_is_wrong_with_it(page):
         await expect(page.locator("#connection")).to_have_text("Live")
 
         await scene.run("echo", id="somebody")
+        for another_route in ("..", "somebody/events"):
+            await page.goto(f"{scene.url}/#?task={another_route}")
+            await expect(scene.panel).to_contain_text(f"{another_route} ✕ There is no such task.")
         await page.get_by_label("Open a task by its id").fill(" somebody ")
         await page.keyboard.press("Enter")
         await expect(scene.slot("state")).to_have_text("Succeeded")
@@ -274,7 +277,7 @@ async def test_the_form_says_what_a_kind_takes_and_sends_words_as_text(page):
         await scene.open()
         await scene.compose("order", 'say "hi"')
         await expect(scene.dialog).to_contain_text("Orders an item.")
-        await expect(scene.dialog).to_contain_text('Takes {"item": string, "amount"?: integer}')
+        await expect(scene.dialog).to_contain_text('Expected: {"item": string, "amount"?: integer}')
         await scene.dialog.get_by_label("Kind").select_option("shout")
         await expect(scene.dialog.get_by_label("Text")).to_be_checked()
         await scene.press("Submit")
