@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from tests.support.servers import Process
 from verification.campaign.history import Fault
 
-_OWN_ERROR = re.compile(r"^.*(Traceback|CRITICAL|never retrieved|never awaited).*", re.MULTILINE)
+# A handler's traceback is logged indented. One at the margin is the service's own.
+_OWN_ERROR = re.compile(r"^(Traceback|.*(CRITICAL|never retrieved|never awaited)).*", re.MULTILINE)
 
 
 class Node:
