@@ -10,8 +10,11 @@ from contextlib import contextmanager
 from tests.support.servers import Process
 from verification.campaign.history import Fault
 
-# A handler's traceback is logged indented. One at the margin is the service's own.
-_OWN_ERROR = re.compile(r"^(Traceback|.*(CRITICAL|never retrieved|never awaited)).*", re.MULTILINE)
+# A handler's traceback is indented. One from "<string>" is multiprocessing's, in a worker whose
+# node was killed while it spawned. Any other is the service's own.
+_OWN_ERROR = re.compile(
+    r'^Traceback.*\n(?!  File "<string>")|^.*(CRITICAL|never retrieved|never awaited).*', re.M
+)
 
 
 class Node:
@@ -115,4 +118,4 @@ class Node:
         if code != expected_code:
             self._history.mishaps.append(f"{self.name} exited with {code}")
         if error := _OWN_ERROR.search(server.output):
-            self._history.mishaps.append(f"{self.name} logged {error[0]!r}")
+            self._history.mishaps.append(f"{self.name} logged {error[0].strip()!r}")
