@@ -162,6 +162,12 @@ def make_service(**options):
     return service
 
 
+@pytest.fixture(autouse=True)
+def no_certificates_to_load(monkeypatch):
+    """Each new HTTP client would read the bundle, which takes longer than most of these tests."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+
+
 @pytest.fixture(params=[AsyncClient, InThreads], ids=["async", "blocking"])
 def connect(request):
     return lambda url, **options: aclosing(request.param(url, **{"token": "secret"} | options))

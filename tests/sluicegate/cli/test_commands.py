@@ -58,6 +58,12 @@ async def linger(until: str, ctx: Context):
         await service.wait(until)
 
 
+@pytest.fixture(autouse=True)
+def no_certificates_to_load(monkeypatch):
+    """Each new HTTP client would read the bundle, which takes longer than most of these tests."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+
+
 @pytest.fixture(scope="module")
 def url():
     with serve(TARGET, "--token", "secret") as server:
