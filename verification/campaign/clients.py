@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 
 from verification.campaign.calls import PATIENCE
-from verification.campaign.work import FOREVER, KILL_AFTER, NODE_TIMEOUT, Step
+from verification.campaign.work import FOREVER, GRACE, KILL_AFTER, NODE_TIMEOUT, Step
 
 KINDS = {
     "coroutine": 70,
@@ -74,9 +74,6 @@ class Clients:
         task = {"id": next(self._ids), "kind": kind, "input": steps}
         if random.random() < 0.05:
             task["key"] = f"key-{random.randrange(KEYS)}"
-        elif kind in ("coroutine", "thread", "once") and random.random() < 0.01:
-            # It outlasts a lease, so a node that is cut off has to stop it.
-            steps[0] = Step(work=1.5 * NODE_TIMEOUT, cleanup=0.1)
         if random.random() < 0.05:
             task["delay"] = random.uniform(0, 0.3)
         if random.random() < 0.1:
@@ -86,7 +83,7 @@ class Clients:
 
 
 def _step(kind, random):
-    work = random.choice((0, 0, 0, 0.005, 0.03, 0.15))
+    work = random.choice((0, 0, 0, 0.005, 0.03, 0.15)) if random.random() < 0.99 else 4 * GRACE
     cleanup = random.choice((0, 0, 0, 0, 0.005, 0.1))
     if kind.endswith("-timed") and random.random() < 0.4:
         work = FOREVER

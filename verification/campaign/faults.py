@@ -3,7 +3,7 @@
 import asyncio
 import resource
 
-from verification.campaign.work import NODE_TIMEOUT
+from verification.campaign.work import NODE_TIMEOUT, Step
 
 
 async def kill(cluster, node, random):
@@ -30,6 +30,7 @@ async def starve_to_death(cluster, node, random):
 
 
 async def starve_past_lease(cluster, node, random):
+    await _give_long_work(cluster, node, random)
     with node.starved(file_size=5_000):
         await asyncio.sleep(_past_lease(random))
 
@@ -40,6 +41,7 @@ async def freeze_briefly(cluster, node, random):
 
 
 async def freeze_past_lease(cluster, node, random):
+    await _give_long_work(cluster, node, random)
     with node.frozen():
         await asyncio.sleep(_past_lease(random))
 
@@ -53,8 +55,9 @@ async def reset(cluster, node, random):
 
 async def black_hole(cluster, node, random):
     directions = random.choice((["requests"], ["replies"], ["requests", "replies"]))
+    await _give_long_work(cluster, node, random)
     with node.suffering("black hole"), node.proxy.holding(*directions):
-        await asyncio.sleep(random.uniform(0.8, 1.5) * NODE_TIMEOUT)
+        await asyncio.sleep(_past_lease(random))
 
 
 async def restart_database(cluster, node, random):
@@ -83,6 +86,16 @@ def deck(setup, kills, random):
         faults += [fault] * max(1, kills * share // 100)
     random.shuffle(faults)
     return faults
+
+
+async def _give_long_work(cluster, node, random):
+    """Work that outlasts a lease, so the node has to stop it. A node claims what it is sent."""
+    steps = [Step(work=1.5 * NODE_TIMEOUT, cleanup=0.1, stubborn=random.random() < 0.5)]
+    tasks = [
+        {"id": f"long-{random.getrandbits(48):x}", "kind": kind, "input": steps, "priority": 2}
+        for kind in ("coroutine", "thread", "process", "once", "limited")
+    ]
+    await cluster.calls.submit_batch(node, tasks)
 
 
 def _past_lease(random):
