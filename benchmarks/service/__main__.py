@@ -13,15 +13,18 @@ from tests.support.postgres import find_binaries
 from . import commit, report, setting
 from .bench import FULL, QUICK, Bench
 from .contenders import PEERS
-from .sections import SECTIONS
+from .sections import ON_REQUEST, SECTIONS
 from .stores import POSTGRES, SQLITE
 
 ENGINES = {"sqlite": SQLITE, "postgres": POSTGRES}
+KNOWN = SECTIONS | ON_REQUEST
 
 
 def read_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.service", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"the default is all: {' '.join(SECTIONS)}")
+    parser.add_argument(
+        "sections", nargs="*", help=f"{' '.join(KNOWN)}; by default, all but tuning"
+    )
     parser.add_argument("--quick", action="store_true", help="one short round, on small stores")
     parser.add_argument("--ours", action="store_true", help="only Sluicegate and the bare route")
     parser.add_argument("--store", choices=ENGINES, help="only this one")
@@ -33,8 +36,8 @@ def read_options():
     options.engines = [ENGINES[options.store]] if options.store else list(ENGINES.values())
     given = {name: n for name in ("rounds", "seconds") if (n := getattr(options, name)) is not None}
     options.size = (QUICK if options.quick else FULL)._replace(**given)
-    if unknown := [name for name in options.sections if name not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if unknown := [name for name in options.sections if name not in KNOWN]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(KNOWN)}")
     if min(options.size) < 1:
         parser.error("--rounds and --seconds must be 1 or more")
     if not shutil.which("wrk"):
@@ -63,7 +66,7 @@ def measure(bench, sections):
 
 def main():
     options = read_options()
-    sections = {name: SECTIONS[name] for name in options.sections or SECTIONS}
+    sections = {name: KNOWN[name] for name in options.sections or SECTIONS}
     described = setting.describe(options.size, options.engines)
     with Bench(options.size, options.engines, with_peers=not options.ours) as bench:
         durations, failures = measure(bench, {"commit": commit, **sections})
@@ -73,7 +76,7 @@ def main():
     notes = {
         "FAILED": failures,
         "Setting": described,
-        "Peers": {peer.name: peer.module.SETTINGS for peer in bench.chosen(PEERS)},
+        "Peers": {peer.name: peer.settings for peer in bench.chosen(PEERS)},
         "Time taken": durations,
     }
     text = report.markdown(results, targets, notes)

@@ -15,15 +15,26 @@ from .tally import VARIABLE
 class Peer:
     """One module of `peers`, run in processes of its own."""
 
-    def __init__(self, name, module, engine, **worker_options):
+    def __init__(self, name, module, engine, **tuning):
         self.name = name
         self.engine = engine
+        self._module = module
         self._module_name = f"{__package__}.peers.{module}"
-        self._worker_options = worker_options
+        self._tuning = tuning
+
+    def but(self, **tuning):
+        """The same peer, with some of its module's `TUNING` changed."""
+        changes = ", ".join(f"{name}={value}" for name, value in tuning.items())
+        return Peer(f"{self.name}, {changes}", self._module, self.engine, **tuning)
 
     @property
     def module(self):
         return import_module(self._module_name)
+
+    @property
+    def settings(self):
+        tuning = self.module.TUNING | self._tuning
+        return f"{self.module.SETTINGS}; {', '.join(f'{k}={v}' for k, v in tuning.items())}"
 
     @property
     def backlog_per_second(self):
@@ -45,7 +56,7 @@ class Peer:
         with self._start("fill", store, tally, count=count) as filler:
             filler.expect("filled")
         store.settle()
-        with self._start("work", store, tally, **self._worker_options):
+        with self._start("work", store, tally):
             yield
 
     def queued(self, store):
@@ -56,7 +67,12 @@ class Peer:
 
     @contextmanager
     def _start(self, role, store, tally, **options):
-        arguments = [role, self._module_name, store.address, json.dumps(options)]
+        arguments = [
+            role,
+            self._module_name,
+            store.address,
+            *map(json.dumps, (options, self._tuning)),
+        ]
         command = ["-m", f"{__package__}.peers", *arguments]
         with Process(*command, cwd=ROOT, **{VARIABLE: tally.path}) as process:
             try:

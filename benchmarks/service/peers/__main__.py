@@ -1,4 +1,4 @@
-"""Runs one role of one peer: `ROLE MODULE ADDRESS OPTIONS`, until it is killed."""
+"""Runs one role of one peer: `ROLE MODULE ADDRESS OPTIONS TUNING`, until it is killed."""
 
 import inspect
 import json
@@ -58,13 +58,15 @@ async def fill(peer, address, count):
     print("filled")
 
 
-def work(peer, address, **options):
-    return peer.work(address, **options)
+def work(peer, address):
+    return peer.work(address)
 
 
 if __name__ == "__main__":
-    role, module, address, options = sys.argv[1:]
+    role, module, address, options, tuning = sys.argv[1:]
+    peer = import_module(module)
+    peer.TUNING.update(json.loads(tuning))
     start = {"serve": serve, "fill": fill, "work": work}[role]
-    running = start(import_module(module), address, **json.loads(options))
+    running = start(peer, address, **json.loads(options))
     if inspect.iscoroutine(running):
         uvloop.run(running)

@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 from ..tally import note_start
 
+TUNING = {}
 HAS_SEPARATE_WORKER = False
 
 

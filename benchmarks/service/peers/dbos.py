@@ -9,13 +9,8 @@ from dbos import DBOS, SetWorkflowID
 from ..checks import check_synchronous_is_full
 from ..tally import note_start
 
-QUEUE = {"polling_interval_sec": 0.1}  # the default is 1
-CONNECTIONS = 1
-
-SETTINGS = (
-    f"WAL, which it does not set itself; a pool of {CONNECTIONS}; a queue with {QUEUE},"
-    " woken after each enqueue"
-)
+TUNING = {"connections": 1, "worker_concurrency": None}
+SETTINGS = "WAL, which it does not set itself; its queue woken at each enqueue, and every 100 ms"
 HAS_SEPARATE_WORKER = False
 BACKLOG_PER_SECOND = 200
 
@@ -36,13 +31,15 @@ def _launch(address, runs):
             "name": "benchmark",
             "application_version": "1",
             "system_database_url": f"sqlite:///{address}",
-            "sys_db_pool_size": CONNECTIONS,
+            "sys_db_pool_size": TUNING["connections"],
             "log_level": "WARNING",
         }
     )
     DBOS.listen_queues(["tasks"] if runs else [])
     DBOS.launch()
-    DBOS.register_queue("tasks", **QUEUE)
+    DBOS.register_queue(
+        "tasks", polling_interval_sec=0.1, worker_concurrency=TUNING["worker_concurrency"]
+    )
 
 
 def _enqueue(text, runs):

@@ -1,18 +1,19 @@
 """huey on SQLite. It deletes a task before running it, so it has no end to record."""
 
+import asyncio
 import pickle
 from contextlib import asynccontextmanager
+from functools import partial
 
 from huey import SqliteHuey
 
 from ..checks import check_synchronous_is_full
 from ..tally import note_start
 
-# One thread drains fastest, as each dequeue takes the whole file. The default poll starts at
-# 100 ms and slows to 10 s.
-CONSUMER = {"workers": 1, "initial_delay": 0.01, "max_delay": 0.1, "periodic": False}
+POLL = {"initial_delay": 0.01, "max_delay": 0.1}  # by default it starts at 0.1 s and slows to 10
 
-SETTINGS = f"fsync=True, results=False; enqueued on the event loop; a consumer with {CONSUMER}"
+TUNING = {"workers": 4, "enqueue_in_thread": False}
+SETTINGS = "fsync=True, results=False, no periodic tasks; polls every 10 ms, slowing to 100 ms"
 HAS_SEPARATE_WORKER = True
 BACKLOG_PER_SECOND = 1500
 
@@ -27,10 +28,10 @@ def _open(address):
 async def producer(address, runs):
     _, noop = _open(address)
 
-    async def submit(text):
-        noop(text)  # blocks the loop, which is faster than a thread: its writes share one lock
+    async def on_the_loop(text):
+        noop(text)  # blocks it, but the writes would take turns anyway
 
-    yield submit
+    yield partial(asyncio.to_thread, noop) if TUNING["enqueue_in_thread"] else on_the_loop
 
 
 async def fill(address, texts):
@@ -42,7 +43,7 @@ async def fill(address, texts):
 
 def work(address):
     huey, _ = _open(address)
-    huey.create_consumer(**CONSUMER).run()
+    huey.create_consumer(workers=TUNING["workers"], periodic=False, **POLL).run()
 
 
 def queued(store):

@@ -8,12 +8,10 @@ from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Queries, QueueManager
 from ..checks import check_synchronous_commit
 from ..tally import note_start
 
-CONNECTIONS = 10
-BATCH = 100
-
+TUNING = {"connections": 10, "batch_size": 100}
 SETTINGS = (
-    f"durable tables, its autovacuum settings, asyncpg; a producers' pool of {CONNECTIONS} with"
-    f" no reset query; a worker on one connection, batch_size={BATCH}, no concurrency limit"
+    "durable tables, its autovacuum settings, asyncpg; a producers' pool with no reset query;"
+    " a worker on one connection, with no limit on concurrency"
 )
 HAS_SEPARATE_WORKER = True
 BACKLOG_PER_SECOND = 7000
@@ -24,7 +22,7 @@ async def _installed(address):
     async def keep_as_it_is(connection):
         """Saves a round trip for each enqueue, as Sluicegate's own pool does."""
 
-    size = {"min_size": CONNECTIONS, "max_size": CONNECTIONS}
+    size = dict.fromkeys(("min_size", "max_size"), TUNING["connections"])
     async with asyncpg.create_pool(address, reset=keep_as_it_is, **size) as pool:
         check_synchronous_commit(await pool.fetchval("SHOW synchronous_commit"))
         queries = Queries(AsyncpgPoolDriver(pool))
@@ -45,7 +43,7 @@ async def fill(address, texts):
         await queries.enqueue(["noop"] * count, [text.encode() for text in texts], [0] * count)
 
 
-async def work(address, batch_size=BATCH):
+async def work(address):
     connection = await asyncpg.connect(address)
     check_synchronous_commit(await connection.fetchval("SHOW synchronous_commit"))
     manager = QueueManager(Queries(AsyncpgDriver(connection)))
@@ -54,7 +52,7 @@ async def work(address, batch_size=BATCH):
     async def noop(job):
         note_start(job.payload)
 
-    await manager.run(batch_size=batch_size)
+    await manager.run(batch_size=TUNING["batch_size"])
 
 
 def queued(store):

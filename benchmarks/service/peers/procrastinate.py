@@ -7,17 +7,15 @@ from procrastinate import App, PsycopgConnector
 from ..checks import check_synchronous_commit
 from ..tally import note_start
 
-CONNECTIONS = 10
-CONCURRENCY = 100
-
-SETTINGS = f"psycopg's C build, pools of {CONNECTIONS}; a worker with concurrency={CONCURRENCY}"
+TUNING = {"connections": 10, "concurrency": 100}
+SETTINGS = "the async connector on psycopg's C build, an async task, LISTEN/NOTIFY"
 HAS_SEPARATE_WORKER = True
 BACKLOG_PER_SECOND = 500
 
 
 @asynccontextmanager
 async def _open(address):
-    connector = PsycopgConnector(conninfo=address, min_size=CONNECTIONS, max_size=CONNECTIONS)
+    connector = PsycopgConnector(conninfo=address, min_size=TUNING["connections"])
     app = App(connector=connector)
 
     @app.task(name="noop")
@@ -45,7 +43,7 @@ async def fill(address, texts):
 
 async def work(address):
     async with _open(address) as (app, _):
-        await app.run_worker_async(concurrency=CONCURRENCY)
+        await app.run_worker_async(concurrency=TUNING["concurrency"])
 
 
 def queued(store):

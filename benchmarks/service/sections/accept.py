@@ -29,9 +29,12 @@ def targets(size):
 
 def run(bench):
     for contender in bench.turns(bench.chosen([BARE, *QUEUES])):
-        with bench.store(contender.engine) as store, bench.tally() as tally:
-            rate = accept_rate(contender, store, tally, bench.size.seconds)
-        bench.results.add(ACCEPTS, contender.name, rate)
+        bench.results.add(ACCEPTS, contender.name, sample(bench, contender))
+
+
+def sample(bench, contender):
+    with bench.store(contender.engine) as store, bench.tally() as tally:
+        return accept_rate(contender, store, tally, bench.size.seconds)
 
 
 def accept_rate(contender, store, tally, seconds):

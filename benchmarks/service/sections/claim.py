@@ -69,19 +69,21 @@ def run(bench):
             # Takes the key or the limit, and keeps it.
             runner.run(node.commit(Batch(heartbeat=HEARTBEAT, slots=1)))
             seed(store, CLAIMS * bench.size.rounds)
-        for case in bench.turns(cases):
-            seconds = runner.run(_time_claims(nodes[case], CLAIMS * bench.size.rounds))
-            bench.results.add(CLAIM, case.name, 1000 * median(seconds))
+        for _ in bench.progress(range(bench.size.rounds)):
+            for case, seconds in runner.run(_round(nodes, CLAIMS * bench.size.rounds)).items():
+                bench.results.add(CLAIM, case.name, 1000 * median(seconds))
 
 
-async def _time_claims(node, ready):
-    seconds = []
+async def _round(nodes, ready):
+    """The cases take turns claim by claim, as a disk's speed drifts within a second."""
+    seconds = {case: [] for case in nodes}
     for _ in range(CLAIMS):
-        began = time.perf_counter()
-        receipt = await node.commit(Batch(slots=1))
-        seconds.append(time.perf_counter() - began)
-        (claim,) = receipt.claims
-        check(f"-noop-{ready}-" in claim.id, f"{claim.id} should have been held back")
-        outcome = Outcome(claim.seq, claim.token, TaskState.SUCCEEDED, "succeeded", "finished")
-        await node.commit(Batch(outcomes=[outcome]))
+        for case, node in nodes.items():
+            began = time.perf_counter()
+            receipt = await node.commit(Batch(slots=1))
+            seconds[case].append(time.perf_counter() - began)
+            (claim,) = receipt.claims
+            check(f"-noop-{ready}-" in claim.id, f"{claim.id} should have been held back")
+            outcome = Outcome(claim.seq, claim.token, TaskState.SUCCEEDED, "succeeded", "finished")
+            await node.commit(Batch(outcomes=[outcome]))
     return seconds

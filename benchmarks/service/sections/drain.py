@@ -3,7 +3,7 @@
 import time
 
 from ..checks import wait_until
-from ..contenders import DBOS, HUEY, ON_POSTGRES, ON_SQLITE, PGQUEUER, PROCRASTINATE, Peer
+from ..contenders import DBOS, HUEY, ON_POSTGRES, ON_SQLITE, PGQUEUER, PROCRASTINATE
 from ..ours import Ours
 from ..results import RATE, Measure, Target
 from ..stores import POSTGRES, SQLITE
@@ -11,7 +11,7 @@ from ..stores import POSTGRES, SQLITE
 WIDE = 1000
 WIDE_ON_SQLITE = Ours(SQLITE, concurrency=WIDE)
 WIDE_ON_POSTGRES = Ours(POSTGRES, concurrency=WIDE)
-WIDE_PGQUEUER = Peer(f"{PGQUEUER.name}, batches of {WIDE:,}", "pgqueuer", POSTGRES, batch_size=WIDE)
+WIDE_PGQUEUER = PGQUEUER.but(batch_size=WIDE)
 CONTENDERS = [
     *(ON_SQLITE, WIDE_ON_SQLITE, HUEY, DBOS),
     *(ON_POSTGRES, WIDE_ON_POSTGRES, PGQUEUER, WIDE_PGQUEUER, PROCRASTINATE),
@@ -40,14 +40,17 @@ def targets(size):
 
 def run(bench):
     for contender in bench.turns(bench.chosen(CONTENDERS)):
-        count = contender.backlog_per_second * bench.size.seconds
-        with (
-            bench.store(contender.engine) as store,
-            bench.tally() as tally,
-            contender.draining(store, tally, count),
-        ):
-            rate = drain_rate(contender, store, tally, range(count))
-        bench.results.add(DRAIN, contender.name, rate)
+        bench.results.add(DRAIN, contender.name, sample(bench, contender))
+
+
+def sample(bench, contender):
+    count = contender.backlog_per_second * bench.size.seconds
+    with (
+        bench.store(contender.engine) as store,
+        bench.tally() as tally,
+        contender.draining(store, tally, count),
+    ):
+        return drain_rate(contender, store, tally, range(count))
 
 
 def drain_rate(contender, store, tally, numbers):
