@@ -44,45 +44,49 @@ def decoder_for(annotation: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(annotation, dec_hook=_load_model)
 
 
-def encode(value: Any, encoder: msgspec.json.Encoder = _as_given) -> str:
-    """Any supported Python value as JSON."""
-    if value is None:
-        return "null"
-    try:
-        data = encoder.encode(value)
-        if b"null" in data:  # msgspec writes NaN and infinity as null, which would hide them
-            json.dumps(msgspec.to_builtins(value, enc_hook=_dump_model), allow_nan=False)
-        return _within_limits(data)
-    except Unencodable:
-        raise
-    except RecursionError:
-        raise Unencodable(TOO_DEEP) from None
-    except Exception as error:  # a model's own serialiser may raise anything
-        raise Unencodable(str(error)) from None
+def encode(value: Any) -> str:
+    """Any supported Python value as JSON that is known to read back."""
+    return "null" if value is None else _round_trip(value, _as_given)[0].decode()
 
 
 def plain(value: Any) -> Any:
     """Any supported Python value as the dicts, lists and scalars that its JSON reads back as."""
     try:
-        return msgspec.json.decode(encode(value, _sets_sorted))
-    except msgspec.DecodeError as error:
-        raise Unencodable(str(error)) from None
+        return _round_trip(value, _sets_sorted)[1]  # so that one set is always one draft
+    except Unencodable:
+        return _round_trip(value, _as_given)[1]  # msgspec cannot sort keys that are not strings
 
 
 def canonical(value: Any) -> str:
     """A plain value as the one JSON text that all its spellings share."""
     try:
-        return _within_limits(_key_sorted.encode(value))
+        data = _key_sorted.encode(value)
     except RecursionError:
         raise Unencodable(TOO_DEEP) from None
+    _check_limits(data, value)
+    return data.decode()
 
 
-def _within_limits(data: bytes) -> str:
+def _round_trip(value: Any, encoder: msgspec.json.Encoder) -> tuple[bytes, Any]:
+    try:
+        data = encoder.encode(value)
+        read_back = msgspec.json.decode(data)  # a msgspec.Raw, for one, may hold anything
+        if b"null" in data:  # msgspec writes NaN and infinity as null, which would hide them
+            builtins = msgspec.to_builtins(value, enc_hook=_dump_model)
+            json.dumps(builtins, allow_nan=False, default=repr)
+    except RecursionError:
+        raise Unencodable(TOO_DEEP) from None
+    except Exception as error:  # a model's own serialiser may raise anything
+        raise Unencodable(str(error)) from None
+    _check_limits(data, read_back)
+    return data, read_back
+
+
+def _check_limits(data: bytes, value: Any) -> None:
     if len(data) > MAX_BYTES:
         raise Oversized(f"{len(data):,} bytes as JSON, over the limit of {MAX_BYTES:,}")
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(msgspec.json.decode(data)):
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(value):
         raise Unencodable(TOO_DEEP)
-    return data.decode()
 
 
 def _too_deep(value: Any) -> bool:

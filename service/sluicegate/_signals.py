@@ -5,6 +5,7 @@ lifespan would keep claiming, and its long waits would hold the host up.
 """
 
 import asyncio
+import multiprocessing
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -24,10 +25,15 @@ def also_on_stop_signal(callback: Callable[[], None]) -> Iterator[None]:
         for number in STOP_SIGNALS
         if in_main_thread and callable(handler := signal.getsignal(number))
     }
-    listening = True
+    # A supervisor, such as uvicorn's for --workers, follows the signal that its whole process group
+    # got with a SIGTERM of its own. That is no second request.
+    is_supervised = multiprocessing.parent_process() is not None
+    listening, has_heard = True, False
 
     def on_signal(number: int, frame: FrameType | None) -> None:
-        if listening:
+        nonlocal has_heard
+        if listening and not (has_heard and is_supervised and number == signal.SIGTERM):
+            has_heard = True
             loop.call_soon_threadsafe(callback)
         hosts[signal.Signals(number)](number, frame)
 

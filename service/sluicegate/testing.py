@@ -18,8 +18,8 @@ __all__ = ["Harness"]
 class Harness:
     """Runs a service on an empty `:memory:` store, with its schedules off.
 
-    Delays, retry backoff and rates take no time: when nothing else is left to do, the store's
-    clock jumps to the next moment at which something is.
+    Delays, retry backoff and rates take no time: when they are all that a call is waiting for, the
+    store's clock jumps ahead.
 
         async with Harness(service) as harness:
             task = await harness.run(report, order)
@@ -78,7 +78,7 @@ class Harness:
     async def drain(self) -> None:
         """Run every task that can run, and those that they submit, to its end."""
         registry = self._service._running_node().registry
-        while await self._skip_ahead() or registry:
+        while registry or await self._skip_ahead(only_if_idle=True):
             await registry.idle.wait()
 
     async def _advance_until(self, task_id: TaskId, reached: Callable[[Task], bool]) -> Task:
@@ -91,10 +91,12 @@ class Harness:
                     await snapshots.receive()
         return task
 
-    async def _skip_ahead(self) -> bool:
-        """Moves the clock to the next due time. False if nothing waits for one."""
+    async def _skip_ahead(self, *, only_if_idle: bool = False) -> bool:
+        """Moves the clock to the next due time. False if there is nothing to wait for."""
         node = self._service._running_node()
         receipt = await node.committer.write()
+        if only_if_idle and node.registry:
+            return True
         if receipt.due_at is None:
             return False
         self._skipped += receipt.due_at - receipt.now

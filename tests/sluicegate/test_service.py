@@ -191,3 +191,23 @@ async def test_threads_submit_with_the_blocking_call_and_are_told_if_they_do_not
             await asyncio.to_thread(asyncio.run, service.submit("echo", "x"))
         with pytest.raises(RuntimeError, match="would block"):
             service.submit_blocking("echo", "x")
+
+
+async def test_keys_need_not_be_strings_and_a_set_has_one_spelling():
+    service = Service(":memory:")
+
+    @service.task
+    def keyed(days: dict[int, datetime.date]):
+        return [day.year + number for number, day in days.items()]
+
+    service.task(name="any")(lambda value: value)
+    async with Harness(service) as harness:
+        assert (await harness.run(keyed, {1: datetime.date(2030, 1, 1)})).result == [2031]
+        assert (await harness.run("any", set("hgfedcba"))).input == list("abcdefgh")
+
+
+async def test_a_batch_with_too_much_input_stores_nothing():
+    async with gated.create_service() as service:
+        with pytest.raises(TooLarge):
+            await service.submit_many([TaskRequest("echo", "x" * 900_000)] * 5)
+        assert (await service.list()).tasks == []

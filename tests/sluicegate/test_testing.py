@@ -3,6 +3,7 @@ from pathlib import Path
 
 from sluicegate import Context, Service
 from sluicegate.testing import Harness
+from tests.support.gates import next_commit
 
 
 async def test_it_runs_on_memory_with_no_schedules_and_puts_the_settings_back(sqlite_address):
@@ -53,3 +54,19 @@ async def test_run_waits_out_the_task_that_holds_its_key():
     async with Harness(service) as harness:
         await service.submit("job", key="k", delay=3600)
         assert (await harness.run("job", key="k")).state == "Succeeded"
+
+
+async def test_drain_leaves_the_clock_alone_while_work_is_running():
+    service, order = Service(), []
+
+    @service.task
+    async def step(name: str):
+        for _ in range(10 * (name == "now")):
+            await next_commit(service)
+        order.append(name)
+
+    async with Harness(service) as harness:
+        await service.submit(step, "later", delay=3600)
+        await service.submit(step, "now")
+        await harness.drain()
+    assert order == ["now", "later"]

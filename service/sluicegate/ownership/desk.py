@@ -16,6 +16,7 @@ from sluicegate.errors import (
     QueueFull,
     SluicegateError,
     TaskConflict,
+    TooLarge,
     Unavailable,
 )
 from sluicegate.ownership.committer import Committer
@@ -27,6 +28,7 @@ from sluicegate.tasks import Attempt, Submission, Task, TaskDraft, TaskId, TaskP
 T = TypeVar("T")
 
 CANCEL_WAIT = 30.0
+MAX_BATCH_INPUT = 4_000_000
 PAGE_SIZE = 50
 MAX_PAGE_SIZE = 200
 
@@ -56,6 +58,8 @@ class Desk:
         """An answer for each, in order. An item that was found invalid is its own answer."""
         self._check_accepting()
         valid = [item for item in batch if isinstance(item, NewTask)]
+        if sum(len(new.draft.input) for new in valid) > MAX_BATCH_INPUT:
+            raise TooLarge(f"tasks: their inputs are over {MAX_BATCH_INPUT:,} characters", "tasks")
         receipt = await self._committer.admit(valid)
         repeats = [new.id for new in valid if not _was_admitted(new, receipt)]
         existing = await self._existing(repeats, receipt)
@@ -140,7 +144,7 @@ class Desk:
             waits = rows.waiting_for(receipt.admitted[new.id], receipt.waits.get(new.draft.kind))
             return Submission(True, rows.registered_task(new, receipt.now, waits))
         if new.id in receipt.contended:
-            return Unavailable(f"an open transaction is submitting {new.id!r}; try again")
+            return Unavailable(f"{new.id!r} had to give way to an open transaction; try again")
         if new.id in receipt.known and new.id not in existing:
             return Unavailable(f"{new.id!r} was pruned a moment ago; try again")
         return repeat_or_refusal(new, existing.get(new.id), self._capacity)

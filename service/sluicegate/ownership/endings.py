@@ -81,19 +81,25 @@ def _returned(value: Any) -> Ending:
 def raised(error: BaseException, context: Context) -> Ending:
     # The first frame is this module's call to the handler.
     frames = error.__traceback__ and error.__traceback__.tb_next
-    described = traceback.TracebackException(type(error), error, frames)
-    trace = _payloads.storable_text("".join(described.format()), MAX_TRACEBACK)
+    try:
+        described = traceback.TracebackException(type(error), error, frames)
+        message, lines = str(described), list(described.format())
+    except Exception:  # its own __getattr__, say, gets in the way
+        message, lines = "<the exception cannot be formatted>", traceback.format_tb(frames)
+    trace = _payloads.storable_text("".join(lines), MAX_TRACEBACK)
     if context.cancelled and isinstance(error, asyncio.CancelledError):
         return Ending(traceback=trace)
     return Ending(
-        error=_error(type(error).__name__, str(described)),  # safe even if __str__ raises
+        error=_error(type(error).__name__, message),
         traceback=trace,
         is_permanent=isinstance(error, DoNotRetry),
     )
 
 
 def _error(name: str, message: str) -> TaskError:
-    return TaskError(name, _payloads.storable_text(message, MAX_MESSAGE))
+    return TaskError(
+        _payloads.storable_text(name, MAX_MESSAGE), _payloads.storable_text(message, MAX_MESSAGE)
+    )
 
 
 def given_back(seq: int, token: int) -> Outcome:
@@ -113,12 +119,12 @@ def outcome_of(
     error, delay = ending.error, 0.0
     if interruption == "timeout":
         error = TaskError("Timeout", f"the attempt ran for more than {handler.timeout:g} s")
-    may_run_again = handler.rerun or ending.cleanup == "finished"
+    may_run_again = handler.rerun or (ending.cleanup == "finished" and interruption != "lost")
     if interruption in (None, "timeout"):
         may_run_again &= claim.failures < handler.retries and not ending.is_permanent
         delay = handler.retry_delay(claim.failures + 1) if may_run_again else 0
     elif not may_run_again and interruption != "cancelled":
-        error = error or TaskError("Killed", "its process was killed, and rerun is off")
+        error = error or TaskError("Interrupted", "it was stopped half way, and rerun is off")
     return Outcome(
         seq,
         token,

@@ -67,29 +67,43 @@ class _Worker:
 
 
 class ProcessPool:
-    """Keeps idle workers. The registry bounds their number, by what it claims."""
+    """Keeps workers for reuse. The registry bounds their number, by what it claims."""
 
     def __init__(self, kill_after: float, presence: Path | None) -> None:
-        self._presence = presence
         self.kill_after = kill_after
+        self._presence = presence
+        self._lock = threading.Lock()
         self._idle: list[_Worker] = []
-
-    def job(self, handler: Handler, text: str, context: Context) -> "Job":
-        return Job(self, handler, text, context)
+        self._busy: set[_Worker] = set()
+        self._is_closed = False
 
     def take(self) -> _Worker:
-        with suppress(IndexError):
-            while not (worker := self._idle.pop()).is_alive():
-                worker.discard()
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError("the service has stopped")
+            while self._idle and not self._idle[-1].is_alive():
+                self._idle.pop().discard()
+            worker = self._idle.pop() if self._idle else _Worker(self._presence)
+            self._busy.add(worker)
             return worker
-        return _Worker(self._presence)
 
-    def put_back(self, worker: _Worker) -> None:
-        self._idle.append(worker)
+    def release(self, worker: _Worker, *, reusable: bool) -> str | None:
+        """Returns how the process ended, unless it is kept."""
+        with self._lock:
+            self._busy.remove(worker)
+            if reusable and not self._is_closed:
+                self._idle.append(worker)
+                return None
+        return worker.discard()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().discard()
+        """Leaves no worker alive: at exit, multiprocessing would wait for it for ever."""
+        with self._lock:
+            self._is_closed = True
+            for worker in self._busy:
+                worker.kill()
+            while self._idle:
+                self._idle.pop().discard()
 
 
 class Job:
@@ -121,14 +135,12 @@ class Job:
         with self._lock:
             self._worker = None
 
-        if ending is not None and not self._was_killed:
-            self._pool.put_back(worker)
-            return ending
-        death = TaskError("ProcessDied", f"the worker process {worker.discard()}")
+        how = self._pool.release(worker, reusable=ending is not None and not self._was_killed)
         if ending is not None:
             return ending
         if self._was_killed:
             return Ending("killed") if self._was_started else NOT_STARTED
+        death = TaskError("ProcessDied", f"the worker process {how}")
         return Ending("unknown" if self._was_started else "not_started", error=death)
 
     def interrupt(self) -> None:

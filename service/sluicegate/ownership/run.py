@@ -3,15 +3,15 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from sluicegate._context import Context
 from sluicegate._handlers import Handler
+from sluicegate._threads import tell
 from sluicegate.ownership import endings
 from sluicegate.ownership.endings import NOT_STARTED, Ending, Interruption
-from sluicegate.ownership.processes import ProcessPool
+from sluicegate.ownership.processes import Job, ProcessPool
 from sluicegate.store.interface import Claim, Outcome
 from sluicegate.tasks import TaskError
 
@@ -31,7 +31,7 @@ class Run:
         self.handler = handler
         self.interruption: Interruption | None = None
         self.context = Context(
-            claim.id, claim.kind, claim.attempt, state, partial(_tell, loop, on_progress, claim)
+            claim.id, claim.kind, claim.attempt, state, partial(tell, loop, on_progress, claim)
         )
         self._loop = loop
         self._ended: asyncio.Future[Ending] = loop.create_future()
@@ -54,10 +54,10 @@ class Run:
             self._task = self._loop.create_task(self._as_coroutine(), name=f"sluicegate:{claim.id}")
             self._start_timeout()
         elif handler.process:
-            job = processes.job(handler, claim.input, self.context)
+            job = Job(processes, handler, claim.input, self.context)
             self._stop = job.interrupt
             # Starting a process is not the handler's time.
-            self._in_thread(lambda: job.perform(lambda: _tell(self._loop, self._start_timeout)))
+            self._in_thread(lambda: job.perform(lambda: tell(self._loop, self._start_timeout)))
         else:
             self._in_thread(
                 lambda: endings.call_blocking(handler.signature, claim.input, self.context)
@@ -75,7 +75,7 @@ class Run:
 
     def _in_thread(self, work: Callable[[], Ending]) -> None:
         def work_and_report() -> None:
-            _tell(self._loop, self._end, work())
+            tell(self._loop, self._end, work())
 
         # A daemon, so that a handler that never returns cannot keep the process from exiting.
         thread = threading.Thread(
@@ -94,8 +94,3 @@ class Run:
     def _end(self, ending: Ending) -> None:
         if not self._ended.done():  # it is cancelled when the node gave up waiting
             self._ended.set_result(ending)
-
-
-def _tell(loop: asyncio.AbstractEventLoop, callback: Callable[..., None], *args: object) -> None:
-    with suppress(RuntimeError):  # the loop has closed on a handler that would not stop
-        loop.call_soon_threadsafe(callback, *args)

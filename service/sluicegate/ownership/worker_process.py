@@ -9,6 +9,7 @@ import signal
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -31,7 +32,10 @@ _GUARDIAN = ["/bin/sh", "-c", "trap '' INT TERM HUP; read line; kill -KILL 0"]
 def main(pipe: Connection, lifeline: Connection, cancelled_job: Any, presence: Path | None) -> None:
     os.setsid()
     if presence:  # so the node is not taken for dead in the moment that this process outlives it
-        fcntl.flock(os.open(presence, os.O_RDONLY), fcntl.LOCK_SH)
+        with suppress(FileNotFoundError):
+            fcntl.flock(os.open(presence, os.O_RDONLY), fcntl.LOCK_SH)
+    if lifeline.poll():  # the node died while this process started; its job may be another's now
+        return
     guardian = subprocess.Popen(_GUARDIAN, stdin=lifeline.fileno())
     os.set_inheritable(pipe.fileno(), False)
     label_log_records()

@@ -15,7 +15,7 @@ from sluicegate.store.interface import Batch, Census, Receipt
 from sluicegate.store.postgres_address import PostgresAddress
 from sluicegate.tasks import Attempt, Task, TaskId, TaskPage, TaskState
 
-TIMEOUT = 5.0
+TIMEOUT = 4.0  # short enough for a second try before a node gives up its tasks
 POLL_INTERVAL = 0.1
 READERS = 4
 
@@ -223,12 +223,15 @@ class PostgresStore:
         try:
             closed = asyncio.Event()
             connection.add_termination_listener(lambda _: closed.set())
-            await asyncio.wait_for(connection.add_listener("sluicegate", on_notification), TIMEOUT)
+            async with asyncio.timeout(TIMEOUT):
+                await connection.add_listener("sluicegate", on_notification)
             self._on_change()  # for whatever was written while nobody listened
             while not closed.is_set():
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(closed.wait(), 30)
-                await connection.execute("SELECT", timeout=TIMEOUT)  # finds a silent cut
+                    async with asyncio.timeout(30):
+                        await closed.wait()
+                async with asyncio.timeout(TIMEOUT):
+                    await connection.execute("SELECT")  # finds a silent cut
         finally:
             connection.terminate()
 

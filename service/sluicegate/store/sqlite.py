@@ -1,5 +1,6 @@
 """The embedded store: one file, any number of processes on one machine."""
 
+import asyncio
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from contextlib import suppress
 import msgspec
 from filelock import Timeout
 
+from sluicegate._threads import tell
 from sluicegate._time import system_clock
 from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.store import rows
@@ -57,6 +59,7 @@ class SqliteStore:
         self.description = self._file.name
         self.presence = self._file.presence
         self._node = node
+        self._loop = asyncio.get_running_loop()
         self._on_change = on_change
         self._clock = clock
         self._is_open = False
@@ -175,7 +178,7 @@ class SqliteStore:
             (version,) = self._writing.execute("PRAGMA data_version").fetchone()
             if version != self._data_version:  # which this connection's own commits never change
                 self._data_version = version
-                self._writer.tell_loop(self._on_change)
+                tell(self._loop, self._on_change)
 
     def _close_file(self) -> None:
         # Closing checkpoints only when no other connection is left, so it needs no turn.

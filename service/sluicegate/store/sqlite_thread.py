@@ -7,6 +7,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from sluicegate._threads import tell
+
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 
@@ -29,10 +31,6 @@ class SqliteThread:
     def stop(self) -> None:
         self._jobs.put(None)
 
-    def tell_loop(self, callback: Callable[..., object], *args: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
-            self._loop.call_soon_threadsafe(callback, *args)
-
     def _serve(self) -> None:
         while True:
             with suppress(Empty):
@@ -45,9 +43,9 @@ class SqliteThread:
 
     def _perform(self, work: Callable[[], T], future: asyncio.Future[T]) -> None:
         try:
-            self.tell_loop(_resolve, future, future.set_result, work())
+            tell(self._loop, _resolve, future, future.set_result, work())
         except Exception as error:
-            self.tell_loop(_resolve, future, future.set_exception, error)
+            tell(self._loop, _resolve, future, future.set_exception, error)
 
 
 def _resolve(future: asyncio.Future[Any], set_outcome: Callable[[Any], None], value: Any) -> None:

@@ -1,6 +1,8 @@
 """serve, work and migrate, as real processes."""
 
 import json
+import multiprocessing
+import os
 import signal
 import socket
 import subprocess
@@ -8,6 +10,7 @@ import subprocess
 import httpx2
 import pytest
 
+from sluicegate.ownership import worker_process
 from tests.support.gates import Switchboard
 from tests.support.servers import Process, serve
 
@@ -172,3 +175,39 @@ def test_mounted_under_plain_uvicorn_sigterm_ends_streams_and_cleans_up(
         line.finish_cleanup()
         host.wait()
     assert stored(sqlite_address) == ("Queued", [("shutdown", "finished")])
+
+
+def test_one_ctrl_c_to_uvicorns_workers_keeps_the_grace_period(sqlite_address, board):
+    uvicorn = ("-m", "uvicorn", "tests.support.host:app", "--port", 0, "--workers", 2)
+    with Process(*uvicorn, STORE=sqlite_address) as host:
+        url = host.expect(r"running on (http://\S+)")[1]
+        host.expect(r"(?s)(startup complete.*){2}")
+        with httpx2.Client(base_url=url, timeout=60, trust_env=False) as host.http:
+            line = start(host, board, prefix="/jobs")
+        os.killpg(host.pid, signal.SIGINT)
+        host.expect("Waiting for child process")  # which it says after sending its own SIGTERM
+        host.expect(r"(?s)(Waiting for application shutdown.*){2}")
+        line.finish()
+        host.wait()
+    assert stored(sqlite_address) == ("Succeeded", [("succeeded", "finished")])
+
+
+def test_a_hurried_exit_leaves_no_worker_process_to_wait_for(board):
+    with serve(GATED, "--grace", "0") as server:
+        line = start(server, board, "process")
+        server.signal(signal.SIGINT)
+        assert line.hear() == "cleaning"
+        server.signal(signal.SIGINT)
+        assert (server.wait(), line.hear()) == (0, "")
+
+
+def test_a_worker_whose_service_died_while_it_started_leaves_quietly(tmp_path, capfd):
+    spawning = multiprocessing.get_context("spawn")
+    (ours, pipe), (lifeline, dead_end) = spawning.Pipe(), spawning.Pipe(duplex=False)
+    dead_end.close()
+    arguments = (pipe, lifeline, None, tmp_path / "reaped")
+    worker = spawning.Process(target=worker_process.main, args=arguments)
+    with ours, pipe, lifeline:
+        worker.start()
+        worker.join()
+    assert (worker.exitcode, capfd.readouterr().err) == (0, "")

@@ -5,6 +5,7 @@ import logging
 import threading
 from itertools import pairwise
 
+import msgspec
 import pytest
 
 from sluicegate import Context, DoNotRetry, NotRetryable, Service
@@ -46,6 +47,9 @@ def circular():
         (circular, "64 levels"),
         (lambda: {(1, 2): 3}, "tuple has no JSON form"),
         (lambda: 10**5000, "digits"),
+        (lambda: -(10**4299), "out of range"),
+        (lambda: msgspec.Raw(b"<html>502</html>"), "malformed"),
+        (lambda: msgspec.Raw(b'"\0"'), "malformed"),
     ],
 )
 async def test_a_result_that_cannot_be_stored_fails_once_with_the_reason(make, reason):
@@ -59,17 +63,23 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
+class Unformattable(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
 @pytest.mark.parametrize(
     ("error", "message"),
     [
         (ValueError("nul \0 lone \udc80\nline"), "nul \0 lone \\udc80\nline"),
         (ValueError("x" * 10**6), "x" * 1000 + "…" + "x" * 999),
         (Unprintable(), "<exception str() failed>"),
+        (Unformattable(), "<the exception cannot be formatted>"),
         (asyncio.CancelledError(), ""),
         (KeyboardInterrupt(), ""),
         (ExceptionGroup("both", [KeyError(), OSError()]), "both (2 sub-exceptions)"),
     ],
-    ids=["odd", "long", "unprintable", "cancelled", "interrupt", "group"],
+    ids=["odd", "long", "unprintable", "unformattable", "cancelled", "interrupt", "group"],
 )
 async def test_any_error_fails_its_task_with_bounded_text(error, message, caplog):
     async def work():

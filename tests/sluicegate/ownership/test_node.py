@@ -76,10 +76,11 @@ async def test_a_claim_whose_answer_was_lost_is_found_and_runs_once():
         assert not (await service.submit("echo", "x", id="x")).accepted
 
 
-async def test_a_node_that_cannot_renew_stops_its_own_work_and_gives_it_back():
-    service, started, stopped = Service(":memory:", node_timeout=0.3), Gate(), asyncio.Event()
+@pytest.mark.parametrize(("rerun", "outcomes"), [(True, ["lost", "succeeded"]), (False, ["lost"])])
+async def test_a_node_that_cannot_renew_stops_its_own_work(rerun, outcomes):
+    service, started, stopped = Service(":memory:", node_timeout=1), Gate(), asyncio.Event()
 
-    @service.task
+    @service.task(rerun=rerun)
     async def work():
         if not stopped.is_set():
             try:
@@ -97,7 +98,7 @@ async def test_a_node_that_cannot_renew_stops_its_own_work_and_gives_it_back():
         await started.reached()
         intercept(service, out_until_the_work_stops)
         await service.wait("x")
-        assert [each.outcome for each in await service.attempts("x")] == ["lost", "succeeded"]
+        assert [each.outcome for each in await service.attempts("x")] == outcomes
 
 
 async def test_if_the_committer_dies_the_service_stops_accepting_and_working(caplog):

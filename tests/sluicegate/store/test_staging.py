@@ -11,7 +11,14 @@ from psycopg.rows import dict_row
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from sluicegate import InvalidRequest, QueueFull, TaskConflict, TaskNotFound, Unavailable
+from sluicegate import (
+    InvalidRequest,
+    QueueFull,
+    TaskConflict,
+    TaskNotFound,
+    TaskRequest,
+    Unavailable,
+)
 from tests.support import gated
 from tests.support.gates import next_commit
 
@@ -128,3 +135,16 @@ async def test_a_connection_that_cannot_keep_the_promise_is_refused(postgres_add
             await service.submit("echo", "x", connection=connection)
         with pytest.raises(InvalidRequest, match="PostgreSQL store"):
             gated.create_service(":memory:").submit_blocking("echo", "x", connection=connection)
+
+
+async def test_a_large_transaction_costs_the_others_a_bounded_wait(postgres_address):
+    ids = [str(n) for n in range(600)]  # more waits than a commit has time for
+    async with gated.create_service(postgres_address, concurrency=0) as service:
+        async with with_asyncpg(postgres_address) as connection:
+            for each in ids:
+                await service.submit("echo", "x", id=each, key=each, connection=connection)
+            answers = await service.submit_many([TaskRequest("echo", "x", id=each) for each in ids])
+            assert {type(answer) for answer in answers} == {Unavailable}
+        await next_commit(service)
+        await next_commit(service)
+        assert (await service._node.store.census()).counts == [("echo", "Queued", 600)]

@@ -94,15 +94,21 @@ AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
 -- Staged tasks are left out, so that a caller's open transaction locks no count.
 CREATE FUNCTION sluicegate.recount() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    -- Both are upserts, because a nested statement's trigger runs before the outer one's.
-    IF TG_OP <> 'INSERT' THEN
+    -- All are upserts, because a nested statement's trigger runs before the outer one's.
+    IF TG_OP = 'INSERT' THEN
+        INSERT INTO sluicegate.counts
+        SELECT state, kind, count(*) FROM new_rows WHERE hold <> 3 GROUP BY 1, 2
+        ON CONFLICT (state, kind) DO UPDATE SET tasks = counts.tasks + excluded.tasks;
+    ELSIF TG_OP = 'DELETE' THEN
         INSERT INTO sluicegate.counts
         SELECT state, kind, -count(*) FROM old_rows WHERE hold <> 3 GROUP BY 1, 2
         ON CONFLICT (state, kind) DO UPDATE SET tasks = counts.tasks + excluded.tasks;
-    END IF;
-    IF TG_OP <> 'DELETE' THEN
+    ELSE
         INSERT INTO sluicegate.counts
-        SELECT state, kind, count(*) FROM new_rows WHERE hold <> 3 GROUP BY 1, 2
+        SELECT state, kind, sum(change) FROM (
+            SELECT state, kind, hold, 1 AS change FROM new_rows
+            UNION ALL SELECT state, kind, hold, -1 FROM old_rows
+        ) moved WHERE hold <> 3 GROUP BY 1, 2 HAVING sum(change) <> 0
         ON CONFLICT (state, kind) DO UPDATE SET tasks = counts.tasks + excluded.tasks;
     END IF;
     RETURN NULL;
@@ -143,6 +149,7 @@ SELECT kind, node, process, period,
     ) END AS rate_room
 FROM sluicegate.offers;
 
+-- Where nodes differ, max picks the most hopeful reason: worker, then rate, then limit.
 CREATE VIEW sluicegate.kind_waits AS
 SELECT kind,
     max(CASE WHEN limit_room <= 0 THEN 'limit' WHEN rate_room <= 0 THEN 'rate' ELSE 'worker' END)
@@ -281,6 +288,7 @@ BEGIN
 END $$;
 
 -- An id that a caller's open transaction has staged would block the insert. It is set aside instead.
+-- Each costs a short wait, so after ten the rest of the batch is set aside untried.
 CREATE FUNCTION sluicegate.admit(
     submissions jsonb, capacity bigint, now bigint, OUT admitted text[], OUT contended text[]
 ) LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
@@ -293,6 +301,9 @@ EXCEPTION WHEN lock_not_available THEN
     admitted := '{}';
     FOR submission IN SELECT jsonb_array_elements(submissions) LOOP
         BEGIN
+            IF cardinality(contended) >= 10 THEN
+                RAISE lock_not_available;
+            END IF;
             admitted := admitted || sluicegate.insert_tasks(
                 jsonb_build_array(submission), sluicegate.room(capacity), false, now
             );
@@ -371,7 +382,7 @@ CREATE FUNCTION sluicegate.apply_batch(me text, batch jsonb, OUT receipt json, O
 LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET enable_sort = off SET enable_memoize = off SET jit = off
-SET plan_cache_mode = force_generic_plan SET lock_timeout = '4s'
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '3s'
 AS $$
 DECLARE
     claim_bytes CONSTANT integer := 4000000;  -- so that an answer arrives well within its timeout
@@ -392,7 +403,8 @@ BEGIN
     is_news := batch ?| '{reports, outcomes, retries, cancels}';
 
     IF EXISTS (SELECT FROM sluicegate.tasks WHERE hold = 3) THEN
-        UPDATE sluicegate.tasks SET hold = CASE WHEN key IS NULL THEN 1 ELSE 2 END WHERE hold = 3;
+        UPDATE sluicegate.tasks SET hold = CASE WHEN key IS NULL THEN 1 ELSE 2 END
+        WHERE seq = ANY (array(SELECT seq FROM sluicegate.tasks WHERE hold = 3 ORDER BY seq LIMIT 500));
         is_news := true;
     END IF;
 
@@ -486,6 +498,7 @@ BEGIN
         ),
         'due_at', least(
             CASE WHEN octet_length(claims::text) >= claim_bytes THEN now END,
+            (SELECT now FROM sluicegate.tasks WHERE hold = 3 LIMIT 1),
             (SELECT run_at FROM sluicegate.next_due),
             (SELECT frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT 1)
         )

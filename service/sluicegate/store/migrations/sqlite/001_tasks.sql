@@ -135,6 +135,7 @@ SELECT kind, node, process, period,
     ) AS rate_room
 FROM offers;
 
+-- Where nodes differ, max(reason) is the most hopeful: worker, then rate, then limit.
 CREATE VIEW kind_waits AS
 SELECT kind,
     CASE WHEN limit_room <= 0 THEN 'limit' WHEN rate_room <= 0 THEN 'rate' ELSE 'worker' END
