@@ -99,9 +99,14 @@ def check_durability(store):
         file.release()
 
 
-async def _migrate(address):
-    store = create_store(address, "migration", lambda: None)
+async def open_store(address):
+    store = create_store(address, "benchmark", lambda: None)
     await store.open()
+    return store
+
+
+async def _migrate(address):
+    store = await open_store(address)
     await store.close()
 
 

@@ -10,12 +10,11 @@ from statistics import median
 from typing import NamedTuple
 
 from sluicegate import TaskState
-from sluicegate.store import create_store
 from sluicegate.store.interface import Batch, Heartbeat, Offer, Outcome
 
 from ..checks import check
 from ..contenders import OURS
-from ..ours import DAY, Ours, seed
+from ..ours import DAY, Ours, open_store, seed
 from ..results import Measure, Target
 
 CLAIMS = 100
@@ -63,8 +62,7 @@ def run(bench):
             store = stack.enter_context(bench.store(case.ours.engine))
             if held := BACKLOGS[case.backlog]:
                 seed(store, bench.size.stored, **held)
-            node = nodes[case] = create_store(store.address, "benchmark", lambda: None)
-            runner.run(node.open())
+            node = nodes[case] = runner.run(open_store(store.address))
             stack.callback(lambda node=node: runner.run(node.close()))
             # Takes the key or the limit, and keeps it.
             runner.run(node.commit(Batch(heartbeat=HEARTBEAT, slots=1)))
