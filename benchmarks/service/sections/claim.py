@@ -4,6 +4,7 @@ It asks the store directly, and for a single task, so that little else hides a s
 """
 
 import asyncio
+import random
 import time
 from contextlib import ExitStack
 from statistics import median
@@ -73,10 +74,11 @@ def run(bench):
 
 
 async def _round(nodes, ready):
-    """The cases take turns claim by claim, as a disk's speed drifts within a second."""
+    """Turns change with every claim, in shuffled order: the disk drifts, and caches go cold."""
+    order = random.Random(0)
     seconds = {case: [] for case in nodes}
     for _ in range(CLAIMS):
-        for case, node in nodes.items():
+        for case, node in order.sample(list(nodes.items()), len(nodes)):
             began = time.perf_counter()
             receipt = await node.commit(Batch(slots=1))
             seconds[case].append(time.perf_counter() - began)
