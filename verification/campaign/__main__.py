@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import click
@@ -27,9 +28,12 @@ STORIES = 3
 def main(setup, seed, kills, tasks, bug):
     folder = Path(tempfile.mkdtemp(prefix="sluicegate-campaign-"))
     click.echo(f"{setup}, seed {seed}, in {folder}")
+    report = partial(click.echo, err=True)
     began = time.monotonic()
     history = asyncio.run(
-        run_campaign(setup, folder, seed=seed, kills=kills, tasks=tasks, bug=bug or "")
+        run_campaign(
+            setup, folder, seed=seed, kills=kills, tasks=tasks, bug=bug or "", report=report
+        )
     )
     click.echo(f"seconds: {time.monotonic() - began:.0f}")
     for heading, counts in figures(history).items():

@@ -41,7 +41,7 @@ class Clients:
                 task = self._task(random)
                 answers = [await self._calls.submit(node, task, wait, _patience(random))]
             if not is_behind or answers[-1].status in (None, 429, 503):
-                await asyncio.sleep(random.uniform(0, 0.3))
+                await asyncio.sleep(random.uniform(0, 0.1 if is_behind else 0.3))
 
     async def keep_following(self, node, random):
         while not self.should_stop:

@@ -13,7 +13,7 @@ from verification.campaign.nodes import Node
 from verification.campaign.proxy import Proxy
 
 SETUPS = {"sqlite": "a", "sqlite-shared": "abc", "postgres": "abc"}
-CAPACITY = 150
+CAPACITY = 200
 STALL = 30.0  # seconds without progress, after which unfinished tasks count as stuck
 
 

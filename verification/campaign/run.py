@@ -13,7 +13,7 @@ SUBMITTERS = 6  # for each node
 FOLLOWERS = 4
 
 
-async def run_campaign(setup, folder, *, seed, kills, tasks, bug=""):
+async def run_campaign(setup, folder, *, seed, kills, tasks, bug="", report=lambda line: None):
     """Returns the history of at least that many kills and accepted tasks.
 
     The seed fixes the faults and each client's dice. How they interleave is up to the machine.
@@ -28,8 +28,10 @@ async def run_campaign(setup, folder, *, seed, kills, tasks, bug=""):
             clients.goal = (turn + 1) * share  # ahead of the fault, so that it lands in a burst
             if not await _has_accepted(nodes, turn * share):
                 return
-            await asyncio.sleep(random.expovariate(1 / (0.15 * len(nodes.nodes))))
+            await asyncio.sleep(random.expovariate(1 / (0.1 * len(nodes.nodes))))
             await fault(nodes, node, random)
+            if turn % 25 == 0:
+                report(f"fault {turn} of {len(deck)}, {nodes.calls.accepted:,} tasks accepted")
 
     async with cluster(setup, folder, bug=bug) as nodes:
         clients = Clients(nodes)
