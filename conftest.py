@@ -47,3 +47,8 @@ def sqlite_address(tmp_path):
 def address(request):
     """An empty store, of each kind in turn."""
     return request.getfixturevalue(f"{request.param}_address")
+
+
+@pytest.fixture(autouse=True)
+def no_token_from_the_shell(monkeypatch):
+    monkeypatch.delenv("SLUICEGATE_TOKEN", raising=False)

@@ -65,6 +65,9 @@ async def test_the_handler_page():
         await page.service.submit(page.total, page.Order(7, []), id="x")
         assert (await page.service.wait("x")).error.message == "order 7 is empty"
         assert not page.service.state.http.is_closed
+        async with listening(page.app) as http:
+            assert (await http.get("/totals/x")).json() == (await http.get("/jobs/tasks/x")).json()
+            assert (await http.get("/totals/y")).status_code == 404
 
 
 async def test_the_scheduling_page():
@@ -100,7 +103,8 @@ async def test_the_transaction_example(postgres_address):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_has_its_target(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#=]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([\w-]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

@@ -1,9 +1,10 @@
 """The handlers that a service knows, and the one place where a request is checked against them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
@@ -48,12 +49,18 @@ def clean_name(field: str, text: object) -> str:
 
 
 def clean_id(text: object) -> TaskId:
-    text = clean_name("id", text)
+    text = clean_name("id", str(text) if isinstance(text, UUID) else text)
     if "/" in text:
         raise invalid("id", "must not contain '/'")
     if text in (".", ".."):
         raise invalid("id", "must not be '.' or '..'")
     return text
+
+
+def check_requests(requests: Sequence[TaskRequest]) -> None:
+    check_batch_size(len(requests))
+    if not all(isinstance(request, TaskRequest) for request in requests):
+        raise TypeError("submit_many takes a list of TaskRequest(kind, input, ...)")
 
 
 def check_batch_size(size: int) -> None:
@@ -105,7 +112,7 @@ class Catalog:
             None if request.note is None else _note(request.note),
             request.priority,
             None if request.key is None else clean_name("key", request.key),
-            0 if request.delay is None else _delay(request.delay),
+            0 if request.delay is None else delay_in_micros(request.delay),
             None if request.run_at is None else _run_at(request.run_at),
         )
 
@@ -146,7 +153,7 @@ def _note(note: object) -> str:
         raise invalid("note", str(error)) from None
 
 
-def _delay(seconds: float) -> int:
+def delay_in_micros(seconds: float) -> int:
     try:
         check_seconds("delay:", seconds)
     except ValueError as error:

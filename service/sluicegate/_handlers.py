@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from sluicegate import _payloads
+from sluicegate import _pydantic
 from sluicegate._context import Context
 from sluicegate._settings import check_count, check_seconds
 from sluicegate.errors import InvalidRequest
@@ -58,14 +58,22 @@ class Signature:
         if inputs:
             default = inputs[0].default
             self.default_input = msgspec.UNSET if default is inspect.Parameter.empty else default
-        self._decoder = _payloads.decoder_for(self.input_type)
+        self._read: Callable[[str], Any]
+        if adapter := _pydantic.adapter_for(self.input_type):
+            self._read = adapter.validate_json
+        else:
+            try:
+                self._read = msgspec.json.Decoder(self.input_type, dec_hook=_pydantic.load).decode
+            except TypeError as error:
+                raise TypeError(f"the input of {name} cannot be read from JSON: {error}") from None
 
     def read_input(self, text: str) -> Any:
         try:
-            return self._decoder.decode(text)
+            return self._read(text)
         except Exception as error:  # the type's own validation may raise anything
             cause, _, path = str(error).partition(" - at `$")
-            field = "input" + path.removesuffix("`")
+            path, cause = _pydantic.describe(error) or (path.removesuffix("`"), cause)
+            field = f"input{path}"
             raise InvalidRequest(f"{field}: {cause}", field) from None
 
     def call(self, value: Any, context: Context) -> Any:

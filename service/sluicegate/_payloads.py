@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from sluicegate import _pydantic
+
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
@@ -18,30 +20,10 @@ class Oversized(Unencodable):
     """The value's JSON is over `MAX_BYTES`."""
 
 
-def _dump_model(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
-    raise TypeError(f"{type(value).__name__} has no JSON form")
-
-
-def _load_model(annotation: Any, value: Any) -> Any:
-    if not hasattr(annotation, "model_validate_json"):
-        raise TypeError(f"{annotation.__name__} cannot be read from JSON")
-    try:
-        return annotation.model_validate_json(msgspec.json.encode(value))
-    except ValueError as error:
-        first = error.errors()[0]  # type: ignore[attr-defined]  # Pydantic's ValidationError
-        where = ".".join(map(str, first["loc"]))
-        raise ValueError(f"`{where}`: {first['msg']}" if where else first["msg"]) from None
-
-
-_as_given = msgspec.json.Encoder(enc_hook=_dump_model)
-_sets_sorted = msgspec.json.Encoder(enc_hook=_dump_model, order="deterministic")
+_as_given = msgspec.json.Encoder(enc_hook=_pydantic.dump)
+_as_input = msgspec.json.Encoder(enc_hook=_pydantic.dump_faithfully)
+_as_sorted_input = msgspec.json.Encoder(enc_hook=_pydantic.dump_faithfully, order="deterministic")
 _key_sorted = msgspec.json.Encoder(order="sorted")
-
-
-def decoder_for(annotation: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(annotation, dec_hook=_load_model)
 
 
 def encode(value: Any) -> str:
@@ -50,11 +32,11 @@ def encode(value: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """Any supported Python value as the dicts, lists and scalars that its JSON reads back as."""
+    """Any supported input as the dicts, lists and scalars that its JSON reads back as."""
     try:
-        return _round_trip(value, _sets_sorted)[1]  # so that one set is always one draft
+        return _round_trip(value, _as_sorted_input)[1]  # so that one set is always one draft
     except Unencodable:
-        return _round_trip(value, _as_given)[1]  # msgspec cannot sort keys that are not strings
+        return _round_trip(value, _as_input)[1]  # msgspec cannot sort keys that are not strings
 
 
 def canonical(value: Any) -> str:
@@ -72,7 +54,7 @@ def _round_trip(value: Any, encoder: msgspec.json.Encoder) -> tuple[bytes, Any]:
         data = encoder.encode(value)
         read_back = msgspec.json.decode(data)  # a msgspec.Raw, for one, may hold anything
         if b"null" in data:  # msgspec writes NaN and infinity as null, which would hide them
-            builtins = msgspec.to_builtins(value, enc_hook=_dump_model)
+            builtins = msgspec.to_builtins(value, enc_hook=_pydantic.dump)
             json.dumps(builtins, allow_nan=False, default=repr)
     except RecursionError:
         raise Unencodable(TOO_DEEP) from None

@@ -17,7 +17,7 @@ def check_seconds(name: str, value: object, least: float = 0) -> None:
         or not isinstance(value, int | float)
         or not least <= value <= MAX_SECONDS
     ):
-        raise ValueError(f"{name} must be from {least} seconds to 100 years, not {value!r}")
+        raise ValueError(f"{name} must be a number of seconds, {least} to 100 years, not {value!r}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar, overload
 from msgspec import UNSET
 from starlette.applications import Starlette
 
-from sluicegate._catalog import Catalog, check_batch_size
+from sluicegate._catalog import Catalog, check_requests
 from sluicegate._context import label_log_records
 from sluicegate._handlers import Handler, Signature
 from sluicegate._settings import Settings, check_seconds
@@ -68,7 +68,7 @@ class Service:
             kill_after: Seconds that an interrupted process gets for its cleanup.
             retention: Seconds that an ended task is kept, and so that its id deduplicates.
             node_timeout: Seconds of silence after which other nodes take this one's tasks.
-            token: The bearer token that HTTP requests must carry.
+            token: The bearer token that HTTP requests must carry; by default, `SLUICEGATE_TOKEN`.
             origins: Other sites, such as `"https://app.example"`, whose pages may send writes.
             resources: Entered with the service before any task runs, and left after the last.
         """
@@ -81,7 +81,7 @@ class Service:
             kill_after,
             retention,
             node_timeout,
-            token,
+            (os.environ.get("SLUICEGATE_TOKEN") or None) if token is None else token,
             frozenset(
                 each.strip().rstrip("/").lower()
                 for each in ([origins] if isinstance(origins, str) else origins)
@@ -292,7 +292,7 @@ class Service:
 
     async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
-        check_batch_size(len(requests))
+        check_requests(requests)
         checked = [self._catalog.try_check(request) for request in requests]
         return await self._node_on_this_loop().desk.submit_many(checked)
 

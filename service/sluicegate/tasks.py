@@ -1,6 +1,10 @@
-"""What a task is: plain values, with no I/O."""
+"""What a task is: plain values, with no I/O.
+
+Those that callers get back are dataclasses, so that a FastAPI route can return them.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
@@ -33,21 +37,24 @@ class TaskDraft(Struct, frozen=True, gc=False):
     input: str  # canonical JSON
 
 
-class TaskError(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class TaskError:
     """Why an attempt failed."""
 
     type: str
     message: str
 
 
-class Progress(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Progress:
     """The handler's latest report."""
 
     fraction: float
     message: str | None = None
 
 
-class Task(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
     """A snapshot of a task. `input` and `result` are JSON values."""
 
     id: TaskId
@@ -83,14 +90,16 @@ class TaskRequest(Struct, frozen=True):
     key: str | None = None
 
 
-class Submission(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Submission:
     """The answer to a submit. `accepted` is false when the task was already there."""
 
     accepted: bool
     task: Task
 
 
-class Attempt(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
     """One run of a handler. `outcome` is null while it lasts."""
 
     number: int
@@ -102,7 +111,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
     traceback: str | None = None
 
 
-class TaskPage(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class TaskPage:
     """Tasks, newest first. `next_cursor` asks for the page after; it is null on the last."""
 
     tasks: list[Task]

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import datetime
+import uuid
 from decimal import Decimal
 
 import msgspec
@@ -211,3 +212,9 @@ async def test_a_batch_with_too_much_input_stores_nothing():
         with pytest.raises(TooLarge):
             await service.submit_many([TaskRequest("echo", "x" * 900_000)] * 5)
         assert (await service.list()).tasks == []
+
+
+async def test_a_uuid_is_an_id():
+    async with gated.create_service() as service:
+        await service.submit("echo", "x", id=(task_id := uuid.uuid4()))
+        assert (await service.get(task_id)).id == str(task_id)

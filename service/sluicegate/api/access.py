@@ -20,8 +20,10 @@ def refusal(scope: Scope, settings: Settings) -> Response | None:
     if settings.token is not None:
         scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
         matches = hmac.compare_digest(given.strip(), settings.token.encode())
-        if not (matches and scheme.lower() == b"bearer"):
+        if scheme.lower() != b"bearer":
             return _deny(401, "send the token as `Authorization: Bearer TOKEN`")
+        if not matches:
+            return _deny(401, "the token is wrong")
     elif scope["method"] not in ("GET", "HEAD") and _is_cross_site(headers, settings.origins):
         return _deny(403, "a page from another site may not write here; see Service(origins=)")
     return None

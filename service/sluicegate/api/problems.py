@@ -34,9 +34,9 @@ def describe(error: SluicegateError, status: int | None = None) -> Problem:
 
 
 def describe_routing(error: HTTPException) -> Problem:
-    return Problem(
-        "about:blank", error.detail, error.status_code, "no such route; see openapi.json"
-    )
+    allowed = (error.headers or {}).get("Allow")
+    detail = f"this path takes {allowed}" if allowed else "no such route; see openapi.json"
+    return Problem("about:blank", error.detail, error.status_code, detail)
 
 
 def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:

@@ -107,6 +107,13 @@ def read_wait(request: Request, default: float = 0) -> float:
     return default
 
 
+def allow_only(request: Request, *names: str) -> None:
+    """A misspelt filter must not pass for no filter."""
+    for name in request.query_params:
+        if name not in names:
+            raise invalid(name[:200], f"is not one of the parameters: {', '.join(names)}")
+
+
 def read_option(request: Request, name: str, default: T) -> T:
     """A query parameter of the default's type."""
     if not (given := request.query_params.get(name, "").strip()):

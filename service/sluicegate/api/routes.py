@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 from urllib.parse import quote
 
 import msgspec
@@ -18,7 +19,9 @@ from sluicegate.ownership.node import Node
 from sluicegate.tasks import Submission, Task
 
 _encode = msgspec.json.Encoder().encode
-_PAYLOADS = ("input", "note", "result")
+_STATUS_FIELDS = [
+    each.name for each in fields(Task) if each.name not in ("input", "note", "result")
+]
 
 
 class BatchOutcome(msgspec.Struct, omit_defaults=True):
@@ -93,6 +96,7 @@ class Routes:
         return EventStream(desk, task)
 
     async def page(self, request: Request) -> Response:
+        requests.allow_only(request, "state", "kind", "cursor", "limit", "payloads")
         state, kind, cursor = (
             request.query_params.get(name) or None for name in ("state", "kind", "cursor")
         )
@@ -102,10 +106,7 @@ class Routes:
         if payloads:
             return _json(_encode(page))
         # Left out, not null: null is a possible input and a possible result.
-        tasks = [
-            {name: getattr(task, name) for name in task.__struct_fields__ if name not in _PAYLOADS}
-            for task in page.tasks
-        ]
+        tasks = [{name: getattr(task, name) for name in _STATUS_FIELDS} for task in page.tasks]
         return _json(_encode({"tasks": tasks, "next_cursor": page.next_cursor}))
 
     async def overview(self, request: Request) -> Response:

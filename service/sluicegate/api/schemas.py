@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
+from sluicegate import _pydantic
 from sluicegate._catalog import MAX_BATCH, MAX_NAME, MAX_NOTE, Catalog
 from sluicegate._handlers import Handler
 from sluicegate._settings import MAX_COUNT, MAX_SECONDS
@@ -118,17 +119,19 @@ def _describe(
     schemas: dict[str, Json],
 ) -> Json:
     """The schema of a handler's type. Those that it refers to are added to `schemas`."""
-    models: dict[Any, int] = {}
+    models: dict[int, int] = {}
 
     def describe_model(model: Any) -> Json:
-        if not hasattr(model, "model_json_schema"):
+        if (adapter := _pydantic.adapter_for(model)) is None:
             return {"description": f"{model.__name__} has no schema."}
-        within = f"{scope}.model{models.setdefault(model, len(models) + 1)}"
-        schema: Json = model.model_json_schema(mode=mode, ref_template=f"{_HERE}{within}.{{model}}")
+        within = f"{scope}.model{models.setdefault(id(model), len(models) + 1)}"
+        schema: Json = adapter.json_schema(mode=mode, ref_template=f"{_HERE}{within}.{{model}}")
         schemas.update({f"{within}.{name}": each for name, each in schema.pop("$defs", {}).items()})
         return schema
 
     try:
+        if _pydantic.adapter_for(annotation):
+            return describe_model(annotation)
         (schema,), parts = msgspec.json.schema_components(
             [annotation], schema_hook=describe_model, ref_template=f"{_HERE}{scope}.{{name}}"
         )

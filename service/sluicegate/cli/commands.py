@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import click
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from sluicegate._ids import new_id
 from sluicegate._settings import MAX_SECONDS
@@ -48,7 +48,9 @@ class _Call:
         return click.get_current_context().with_resource(client)
 
     def print(self, task: Task, **extra: object) -> None:
-        text = display.json_line(asdict(task) | extra) if self.as_json else display.details(task)
+        text = (
+            display.json_line(to_builtins(task) | extra) if self.as_json else display.details(task)
+        )
         click.echo(text)
 
     def follow(self, task_id: TaskId, *, each_as_json: bool = False, **extra: object) -> Exit:

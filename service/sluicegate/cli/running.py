@@ -85,7 +85,7 @@ def serve(
 
 
 @click.command()
-@_target
+@click.argument("target", metavar="MODULE:ATTRIBUTE")
 @_store
 @_capacity
 @_concurrency

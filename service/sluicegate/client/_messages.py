@@ -7,7 +7,7 @@ import httpx2
 import msgspec
 
 from sluicegate import _payloads
-from sluicegate._catalog import clean_id, invalid
+from sluicegate._catalog import clean_id, delay_in_micros, invalid
 from sluicegate._problem_types import PROBLEM_TYPES
 from sluicegate.api.problems import Problem
 from sluicegate.errors import (
@@ -44,6 +44,8 @@ def task_path(task_id: TaskId) -> str:
 def submission_fields(request: TaskRequest, task_id: TaskId) -> dict[str, Any]:
     if callable(request.kind):
         raise invalid("kind", "must be a name: only the service knows what a handler is called")
+    if request.delay is not None:
+        delay_in_micros(request.delay)  # as JSON, a timedelta would be a string
     fields = {}
     for name, value in (msgspec.structs.asdict(request) | {"id": task_id}).items():
         if value is not (msgspec.UNSET if name == "input" else None):

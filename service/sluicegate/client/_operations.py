@@ -11,7 +11,7 @@ from typing import Any
 import httpx2
 from msgspec import UNSET
 
-from sluicegate._catalog import check_batch_size, clean_name
+from sluicegate._catalog import check_requests, clean_name
 from sluicegate._ids import new_id
 from sluicegate._settings import check_seconds
 from sluicegate.api.events import KEEP_ALIVE_INTERVAL
@@ -75,7 +75,7 @@ class Operations:
 
     async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
-        check_batch_size(len(requests))
+        check_requests(requests)
         ids = [_id_for(request) for request in requests]
         answers: dict[int, Submission | SluicegateError] = {}
         sent = {}

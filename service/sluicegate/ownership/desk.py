@@ -173,7 +173,7 @@ def repeat_or_refusal(
 ) -> Submission | SluicegateError:
     """The answer to a submission that was not admitted. A draft never changes once stored."""
     if existing is None:
-        return QueueFull(f"the queue is full: {capacity:,} tasks are waiting")
+        return QueueFull(f"the queue is at its capacity of {capacity:,}")
     if TaskDraft(existing.kind, _payloads.canonical(existing.input)) == new.draft:
         return Submission(False, existing)
     differs = "input" if existing.kind == new.draft.kind else "kind"

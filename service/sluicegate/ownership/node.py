@@ -148,7 +148,7 @@ class Node:
             if batch.retention is None:  # a probe, which claimed nothing
                 self.committer.wake()
         if receipt.recovered:
-            log.warning("recovered %d tasks from a node that died", receipt.recovered)
+            log.warning("tasks recovered from a node that died: %d", receipt.recovered)
         self._has_backlog_to_prune = receipt.pruned == PRUNE_BATCH
         if self._has_backlog_to_prune:
             self.committer.wake()
@@ -199,14 +199,16 @@ class Node:
         registry, settings = self.registry, self.settings
         before = registry.endings.copy()
         if running := len(registry):
-            log.info("stopping: %d running tasks have %g s to finish", running, settings.grace)
+            # A warning, so that a host with no logging set up still says why it has not exited.
+            log.warning("stopping: up to %g s for tasks to finish (%d)", settings.grace, running)
         await self._wait_until_idle(0 if self.has_failed else settings.grace)
         registry.interrupt_all("shutdown")
         await self._wait_until_idle(settings.kill_after + 1)
 
         endings = registry.endings - before
         returned = endings["shutdown"] + endings["lost"] + endings[None]
-        log.info("stopped: %d tasks drained, %d given back", endings.total() - returned, returned)
+        level = logging.WARNING if running else logging.INFO
+        log.log(level, "stopped: %d drained, %d given back", endings.total() - returned, returned)
 
     async def _wait_until_idle(self, seconds: float) -> None:
         waits = [asyncio.create_task(each.wait()) for each in (self.registry.idle, self._hurried)]

@@ -28,6 +28,7 @@ class PostgresAddress:
         ):
             raise StoreError(_MALFORMED)
 
+        options.pop("connect_timeout", None)  # libpq's; we keep to a few seconds anyway
         pooler = options.pop("pooler", None)
         if pooler not in (None, "transaction"):
             raise StoreError("the only pooler option is pooler=transaction")

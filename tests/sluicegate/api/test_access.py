@@ -62,3 +62,9 @@ async def test_without_a_token_another_site_cannot_write(headers, status):
         assert (
             "access-control-allow-origin" not in (await http.get("/tasks", headers=headers)).headers
         )
+
+
+async def test_the_token_variable_locks_a_mounted_service_too(monkeypatch):
+    monkeypatch.setenv("SLUICEGATE_TOKEN", "s3cret")
+    async with gated.create_service() as service, listening(service.app) as http:
+        assert (await http.get("/tasks")).status_code == 401

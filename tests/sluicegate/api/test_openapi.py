@@ -214,9 +214,7 @@ class Unresolved(msgspec.Struct):
     part: "Missing"  # noqa: F821
 
 
-@pytest.mark.parametrize(
-    "result", [object, Service, Iterator[int], Person | Address, Opaque, Unresolved, 42]
-)
+@pytest.mark.parametrize("result", [object, Service, Iterator[int], Opaque, Unresolved, 42])
 async def test_a_result_type_with_no_schema_is_any_value(result):
     service = Service(":memory:")
 

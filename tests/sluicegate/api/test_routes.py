@@ -118,7 +118,7 @@ async def test_an_unknown_task_is_404_on_every_route(address, task_id):
 async def test_a_wrong_route_or_method_is_a_problem_document(http):
     missing, wrong = await http.get("/no/where"), await http.delete("/tasks/x")
     assert (missing.json()["status"], wrong.json()["status"]) == (404, 405)
-    assert "GET" in wrong.headers["allow"]
+    assert "GET" in wrong.headers["allow"] and "GET" in wrong.json()["detail"]
 
 
 async def test_a_batch_has_an_outcome_for_each_task(address):

@@ -118,7 +118,7 @@ def test_a_signal_drains_and_a_second_hurries(sqlite_address, board, stop):
     with serve(GATED, "--store", sqlite_address, "--grace", "600") as server:
         quick, slow = start(server, board, "thread", "quick"), start(server, board, "process")
         server.signal(stop)
-        server.expect("2 running tasks have 600 s")
+        server.expect(r"up to 600 s for tasks to finish \(2\)")
         assert server.http.post("/tasks", json={"id": "late", "text": "x"}).status_code == 503
         quick.finish()
         while not server.http.get("/tasks/quick").json()["done"]:
@@ -126,7 +126,7 @@ def test_a_signal_drains_and_a_second_hurries(sqlite_address, board, stop):
         server.signal(stop)
         slow.finish_cleanup()
         assert server.wait() == 0
-    assert "1 tasks drained, 1 given back" in server.output
+    assert "1 drained, 1 given back" in server.output
     assert stored(sqlite_address) == ("Queued", [("shutdown", "finished")])
 
 
@@ -174,6 +174,7 @@ def test_mounted_under_plain_uvicorn_sigterm_ends_streams_and_cleans_up(
                 assert b"Running" in stream.read()
         line.finish_cleanup()
         host.wait()
+    assert "0 drained, 1 given back" in host.output
     assert stored(sqlite_address) == ("Queued", [("shutdown", "finished")])
 
 

@@ -135,7 +135,7 @@ async def test_stopping_refuses_releases_and_drains_but_claims_nothing(sqlite_ad
         gate.open()
         await service._node.drained()
         assert [task.state for task in (await service.list()).tasks] == ["Queued", "Succeeded"]
-    assert "1 tasks drained, 0 given back" in caplog.text
+    assert "1 drained, 0 given back" in caplog.text
 
 
 async def test_a_draining_handler_can_still_submit_its_follow_up(sqlite_address):

@@ -54,6 +54,23 @@ async def test_nodes_that_start_at_once_migrate_once_into_their_own_schema(
     assert await connection.fetchval("SELECT count(*) FROM sluicegate.migrations") == 1
 
 
+async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_address, connection):
+    await start_and_stop(postgres_address)
+    role = f"{urlsplit(postgres_address).path[1:]}_role"
+    await connection.execute(
+        f"""CREATE ROLE {role}; GRANT USAGE ON SCHEMA sluicegate TO {role};
+        GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA sluicegate TO {role}"""
+    )
+    joiner = "&" if "?" in postgres_address else "?"
+    try:
+        async with gated.create_service(f"{postgres_address}{joiner}role={role}") as service:
+            await service.submit("echo", "x", id="x", key="k")
+            assert (await service.wait("x")).result == "x"
+            assert (await service._node.store._query("SELECT current_user"))[0][0] == role
+    finally:
+        await connection.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
+
+
 async def test_a_newer_schema_is_refused(postgres_address, connection):
     await start_and_stop(postgres_address)
     await connection.execute("INSERT INTO sluicegate.migrations VALUES (999)")
