@@ -1,5 +1,7 @@
 """Bugs that other task systems have shipped, patched into a node to show that they are caught."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from sluicegate import QueueFull, Submission, TaskState
@@ -37,7 +39,7 @@ def cancels_without_waiting():
         task = await honest_cancel(desk, task_id, 0)
         if task.done:
             return task
-        return replace(task, state=TaskState.CANCELLED, done=True, cleanup="finished")
+        return dataclasses.replace(task, state=TaskState.CANCELLED, done=True, cleanup="finished")
 
     Desk.cancel = cancel
 
