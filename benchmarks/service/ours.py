@@ -96,7 +96,7 @@ def check_durability(store):
         file = SqliteFile(store.address, "check")
         with closing(file.open()) as writer:
             check_synchronous_is_full(writer)
-        file.release()
+        file.close()
 
 
 async def open_store(address):

@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -23,5 +24,6 @@ def to_timestamp(moment: datetime) -> int:
     return (moment - _EPOCH) // _MICROSECOND
 
 
+@lru_cache(maxsize=16)  # the tasks of one commit share their times
 def to_datetime(timestamp: int) -> datetime:
     return _EPOCH + _MICROSECOND * timestamp

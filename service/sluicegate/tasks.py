@@ -53,7 +53,7 @@ class Progress:
     message: str | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)  # not frozen, which costs a submit 4% of its time
 class Task:
     """A snapshot of a task. `input` and `result` are JSON values."""
 

@@ -1,5 +1,6 @@
 """Runs one role of one peer: `ROLE MODULE ADDRESS OPTIONS TUNING`, until it is killed."""
 
+import gc
 import inspect
 import json
 import socket
@@ -63,6 +64,7 @@ def work(peer, address):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(20_000)  # as `sluicegate serve` and `work` have it
     role, module, address, options, tuning = sys.argv[1:]
     peer = import_module(module)
     peer.TUNING.update(json.loads(tuning))

@@ -45,14 +45,14 @@ class KnownHostsOnly:
     def __init__(self, app: ASGIApp, names: Collection[str]) -> None:
         self._app = app
         self._names = {"localhost", *(name.lower() for name in names)}
-        self._last_allowed = ""
+        self._last_allowed = (b"host", b"localhost")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http":
+        if scope["type"] == "http" and self._last_allowed not in scope["headers"]:
             host = Headers(scope=scope).get("host", "")
-            if host == self._last_allowed or self._allows(host):
-                self._last_allowed = host
+            if self._allows(host):
+                self._last_allowed = (b"host", host.encode("latin-1"))
             else:
                 app = _deny(403, f"the host {host!r:.100} is not this server's; see --allow-host")
         await app(scope, receive, send)

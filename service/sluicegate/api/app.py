@@ -40,6 +40,20 @@ class _Resource:
         await response(scope, receive, send)
 
 
+class _App(Starlette):
+    """Takes the busiest path straight to its resource, which handles its own errors."""
+
+    submissions: _Resource
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_submission = (
+            scope.get("method") == "POST"
+            and scope["path"] == scope.get("root_path", "") + "/tasks"
+            and not self.user_middleware
+        )
+        await (self.submissions if is_submission else super().__call__)(scope, receive, send)
+
+
 def create_app(
     catalog: Catalog,
     settings: Settings,
@@ -52,7 +66,7 @@ def create_app(
         return Route(path, resource, methods=list(endpoints))
 
     routes = Routes(catalog, metrics, node)
-    return Starlette(
+    app = _App(
         routes=[
             route("/tasks", POST=routes.submit, GET=routes.page),
             route("/tasks/{id}", GET=routes.get),
@@ -71,6 +85,8 @@ def create_app(
         exception_handlers={HTTPException: _on_routing_error},
         lifespan=lifespan,
     )
+    app.submissions = _Resource({"POST": routes.submit}, settings)
+    return app
 
 
 async def _on_routing_error(request: Request, error: Exception) -> Response:

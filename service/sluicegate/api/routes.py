@@ -1,5 +1,6 @@
 """One method for each route. They ask the desk; none starts or cancels a handler."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
@@ -18,6 +19,7 @@ from sluicegate.ownership.desk import CANCEL_WAIT, PAGE_SIZE
 from sluicegate.ownership.node import Node
 from sluicegate.tasks import Submission, Task
 
+_NEEDS_NO_QUOTING = re.compile(r"[\w/.-]*", re.ASCII).fullmatch
 _encode = msgspec.json.Encoder().encode
 _STATUS_FIELDS = [
     each.name for each in fields(Task) if each.name not in ("input", "note", "result")
@@ -56,7 +58,7 @@ class Routes:
                 task = await unless_client_leaves(request.receive, desk.wait(task.id, wait)) or task
         flag = b',"accepted":true}' if submission.accepted else b',"accepted":false}'
         body = _encode(task)[:-1] + flag
-        return _json(body, _status_of(submission), _location(request, task))
+        return _Json(body, _status_of(submission), _location(request, task))
 
     async def submit_batch(self, request: Request) -> Response:
         try:
@@ -66,27 +68,27 @@ class Routes:
         except SluicegateError as error:
             self._metrics.count_refusal(error)
             raise
-        return _json(_encode({"outcomes": [self._batch_outcome(answer) for answer in answers]}))
+        return _Json(_encode({"outcomes": [self._batch_outcome(answer) for answer in answers]}))
 
     async def get(self, request: Request) -> Response:
         desk, task_id = self._node().desk, request.path_params["id"]
         if wait := requests.read_wait(request):
             task = await unless_client_leaves(request.receive, desk.wait(task_id, wait))
-            return _json(_encode(task))  # null only when nobody is left to read it
-        return _json(_encode(await desk.get(task_id)))
+            return _Json(_encode(task))  # null only when nobody is left to read it
+        return _Json(_encode(await desk.get(task_id)))
 
     async def cancel(self, request: Request) -> Response:
         wait = requests.read_wait(request, CANCEL_WAIT)
         task = await self._node().desk.cancel(request.path_params["id"], wait)
-        return _json(_encode(task), 200 if task.done else 202)
+        return _Json(_encode(task), 200 if task.done else 202)
 
     async def retry(self, request: Request) -> Response:
         task = await self._node().desk.retry(request.path_params["id"])
-        return _json(_encode(task), 202, _location(request, task))
+        return _Json(_encode(task), 202, _location(request, task))
 
     async def attempts(self, request: Request) -> Response:
         attempts = await self._node().desk.attempts(request.path_params["id"])
-        return _json(_encode({"attempts": attempts}))
+        return _Json(_encode({"attempts": attempts}))
 
     async def events(self, request: Request) -> Response:
         desk = self._node().desk
@@ -104,13 +106,13 @@ class Routes:
         payloads = requests.read_option(request, "payloads", True)
         page = await self._node().desk.page(state, kind, cursor, limit, payloads=payloads)
         if payloads:
-            return _json(_encode(page))
+            return _Json(_encode(page))
         # Left out, not null: null is a possible input and a possible result.
         tasks = [{name: getattr(task, name) for name in _STATUS_FIELDS} for task in page.tasks]
-        return _json(_encode({"tasks": tasks, "next_cursor": page.next_cursor}))
+        return _Json(_encode({"tasks": tasks, "next_cursor": page.next_cursor}))
 
     async def overview(self, request: Request) -> Response:
-        return _json(_encode(await read_overview(self._node(), self._catalog)))
+        return _Json(_encode(await read_overview(self._node(), self._catalog)))
 
     async def metrics(self, request: Request) -> Response:
         node = self._node()
@@ -119,12 +121,12 @@ class Routes:
         return Response(body, media_type=metrics.MEDIA_TYPE)
 
     async def alive(self, request: Request) -> Response:
-        return _json(b'{"status":"alive"}')
+        return _Json(b'{"status":"alive"}')
 
     async def ready(self, request: Request) -> Response:
         if reason := self._node().not_ready_because:
             raise Unavailable(reason)
-        return _json(b'{"status":"ready"}')
+        return _Json(b'{"status":"ready"}')
 
     def _batch_outcome(self, answer: Submission | SluicegateError) -> BatchOutcome:
         if isinstance(answer, Submission):
@@ -138,10 +140,19 @@ def _status_of(submission: Submission) -> int:
     return 202 if submission.accepted else 200
 
 
-def _location(request: Request, task: Task) -> dict[str, str]:
-    prefix = request.scope.get("root_path", "")
-    return {"location": quote(f"{prefix}/tasks/{task.id}")}
+def _location(request: Request, task: Task) -> str:
+    path = f"{request.scope.get('root_path', '')}/tasks/{task.id}"
+    return path if _NEEDS_NO_QUOTING(path) else quote(path)
 
 
-def _json(body: bytes, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(body, status, headers, "application/json")
+class _Json(Response):
+    """Builds its few headers directly, as every submission pays for this."""
+
+    def __init__(self, body: bytes, status: int = 200, location: str | None = None) -> None:
+        self.body, self.status_code, self.background = body, status, None
+        self.raw_headers = [
+            (b"content-type", b"application/json"),
+            (b"content-length", b"%d" % len(body)),
+        ]
+        if location:
+            self.raw_headers.append((b"location", location.encode()))

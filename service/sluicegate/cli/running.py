@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import shlex
@@ -161,12 +162,20 @@ async def _migrate(address: str) -> bool:
 
 
 def _configured(target: str, flags: dict[str, Any]) -> Service:
+    _tune_interpreter()  # first, so that the user's module can overrule it
     service = load_service(target)
     try:
         service._override(**{name: value for name, value in flags.items() if value is not None})
     except ValueError as error:
         raise click.ClickException(f"--{error}") from None
     return service
+
+
+def _tune_interpreter() -> None:
+    # Requests and tasks live for a commit. The default, 700, would go over each of them many times.
+    gc.set_threshold(20_000)
+    # The loop and SQLite's thread pass the GIL many times a commit; by default each may wait 5 ms.
+    sys.setswitchinterval(0.0002)
 
 
 def _bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:

@@ -23,7 +23,6 @@ from sluicegate.tasks import AttemptOutcome, TaskId
 
 log = logging.getLogger("sluicegate")
 
-MAX_CLAIMS = 256  # in one commit, which bounds the size of its answer
 REPORT_INTERVAL = 0.1
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
 
@@ -55,6 +54,8 @@ class TaskRegistry:
         self._reporting: set[tuple[int, int]] = set()
         self._report_timer: asyncio.TimerHandle | None = None
         self._claiming = True
+        # Half the workers can run while the other half's outcomes are being committed.
+        self._claims_per_commit = min(max(settings.concurrency // 2, 32), 256)
         self.lease_ends = 0.0  # by the loop's clock
         self.idle = asyncio.Event()  # set while nothing is claimed
         self.idle.set()
@@ -75,7 +76,7 @@ class TaskRegistry:
         if self._claiming and not self._committer.fault:
             ending = {(outcome.seq, outcome.token) for outcome in batch.outcomes}
             free = self._settings.concurrency - len(self._runs.keys() - ending)
-            batch.slots = min(free, MAX_CLAIMS)
+            batch.slots = min(free, self._claims_per_commit)
             batch.process_slots = self._settings.processes - len(self._in_processes - ending)
 
     def committed(self, batch: Batch, receipt: Receipt) -> list[TaskId]:
@@ -119,7 +120,7 @@ class TaskRegistry:
                 self._in_processes.add((claim.seq, claim.token))
             if not self._queue.try_enqueue(run).is_success:  # claiming stopped during the commit
                 self._give_back(run)
-        if len(receipt.claims) == MAX_CLAIMS:
+        if len(receipt.claims) == self._claims_per_commit:
             self._committer.wake()
 
     def _reconcile(self, held: set[tuple[int, int]]) -> None:

@@ -69,9 +69,11 @@ class Run:
         # Cancelling a task before its first step would skip all of it, so it is asked here instead.
         if self.interruption:
             return self._end(NOT_STARTED)
-        if task := asyncio.current_task():
-            self._stop = task.cancel
+        self._stop = self._cancel_task
         self._end(await endings.call_async(self.handler.signature, self.claim.input, self.context))
+
+    def _cancel_task(self) -> None:
+        self._task.cancel()
 
     def _in_thread(self, work: Callable[[], Ending]) -> None:
         def work_and_report() -> None:
@@ -92,5 +94,6 @@ class Run:
             self._ended.add_done_callback(lambda _: timer.cancel())
 
     def _end(self, ending: Ending) -> None:
+        self._stop = None
         if not self._ended.done():  # it is cancelled when the node gave up waiting
             self._ended.set_result(ending)

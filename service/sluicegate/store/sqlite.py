@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import msgspec
-from filelock import Timeout
 
 from sluicegate._threads import tell
 from sluicegate._time import system_clock
@@ -72,6 +71,7 @@ class SqliteStore:
         try:
             self._writing = self._reading = await self._writer.run(self._file.open)
         except BaseException as error:
+            self._writer.run(self._file.close)
             self._writer.stop()
             if isinstance(error, sqlite3.Error | OSError):
                 raise StoreError(f"cannot open the store {self.description}: {error}") from None
@@ -150,8 +150,6 @@ class SqliteStore:
         try:
             with self._file.turn():
                 receipt = self._commit_in_turn(batch)
-        except Timeout:
-            raise Unavailable("the store cannot be written: another process holds it") from None
         except (sqlite3.DatabaseError, OSError) as error:
             failure = OutcomeUnknown if _may_have_committed(error) else Unavailable
             raise failure(f"the store cannot be written: {error}") from None
@@ -183,8 +181,7 @@ class SqliteStore:
     def _close_file(self) -> None:
         # Closing checkpoints only when no other connection is left, so it needs no turn.
         self._writing.close()
-        if not self._is_member:  # or a handler may still run, for as long as this process does
-            self._file.release()
+        self._file.close(handlers_remain=self._is_member)
 
 
 def _may_have_committed(error: Exception) -> bool:

@@ -1,7 +1,7 @@
 """Applies one batch inside a SQLite transaction.
 
-Each step is a statement or two over a JSON array, and reads come back as one JSON value. sqlite3
-gives up the GIL for every row, and getting it back from a busy thread can take 5 ms.
+Statements are few, take JSON arrays, and answer with one JSON value: sqlite3 gives up the GIL for
+every statement and every row, and getting it back from a busy thread can take 5 ms.
 """
 
 import sqlite3
@@ -11,15 +11,38 @@ from typing import Any
 import msgspec
 
 from sluicegate.store.interface import PRUNE_BATCH, Batch, Claim, Heartbeat, Hold, Outcome, Receipt
-from sluicegate.tasks import TaskError, TaskState
+from sluicegate.tasks import TaskError, TaskId, TaskState, WaitingFor
 
 MAX_CRASHES = 3
 
-READY = """
+_READY = """
     SELECT json_group_array(json_array(-priority, seq)) FROM (
         SELECT priority, seq FROM tasks INDEXED BY tasks_ready
         WHERE state = 'Queued' AND hold = 0 AND kind = :kind
         ORDER BY priority DESC, seq LIMIT :room
+    )
+"""
+_SURVEY = """
+    SELECT json_object(
+        'admitted', json((SELECT json_group_object(id, hold) FROM tasks WHERE seq > :last_old_seq)),
+        'waits', json((SELECT json_group_object(kind, reason) FROM (
+            SELECT kind, max(reason) AS reason FROM kind_waits GROUP BY kind
+        ))),
+        'openings', json((
+            SELECT json_group_array(json_array(kind, process, limit_room, rate_room, period))
+            FROM counts JOIN allowances USING (kind)
+            WHERE state = 'Queued' AND tasks > 0 AND node = :node
+                AND (SELECT expires_at FROM nodes WHERE id = :node) > :now
+        )),
+        'cancelling', json((
+            SELECT json_group_array(json_array(seq, token)) FROM tasks
+            WHERE state = 'Cancelling' AND node = :node
+        )),
+        'due_at', (SELECT min(due) FROM (
+            SELECT min(run_at) AS due FROM tasks INDEXED BY tasks_delayed
+            WHERE state = 'Queued' AND hold = 1
+            UNION ALL SELECT min(frees_at) FROM starts
+        ))
     )
 """
 _OUTCOMES = """
@@ -37,6 +60,24 @@ _CLAIM_IS_CURRENT = "tasks.seq = outcome.seq AND tasks.token = outcome.token AND
 _CRASHED = msgspec.json.encode(
     TaskError("Crashed", "the process that ran this task died or stopped answering")
 ).decode()
+
+
+class _Opening(msgspec.Struct, array_like=True):
+    """A kind that has Queued tasks and that this node offers."""
+
+    kind: str
+    process: int
+    limit_room: int | None
+    rate_room: int | None
+    period: int | None
+
+
+class _Survey(msgspec.Struct):
+    admitted: dict[TaskId, Hold]
+    waits: dict[str, WaitingFor]
+    openings: list[_Opening]
+    cancelling: list[tuple[int, int]]
+    due_at: int | None
 
 
 def as_json(value: object) -> str:
@@ -60,19 +101,20 @@ class Transaction:
             self._settle(batch.outcomes)
         if batch.retries:
             self._retry(batch)
-        last_seq = self._admit(batch) if batch.submissions else None
+        last_old_seq = self._admit(batch) if batch.submissions else None
         if batch.cancels:
             self._cancel(batch)
-        self._release_due()
-        if last_seq is not None:
-            self._describe_admission(batch, last_seq)
+        openings = self._survey(last_old_seq)
+        if len(self._receipt.admitted) < len(batch.submissions):
+            self._find_known(batch)
         if batch.slots:
-            self._claim(batch.slots, batch.process_slots)
+            self._claim(openings, batch.slots, batch.process_slots)
         if batch.retention is not None:
             self._prune(batch.retention)
         if batch.leaving:
             self._remove_node(self._node)
-        self._collect(everything=batch.heartbeat is not None)
+        if batch.heartbeat:
+            self._list_held()
         return self._receipt
 
     def _run(self, sql: str, **parameters: object) -> sqlite3.Cursor:
@@ -183,14 +225,11 @@ class Transaction:
         )
         self._receipt.retried = {task_id for (task_id,) in retried}
 
-    def _admit(self, batch: Batch) -> int:
-        """Returns the sequence number that the admitted tasks come after."""
-        last_seq, queued = self._run(
-            """SELECT (SELECT coalesce(max(seq), 0) FROM tasks),
-                (SELECT coalesce(sum(tasks), 0) FROM counts WHERE state = 'Queued')"""
-        ).fetchone()
-        self._run(
-            """WITH item AS MATERIALIZED (SELECT value FROM json_each(:submissions)),
+    def _admit(self, batch: Batch) -> int | None:
+        """Returns the sequence number that the admitted tasks come after, if there are any."""
+        inserted = self._run(
+            """INSERT INTO tasks (id, kind, input, note, priority, key, hold, accepted_at, run_at)
+            WITH item AS MATERIALIZED (SELECT value FROM json_each(:submissions)),
             new AS (
                 SELECT value, json_extract(value, '$.key') AS key, max(
                     :now + coalesce(json_extract(value, '$.delay'), 0),
@@ -198,40 +237,29 @@ class Transaction:
                 ) AS run_at
                 FROM item
             )
-            INSERT INTO tasks (id, kind, input, note, priority, key, hold, accepted_at, run_at)
             SELECT json_extract(value, '$.id'), json_extract(value, '$.draft.kind'),
                 json_extract(value, '$.draft.input'), json_extract(value, '$.note'),
                 coalesce(json_extract(value, '$.priority'), 0), key,
                 iif(key IS NULL, run_at > :now, 2), :now, run_at
             FROM new
             WHERE NOT EXISTS (SELECT 1 FROM tasks WHERE id = json_extract(value, '$.id'))
-            LIMIT :room""",
-            submissions=as_json(batch.submissions),
-            room=max(batch.capacity - queued, 0),
-        )
-        return int(last_seq)
-
-    def _describe_admission(self, batch: Batch, last_seq: int) -> None:
-        receipt = self._receipt
-        receipt.admitted, receipt.waits = self._read(
-            """SELECT json_array(
-                json((SELECT json_group_object(id, hold) FROM tasks WHERE seq > :last_seq)),
-                json((SELECT json_group_object(kind, reason) FROM (
-                    SELECT kind, max(reason) AS reason FROM kind_waits GROUP BY kind
-                )))
+            LIMIT (
+                SELECT max(:capacity - coalesce(sum(tasks), 0), 0)
+                FROM counts WHERE state = 'Queued'
             )""",
-            tuple[dict[str, Hold], dict[str, str]],
-            last_seq=last_seq,
+            submissions=as_json(batch.submissions),
+            capacity=batch.capacity,
         )
-        if len(receipt.admitted) < len(batch.submissions):
-            receipt.known = self._read(
-                """SELECT json_group_array(id) FROM tasks
-                WHERE id IN (SELECT value FROM json_each(:ids))""",
-                set[str],
-                ids=as_json(
-                    [new.id for new in batch.submissions if new.id not in receipt.admitted]
-                ),
-            )
+        return (inserted.lastrowid or 0) - inserted.rowcount if inserted.rowcount else None
+
+    def _find_known(self, batch: Batch) -> None:
+        admitted = self._receipt.admitted
+        self._receipt.known = self._read(
+            """SELECT json_group_array(id) FROM tasks
+            WHERE id IN (SELECT value FROM json_each(:ids))""",
+            set[str],
+            ids=as_json([new.id for new in batch.submissions if new.id not in admitted]),
+        )
 
     def _cancel(self, batch: Batch) -> None:
         self._run(
@@ -240,6 +268,16 @@ class Transaction:
             WHERE id IN (SELECT value FROM json_each(:ids)) AND +state IN ('Queued', 'Running')""",
             ids=as_json(batch.cancels),
         )
+
+    def _survey(self, last_old_seq: int | None) -> list[_Opening]:
+        survey: _Survey = self._read(_SURVEY, _Survey, last_old_seq=last_old_seq)
+        if survey.due_at is not None and survey.due_at <= self._now:
+            self._release_due()
+            survey = self._read(_SURVEY, _Survey, last_old_seq=last_old_seq)
+        receipt = self._receipt
+        receipt.admitted, receipt.waits = survey.admitted, survey.waits
+        receipt.cancelling, receipt.due_at = survey.cancelling, survey.due_at
+        return survey.openings
 
     def _release_due(self) -> None:
         self._run(
@@ -250,23 +288,14 @@ class Transaction:
         )
         self._run("DELETE FROM starts WHERE frees_at <= :now")
 
-    def _claim(self, slots: int, process_slots: int) -> None:
-        allowances = self._read(
-            """SELECT json_group_array(json_array(
-                kind, process,
-                min(coalesce(limit_room, :slots), coalesce(rate_room, :slots), :slots)
-            ))
-            FROM counts JOIN allowances USING (kind)
-            WHERE state = 'Queued' AND tasks > 0 AND node = :node
-                AND (SELECT expires_at FROM nodes WHERE id = :node) > :now""",
-            slots=slots,
-        )
+    def _claim(self, openings: list[_Opening], slots: int, process_slots: int) -> None:
         in_process: list[list[int]] = []
         in_worker_process: list[list[int]] = []
-        for kind, process, room in allowances:
+        for each in openings:
+            room = min(n for n in (slots, each.limit_room, each.rate_room) if n is not None)
             if room > 0:
-                ready = self._read(READY, kind=kind, room=room)
-                (in_worker_process if process else in_process).extend(ready)
+                ready = self._read(_READY, kind=each.kind, room=room)
+                (in_worker_process if each.process else in_process).extend(ready)
         chosen = sorted(in_process + sorted(in_worker_process)[:process_slots])[:slots]
         if not chosen:
             return
@@ -278,18 +307,6 @@ class Transaction:
             WHERE seq IN (SELECT value FROM json_each(:seqs))""",
             seqs=seqs,
         )
-        self._run(
-            """INSERT INTO starts
-            SELECT kind, before + 1, before + started, :now + period FROM (
-                SELECT kind, period,
-                    (SELECT count(*) FROM json_each(:seqs) CROSS JOIN tasks
-                        WHERE seq = value AND kind = offers.kind) AS started,
-                    coalesce((SELECT last FROM starts WHERE kind = offers.kind
-                        ORDER BY first DESC LIMIT 1), 0) AS before
-                FROM offers WHERE node = :node AND period IS NOT NULL
-            ) WHERE started > 0""",
-            seqs=seqs,
-        )
         self._receipt.claims = self._read(
             """SELECT json_group_array(json_object('seq', seq, 'token', token, 'id', tasks.id,
                 'kind', kind, 'input', input, 'attempt', attempt, 'failures', failures))
@@ -297,6 +314,24 @@ class Transaction:
             list[Claim],
             seqs=seqs,
         )
+        for each in openings:
+            if each.period is not None:
+                self._count_starts(each.kind, each.period)
+
+    def _count_starts(self, kind: str, period: int) -> None:
+        receipt, frees_at = self._receipt, self._now + period
+        if started := sum(claim.kind == kind for claim in receipt.claims):
+            self._run(
+                """INSERT INTO starts SELECT :kind, before + 1, before + :started, :frees_at FROM (
+                    SELECT coalesce(
+                        (SELECT last FROM starts WHERE kind = :kind ORDER BY first DESC LIMIT 1), 0
+                    ) AS before
+                )""",
+                kind=kind,
+                started=started,
+                frees_at=frees_at,
+            )
+            receipt.due_at = min(receipt.due_at or frees_at, frees_at)
 
     def _prune(self, retention: int) -> None:
         self._receipt.pruned = self._run(
@@ -307,20 +342,9 @@ class Transaction:
             limit=PRUNE_BATCH,
         ).rowcount
 
-    def _collect(self, *, everything: bool) -> None:
-        receipt = self._receipt
-        receipt.cancelling, receipt.held, receipt.due_at = self._read(
-            """SELECT json_array(
-                json((SELECT json_group_array(json_array(seq, token)) FROM tasks
-                    WHERE state = 'Cancelling' AND node = :node)),
-                json((SELECT json_group_array(json_array(seq, token)) FROM tasks
-                    WHERE :everything AND state IN ('Running', 'Cancelling') AND node = :node)),
-                (SELECT min(due) FROM (
-                    SELECT min(run_at) AS due FROM tasks INDEXED BY tasks_delayed
-                    WHERE state = 'Queued' AND hold = 1
-                    UNION ALL SELECT min(frees_at) FROM starts
-                ))
-            )""",
-            tuple[list[tuple[int, int]], list[tuple[int, int]], int | None],
-            everything=everything,
+    def _list_held(self) -> None:
+        self._receipt.held = self._read(
+            """SELECT json_group_array(json_array(seq, token)) FROM tasks
+            WHERE state IN ('Running', 'Cancelling') AND node = :node""",
+            list[tuple[int, int]],
         )

@@ -3,10 +3,11 @@
 import fcntl
 import os
 import sqlite3
-from contextlib import AbstractContextManager, closing, nullcontext
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-
-from filelock import FileLock
+from typing import IO
 
 from sluicegate.errors import StoreError
 from sluicegate.store import migrations
@@ -22,7 +23,8 @@ class SqliteFile:
         self.name = str(self._path or MEMORY)
         self.is_shared = self._path is not None
         self._locks = Path(f"{self.name}-locks")
-        self._write_lock = FileLock(self._locks / "write", thread_local=False)
+        self._write_lock: IO[str] | None = None  # kept open: reopening costs half a commit
+        self._presence_lock: int | None = None
         self.presence = self._locks / node if self.is_shared else None
 
     def open(self) -> sqlite3.Connection:
@@ -32,6 +34,7 @@ class SqliteFile:
         if self._path is not None:
             self._inspect(self._path)
             self._locks.mkdir(exist_ok=True)
+            self._write_lock = (self._locks / "write").open("a")
         with self.turn():
             connection = self.connect()
             try:
@@ -56,25 +59,36 @@ class SqliteFile:
     def connect(self) -> sqlite3.Connection:
         return sqlite3.connect(self.name, timeout=LOCK_TIMEOUT, isolation_level=None)
 
-    def turn(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def turn(self) -> Iterator[None]:
         """Writers take turns: before 3.51.3, a write during a checkpoint can corrupt a WAL file."""
-        if not self.is_shared:
-            return nullcontext()
-        return self._write_lock.acquire(timeout=LOCK_TIMEOUT, poll_interval=0.001)
+        if self._write_lock is None:
+            yield
+            return
+        deadline = time.monotonic() + LOCK_TIMEOUT
+        while not _try_lock(self._write_lock):  # flock itself has no timeout
+            if time.monotonic() > deadline:
+                raise TimeoutError("another process holds it")
+            time.sleep(0.0005)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._write_lock, fcntl.LOCK_UN)
 
     def is_alive(self, node: str) -> bool:
         """The kernel frees a node's lock when its processes die, so this needs no timeout."""
         presence = self._locks / node
         with presence.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not _try_lock(file):
                 return True
             presence.unlink()
         return False
 
-    def release(self) -> None:
-        if self.presence:
+    def close(self, *, handlers_remain: bool = False) -> None:
+        """With a handler still running, the node stays alive to others until the process exits."""
+        if self._write_lock:
+            self._write_lock.close()
+        if self.presence and self._presence_lock is not None and not handlers_remain:
             self.presence.unlink(missing_ok=True)
             os.close(self._presence_lock)
 
@@ -98,3 +112,11 @@ class SqliteFile:
         if owner != _APPLICATION_ID and (owner or version or objects):
             raise StoreError(f"{self.name} is another program's database; it was left untouched")
         return migrations.pending("sqlite", version, self.name)
+
+
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

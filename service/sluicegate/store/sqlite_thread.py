@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -12,12 +13,12 @@ from sluicegate._threads import tell
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 
-POLL_INTERVAL = 0.025
+POLL_INTERVAL = 0.05
 
 
 class SqliteThread:
     def __init__(self, name: str, poll: Callable[[], None] | None = None) -> None:
-        """`poll` is called after each job, and every `POLL_INTERVAL` while there is none."""
+        """`poll` is called about every `POLL_INTERVAL`, between jobs."""
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._poll = poll
         self._loop = asyncio.get_running_loop()
@@ -32,13 +33,15 @@ class SqliteThread:
         self._jobs.put(None)
 
     def _serve(self) -> None:
+        next_poll = 0.0
         while True:
             with suppress(Empty):
                 job = self._jobs.get(timeout=POLL_INTERVAL if self._poll else None)
                 if job is None:
                     return
                 self._perform(*job)
-            if self._poll:
+            if self._poll and (now := time.monotonic()) >= next_poll:
+                next_poll = now + POLL_INTERVAL / 2
                 self._poll()
 
     def _perform(self, work: Callable[[], T], future: asyncio.Future[T]) -> None:

@@ -5,6 +5,7 @@ import pytest
 from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.applications import Starlette
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.routing import Mount
 
 from tests.support import gated
@@ -195,3 +196,9 @@ async def test_a_mounted_service_that_was_never_started_says_how_to_start_it():
         response = await http.post("/jobs/tasks", json=echo("x"))
     assert response.status_code == 503
     assert "lifespan=service.lifespan" in response.json()["detail"]
+
+
+async def test_middleware_on_the_services_own_app_sees_submissions(service):
+    service.app.add_middleware(TrustedHostMiddleware, allowed_hosts=["app.example"])
+    async with listening(service.app) as http:
+        assert (await http.post("/tasks", json=echo("x"))).text == "Invalid host header"

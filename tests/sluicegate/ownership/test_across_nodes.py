@@ -1,13 +1,13 @@
 """Several nodes on one store, of either kind."""
 
 import asyncio
+import fcntl
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager
 
 import pytest
-from filelock import FileLock
 
 from sluicegate import Context, Progress, Service
 from tests.support import gated
@@ -126,9 +126,12 @@ def test_a_frozen_node_blocks_nobody_and_its_late_result_is_refused(address, boa
             assert other.http.get("/tasks/x").json() == theirs
 
 
+@contextmanager
 def between_commits(address):
     """SQLite's own write lock cannot be taken from a process that is frozen while holding it."""
-    return nullcontext() if address.startswith("postgres") else FileLock(f"{address}-locks/write")
+    with open(os.devnull if address.startswith("postgres") else f"{address}-locks/write") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
 
 
 async def test_a_task_that_outlasts_the_node_timeout_five_times_starts_once(address):
