@@ -12,7 +12,7 @@ from ..tally import note_start
 
 POLL = {"initial_delay": 0.01, "max_delay": 0.1}  # by default it starts at 0.1 s and slows to 10
 
-TUNING = {"workers": 4, "enqueue_in_thread": False}
+TUNING = {"workers": 1, "enqueue_in_thread": False}
 SETTINGS = "fsync=True, results=False, no periodic tasks; polls every 10 ms, slowing to 100 ms"
 HAS_SEPARATE_WORKER = True
 BACKLOG_PER_SECOND = 1500

@@ -8,7 +8,7 @@ from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Queries, QueueManager
 from ..checks import check_synchronous_commit
 from ..tally import note_start
 
-TUNING = {"connections": 10, "batch_size": 100}
+TUNING = {"connections": 4, "batch_size": 100}
 SETTINGS = (
     "durable tables, its autovacuum settings, asyncpg; a producers' pool with no reset query;"
     " a worker on one connection, with no limit on concurrency"

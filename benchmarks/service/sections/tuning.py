@@ -12,11 +12,11 @@ OTHERS = {
     ACCEPTS: {
         HUEY: [HUEY.but(enqueue_in_thread=True)],
         DBOS: [DBOS.but(connections=20)],
-        PGQUEUER: [PGQUEUER.but(connections=4), PGQUEUER.but(connections=20)],
+        PGQUEUER: [PGQUEUER.but(connections=2), PGQUEUER.but(connections=10)],
         PROCRASTINATE: [PROCRASTINATE.but(connections=4)],
     },
     DRAIN: {
-        HUEY: [HUEY.but(workers=1)],
+        HUEY: [HUEY.but(workers=4)],
         DBOS: [DBOS.but(connections=20), DBOS.but(worker_concurrency=100)],
         PROCRASTINATE: [PROCRASTINATE.but(concurrency=10)],
     },

@@ -54,7 +54,7 @@ class Node:
         self.watchers = Watchers(self.store)
         self.desk = Desk(self.store, self.committer, self.watchers, settings.capacity)
         self.scheduler = Scheduler(self.desk, self.store)
-        self._stalls = StallWatch(handlers)
+        self._stalls = StallWatch(handlers, self.registry.idle.is_set)
         self._heartbeat = Heartbeat(
             f"{socket.gethostname()}:{os.getpid()}",
             settings.concurrency,

@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import FrameType
 
@@ -20,7 +20,8 @@ REPEAT_INTERVAL = 60.0
 
 
 class StallWatch:
-    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+    def __init__(self, handlers: Mapping[str, Handler], is_idle: Callable[[], bool]) -> None:
+        self._is_idle = is_idle
         self._kinds = {
             getattr(inspect.unwrap(handler.signature.function), "__code__", None): kind
             for kind, handler in handlers.items()
@@ -41,6 +42,8 @@ class StallWatch:
     def _watch(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
             while not self._stopped.wait(CHECK_INTERVAL):
+                if self._is_idle():
+                    continue
                 answered = threading.Event()
                 self._loop.call_soon_threadsafe(answered.set)
                 culprit: FrameType | None = None

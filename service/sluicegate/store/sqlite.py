@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -16,6 +17,9 @@ from sluicegate.store.sqlite_batch import Transaction, as_json
 from sluicegate.store.sqlite_file import SqliteFile
 from sluicegate.store.sqlite_thread import SqliteThread
 from sluicegate.tasks import Attempt, Task, TaskId, TaskPage, TaskState
+
+POLL_INTERVAL = 0.04
+POLL_INTERVAL_ALONE = 0.5
 
 _CENSUS = """
     SELECT json_object(
@@ -64,6 +68,7 @@ class SqliteStore:
         self._is_open = False
         self._is_member = False
         self._data_version = 0
+        self._last_news = time.monotonic()
 
     async def open(self) -> None:
         shared = self._file.is_shared
@@ -169,14 +174,15 @@ class SqliteStore:
                 connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
             raise
 
-    def _notice_others(self) -> None:
-        if not self._is_open:
-            return
-        with suppress(sqlite3.Error):  # only a hint: the next commit reports a real fault
-            (version,) = self._writing.execute("PRAGMA data_version").fetchone()
-            if version != self._data_version:  # which this connection's own commits never change
-                self._data_version = version
-                tell(self._loop, self._on_change)
+    def _notice_others(self) -> float:
+        if self._is_open:
+            with suppress(sqlite3.Error):  # only a hint: the next commit reports a real fault
+                (version,) = self._writing.execute("PRAGMA data_version").fetchone()
+                if version != self._data_version:  # this connection's own commits never change it
+                    self._data_version, self._last_news = version, time.monotonic()
+                    tell(self._loop, self._on_change)
+        is_alone = time.monotonic() - self._last_news > 3  # another node would have sent heartbeats
+        return POLL_INTERVAL_ALONE if is_alone else POLL_INTERVAL
 
     def _close_file(self) -> None:
         # Closing checkpoints only when no other connection is left, so it needs no turn.

@@ -13,12 +13,10 @@ from sluicegate._threads import tell
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 
-POLL_INTERVAL = 0.05
-
 
 class SqliteThread:
-    def __init__(self, name: str, poll: Callable[[], None] | None = None) -> None:
-        """`poll` is called about every `POLL_INTERVAL`, between jobs."""
+    def __init__(self, name: str, poll: Callable[[], float] | None = None) -> None:
+        """`poll` is called between jobs, and returns the seconds until it should be again."""
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._poll = poll
         self._loop = asyncio.get_running_loop()
@@ -36,13 +34,12 @@ class SqliteThread:
         next_poll = 0.0
         while True:
             with suppress(Empty):
-                job = self._jobs.get(timeout=POLL_INTERVAL if self._poll else None)
-                if job is None:
+                patience = max(next_poll - time.monotonic(), 0) if self._poll else None
+                if (job := self._jobs.get(timeout=patience)) is None:
                     return
                 self._perform(*job)
             if self._poll and (now := time.monotonic()) >= next_poll:
-                next_poll = now + POLL_INTERVAL / 2
-                self._poll()
+                next_poll = now + self._poll()
 
     def _perform(self, work: Callable[[], T], future: asyncio.Future[T]) -> None:
         try:
