@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint verify
+.PHONY: run test lint verify campaign bench-channel bench-service
 
 run: $(VENV)/.product
 	@$(BIN)/sluicegate serve $(ARGS)
@@ -30,15 +30,12 @@ $(VENV)/.group-%: $(VENV)/.product
 	$(BIN)/pip install --quiet --group $*
 	@touch $@
 
-.PHONY: bench-channel
 bench-channel: $(VENV)/.group-bench-channel
 	$(BIN)/python -m benchmarks.channel $(ARGS)
 
 # The long fault campaign. For another set-up: make campaign ARGS="--setup postgres"
-.PHONY: campaign
 campaign: $(VENV)/.group-test
 	$(BIN)/python -m verification.campaign $(ARGS)
 
-.PHONY: bench-service
 bench-service: $(VENV)/.group-bench-service
 	$(BIN)/python -m benchmarks.service $(ARGS)
