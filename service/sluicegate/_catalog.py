@@ -116,12 +116,6 @@ class Catalog:
             None if request.run_at is None else _run_at(request.run_at),
         )
 
-    def try_check(self, request: TaskRequest) -> NewTask | InvalidRequest:
-        try:
-            return self.check(request)
-        except InvalidRequest as error:
-            return error
-
     def _kinds(self) -> str:
         return f"the kinds are: {', '.join(self.handlers) or '(none)'}"
 

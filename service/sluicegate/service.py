@@ -14,6 +14,7 @@ from msgspec import UNSET
 from starlette.applications import Starlette
 
 from sluicegate._catalog import Catalog, check_requests
+from sluicegate._caught import caught
 from sluicegate._context import label_log_records
 from sluicegate._handlers import Handler, Signature
 from sluicegate._settings import Settings, check_seconds
@@ -293,7 +294,7 @@ class Service:
     async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
         check_requests(requests)
-        checked = [self._catalog.try_check(request) for request in requests]
+        checked = [caught(InvalidRequest, self._catalog.check, request) for request in requests]
         return await self._node_on_this_loop().desk.submit_many(checked)
 
     async def get(self, id: TaskId) -> Task:
@@ -375,7 +376,4 @@ class Service:
             if node := self._node:
                 node.loop.call_soon_threadsafe(node.expect_staged_task)
             return Submission(True, task)
-        answer = repeat_or_refusal(new, task, self._settings.capacity)
-        if isinstance(answer, SluicegateError):
-            raise answer
-        return answer
+        return repeat_or_refusal(new, task, self._settings.capacity)

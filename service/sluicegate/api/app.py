@@ -37,6 +37,7 @@ class _Resource:
                 response = await self._endpoints[scope["method"]](Request(scope, receive))
             except SluicegateError as error:
                 response = problems.respond(problems.describe(error))
+                error.__traceback__ = None  # a cycle, if it came through a task or a channel
         await response(scope, receive, send)
 
 

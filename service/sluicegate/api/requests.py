@@ -11,6 +11,7 @@ from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 
 from sluicegate._catalog import Catalog, check_batch_size, invalid, trimmed
+from sluicegate._caught import caught
 from sluicegate._payloads import MAX_BYTES, TOO_DEEP
 from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.store.interface import NewTask
@@ -82,13 +83,7 @@ def read_submission(data: bytes | msgspec.Raw, catalog: Catalog) -> NewTask:
 def read_batch(data: bytes, catalog: Catalog) -> list[NewTask | InvalidRequest]:
     items = _decode(_batch_decoder, data).tasks
     check_batch_size(len(items))
-    batch: list[NewTask | InvalidRequest] = []
-    for item in items:
-        try:
-            batch.append(read_submission(item, catalog))
-        except InvalidRequest as error:
-            batch.append(error)
-    return batch
+    return [caught(InvalidRequest, read_submission, item, catalog) for item in items]
 
 
 def read_wait(request: Request, default: float = 0) -> float:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from kchannel import Channel, ChannelClosed
@@ -22,7 +23,7 @@ RETRY_INTERVAL = 0.2
 
 @dataclass(slots=True)
 class _Request:
-    answer: asyncio.Future[Receipt]
+    answer: asyncio.Future[Receipt | Unavailable]
     submissions: Sequence[NewTask] = ()
     cancel: TaskId | None = None
     retry: TaskId | None = None
@@ -55,15 +56,9 @@ class Committer:
     async def admit(self, submissions: Sequence[NewTask]) -> Receipt:
         request = _Request(self._loop.create_future(), submissions)
         self._has_work.set()
-        try:
+        with suppress(ChannelClosed):  # `_refuse` has answered it
             await self._inbox.send(request)
-        except ChannelClosed:
-            pass  # `_refuse` has answered it
-        except asyncio.CancelledError:
-            if not request.answer.cancel():
-                request.answer.exception()  # a refusal that nobody is left to read
-            raise
-        return await request.answer
+        return _receipt_from(await request.answer)
 
     async def write(self, *, cancel: TaskId | None = None, retry: TaskId | None = None) -> Receipt:
         """Commit a cancel, a retry, or just what is pending, even if the caller goes away."""
@@ -73,7 +68,7 @@ class Committer:
         else:
             self._urgent.append(request)
             self._has_work.set()
-        return await request.answer
+        return _receipt_from(await request.answer)
 
     def record(self, outcome: Outcome) -> None:
         """Store an outcome, trying for as long as it takes."""
@@ -181,10 +176,8 @@ class Committer:
     def _refuse(self, request: _Request, fault: Unavailable | None = None) -> None:
         """Without a `fault` of its own, the request never reached the store."""
         if not request.answer.done():
-            request.answer.set_exception(
-                type(fault)(str(fault))
-                if fault
-                else Unavailable(str(self.fault or "the service has stopped"))
+            request.answer.set_result(
+                fault or Unavailable(str(self.fault or "the service has stopped"))
             )
 
     def _set_due_timer(self, due_at: int | None, now: int) -> None:
@@ -196,6 +189,13 @@ class Committer:
 
 
 _INTERRUPTED = OutcomeUnknown("the service stopped during the commit")
+
+
+def _receipt_from(answer: Receipt | Unavailable) -> Receipt:
+    if isinstance(answer, Unavailable):
+        # A copy: many share the fault, and one that its future holds would be a reference cycle.
+        raise type(answer)(str(answer))
+    return answer
 
 
 def _size(outcome: Outcome) -> int:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from kchannel import Channel, ChannelClosed
 from sluicegate import _payloads
 from sluicegate._catalog import clean_id, clean_name, invalid
+from sluicegate._caught import caught
 from sluicegate._context import current_context
 from sluicegate.errors import (
     InvalidRequest,
@@ -47,10 +48,7 @@ class Desk:
         self._check_accepting()
         receipt = await self._committer.admit((new,))
         existing = {} if _was_admitted(new, receipt) else await self._existing([new.id], receipt)
-        answer = self._answer(new, receipt, existing)
-        if isinstance(answer, SluicegateError):
-            raise answer
-        return answer
+        return self._answer(new, receipt, existing)
 
     async def submit_many(
         self, batch: Sequence[NewTask | InvalidRequest]
@@ -64,7 +62,9 @@ class Desk:
         repeats = [new.id for new in valid if not _was_admitted(new, receipt)]
         existing = await self._existing(repeats, receipt)
         return [
-            self._answer(item, receipt, existing) if isinstance(item, NewTask) else item
+            caught(SluicegateError, self._answer, item, receipt, existing)
+            if isinstance(item, NewTask)
+            else item
             for item in batch
         ]
 
@@ -137,16 +137,14 @@ class Desk:
         stored = [each for each in ids if each in receipt.known or each in receipt.admitted]
         return await self._after_commit(self._store.get(stored)) if stored else {}
 
-    def _answer(
-        self, new: NewTask, receipt: Receipt, existing: dict[TaskId, Task]
-    ) -> Submission | SluicegateError:
+    def _answer(self, new: NewTask, receipt: Receipt, existing: dict[TaskId, Task]) -> Submission:
         if _was_admitted(new, receipt):
             waits = rows.waiting_for(receipt.admitted[new.id], receipt.waits.get(new.draft.kind))
             return Submission(True, rows.registered_task(new, receipt.now, waits))
         if new.id in receipt.contended:
-            return Unavailable(f"{new.id!r} had to give way to an open transaction; try again")
+            raise Unavailable(f"{new.id!r} had to give way to an open transaction; try again")
         if new.id in receipt.known and new.id not in existing:
-            return Unavailable(f"{new.id!r} was pruned a moment ago; try again")
+            raise Unavailable(f"{new.id!r} was pruned a moment ago; try again")
         return repeat_or_refusal(new, existing.get(new.id), self._capacity)
 
     async def _after_commit(self, read: Awaitable[T]) -> T:
@@ -168,16 +166,14 @@ class Desk:
             return task
 
 
-def repeat_or_refusal(
-    new: NewTask, existing: Task | None, capacity: int
-) -> Submission | SluicegateError:
+def repeat_or_refusal(new: NewTask, existing: Task | None, capacity: int) -> Submission:
     """The answer to a submission that was not admitted. A draft never changes once stored."""
     if existing is None:
-        return QueueFull(f"the queue is at its capacity of {capacity:,}")
+        raise QueueFull(f"the queue is at its capacity of {capacity:,}")
     if TaskDraft(existing.kind, _payloads.canonical(existing.input)) == new.draft:
         return Submission(False, existing)
     differs = "input" if existing.kind == new.draft.kind else "kind"
-    return TaskConflict(f"the id {new.id!r} belongs to a task with another {differs}")
+    raise TaskConflict(f"the id {new.id!r} belongs to a task with another {differs}")
 
 
 def _was_admitted(new: NewTask, receipt: Receipt) -> bool:
