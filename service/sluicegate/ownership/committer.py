@@ -1,4 +1,4 @@
-"""Group commit: whatever arrived during the last commit goes into the next, with no timer."""
+"""Group commit: what arrived during the last commit goes into the next, with no timer."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ log = logging.getLogger("sluicegate")
 INBOX_SIZE = 2048
 BATCH_SUBMISSIONS = 1000
 BATCH_BYTES = 4_000_000
+SMALLEST_SHARE = 16  # fewer would not repay a commit of their own
 RETRY_INTERVAL = 0.2
 
 
@@ -50,6 +51,7 @@ class Committer:
         self._outcomes: deque[Outcome] = deque()
         self._has_work = asyncio.Event()
         self._due_timer: asyncio.TimerHandle | None = None
+        self._last_taken = 0
         self._stopped = False
         self.fault: Unavailable | None = None
 
@@ -152,13 +154,25 @@ class Committer:
 
     def _take_requests(self) -> list[_Request]:
         requests, self._urgent = self._urgent, []
-        count = size = 0
-        while count < BATCH_SUBMISSIONS and size < BATCH_BYTES and len(self._inbox):
+        share = self._share_of_inbox()
+        self._last_taken = count = size = 0
+        while self._last_taken < share and count < BATCH_SUBMISSIONS and size < BATCH_BYTES:
             requests.append(self._inbox.try_receive().value)
+            self._last_taken += 1
             for new in requests[-1].submissions:
                 count += 1
                 size += len(new.draft.input)
         return requests
+
+    def _share_of_inbox(self) -> int:
+        """Busy callers fall into two groups: the loop serves one while the other is committed.
+
+        Left alone, groups of 1 and 63 would stay so, with the loop and the store idle in turn.
+        """
+        waiting = len(self._inbox)
+        if not self._last_taken:
+            return waiting
+        return min(waiting, max((waiting + self._last_taken + 1) // 2, SMALLEST_SHARE))
 
     def _take_outcomes(self) -> list[Outcome]:
         outcomes: list[Outcome] = []

@@ -25,7 +25,8 @@ def held_service(*arguments, **settings):
     return service, gate
 
 
-async def test_no_answer_precedes_its_commit_and_those_who_wait_share_the_next():
+@pytest.mark.parametrize(("waiting", "groups"), [(16, [16]), (63, [32, 31])])
+async def test_no_answer_precedes_its_commit_and_those_who_wait_share_the_next(waiting, groups):
     disk, sizes = Gate(), []
 
     async def slow(commit, batch):
@@ -37,12 +38,18 @@ async def test_no_answer_precedes_its_commit_and_those_who_wait_share_the_next()
         intercept(service, slow)
         submits = [asyncio.create_task(service.submit("echo", "first"))]
         await disk.reached()
-        submits += [asyncio.create_task(service.submit("echo", "later")) for _ in range(50)]
+        submits += [asyncio.create_task(service.submit("echo", "later")) for _ in range(waiting)]
         await asyncio.sleep(0)
         assert not any(each.done() for each in submits)
         disk.open()
         await asyncio.gather(*submits)
-    assert [size for size in sizes if size] == [1, 50]
+    assert [size for size in sizes if size] == [1, *groups]
+
+
+async def test_a_burst_at_an_idle_node_is_one_commit():
+    async with gated.create_service(concurrency=0) as service:
+        answers = await asyncio.gather(*(service.submit("echo", "x") for _ in range(500)))
+    assert len({answer.task.accepted_at for answer in answers}) == 1
 
 
 async def test_a_cancel_does_not_wait_behind_a_flood_of_submissions(monkeypatch):
