@@ -30,16 +30,20 @@ class Evidence:
         """The one exception: a frozen node cannot stop work that has been taken from it.
 
         It covers only an attempt that the store wrote off, only from the time that its lease can
-        have run out, and only if it stops within a node timeout of waking.
+        have run out, and only if it stops before its node has been awake for a node timeout.
         """
         if (attempt.id, attempt.number) not in self.history.written_off:
             return attempt
-        for fault in self.history.faults:
-            lease_at_risk = fault.began + NODE_TIMEOUT / 2
+        freezes = [
+            fault
+            for fault in self.history.faults
+            if (fault.name, fault.node) == ("freeze", attempt.node)
+        ]
+        for freeze in freezes:
+            lease_at_risk = freeze.began + NODE_TIMEOUT / 2
             if (
-                (fault.name, fault.node) == ("freeze", attempt.node)
-                and lease_at_risk < fault.ended
-                and lease_at_risk < attempt.last < fault.ended + NODE_TIMEOUT
+                lease_at_risk < min(freeze.ended, attempt.last)
+                and _time_awake(freeze.ended, attempt.last, freezes) < NODE_TIMEOUT
             ):
                 began_in_time = attempt.first < lease_at_risk
                 return replace(attempt, last=lease_at_risk) if began_in_time else None
@@ -181,6 +185,11 @@ def check(history, *, excuse_frozen=True):
     evidence = Evidence(history, excuse_frozen=excuse_frozen)
     found = (Violation(rule.__name__, *place) for rule in RULES for place in rule(evidence))
     return list(dict.fromkeys(found))
+
+
+def _time_awake(since, until, freezes):
+    frozen = sum(max(min(each.ended, until) - max(each.began, since), 0) for each in freezes)
+    return until - since - frozen
 
 
 def _more_at_once_than(most, attempts):

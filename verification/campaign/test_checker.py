@@ -115,6 +115,16 @@ def test_a_frozen_nodes_overlap_is_excused():
 
 
 @pytest.mark.parametrize(
+    ("awake", "rules"), [(NODE_TIMEOUT - 0.5, set()), (NODE_TIMEOUT, {"attempts_never_overlap"})]
+)
+def test_a_node_that_is_frozen_again_answers_only_for_its_time_awake(awake, rules):
+    again = Fault("freeze", "a1", FREEZE.ended + 1, FREEZE.ended + 11)
+    twice = overlap(stops_at=FREEZE.ended + 10 + awake)
+    twice.faults.append(again)
+    assert broken(twice) == rules
+
+
+@pytest.mark.parametrize(
     "inexcusable",
     [
         pytest.param(overlap(replace(FREEZE, name="black hole")), id="cut off, not frozen"),
