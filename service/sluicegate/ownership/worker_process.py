@@ -106,11 +106,12 @@ class _Worker:
             raise asyncio.CancelledError
 
     def _forward_reports(self) -> None:
-        while True:
-            self._reported.get()
-            with self._sending:
-                self._send_report()
-            time.sleep(REPORT_INTERVAL)
+        with suppress(OSError):  # the service is gone, and the guardian is about to end this too
+            while True:
+                self._reported.get()
+                with self._sending:
+                    self._send_report()
+                time.sleep(REPORT_INTERVAL)
 
     def _send_report(self) -> None:
         if self._context and (progress := self._context._take_progress()):
