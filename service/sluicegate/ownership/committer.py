@@ -1,4 +1,4 @@
-"""Group commit: what arrived during the last commit goes into the next, with no timer."""
+"""Group commit: writes that arrive during one commit share a later one, with no timer."""
 
 import asyncio
 import logging
