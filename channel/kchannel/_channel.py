@@ -28,7 +28,7 @@ from ._results import (
     as_cancellation,
     check_cause,
 )
-from ._select import Clause, Receive, ReceiveCatching, Send
+from ._select import Clause
 from ._waiters import (
     CLOSED,
     NOTHING,
@@ -425,3 +425,91 @@ class Channel(Generic[T]):
             raise RuntimeError(
                 "this channel is used by an event loop in another thread; use a ThreadBridge"
             )
+
+
+# The clauses of `select` are operations of the channel, and work on its queues.
+
+
+class Send(Clause[None]):
+    _channel: Channel[Any]
+
+    def __init__(self, channel: Channel[T], element: T) -> None:
+        self._channel = channel
+        self._element = element
+
+    def _is_ready(self) -> bool:
+        channel = self._channel
+        return (
+            channel.is_closed_for_send
+            or channel._dropping is not None
+            or len(channel) < channel._limit
+            or any_waiting(channel._receivers)
+        )
+
+    async def _perform(self) -> None:
+        await self._channel.send(self._element)
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        self._channel._bind_loop()
+        self._channel._senders[waiter] = self._element
+        self._channel._just_pop = False
+
+    def _finish(self, outcome: Any) -> None:
+        if outcome is CLOSED:
+            raise self._channel._ending().error()
+
+    def _dequeue(self, waiter: Waiter) -> None:
+        self._channel._senders.pop(waiter, None)
+
+    def _abandon_win(
+        self, outcome: Any, settled: set[int], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        settled.add(id(self._element))
+
+    def _abandon(self, settled: set[int], loop: asyncio.AbstractEventLoop) -> None:
+        callback = self._channel._on_undelivered
+        if callback is not None and id(self._element) not in settled:
+            settled.add(id(self._element))
+            log_all(call_each(callback, [self._element]), loop)
+
+
+class Receive(Clause[Any]):
+    _channel: Channel[Any]
+
+    def __init__(self, channel: Channel[Any]) -> None:
+        self._channel = channel
+
+    def _is_ready(self) -> bool:
+        channel = self._channel
+        return len(channel) > 0 or any_waiting(channel._senders) or channel.is_closed_for_receive
+
+    async def _perform(self) -> Any:
+        return await self._channel.receive()
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        self._channel._bind_loop()
+        self._channel._receivers[waiter] = None
+        self._channel._just_append = False
+
+    def _finish(self, outcome: Any) -> Any:
+        if outcome is CLOSED:
+            raise self._channel._ending().error()
+        self._channel._in_flight -= 1
+        self._channel._release_receivers()
+        return outcome
+
+    def _dequeue(self, waiter: Waiter) -> None:
+        self._channel._receivers.pop(waiter, None)
+
+    def _abandon_win(
+        self, outcome: Any, settled: set[int], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._channel._give_back(outcome, loop)
+
+
+class ReceiveCatching(Receive):
+    async def _perform(self) -> Any:
+        return await self._channel.receive_catching()
+
+    def _finish(self, outcome: Any) -> Any:
+        return self._channel._ending() if outcome is CLOSED else Success(super()._finish(outcome))

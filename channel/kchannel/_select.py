@@ -4,19 +4,13 @@ All the clauses of a waiting `select` share one future. The first channel to com
 from that instant every other channel sees a finished waiter and skips it.
 """
 
-from __future__ import annotations
-
 import asyncio
 from abc import ABC, abstractmethod
+from asyncio import AbstractEventLoop
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+from typing import Any, Generic, Literal, TypeVar, overload
 
-from ._callbacks import call_each, log_all
-from ._results import Success
-from ._waiters import CLOSED, NOTHING, Waiter, any_waiting, expire_after, outcome_of
-
-if TYPE_CHECKING:
-    from ._channel import Channel
+from ._waiters import NOTHING, Waiter, expire_after, outcome_of
 
 T_co = TypeVar("T_co", covariant=True)
 A = TypeVar("A")
@@ -30,8 +24,7 @@ Default = TypeVar("Default")
 class Clause(ABC, Generic[T_co]):
     """An operation that `select` may choose. It does nothing by itself, and can be used again."""
 
-    def __init__(self, channel: Channel[Any]) -> None:
-        self._channel = channel
+    _channel: object
 
     @abstractmethod
     def _is_ready(self) -> bool:
@@ -47,59 +40,14 @@ class Clause(ABC, Generic[T_co]):
     def _finish(self, outcome: Any) -> T_co:
         """Turn what the channel completed the waiter with into a value or an error."""
 
+    @abstractmethod
+    def _dequeue(self, waiter: Waiter) -> None: ...
 
-class Send(Clause[None]):
-    def __init__(self, channel: Channel[A], element: A) -> None:
-        super().__init__(channel)
-        self._element = element
+    def _abandon_win(self, outcome: Any, settled: set[int], loop: AbstractEventLoop) -> None:
+        """This clause won, but its caller will never learn so."""
 
-    def _is_ready(self) -> bool:
-        channel = self._channel
-        return (
-            channel.is_closed_for_send
-            or channel._dropping is not None
-            or len(channel) < channel._limit
-            or any_waiting(channel._receivers)
-        )
-
-    async def _perform(self) -> None:
-        await self._channel.send(self._element)
-
-    def _enqueue(self, waiter: Waiter) -> None:
-        self._channel._senders[waiter] = self._element
-        self._channel._just_pop = False
-
-    def _finish(self, outcome: Any) -> None:
-        if outcome is CLOSED:
-            raise self._channel._ending().error()
-
-
-class Receive(Clause[Any]):
-    def _is_ready(self) -> bool:
-        channel = self._channel
-        return len(channel) > 0 or any_waiting(channel._senders) or channel.is_closed_for_receive
-
-    async def _perform(self) -> Any:
-        return await self._channel.receive()
-
-    def _enqueue(self, waiter: Waiter) -> None:
-        self._channel._receivers[waiter] = None
-        self._channel._just_append = False
-
-    def _finish(self, outcome: Any) -> Any:
-        if outcome is CLOSED:
-            raise self._channel._ending().error()
-        self._channel._in_flight -= 1
-        self._channel._release_receivers()
-        return outcome
-
-
-class ReceiveCatching(Receive):
-    async def _perform(self) -> Any:
-        return await self._channel.receive_catching()
-
-    def _finish(self, outcome: Any) -> Any:
-        return self._channel._ending() if outcome is CLOSED else Success(super()._finish(outcome))
+    def _abandon(self, settled: set[int], loop: AbstractEventLoop) -> None:
+        """Report this clause's element, unless its identity is among the `settled` ones."""
 
 
 class Share:
@@ -201,7 +149,6 @@ async def select(
     shares = [Share(future, index) for index in range(len(clauses))]
     try:
         for clause, share in zip(clauses, shares, strict=True):
-            clause._channel._bind_loop()
             clause._enqueue(share)
         chosen = await future
     except BaseException:
@@ -230,8 +177,7 @@ def _check(clauses: Sequence[Clause[Any]], timeout: float | None, default: objec
 
 def _dequeue(clauses: Sequence[Clause[Any]], shares: Sequence[Share]) -> None:
     for clause, share in zip(clauses, shares, strict=True):
-        clause._channel._senders.pop(share, None)
-        clause._channel._receivers.pop(share, None)
+        clause._dequeue(share)
 
 
 def _abandon(clauses: Sequence[Clause[Any]], chosen: Any, loop: asyncio.AbstractEventLoop) -> None:
@@ -240,13 +186,6 @@ def _abandon(clauses: Sequence[Clause[Any]], chosen: Any, loop: asyncio.Abstract
     settled: set[int] = set()
     if chosen is not NOTHING:
         index, outcome = chosen
-        winner = clauses[index]
-        if isinstance(winner, Send):
-            settled.add(id(winner._element))
-        else:
-            winner._channel._give_back(outcome, loop)
+        clauses[index]._abandon_win(outcome, settled, loop)
     for clause in clauses:
-        callback = clause._channel._on_undelivered
-        if isinstance(clause, Send) and callback is not None and id(clause._element) not in settled:
-            settled.add(id(clause._element))
-            log_all(call_each(callback, [clause._element]), loop)
+        clause._abandon(settled, loop)
