@@ -10,6 +10,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 from sluicegate import Service
 from tests.support.gates import Gate, Switchboard
 from tests.support.servers import listening, serve
+from tests.support.stores import admitted_by
 
 
 class Scene:
@@ -99,10 +100,10 @@ async def test_a_client_that_hangs_up_before_the_202(scene, claim):
     store, disk = scene.service._node.store, Gate()
     commit = store.commit
 
-    async def held_commit(batch):
-        if batch.submissions:
+    async def held_commit(commands):
+        if admitted_by(commands):
             await disk.hold()
-        return await commit(batch)
+        return await commit(commands)
 
     store.commit = held_commit
     async with scene.hanging_up("/tasks", json.dumps(TASK)):

@@ -6,8 +6,8 @@ import time
 from contextlib import closing, contextmanager
 
 from sluicegate.store import create_store
-from sluicegate.store.interface import Hold
-from sluicegate.store.sqlite_file import SqliteFile
+from sluicegate.store.commands import Hold
+from sluicegate.store.sqlite.file import SqliteFile
 from tests.support.servers import ROOT, Process, serve
 
 from . import handlers

@@ -3,7 +3,7 @@
 The public API is the names here, `sluicegate.client` and `sluicegate.testing`.
 """
 
-from sluicegate._context import Context
+from sluicegate.context import Context
 from sluicegate.errors import (
     AccessDenied,
     DoNotRetry,
@@ -18,7 +18,7 @@ from sluicegate.errors import (
     TooLarge,
     Unavailable,
 )
-from sluicegate.ownership.queue import BoundedTaskQueue
+from sluicegate.queue import BoundedTaskQueue
 from sluicegate.service import Service
 from sluicegate.tasks import (
     Attempt,

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -13,20 +13,26 @@ from typing import Any, Self, TypeVar, overload
 from msgspec import UNSET
 from starlette.applications import Starlette
 
-from sluicegate._catalog import Catalog, check_requests
-from sluicegate._caught import caught
-from sluicegate._context import label_log_records
-from sluicegate._handlers import Handler, Signature
-from sluicegate._settings import Settings, check_seconds
-from sluicegate._signals import also_on_stop_signal
 from sluicegate.api.app import create_app
 from sluicegate.api.metrics import Metrics
+from sluicegate.common.caught import caught
+from sluicegate.common.ids import new_id
+from sluicegate.common.settings import Settings, check_seconds
+from sluicegate.common.time import to_seconds
+from sluicegate.context import label_log_records
 from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
-from sluicegate.ownership.desk import CANCEL_WAIT, PAGE_SIZE, repeat_or_refusal
-from sluicegate.ownership.node import Node, StoreFactory
-from sluicegate.ownership.scheduler import Schedule
-from sluicegate.store import create_store, is_postgres, staging
-from sluicegate.store.interface import NewTask
+from sluicegate.handlers.catalog import Catalog, check_requests
+from sluicegate.handlers.handler import Handler
+from sluicegate.handlers.schedule import Schedule
+from sluicegate.handlers.signature import Signature
+from sluicegate.ownership.admission import queue_full, repeat_or_conflict, unless_refused
+from sluicegate.ownership.node import Node
+from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
+from sluicegate.ownership.signals import also_on_stop_signal
+from sluicegate.store import create_store, is_postgres
+from sluicegate.store.commands import NewTask
+from sluicegate.store.postgres import staging
+from sluicegate.store.rows import decoded
 from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskRequest, TaskState
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -83,10 +89,7 @@ class Service:
             retention,
             node_timeout,
             (os.environ.get("SLUICEGATE_TOKEN") or None) if token is None else token,
-            frozenset(
-                each.strip().rstrip("/").lower()
-                for each in ([origins] if isinstance(origins, str) else origins)
-            ),
+            frozenset([origins] if isinstance(origins, str) else origins),
         )
         self.state: Any = SimpleNamespace()
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
@@ -94,7 +97,6 @@ class Service:
         self._catalog = Catalog()
         self._schedules: dict[str, Schedule] = {}
         self._metrics = Metrics()
-        self._create_store: StoreFactory = create_store
         self._node: Node | None = None
         self._exit_stack: AsyncExitStack | None = None
         label_log_records()
@@ -195,7 +197,34 @@ class Service:
 
         return declare
 
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The names of the handlers that have been declared."""
+        return tuple(self._catalog.handlers)
+
     # Running
+
+    @property
+    def settings(self) -> Settings:
+        """The constructor's arguments as they now stand, as read-only attributes."""
+        return self._settings
+
+    def configure(self, **settings: Any) -> None:
+        """Change settings before the service starts, as a command line or a test does.
+
+        It takes the constructor's arguments, but for `resources`, and two more. `schedules=False`
+        submits no tick. `clock` stands in for `time.time` on a SQLite store.
+        """
+        self._check_not_started()
+        self._settings = replace(self._settings, **settings)
+        self.__dict__.pop("app", None)
+
+    async def migrate(self) -> str:
+        """Create or upgrade the store, as starting does. Returns its address, with no password."""
+        store = create_store(self._settings.store, new_id(), lambda: None)
+        await store.open()
+        await store.close()
+        return store.description
 
     @cached_property
     def app(self) -> Starlette:
@@ -218,13 +247,9 @@ class Service:
             if self._resources:
                 await stack.enter_async_context(self._resources(self))
             node = self._node = Node(
-                self._settings,
-                self._catalog.handlers,
-                self.state,
-                self._metrics.observe_attempt,
-                self._create_store,
+                self._settings, self._catalog, self.state, self._metrics.observe_attempt
             )
-            await node.start([*self._schedules.values()])
+            await node.start([*self._schedules.values()] if self._settings.schedules else [])
             stack.enter_context(also_on_stop_signal(node.begin_stop))
             stack.push_async_callback(node.stop)
         except BaseException:
@@ -239,6 +264,34 @@ class Service:
                 await self._exit_stack.aclose()
         finally:
             self._node = self._exit_stack = None
+
+    def stop(self) -> None:
+        """Begin to drain, as SIGTERM does. Calling it again hurries the drain."""
+        self._running_node().begin_stop()
+
+    async def stopped(self) -> None:
+        """Return once the service has been told to stop, and has drained. It still answers reads.
+
+        Raises `Unavailable` if it stopped by itself, because a part of it failed.
+        """
+        node = self._node_on_this_loop()
+        await node.stopping.wait()
+        await node.drained()
+        if node.has_failed:
+            raise Unavailable(node.not_ready_because)
+
+    async def poll(self, *, until_idle: bool = False) -> float | None:
+        """Start whatever can start now, and return the seconds until time alone lets more start.
+
+        With `until_idle`, go on until this process has no task running.
+        """
+        node = self._node_on_this_loop()
+        now = await node.poll()
+        while until_idle and node.dispatcher:
+            await node.dispatcher.idle.wait()
+            now = await node.poll()
+        due_at = node.dispatcher.due_at
+        return None if due_at is None else to_seconds(max(due_at - now, 0))
 
     # Tasks
 
@@ -264,7 +317,7 @@ class Service:
         """
         new = self._catalog.check(TaskRequest(kind, input, id, note, priority, delay, run_at, key))
         if connection is None:
-            return await self._node_on_this_loop().desk.submit(new)
+            return _decoded(await self._node_on_this_loop().operations.submit(new))
         return self._staged(new, await staging.stage(connection, new, self._staging_capacity()))
 
     def submit_blocking(
@@ -289,17 +342,22 @@ class Service:
         node = self._running_node()
         if asyncio._get_running_loop() is node.loop:
             raise RuntimeError("submit_blocking would block the service's loop: use await submit")
-        return asyncio.run_coroutine_threadsafe(node.desk.submit(new), node.loop).result()
+
+        async def submit() -> Submission:
+            return await node.operations.submit(new)
+
+        return _decoded(asyncio.run_coroutine_threadsafe(submit(), node.loop).result())
 
     async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
         check_requests(requests)
         checked = [caught(InvalidRequest, self._catalog.check, request) for request in requests]
-        return await self._node_on_this_loop().desk.submit_many(checked)
+        answers = await self._node_on_this_loop().operations.submit_many(checked)
+        return [_decoded(each) if isinstance(each, Submission) else each for each in answers]
 
     async def get(self, id: TaskId) -> Task:
         """The task as it is now. Raises `TaskNotFound`."""
-        return await self._node_on_this_loop().desk.get(id)
+        return decoded(await self._node_on_this_loop().operations.get(id))
 
     async def wait(self, id: TaskId, timeout: float | None = None) -> Task:
         """The task once it is done, whether it succeeded or not.
@@ -309,12 +367,25 @@ class Service:
         if timeout is not None:
             check_seconds("timeout", timeout)
         node = self._node_on_this_loop()
-        task = await node.desk.wait(id, timeout)
+        task = await node.operations.wait(id, timeout)
         if task.done:
-            return task
-        if node.desk.closed_because:
-            raise Unavailable(node.desk.closed_because)
+            return decoded(task)
+        if node.operations.closed_because:
+            raise Unavailable(node.operations.closed_because)
         raise TimeoutError(f"{task.id!r} is still {task.state}")
+
+    async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
+        """The task as it is now, then as it changes, until it is done.
+
+        A slow reader skips to the latest. Raises `Unavailable` if the service stops first.
+        """
+        operations = self._node_on_this_loop().operations
+        with operations.watch(id) as snapshots:
+            async for task in snapshots:
+                yield decoded(task)
+                if task.done:
+                    return
+        raise Unavailable(operations.closed_because or "the service has stopped")
 
     async def cancel(self, id: TaskId, wait: float | None = CANCEL_WAIT) -> Task:
         """Cancel a task, and return it once it has ended and its cleanup has run.
@@ -324,15 +395,15 @@ class Service:
         """
         if wait is not None:
             check_seconds("wait", wait)
-        return await self._node_on_this_loop().desk.cancel(id, wait)
+        return decoded(await self._node_on_this_loop().operations.cancel(id, wait))
 
     async def retry(self, id: TaskId) -> Task:
         """Queue a Failed or Cancelled task again, keeping its attempts. Raises `NotRetryable`."""
-        return await self._node_on_this_loop().desk.retry(id)
+        return decoded(await self._node_on_this_loop().operations.retry(id))
 
     async def attempts(self, id: TaskId) -> _Attempts:
         """The task's latest attempts, oldest first."""
-        return await self._node_on_this_loop().desk.attempts(id)
+        return await self._node_on_this_loop().operations.attempts(id)
 
     async def list(
         self,
@@ -344,15 +415,14 @@ class Service:
     ) -> TaskPage:
         """A page of tasks, newest first."""
         name = self._catalog.find(kind).kind if callable(kind) else kind
-        return await self._node_on_this_loop().desk.page(state, name, cursor, limit)
-
-    def _override(self, **settings: Any) -> None:
-        self._settings = replace(self._settings, **settings)
-        self.__dict__.pop("app", None)
+        page = await self._node_on_this_loop().operations.page(state, name, cursor, limit)
+        return TaskPage([decoded(task) for task in page.tasks], page.next_cursor)
 
     def _check_not_started(self) -> None:
         if self._node is not None:
-            raise RuntimeError("declare handlers and schedules before the service starts")
+            raise RuntimeError(
+                "handlers, schedules and settings are given before the service starts"
+            )
 
     def _running_node(self) -> Node:
         if self._node is None or not self._node.has_started:
@@ -371,9 +441,15 @@ class Service:
         return self._settings.capacity
 
     def _staged(self, new: NewTask, staged: staging.Staged) -> Submission:
-        is_new, task = staged
-        if is_new and task:
-            if node := self._node:
-                node.loop.call_soon_threadsafe(node.expect_staged_task)
-            return Submission(True, task)
-        return repeat_or_refusal(new, task, self._settings.capacity)
+        is_new, stored = staged
+        if stored is None:
+            raise queue_full(self._settings.capacity)
+        if is_new and (node := self._node):
+            node.loop.call_soon_threadsafe(node.expect_staged_task)
+        if is_new:
+            return _decoded(Submission(True, stored.task))
+        return _decoded(unless_refused(repeat_or_conflict(new, stored, self._catalog.same_work)))
+
+
+def _decoded(submission: Submission) -> Submission:
+    return Submission(submission.accepted, decoded(submission.task))

@@ -4,7 +4,7 @@ Those that callers get back are dataclasses, so that a FastAPI route can return 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias
@@ -30,11 +30,12 @@ class TaskState(StrEnum):
     CANCELLED = "Cancelled"
 
 
-class TaskDraft(Struct, frozen=True, gc=False):
+class TaskDraft(Struct, frozen=True, omit_defaults=True, gc=False):
     """The work asked for. Two submissions of one id agree when their drafts are equal."""
 
     kind: str
-    input: str  # canonical JSON
+    input: str  # It is canonical JSON.
+    is_named: bool = False  # The input is an object by parameter name, and not one bare value.
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +76,7 @@ class Task:
     run_at: datetime
     started_at: datetime | None = None
     ended_at: datetime | None = None
+    meta: dict[str, str] = field(default_factory=dict)
 
 
 class TaskRequest(Struct, frozen=True):

@@ -1,18 +1,19 @@
 """Test your handlers on a real service, with no server, no file and no sleeps."""
 
+import dataclasses
+import time
 from collections.abc import Callable
-from functools import partial
+from contextlib import aclosing
 from typing import Any, Self
 
 from msgspec import UNSET
 
-from sluicegate._settings import MAX_SECONDS
-from sluicegate._time import system_clock
 from sluicegate.service import Service
-from sluicegate.store.sqlite import SqliteStore
 from sluicegate.tasks import Task, TaskId, TaskState
 
 __all__ = ["Harness"]
+
+_A_CENTURY = 100 * 365 * 86_400
 
 
 class Harness:
@@ -27,19 +28,18 @@ class Harness:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._skipped = 0
+        self._skipped = 0.0
 
     async def __aenter__(self) -> Self:
         service = self._service
-        service._check_not_started()
-        self._saved = service._settings, service._schedules, service._create_store
-        service._schedules = {}
-        service._create_store = partial(SqliteStore, clock=self._clock)
-        service._override(
+        self._saved = service.settings
+        service.configure(
             store=":memory:",
-            concurrency=service._settings.concurrency or 100,
+            concurrency=service.settings.concurrency or 100,
             grace=0,
-            retention=MAX_SECONDS,
+            retention=_A_CENTURY,
+            schedules=False,
+            clock=lambda: time.time() + self._skipped,
         )
         try:
             await service.__aenter__()
@@ -77,37 +77,25 @@ class Harness:
 
     async def drain(self) -> None:
         """Run every task that can run, and those that they submit, to its end."""
-        registry = self._service._running_node().registry
-        while registry or await self._skip_ahead(only_if_idle=True):
-            await registry.idle.wait()
+        while self._skip(await self._service.poll(until_idle=True)):
+            pass
 
     async def _advance_until(self, task_id: TaskId, reached: Callable[[Task], bool]) -> Task:
-        node = self._service._running_node()
-        with node.desk.watch(task_id) as snapshots:
-            while not reached(task := await self._service.get(task_id)):
-                if task.waiting_for == "key":
-                    await node.registry.idle.wait()  # the task that holds it may wait for a time
-                if not (task.waiting_for in ("time", "rate", "key") and await self._skip_ahead()):
-                    await snapshots.receive()
+        service = self._service
+        async with aclosing(service.watch(task_id)) as changes:
+            while not reached(task := await service.get(task_id)):
+                if task.waiting_for in ("time", "rate", "key"):
+                    # The task that holds its key may be running, and then wait for a time.
+                    seconds = await service.poll(until_idle=task.waiting_for == "key")
+                    if await service.get(task_id) != task or self._skip(seconds):
+                        continue
+                await anext(changes, None)
         return task
 
-    async def _skip_ahead(self, *, only_if_idle: bool = False) -> bool:
-        """Moves the clock to the next due time. False if there is nothing to wait for."""
-        node = self._service._running_node()
-        receipt = await node.committer.write()
-        if only_if_idle and node.registry:
-            return True
-        if receipt.due_at is None:
-            return False
-        self._skipped += receipt.due_at - receipt.now
-        node.renew_early()  # the jump may have outlasted its lease
-        await node.committer.write()
-        return True
-
-    def _clock(self) -> int:
-        return system_clock() + self._skipped
+    def _skip(self, seconds: float | None) -> bool:
+        self._skipped += seconds or 0
+        return seconds is not None
 
     def _restore(self) -> None:
-        service = self._service
-        service._settings, service._schedules, service._create_store = self._saved
-        service._override()
+        fields = dataclasses.fields(self._saved)
+        self._service.configure(**{each.name: getattr(self._saved, each.name) for each in fields})

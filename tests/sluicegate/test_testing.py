@@ -13,7 +13,7 @@ async def test_it_runs_on_memory_with_no_schedules_and_puts_the_settings_back(sq
         assert (await harness.run("job", delay=86_400)).result == "ran"
         assert len((await service.list()).tasks) == 1
     assert not Path(sqlite_address).exists()
-    assert (service._settings.store, list(service._schedules)) == (sqlite_address, ["job"])
+    assert (service.settings.store, list(service._schedules)) == (sqlite_address, ["job"])
 
 
 async def test_it_cancels_a_handler_that_has_started():

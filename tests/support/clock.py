@@ -1,10 +1,11 @@
 """A store's clock that stands still until the test moves it."""
 
 from datetime import datetime
+from fractions import Fraction
 
-from sluicegate._time import to_micros, to_timestamp
+from sluicegate.common.time import to_micros, to_timestamp
 from sluicegate.store import create_store, is_postgres
-from sluicegate.store.sqlite import SqliteStore
+from sluicegate.store.postgres.upgrade import versioned
 from tests.support import postgres
 
 
@@ -21,15 +22,16 @@ class Clock:
             postgres.execute(
                 self._address,
                 f"""CREATE TABLE clock AS SELECT {self.now}::bigint AS now;
-                CREATE OR REPLACE FUNCTION sluicegate.clock() RETURNS bigint LANGUAGE sql
+                CREATE OR REPLACE FUNCTION {versioned("rules.clock")}() RETURNS bigint LANGUAGE sql
                 AS 'SELECT now FROM public.clock'""",
             )
         return self
 
+    def seconds(self):
+        return Fraction(self.now, 1_000_000)
+
     def create_store(self, address, node, on_change):
-        if is_postgres(address):
-            return create_store(address, node, on_change)
-        return SqliteStore(address, node, on_change, clock=lambda: self.now)
+        return create_store(address, node, on_change, self.seconds)
 
     def advance(self, seconds):
         self.now += to_micros(seconds)

@@ -3,6 +3,7 @@
 import asyncio
 import select
 import socket
+from contextlib import aclosing
 
 
 class Gate:
@@ -86,13 +87,13 @@ class Switchboard:
 
 async def until(service, task_id, **fields):
     """The first snapshot of the task that has these values."""
-    with service._running_node().desk.watch(task_id) as snapshots:
+    async with aclosing(service.watch(task_id)) as snapshots:
         async for task in snapshots:
             if all(getattr(task, name) == value for name, value in fields.items()):
                 return task
-    raise AssertionError(f"the service stopped before {task_id} had {fields}")
+    raise AssertionError(f"{task_id} ended before it had {fields}")
 
 
 async def next_commit(service):
     """Returns once the node has claimed whatever it could claim now."""
-    await service._running_node().committer.write()
+    await service.poll()

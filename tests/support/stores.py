@@ -1,10 +1,15 @@
 """Drives a store directly, as one node."""
 
-from sluicegate._time import to_micros
-from sluicegate.store.interface import Batch, Heartbeat, NewTask, Offer, Outcome
+from types import SimpleNamespace
+
+from sluicegate.common.time import to_micros
+from sluicegate.store import commands
+from sluicegate.store.commands import NewTask, NodeKind, Renew, Setback
+from sluicegate.store.rows import decoded
 from sluicegate.tasks import TaskDraft, TaskState
 
 TIMEOUT = 12
+PRUNE_LIMIT = 500
 
 
 def new(task_id, kind="a", input="null", delay=0, **fields):
@@ -12,34 +17,71 @@ def new(task_id, kind="a", input="null", delay=0, **fields):
 
 
 def succeeded(claim, result="null"):
-    return Outcome(claim.seq, claim.token, TaskState.SUCCEEDED, "succeeded", "finished", result)
+    return claim.seq, claim.claim, result
 
 
 def failed(claim, retry_in=None):
     state = TaskState.FAILED if retry_in is None else TaskState.QUEUED
     error = '{"type":"Oops","message":"no"}'
-    return Outcome(
-        claim.seq, claim.token, state, "failed", "finished", None, error, '"trace"',
-        to_micros(retry_in or 0),
-    )  # fmt: skip
+    delay = to_micros(retry_in or 0)
+    return Setback(
+        claim.seq, claim.claim, state, "failed", "finished", error, '"trace"', delay, True
+    )
 
 
 class StoreNode:
-    def __init__(self, store, offers=None):
+    def __init__(self, store, kinds=None):
         self.store = store
-        self._heartbeat = Heartbeat("test", 1, to_micros(TIMEOUT), list(offers or [Offer("a")]))
+        self.renew = Renew("test", 1, to_micros(TIMEOUT), list(kinds or [NodeKind("a")]))
+
+    def commands(
+        self,
+        *,
+        renew=False,
+        reports=(),
+        outcomes=(),
+        retries=(),
+        submissions=(),
+        capacity=10**6,
+        cancels=(),
+        slots=0,
+        process_slots=0,
+        leaving=False,
+        retention=None,
+    ):
+        results = [each for each in outcomes if isinstance(each, tuple)]
+        setbacks = [each for each in outcomes if isinstance(each, Setback)]
+        wanted = [
+            renew and self.renew,
+            reports and commands.Report(reports),
+            results and commands.Succeed(results),
+            setbacks and commands.Settle(setbacks),
+            retries and commands.Requeue(retries),
+            submissions and commands.Admit(submissions, capacity),
+            cancels and commands.Cancel(cancels),
+            commands.Release(),
+            slots and commands.Claim(slots, process_slots),
+            leaving and commands.Leave(),
+            retention is not None and commands.Prune(retention, PRUNE_LIMIT),
+            commands.Poll(renew),
+        ]
+        return [each for each in wanted if isinstance(each, commands.Command)]
 
     async def commit(self, **fields):
-        return await self.store.commit(Batch(**{"capacity": 10**6} | fields))
+        """One commit. Each command's result is under its rule's name."""
+        sent = self.commands(**fields)
+        receipt = await self.store.commit(sent)
+        names = (type(each).__name__.lower() for each in sent)
+        return SimpleNamespace(now=receipt.now, **dict(zip(names, receipt.results, strict=True)))
 
     async def beat(self, **fields):
-        return await self.commit(heartbeat=self._heartbeat, **fields)
+        return await self.commit(renew=True, **fields)
 
     async def add(self, *tasks, **fields):
-        return await self.commit(submissions=list(tasks), **fields)
+        return (await self.commit(submissions=list(tasks), **fields)).admit
 
     async def claim(self, slots=100, **fields):
-        return (await self.beat(slots=slots, **fields)).claims
+        return (await self.beat(slots=slots, **fields)).claim.tasks
 
     async def claim_ids(self, slots=100, **fields):
         return [claim.id for claim in await self.claim(slots, **fields)]
@@ -48,4 +90,18 @@ class StoreNode:
         return await self.commit(outcomes=list(outcomes))
 
     async def get(self, task_id):
-        return (await self.store.get([task_id])).get(task_id)
+        stored = (await self.store.get([task_id])).get(task_id)
+        return stored and decoded(stored.task)
+
+
+def commands_of(kind, sent):
+    """The commands of one type in a commit that a test has intercepted."""
+    return [each for each in sent if isinstance(each, kind)]
+
+
+def admitted_by(sent):
+    return [task for each in commands_of(commands.Admit, sent) for task in each.tasks]
+
+
+def claimed_by(receipt):
+    return [task for each in commands_of(commands.Claimed, receipt.results) for task in each.tasks]

@@ -2,28 +2,27 @@
 
 import dataclasses
 
-from msgspec.structs import replace
-
 from sluicegate import QueueFull, Submission, TaskState
-from sluicegate._time import system_clock
-from sluicegate.ownership.desk import Desk
+from sluicegate.common.time import system_clock
+from sluicegate.ownership.operations import Operations
 from sluicegate.store import rows
-from sluicegate.store.sqlite import SqliteStore
-from sluicegate.store.sqlite_file import SqliteFile
+from sluicegate.store.commands import Admit, Succeed
+from sluicegate.store.sqlite.driver import SqliteStore
+from sluicegate.store.sqlite.file import SqliteFile
 
 
 def accepts_before_commit():
     """Answers 202 from memory, and writes when a hundred tasks have gathered."""
     unwritten = []
 
-    async def submit(desk, new):
+    async def submit(operations, new):
         unwritten.append(new)
         if len(unwritten) == 100:
             batch, unwritten[:] = unwritten[:], []
-            await desk.submit_many(batch)
-        return Submission(True, rows.registered_task(new, system_clock(), "worker"))
+            await operations.submit_many(batch)
+        return Submission(True, rows.admitted_task(new, system_clock(), "worker"))
 
-    Desk.submit = submit
+    Operations.submit = submit
 
 
 def recovers_from_the_living():
@@ -33,50 +32,58 @@ def recovers_from_the_living():
 
 def cancels_without_waiting():
     """Reports a cancel as complete once it has been stored."""
-    honest_cancel = Desk.cancel
+    honest_cancel = Operations.cancel
 
-    async def cancel(desk, task_id, seconds):
-        task = await honest_cancel(desk, task_id, 0)
+    async def cancel(operations, task_id, seconds):
+        task = await honest_cancel(operations, task_id, 0)
         if task.done:
             return task
         return dataclasses.replace(task, state=TaskState.CANCELLED, done=True, cleanup="finished")
 
-    Desk.cancel = cancel
+    Operations.cancel = cancel
 
 
 def counts_after_storing():
     """Finds that the queue is over its capacity only after the commit, and refuses then."""
-    honest_commit, honest_submit = SqliteStore.commit, Desk.submit
+    honest_commit, honest_submit = SqliteStore.commit, Operations.submit
 
-    async def commit(store, batch):
-        batch.capacity += 1
-        return await honest_commit(store, batch)
+    async def commit(store, commands):
+        for command in _of_type(Admit, commands):
+            command.capacity += 1
+        return await honest_commit(store, commands)
 
-    async def submit(desk, new):
-        submission = await honest_submit(desk, new)
-        counts = (await desk._store.census()).counts
-        if sum(tasks for _, state, tasks in counts if state == "Queued") > desk._capacity:
+    async def submit(operations, new):
+        submission = await honest_submit(operations, new)
+        counts = (await operations._store.summary()).counts
+        if (
+            sum(tasks for _, state, tasks in counts if state == "Queued")
+            > operations._admission._capacity
+        ):
             raise QueueFull("the queue is full")
         return submission
 
-    SqliteStore.commit, Desk.submit = commit, submit
+    SqliteStore.commit, Operations.submit = commit, submit
 
 
 def writes_without_fencing():
     """Stores an outcome against whichever claim its task has now."""
-    from sluicegate.store.postgres import PostgresStore
+    from sluicegate.store.postgres.driver import PostgresStore
 
     honest_commit = PostgresStore.commit
 
-    async def commit(store, batch):
-        unfenced = []
-        for outcome in batch.outcomes:
-            sql = "SELECT token FROM sluicegate.tasks WHERE seq = $1"
-            [(token,)] = await store._query(sql, outcome.seq)
-            unfenced.append(replace(outcome, token=token))
-        return await honest_commit(store, replace(batch, outcomes=unfenced))
+    async def commit(store, commands):
+        for command in _of_type(Succeed, commands):
+            for index, (seq, _, result) in enumerate(command.results):
+                sql = "SELECT claim FROM sluicegate.live WHERE seq = $1"
+                for (claim,) in await store._readers.fetch(sql, seq):
+                    command.results[index] = seq, claim, result
+        return await honest_commit(store, commands)
 
     PostgresStore.commit = commit
+
+
+def _of_type(kind, commands):
+    return [command for command in commands if isinstance(command, kind)]
 
 
 BUGS = {

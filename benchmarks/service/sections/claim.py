@@ -11,7 +11,7 @@ from statistics import median
 from typing import NamedTuple
 
 from sluicegate import TaskState
-from sluicegate.store.interface import Batch, Heartbeat, Offer, Outcome
+from sluicegate.store.commands import Batch, Heartbeat, NodeKind, Outcome
 
 from ..checks import check
 from ..contenders import OURS
@@ -28,7 +28,7 @@ BACKLOGS = {
     "on one busy key": {"key": "busy"},
     "of a kind at its limit": {"kind": "limited"},
 }
-HEARTBEAT = Heartbeat("benchmark", 100, DAY, [Offer("noop"), Offer("limited", max_running=1)])
+HEARTBEAT = Heartbeat("benchmark", 100, DAY, [NodeKind("noop"), NodeKind("limited", max_running=1)])
 
 
 class Case(NamedTuple):

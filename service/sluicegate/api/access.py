@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sluicegate._settings import Settings
 from sluicegate.api import problems
+from sluicegate.common.settings import Settings
 from sluicegate.errors import AccessDenied
 
 

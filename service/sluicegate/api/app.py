@@ -10,14 +10,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from sluicegate._catalog import Catalog
-from sluicegate._settings import Settings
 from sluicegate.api import access, problems
 from sluicegate.api.dashboard import dashboard_routes
 from sluicegate.api.metrics import Metrics
 from sluicegate.api.openapi import openapi_endpoint
 from sluicegate.api.routes import Routes
+from sluicegate.common.settings import Settings
 from sluicegate.errors import SluicegateError
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.node import Node
 
 Endpoint = Callable[[Request], Awaitable[Response]]

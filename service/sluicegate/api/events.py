@@ -10,9 +10,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kchannel import Channel, ChannelClosed
-from sluicegate._time import to_timestamp
+from sluicegate.common.time import to_timestamp
 from sluicegate.errors import SluicegateError
-from sluicegate.ownership.desk import Desk
+from sluicegate.ownership.operations import Operations
 from sluicegate.tasks import Task
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ async def _disconnect(receive: Receive) -> None:
 
 
 class EventStream(Response):
-    def __init__(self, desk: Desk, task: Task) -> None:
-        self._desk = desk
+    def __init__(self, operations: Operations, task: Task) -> None:
+        self._operations = operations
         self._task = task
         self.raw_headers = [
             (b"content-type", b"text/event-stream"),
@@ -64,7 +64,7 @@ class EventStream(Response):
         if task.done:
             return
         # If the service stops first, the client reconnects, perhaps to another node.
-        with suppress(ChannelClosed, SluicegateError), self._desk.watch(task.id) as snapshots:
+        with suppress(ChannelClosed, SluicegateError), self._operations.watch(task.id) as snapshots:
             while not task.done:
                 earlier, task = task, await _next(snapshots, send)
                 if task != earlier:

@@ -1,60 +1,81 @@
 """Prometheus metrics. Gauges describe the whole store; counters describe this process."""
 
+import math
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
-from sluicegate._problem_types import PROBLEM_TYPES
-from sluicegate._time import to_seconds
+from sluicegate.common.problem_types import PROBLEM_TYPES
+from sluicegate.common.time import to_seconds
 from sluicegate.errors import SluicegateError
-from sluicegate.store.interface import Census
+from sluicegate.store.interface import Summary
 from sluicegate.tasks import AttemptOutcome, TaskState
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600)
+_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, math.inf)
 
 
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-        self._attempts = Histogram(
-            "sluicegate_attempt_seconds",
-            "How long attempts ran, by outcome. Its count is the number of each outcome.",
-            ["kind", "outcome"],
-            buckets=_BUCKETS,
-            registry=self._registry,
-        )
+        self._attempts = _Attempts()
+        self._registry.register(self._attempts)
+        self.observe_attempt = self._attempts.observe
         self._refusals = Counter(
             "sluicegate_refusals",
             "Submissions over HTTP that were refused, by problem type.",
             ["reason"],
             registry=self._registry,
         )
-        self._observers: dict[tuple[str, str], Histogram] = {}
-
-    def observe_attempt(self, kind: str, outcome: AttemptOutcome, seconds: float) -> None:
-        if (kind, outcome) not in self._observers:  # labels() costs more than a no-op task
-            self._observers[kind, outcome] = self._attempts.labels(kind, outcome)
-        self._observers[kind, outcome].observe(seconds)
 
     def count_refusal(self, error: SluicegateError) -> None:
         self._refusals.labels(PROBLEM_TYPES[type(error)].name).inc()
 
-    def render(self, census: Census, capacity: int, kinds: Iterable[str]) -> bytes:
-        return generate_latest(_Gauges(census, capacity, kinds)) + generate_latest(self._registry)
+    def render(self, summary: Summary, capacity: int, kinds: Iterable[str]) -> bytes:
+        return generate_latest(_Gauges(summary, capacity, kinds)) + generate_latest(self._registry)
+
+
+class _Attempts(Collector):
+    """The library's own histogram takes two locks, and would cost a sixth of a no-op task."""
+
+    def __init__(self) -> None:
+        # Each series is the count in each bucket, and then the sum.
+        self._series: dict[tuple[str, str], list[float]] = defaultdict(
+            lambda: [0.0] * (len(_BUCKETS) + 1)
+        )
+
+    def observe(self, kind: str, outcome: AttemptOutcome, seconds: float) -> None:
+        series = self._series[kind, outcome]
+        series[bisect_left(_BUCKETS, seconds)] += 1
+        series[-1] += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        family = HistogramMetricFamily(
+            "sluicegate_attempt_seconds",
+            "How long attempts ran, by outcome. Its count is the number of each outcome.",
+            labels=["kind", "outcome"],
+        )
+        for labels, (*counts, total) in self._series.items():
+            buckets = zip(map(floatToGoString, _BUCKETS), accumulate(counts), strict=True)
+            family.add_metric(labels, list(buckets), total)
+        yield family
 
 
 class _Gauges(Collector):
-    def __init__(self, census: Census, capacity: int, kinds: Iterable[str]) -> None:
-        self._census = census
+    def __init__(self, summary: Summary, capacity: int, kinds: Iterable[str]) -> None:
+        self._summary = summary
         self._capacity = capacity
-        self._kinds = sorted({*kinds, *(kind for kind, _, _ in census.counts)})
+        self._kinds = sorted({*kinds, *(kind for kind, _, _ in summary.counts)})
 
     def collect(self) -> Iterator[Metric]:
-        census = self._census
-        counts = {(kind, state): tasks for kind, state, tasks in census.counts}
+        summary = self._summary
+        counts = {(kind, state): tasks for kind, state, tasks in summary.counts}
         stored = GaugeMetricFamily("sluicegate_tasks", "Tasks stored.", labels=["kind", "state"])
         oldest = GaugeMetricFamily(
             "sluicegate_oldest_queued_seconds",
@@ -64,9 +85,9 @@ class _Gauges(Collector):
         for kind in self._kinds:
             for state in TaskState:
                 stored.add_metric([kind, state], counts.get((kind, state), 0))
-            waited = census.now - census.oldest_ready.get(kind, census.now)
+            waited = summary.now - summary.oldest_ready.get(kind, summary.now)
             oldest.add_metric([kind], to_seconds(waited))
         yield stored
         yield oldest
         yield GaugeMetricFamily("sluicegate_capacity", "Tasks that may be Queued.", self._capacity)
-        yield GaugeMetricFamily("sluicegate_nodes", "Nodes using the store.", len(census.nodes))
+        yield GaugeMetricFamily("sluicegate_nodes", "Nodes using the store.", len(summary.nodes))

@@ -9,12 +9,12 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluicegate._catalog import Catalog
-from sluicegate._settings import Settings
 from sluicegate.api import problems
 from sluicegate.api.requests import MAX_WAIT
 from sluicegate.api.schemas import ID, NAME, Json, describe_bodies, ref
-from sluicegate.ownership.desk import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
+from sluicegate.common.settings import Settings
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.ownership.operations import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
 
 _REFUSALS = {
     400: "The request is not valid. `field` says where.",

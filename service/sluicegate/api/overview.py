@@ -4,8 +4,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from sluicegate._catalog import Catalog
-from sluicegate._time import to_datetime
+from sluicegate.common.time import to_datetime
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.node import Node
 from sluicegate.tasks import TaskState
 
@@ -51,18 +51,18 @@ class Overview(Struct):
 
 
 async def read_overview(node: Node, catalog: Catalog) -> Overview:
-    census = await node.store.census()
+    summary = await node.store.summary()
     totals = dict.fromkeys(TaskState, 0)
     by_kind = {kind: totals.copy() for kind in catalog.handlers}
-    for kind, state, tasks in census.counts:
+    for kind, state, tasks in summary.counts:
         by_kind.setdefault(kind, dict.fromkeys(TaskState, 0))[state] = tasks
         totals[state] += tasks
     default = catalog.default and catalog.default.kind
     return Overview(
-        to_datetime(census.now),
+        to_datetime(summary.now),
         node.settings.capacity,
         totals,
-        _moment(min(census.oldest_ready.values(), default=None)),
+        _moment(min(summary.oldest_ready.values(), default=None)),
         [
             KindOverview(kind, kind in catalog.handlers, kind == default, counts)
             for kind, counts in by_kind.items()
@@ -77,7 +77,7 @@ async def read_overview(node: Node, catalog: Catalog) -> Overview:
                 to_datetime(each.started_at),
                 to_datetime(each.seen_at),
             )
-            for each in census.nodes
+            for each in summary.nodes
         ],
         [
             ScheduleOverview(
@@ -86,7 +86,7 @@ async def read_overview(node: Node, catalog: Catalog) -> Overview:
                 each.cron,
                 each.timezone,
                 each.every,
-                _moment(next(each.ticks_after(census.now), None)),
+                _moment(next(each.ticks_after(summary.now), None)),
             )
             for each in node.scheduler.schedules
         ],

@@ -6,7 +6,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sluicegate._problem_types import PROBLEM_TYPES
+from sluicegate.common.problem_types import PROBLEM_TYPES
 from sluicegate.errors import SluicegateError
 
 MEDIA_TYPE = "application/problem+json"

@@ -10,11 +10,11 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from starlette.requests import Request
 
-from sluicegate._catalog import Catalog, check_batch_size, invalid, trimmed
-from sluicegate._caught import caught
-from sluicegate._payloads import MAX_BYTES, TOO_DEEP
+from sluicegate.common.caught import caught
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.store.interface import NewTask
+from sluicegate.handlers.catalog import Catalog, check_batch_size, invalid, trimmed
+from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP
+from sluicegate.store.commands import NewTask
 from sluicegate.tasks import TaskRequest
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""One method for each route. They ask the desk; none starts or cancels a handler."""
+"""One method for each route. They ask the node; none starts or cancels a handler."""
 
 import re
 from collections.abc import Callable
@@ -10,13 +10,13 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluicegate._catalog import Catalog
 from sluicegate.api import metrics, problems, requests
 from sluicegate.api.events import EventStream, event_id, unless_client_leaves
 from sluicegate.api.overview import read_overview
 from sluicegate.errors import SluicegateError, Unavailable
-from sluicegate.ownership.desk import CANCEL_WAIT, PAGE_SIZE
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.node import Node
+from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
 from sluicegate.tasks import Submission, Task
 
 _NEEDS_NO_QUOTING = re.compile(r"[\w/.-]*", re.ASCII).fullmatch
@@ -45,57 +45,60 @@ class Routes:
 
     async def submit(self, request: Request) -> Response:
         try:
-            desk = self._node().desk
+            operations = self._node().operations
             new = requests.read_submission(await requests.read_body(request), self._catalog)
             wait = requests.read_wait(request)
-            submission = await desk.submit(new)
+            submission = await operations.submit(new)
         except SluicegateError as error:
             self._metrics.count_refusal(error)
             raise
         task = submission.task
         if wait and not task.done:
             with suppress(SluicegateError):  # the task is stored, and the answer must say so
-                task = await unless_client_leaves(request.receive, desk.wait(task.id, wait)) or task
+                task = (
+                    await unless_client_leaves(request.receive, operations.wait(task.id, wait))
+                    or task
+                )
         flag = b',"accepted":true}' if submission.accepted else b',"accepted":false}'
         body = _encode(task)[:-1] + flag
         return _Json(body, _status_of(submission), _location(request, task))
 
     async def submit_batch(self, request: Request) -> Response:
         try:
-            desk = self._node().desk
+            operations = self._node().operations
             batch = requests.read_batch(await requests.read_body(request), self._catalog)
-            answers = await desk.submit_many(batch)
+            answers = await operations.submit_many(batch)
         except SluicegateError as error:
             self._metrics.count_refusal(error)
             raise
         return _Json(_encode({"outcomes": [self._batch_outcome(answer) for answer in answers]}))
 
     async def get(self, request: Request) -> Response:
-        desk, task_id = self._node().desk, request.path_params["id"]
+        operations, task_id = self._node().operations, request.path_params["id"]
         if wait := requests.read_wait(request):
-            task = await unless_client_leaves(request.receive, desk.wait(task_id, wait))
+            task = await unless_client_leaves(request.receive, operations.wait(task_id, wait))
             return _Json(_encode(task))  # null only when nobody is left to read it
-        return _Json(_encode(await desk.get(task_id)))
+        return _Json(_encode(await operations.get(task_id)))
 
     async def cancel(self, request: Request) -> Response:
         wait = requests.read_wait(request, CANCEL_WAIT)
-        task = await self._node().desk.cancel(request.path_params["id"], wait)
+        task = await self._node().operations.cancel(request.path_params["id"], wait)
         return _Json(_encode(task), 200 if task.done else 202)
 
     async def retry(self, request: Request) -> Response:
-        task = await self._node().desk.retry(request.path_params["id"])
+        task = await self._node().operations.retry(request.path_params["id"])
         return _Json(_encode(task), 202, _location(request, task))
 
     async def attempts(self, request: Request) -> Response:
-        attempts = await self._node().desk.attempts(request.path_params["id"])
+        attempts = await self._node().operations.attempts(request.path_params["id"])
         return _Json(_encode({"attempts": attempts}))
 
     async def events(self, request: Request) -> Response:
-        desk = self._node().desk
-        task = await desk.get(request.path_params["id"])
+        operations = self._node().operations
+        task = await operations.get(request.path_params["id"])
         if task.done and request.headers.get("last-event-id") == event_id(task):
             return Response(status_code=204)
-        return EventStream(desk, task)
+        return EventStream(operations, task)
 
     async def page(self, request: Request) -> Response:
         requests.allow_only(request, "state", "kind", "cursor", "limit", "payloads")
@@ -104,7 +107,7 @@ class Routes:
         )
         limit = requests.read_option(request, "limit", PAGE_SIZE)
         payloads = requests.read_option(request, "payloads", True)
-        page = await self._node().desk.page(state, kind, cursor, limit, payloads=payloads)
+        page = await self._node().operations.page(state, kind, cursor, limit, payloads=payloads)
         if payloads:
             return _Json(_encode(page))
         # Left out, not null: null is a possible input and a possible result.
@@ -116,8 +119,8 @@ class Routes:
 
     async def metrics(self, request: Request) -> Response:
         node = self._node()
-        census = await node.store.census()
-        body = self._metrics.render(census, node.settings.capacity, self._catalog.handlers)
+        summary = await node.store.summary()
+        body = self._metrics.render(summary, node.settings.capacity, self._catalog.handlers)
         return Response(body, media_type=metrics.MEDIA_TYPE)
 
     async def alive(self, request: Request) -> Response:

@@ -6,13 +6,13 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from sluicegate import _pydantic
-from sluicegate._catalog import MAX_BATCH, MAX_NAME, MAX_NOTE, Catalog
-from sluicegate._handlers import Handler
-from sluicegate._settings import MAX_COUNT, MAX_SECONDS
 from sluicegate.api.overview import Overview
 from sluicegate.api.requests import SubmitBody
 from sluicegate.api.routes import BatchOutcome
+from sluicegate.common.settings import MAX_COUNT, MAX_SECONDS
+from sluicegate.handlers import pydantic_types
+from sluicegate.handlers.catalog import MAX_BATCH, MAX_NAME, MAX_NOTE, Catalog
+from sluicegate.handlers.handler import Handler
 from sluicegate.tasks import Attempt, TaskPage
 
 Json: TypeAlias = dict[str, Any]
@@ -122,7 +122,7 @@ def _describe(
     models: dict[int, int] = {}
 
     def describe_model(model: Any) -> Json:
-        if (adapter := _pydantic.adapter_for(model)) is None:
+        if (adapter := pydantic_types.adapter_for(model)) is None:
             return {"description": f"{model.__name__} has no schema."}
         within = f"{scope}.model{models.setdefault(id(model), len(models) + 1)}"
         schema: Json = adapter.json_schema(mode=mode, ref_template=f"{_HERE}{within}.{{model}}")
@@ -130,7 +130,7 @@ def _describe(
         return schema
 
     try:
-        if _pydantic.adapter_for(annotation):
+        if pydantic_types.adapter_for(annotation):
             return describe_model(annotation)
         (schema,), parts = msgspec.json.schema_components(
             [annotation], schema_hook=describe_model, ref_template=f"{_HERE}{scope}.{{name}}"

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import to_builtins
 
-from sluicegate._ids import new_id
-from sluicegate._settings import MAX_SECONDS
 from sluicegate.cli import display, inputs
 from sluicegate.cli.exits import Exit, Failure, failure_for
+from sluicegate.common.ids import new_id
+from sluicegate.common.settings import MAX_SECONDS
 from sluicegate.errors import OutcomeUnknown, SluicegateError
-from sluicegate.ownership.desk import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
+from sluicegate.ownership.operations import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.tasks import Task, TaskId, TaskState
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from typing import Any
 import click
 from msgspec import UNSET
 
-from sluicegate._catalog import trimmed
-from sluicegate._payloads import TOO_DEEP
 from sluicegate.cli.exits import Failure
+from sluicegate.handlers.catalog import trimmed
+from sluicegate.handlers.payloads import TOO_DEEP
 
 
 def read_input(**options: str | None) -> Any:

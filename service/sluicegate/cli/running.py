@@ -16,13 +16,10 @@ import click
 import uvicorn
 from starlette.types import ASGIApp
 
-from sluicegate import Service, StoreError
-from sluicegate._ids import new_id
-from sluicegate._signals import STOP_SIGNALS
+from sluicegate import Service, StoreError, Unavailable
 from sluicegate.api.access import KnownHostsOnly
 from sluicegate.cli.target import DEMO, load_service
-from sluicegate.ownership.node import Node
-from sluicegate.store import create_store
+from sluicegate.ownership.signals import STOP_SIGNALS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,7 +64,7 @@ def serve(
       SLUICEGATE_TOKEN=secret sluicegate serve myapp:service --host 0.0.0.0
     """
     service = _configured(target, flags)
-    is_open = service._settings.token is None
+    is_open = service.settings.token is None
     with _bind(host, port, loopback_only=is_open and not allow_open) as listener:
         app: ASGIApp = KnownHostsOnly(service.app, [host, *allow_host]) if is_open else service.app
         config = uvicorn.Config(
@@ -82,7 +79,7 @@ def serve(
             backlog=BACKLOG,
             timeout_graceful_shutdown=REQUEST_PATIENCE,
         )
-        _run(_serve(service, _Server(config), listener))
+        _run(_serve(service, _Server(config), listener, target == DEMO))
 
 
 @click.command()
@@ -111,7 +108,7 @@ def migrate(target: str, store: str | None) -> None:
     Example:
       sluicegate migrate --store postgresql://db.example/app
     """
-    _run(_migrate(_configured(target, {"store": store})._settings.store))
+    _run(_migrate(_configured(target, {"store": store})))
 
 
 class _Server(uvicorn.Server):
@@ -121,51 +118,52 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def _until_signalled(service: Service) -> AsyncIterator[Node]:
-    """Here the service is its own host, so it is the one that acts on a signal."""
+async def _until_signalled(service: Service) -> AsyncIterator[str]:
+    """Here the service is its own host, so it acts on a signal. Gives the store's address."""
     loop = asyncio.get_running_loop()
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)  # while it starts, there is nothing to drain
+        signal.signal(number, signal.SIG_DFL)  # While it starts, there is nothing to drain.
+    store = await service.migrate()
     async with service:
-        node = service._running_node()
         for number in STOP_SIGNALS:
-            loop.add_signal_handler(number, node.begin_stop)
-        yield node
+            loop.add_signal_handler(number, _stop, service)
+        yield store
 
 
-async def _serve(service: Service, server: uvicorn.Server, listener: socket.socket) -> bool:
-    async with _until_signalled(service) as node:
+def _stop(service: Service) -> None:
+    with contextlib.suppress(Unavailable):  # It has stopped already.
+        service.stop()
+
+
+async def _serve(
+    service: Service, server: uvicorn.Server, listener: socket.socket, is_demo: bool
+) -> None:
+    async with _until_signalled(service) as store:
         serving = asyncio.create_task(server.serve([listener]))
-        serving.add_done_callback(lambda _: node.stopping.set())
-        _print_welcome(service, listener)
-        await node.stopping.wait()
-        await node.drained()  # until then, clients can still read and cancel
-        server.should_exit = True
-        await serving
-    return not node.has_failed
+        serving.add_done_callback(lambda _: _stop(service))
+        _print_welcome(service, store, listener, is_demo)
+        try:
+            await service.stopped()  # Until then, clients can still read and cancel.
+        finally:
+            server.should_exit = True
+            await serving
 
 
-async def _work(service: Service) -> bool:
-    async with _until_signalled(service) as node:
-        kinds = ", ".join(service._catalog.handlers)
-        click.echo(f"Sluicegate is running {kinds}\n  store  {node.store.description}")
-        await node.stopping.wait()
-    return not node.has_failed
+async def _work(service: Service) -> None:
+    async with _until_signalled(service) as store:
+        click.echo(f"Sluicegate is running {', '.join(service.kinds)}\n  store  {store}")
+        await service.stopped()
 
 
-async def _migrate(address: str) -> bool:
-    store = create_store(address, new_id(), lambda: None)
-    await store.open()
-    await store.close()
-    click.echo(f"{store.description} is up to date")
-    return True
+async def _migrate(service: Service) -> None:
+    click.echo(f"{await service.migrate()} is up to date")
 
 
 def _configured(target: str, flags: dict[str, Any]) -> Service:
     _tune_interpreter()  # first, so that the user's module can overrule it
     service = load_service(target)
     try:
-        service._override(**{name: value for name, value in flags.items() if value is not None})
+        service.configure(**{name: value for name, value in flags.items() if value is not None})
     except ValueError as error:
         raise click.ClickException(f"--{error}") from None
     return service
@@ -195,25 +193,24 @@ def _bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
     return listener
 
 
-def _print_welcome(service: Service, listener: socket.socket) -> None:
+def _print_welcome(service: Service, store: str, listener: socket.socket, is_demo: bool) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    default = service._catalog.default
-    if default and default.signature.input_type is str:
+    if is_demo:
         example = f"'{url}/tasks?wait=5' -d " + shlex.quote('{"id": "first", "text": "Hi there"}')
     else:
         example = f"{url}/tasks"
-    token = ' -H "Authorization: Bearer $SLUICEGATE_TOKEN"' if service._settings.token else ""
+    token = ' -H "Authorization: Bearer $SLUICEGATE_TOKEN"' if service.settings.token else ""
     click.echo(
         f"Sluicegate is serving {url}\n"
-        f"  store  {service._running_node().store.description}\n"
-        f"  kinds  {', '.join(service._catalog.handlers)}\n"
+        f"  store  {store}\n"
+        f"  kinds  {', '.join(service.kinds)}\n"
         f"  try    curl{token} {example}"
     )
 
 
-def _run(main: Coroutine[None, None, bool]) -> None:
+def _run(main: Coroutine[None, None, None]) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     try:
         import uvloop
@@ -223,7 +220,6 @@ def _run(main: Coroutine[None, None, bool]) -> None:
         loop = asyncio.new_event_loop()
     # Not asyncio.run, which would wait for ever for a handler that ignores its cancellation.
     try:
-        succeeded = loop.run_until_complete(main)
-    except StoreError as error:
+        loop.run_until_complete(main)
+    except (StoreError, Unavailable) as error:
         raise click.ClickException(str(error)) from None
-    sys.exit(0 if succeeded else 1)

@@ -6,10 +6,8 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
-from sluicegate import _payloads
-from sluicegate._catalog import clean_id, delay_in_micros, invalid
-from sluicegate._problem_types import PROBLEM_TYPES
 from sluicegate.api.problems import Problem
+from sluicegate.common.problem_types import PROBLEM_TYPES
 from sluicegate.errors import (
     AccessDenied,
     InvalidRequest,
@@ -19,6 +17,8 @@ from sluicegate.errors import (
     TooLarge,
     Unavailable,
 )
+from sluicegate.handlers import payloads
+from sluicegate.handlers.catalog import clean_id, delay_in_micros, invalid
 from sluicegate.tasks import TaskId, TaskRequest
 
 T = TypeVar("T")
@@ -50,9 +50,9 @@ def submission_fields(request: TaskRequest, task_id: TaskId) -> dict[str, Any]:
     for name, value in (msgspec.structs.asdict(request) | {"id": task_id}).items():
         if value is not (msgspec.UNSET if name == "input" else None):
             try:
-                fields[name] = _payloads.plain(value)
-            except _payloads.Unencodable as error:
-                kind = TooLarge if isinstance(error, _payloads.Oversized) else InvalidRequest
+                fields[name] = payloads.plain(value)
+            except payloads.Unencodable as error:
+                kind = TooLarge if isinstance(error, payloads.Oversized) else InvalidRequest
                 raise kind(f"{name}: {error}", name) from None
     return fields
 
@@ -60,8 +60,8 @@ def submission_fields(request: TaskRequest, task_id: TaskId) -> dict[str, Any]:
 def encode_body(fields: dict[str, Any]) -> bytes:
     body = msgspec.json.encode(fields)
     # The server may hang up on such a body midway, which would look like a lost answer.
-    if len(body) > _payloads.MAX_BYTES:
-        raise TooLarge(f"body: is over the limit of {_payloads.MAX_BYTES:,} bytes", "body")
+    if len(body) > payloads.MAX_BYTES:
+        raise TooLarge(f"body: is over the limit of {payloads.MAX_BYTES:,} bytes", "body")
     return body
 
 

@@ -11,16 +11,16 @@ from typing import Any
 import httpx2
 from msgspec import UNSET
 
-from sluicegate._catalog import check_requests, clean_name
-from sluicegate._ids import new_id
-from sluicegate._settings import check_seconds
 from sluicegate.api.events import KEEP_ALIVE_INTERVAL
 from sluicegate.api.routes import BatchOutcome
 from sluicegate.client import _messages as messages
 from sluicegate.client._tries import Effect, Tries
 from sluicegate.client._wires import AsyncWire, BlockingWire
+from sluicegate.common.ids import new_id
+from sluicegate.common.settings import check_seconds
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
-from sluicegate.ownership.desk import CANCEL_WAIT, PAGE_SIZE
+from sluicegate.handlers.catalog import check_requests, clean_name
+from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
 from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskRequest, TaskState
 
 _Answers = list[Submission | SluicegateError]

@@ -1,1 +1,1 @@
-"""Who owns each task at each moment. Private, but for `BoundedTaskQueue`. Knows no HTTP."""
+"""The node: who owns each task at each moment. It knows no HTTP."""

@@ -1,15 +1,19 @@
-"""Gives everyone who waits on a task its latest snapshot. They share reads, and slow no one."""
+"""Gives everyone who waits on a task its latest snapshot. They share reads, and slow no one.
+
+A task's input is read once for all who watch it, however often its progress changes.
+"""
 
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from kchannel import CONFLATED, Channel
-from sluicegate._context import current_context
+from sluicegate.context import current_context
 from sluicegate.errors import TaskNotFound, Unavailable
 from sluicegate.store.interface import Store
+from sluicegate.store.rows import StoredTask
 from sluicegate.tasks import Task, TaskId
 
 READ_BATCH = 200
@@ -31,6 +35,7 @@ class Watchers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._watches: dict[TaskId, set[_Watch]] = {}
+        self._latest: dict[TaskId, StoredTask] = {}
         self._stale: dict[TaskId, None] = {}
         self._has_stale = asyncio.Event()
         self._needs_sweep = asyncio.Event()
@@ -55,6 +60,7 @@ class Watchers:
             self._watches[task_id].remove(watch)
             if not self._watches[task_id]:
                 del self._watches[task_id]
+                self._latest.pop(task_id, None)
 
     def changed(self, ids: Iterable[TaskId]) -> None:
         if self._watches:
@@ -93,12 +99,12 @@ class Watchers:
             self._needs_sweep.clear()
             started, ids = loop.time(), list(self._watches)
             with suppress(Unavailable):  # the next heartbeat asks again
-                tasks = await self._store.get(ids, payloads=False)
+                tasks = await self._store.get(ids, "none")
                 self.changed(
                     task_id
                     for task_id in ids
                     for watch in self._watches.get(task_id, ())
-                    if task_id not in tasks or watch.seen != _status(tasks[task_id])
+                    if task_id not in tasks or watch.seen != _status(tasks[task_id].task)
                 )
             await asyncio.sleep(min(3 * (loop.time() - started), 1))  # a quarter of a core at most
 
@@ -108,7 +114,7 @@ class Watchers:
         for task_id in ids:
             del self._stale[task_id]
         try:
-            tasks = await self._store.get(ids)
+            tasks = await self._read(ids)
         except Unavailable as fault:
             for watches in audience.values():
                 for watch in watches:
@@ -120,6 +126,18 @@ class Watchers:
         for task_id, watches in audience.items():
             for watch in watches:
                 self._deliver(watch, task_id, tasks.get(task_id))
+
+    async def _read(self, ids: list[TaskId]) -> dict[TaskId, Task]:
+        earlier = {task_id: self._latest[task_id] for task_id in self._latest.keys() & ids}
+        found = {}
+        async for stored in self._store.read(list(earlier), "result"):
+            known = earlier[stored.task.id]
+            if stored.seq == known.seq:  # Otherwise it was pruned, and its id is a new task's.
+                stored.task = replace(stored.task, input=known.task.input, note=known.task.note)
+                found[stored.task.id] = stored
+        found |= await self._store.get([task_id for task_id in ids if task_id not in found])
+        self._latest |= {task_id: found[task_id] for task_id in found.keys() & self._watches}
+        return {task_id: stored.task for task_id, stored in found.items()}
 
     def _deliver(self, watch: _Watch, task_id: TaskId, task: Task | None) -> None:
         if task is None:

@@ -1,131 +1,50 @@
-"""What a store does. Every write is one `Batch` in one transaction.
+"""What a node asks of a store: one write, `commit`, and a few reads.
 
-Times are microseconds by the store's clock. Payloads are JSON text, which never holds a NUL.
+Each read is carried out by the query of its name, which is one file in each store's `queries/`.
+No read shows anything that a crash of the database could undo, except `peek`, which is a hint.
 """
 
-from collections.abc import Sequence
-from enum import IntEnum
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
-from sluicegate.tasks import (
-    Attempt,
-    AttemptOutcome,
-    Cleanup,
-    Task,
-    TaskDraft,
-    TaskId,
-    TaskPage,
-    TaskState,
-    WaitingFor,
-)
+from sluicegate.errors import Unavailable
+from sluicegate.store import rows
+from sluicegate.store.commands import RESULT_TYPES, Command
+from sluicegate.store.formats import MustWait
+from sluicegate.store.rows import Row, StoredTask
+from sluicegate.tasks import Attempt, TaskId, TaskPage, TaskState
 
-PRUNE_BATCH = 500
+log = logging.getLogger("sluicegate")
 
+OPEN_INTERVAL = 0.1
 
-class Hold(IntEnum):
-    """What keeps a Queued task out of the claim index. The SQL uses these numbers."""
+Payloads = Literal["all", "result", "none"]
 
-    NONE = 0
-    TIME = 1
-    KEY = 2
-    STAGED = 3  # written in a caller's transaction, and not yet counted
+_RESULT_DECODERS = {command: msgspec.json.Decoder(shape) for command, shape in RESULT_TYPES.items()}
+_split_results = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-class NewTask(Struct, frozen=True, omit_defaults=True, gc=False):
-    id: TaskId
-    draft: TaskDraft
-    note: str | None = None
-    priority: int = 0
-    key: str | None = None
-    delay: int = 0
-    run_at: int | None = None
+class DiskFull(Unavailable):
+    """A commit did not fit, so a prune may help."""
 
 
-class Offer(Struct, frozen=True):
-    """A kind that a node can run, and on what terms."""
-
-    kind: str
-    process: bool = False
-    rerun: bool = True
-    max_running: int | None = None
-    max_starts: int | None = None
-    period: int | None = None
-
-
-class Heartbeat(Struct, frozen=True):
-    name: str
-    concurrency: int
-    timeout: int
-    offers: list[Offer]
-
-
-class Claim(Struct, frozen=True, gc=False):
-    """The right to run a task once. No two claims ever share `seq` and `token`."""
-
-    seq: int
-    token: int
-    id: TaskId
-    kind: str
-    input: str
-    attempt: int
-    failures: int
-
-
-class Report(Struct, frozen=True, gc=False):
-    seq: int
-    token: int
-    progress: str
-
-
-class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
-    """How a claim ended. A stored cancel beats every `state` but Succeeded."""
-
-    seq: int
-    token: int
-    state: TaskState
-    ending: AttemptOutcome | None = None  # None: the handler never started
-    cleanup: Cleanup | None = None
-    result: str | None = None
-    error: str | None = None
-    traceback: str | None = None
-    delay: int = 0
-
-
-class Batch(Struct, kw_only=True, omit_defaults=True):
-    """Everything that one node has to write, applied in the order of these fields."""
-
-    heartbeat: Heartbeat | None = None  # renews this node, and recovers the tasks of dead ones
-    reports: list[Report] = []
-    outcomes: list[Outcome] = []
-    retries: list[TaskId] = []
-    submissions: list[NewTask] = []  # with distinct ids
-    capacity: int = 0
-    cancels: list[TaskId] = []
-    slots: int = 0  # how many tasks to claim,
-    process_slots: int = 0  # and how many of them may need a process
-    retention: int | None = None  # prunes up to PRUNE_BATCH tasks that ended this long ago
-    leaving: bool = False
-
-
-class Receipt(Struct, kw_only=True):
-    """What a committed batch did. A submission that is named nowhere met a full queue."""
+class Receipt(Struct):
+    """The time of a commit, and the result of each of its commands."""
 
     now: int
-    sent: dict[TaskId, NewTask] = {}  # noted by the sender: whose submission stood for each id
-    admitted: dict[TaskId, Hold] = {}
-    known: set[TaskId] = set()
-    contended: set[TaskId] = set()  # a caller's open transaction holds these ids
-    waits: dict[str, WaitingFor] = {}  # what the admitted tasks of each kind wait for
-    retried: set[TaskId] = set()
-    claims: list[Claim] = []
-    cancelling: list[tuple[int, int]] = []  # this node's claims that are to be cancelled
-    held: list[tuple[int, int]] = []  # with a heartbeat: all of this node's claims
-    recovered: int = 0
-    pruned: int = 0
-    due_at: int | None = None  # when time alone next makes a task claimable
+    results: list[Any]
+
+    @classmethod
+    def read(cls, now: int, commands: Sequence[Command[Any]], results: str) -> "Receipt":
+        pairs = zip(commands, _split_results(results), strict=True)
+        return cls(now, [_RESULT_DECODERS[type(each)].decode(result) for each, result in pairs])
 
 
 class NodeStatus(Struct, frozen=True):
@@ -138,37 +57,80 @@ class NodeStatus(Struct, frozen=True):
     seen_at: int
 
 
-class Census(Struct, frozen=True):
+class Summary(Struct, frozen=True):
     now: int
     counts: list[tuple[str, TaskState, int]]
-    oldest_ready: dict[str, int]  # by kind: when the longest-waiting claimable task fell due
+    oldest_ready: dict[str, int]  # By kind: when the longest-waiting ready task fell due.
     nodes: list[NodeStatus]
 
 
-class Store(Protocol):
+class Store(ABC):
     """One node's connection to the tasks. Once open, it fails only with `Unavailable`."""
 
-    description: str  # safe to print
-    presence: Path | None  # a file whose shared lock says that the node is alive, if it has one
+    description: str  # It is safe to print.
+    presence: Path | None = None  # A shared lock on this file says that the node is alive.
 
     async def open(self) -> None:
-        """Connect and migrate, or raise `StoreError`."""
+        """Connects and migrates, waiting for older nodes if it must, or raises `StoreError`."""
+        said = None
+        while True:
+            try:
+                return await self._open()
+            except MustWait as reason:
+                if said != str(reason):
+                    log.warning("waiting for %s: %s", self.description, said := str(reason))
+            await asyncio.sleep(OPEN_INTERVAL)
 
+    @abstractmethod
+    async def _open(self) -> None: ...
+
+    @abstractmethod
     async def close(self) -> None: ...
 
-    async def commit(self, batch: Batch) -> Receipt:
-        """Apply all of the batch durably, or none. `OutcomeUnknown` means that it may be either."""
+    @abstractmethod
+    async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
+        """Applies all the commands durably, or none. After `OutcomeUnknown`, it may be either."""
 
-    async def get(self, ids: Sequence[TaskId], *, payloads: bool = True) -> dict[TaskId, Task]: ...
+    @abstractmethod
+    async def _query(self, name: str, **arguments: Any) -> Sequence[Row]: ...
+
+    async def read(
+        self, ids: Sequence[TaskId], payloads: Payloads = "all"
+    ) -> AsyncIterator[StoredTask]:
+        """The tasks that exist, read a byte budget at a time."""
+        while ids:
+            found = await self._query("get", ids=ids, payloads=payloads)
+            ids = [rows.id_of(row) for row in found if not rows.fits(row)]
+            for row in filter(rows.fits, found):
+                yield rows.read_task(row)
+
+    async def get(
+        self, ids: Sequence[TaskId], payloads: Payloads = "all"
+    ) -> dict[TaskId, StoredTask]:
+        return {stored.task.id: stored async for stored in self.read(ids, payloads)}
 
     async def page(
-        self, state: TaskState | None, kind: str | None, before: int, limit: int, *, payloads: bool
+        self, state: TaskState | None, kind: str | None, before: int, limit: int, payloads: Payloads
     ) -> TaskPage:
-        """The newest tasks whose sequence number is below `before`."""
+        """The newest tasks whose sequence number is below `before`, within the byte budget."""
+        found = await self._query(
+            "page", of_state=state, of_kind=kind, before=before, most=limit + 1, payloads=payloads
+        )
+        return rows.read_page(found, limit)
 
-    async def attempts(self, task_id: TaskId) -> list[Attempt] | None: ...
+    async def attempts(self, task_id: TaskId) -> list[Attempt] | None:
+        return rows.read_attempts(await self._query("history", task_id=task_id))
 
-    async def key_is_held(self, key: str) -> bool:
+    async def key_is_taken(self, key: str) -> bool:
         """Whether an unfinished task has this key."""
+        [(is_taken,)] = await self._query("key_is_taken", wanted=key)
+        return bool(is_taken)
 
-    async def census(self) -> Census: ...
+    async def summary(self) -> Summary:
+        [(summary,)] = await self._query("summary")
+        return msgspec.json.decode(summary, type=Summary)
+
+    async def peek(self, slots: int, process_slots: int) -> tuple[bool, int | None]:
+        """Whether a commit would give this node something to do, and when time alone next may."""
+        [(has_work, due_at)] = await self._query("peek", slots=slots, process_slots=process_slots)
+        return bool(has_work), due_at

@@ -1,94 +1,141 @@
-"""Both stores have a `snapshots` view and an `attempt_history` view; this reads their rows."""
+"""Turns the rows of both stores' queries into tasks.
+
+A task's input, note and result stay as the JSON text that was stored, in a `msgspec.Raw`. The HTTP
+API sends that on as it is, and the Python API calls `decoded`.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec import Raw, Struct
 
-from sluicegate._time import to_datetime
-from sluicegate.store.interface import Hold, NewTask
-from sluicegate.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, WaitingFor
+from sluicegate.common.time import to_datetime
+from sluicegate.store.commands import Blocker, NewTask
+from sluicegate.tasks import (
+    Attempt,
+    Progress,
+    Task,
+    TaskDraft,
+    TaskError,
+    TaskId,
+    TaskPage,
+    TaskState,
+    WaitingFor,
+)
 
 Row = Sequence[Any]
 
-_STATUS = (
-    "seq, id, kind, state, hold, kind_waits_for, priority, key, attempt, cleanup, progress, error,"
-    " accepted_at, run_at, started_at, ended_at"
-)
-ATTEMPT_COLUMNS = "number, started_at, ended_at, outcome, cleanup, error, traceback"
+_KNOWN_BLOCKERS = sum(Blocker)
 
 _decode = msgspec.json.decode
 _decode_error = msgspec.json.Decoder(TaskError).decode
 _decode_progress = msgspec.json.Decoder(Progress).decode
 
 
-def task_columns(payloads: bool) -> str:
-    return f"{_STATUS}, {'note, input, result' if payloads else 'NULL, NULL, NULL'}"
+class StoredTask(Struct, gc=False):
+    seq: int
+    task: Task
+    is_named: bool
+    size: int
+
+    @property
+    def draft(self) -> TaskDraft:
+        return TaskDraft(self.task.kind, bytes(self.task.input).decode(), self.is_named)
 
 
-def waiting_for(hold: int, kind_waits_for: WaitingFor | None) -> WaitingFor:
-    if hold == Hold.TIME:
-        return "time"
-    if hold == Hold.KEY:
-        return "key"
+def fits(row: Row) -> bool:
+    """A row that did not fit into its read's byte budget has no payloads."""
+    return bool(row[0])
+
+
+def id_of(row: Row) -> TaskId:
+    return str(row[2])
+
+
+def waiting_for(blockers: int, kind_waits_for: WaitingFor | None) -> WaitingFor:
+    if blockers:
+        if blockers & Blocker.KEY and not blockers & Blocker.STAGED:
+            return "key"
+        if blockers & Blocker.TIME:
+            return "time"
+        if blockers & ~_KNOWN_BLOCKERS:  # A later release holds it back, for a reason of its own.
+            return "limit"
     return kind_waits_for or "node"
 
 
-def read_task(row: Row) -> Task:
-    _, task_id, kind, state, hold, kind_waits_for, priority, key, attempt, cleanup, *rest = row
-    progress, error, accepted_at, run_at, started_at, ended_at, note, input, result = rest
+def read_task(row: Row) -> StoredTask:
+    _, seq, task_id, kind, state, blockers, kind_waits_for, priority, key, attempt, *rest = row
+    cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, *rest = rest
+    is_named, meta, note, input, result, *_ = rest  # A later release may answer with more.
     queued, done = state == TaskState.QUEUED, ended_at is not None
-    return Task(
+    task = Task(
         id=task_id,
         kind=kind,
         state=TaskState(state),
         done=done,
-        input=input and _decode(input),
-        note=note and _decode(note),
-        result=result and _decode(result),
+        input=input and Raw(input),
+        note=note and Raw(note),  # type: ignore[arg-type]
+        result=result and Raw(result),
         error=error and _decode_error(error),
         progress=_decode_progress(progress) if progress and not queued else None,
         attempt=attempt,
         cleanup=cleanup if done else None,
-        waiting_for=waiting_for(hold, kind_waits_for) if queued else None,
+        waiting_for=waiting_for(blockers, kind_waits_for) if queued else None,
         priority=priority,
-        key=key,
+        key=key and key.lstrip(),  # The service's own keys begin with a space.
         accepted_at=to_datetime(accepted_at),
         run_at=to_datetime(run_at),
         started_at=to_datetime(started_at) if attempt else None,
         ended_at=to_datetime(ended_at) if done else None,
+        meta=_decode(meta) if meta else {},
     )
+    return StoredTask(seq, task, bool(is_named), size)
 
 
-def registered_task(new: NewTask, now: int, waits_for: WaitingFor) -> Task:
+def admitted_task(new: NewTask, now: int, waits_for: WaitingFor) -> Task:
     """The snapshot of a task at its admission, which needs no read."""
-    accepted_at = to_datetime(now)
-    run_at = max(now + new.delay, new.run_at or 0)
+    accepted_at = run_at = to_datetime(now)
+    if new.delay or new.run_at:
+        run_at = to_datetime(max(now + new.delay, new.run_at or 0))
     return Task(
         id=new.id,
         kind=new.draft.kind,
         state=TaskState.QUEUED,
-        input=_decode(new.draft.input),
-        note=new.note and _decode(new.note),
+        input=Raw(new.draft.input),
+        note=new.note and Raw(new.note),  # type: ignore[arg-type]
         waiting_for=waits_for,
         priority=new.priority,
         key=new.key,
         accepted_at=accepted_at,
-        run_at=accepted_at if run_at == now else to_datetime(run_at),
+        run_at=run_at,
+        meta=_decode(new.meta) if new.meta else {},
     )
 
 
-def read_page(rows: Sequence[Row], limit: int) -> TaskPage:
-    """`rows` has one more than `limit` when there is another page."""
-    cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
-    return TaskPage([read_task(row) for row in rows[:limit]], cursor)
+def decoded(task: Task) -> Task:
+    """A copy whose payloads are Python values."""
+    return replace(
+        task,
+        input=task.input and _decode(task.input),
+        note=task.note and _decode(task.note),
+        result=task.result and _decode(task.result),
+    )
 
 
-def read_attempts(rows: Sequence[Row]) -> list[Attempt] | None:
-    """`rows` is an outer join from the task: none if it is unknown, one of nulls if never run."""
-    if not rows:
+def read_page(found: Sequence[Row], limit: int) -> TaskPage:
+    """`found` has more rows than are returned when there is another page."""
+    tasks = sorted(map(read_task, filter(fits, found)), key=lambda stored: -stored.seq)[:limit]
+    cursor = str(tasks[-1].seq) if len(found) > len(tasks) else None
+    return TaskPage([stored.task for stored in tasks], cursor)
+
+
+def read_attempts(found: Sequence[Row]) -> list[Attempt] | None:
+    """`found` is an outer join from the task: no row if it is unknown, and nulls if never run."""
+    if not found:
         return None
-    return [
+    attempts = [
         Attempt(
             number=number,
             started_at=to_datetime(started_at),
@@ -98,6 +145,7 @@ def read_attempts(rows: Sequence[Row]) -> list[Attempt] | None:
             error=error and _decode_error(error),
             traceback=traceback and _decode(traceback),
         )
-        for number, started_at, ended_at, outcome, cleanup, error, traceback in rows
+        for number, started_at, ended_at, outcome, cleanup, error, traceback in found
         if number is not None
     ]
+    return sorted(attempts, key=lambda attempt: attempt.number)

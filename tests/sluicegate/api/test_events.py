@@ -84,8 +84,8 @@ async def test_dropped_watchers_leave_nothing_behind(http, service, path):
 
 
 async def test_a_reader_that_never_reads_holds_one_snapshot_and_slows_no_one(service, gate):
-    desk = service._node.desk
-    with desk.watch("x") as slow, desk.watch("x") as quick:
+    operations = service._node.operations
+    with operations.watch("x") as slow, operations.watch("x") as quick:
         for step in range(20):
             service.state.context.progress(step / 20)
             await next_commit(service)

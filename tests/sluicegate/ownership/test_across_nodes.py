@@ -138,7 +138,7 @@ async def test_a_task_that_outlasts_the_node_timeout_five_times_starts_once(addr
     clock, gate = await Clock(address).install(), Gate()
     services = [Service(address, node_timeout=NO_HEARTBEATS) for _ in range(2)]
     for service in services:
-        service._create_store = clock.create_store
+        service.configure(clock=clock.seconds)
         service.task(name="long")(gate.hold)
     async with services[0], services[1]:
         await services[0].submit("long", id="x")
@@ -146,7 +146,7 @@ async def test_a_task_that_outlasts_the_node_timeout_five_times_starts_once(addr
         for _ in range(20):
             clock.advance(NO_HEARTBEATS / 4)
             for service in services:
-                service._node.renew_early()
+                service._node.lease.renew_early()
                 await next_commit(service)
         gate.open()
         assert ((await services[1].wait("x")).attempt, gate.arrivals) == (1, 1)

@@ -7,16 +7,17 @@ from contextlib import asynccontextmanager
 import pytest
 
 from sluicegate import Context, OutcomeUnknown, Service, TaskRequest, Unavailable
-from sluicegate.ownership import committer
+from sluicegate.ownership import admission
 from tests.support import gated
 from tests.support.gates import Gate, next_commit, until
+from tests.support.stores import admitted_by, claimed_by
 
 
 def intercept(service, replacement):
-    """Sends the node's commits through `replacement(commit, batch)`."""
+    """Sends the node's commits through `replacement(commit, commands)`."""
     store = service._node.store
     commit = store.commit
-    store.commit = lambda batch: replacement(commit, batch)
+    store.commit = lambda commands: replacement(commit, commands)
 
 
 def held_service(*arguments, **settings):
@@ -29,10 +30,10 @@ def held_service(*arguments, **settings):
 async def test_no_answer_precedes_its_commit_and_those_who_wait_share_the_next(waiting, groups):
     disk, sizes = Gate(), []
 
-    async def slow(commit, batch):
+    async def slow(commit, commands):
         await disk.hold()
-        sizes.append(len(batch.submissions))
-        return await commit(batch)
+        sizes.append(len(admitted_by(commands)))
+        return await commit(commands)
 
     async with gated.create_service(concurrency=0) as service:
         intercept(service, slow)
@@ -53,13 +54,13 @@ async def test_a_burst_at_an_idle_node_is_one_commit():
 
 
 async def test_a_cancel_does_not_wait_behind_a_flood_of_submissions(monkeypatch):
-    monkeypatch.setattr(committer, "INBOX_SIZE", 8)
-    monkeypatch.setattr(committer, "BATCH_SUBMISSIONS", 2)
+    monkeypatch.setattr(admission, "INBOX_SIZE", 8)
+    monkeypatch.setattr(admission, "TASKS_PER_COMMIT", 2)
     async with gated.create_service(concurrency=0) as service:
         await service.submit("echo", "x", id="x")
         flood = [asyncio.create_task(service.submit("echo", "x")) for _ in range(400)]
         await asyncio.sleep(0)
-        assert len(service._node.committer._inbox) == 8
+        assert len(service._node.admission._inbox) == 8
         await service.cancel("x")
         assert sum(each.done() for each in flood) < 200
         assert all(each.accepted for each in await asyncio.gather(*flood))
@@ -68,9 +69,9 @@ async def test_a_cancel_does_not_wait_behind_a_flood_of_submissions(monkeypatch)
 async def test_a_claim_whose_answer_was_lost_is_found_and_runs_once():
     lost = []
 
-    async def lose_the_first_claim(commit, batch):
-        receipt = await commit(batch)
-        if receipt.claims and not lost:
+    async def lose_the_first_claim(commit, commands):
+        receipt = await commit(commands)
+        if claimed_by(receipt) and not lost:
             lost.append(receipt)
             raise OutcomeUnknown("cut")
         return receipt
@@ -95,10 +96,10 @@ async def test_a_node_that_cannot_renew_stops_its_own_work(rerun, outcomes):
             finally:
                 stopped.set()
 
-    async def out_until_the_work_stops(commit, batch):
+    async def out_until_the_work_stops(commit, commands):
         if not stopped.is_set():
             raise Unavailable("out")
-        return await commit(batch)
+        return await commit(commands)
 
     async with service:
         await service.submit(work, id="x")
@@ -109,14 +110,14 @@ async def test_a_node_that_cannot_renew_stops_its_own_work(rerun, outcomes):
 
 
 async def test_if_the_committer_dies_the_service_stops_accepting_and_working(caplog):
-    async def broken(commit, batch):
+    async def broken(commit, commands):
         raise RuntimeError("a bug")
 
     service, gate = held_service(":memory:", kill_after=0)
     async with service:
         await service.submit("held", id="running")
         await gate.reached()
-        [run] = service._node.registry._runs.values()
+        [run] = service._node.dispatcher._runs.values()
         intercept(service, broken)
         with pytest.raises(Unavailable):
             await service.submit("held")
@@ -135,12 +136,12 @@ async def test_stopping_refuses_releases_and_drains_but_claims_nothing(sqlite_ad
         await gate.reached()
         waiting = asyncio.create_task(service.wait("queued"))
         await next_commit(service)
-        service._node.begin_stop()
+        service.stop()
         for refused in (waiting, service.submit("held")):
             with pytest.raises(Unavailable, match="stopping"):
                 await refused
         gate.open()
-        await service._node.drained()
+        await service.stopped()
         assert [task.state for task in (await service.list()).tasks] == ["Queued", "Succeeded"]
     assert "1 drained, 0 given back" in caplog.text
 
@@ -156,7 +157,7 @@ async def test_a_draining_handler_can_still_submit_its_follow_up(sqlite_address)
     async with service:
         await service.submit(parent, id="parent")
         await gate.reached()
-        service._node.begin_stop()
+        service.stop()
         gate.open()
     async with service:
         assert (await service.get("parent")).result is True
@@ -166,10 +167,10 @@ async def test_a_draining_handler_can_still_submit_its_follow_up(sqlite_address)
 async def test_a_claim_that_arrives_while_stopping_is_given_back_unstarted(sqlite_address):
     service, gate = held_service(sqlite_address)
 
-    async def stop_during_the_claim(commit, batch):
-        receipt = await commit(batch)
-        if receipt.claims:
-            service._node.begin_stop()
+    async def stop_during_the_claim(commit, commands):
+        receipt = await commit(commands)
+        if claimed_by(receipt):
+            service.stop()
         return receipt
 
     async with service:

@@ -5,7 +5,7 @@ import pytest
 
 from kchannel import UNLIMITED, Channel
 from sluicegate import Context, Service
-from sluicegate._time import to_datetime, to_timestamp
+from sluicegate.common.time import to_datetime, to_timestamp
 from sluicegate.ownership.scheduler import Scheduler
 from tests.support.clock import Clock
 from tests.support.gates import Gate, next_commit
@@ -63,7 +63,7 @@ class Minutes:
 
     def service(self, **settings):
         service = Service(self._address, node_timeout=10**6, grace=0, **settings)
-        service._create_store = self._clock.create_store
+        service.configure(clock=self._clock.seconds)
         service.schedule("* * * * *", catch_up=20)(service.task(name="job")(self.gate.hold))
         return service
 

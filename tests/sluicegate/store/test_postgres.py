@@ -15,7 +15,8 @@ import pytest
 
 from sluicegate import Service, StoreError, TaskNotFound, Unavailable
 from sluicegate.store import create_store
-from sluicegate.store.interface import Batch, Offer
+from sluicegate.store.commands import NodeKind
+from sluicegate.store.postgres.upgrade import versioned
 from tests.support import gated, postgres
 from tests.support.gates import Gate
 from tests.support.stores import StoreNode, new, succeeded
@@ -34,7 +35,7 @@ async def connection(postgres_address):
 async def node(postgres_address):
     store = create_store(postgres_address, "one", lambda: None)
     await store.open()
-    yield StoreNode(store, [Offer("a"), Offer("limited", max_running=1)])
+    yield StoreNode(store, [NodeKind("a"), NodeKind("limited", max_running=1)])
     await store.close()
 
 
@@ -51,7 +52,7 @@ async def test_nodes_that_start_at_once_migrate_once_into_their_own_schema(
         "SELECT DISTINCT schemaname FROM pg_tables WHERE schemaname !~ '^(pg_|information)'"
     )
     assert [row[0] for row in schemas] == ["sluicegate"]
-    assert await connection.fetchval("SELECT count(*) FROM sluicegate.migrations") == 1
+    assert await connection.fetchval("SELECT count(*) FROM sluicegate.migrations") == 2
 
 
 async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_address, connection):
@@ -66,7 +67,7 @@ async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_addres
         async with gated.create_service(f"{postgres_address}{joiner}role={role}") as service:
             await service.submit("echo", "x", id="x", key="k")
             assert (await service.wait("x")).result == "x"
-            assert (await service._node.store._query("SELECT current_user"))[0][0] == role
+            assert (await service._node.store._writer.fetch("SELECT current_user"))[0][0] == role
     finally:
         await connection.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
 
@@ -74,6 +75,7 @@ async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_addres
 async def test_a_newer_schema_is_refused(postgres_address, connection):
     await start_and_stop(postgres_address)
     await connection.execute("INSERT INTO sluicegate.migrations VALUES (999)")
+    await connection.execute("UPDATE sluicegate.store SET oldest_code = 998")
     with pytest.raises(StoreError, match="upgrade Sluicegate"):
         await start_and_stop(postgres_address)
 
@@ -97,7 +99,7 @@ async def test_limits_hold_whatever_the_databases_default_isolation(postgres_add
         receipts = await asyncio.gather(
             *(StoreNode(each).add(new(f"{turn}{id(each)}"), capacity=turn) for each in stores)
         )
-        admitted += sum(len(receipt.admitted) for receipt in receipts)
+        admitted += sum(len(receipt.stored) for receipt in receipts)
     for store in stores:
         await store.close()
     assert admitted == 10
@@ -107,48 +109,42 @@ async def test_limits_hold_whatever_the_databases_default_isolation(postgres_add
     "backlog", [{}, {"delay": 999}, {"key": "busy"}, {"kind": "limited"}], ids=str
 )
 @pytest.mark.parametrize("analysed", ["empty", "full"])
-async def test_a_batch_uses_its_indexes_however_stale_its_plans(
+async def test_a_commit_uses_its_indexes_however_stale_its_plans(
     node, connection, backlog, analysed
 ):
-    async def rows_read_by_a_batch(name):
+    async def rows_read_by_a_commit(name):
         [claim] = await node.claim(1, submissions=[new(f"{name}-ended", priority=1)])
-        batch = Batch(
-            outcomes=[succeeded(claim)], submissions=[new(name)], capacity=10**6, slots=1,
-            cancels=["x"], retries=["y"], retention=10**12, heartbeat=node._heartbeat,
+        batch = node.commands(
+            outcomes=[succeeded(claim)], submissions=[new(name)], slots=1,
+            cancels=["x"], retries=["y"], retention=10**12, renew=True,
         )  # fmt: skip
         statistics = """
             SELECT sum(pg_stat_get_xact_tuples_returned(oid)),
-                pg_stat_get_xact_numscans('sluicegate.tasks_ready'::regclass)
-            FROM pg_class WHERE relnamespace = 'sluicegate'::regnamespace AND relname ~ '^tasks'"""
+                pg_stat_get_xact_numscans('sluicegate.live_ready'::regclass)
+            FROM pg_class WHERE relnamespace = 'sluicegate'::regnamespace
+                AND relname ~ '^(tasks|live|endings)'"""
         async with connection.transaction():
             before = await connection.fetchrow(statistics)
             encoded = msgspec.json.encode(batch).decode()
-            await connection.execute("SELECT sluicegate.apply_batch('one', $1)", encoded)
+            await connection.execute(versioned("SELECT rules.apply('one', $1)"), encoded)
             after = await connection.fetchrow(statistics)
-        assert after[1] > before[1], "the claim did not use tasks_ready"
+        assert after[1] > before[1], "the claim did not use live_ready"
         return after[0] - before[0]
 
-    await connection.execute("ANALYZE sluicegate.tasks")
+    await connection.execute("ANALYZE")
     await node.claim(submissions=[new("holder", "limited", key="busy")])
-    await rows_read_by_a_batch("first")
+    await rows_read_by_a_commit("first")
     await node.add(*(new(f"many{n}", **backlog) for n in range(3000)))
     if analysed == "full":
-        await connection.execute("ANALYZE sluicegate.tasks")
-    assert await rows_read_by_a_batch("second") < 100
+        await connection.execute("ANALYZE")
+    assert await rows_read_by_a_commit("second") < 100
 
 
-async def test_a_claim_skips_a_row_that_someone_has_locked(node, connection):
+async def test_a_task_that_someone_has_locked_holds_up_no_claim(node, connection):
     await node.add(new("locked"), new("free"))
     async with connection.transaction():
         await connection.execute("SELECT FROM sluicegate.tasks WHERE id = 'locked' FOR UPDATE")
-        assert await node.claim_ids() == ["free"]
-
-
-async def test_large_inputs_are_claimed_a_few_at_a_time_with_no_pause(node):
-    await node.add(*(new(str(n), input=QUOTES) for n in range(5)))
-    first, second = await node.beat(slots=100), await node.beat(slots=100)
-    assert (len(first.claims), first.due_at) == (4, first.now)
-    assert (len(second.claims), second.due_at) == (1, None)
+        assert await node.claim_ids() == ["locked", "free"]
 
 
 async def test_a_client_that_never_reads_its_answer_holds_no_lock(node, postgres_address):
@@ -158,12 +154,13 @@ async def test_a_client_that_never_reads_its_answer_holds_no_lock(node, postgres
     frozen._transport.get_extra_info("socket").setsockopt(
         socket.SOL_SOCKET, socket.SO_RCVBUF, 2**17
     )
-    call = await frozen.prepare("""CALL sluicegate.commit_batch('one', '{"slots": 40}', NULL)""")
+    claim = msgspec.json.encode(node.commands(slots=40)).decode()
+    call = await frozen.prepare(versioned(f"CALL rules.commit('one', '{claim}', NULL, NULL, NULL)"))
     frozen._transport.pause_reading()
     calling = asyncio.create_task(call.fetch())
     while (await node.get("0")).state != "Running":
         pass
-    assert (await node.add(new("next"))).admitted
+    assert (await node.add(new("next"))).stored
     assert not calling.done()
     frozen._transport.resume_reading()
     await calling
@@ -253,6 +250,6 @@ async def test_a_bad_address_gets_one_line_with_no_password(pattern):
 
 async def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncpg", None)
-    monkeypatch.delitem(sys.modules, "sluicegate.store.postgres", raising=False)
+    monkeypatch.delitem(sys.modules, "sluicegate.store.postgres.driver", raising=False)
     with pytest.raises(StoreError, match=r"\[postgres\] extra"):
         create_store("postgresql://127.0.0.1/db", "one", lambda: None)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from sluicegate import OutcomeUnknown, Service, StoreError, TaskNotFound, TaskRequest, Unavailable
-from sluicegate.store import sqlite_file
-from sluicegate.store.interface import Offer
-from sluicegate.store.sqlite import SqliteStore
+from sluicegate.store.commands import NodeKind
+from sluicegate.store.sqlite import file as sqlite_file
+from sluicegate.store.sqlite.driver import SqliteStore
 from tests.support import gated
 from tests.support.gates import Gate, Switchboard, next_commit
 from tests.support.servers import serve
@@ -47,7 +47,7 @@ async def test_a_newer_file_is_refused_untouched(sqlite_address):
     async with Service(sqlite_address):
         pass
     with closing(sqlite3.connect(sqlite_address)) as connection:
-        connection.execute("PRAGMA user_version = 999")
+        connection.executescript("PRAGMA user_version = 999; UPDATE store SET oldest_code = 998")
     assert "upgrade Sluicegate" in await refusal(sqlite_address)
 
 
@@ -71,10 +71,10 @@ async def test_memory_leaves_no_file(tmp_path, monkeypatch):
     [{}, {"delay": 999}, {"key": "busy"}, {"kind": "limited"}, {"kind": "nobody"}],
     ids=str,
 )
-async def test_a_batch_does_no_more_work_behind_a_backlog(backlog):
+async def test_a_commit_does_no_more_work_behind_a_backlog(backlog):
     store = SqliteStore(":memory:", "one", lambda: None)
     await store.open()
-    node = StoreNode(store, [Offer("a"), Offer("limited", max_running=1)])
+    node = StoreNode(store, [NodeKind("a"), NodeKind("limited", max_running=1)])
     steps = []
     await store._writer.run(
         lambda: store._writing.set_progress_handler(lambda: steps.append(1), 10)
@@ -86,7 +86,7 @@ async def test_a_batch_does_no_more_work_behind_a_backlog(backlog):
         await node.commit(
             outcomes=[succeeded(claim)], cancels=["x"], retries=["y"], retention=10**9
         )
-        await store.page(None, None, 2**62, 1, payloads=True)
+        await store.page(None, None, 2**62, 1, "all")
         await store.attempts(name)
         return len(steps)
 
@@ -177,7 +177,7 @@ async def test_with_retention_the_file_stops_growing(sqlite_address):
             for _ in range(rounds):
                 await service.submit_many([TaskRequest("echo", "x" * 500)] * 600)
                 while (await service.list()).tasks:
-                    service._node.renew_early()
+                    service._node.lease.renew_early()
                     await next_commit(service)
         return os.path.getsize(sqlite_address)
 
@@ -206,13 +206,13 @@ def test_a_node_is_not_dead_until_its_worker_processes_are(sqlite_address):
     [("FULL", False), ("IOERR_WRITE", False), ("IOERR_FSYNC", True), ("IOERR_SHMSIZE", True)],
 )
 async def test_only_an_error_before_the_last_write_is_a_refusal(name, in_doubt):
-    def fail(batch):
+    def fail(**_):
         error = sqlite3.OperationalError(name)
         error.sqlite_errorname = f"SQLITE_{name}"
         raise error
 
     async with gated.create_service() as service:
-        service._node.store._commit_in_turn = fail
+        service._node.store._file.writing = fail
         with pytest.raises(Unavailable) as failure:
             await service.submit("echo", "x")
     assert isinstance(failure.value, OutcomeUnknown) == in_doubt

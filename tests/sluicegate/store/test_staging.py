@@ -110,12 +110,12 @@ async def test_an_open_transaction_holds_up_only_its_own_id(postgres_address):
 
 
 async def test_staged_tasks_count_against_capacity_once_they_commit(postgres_address):
-    async with gated.create_service(postgres_address, capacity=1, concurrency=0) as service:
+    async with gated.create_service(postgres_address, capacity=2, concurrency=0) as service:
         async with with_asyncpg(postgres_address) as connection:
             await service.submit("echo", "x", id="1", key="k", connection=connection)
             await service.submit("echo", "x", id="2", key="k", connection=connection)
         await next_commit(service)
-        assert (await service._node.store.census()).counts == [("echo", "Queued", 2)]
+        assert (await service._node.store.summary()).counts == [("echo", "Queued", 2)]
         assert (await service.get("2")).waiting_for == "key"
         async with with_asyncpg(postgres_address) as connection:
             with pytest.raises(QueueFull):
@@ -147,4 +147,4 @@ async def test_a_large_transaction_costs_the_others_a_bounded_wait(postgres_addr
             assert {type(answer) for answer in answers} == {Unavailable}
         await next_commit(service)
         await next_commit(service)
-        assert (await service._node.store.census()).counts == [("echo", "Queued", 600)]
+        assert (await service._node.store.summary()).counts == [("echo", "Queued", 600)]

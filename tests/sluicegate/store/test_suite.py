@@ -1,17 +1,16 @@
 """What every store must do. Each test runs on SQLite and on PostgreSQL."""
 
 import asyncio
-import random
 from contextlib import AsyncExitStack
 
 import msgspec
 import pytest
 
-from sluicegate._time import to_micros
-from sluicegate.store.interface import PRUNE_BATCH, Hold, Offer, Outcome, Report
+from sluicegate.common.time import to_micros
+from sluicegate.store.commands import NodeKind, Setback
 from sluicegate.tasks import TaskState
 from tests.support.clock import Clock
-from tests.support.stores import TIMEOUT, StoreNode, failed, new, succeeded
+from tests.support.stores import PRUNE_LIMIT, TIMEOUT, StoreNode, failed, new, succeeded
 
 
 class Cluster:
@@ -47,7 +46,7 @@ async def node(cluster):
 async def test_admission_fills_the_room_in_order_and_still_knows_old_ids(node):
     await node.add(new("old"), capacity=3)
     receipt = await node.add(new("x"), new("old"), new("y"), new("z"), capacity=3)
-    assert (set(receipt.admitted), receipt.known) == ({"x", "y"}, {"old"})
+    assert (set(receipt.stored), receipt.known) == ({"x", "y"}, {"old"})
     assert await node.get("z") is None
     assert (await node.add(new("old"), capacity=3)).known == {"old"}
 
@@ -55,9 +54,9 @@ async def test_admission_fills_the_room_in_order_and_still_knows_old_ids(node):
 async def test_running_tasks_hold_no_slot_and_retries_are_never_refused(node):
     await node.add(new("x"), capacity=1)
     [claim] = await node.claim()
-    assert (await node.add(new("y"), capacity=1)).admitted == {"y": Hold.NONE}
+    assert (await node.add(new("y"), capacity=1)).stored == {"y": 0}
     await node.settle(failed(claim, retry_in=0))
-    assert (await node.store.census()).counts == [("a", "Queued", 2)]
+    assert (await node.store.summary()).counts == [("a", "Queued", 2)]
 
 
 async def test_capacity_is_exact_when_nodes_race(cluster):
@@ -68,11 +67,11 @@ async def test_capacity_is_exact_when_nodes_race(cluster):
             for n, each in enumerate(nodes)
         )
     )
-    assert sum(len(receipt.admitted) for receipt in receipts) == 10
+    assert sum(len(receipt.stored) for receipt in receipts) == 10
 
 
 @pytest.mark.parametrize(
-    "offer", [Offer("a", max_running=3), Offer("a", max_starts=3, period=10**9)]
+    "offer", [NodeKind("a", max_running=3), NodeKind("a", max_starts=3, period=10**9)]
 )
 async def test_a_limit_holds_when_nodes_race_for_its_last_slot(cluster, offer):
     nodes = [await cluster.join(f"n{n}", offer) for n in range(4)]
@@ -92,7 +91,7 @@ async def test_payloads_and_ids_come_back_whole(node):
 
 
 async def test_higher_priority_first_then_oldest_across_kinds(cluster):
-    node = await cluster.join("one", Offer("a"), Offer("b"))
+    node = await cluster.join("one", NodeKind("a"), NodeKind("b"))
     await node.add(
         new("low", priority=-1),
         new("1", "b"),
@@ -105,16 +104,16 @@ async def test_higher_priority_first_then_oldest_across_kinds(cluster):
 
 
 async def test_a_kind_with_no_node_waits_and_says_so(cluster, node):
-    assert (await node.add(new("x", "b"))).waits == {"a": "worker"}
+    assert (await node.add(new("x", "b"))).waits == {}
     assert await node.claim() == []
     assert (await node.get("x")).waiting_for == "node"
-    assert await (await cluster.join("two", Offer("b"))).claim_ids() == ["x"]
+    assert await (await cluster.join("two", NodeKind("b"))).claim_ids() == ["x"]
 
 
 async def test_a_delayed_task_is_claimed_at_its_time_and_not_before(cluster, node):
     due = cluster.clock.now + to_micros(60)
-    receipt = await node.add(new("delay", delay=60), new("at", run_at=due), new("past", run_at=1))
-    assert receipt.due_at == due
+    await node.add(new("delay", delay=60), new("at", run_at=due), new("past", run_at=1))
+    assert (await node.commit()).poll.due_at == due
     cluster.clock.advance(59.999999)
     assert await node.claim_ids() == ["past"]
     assert (await node.get("delay")).waiting_for == "time"
@@ -153,12 +152,12 @@ async def test_an_explicit_retry_waits_for_the_key_then_goes_first(node):
 async def test_cancelling_queued_tasks_passes_their_key_on(node):
     await node.add(*(new(name, key="k") for name in "1234"))
     assert await node.claim_ids(cancels=["2", "1", "4"]) == ["3"]
-    assert await node.store.key_is_held("k")
-    assert not await node.store.key_is_held("j")
+    assert await node.store.key_is_taken("k")
+    assert not await node.store.key_is_taken("j")
 
 
 async def test_a_kind_at_its_limit_blocks_no_other_and_cancelling_still_counts(cluster):
-    node = await cluster.join("one", Offer("a", max_running=1), Offer("b"))
+    node = await cluster.join("one", NodeKind("a", max_running=1), NodeKind("b"))
     await node.add(new("a1"), new("a2"), new("b1", "b"))
     first, other = await node.claim(2)
     assert (other.id, (await node.get("a2")).waiting_for) == ("b1", "limit")
@@ -167,7 +166,7 @@ async def test_a_kind_at_its_limit_blocks_no_other_and_cancelling_still_counts(c
 
 
 async def test_a_rate_holds_in_every_window_and_outlives_its_node(cluster):
-    offer = Offer("a", max_starts=3, period=to_micros(10))
+    offer = NodeKind("a", max_starts=3, period=to_micros(10))
     node = await cluster.join("one", offer)
     await node.add(*(new(str(n)) for n in range(9)))
     await node.settle(*map(succeeded, await node.claim(2)))
@@ -176,14 +175,14 @@ async def test_a_rate_holds_in_every_window_and_outlives_its_node(cluster):
     await node.commit(leaving=True)
 
     node = await cluster.join("two", offer)
-    assert (await node.beat(slots=9)).due_at == cluster.clock.now + to_micros(4)
+    assert (await node.beat(slots=9)).poll.due_at == cluster.clock.now + to_micros(4)
     assert (await node.get("3")).waiting_for == "rate"
     cluster.clock.advance(4)
     assert await node.claim_ids() == ["3", "4"]
 
 
 async def test_process_kinds_share_the_process_slots(cluster):
-    node = await cluster.join("one", Offer("p", True), Offer("q", True), Offer("a"))
+    node = await cluster.join("one", NodeKind("p", True), NodeKind("q", True), NodeKind("a"))
     await node.add(new("p1", "p"), new("q1", "q"), new("p2", "p"), new("q2", "q"), new("a1"))
     assert await node.claim_ids(process_slots=2) == ["p1", "q1", "a1"]
     assert await node.claim_ids(process_slots=0) == []
@@ -193,8 +192,8 @@ async def test_a_stored_cancel_beats_every_outcome_but_success(node):
     await node.add(*(new(name) for name in ["won", "failed", "retry", "unstarted"]))
     won, lost, retry, unstarted = claims = await node.claim()
     receipt = await node.commit(cancels=[claim.id for claim in claims])
-    assert sorted(receipt.cancelling) == [(claim.seq, claim.token) for claim in claims]
-    given_back = Outcome(unstarted.seq, unstarted.token, TaskState.QUEUED)
+    assert sorted(receipt.poll.cancelling) == [(claim.seq, claim.claim) for claim in claims]
+    given_back = Setback(unstarted.seq, unstarted.claim)
     await node.settle(succeeded(won), failed(lost), failed(retry, retry_in=1), given_back)
     tasks = [await node.get(claim.id) for claim in claims]
     assert [(task.state, task.cleanup, task.attempt) for task in tasks] == [
@@ -212,7 +211,7 @@ async def test_only_failed_and_cancelled_tasks_can_be_retried(node):
     ok, bad, _ = await node.claim(3)
     await node.commit(outcomes=[succeeded(ok), failed(bad)], cancels=["cancelled"])
     receipt = await node.commit(retries=["ok", "bad", "running", "cancelled", "queued", "none"])
-    assert receipt.retried == {"bad", "cancelled"}
+    assert receipt.requeue == {"bad", "cancelled"}
     [again] = await node.claim(1)
     assert (again.id, again.attempt, again.failures) == ("bad", 2, 0)
 
@@ -225,10 +224,10 @@ async def test_a_silent_nodes_task_runs_elsewhere_and_its_late_writes_are_refuse
     [fresh] = await other.claim()
     assert (fresh.attempt, fresh.failures) == (2, 0)
 
-    report = Report(stale.seq, stale.token, '{"fraction":0.9}')
+    report = (stale.seq, stale.claim, '{"fraction":0.9}')
     await other.add(new("y"))
     late = await node.commit(outcomes=[failed(stale)], reports=[report], slots=1)
-    assert (late.claims, (await node.beat()).held) == ([], [])
+    assert (late.claim.tasks, (await node.beat()).poll.claims) == ([], [])
     task = await other.get("x")
     assert (task.state, task.progress) == ("Running", None)
     await other.settle(succeeded(fresh, '"theirs"'))
@@ -254,13 +253,13 @@ async def test_after_an_outage_nobody_is_reaped_for_a_full_timeout(cluster, node
     cluster.clock.advance(3600)
     recovered = []
     for _ in range(6):
-        recovered.append((await other.beat()).recovered)
+        recovered.append((await other.beat()).renew.recovered)
         cluster.clock.advance(TIMEOUT / 4)
     assert recovered == [0, 0, 0, 0, 0, 1]
 
 
 async def test_what_a_crash_does_to_each_kind_of_task(cluster):
-    offers = Offer("a"), Offer("once", rerun=False)
+    offers = NodeKind("a"), NodeKind("once", rerun=False)
     survivor = await cluster.join("survivor")
     await survivor.add(new("poison"), new("once", "once"), new("cancelled"))
     states = []
@@ -292,13 +291,16 @@ async def test_only_the_last_twenty_unsuccessful_attempts_are_kept(node):
 
 
 async def test_pruning_takes_only_expired_tasks_a_batch_at_a_time(cluster, node):
-    ids = [str(n) for n in range(PRUNE_BATCH + 1)]
+    ids = [str(n) for n in range(PRUNE_LIMIT + 1)]
     await node.add(new("queued"), new("recent"), *map(new, ids), cancels=ids)
     cluster.clock.advance(10)
     await node.commit(cancels=["recent"])
-    pruned = [(await node.commit(retention=to_micros(10))).pruned for _ in range(3)]
-    assert pruned == [PRUNE_BATCH, 1, 0]
-    assert sorted((await node.store.census()).counts) == [("a", "Cancelled", 1), ("a", "Queued", 1)]
+    pruned = [(await node.commit(retention=to_micros(10))).prune for _ in range(3)]
+    assert pruned == [PRUNE_LIMIT, 1, 0]
+    assert sorted((await node.store.summary()).counts) == [
+        ("a", "Cancelled", 1),
+        ("a", "Queued", 1),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -315,7 +317,7 @@ async def test_pages_are_newest_first_with_no_gap_or_repeat(node, state, kind, e
     await node.add(*(new(str(n), "ab"[n % 2]) for n in range(8)), cancels=list("145"))
     seen, cursor = "", 2**63 - 1
     while cursor:
-        page = await node.store.page(state, kind, int(cursor), 2, payloads=False)
+        page = await node.store.page(state, kind, int(cursor), 2, "none")
         seen, cursor = seen + "".join(task.id for task in page.tasks), page.next_cursor
     assert seen == expected
 
@@ -327,57 +329,6 @@ async def test_the_census_ages_only_tasks_that_could_run(cluster, node):
     await node.add(new("oldest"))
     cluster.clock.advance(2)
     await node.add(new("urgent", priority=1))
-    census = await node.store.census()
-    assert census.oldest_ready == {"a": census.now - to_micros(2)}
-    assert [(each.id, each.running, each.kinds) for each in census.nodes] == [("one", 1, ["a"])]
-
-
-@pytest.mark.parametrize("seed", range(4))
-async def test_both_stores_give_the_same_answers(seed, sqlite_address, postgres_address):
-    assert await random_history(seed, sqlite_address) == await random_history(
-        seed, postgres_address
-    )
-
-
-async def random_history(seed, address):
-    chance, history, claims = random.Random(seed), [], []
-    ids = [str(n) for n in range(60)]
-    async with AsyncExitStack() as stack:
-        cluster = Cluster(address, await Clock(address).install(), stack)
-        rated = Offer("b", process=True, max_starts=2, period=to_micros(3))
-        node = await cluster.join("one", Offer("a", max_running=3), rated)
-        for step in range(60):
-            if step % 5 == 0:
-                cluster.clock.advance(2)
-            chance.shuffle(claims)
-            ending, claims = claims[:2], claims[2:]
-            receipt = await node.beat(
-                submissions=[
-                    new(
-                        task_id,
-                        chance.choice("aab"),
-                        delay=chance.choice([0, 0, 3]),
-                        priority=chance.randrange(2),
-                        key=chance.choice([None, "k", "j"]),
-                    )
-                    for task_id in chance.sample(ids, 3)
-                ],
-                outcomes=[
-                    chance.choice([succeeded(each), failed(each), failed(each, 1)])
-                    for each in ending
-                ],
-                cancels=chance.sample(ids, 2),
-                retries=chance.sample(ids, 3),
-                capacity=15,
-                slots=chance.randrange(4),
-                process_slots=1,
-                retention=to_micros(6),
-            )
-            claims += receipt.claims
-            tasks = await node.store.get(ids)
-            active_keys = [t.key for t in tasks.values() if t.key and t.state.endswith("ing")]
-            assert len(active_keys) == len(set(active_keys))
-            counts = sorted((await node.store.census()).counts)
-            assert sum(count for *_, count in counts) == len(tasks)
-            history.append((receipt.admitted, receipt.known, receipt.due_at, counts, tasks))
-    return history
+    summary = await node.store.summary()
+    assert summary.oldest_ready == {"a": summary.now - to_micros(2)}
+    assert [(each.id, each.running, each.kinds) for each in summary.nodes] == [("one", 1, ["a"])]

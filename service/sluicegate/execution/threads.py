@@ -1,0 +1,52 @@
+"""Threads for plain `def` handlers. They are reused, and there are never more than were needed."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from sluicegate.common.threads import tell
+from sluicegate.execution.endings import Ending
+
+_Job = tuple[Callable[[], Ending], Callable[[Ending], None]]
+
+
+class ThreadPool:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._finished: deque[tuple[Callable[[Ending], None], Ending]] = deque()
+        self._loop_was_told = False
+        self._threads = 0
+        self._busy = 0
+
+    def run(self, work: Callable[[], Ending], on_end: Callable[[Ending], None]) -> None:
+        """Calls `on_end` on the loop. Raises `RuntimeError` if no thread can be had."""
+        if self._busy == self._threads:
+            # It is a daemon, so that a handler that never returns cannot hold up the exit.
+            threading.Thread(target=self._serve, name="sluicegate-handler", daemon=True).start()
+            self._threads += 1
+        self._busy += 1
+        self._jobs.put((work, on_end))
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            self._finished.append((job[1], contextvars.Context().run(job[0])))
+            del job  # An idle thread must not keep the task's input alive.
+            # Waking the loop costs more than a short handler, so one wake serves many endings.
+            if not self._loop_was_told:
+                self._loop_was_told = True
+                tell(self._loop, self._deliver)
+
+    def _deliver(self) -> None:
+        self._loop_was_told = False  # This comes first, so a later ending tells the loop again.
+        while self._finished:
+            on_end, ending = self._finished.popleft()
+            self._busy -= 1
+            on_end(ending)

@@ -1,0 +1,1 @@
+"""Declaring work: signatures, codecs, the catalog and schedules."""

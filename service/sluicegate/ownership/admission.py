@@ -1,0 +1,192 @@
+"""Takes submissions to the store, and answers each only after its commit. This is the 202."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from functools import partial
+
+from msgspec import Struct
+
+from kchannel import Channel, ChannelClosed
+from sluicegate.errors import (
+    OutcomeUnknown,
+    QueueFull,
+    SluicegateError,
+    TaskConflict,
+    TooLarge,
+    Unavailable,
+)
+from sluicegate.ownership.committer import Commit, Committer, unless_failed
+from sluicegate.store import rows
+from sluicegate.store.commands import Admit, Admitted, NewTask
+from sluicegate.store.constants import BYTE_BUDGET
+from sluicegate.store.interface import Store
+from sluicegate.store.rows import StoredTask
+from sluicegate.tasks import Submission, TaskDraft, TaskId
+
+INBOX_SIZE = 2048
+TASKS_PER_COMMIT = 1000
+SMALLEST_SHARE = 16  # Fewer would not repay a commit of their own.
+MAX_REPEATED_BYTES = 32_000_000
+
+SameWork = Callable[[NewTask, TaskDraft], bool]
+
+
+class _Committed(Struct):
+    now: int
+    result: Admitted
+    sent: dict[TaskId, NewTask]  # Of several submissions of one id, the first is the one sent.
+
+    def acceptance(self, new: NewTask) -> Submission | None:
+        blockers = self.result.stored.get(new.id)
+        if blockers is None or self.sent[new.id] is not new:
+            return None
+        waits_for = rows.waiting_for(blockers, self.result.waits.get(new.draft.kind))
+        return Submission(True, rows.admitted_task(new, self.now, waits_for))
+
+
+_Request = tuple[Sequence[NewTask], asyncio.Future[_Committed | Unavailable]]
+
+
+class Admission:
+    def __init__(
+        self, store: Store, committer: Committer, capacity: int, same_work: SameWork
+    ) -> None:
+        self._store = store
+        self._committer = committer
+        self._capacity = capacity
+        self._same_work = same_work
+        self._loop = asyncio.get_running_loop()
+        self._inbox = Channel[_Request](INBOX_SIZE, on_undelivered=self._refuse)
+        self._last_taken = 0
+
+    async def submit(self, new: NewTask) -> Submission:
+        committed = await self._commit((new,))
+        if acceptance := committed.acceptance(new):
+            return acceptance
+        [answer] = await self._answer_others((new,), committed)
+        return unless_refused(answer)
+
+    async def submit_many(self, tasks: Sequence[NewTask]) -> list[Submission | SluicegateError]:
+        committed = await self._commit(tasks)
+        acceptances = [committed.acceptance(new) for new in tasks]
+        others = [new for new, accepted in zip(tasks, acceptances, strict=True) if not accepted]
+        answers = iter(await self._answer_others(others, committed))
+        return [acceptance or next(answers) for acceptance in acceptances]
+
+    def add_to(self, commit: Commit) -> None:
+        if not commit.takes_requests:
+            commit.failed.append(self._refuse_waiting)
+            return
+        requests: list[_Request] = []
+        sent: dict[TaskId, NewTask] = {}
+        share, size = self._share_of_inbox(), 0
+        while len(requests) < share and len(sent) < TASKS_PER_COMMIT and size < BYTE_BUDGET:
+            requests.append(self._inbox.try_receive().value)
+            for new in requests[-1][0]:
+                sent.setdefault(new.id, new)
+                size += len(new.draft.input)
+        self._last_taken = len(requests)
+        if requests:
+            commit.add(
+                Admit(list(sent.values()), self._capacity),
+                lambda result, now: _answer(requests, _Committed(now, result, sent)),
+            )
+            commit.failed.append(partial(_answer, requests))
+        if len(self._inbox):
+            self._committer.wake()
+
+    def close(self) -> None:
+        self._inbox.cancel()
+
+    async def _commit(self, tasks: Sequence[NewTask]) -> _Committed:
+        answer: asyncio.Future[_Committed | Unavailable] = self._loop.create_future()
+        self._committer.wake()
+        if not self._inbox.try_send((tasks, answer)).is_success:
+            with suppress(ChannelClosed):  # `_refuse` has answered it.
+                await self._inbox.send((tasks, answer))
+        return unless_failed(await answer)
+
+    async def _answer_others(
+        self, tasks: Sequence[NewTask], committed: _Committed
+    ) -> list[Submission | SluicegateError]:
+        """The answers to the submissions that were not stored."""
+        result = committed.result
+        answers: list[Submission | SluicegateError] = []
+        repeats: dict[TaskId, list[int]] = {}
+        for index, new in enumerate(tasks):
+            if new.id in result.contended:
+                answers.append(_try_again(new, "had to give way to an open transaction"))
+            elif new.id in result.known or new.id in result.stored:
+                repeats.setdefault(new.id, []).append(index)
+                answers.append(_try_again(new, "was pruned a moment ago"))  # Unless it is found.
+            else:
+                answers.append(queue_full(self._capacity))
+        size = 0
+        try:
+            async for stored in self._store.read(list(repeats)):
+                for index in repeats[stored.task.id]:
+                    answers[index] = repeat_or_conflict(tasks[index], stored, self._same_work)
+                    if isinstance(answers[index], Submission):
+                        size += stored.size
+                        if size > MAX_REPEATED_BYTES:
+                            answers[index] = _too_large_to_repeat(stored.task.id)
+        except Unavailable as fault:  # This must not be taken to mean that nothing was written.
+            raise OutcomeUnknown(str(fault)) from None
+        return answers
+
+    def _share_of_inbox(self) -> int:
+        """Busy callers fall into two groups: the loop serves one while the other is committed.
+
+        Left alone, groups of 1 and 63 would stay so, with the loop and the store idle in turn.
+        """
+        waiting = len(self._inbox)
+        if not self._last_taken:
+            return waiting
+        return min(waiting, max((waiting + self._last_taken + 1) // 2, SMALLEST_SHARE))
+
+    def _refuse_waiting(self, _: Unavailable) -> None:
+        while len(self._inbox):
+            self._refuse(self._inbox.try_receive().value)
+
+    def _refuse(self, request: _Request) -> None:
+        _answer([request], self._committer.refusal())
+
+
+def unless_refused(answer: Submission | SluicegateError) -> Submission:
+    if isinstance(answer, Submission):
+        return answer
+    raise copy(answer)  # The caller holds the original, so raising that would make a cycle.
+
+
+def queue_full(capacity: int) -> QueueFull:
+    return QueueFull(f"the queue is at its capacity of {capacity:,}")
+
+
+def repeat_or_conflict(
+    new: NewTask, stored: StoredTask, same_work: SameWork
+) -> Submission | TaskConflict:
+    """The answer to a submission whose id is taken. A draft never changes once it is stored."""
+    if same_work(new, stored.draft):
+        return Submission(False, stored.task)
+    differs = "input" if stored.task.kind == new.draft.kind else "kind"
+    return TaskConflict(f"the id {new.id!r} belongs to a task with another {differs}")
+
+
+def _try_again(new: NewTask, reason: str) -> Unavailable:
+    return Unavailable(f"{new.id!r} {reason}; try again")
+
+
+def _too_large_to_repeat(task_id: TaskId) -> TooLarge:
+    return TooLarge(
+        f"tasks: {task_id!r} is already stored, but the answer has reached its limit of"
+        f" {MAX_REPEATED_BYTES:,} bytes; get that task by its id",
+        "tasks",
+    )
+
+
+def _answer(requests: list[_Request], answer: _Committed | Unavailable) -> None:
+    for _, future in requests:
+        if not future.done():
+            future.set_result(answer)

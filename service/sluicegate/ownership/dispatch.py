@@ -1,0 +1,239 @@
+"""Claims tasks for free workers, starts them, and owns each until its ending is stored.
+
+No request owns a task, so a caller that goes away changes nothing here.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sluicegate.common.settings import Settings
+from sluicegate.common.time import to_seconds
+from sluicegate.execution.endings import Ending, Interruption
+from sluicegate.execution.processes import ProcessPool
+from sluicegate.execution.run import Run, Runner
+from sluicegate.execution.threads import ThreadPool
+from sluicegate.handlers import payloads
+from sluicegate.handlers.handler import Handler
+from sluicegate.ownership.committer import Commit, Committer
+from sluicegate.ownership.lease import Lease
+from sluicegate.ownership.setbacks import setback_for
+from sluicegate.ownership.watchers import Watchers
+from sluicegate.store import commands
+from sluicegate.store.commands import Claimed, ClaimedTask, ClaimId, Polled, Setback
+from sluicegate.store.constants import BYTE_BUDGET
+from sluicegate.tasks import AttemptOutcome, TaskId
+
+REPORT_INTERVAL = 0.1
+ENDINGS_PER_COMMIT = 1000
+
+AttemptObserver = Callable[[str, AttemptOutcome, float], None]
+
+_Ended = tuple[ClaimId, str | Setback]
+"""A claim, with its result or its setback."""
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        handlers: Mapping[str, Handler],
+        settings: Settings,
+        state: Any,
+        presence: Path | None,
+        committer: Committer,
+        lease: Lease,
+        watchers: Watchers,
+        on_attempt: AttemptObserver,
+    ) -> None:
+        self._handlers = handlers
+        self._settings = settings
+        self._committer = committer
+        self._lease = lease
+        self._watchers = watchers
+        self._on_attempt = on_attempt
+        loop = self._loop = asyncio.get_running_loop()
+        processes = ProcessPool(settings.kill_after, presence)
+        self._runner = Runner(loop, ThreadPool(loop), processes, state, self._report, self._end)
+        self._runs: dict[ClaimId, Run[ClaimedTask]] = {}
+        self._in_processes: set[ClaimId] = set()
+        self._unstored: deque[_Ended] = deque()
+        self._reporting: set[ClaimId] = set()
+        self._report_timer: asyncio.TimerHandle | None = None
+        self._due_timer: asyncio.TimerHandle | None = None
+        # Half of the workers can run while the other half's endings are being committed.
+        self._claims_per_commit = min(max(settings.concurrency // 2, 32), 256)
+        self.is_claiming = settings.concurrency > 0
+        self.due_at: int | None = None
+        self.idle = asyncio.Event()  # It is set while nothing is claimed.
+        self.idle.set()
+        self.outcomes: Counter[AttemptOutcome | None] = Counter()  # These ended while stopping.
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def add_to(self, commit: Commit) -> None:
+        self._add_reports(commit)
+        ending = self._add_endings(commit)
+        if not commit.is_probe:
+            commit.add(commands.Release())
+            slots, process_slots = self.free_slots(ending)
+            if slots > 0:
+                commit.add(commands.Claim(slots, process_slots), self._start)
+        is_renewing = self._lease.is_due
+        if self._settings.concurrency:
+            commit.add(commands.Poll(is_renewing), partial(self._polled, is_renewing))
+
+    def free_slots(self, ending: list[ClaimId]) -> tuple[int, int]:
+        """How many tasks to claim, and how many for processes, once these claims have ended."""
+        if not self.is_claiming:
+            return 0, 0
+        busy = len(self._runs) - len(self._runs.keys() & ending)
+        busy_processes = self._in_processes and self._in_processes.difference(ending)
+        return (
+            min(self._settings.concurrency - busy, self._claims_per_commit),
+            self._settings.processes - len(busy_processes),
+        )
+
+    def wake_at(self, due_at: int | None, now: int) -> None:
+        self.due_at = due_at
+        if self._due_timer:
+            self._due_timer.cancel()
+        self._due_timer = None
+        if due_at is not None:
+            seconds = to_seconds(max(due_at - now, 0))
+            self._due_timer = self._loop.call_later(seconds, self._committer.wake)
+
+    def interrupt_all(self, why: Interruption) -> None:
+        for run in self._runs.values():
+            run.interrupt(why)
+
+    def claimed_ids(self) -> list[TaskId]:
+        return [run.work.id for run in self._runs.values()]
+
+    def close(self) -> None:
+        self.wake_at(None, 0)
+        self._runner.processes.close()
+        self._runner.threads.close()
+
+    def _start(self, claimed: Claimed, _: int) -> None:
+        runs, now = self._runs, self._loop.time()
+        unwanted: Interruption | None = None
+        if not self.is_claiming:  # Claiming stopped during the commit.
+            unwanted = "shutdown"
+        elif now > self._lease.ends_at:  # We were frozen, so the tasks may be another node's now.
+            unwanted = "lost"
+        for task in claimed.tasks:
+            handler = self._handlers[task.kind]
+            run = runs[task.seq, task.claim] = Run(self._runner, handler, task)
+            if handler.process:
+                self._in_processes.add((task.seq, task.claim))
+            if unwanted:
+                run.interrupt(unwanted)
+            run.start(now)
+        if runs:
+            self.idle.clear()
+        self._watchers.changed(task.id for task in claimed.tasks)
+        if claimed.was_cut_short or len(claimed.tasks) == self._claims_per_commit:
+            self._committer.wake()
+
+    def _end(self, run: Run[ClaimedTask], ending: Ending) -> None:
+        task = run.work
+        outcome: AttemptOutcome | None = "succeeded"
+        if ending.result is not None:  # The work was done, even if it had been asked to stop.
+            self._unstored.append(((task.seq, task.claim), ending.result))
+        else:
+            setback = setback_for(run, ending)
+            self._unstored.append(((task.seq, task.claim), setback))
+            outcome = setback.outcome
+        self._committer.wake()
+        if outcome:
+            self._on_attempt(task.kind, outcome, self._loop.time() - run.started_at)
+        if not self.is_claiming:
+            self.outcomes[outcome] += 1
+
+    def _add_endings(self, commit: Commit) -> list[ClaimId]:
+        taken = self._take_smallest_ending() if commit.is_probe else self._take_endings()
+        if not taken:
+            return []
+        claims = [claim for claim, _ in taken]
+        forget = partial(self._forget, claims)
+        results = [(seq, claim, end) for (seq, claim), end in taken if isinstance(end, str)]
+        if results:
+            commit.add(commands.Succeed(results), forget if len(results) == len(taken) else None)
+        if len(results) < len(taken):
+            commit.add(
+                commands.Settle([end for _, end in taken if not isinstance(end, str)]), forget
+            )
+        # The store refuses an ending whose claim is over, so sending one twice is safe.
+        commit.failed.append(lambda _: self._unstored.extendleft(reversed(taken)))
+        if self._unstored:
+            self._committer.wake()
+        return claims
+
+    def _take_endings(self) -> list[_Ended]:
+        taken: list[_Ended] = []
+        size = 0
+        for _ in range(min(len(self._unstored), ENDINGS_PER_COMMIT)):
+            taken.append(ended := self._unstored.popleft())
+            if (size := size + _size(ended)) >= BYTE_BUDGET:
+                break
+        return taken
+
+    def _take_smallest_ending(self) -> list[_Ended]:
+        """A result that still fits the disk is saved, even while a larger one does not."""
+        if not self._unstored:
+            return []
+        self._unstored.remove(smallest := min(self._unstored, key=_size))
+        return [smallest]
+
+    def _forget(self, claims: list[ClaimId], *_: object) -> None:
+        ended = [self._runs.pop(claim, None) for claim in claims]
+        self._in_processes.difference_update(claims if self._in_processes else ())
+        self._watchers.changed(run.work.id for run in ended if run)
+
+    def _polled(self, lists_claims: bool, polled: Polled, now: int) -> None:
+        for claim in polled.cancelling:
+            if run := self._runs.get(claim):
+                run.interrupt("cancelled")
+        if lists_claims:
+            self._reconcile(set(polled.claims))
+        self.wake_at(polled.due_at, now)
+        if not self._runs:
+            self.idle.set()
+
+    def _reconcile(self, stored: set[ClaimId]) -> None:
+        """Commits are serial, so a difference from the store's list is never one in flight."""
+        for unheard_of in stored - self._runs.keys():  # The answer to its commit was lost.
+            self._unstored.append((unheard_of, Setback(*unheard_of)))
+            self._committer.wake()
+        for taken_away in self._runs.keys() - stored:
+            self._runs[taken_away].interrupt("lost")
+
+    def _report(self, task: ClaimedTask) -> None:
+        self._reporting.add((task.seq, task.claim))
+        if self._report_timer is None:
+            self._report_timer = self._loop.call_later(REPORT_INTERVAL, self._store_reports)
+
+    def _store_reports(self) -> None:
+        self._report_timer = None
+        if self._reporting:
+            self._committer.wake()
+
+    def _add_reports(self, commit: Commit) -> None:
+        if not self._reporting:
+            return
+        reports, ids = [], []
+        for claim in self._reporting & self._runs.keys():
+            if progress := self._runs[claim].context._take_progress():
+                reports.append((*claim, payloads.encode(progress)))
+                ids.append(self._runs[claim].work.id)
+        self._reporting.clear()
+        commit.add(commands.Report(reports), lambda *_: self._watchers.changed(ids))
+
+
+def _size(ended: _Ended) -> int:
+    end = ended[1]
+    return len(end if isinstance(end, str) else end.traceback or "")

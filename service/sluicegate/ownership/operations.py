@@ -1,0 +1,163 @@
+"""What callers can ask of a running node, over HTTP or in Python. Each answer is already true.
+
+The tasks in these answers hold their payloads as JSON text; see `store/rows.py`.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import TypeVar
+
+from kchannel import Channel, ChannelClosed
+from sluicegate.context import current_context
+from sluicegate.errors import (
+    InvalidRequest,
+    NotRetryable,
+    OutcomeUnknown,
+    SluicegateError,
+    TooLarge,
+    Unavailable,
+)
+from sluicegate.handlers.catalog import clean_id, clean_name, invalid
+from sluicegate.ownership.admission import Admission
+from sluicegate.ownership.committer import Committer
+from sluicegate.ownership.watchers import Watchers, not_found
+from sluicegate.store.commands import Cancel, NewTask, Requeue
+from sluicegate.store.interface import Store
+from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskState
+
+T = TypeVar("T")
+
+CANCEL_WAIT = 30.0
+MAX_BATCH_INPUT = 4_000_000
+PAGE_SIZE = 50
+MAX_PAGE_SIZE = 200
+
+
+class Operations:
+    def __init__(
+        self, store: Store, committer: Committer, admission: Admission, watchers: Watchers
+    ) -> None:
+        self._store = store
+        self._committer = committer
+        self._watchers = watchers
+        self._admission = admission
+        self.closed_because: str | None = None
+
+    def submit(self, new: NewTask) -> Awaitable[Submission]:
+        self._check_accepting()
+        return self._admission.submit(new)
+
+    async def submit_many(
+        self, batch: Sequence[NewTask | InvalidRequest]
+    ) -> list[Submission | SluicegateError]:
+        """An answer for each, in order. An item that was found invalid is its own answer."""
+        self._check_accepting()
+        valid = [item for item in batch if isinstance(item, NewTask)]
+        if sum(len(new.draft.input) for new in valid) > MAX_BATCH_INPUT:
+            raise TooLarge(f"tasks: their inputs are over {MAX_BATCH_INPUT:,} characters", "tasks")
+        answers = iter(await self._admission.submit_many(valid))
+        return [next(answers) if isinstance(item, NewTask) else item for item in batch]
+
+    async def get(self, task_id: TaskId) -> Task:
+        task_id = _lookup_id(task_id)
+        if stored := (await self._store.get([task_id])).get(task_id):
+            return stored.task
+        raise not_found(task_id)
+
+    def watch(self, task_id: TaskId) -> AbstractContextManager[Channel[Task]]:
+        return self._watchers.watch(_lookup_id(task_id))
+
+    async def wait(self, task_id: TaskId, seconds: float | None) -> Task:
+        """The task once it is done, or as it is when the time runs out or the service stops."""
+        return await self._wait_while(task_id, lambda task: not task.done, seconds)
+
+    async def cancel(self, task_id: TaskId, seconds: float | None) -> Task:
+        """The task once it has ended and been cleaned up, or still Cancelling."""
+        task_id = _lookup_id(task_id)
+        while True:
+            await self._committer.request(Cancel, task_id)
+            self._watchers.changed([task_id])
+            task = await self._after_commit(self._wait_while(task_id, _is_cancelling, seconds))
+            if task.done or _is_cancelling(task):
+                return task
+            # It was submitted or retried just after our commit. This cancel is the later word.
+
+    async def retry(self, task_id: TaskId) -> Task:
+        self._check_accepting()
+        task_id = _lookup_id(task_id)
+        requeued = await self._committer.request(Requeue, task_id)
+        if task_id in requeued:
+            requeued.remove(task_id)  # Of two in one commit, the first wins.
+            self._watchers.changed([task_id])
+            return await self._after_commit(self.get(task_id))
+        task = await self.get(task_id)
+        raise NotRetryable(f"{task_id!r} is {task.state}; only Failed and Cancelled can be retried")
+
+    async def attempts(self, task_id: TaskId) -> list[Attempt]:
+        attempts = await self._store.attempts(_lookup_id(task_id))
+        if attempts is None:
+            raise not_found(task_id)
+        return attempts
+
+    async def page(
+        self,
+        state: str | None,
+        kind: str | None,
+        cursor: str | None,
+        limit: int,
+        *,
+        payloads: bool = True,
+    ) -> TaskPage:
+        if type(limit) is not int or not 1 <= limit <= MAX_PAGE_SIZE:
+            raise invalid("limit", f"must be a whole number from 1 to {MAX_PAGE_SIZE}")
+        if cursor is not None and not (cursor.isdecimal() and len(cursor) <= 18):
+            raise invalid("cursor", "must be the next_cursor of an earlier page")
+        return await self._store.page(
+            None if state is None else _state(state),
+            None if kind is None else clean_name("kind", kind),
+            2**63 - 1 if cursor is None else int(cursor),
+            limit,
+            "all" if payloads else "none",
+        )
+
+    def _check_accepting(self) -> None:
+        # A handler that is being drained may still need to submit its follow-up work.
+        if self.closed_because and current_context.get() is None:
+            raise Unavailable(self.closed_because)
+
+    async def _after_commit(self, read: Awaitable[T]) -> T:
+        """A read that fails here must not be taken to mean that nothing was written."""
+        try:
+            return await read
+        except Unavailable as fault:
+            raise OutcomeUnknown(str(fault)) from None
+
+    async def _wait_while(
+        self, task_id: TaskId, keep_waiting: Callable[[Task], bool], seconds: float | None
+    ) -> Task:
+        with self.watch(task_id) as snapshots:
+            task = await snapshots.receive()
+            with suppress(TimeoutError, ChannelClosed):
+                async with asyncio.timeout(seconds):
+                    while keep_waiting(task):
+                        task = await snapshots.receive()
+            return task
+
+
+def _lookup_id(task_id: TaskId) -> TaskId:
+    try:
+        return clean_id(task_id)
+    except InvalidRequest:
+        raise not_found(task_id) from None
+
+
+def _is_cancelling(task: Task) -> bool:
+    return task.state is TaskState.CANCELLING
+
+
+def _state(name: str) -> TaskState:
+    try:
+        return TaskState(name.strip().capitalize())
+    except ValueError:
+        raise invalid("state", f"must be one of {', '.join(TaskState)}") from None

@@ -1,0 +1,1 @@
+"""The store for several machines. Only `driver` and `upgrade` need asyncpg."""

@@ -1,0 +1,26 @@
+CREATE FUNCTION rules.summary() RETURNS json LANGUAGE sql STABLE {PLANNER} AS $$
+    SELECT json_build_object(
+        'now', rules.clock(),
+        'counts', array(
+            SELECT json_build_array(kind, state, tasks) FROM rules.counts WHERE tasks > 0
+        ),
+        'oldest_ready', (
+            SELECT coalesce(json_object_agg(kind, run_at), '{}') FROM sluicegate.lanes, LATERAL (
+                SELECT run_at FROM sluicegate.live
+                WHERE node IS NULL AND blockers + 0 = 0 AND kind = lanes.kind
+                ORDER BY run_at LIMIT 1
+            ) AS oldest
+            WHERE head_seq IS NOT NULL
+        ),
+        'nodes', array(
+            SELECT json_build_object(
+                'id', id, 'name', name, 'concurrency', concurrency,
+                'started_at', started_at, 'seen_at', seen_at,
+                'kinds', array(
+                    SELECT kind FROM sluicegate.node_kinds WHERE node = nodes.id ORDER BY kind
+                ),
+                'running', (SELECT count(*) FROM sluicegate.live WHERE node = nodes.id COLLATE "C")
+            ) FROM sluicegate.nodes ORDER BY id
+        )
+    )
+$$;

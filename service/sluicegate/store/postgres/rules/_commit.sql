@@ -1,0 +1,87 @@
+-- Commits take turns under one lock, which makes capacity, keys and limits exact and rules out
+-- deadlocks. The lock is never held while the disk or a replica is waited for: a commit ends
+-- without a sync, and then a second transaction syncs before the node is answered. In between,
+-- others can see what a crash could still undo, so every read goes through `sync_after`.
+--
+-- Rules join with "= ANY (ARRAY[x])". With "= x", a plan made for a small table may read all of it.
+
+-- Makes this transaction's commit wait until all that it has seen is durable. The log is written
+-- in order, so it is enough to add something to it.
+CREATE FUNCTION rules.sync() RETURNS void LANGUAGE plpgsql {PLANNER} AS $$
+DECLARE
+    place tid;
+BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
+    INSERT INTO sluicegate.syncs DEFAULT VALUES RETURNING ctid INTO place;
+    DELETE FROM sluicegate.syncs WHERE ctid = place;
+END $$;
+
+-- Syncs unless the reader knows all commits so far to be durable. Returns how many there are.
+CREATE FUNCTION rules.sync_after(durable_commits bigint) RETURNS bigint
+LANGUAGE plpgsql {PLANNER} AS $$
+DECLARE
+    seen bigint := (SELECT commits FROM sluicegate.store WHERE is_only_row);
+BEGIN
+    IF seen > durable_commits THEN
+        PERFORM rules.sync();
+    END IF;
+    RETURN seen;
+END $$;
+
+CREATE FUNCTION rules.apply(
+    me text, commands jsonb, OUT now bigint, OUT commits bigint, OUT results json,
+    OUT is_news boolean
+) LANGUAGE plpgsql {PLANNER} SET lock_timeout = '3s' AS $$
+DECLARE
+    body jsonb;
+    result json;
+    answered json[] := '{}';
+BEGIN
+    PERFORM pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, 0);
+    now := rules.clock();
+    is_news := false;
+    UPDATE sluicegate.store SET commits = store.commits + 1 WHERE is_only_row
+    RETURNING store.commits INTO commits;
+
+    FOR number IN 0 .. jsonb_array_length(commands) - 1 LOOP
+        body := commands -> number;
+        CASE body ->> 'rule'
+            {CALL_EACH_RULE}
+        END CASE;
+        answered := answered || result;
+    END LOOP;
+
+    results := to_json(answered);
+    -- A commit that has moved no task is no news to the other nodes.
+    is_news := current_setting('sluicegate.is_news', true) = 'yes'
+        AND EXISTS (SELECT FROM sluicegate.nodes WHERE id <> me);
+END $$;
+
+CREATE FUNCTION rules.note_news() RETURNS text LANGUAGE sql
+AS $$ SELECT set_config('sluicegate.is_news', 'yes', true) $$;
+
+-- The server frees the lock before it answers, so a node that is frozen or cut off holds none.
+CREATE PROCEDURE rules.commit(
+    me text, commands jsonb, OUT now bigint, OUT commits bigint, OUT results json
+) LANGUAGE plpgsql AS $$
+DECLARE
+    is_news boolean;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- A rule must see the commit before.
+    END IF;
+    SET LOCAL synchronous_commit = off;
+    SELECT * INTO now, commits, results, is_news FROM rules.apply(me, commands);
+    COMMIT;
+
+    IF is_news THEN  -- NOTIFY holds a global lock through its commit, so it has one to itself.
+        PERFORM pg_notify('sluicegate', me);
+        COMMIT;
+    END IF;
+
+    -- The end of the call commits this, when no statement_timeout can cut the wait short.
+    PERFORM rules.sync();
+END $$;

@@ -1,0 +1,38 @@
+-- Takes one blocker off some tasks, each of which is ready if that was its last.
+CREATE FUNCTION rules.unblock(seqs bigint[], blocker integer) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    movements rules.movement[];
+BEGIN
+    WITH changed AS (
+        UPDATE sluicegate.live SET blockers = blockers & ~blocker WHERE seq = ANY (seqs)
+        -- A staged task is counted only now, so that a caller's transaction locks no lane.
+        RETURNING rules.moved(
+            kind, NULL, CASE WHEN blocker = {STAGED} THEN 'Queued' END, blockers, rank, seq
+        ) AS movement
+    )
+    SELECT array_agg(movement) INTO movements FROM changed;
+    PERFORM rules.move(movements);
+END $$;
+
+-- A keyed task enters blocked. Whenever no unfinished task holds the key, the oldest one gets it.
+CREATE FUNCTION rules.pass_keys(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF keys IS NOT NULL THEN
+        PERFORM rules.unblock(array(
+            SELECT seq FROM unnest(keys) AS passed, LATERAL (
+                SELECT seq, blockers FROM sluicegate.live WHERE key = passed
+                ORDER BY blockers & {KEY}, seq LIMIT 1
+            ) AS oldest
+            WHERE blockers & {KEY} <> 0
+        ), {KEY});
+    END IF;
+END $$;
+
+CREATE FUNCTION rules.count_staged(seqs bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF seqs <> '{}' THEN
+        PERFORM rules.unblock(seqs, {STAGED});
+        PERFORM rules.pass_keys(array_agg(DISTINCT key))
+        FROM sluicegate.live WHERE seq = ANY (seqs) AND key IS NOT NULL;
+    END IF;
+END $$;

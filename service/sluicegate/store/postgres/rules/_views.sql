@@ -1,0 +1,68 @@
+-- The driver installs `rules.NAME` as `sluicegate.NAME_VERSION`, where the version is a hash of all
+-- these files. So two releases can use one database, each with its own rules.
+
+CREATE FUNCTION rules.clock() RETURNS bigint LANGUAGE sql
+AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
+
+-- How many more tasks each node's limit and rate allow for each kind. NULL is no bound.
+CREATE VIEW rules.allowances AS
+SELECT kind, node, process, period, head_rank, head_seq,
+    max_running - coalesce(running + cancelling, 0) AS limit_room,
+    -- Starts are numbered, so counting them takes two lookups.
+    CASE WHEN max_starts IS NOT NULL THEN max_starts - coalesce(
+        (SELECT last FROM sluicegate.starts WHERE kind = own.kind ORDER BY first DESC LIMIT 1)
+        - (SELECT first FROM sluicegate.starts WHERE kind = own.kind ORDER BY first LIMIT 1) + 1,
+        0
+    ) END AS rate_room
+FROM sluicegate.node_kinds AS own LEFT JOIN sluicegate.lanes USING (kind);
+
+-- Where nodes differ, max(reason) is the most hopeful: worker, then rate, then limit.
+CREATE VIEW rules.kind_waits AS
+SELECT kind,
+    CASE WHEN limit_room <= 0 THEN 'limit' WHEN rate_room <= 0 THEN 'rate' ELSE 'worker' END
+        AS reason
+FROM rules.allowances;
+
+CREATE VIEW rules.counts AS
+SELECT kind, state COLLATE "C" AS state, tasks FROM sluicegate.lanes, LATERAL (VALUES
+    ('Queued', queued), ('Running', running), ('Cancelling', cancelling),
+    ('Succeeded', succeeded), ('Failed', failed), ('Cancelled', cancelled)
+) AS counted (state, tasks);
+
+CREATE VIEW rules.next_due AS
+SELECT least(
+    (SELECT 0 FROM sluicegate.live WHERE blockers & {STAGED} <> 0 ORDER BY seq LIMIT 1),
+    (SELECT run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0 ORDER BY run_at LIMIT 1),
+    (SELECT frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT 1)
+) AS due_at;
+
+-- Each node with each suspect that is light enough to join the ones that it runs.
+CREATE VIEW rules.claimable_suspects AS
+SELECT own.node, seq, process
+FROM (
+    SELECT seq, kind, crashes FROM sluicegate.live
+    WHERE blockers & {SUSPECT} <> 0 AND node IS NULL AND blockers = {SUSPECT}
+) AS suspect, LATERAL (SELECT * FROM rules.allowances WHERE kind = suspect.kind OFFSET 0) AS own
+WHERE least(limit_room, rate_room, 1) > 0
+    AND (1 << least(crashes, {CRASHES_TO_RUN_ALONE})) + (
+        SELECT coalesce(sum(1 << least(crashes, {CRASHES_TO_RUN_ALONE})), 0) FROM sluicegate.live
+        WHERE blockers & {SUSPECT} <> 0 AND node = own.node
+    ) <= {SUSPECT_WEIGHT};
+
+CREATE VIEW rules.snapshots AS
+SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce(live.state, endings.state) AS state,
+    blockers,
+    CASE WHEN live.state = 'Queued' THEN
+        (SELECT max(reason) FROM rules.kind_waits WHERE kind = tasks.kind)
+    END AS kind_waits_for,
+    priority, tasks.key, coalesce(live.attempt, endings.attempt) AS attempt,
+    coalesce(endings.cleanup, 'not_started') AS cleanup,
+    (SELECT progress FROM sluicegate.reports
+        WHERE seq = tasks.seq AND claim = coalesce(live.claim, endings.claim)) AS progress,
+    coalesce(live.error, endings.error) AS error, accepted_at,
+    coalesce(live.run_at, endings.run_at) AS run_at,
+    coalesce(live.started_at, endings.started_at) AS started_at, ended_at,
+    coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result
+FROM sluicegate.tasks
+    LEFT JOIN sluicegate.live ON live.seq = ANY (ARRAY[tasks.seq])
+    LEFT JOIN sluicegate.endings ON endings.seq = ANY (ARRAY[tasks.seq]);

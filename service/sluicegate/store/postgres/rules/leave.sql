@@ -1,0 +1,24 @@
+-- Removes a node, and records a crash for each task that it still has. Returns how many.
+CREATE FUNCTION rules.remove_node(gone text, now bigint) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    tasks integer := (SELECT count(*) FROM sluicegate.live WHERE node = gone);
+    last_crash integer := CASE tasks WHEN 1 THEN {CRASHES_TO_FAIL_ALONE} ELSE {CRASHES_TO_FAIL} END;
+BEGIN
+    PERFORM rules.set_back(jsonb_agg(jsonb_build_object(
+        'seq', seq, 'outcome', 'crashed', 'cleanup', 'unknown', 'error', '{CRASH_ERROR}',
+        'state', CASE WHEN rerun AND crashes + 1 < last_crash THEN 'Queued' ELSE 'Failed' END
+    )), now)
+    FROM sluicegate.live, LATERAL (
+        SELECT rerun FROM sluicegate.node_kinds WHERE kind = live.kind AND node = gone LIMIT 1
+    ) AS own
+    WHERE live.node = gone;
+
+    DELETE FROM sluicegate.nodes WHERE id = gone;
+    RETURN tasks;
+END $$;
+
+CREATE FUNCTION rules.leave(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM rules.remove_node(me, now);
+    RETURN 'null';
+END $$;

@@ -1,0 +1,26 @@
+CREATE FUNCTION rules.renew(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    recovered integer;
+BEGIN
+    -- If nobody has been heard for a while, the store was out, so everyone gets a fresh lease.
+    UPDATE sluicegate.nodes SET expires_at = now + timeout
+    WHERE (SELECT max(seen_at + timeout / 3) FROM sluicegate.nodes) < now;
+
+    INSERT INTO sluicegate.nodes (id, format, name, concurrency, timeout, started_at, seen_at,
+        expires_at)
+    SELECT me, {FORMAT}, name, concurrency, timeout, now, now, now + timeout
+    FROM jsonb_to_record(body) AS (name text, concurrency integer, timeout bigint)
+    ON CONFLICT (id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at;
+
+    INSERT INTO sluicegate.node_kinds (kind, node, process, rerun, max_running, max_starts, period)
+    SELECT kind, me, process, rerun, max_running, max_starts, period
+    FROM jsonb_populate_recordset(NULL::sluicegate.node_kinds, body -> 'kinds')
+    ON CONFLICT DO NOTHING;
+
+    SELECT coalesce(sum(rules.remove_node(id, now)), 0) INTO recovered
+    FROM sluicegate.nodes WHERE expires_at < now;
+
+    RETURN json_build_object(
+        'recovered', recovered, 'oldest_ended_at', (SELECT min(ended_at) FROM sluicegate.endings)
+    );
+END $$;

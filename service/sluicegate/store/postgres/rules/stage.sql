@@ -1,0 +1,44 @@
+-- Stores one task in the caller's transaction, taking no lock but its id's. The first commit after
+-- that transaction's counts the task and gives it its place. Programs call these two functions
+-- with no node, so their names carry no version, and their answers only ever grow at the end.
+
+CREATE OR REPLACE FUNCTION sluicegate.stage_task(submission text, capacity bigint) RETURNS text
+LANGUAGE plpgsql {PLANNER} AS $$
+DECLARE
+    is_new boolean;
+    answer text;
+BEGIN
+    LOCK TABLE sluicegate.migrations IN ACCESS SHARE MODE;
+    is_new := '{}' <> rules.insert_tasks(
+        jsonb_build_array(submission::jsonb), capacity, {STAGED}, rules.clock()
+    );
+    SELECT json_build_array(
+        fits, seq, id, kind, state, blockers, kind_waits_for, priority, key, attempt, cleanup,
+        progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta, note,
+        input, result
+    ) INTO answer FROM rules.snapshots WHERE id = submission::jsonb ->> 'id';
+    IF NOT is_new THEN  -- The task that was already there may not be durable yet.
+        PERFORM rules.sync();
+    END IF;
+    RETURN json_build_array(is_new, answer::json);
+END $$;
+
+-- This is what `sluicegate.stage` calls, for programs written against format 1.
+CREATE OR REPLACE FUNCTION sluicegate.stage_format_1(submission text, capacity bigint) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    answer json := sluicegate.stage_task(submission, capacity);
+    task json := answer -> 1;
+    blockers integer := task ->> 5;
+BEGIN
+    RETURN json_build_array(answer -> 0, CASE WHEN json_typeof(task) = 'array' THEN json_build_array(
+        task -> 1, task -> 2, task -> 3, task -> 4,
+        CASE
+            WHEN blockers & ({KEY} | {STAGED}) = {KEY} THEN 2
+            WHEN blockers & {TIME} <> 0 THEN 1
+            ELSE 0
+        END,
+        task -> 6, task -> 7, ltrim(task ->> 8), task -> 9, task -> 10, task -> 11, task -> 12,
+        task -> 13, task -> 14, task -> 15, task -> 16, task -> 20, task -> 21, task -> 22
+    ) END);
+END $$;

@@ -1,0 +1,1 @@
+"""The embedded store: one file, and any number of processes on one machine."""

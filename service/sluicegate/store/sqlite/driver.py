@@ -1,0 +1,151 @@
+"""Runs the rules and queries on SQLite, in threads, so that the loop never waits for the disk."""
+
+import asyncio
+import functools
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from sluicegate.common.threads import tell
+from sluicegate.common.time import system_clock
+from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
+from sluicegate.store import formats
+from sluicegate.store.commands import Admit, Command, Leave, Renew
+from sluicegate.store.interface import DiskFull, Receipt, Store
+from sluicegate.store.rows import Row
+from sluicegate.store.sqlite.file import SqliteFile
+from sluicegate.store.sqlite.thread import SqliteThread
+
+POLL_INTERVAL = 0.04
+POLL_INTERVAL_ALONE = 0.5
+
+_RULES = formats.scripts("sqlite", "rules")
+_QUERIES = formats.scripts("sqlite", "queries")
+for _name in ("get", "page"):
+    _QUERIES[_name] += _QUERIES["_snapshots"]
+
+_encode = msgspec.json.Encoder().encode
+
+
+class SqliteStore(Store):
+    _writing: sqlite3.Connection
+    _reading: sqlite3.Connection
+
+    def __init__(
+        self,
+        address: str,
+        node: str,
+        on_change: Callable[[], None],
+        clock: Callable[[], int] = system_clock,
+    ) -> None:
+        self._file = SqliteFile(address, node)
+        self.description = self._file.name
+        self.presence = self._file.presence
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+        self._on_change = on_change
+        self._clock = clock
+        self._is_open = False
+        self._is_member = False
+        self._data_version = 0
+        self._last_news = time.monotonic()
+
+    async def _open(self) -> None:
+        shared = self._file.is_shared
+        self._writer = SqliteThread("sluicegate-writer", self._notice_others if shared else None)
+        try:
+            self._writing = self._reading = await self._writer.run(self._connect_writer)
+        except BaseException as error:
+            self._writer.run(self._file.close)
+            self._writer.stop()
+            if isinstance(error, sqlite3.Error | OSError):
+                raise StoreError(f"cannot open the store {self.description}: {error}") from None
+            raise
+        self._reader = self._writer
+        if shared:  # Reads then never wait for a commit or a lock.
+            self._reader = SqliteThread("sluicegate-reader")
+            self._reading = await self._reader.run(self._connect_reader)
+        self._is_open = True
+
+    async def close(self) -> None:
+        self._is_open = False
+        try:
+            if self._reader is not self._writer:
+                await self._reader.run(self._reading.close)
+            await self._writer.run(lambda: self._file.close(handlers_remain=self._is_member))
+        finally:
+            self._reader.stop()
+            self._writer.stop()
+
+    async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
+        return await self._writer.run(lambda: self._commit(commands))
+
+    async def _query(self, name: str, **arguments: Any) -> Sequence[Row]:
+        if not self._is_open:
+            raise Unavailable("the service has stopped")
+        if self._file.lost_because:
+            raise Unavailable(f"the store cannot be read: {self._file.lost_because}")
+        if "ids" in arguments:
+            arguments["ids"] = _encode(arguments["ids"]).decode()
+        arguments |= {"node": self._node, "now": self._clock()}
+        try:
+            return await self._reader.run(
+                lambda: self._reading.execute(_QUERIES[name], arguments).fetchall()
+            )
+        except sqlite3.DatabaseError as error:
+            raise Unavailable(f"the store cannot be read: {error}") from None
+
+    def _connect_writer(self) -> sqlite3.Connection:
+        connection = self._file.open()
+        connection.create_function("is_alive", 1, self._file.is_alive)
+        connection.executescript("".join(_RULES.values()))
+        return connection
+
+    def _connect_reader(self) -> sqlite3.Connection:
+        connection = self._file.connect()
+        connection.executescript(_RULES["_views"])
+        return connection
+
+    def _commit(self, commands: Sequence[Command[Any]]) -> Receipt:
+        types = tuple(map(type, commands))
+        try:
+            with self._file.writing(adds_tasks=Admit in types):
+                now = self._clock()
+                bodies = [_encode(command).decode() for command in commands]
+                self._writing.execute(_statement(types), [self._node, now, *bodies])
+        except (sqlite3.DatabaseError, OSError) as error:
+            raise _failure_for(error)(f"the store cannot be written: {error}") from None
+        self._is_member = (self._is_member or Renew in types) and Leave not in types
+        [(results,)] = self._writing.execute("SELECT group_concat(result) FROM results").fetchall()
+        return Receipt.read(now, commands, f"[{results or ''}]")
+
+    def _notice_others(self) -> float:
+        if self._is_open:
+            with suppress(sqlite3.Error):  # This is only a hint. The next commit reports a fault.
+                (version,) = self._writing.execute("PRAGMA data_version").fetchone()
+                if version != self._data_version:  # This connection's commits never change it.
+                    self._data_version, self._last_news = version, time.monotonic()
+                    tell(self._loop, self._on_change)
+        is_alone = time.monotonic() - self._last_news > 3  # Another node would have renewed.
+        return POLL_INTERVAL_ALONE if is_alone else POLL_INTERVAL
+
+
+@functools.cache
+def _statement(types: tuple[type[Command[Any]], ...]) -> str:
+    rows = "".join(
+        f", ('{command.__struct_config__.tag}', ?1, ?2, ?{number})"
+        for number, command in enumerate(types, start=3)
+    )
+    return f"INSERT INTO command (rule, node, now, body) VALUES ('begin', ?1, ?2, NULL){rows}"
+
+
+def _failure_for(error: Exception) -> type[Unavailable]:
+    name = getattr(error, "sqlite_errorname", "")
+    if name in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
+        return DiskFull
+    # An I/O error after the last write leaves the commit in the log, for recovery to find.
+    return OutcomeUnknown if name.startswith("SQLITE_IOERR") else Unavailable

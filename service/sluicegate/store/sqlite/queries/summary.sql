@@ -1,0 +1,23 @@
+SELECT json_object(
+    'now', :now,
+    'counts', json((
+        SELECT json_group_array(json_array(kind, state, tasks)) FROM counts WHERE tasks > 0
+    )),
+    'oldest_ready', json((
+        SELECT json_group_object(kind, since) FROM (
+            SELECT kind, (
+                SELECT min(run_at) FROM live INDEXED BY live_ready_since
+                WHERE node IS NULL AND blockers = 0 AND kind = lanes.kind
+            ) AS since
+            FROM lanes
+        ) WHERE since IS NOT NULL
+    )),
+    'nodes', json((
+        SELECT json_group_array(json_object(
+            'id', id, 'name', name, 'concurrency', concurrency,
+            'started_at', started_at, 'seen_at', seen_at,
+            'kinds', json((SELECT json_group_array(kind) FROM node_kinds WHERE node = nodes.id)),
+            'running', (SELECT count(*) FROM live WHERE node = nodes.id)
+        )) FROM nodes
+    ))
+)

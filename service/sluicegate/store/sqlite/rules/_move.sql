@@ -1,0 +1,22 @@
+-- Keeps a lane true when tasks of its kind go from one state to another. A NULL state is outside
+-- the store. If any of them became ready, `rank` and `seq` are the lowest among those.
+CREATE TEMP VIEW move (kind, source, target, tasks, rank, seq) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER move INSTEAD OF INSERT ON move BEGIN
+    INSERT OR IGNORE INTO lanes (kind) VALUES (new.kind);
+
+    UPDATE lanes SET
+        head_rank = coalesce(min(head_rank, new.rank), head_rank, new.rank),
+        head_seq = coalesce(min(head_seq, new.seq), head_seq, new.seq),
+        queued = queued + new.tasks * ((new.target IS 'Queued') - (new.source IS 'Queued')),
+        running = running + new.tasks * ((new.target IS 'Running') - (new.source IS 'Running')),
+        cancelling = cancelling
+            + new.tasks * ((new.target IS 'Cancelling') - (new.source IS 'Cancelling')),
+        succeeded = succeeded
+            + new.tasks * ((new.target IS 'Succeeded') - (new.source IS 'Succeeded')),
+        failed = failed + new.tasks * ((new.target IS 'Failed') - (new.source IS 'Failed')),
+        cancelled = cancelled
+            + new.tasks * ((new.target IS 'Cancelled') - (new.source IS 'Cancelled'))
+    WHERE kind = new.kind;
+END;

@@ -1,0 +1,58 @@
+-- How many more tasks each node's limit and rate allow for each kind. NULL is no bound.
+CREATE TEMP VIEW allowances AS
+SELECT kind, node, process, period, head_rank, head_seq,
+    max_running - coalesce(running + cancelling, 0) AS limit_room,
+    -- Starts are numbered, so counting them takes two lookups.
+    iif(max_starts IS NULL, NULL, max_starts - coalesce(
+        (SELECT last FROM starts WHERE kind = node_kinds.kind ORDER BY first DESC LIMIT 1)
+        - (SELECT min(first) FROM starts WHERE kind = node_kinds.kind) + 1,
+        0
+    )) AS rate_room
+FROM node_kinds LEFT JOIN lanes USING (kind);
+
+-- Where nodes differ, max(reason) is the most hopeful: worker, then rate, then limit.
+CREATE TEMP VIEW kind_waits AS
+SELECT kind,
+    CASE WHEN limit_room <= 0 THEN 'limit' WHEN rate_room <= 0 THEN 'rate' ELSE 'worker' END
+        AS reason
+FROM allowances;
+
+CREATE TEMP VIEW counts AS
+SELECT kind, 'Queued' AS state, queued AS tasks FROM lanes
+UNION ALL SELECT kind, 'Running', running FROM lanes
+UNION ALL SELECT kind, 'Cancelling', cancelling FROM lanes
+UNION ALL SELECT kind, 'Succeeded', succeeded FROM lanes
+UNION ALL SELECT kind, 'Failed', failed FROM lanes
+UNION ALL SELECT kind, 'Cancelled', cancelled FROM lanes;
+
+CREATE TEMP VIEW next_due AS
+SELECT min(due_at) AS due_at FROM (
+    SELECT min(run_at) AS due_at FROM live WHERE blockers & {TIME}
+    UNION ALL SELECT min(frees_at) FROM starts
+);
+
+-- Each node with each suspect that is light enough to join the ones that it runs.
+CREATE TEMP VIEW claimable_suspects AS
+SELECT allowances.node, seq, kind, rank, size, process
+FROM live INDEXED BY live_suspects CROSS JOIN allowances USING (kind)
+WHERE blockers & {SUSPECT} AND live.node IS NULL AND blockers = {SUSPECT}
+    AND min(coalesce(limit_room, 1), coalesce(rate_room, 1)) > 0
+    AND (1 << min(crashes, {CRASHES_TO_RUN_ALONE})) + (
+        SELECT total(1 << min(crashes, {CRASHES_TO_RUN_ALONE}))
+        FROM live AS running INDEXED BY live_suspects
+        WHERE running.blockers & {SUSPECT} AND running.node = allowances.node
+    ) <= {SUSPECT_WEIGHT};
+
+CREATE TEMP VIEW snapshots AS
+SELECT tasks.seq, id, tasks.kind, coalesce(live.state, endings.state) AS state, blockers,
+    iif(live.state = 'Queued', (SELECT max(reason) FROM kind_waits WHERE kind = tasks.kind), NULL)
+        AS kind_waits_for,
+    priority, tasks.key, coalesce(live.attempt, endings.attempt) AS attempt,
+    coalesce(endings.cleanup, 'not_started') AS cleanup,
+    (SELECT progress FROM reports
+        WHERE seq = tasks.seq AND claim = coalesce(live.claim, endings.claim)) AS progress,
+    coalesce(live.error, endings.error) AS error, accepted_at,
+    coalesce(live.run_at, endings.run_at) AS run_at,
+    coalesce(live.started_at, endings.started_at) AS started_at, ended_at,
+    coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result
+FROM tasks LEFT JOIN live ON live.seq = tasks.seq LEFT JOIN endings ON endings.seq = tasks.seq;

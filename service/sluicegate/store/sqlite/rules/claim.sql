@@ -1,0 +1,84 @@
+CREATE TEMP TABLE claiming (slots, process_slots, was_cut_short);
+
+CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON command WHEN new.rule = 'claim' BEGIN
+    -- A node takes nothing if its lease has run out, or while it runs a suspect that must be alone.
+    INSERT INTO claiming
+    SELECT json_extract(new.body, '$.slots'), json_extract(new.body, '$.process_slots'), 0
+    FROM nodes WHERE id = new.node AND expires_at > new.now AND NOT EXISTS (
+        SELECT 1 FROM live INDEXED BY live_suspects
+        WHERE blockers & {SUSPECT} AND node = new.node AND crashes >= {CRASHES_TO_RUN_ALONE}
+    );
+
+    -- Suspects go first, and each has a claim to itself.
+    INSERT INTO chosen SELECT rank, seq, kind, size, process
+    FROM claiming CROSS JOIN claimable_suspects
+    WHERE node = new.node AND min(slots, iif(process, process_slots, 1)) > 0 ORDER BY seq LIMIT 1;
+
+    UPDATE claiming SET slots = 0, was_cut_short = 1 WHERE EXISTS (SELECT 1 FROM chosen);
+
+    INSERT INTO open_lanes SELECT * FROM (
+        SELECT kind, process,
+            min(slots, coalesce(limit_room, slots), coalesce(rate_room, slots),
+                iif(process, process_slots, slots)) AS room,
+            head_rank, head_seq
+        FROM claiming CROSS JOIN allowances WHERE node = new.node AND head_seq IS NOT NULL
+    ) WHERE room > 0;
+
+    -- In a backlog of many kinds, the next tasks are usually close together.
+    INSERT INTO choose SELECT slots, process_slots, slots FROM claiming
+    WHERE (SELECT count(*) FROM open_lanes) > {FEW_LANES};
+
+    INSERT INTO choose SELECT slots, process_slots, NULL FROM claiming
+    WHERE (SELECT count(*) FROM chosen) < slots AND EXISTS (SELECT 1 FROM open_lanes);
+
+    UPDATE claiming SET was_cut_short = 1 WHERE (SELECT total(size) FROM chosen) > {BYTE_BUDGET};
+
+    DELETE FROM chosen WHERE (SELECT was_cut_short FROM claiming) AND seq IN (
+        SELECT seq FROM (
+            SELECT seq, sum(size) OVER (ORDER BY rank, seq) - size AS bytes_before FROM chosen
+        ) WHERE bytes_before >= {BYTE_BUDGET}
+    );
+
+    UPDATE live SET state = 'Running', node = new.node, claim = claim + 1, attempt = attempt + 1,
+        started_at = new.now, error = NULL
+    WHERE seq IN (SELECT seq FROM chosen);
+
+    INSERT INTO count_starts SELECT kind, new.node, new.now, count(*) FROM chosen GROUP BY kind;
+
+    -- A lane's head moves on if the claim has passed it, or has found too few tasks anywhere.
+    UPDATE lanes SET (head_rank, head_seq) = (
+        SELECT rank, seq FROM live INDEXED BY live_ready
+        WHERE node IS NULL AND blockers = 0 AND kind = lanes.kind ORDER BY rank, seq LIMIT 1
+    )
+    WHERE kind IN (
+        SELECT kind FROM open_lanes
+        WHERE (SELECT count(*) FROM chosen) < (SELECT slots FROM claiming)
+            OR (head_rank, head_seq) <= (SELECT rank, seq FROM chosen ORDER BY 1 DESC, 2 DESC)
+    );
+
+    INSERT INTO results
+    SELECT '{"was_cut_short":' || iif((SELECT was_cut_short FROM claiming), 'true', 'false')
+        || ',"tasks":' || json_group_array(json_array(
+            seq, claim, id, live.kind, input, is_named, meta, attempt, failures
+        )) || '}'
+    FROM chosen CROSS JOIN live USING (seq) CROSS JOIN tasks USING (seq);
+
+    DELETE FROM claiming;
+    DELETE FROM open_lanes;
+    DELETE FROM chosen;
+END;
+
+CREATE TEMP VIEW count_starts (kind, node, now, tasks) AS SELECT NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER count_starts INSTEAD OF INSERT ON count_starts BEGIN
+    UPDATE lanes SET queued = queued - new.tasks, running = running + new.tasks
+    WHERE kind = new.kind;
+
+    INSERT INTO starts (kind, first, last, frees_at)
+    SELECT kind, before + 1, before + new.tasks, new.now + period FROM (
+        SELECT kind, period, coalesce(
+            (SELECT last FROM starts WHERE kind = new.kind ORDER BY first DESC LIMIT 1), 0
+        ) AS before
+        FROM node_kinds WHERE kind = new.kind AND node = new.node AND period IS NOT NULL
+    );
+END;

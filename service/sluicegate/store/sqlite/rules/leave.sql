@@ -1,0 +1,25 @@
+-- Removes a node, and records a crash for each of the `tasks` that it still has.
+CREATE TEMP VIEW remove_node (id, now, tasks) AS SELECT NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN
+    INSERT INTO set_back
+    SELECT seq, new.now,
+        CASE
+            WHEN state = 'Cancelling' THEN 'Cancelled'
+            WHEN rerun
+                AND crashes + 1 < iif(new.tasks = 1, {CRASHES_TO_FAIL_ALONE}, {CRASHES_TO_FAIL})
+                THEN 'Queued'
+            ELSE 'Failed'
+        END,
+        'crashed', 'unknown', '{CRASH_ERROR}', NULL, 0, 0
+    FROM live CROSS JOIN node_kinds USING (kind, node) WHERE node = new.id;
+
+    DELETE FROM node_kinds WHERE node = new.id;
+    DELETE FROM nodes WHERE id = new.id;
+END;
+
+CREATE TEMP TRIGGER leave INSTEAD OF INSERT ON command WHEN new.rule = 'leave' BEGIN
+    INSERT INTO remove_node SELECT new.node, new.now, count(*) FROM live WHERE node = new.node;
+
+    INSERT INTO results VALUES ('null');
+END;

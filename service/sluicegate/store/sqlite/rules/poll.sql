@@ -1,0 +1,13 @@
+CREATE TEMP TRIGGER poll INSTEAD OF INSERT ON command WHEN new.rule = 'poll' BEGIN
+    INSERT INTO results SELECT json_object(
+        'cancelling', json((
+            SELECT json_group_array(json_array(seq, claim)) FROM live
+            WHERE node = new.node AND state = 'Cancelling'
+        )),
+        'claims', json((
+            SELECT json_group_array(json_array(seq, claim)) FROM live
+            WHERE json_extract(new.body, '$.lists_claims') AND node = new.node
+        )),
+        'due_at', (SELECT due_at FROM next_due)
+    );
+END;

@@ -1,0 +1,33 @@
+CREATE TEMP TABLE dead_nodes (id, tasks);
+
+CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON command WHEN new.rule = 'renew' BEGIN
+    -- If nobody has been heard for a while, the store was out, so everyone gets a fresh lease.
+    UPDATE nodes SET expires_at = new.now + timeout
+    WHERE (SELECT max(seen_at + timeout / 3) FROM nodes) < new.now;
+
+    INSERT INTO nodes (id, format, name, concurrency, timeout, started_at, seen_at, expires_at)
+    VALUES (
+        new.node, {FORMAT}, json_extract(new.body, '$.name'),
+        json_extract(new.body, '$.concurrency'), json_extract(new.body, '$.timeout'),
+        new.now, new.now, new.now + json_extract(new.body, '$.timeout')
+    )
+    ON CONFLICT (id) DO UPDATE SET seen_at = new.now, expires_at = excluded.expires_at;
+
+    INSERT OR IGNORE INTO node_kinds (kind, node, process, rerun, max_running, max_starts, period)
+    SELECT json_extract(value, '$.kind'), new.node, json_extract(value, '$.process'),
+        json_extract(value, '$.rerun'), json_extract(value, '$.max_running'),
+        json_extract(value, '$.max_starts'), json_extract(value, '$.period')
+    FROM json_each(new.body, '$.kinds');
+
+    -- is_alive asks the kernel, so a node that has died is found without waiting for its lease.
+    INSERT INTO dead_nodes SELECT id, (SELECT count(*) FROM live WHERE node = nodes.id) FROM nodes
+    WHERE id <> new.node AND (expires_at < new.now OR NOT is_alive(id));
+
+    INSERT INTO remove_node SELECT id, new.now, tasks FROM dead_nodes;
+
+    INSERT INTO results SELECT json_object(
+        'recovered', (SELECT coalesce(sum(tasks), 0) FROM dead_nodes),
+        'oldest_ended_at', (SELECT min(ended_at) FROM endings)
+    );
+    DELETE FROM dead_nodes;
+END;

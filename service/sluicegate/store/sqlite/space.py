@@ -1,0 +1,58 @@
+"""Keeps enough disk space back for a full store to heal.
+
+Deleting a task needs room too: the change goes to the log first, and the log can be reused only
+after it has been folded into the file. So each node holds a reserve, and gives it up when the disk
+fills. Until it has the reserve back, new tasks may use only the pages that pruning has freed.
+"""
+
+import os
+import resource
+import sqlite3
+from contextlib import suppress
+
+RESERVE = 16 * 2**20  # This covers a full log and the largest commit.
+_NO_LIMIT = 2**32 - 2
+
+
+class Space:
+    def __init__(self, connection: sqlite3.Connection, reserve_file: int) -> None:
+        self._connection = connection
+        self._reserve_file = reserve_file
+        self._page_size = self._pragma("page_size")
+        self._reserve = min(RESERVE, self._free_bytes() // 2)
+        self._pages_while_full: int | None = None
+        self._page_limit = _NO_LIMIT
+        self._take_reserve()
+
+    def limit_growth(self, *, adds_tasks: bool) -> None:
+        """Stops the next commit from making pages that could never be folded into the file."""
+        if self._pages_while_full and self._free_bytes() > 2 * self._reserve:
+            self._take_reserve()
+        size_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        pages = _NO_LIMIT if size_limit < 0 else size_limit // self._page_size
+        if self._pages_while_full:
+            pages = min(pages, 0 if adds_tasks else self._pages_while_full)
+        if pages != self._page_limit:
+            self._pragma(f"max_page_count = {max(pages, 1)}")  # It never goes below the size.
+            self._page_limit = pages
+
+    def make_room(self) -> None:
+        """Follows a write that did not fit."""
+        with suppress(sqlite3.Error, OSError):
+            os.ftruncate(self._reserve_file, 0)
+            self._pragma("wal_checkpoint(PASSIVE)")
+            if not self._pages_while_full:
+                spare_pages = self._free_bytes() // 2 // self._page_size
+                self._pages_while_full = self._pragma("page_count") + spare_pages
+
+    def _take_reserve(self) -> None:
+        self._pages_while_full = None
+        with suppress(OSError, AttributeError):  # macOS cannot allocate ahead, and goes without.
+            os.posix_fallocate(self._reserve_file, 0, self._reserve)
+
+    def _free_bytes(self) -> int:
+        disk = os.fstatvfs(self._reserve_file)
+        return disk.f_bavail * disk.f_frsize
+
+    def _pragma(self, text: str) -> int:
+        return int(self._connection.execute(f"PRAGMA {text}").fetchall()[0][0])

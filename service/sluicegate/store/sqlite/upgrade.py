@@ -1,0 +1,37 @@
+"""Brings a SQLite file to this code's format, in one transaction, so that a kill loses nothing."""
+
+import sqlite3
+
+from sluicegate.errors import StoreError
+from sluicegate.store import constants, formats
+
+_APPLICATION_ID = int.from_bytes(b"SLGT")
+
+
+def read_format(connection: sqlite3.Connection, name: str) -> int:
+    """The file's format, which is 0 if it is empty. Refuses a file that this code may not use."""
+    owner, format, objects = connection.execute(
+        """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+        FROM pragma_application_id, pragma_user_version"""
+    ).fetchone()
+    if owner != _APPLICATION_ID and (owner or format or objects):
+        raise StoreError(f"{name} is another program's database; it was left untouched")
+    if format > constants.FORMAT:
+        [(oldest_code,)] = connection.execute("SELECT oldest_code FROM store").fetchall()
+        formats.check_usable(name, format, oldest_code)
+    return int(format)
+
+
+def upgrade(connection: sqlite3.Connection, name: str, format: int) -> None:
+    steps = formats.steps_from("sqlite", format)
+
+    def begin_step(index: int) -> None:
+        if format:
+            formats.show_progress(name, steps, index)
+
+    connection.create_function("begin_step", 1, begin_step)
+    script = "".join(f"SELECT begin_step({index});{step.sql}" for index, step in enumerate(steps))
+    connection.executescript(
+        f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {constants.FORMAT};"
+        f" PRAGMA application_id = {_APPLICATION_ID}; COMMIT"
+    )
