@@ -33,14 +33,14 @@ class Ending(Struct, frozen=True):
 NOT_STARTED = Ending("not_started")
 
 
-async def call_async(signature: Signature, text: str, context: Context) -> Ending:
+async def call_async(signature: Signature, text: str, is_named: bool, context: Context) -> Ending:
     current_context.set(context)
     try:
-        value = signature.read_input(text)
+        value = signature.read_input(text, is_named)
     except InvalidRequest as error:
         return _unreadable(error)
     try:
-        return _returned(await signature.call(value, context))
+        return _returned(signature, await signature.call(value, context))
     except BaseException as error:  # SystemExit too: it fails this task and no other
         return raised(error, context)
 
@@ -48,18 +48,19 @@ async def call_async(signature: Signature, text: str, context: Context) -> Endin
 def call_blocking(
     signature: Signature,
     text: str,
+    is_named: bool,
     context: Context,
     call: Callable[[Signature, Any, Context], Any] = Signature.call,
 ) -> Ending:
     current_context.set(context)
     try:
-        value = signature.read_input(text)
+        value = signature.read_input(text, is_named)
     except InvalidRequest as error:
         return _unreadable(error)
     if context.cancelled:
         return NOT_STARTED
     try:
-        return _returned(call(signature, value, context))
+        return _returned(signature, call(signature, value, context))
     except BaseException as error:
         return raised(error, context)
 
@@ -69,9 +70,9 @@ def _unreadable(error: InvalidRequest) -> Ending:
     return Ending("not_started", error=_error("InvalidInput", message), is_permanent=True)
 
 
-def _returned(value: Any) -> Ending:
+def _returned(signature: Signature, value: Any) -> Ending:
     try:
-        return Ending(result=payloads.encode(value))
+        return Ending(result=signature.write_result(value))
     except payloads.Unencodable as error:
         message = f"the handler's result cannot be stored: {error}"
         return Ending(error=_error("InvalidResult", message), is_permanent=True)

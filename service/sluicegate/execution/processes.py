@@ -109,10 +109,13 @@ class ProcessPool:
 class Job:
     """One attempt in a worker process. `perform` blocks a thread; `interrupt` is for the loop."""
 
-    def __init__(self, pool: ProcessPool, handler: Handler, text: str, context: Context) -> None:
+    def __init__(
+        self, pool: ProcessPool, handler: Handler, text: str, is_named: bool, context: Context
+    ) -> None:
         self._pool = pool
         self._handler = handler
         self._text = text
+        self._is_named = is_named
         self._context = context
         self._lock = threading.Lock()  # so that no signal reaches a worker that has moved on
         self._worker: _Worker | None = None
@@ -155,7 +158,15 @@ class Job:
         if context.cancelled:  # before `interrupt` could see the worker
             return NOT_STARTED
         worker.pipe.send(
-            (worker.jobs, function, self._text, context.id, context.kind, context.attempt)
+            (
+                worker.jobs,
+                function,
+                self._text,
+                self._is_named,
+                context.id,
+                context.kind,
+                context.attempt,
+            )
         )
         while not isinstance(message := worker.receive(), Ending):
             if isinstance(message, Progress):

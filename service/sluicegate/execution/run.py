@@ -84,7 +84,7 @@ class Run(Generic[W]):
         if self.interruption:
             self._end(NOT_STARTED)
         elif handler.process:
-            job = Job(runner.processes, handler, work.input, self.context)
+            job = Job(runner.processes, handler, work.input, bool(work.is_named), self.context)
             self._stop = job.interrupt
             # Starting a process is not the handler's time.
             self._in_thread(partial(job.perform, partial(tell, runner.loop, self._start_timeout)))
@@ -95,7 +95,13 @@ class Run(Generic[W]):
                 self._task = runner.loop.create_task(self._await(), name=f"sluicegate:{work.id}")
             else:
                 self._in_thread(
-                    partial(endings.call_blocking, handler.signature, work.input, self.context)
+                    partial(
+                        endings.call_blocking,
+                        handler.signature,
+                        work.input,
+                        bool(work.is_named),
+                        self.context,
+                    )
                 )
 
     def interrupt(self, why: Interruption) -> None:
@@ -111,7 +117,11 @@ class Run(Generic[W]):
         if self.interruption:
             return self._end(NOT_STARTED)
         self._stop = self._task.cancel
-        self._end(await endings.call_async(self.handler.signature, self.work.input, self.context))
+        self._end(
+            await endings.call_async(
+                self.handler.signature, self.work.input, bool(self.work.is_named), self.context
+            )
+        )
 
     def _in_thread(self, work: Callable[[], Ending]) -> None:
         try:

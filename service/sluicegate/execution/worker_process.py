@@ -69,17 +69,17 @@ class _Worker:
             signal.signal(stop, lambda *_: None)  # the service decides when its work stops
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         while True:
-            self._job, function, text, *identity = self._pipe.recv()
+            self._job, function, text, is_named, *identity = self._pipe.recv()
             task_id, kind, attempt = identity
             context = Context(task_id, kind, attempt, _NoState(), lambda: self._reported.put(None))
             self._context = context
-            ending = self._perform(function, text, context)
+            ending = self._perform(function, text, is_named, context)
             with self._sending:
                 self._send_report()
                 self._context = None
                 self._pipe.send(ending)
 
-    def _perform(self, function: bytes, text: str, context: Context) -> Ending:
+    def _perform(self, function: bytes, text: str, is_named: bool, context: Context) -> Ending:
         try:
             signature = _load(function)
         except BaseException as error:
@@ -88,7 +88,7 @@ class _Worker:
             return endings.NOT_STARTED
         with self._sending:
             self._pipe.send("started")
-        return endings.call_blocking(signature, text, context, self._interruptibly)
+        return endings.call_blocking(signature, text, is_named, context, self._interruptibly)
 
     def _interruptibly(self, signature: Signature, value: Any, context: Context) -> Any:
         self._in_handler = True
