@@ -1,0 +1,184 @@
+"""Takes the model and a real store through the same steps, and compares them after each."""
+
+import reprlib
+from collections import deque
+from contextlib import AsyncExitStack
+from dataclasses import fields, is_dataclass
+
+import asyncpg
+import msgspec
+from msgspec.structs import replace
+
+from sluicegate.store import is_postgres
+from sluicegate.store.commands import Admit, Claimed, Polled
+from sluicegate.store.postgres import staging
+from sluicegate.store.rows import decoded
+from tests.support.clock import Clock
+
+from .reads import Model
+from .workload import Workload
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 1500
+_brief.maxlist = _brief.maxdict = 20
+
+
+class Disagreement(AssertionError):
+    pass
+
+
+async def check(address, mix, seed, model_type=Model):
+    """Raises `Disagreement` at the first difference."""
+    clock = await Clock(address).install()
+    async with Check(address, clock, model_type(clock.now), mix, seed) as run:
+        for _ in range(mix.steps):
+            await run.step()
+
+
+class Check(AsyncExitStack):
+    def __init__(self, address, clock, model, mix, seed):
+        super().__init__()
+        self._address, self._clock, self._model = address, clock, model
+        self._workload = Workload(mix, seed, model)
+        self._stores = {}
+        self._started = 0
+        self._caller = None
+        self._recent = deque(maxlen=5)
+        self.push_async_callback(self._kill_all)
+
+    async def step(self):
+        workload = self._workload
+        while len(self._stores) < workload.mix.nodes:
+            await self._start_node()
+        me = workload.random.choice(list(self._stores))
+        if workload.chance(0.2):
+            self._clock.advance(workload.pause())
+            self._model.now = self._clock.now
+        if is_postgres(self._address) and workload.chance(workload.mix.stages):
+            await self._use_a_transaction()
+        else:
+            await self._commit(me, workload.commit(me))
+        await self._compare_reads(workload.random.choice(list(self._stores)))
+        if workload.chance(0.01):
+            await self._kill(me)
+
+    async def _commit(self, me, commands):
+        self._recent.append((me, self._model.now, commands))
+        store = self._stores[me]
+        receipt = await store.commit(commands)
+        ids = [new.id for each in commands if isinstance(each, Admit) for new in each.tasks]
+        seqs = {id: stored.seq for id, stored in (await store.get(ids, "none")).items()}
+        expected = self._model.commit(me, commands, seqs)
+        self._compare("the time", receipt.now, self._model.now)
+        for command, got, wanted in zip(commands, receipt.results, expected, strict=True):
+            self._compare(type(command).__name__, _in_order(got), _in_order(wanted))
+
+    async def _use_a_transaction(self):
+        """Stages a task, or ends the transaction. Nodes commit while it is open."""
+        model, workload = self._model, self._workload
+        if self._caller is None:
+            self._caller = await asyncpg.connect(self._address)
+            self.push_async_callback(self._caller.close)
+        if not self._caller.is_in_transaction():
+            new, capacity = workload.new_task(), workload.capacity()
+            self._recent.append(("stage", new, capacity))
+            await self._caller.execute("BEGIN")
+            is_new, stored = await staging.stage(self._caller, new, capacity)
+            self._compare("stage", is_new, model.stage(new, capacity, stored and stored.seq))
+            task = (model.tasks | model.uncommitted).get(new.id)
+            self._compare("stage", stored and decoded(stored.task), task and model.snapshot(task))
+            if workload.chance(0.4):
+                return
+        commits = workload.chance(0.85)
+        self._recent.append(ending := "COMMIT" if commits else "ROLLBACK")
+        await self._caller.execute(ending)
+        model.end_transaction(commits=commits)
+
+    async def _compare_reads(self, me):
+        model, workload, store = self._model, self._workload, self._stores[me]
+        payloads = workload.payloads()
+        found = await store.get([*model.tasks, *workload.ids(1)], payloads)
+        self._compare(
+            "get",
+            {id: (stored.seq, decoded(stored.task)) for id, stored in found.items()},
+            {id: (task.seq, model.snapshot(task, payloads)) for id, task in model.tasks.items()},
+        )
+        for id in workload.ids(2):
+            self._compare(f"attempts of {id}", await store.attempts(id), model.attempts(id))
+
+        asked = workload.page()
+        page, wanted = await store.page(*asked), model.page(*asked)
+        self._compare(f"page{asked}", list(map(decoded, page.tasks)), wanted.tasks)
+        self._compare(f"the cursor of page{asked}", page.next_cursor, wanted.next_cursor)
+
+        key = workload.random.choice(workload.keys)
+        self._compare(f"key {key}", await store.key_is_taken(key), model.key_is_taken(key))
+
+        summary = await store.summary()
+        nodes = [replace(node, kinds=sorted(node.kinds)) for node in summary.nodes]
+        nodes.sort(key=lambda node: node.id)
+        summary = replace(summary, counts=sorted(summary.counts), nodes=nodes)
+        self._compare("summary", summary, model.summary())
+
+        slots = workload.slots()
+        has_work, due_at = await store.peek(*slots)
+        self._compare("the time that peek gives", due_at, model.due_at())
+        if model.has_work(me, *slots):
+            self._compare(f"peek{slots} of {me}", has_work, True)
+
+    async def _start_node(self):
+        self._started += 1
+        name = f"node{self._started}"
+        store = self._clock.create_store(self._address, name, lambda: None)
+        await store.open()
+        self._stores[name] = store
+
+    async def _kill(self, name):
+        self._recent.append(("kill", name))
+        store = self._stores.pop(name)
+        store._is_member = False  # A SQLite store then frees its lock, as the kernel would.
+        await store.close()
+        if store.presence and name in self._model.nodes:
+            self._model.nodes[name].is_known_dead = True
+
+    async def _kill_all(self):
+        for name in list(self._stores):
+            await self._kill(name)
+
+    def _compare(self, what, got, wanted):
+        if got != wanted:
+            path, got, wanted = _first_difference(got, wanted)
+            steps = "\n".join(_brief.repr(step) for step in self._recent)
+            raise Disagreement(
+                f"{what}{path}\nstore: {_brief.repr(got)}\nmodel: {_brief.repr(wanted)}\n"
+                f"The last steps were:\n{steps}"
+            )
+
+
+def _in_order(result):
+    """The order of a poll's lists means nothing. That of a claim's tasks does."""
+    if isinstance(result, Polled):
+        return replace(result, cancelling=sorted(result.cancelling), claims=sorted(result.claims))
+    if isinstance(result, Claimed):  # The ids come first, to make a difference easy to read.
+        return [task.id for task in result.tasks], result
+    return result
+
+
+def _first_difference(got, wanted):
+    ours, theirs = _parts(got), _parts(wanted)
+    if ours.keys() == theirs.keys():
+        for name in ours:
+            if ours[name] != theirs[name]:
+                path, *values = _first_difference(ours[name], theirs[name])
+                return f" > {name}{path}", *values
+    return "", got, wanted
+
+
+def _parts(value):
+    if is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}

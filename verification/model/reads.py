@@ -1,0 +1,109 @@
+"""One method for each read, which says what a store must answer."""
+
+import json
+from collections import Counter
+
+from sluicegate.common.time import to_datetime
+from sluicegate.store.interface import NodeStatus, Summary
+from sluicegate.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState
+
+from .rules import Rules
+from .state import within_budget
+
+
+class Model(Rules):
+    def snapshot(self, task, payloads="all"):
+        new, is_queued = task.new, task.state == TaskState.QUEUED
+        return Task(
+            id=new.id,
+            kind=task.kind,
+            state=task.state,
+            done=task.ended_at is not None,
+            input=_value(new.draft.input) if payloads == "all" else None,
+            note=_value(new.note) if payloads == "all" else None,
+            result=_value(task.result) if payloads != "none" else None,
+            error=_error(task.error),
+            progress=Progress(**_value(task.progress)) if task.progress and not is_queued else None,
+            attempt=task.attempt,
+            cleanup=task.cleanup if task.ended_at else None,
+            waiting_for=self._waiting_for(task) if is_queued else None,
+            priority=new.priority,
+            key=new.key,
+            accepted_at=_time(task.accepted_at),
+            run_at=_time(task.run_at),
+            started_at=_time(task.started_at) if task.attempt else None,
+            ended_at=_time(task.ended_at),
+            meta=_value(new.meta) or {},
+        )
+
+    def attempts(self, task_id):
+        if (task := self.tasks.get(task_id)) is None:
+            return None
+        attempts = [
+            Attempt(
+                number=number,
+                started_at=_time(started_at),
+                ended_at=_time(ended_at),
+                outcome=setback.outcome,
+                cleanup=setback.cleanup,
+                error=_error(setback.error),
+                traceback=_value(setback.traceback),
+            )
+            for number, started_at, ended_at, setback in task.setbacks
+        ]
+        last = {"number": task.attempt, "started_at": _time(task.started_at)}
+        if task.state == TaskState.SUCCEEDED:
+            last |= {"ended_at": _time(task.ended_at), "outcome": "succeeded"}
+            return [*attempts, Attempt(**last, cleanup="finished")]
+        return [*attempts, Attempt(**last)] if task.node else attempts
+
+    def page(self, state, kind, before, limit, payloads):
+        found = [
+            task
+            for task in reversed(self.where(is_staged=False))
+            if state in (None, task.state) and kind in (None, task.kind) and task.seq < before
+        ]
+        shown = found[:limit] if payloads == "none" else within_budget(found[:limit])
+        cursor = str(shown[-1].seq) if len(shown) < len(found) else None
+        return TaskPage([self.snapshot(task, payloads) for task in shown], cursor)
+
+    def key_is_taken(self, key):
+        return any(task.new.key == key for task in self.where(ended_at=None))
+
+    def summary(self):
+        counts = Counter((task.kind, task.state) for task in self.where(is_staged=False))
+        ready = self.where(can_start=True, is_suspect=False)
+        return Summary(
+            self.now,
+            sorted((kind, state, tasks) for (kind, state), tasks in counts.items()),
+            {task.kind: task.run_at for task in sorted(ready, key=lambda task: -task.run_at)},
+            [self._status(id, node) for id, node in sorted(self.nodes.items())],
+        )
+
+    def has_work(self, me, slots, process_slots):
+        """A store's `peek` may say yes when this says no, but never the other way round."""
+        tasks, _ = self.choose(me, slots, process_slots)
+        return bool(tasks or self.where(node=me, state=TaskState.CANCELLING))
+
+    def _waiting_for(self, task):
+        if task.lacks_key and not task.is_staged:
+            return "key"
+        return "time" if task.is_delayed else self.kind_waits_for(task.kind)
+
+    def _status(self, id, node):
+        renew, running = node.renew, len(self.where(node=id))
+        kinds = sorted(each.kind for each in renew.kinds)
+        times = (node.started_at, node.seen_at)
+        return NodeStatus(id, renew.name, renew.concurrency, running, kinds, *times)
+
+
+def _value(text):
+    return text and json.loads(text)
+
+
+def _error(text):
+    return text and TaskError(**json.loads(text))
+
+
+def _time(micros):
+    return micros and to_datetime(micros)

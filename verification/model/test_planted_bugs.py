@@ -1,0 +1,74 @@
+"""The check can fail, and its short runs reach the rare rules.
+
+A bug is planted in the model, and not in a store's SQL, so that the SQL is free to change. The
+check only compares the two, so it would find the same bug on either side.
+"""
+
+import inspect
+from typing import NamedTuple
+
+import pytest
+
+from sluicegate.store.sqlite.driver import SqliteStore
+from verification.model import reads, rules, state
+from verification.model.check import Disagreement, check
+from verification.model.workload import MIXES
+
+
+class Bug(NamedTuple):
+    mix: str
+    right: str
+    wrong: str
+    store: str = "sqlite"
+
+
+BUGS = {
+    "priority is ignored": Bug("many_kinds", "-task.new.priority, task.seq", "task.seq"),
+    "one task too many fits": Bug("everything", "QUEUED)) < capacity", "QUEUED)) <= capacity"),
+    "a stale claim counts": Bug("retries", "where(seq=seq, claim=claim)", "where(seq=seq)"),
+    "the newest gets the key": Bug("keys", "line[0].has_key", "line[-1].has_key"),
+    "a delay ends late": Bug("everything", "task.run_at > self.now", "task.run_at >= self.now"),
+    "a limit is passed": Bug("limits", ">= options.max_running", "> options.max_running"),
+    "a rate is passed": Bug("limits", ">= options.max_starts", "> options.max_starts"),
+    "process slots are passed": Bug("limits", ">= process_slots", "> process_slots"),
+    "a lease never runs out": Bug("everything", "n.expires_at < self.now or", ""),
+    "an outage costs leases": Bug("everything", "timeout // 3 < self.now", "timeout < 0"),
+    "a lapsed node claims": Bug("everything", "node.expires_at <= self.now or", ""),
+    "a lone culprit lives on": Bug("deaths", "if len(tasks) == 1", "if False"),
+    "suspects weigh nothing": Bug("suspects", "sum(weights) <=", "0 <="),
+    "no suspect runs alone": Bug("suspects", " or runs_one_alone", ""),
+    "every attempt is kept": Bug("retries", "[-constants.KEPT_ATTEMPTS :]", ""),
+    "a claim has no budget": Bug("large", "within_budget(chosen)", "chosen"),
+    "a page has no budget": Bug("large", "within_budget(found[:limit])", "found[:limit]"),
+    "a prune has no budget": Bug("large", "command.limit], bytes_of", "command.limit], bool"),
+    "staged tasks take no room": Bug(
+        "keys", "where(state=TaskState.QUEUED)", "where(state='Queued', is_staged=0)", "postgres"
+    ),
+}
+
+
+def model_with(bug):
+    source = "".join(inspect.getsource(module) for module in (state, rules, reads))
+    assert source.count(bug.right) == 1
+    lines = source.replace(bug.right, bug.wrong).splitlines()
+    names = {"__name__": state.__name__}
+    exec("\n".join(line for line in lines if not line.startswith("from .")), names)
+    return names["Model"]
+
+
+@pytest.mark.parametrize("name", BUGS)
+async def test_a_planted_bug_is_found(request, name):
+    bug = BUGS[name]
+    address = request.getfixturevalue(f"{bug.store}_address")
+    with pytest.raises(Disagreement):
+        await check(address, MIXES[bug.mix], 0, model_with(bug))
+
+
+async def test_a_peek_that_misses_work_is_found(sqlite_address, monkeypatch):
+    async def peek(store, slots, process_slots):
+        return await true_peek(store, slots, 0)
+
+    true_peek = SqliteStore.peek
+    monkeypatch.setattr(SqliteStore, "peek", peek)
+    with pytest.raises(Disagreement, match=r"^peek"):
+        await check(sqlite_address, MIXES["limits"], 0)

@@ -1,0 +1,201 @@
+"""Makes up commits from a seed. It looks at the model, so that most of them do something."""
+
+import json
+from dataclasses import dataclass
+from random import Random
+
+from sluicegate.store import commands
+from sluicegate.store.commands import NewTask, NodeKind, Renew, Setback
+from sluicegate.store.constants import BYTE_BUDGET, FEW_LANES
+from sluicegate.tasks import TaskDraft, TaskState
+
+SECOND = 1_000_000
+
+
+@dataclass(frozen=True)
+class Mix:
+    """What a run has most of. A fraction is a chance."""
+
+    steps: int = 120
+    nodes: int = 3
+    kinds: int = 3
+    capacity: int = 20
+    batch: int = 5  # This is the most tasks in a submit, and the most slots in a claim.
+    bounded: float = 0.4  # A kind has a limit, a rate, a process or no rerun: each by this chance.
+    keyed: float = 0.3
+    delayed: float = 0.2
+    prioritised: float = 0.3
+    large: float = 0
+    ends: float = 0.4  # A commit ends an attempt that its node is running.
+    gives_up: float = 0.6  # An attempt that ends is the task's last.
+    cancels: float = 0.15
+    crashes: float = 0.1  # An attempt that gave no result ended with a crash.
+    leaves: float = 0.03
+    stages: float = 0.1
+
+
+MIXES = {
+    "everything": Mix(steps=200),
+    "many_kinds": Mix(kinds=2 * FEW_LANES + 1, capacity=50, batch=10, keyed=0.05, bounded=0.2),
+    "keys": Mix(keyed=0.9, cancels=0.4, bounded=0.1, stages=0.25),
+    "limits": Mix(kinds=2, bounded=0.8, keyed=0, delayed=0.05),
+    "deaths": Mix(nodes=2, capacity=4, bounded=0.1, keyed=0.1, ends=0.02, cancels=0.01, leaves=0.3),
+    "suspects": Mix(
+        steps=200,
+        nodes=2,
+        capacity=2,
+        bounded=0,
+        keyed=0,
+        delayed=0,
+        ends=0.3,
+        gives_up=0,
+        crashes=1,
+        cancels=0.01,
+        leaves=0,
+    ),
+    "retries": Mix(nodes=1, capacity=2, bounded=0, delayed=0, ends=0.9, gives_up=0, cancels=0),
+    "large": Mix(steps=30, nodes=1, capacity=6, bounded=0, keyed=0, delayed=0, large=0.5),
+}
+
+
+class Workload:
+    def __init__(self, mix, seed, model):
+        self.mix, self.random, self._model = mix, Random(seed), model
+        self.kinds = [f"kind{number}" for number in range(mix.kinds)]
+        self.keys = ["x", "y", "ключ"]
+        self._options = {kind: self._node_kind(kind) for kind in self.kinds}
+        self._claims = {}  # By node: every claim that it has had, so that some are stale.
+        self._ids = 0
+
+    def chance(self, fraction):
+        return self.random.random() < fraction
+
+    def some(self, items, most):
+        return self.random.sample(items, min(len(items), self.random.randint(1, most)))
+
+    def pause(self):
+        """Whole seconds make times meet exactly."""
+        return self.random.choice([1, 1, 1, 1, 2, 2, 3, 13])
+
+    def commit(self, me):
+        mix, pick, model = self.mix, self.random, self._model
+        if self.chance(0.07):
+            return [self._prune()]
+        ending = self._some_claims(me, mix.ends)
+        results = [each for each in ending if self.chance(mix.gives_up * 0.6)]
+        wanted = [
+            self.chance(0.5 if me in model.nodes else 0.9) and self._renew(me),
+            commands.Report([(*each, self._progress()) for each in self._some_claims(me, 0.2)]),
+            commands.Succeed([(*each, self._payload()) for each in results]),
+            commands.Settle([self._setback(*each) for each in ending if each not in results]),
+            self.chance(0.15) and commands.Requeue(self.ids(4)),
+            self.chance(0.5) and commands.Admit(self._new_tasks(), self.capacity()),
+            self.chance(mix.cancels) and commands.Cancel(self.ids(3, ended_at=None)),
+            self.chance(0.8) and commands.Release(),
+            self.chance(0.7) and commands.Claim(*self.slots()),
+            self.chance(mix.leaves) and commands.Leave(),
+            commands.Poll(pick.choice([False, True])),
+        ]
+        return [each for each in wanted if each and not _is_empty(each)]
+
+    def slots(self):
+        return self.random.randint(0, self.mix.batch), self.random.randint(0, 3)
+
+    def capacity(self):
+        return self.mix.capacity if self.chance(0.9) else self.random.randint(0, self.mix.capacity)
+
+    def ids(self, most, **fields):
+        """Mostly ids of tasks that have these values, and sometimes any id at all."""
+        likely = self.some([task.new.id for task in self._model.where(**fields)], most)
+        return likely + [self._old_id()] * self.chance(0.3)
+
+    def new_task(self):
+        mix, pick = self.mix, self.random
+        self._ids += 1
+        return NewTask(
+            self._old_id() if self.chance(0.1) else f"task{self._ids}",
+            TaskDraft(pick.choice(self.kinds), self._payload(), self.chance(0.2)),
+            note='"a \\u0000 note"' if self.chance(0.2) else None,
+            priority=pick.choice([-(2**31) + 1, -1, 1, 5]) if self.chance(mix.prioritised) else 0,
+            key=pick.choice(self.keys) if self.chance(mix.keyed) else None,
+            delay=self._delay(),
+            run_at=self._model.now + pick.randint(-3, 3) * SECOND if self.chance(0.05) else None,
+            meta='{"request":"r"}' if self.chance(0.2) else None,
+        )
+
+    def page(self):
+        pick = self.random
+        state = pick.choice(list(TaskState)) if self.chance(0.5) else None
+        kind = pick.choice(self.kinds) if self.chance(0.4) else None
+        before = pick.randint(1, self._model.last_seq + 1) if self.chance(0.3) else 2**62
+        return state, kind, before, pick.choice([1, 3, 50]), self.payloads()
+
+    def payloads(self):
+        return self.random.choice(["all", "result", "none"])
+
+    def _old_id(self):
+        return f"task{self.random.randint(0, self._ids)}"
+
+    def _new_tasks(self):
+        tasks = [self.new_task() for _ in range(self.random.randint(1, self.mix.batch))]
+        return list({task.id: task for task in tasks}.values())
+
+    def _node_kind(self, kind):
+        pick, bounded = self.random, self.mix.bounded
+        limit = pick.randint(1, 4) if self.chance(bounded) else None
+        # A kind has one period on every node. With several, the stores count on the safe side.
+        period = (2 + self.kinds.index(kind)) * SECOND
+        rate = (pick.randint(1, 6), period) if self.chance(bounded) else ()
+        return NodeKind(kind, self.chance(bounded), not self.chance(bounded / 2), limit, *rate)
+
+    def _renew(self, me):
+        if node := self._model.nodes.get(me):
+            return node.renew
+        kinds = [
+            self._node_kind(kind) if self.chance(0.3) else self._options[kind]
+            for kind in self.kinds
+            if self.chance(0.9)
+        ]
+        return Renew(f"host of {me}", 10, self.random.choice([3, 6, 12]) * SECOND, kinds)
+
+    def _some_claims(self, me, fraction):
+        current = [(task.seq, task.claim) for task in self._model.where(node=me)]
+        known = self._claims.setdefault(me, [])
+        known += [each for each in current if each not in known]
+        stale = [each for each in known if each not in current][-8:]
+        chosen = [each for each in current if self.chance(fraction)]
+        return chosen + (self.some(stale, 2) if self.chance(0.3) else [])
+
+    def _setback(self, seq, claim):
+        pick = self.random
+        if self.chance(0.1):  # The handler never started.
+            return Setback(seq, claim)
+        outcome = pick.choice(["failed", "failed", "timeout", "shutdown", "lost"])
+        outcome = "crashed" if self.chance(self.mix.crashes) else outcome
+        error = json.dumps({"type": outcome, "message": f"claim {claim}"})
+        ending = (outcome, pick.choice(["finished", "killed"]), error, '"a\\ntrace"')
+        if self.chance(self.mix.gives_up):
+            return Setback(seq, claim, TaskState.FAILED, *ending, uses_retry=True)
+        return Setback(seq, claim, TaskState.QUEUED, *ending, self._delay(), self.chance(0.7))
+
+    def _prune(self):
+        retention = self.random.choice([0, 1, 5]) * SECOND
+        times = [task.ended_at for task in self._model.expired(retention)]
+        # A store may take either of two tasks that ended together, so the limit never parts them.
+        limits = [count for count in range(1, len(times)) if times[count - 1] < times[count]]
+        return commands.Prune(retention, self.random.choice([*limits[-2:], 1000]))
+
+    def _delay(self):
+        return self.random.randint(1, 4) * SECOND if self.chance(self.mix.delayed) else 0
+
+    def _progress(self):
+        return json.dumps({"fraction": self.random.random(), "message": "half"})
+
+    def _payload(self):
+        if self.chance(self.mix.large):  # Two bytes a letter tell bytes from characters.
+            return f'"{"é" * (BYTE_BUDGET // self.random.choice([4, 6]) - 1)}"'
+        return self.random.choice(["null", "0", '"é"', '{"a":[1,2.5]}', '""'])
+
+
+def _is_empty(command):
+    return any(getattr(command, name, None) == [] for name in ("reports", "results", "setbacks"))
