@@ -13,7 +13,8 @@ DROP INDEX sluicegate.tasks_ready, sluicegate.tasks_delayed, sluicegate.tasks_st
 
 ALTER TABLE sluicegate.offers RENAME TO node_kinds;
 ALTER TABLE sluicegate.nodes ADD COLUMN format integer NOT NULL DEFAULT 1;
-UPDATE sluicegate.nodes SET timeout = 0, expires_at = 0;
+-- Any node that is left has died. With this timeout, even a fresh lease has already run out.
+UPDATE sluicegate.nodes SET timeout = -1, expires_at = 0;
 
 CREATE TABLE sluicegate.store (
     is_only_row boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
