@@ -27,14 +27,18 @@ _CALL_EACH_RULE = "".join(
     f"WHEN '{rule}' THEN result := rules.{rule}(me, body, now);\n"
     for rule in (command.__struct_config__.tag for command in ORDER)
 )
-_SOURCE = "".join(
-    script
+_SCRIPTS = {
+    f"{folder}/{name}": script
     for folder in ("rules", "queries")
-    for script in formats.scripts(
+    for name, script in formats.scripts(
         "postgres", folder, PLANNER=_PLANNER, CALL_EACH_RULE=_CALL_EACH_RULE
-    ).values()
-)
-_VERSION = hashlib.sha256(_SOURCE.encode()).hexdigest()[:8]
+    ).items()
+}
+_VERSION = hashlib.sha256("".join(_SCRIPTS.values()).encode()).hexdigest()[:8]
+
+# It is well below PostgreSQL's deadlock_timeout. So when an upgrade and a caller's transaction wait
+# for each other, the upgrade gives way before the server would abort the caller.
+_LIMIT_LOCK_WAITS = "SET LOCAL lock_timeout = '200ms'"
 
 # Programs with no node call `stage` in their own transactions. From here on it first waits for any
 # upgrade, so that it never begins under one format and goes on under another.
@@ -89,7 +93,7 @@ async def upgrade(connection: Any, name: str) -> None:
 
 async def _is_up_to_date(connection: Any, name: str) -> bool:
     async with connection.transaction(isolation="read_committed"):
-        await connection.execute("SET LOCAL lock_timeout = '200ms'")
+        await connection.execute(_LIMIT_LOCK_WAITS)
         return await _read_format(connection, name) >= constants.FORMAT and await _has_routine(
             connection, "rules.commit"
         )
@@ -99,7 +103,7 @@ async def _advance(connection: Any, name: str) -> None:
     """Does the next thing that needs a transaction of its own."""
     await connection.execute(
         f"""SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL statement_timeout = 0;
-        SET LOCAL lock_timeout = '1s'; SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})"""
+        {_LIMIT_LOCK_WAITS}; SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})"""
     )
     format = await _read_format(connection, name)
     if format == 1 and not await _has_routine(connection, "sluicegate.stage_format_1"):
@@ -108,23 +112,30 @@ async def _advance(connection: Any, name: str) -> None:
     if format < constants.FORMAT:
         await _migrate(connection, name, format)
     if not await _has_routine(connection, "rules.commit"):
-        await connection.execute(versioned(_SOURCE))
-        for (grant,) in await connection.fetch(_COPY_GRANTS):
-            await connection.execute(grant)
+        await _install_rules(connection, format)
+
+
+async def _install_rules(connection: Any, format: int) -> None:
+    scripts = dict(_SCRIPTS)
+    if format > constants.FORMAT:  # All releases share these functions, so the later one's stay.
+        del scripts["rules/stage"]
+    await connection.execute(versioned("".join(scripts.values())))
+    for (grant,) in await connection.fetch(_COPY_GRANTS):
+        await connection.execute(grant)
 
 
 async def _migrate(connection: Any, name: str, format: int) -> None:
     if format == 0:
         await _create_schema(connection)
-    if format == 1:
-        # This is the lock that commits take, so no old node can join between the check and the end.
+    else:
+        # Commits take this lock too, so none holds a table that we need, and no old node can join.
         await connection.execute(
             "SELECT pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, 0)"
         )
-        if await connection.fetch(
-            "SELECT FROM sluicegate.nodes WHERE expires_at >= sluicegate.clock()"
-        ):
-            raise MustWait(formats.OLD_NODES_ARE_RUNNING)
+    if format == 1 and await connection.fetch(
+        "SELECT FROM sluicegate.nodes WHERE expires_at >= sluicegate.clock()"
+    ):
+        raise MustWait(formats.OLD_NODES_ARE_RUNNING)
     await connection.execute("LOCK TABLE sluicegate.migrations")
     steps = formats.steps_from("postgres", format)
     for index, step in enumerate(steps):

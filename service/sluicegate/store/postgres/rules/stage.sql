@@ -6,7 +6,7 @@ CREATE OR REPLACE FUNCTION sluicegate.stage_task(submission text, capacity bigin
 LANGUAGE plpgsql {PLANNER} AS $$
 DECLARE
     is_new boolean;
-    answer text;
+    answer json;
 BEGIN
     LOCK TABLE sluicegate.migrations IN ACCESS SHARE MODE;
     is_new := '{}' <> rules.insert_tasks(
@@ -17,10 +17,15 @@ BEGIN
         progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta, note,
         input, result
     ) INTO answer FROM rules.snapshots WHERE id = submission::jsonb ->> 'id';
+    IF answer IS NOT NULL AND answer ->> 4 IS NULL THEN  -- This snapshot has a task but no state.
+        RAISE serialization_failure USING MESSAGE = 'the store was upgraded during this transaction';
+    END IF;
     IF NOT is_new THEN  -- The task that was already there may not be durable yet.
         PERFORM rules.sync();
+    ELSIF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;  -- A node shows the task as soon as it can see it.
     END IF;
-    RETURN json_build_array(is_new, answer::json);
+    RETURN json_build_array(is_new, answer);
 END $$;
 
 -- This is what `sluicegate.stage` calls, for programs written against format 1.
