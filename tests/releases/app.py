@@ -1,0 +1,54 @@
+"""Services that every release can run, as they use only what the first one offered."""
+
+import asyncio
+import os
+
+from sluicegate import Context, Service
+
+
+async def echo(value):
+    return value
+
+
+async def pid(value):
+    return os.getpid()
+
+
+async def fail(value, ctx: Context):
+    ctx.progress(0.25, "nearly")
+    raise ValueError(f"attempt {ctx.attempt} failed")
+
+
+async def hold(value, ctx: Context):
+    """Its first attempt never ends, and neither does that attempt's cleanup."""
+    if ctx.attempt == 1:
+        try:
+            ctx.progress(0.5, "held")
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.Event().wait()
+    return ctx.attempt
+
+
+def create_service(store=":memory:", **settings):
+    # No lease runs out by accident, however busy the machine is.
+    service = Service(store, node_timeout=120, **settings)
+    for handler in (echo, pid, fail, hold):
+        service.task(handler)
+    service.task(name="confirm")(echo)
+    service.task(name="fail_twice", retries=1, backoff=0)(fail)
+    service.task(name="back_off", retries=1, backoff=3600)(fail)
+    service.task(name="rated", rate=(2, 3600))(echo)
+    service.task(name="once", rerun=False)(hold)
+    service.task(name="limited", limit=1)(hold)
+    return service
+
+
+service = create_service()
+scheduled = create_service()
+
+
+@scheduled.schedule(every=6 * 86_400, catch_up=6 * 86_400)
+@scheduled.task
+async def tick(ctx: Context):
+    return await hold(None, ctx)
