@@ -23,7 +23,9 @@ KNOWN = SECTIONS | ON_REQUEST
 def read_options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.service", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"{' '.join(KNOWN)}; by default, all but tuning"
+        "sections",
+        nargs="*",
+        help=f"{' '.join(KNOWN)}; by default, all but {' and '.join(ON_REQUEST)}",
     )
     parser.add_argument("--quick", action="store_true", help="one short round, on small stores")
     parser.add_argument("--ours", action="store_true", help="only Sluicegate and the bare route")

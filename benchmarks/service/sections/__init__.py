@@ -1,9 +1,22 @@
 """A module for each kind of measurement. Each has `run(bench)` and `targets(size)`."""
 
-from . import accept, claim, drain, due, idle, keepup, latency, memory, overload, scale, tuning
+from . import (
+    accept,
+    claim,
+    drain,
+    due,
+    idle,
+    keepup,
+    latency,
+    memory,
+    overload,
+    scale,
+    tuning,
+    upgrade,
+)
 
 SECTIONS = {
     section.__name__.rpartition(".")[2]: section
     for section in (accept, keepup, drain, latency, due, scale, memory, claim, overload, idle)
 }
-ON_REQUEST = {"tuning": tuning}
+ON_REQUEST = {"tuning": tuning, "upgrade": upgrade}
