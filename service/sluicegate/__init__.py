@@ -3,6 +3,7 @@
 The public API is the names here, `sluicegate.client` and `sluicegate.testing`.
 """
 
+from sluicegate.calls import call
 from sluicegate.context import Context
 from sluicegate.errors import (
     AccessDenied,
@@ -13,11 +14,14 @@ from sluicegate.errors import (
     QueueFull,
     SluicegateError,
     StoreError,
+    TaskCancelled,
     TaskConflict,
+    TaskFailed,
     TaskNotFound,
     TooLarge,
     Unavailable,
 )
+from sluicegate.handlers.declarations import Handlers
 from sluicegate.queue import BoundedTaskQueue
 from sluicegate.service import Service
 from sluicegate.tasks import (
@@ -37,6 +41,7 @@ __all__ = [
     "BoundedTaskQueue",
     "Context",
     "DoNotRetry",
+    "Handlers",
     "InvalidRequest",
     "NotRetryable",
     "OutcomeUnknown",
@@ -47,12 +52,15 @@ __all__ = [
     "StoreError",
     "Submission",
     "Task",
+    "TaskCancelled",
     "TaskConflict",
     "TaskError",
+    "TaskFailed",
     "TaskNotFound",
     "TaskPage",
     "TaskRequest",
     "TaskState",
     "TooLarge",
     "Unavailable",
+    "call",
 ]

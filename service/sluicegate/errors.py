@@ -1,5 +1,7 @@
 """What the service and the client raise, and the one exception that handlers raise."""
 
+from sluicegate.tasks import Task
+
 
 class SluicegateError(Exception):
     """The base of every error that the service or the client raises."""
@@ -27,6 +29,25 @@ class TaskNotFound(SluicegateError, LookupError):
 
 class NotRetryable(SluicegateError):
     """Only a failed or cancelled task can be run again."""
+
+
+class _NoResult(SluicegateError):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.task = task
+
+    def __str__(self) -> str:
+        error = self.task.error
+        cause = f": {error.type}: {error.message}" if error else ""
+        return f"{self.task.id!r} is {self.task.state}{cause}"
+
+
+class TaskFailed(_NoResult):
+    """The task whose result was asked for has failed. `task.error` says why."""
+
+
+class TaskCancelled(_NoResult):
+    """The task whose result was asked for was cancelled. `task` is that task."""
 
 
 class QueueFull(SluicegateError):

@@ -1,14 +1,14 @@
-"""`Service`: the handlers, the lifecycle, and the in-process API."""
+"""`Service`: the lifecycle and the in-process API. `Handlers` has its decorators."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
 from msgspec import UNSET
 from starlette.applications import Starlette
@@ -17,14 +17,14 @@ from sluicegate.api.app import create_app
 from sluicegate.api.metrics import Metrics
 from sluicegate.common.caught import caught
 from sluicegate.common.ids import new_id
-from sluicegate.common.settings import Settings, check_seconds
+from sluicegate.common.results import id_of, no_result
+from sluicegate.common.settings import Settings, check_seconds, usable_cores
 from sluicegate.common.time import to_seconds
 from sluicegate.context import label_log_records
 from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
-from sluicegate.handlers.catalog import Catalog, check_requests
-from sluicegate.handlers.handler import Handler
+from sluicegate.handlers.declarations import Handlers
+from sluicegate.handlers.options import check_requests
 from sluicegate.handlers.schedule import Schedule
-from sluicegate.handlers.signature import Signature
 from sluicegate.ownership.admission import queue_full, repeat_or_conflict, unless_refused
 from sluicegate.ownership.node import Node
 from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
@@ -33,10 +33,23 @@ from sluicegate.store import create_store, is_postgres
 from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded
-from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskRequest, TaskState
+from sluicegate.submit_types import as_submit, as_submit_blocking
+from sluicegate.tasks import (
+    Attempt,
+    Duration,
+    Submission,
+    SubmitOptions,
+    Task,
+    TaskId,
+    TaskPage,
+    TaskRequest,
+    TaskState,
+    Work,
+)
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-_Kind = str | Callable[..., Any]
+log = logging.getLogger("sluicegate")
+
+_R = TypeVar("_R")
 _Answers = list[Submission | SluicegateError]
 _Attempts = list[Attempt]
 
@@ -44,9 +57,13 @@ _NOT_STARTED = (
     "the service is not running: pass lifespan=service.lifespan to the host app,"
     " or enter `async with service` in the host's own lifespan"
 )
+_NO_HANDLERS = (
+    "this node has no handlers, so it will run no task: import the modules that declare them"
+    " before it starts, or add them with service.include"
+)
 
 
-class Service:
+class Service(Handlers):
     """Accepts tasks, keeps them in a store, and runs them with the handlers declared on it."""
 
     def __init__(
@@ -56,151 +73,49 @@ class Service:
         capacity: int = 10_000,
         concurrency: int = 100,
         processes: int | None = None,
-        grace: float = 20,
-        kill_after: float = 5,
-        retention: float = 7 * 86_400,
-        node_timeout: float = 12,
+        grace: Duration = 20,
+        kill_after: Duration = 5,
+        retention: Duration = 7 * 86_400,
+        node_timeout: Duration = 12,
         token: str | None = None,
         origins: Iterable[str] = (),
         resources: Callable[["Service"], AbstractAsyncContextManager[object]] | None = None,
     ) -> None:
-        """Opens nothing until it is started.
+        """Opens nothing until it is started. A duration is seconds or a `timedelta`.
 
         Args:
             store: A SQLite file, `":memory:"`, or a `postgresql://` address.
             capacity: How many tasks may be Queued before new ones are refused.
             concurrency: How many tasks this process runs at once. 0 accepts and runs none.
-            processes: How many of those may be `process=True`. The default is one for each core.
-            grace: Seconds that running tasks get to finish at shutdown.
-            kill_after: Seconds that an interrupted process gets for its cleanup.
-            retention: Seconds that an ended task is kept, and so that its id deduplicates.
-            node_timeout: Seconds of silence after which other nodes take this one's tasks.
+            processes: How many of those may be `process=True`. By default, one for each core.
+            grace: How long running tasks get to finish at shutdown.
+            kill_after: How long an interrupted process gets for its cleanup.
+            retention: How long an ended task is kept, and so that its id deduplicates.
+            node_timeout: The silence after which other nodes take this one's tasks.
             token: The bearer token that HTTP requests must carry; by default, `SLUICEGATE_TOKEN`.
             origins: Other sites, such as `"https://app.example"`, whose pages may send writes.
             resources: Entered with the service before any task runs, and left after the last.
         """
+        super().__init__()
         self._settings = Settings(
             os.fspath(store),
             capacity,
             concurrency,
-            os.cpu_count() or 1 if processes is None else processes,
-            grace,
-            kill_after,
-            retention,
-            node_timeout,
+            usable_cores() if processes is None else processes,
+            check_seconds("grace", grace),
+            check_seconds("kill_after", kill_after),
+            check_seconds("retention", retention),
+            check_seconds("node_timeout", node_timeout, 0.1),
             (os.environ.get("SLUICEGATE_TOKEN") or None) if token is None else token,
             frozenset([origins] if isinstance(origins, str) else origins),
         )
         self.state: Any = SimpleNamespace()
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
         self._resources = resources
-        self._catalog = Catalog()
-        self._schedules: dict[str, Schedule] = {}
         self._metrics = Metrics()
         self._node: Node | None = None
         self._exit_stack: AsyncExitStack | None = None
         label_log_records()
-
-    # Declaring work
-
-    @overload
-    def task(self, function: _F, /) -> _F: ...
-
-    @overload
-    def task(
-        self,
-        /,
-        *,
-        name: str | None = None,
-        default: bool = False,
-        retries: int = 0,
-        backoff: float = 1,
-        timeout: float | None = None,
-        process: bool = False,
-        rerun: bool = True,
-        limit: int | None = None,
-        rate: tuple[int, float] | None = None,
-    ) -> Callable[[_F], _F]: ...
-
-    def task(
-        self,
-        function: Callable[..., Any] | None = None,
-        /,
-        *,
-        name: str | None = None,
-        default: bool = False,
-        retries: int = 0,
-        backoff: float = 1,
-        timeout: float | None = None,
-        process: bool = False,
-        rerun: bool = True,
-        limit: int | None = None,
-        rate: tuple[int, float] | None = None,
-    ) -> Callable[..., Any]:
-        """Declare a handler. The function is returned as it was.
-
-        Args:
-            name: The kind. The default is the function's name.
-            default: Use it for requests that name no kind.
-            retries: How many more attempts follow a failure or a timeout.
-            backoff: Seconds before the first retry. It doubles with each, up to an hour.
-            timeout: Seconds after which an attempt is interrupted and fails.
-            process: Run this plain `def` in a worker process, not a thread.
-            rerun: Whether to run it again after a crash, when it may have been half done.
-            limit: How many may run at once, across all nodes.
-            rate: `(starts, seconds)`: how many may start in any such period, across all nodes.
-        """
-
-        def declare(function: _F) -> _F:
-            self._check_not_started()
-            kind = getattr(function, "__name__", "") if name is None else name
-            options = (default, retries, backoff, timeout, process, rerun, limit, rate)
-            self._catalog.add(Handler(kind, Signature(function), *options))
-            return function
-
-        if isinstance(function, str):
-            raise TypeError(f"give the kind by keyword: @service.task(name={function!r})")
-        return declare if function is None else declare(function)
-
-    def schedule(
-        self,
-        cron: str | None = None,
-        *,
-        timezone: str = "UTC",
-        every: float | None = None,
-        input: Any = UNSET,
-        name: str | None = None,
-        catch_up: float = 60,
-    ) -> Callable[[_F], _F]:
-        """Submit a handler's task on a schedule. Put it above `@service.task`.
-
-        Args:
-            cron: A cron expression, read in `timezone`.
-            every: Or an interval in seconds, counted from 1970 so that all nodes agree.
-            input: The input of every run.
-            name: Starts each run's id. The default is the kind; a second schedule needs its own.
-            catch_up: Seconds late that a tick may still be submitted.
-        """
-
-        def declare(function: _F) -> _F:
-            self._check_not_started()
-            if all(each.signature.function != function for each in self._catalog.handlers.values()):
-                raise TypeError("put @service.schedule above @service.task")
-            draft = self._catalog.check(TaskRequest(function, input)).draft
-            schedule = Schedule(name or draft.kind, draft, cron, timezone, every, catch_up)
-            if schedule.name in self._schedules:
-                raise ValueError(f"there is already a schedule named {schedule.name!r}; see name=")
-            if catch_up > self._settings.retention:
-                raise ValueError("catch_up must not exceed retention, or a tick could run twice")
-            self._schedules[schedule.name] = schedule
-            return function
-
-        return declare
-
-    @property
-    def kinds(self) -> tuple[str, ...]:
-        """The names of the handlers that have been declared."""
-        return tuple(self._catalog.handlers)
 
     # Running
 
@@ -215,7 +130,7 @@ class Service:
         It takes the constructor's arguments, but for `resources`, and two more. `schedules=False`
         submits no tick. `clock` stands in for `time.time` on a SQLite store.
         """
-        self._check_not_started()
+        self._check_can_declare()
         self._settings = replace(self._settings, **settings)
         self.__dict__.pop("app", None)
 
@@ -246,6 +161,8 @@ class Service:
         try:
             if self._resources:
                 await stack.enter_async_context(self._resources(self))
+            if self._settings.concurrency and not self.kinds:
+                log.warning(_NO_HANDLERS)
             node = self._node = Node(
                 self._settings, self._catalog, self.state, self._metrics.observe_attempt
             )
@@ -295,46 +212,39 @@ class Service:
 
     # Tasks
 
+    @as_submit
     async def submit(
         self,
-        kind: _Kind,
+        kind: Work,
         input: Any = UNSET,
         *,
-        id: TaskId | None = None,
-        note: str | None = None,
-        priority: int = 0,
-        delay: float | None = None,
-        run_at: datetime | None = None,
-        key: str | None = None,
         connection: Any = None,
+        **options: Unpack[SubmitOptions],
     ) -> Submission:
         """Store a task, and return after the commit. The same id and input again is harmless.
 
+        `kind` is a handler, its name or a `call`. The options are the fields of `TaskRequest`.
         With an asyncpg, psycopg or SQLAlchemy `connection`, the task is written in its transaction,
         and exists only if that commits.
 
         Raises `InvalidRequest`, `TaskConflict`, `QueueFull` or `Unavailable`.
         """
-        new = self._catalog.check(TaskRequest(kind, input, id, note, priority, delay, run_at, key))
+        new = self._catalog.check(TaskRequest(kind, input, **options))
         if connection is None:
             return _decoded(await self._node_on_this_loop().operations.submit(new))
         return self._staged(new, await staging.stage(connection, new, self._staging_capacity()))
 
+    @as_submit_blocking
     def submit_blocking(
         self,
-        kind: _Kind,
+        kind: Work,
         input: Any = UNSET,
         *,
-        id: TaskId | None = None,
-        note: str | None = None,
-        priority: int = 0,
-        delay: float | None = None,
-        run_at: datetime | None = None,
-        key: str | None = None,
         connection: Any = None,
+        **options: Unpack[SubmitOptions],
     ) -> Submission:
         """`submit` for a thread: a plain `def` route or handler, or a blocking `connection`."""
-        new = self._catalog.check(TaskRequest(kind, input, id, note, priority, delay, run_at, key))
+        new = self._catalog.check(TaskRequest(kind, input, **options))
         if connection is not None:
             return self._staged(
                 new, staging.stage_blocking(connection, new, self._staging_capacity())
@@ -359,20 +269,26 @@ class Service:
         """The task as it is now. Raises `TaskNotFound`."""
         return decoded(await self._node_on_this_loop().operations.get(id))
 
-    async def wait(self, id: TaskId, timeout: float | None = None) -> Task:
+    async def wait(self, id: TaskId, timeout: Duration | None = None) -> Task:
         """The task once it is done, whether it succeeded or not.
 
         Raises `TimeoutError`, or `Unavailable` if the service stops first. The task goes on.
         """
-        if timeout is not None:
-            check_seconds("timeout", timeout)
-        node = self._node_on_this_loop()
-        task = await node.operations.wait(id, timeout)
-        if task.done:
-            return decoded(task)
-        if node.operations.closed_because:
-            raise Unavailable(node.operations.closed_because)
-        raise TimeoutError(f"{task.id!r} is still {task.state}")
+        return decoded(await self._wait(id, timeout))
+
+    @overload
+    async def result(self, id: Submission[_R], timeout: Duration | None = None) -> _R: ...
+    @overload
+    async def result(self, id: TaskId, timeout: Duration | None = None) -> Any: ...
+    async def result(self, id: Submission | TaskId, timeout: Duration | None = None) -> Any:
+        """What the task's handler returned, as its return type, once it has.
+
+        Raises `TaskFailed` or `TaskCancelled`, and whatever `wait` does.
+        """
+        task = await self._wait(id_of(id), timeout)
+        if task.state is not TaskState.SUCCEEDED:
+            raise no_result(decoded(task))
+        return self._catalog.read_result(task.kind, task.result)
 
     async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
         """The task as it is now, then as it changes, until it is done.
@@ -387,15 +303,14 @@ class Service:
                     return
         raise Unavailable(operations.closed_because or "the service has stopped")
 
-    async def cancel(self, id: TaskId, wait: float | None = CANCEL_WAIT) -> Task:
+    async def cancel(self, id: TaskId, wait: Duration | None = CANCEL_WAIT) -> Task:
         """Cancel a task, and return it once it has ended and its cleanup has run.
 
-        If `wait` seconds pass first it is still Cancelling. If its work finished anyway, it is
+        If `wait` passes first it is still Cancelling. If its work finished anyway, it is
         Succeeded.
         """
-        if wait is not None:
-            check_seconds("wait", wait)
-        return decoded(await self._node_on_this_loop().operations.cancel(id, wait))
+        seconds = None if wait is None else check_seconds("wait", wait)
+        return decoded(await self._node_on_this_loop().operations.cancel(id, seconds))
 
     async def retry(self, id: TaskId) -> Task:
         """Queue a Failed or Cancelled task again, keeping its attempts. Raises `NotRetryable`."""
@@ -409,7 +324,7 @@ class Service:
         self,
         *,
         state: TaskState | str | None = None,
-        kind: _Kind | None = None,
+        kind: str | Callable[..., Any] | None = None,
         cursor: str | None = None,
         limit: int = PAGE_SIZE,
     ) -> TaskPage:
@@ -418,7 +333,22 @@ class Service:
         page = await self._node_on_this_loop().operations.page(state, name, cursor, limit)
         return TaskPage([decoded(task) for task in page.tasks], page.next_cursor)
 
-    def _check_not_started(self) -> None:
+    async def _wait(self, id: TaskId, timeout: Duration | None) -> Task:
+        seconds = None if timeout is None else check_seconds("timeout", timeout)
+        operations = self._node_on_this_loop().operations
+        task = await operations.wait(id, seconds)
+        if task.done:
+            return task
+        if operations.closed_because:
+            raise Unavailable(operations.closed_because)
+        raise TimeoutError(f"{task.id!r} is still {task.state}")
+
+    def _add_schedule(self, schedule: Schedule) -> None:
+        if schedule.catch_up > self._settings.retention:
+            raise ValueError("catch_up must not exceed retention, or a tick could run twice")
+        super()._add_schedule(schedule)
+
+    def _check_can_declare(self) -> None:
         if self._node is not None:
             raise RuntimeError(
                 "handlers, schedules and settings are given before the service starts"

@@ -3,15 +3,25 @@
 Those that callers get back are dataclasses, so that a FastAPI route can return them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
+from uuid import UUID
 
 from msgspec import UNSET, Struct
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # With the default, a bare `Submission` is a whole type. Python 3.11 cannot say that.
+    R = typing_extensions.TypeVar("R", default=Any, covariant=True)
+else:
+    R = TypeVar("R", covariant=True)
+
 TaskId: TypeAlias = str
+Duration: TypeAlias = float | timedelta
 Cleanup: TypeAlias = Literal["not_started", "finished", "killed", "unknown"]
 WaitingFor: TypeAlias = Literal["time", "key", "limit", "rate", "node", "worker"]
 AttemptOutcome: TypeAlias = Literal[
@@ -79,21 +89,53 @@ class Task:
     meta: dict[str, str] = field(default_factory=dict)
 
 
+class Call(Generic[R]):
+    """A handler and its arguments, as `call` makes them. `R` is the type of its result."""
+
+    __slots__ = ("args", "handler", "kwargs")
+
+    def __init__(
+        self, handler: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.handler, self.args, self.kwargs = handler, args, kwargs
+
+    def __repr__(self) -> str:
+        named = (f"{name}={value!r}" for name, value in self.kwargs.items())
+        handler = getattr(self.handler, "__name__", repr(self.handler))
+        return f"call({', '.join([handler, *map(repr, self.args), *named])})"
+
+
+Work: TypeAlias = str | Callable[..., Any] | Call[Any]
+
+
+class SubmitOptions(TypedDict, total=False):
+    """What every way to submit takes by keyword. Each is a field of `TaskRequest`."""
+
+    id: TaskId | UUID | None
+    note: str | None
+    priority: int
+    delay: Duration | None
+    run_at: datetime | None
+    key: str | UUID | None
+    meta: Mapping[str, str] | None
+
+
 class TaskRequest(Struct, frozen=True):
     """One task of a batch: the arguments of `submit`, as a value."""
 
-    kind: str | Callable[..., Any] | None
+    kind: Work | None
     input: Any = UNSET
-    id: TaskId | None = None
+    id: TaskId | UUID | None = None
     note: str | None = None
     priority: int = 0
-    delay: float | None = None
+    delay: Duration | None = None
     run_at: datetime | None = None
-    key: str | None = None
+    key: str | UUID | None = None
+    meta: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Submission:
+class Submission(Generic[R]):
     """The answer to a submit. `accepted` is false when the task was already there."""
 
     accepted: bool

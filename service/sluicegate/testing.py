@@ -2,14 +2,14 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from msgspec import UNSET
 
 from sluicegate.service import Service
-from sluicegate.tasks import Task, TaskId, TaskState
+from sluicegate.tasks import Submission, SubmitOptions, Task, TaskId, TaskState, Work
 
 __all__ = ["Harness"]
 
@@ -28,6 +28,7 @@ class Harness:
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._submit: Callable[..., Awaitable[Submission]] = service.submit
         self._skipped = 0.0
 
     async def __aenter__(self) -> Self:
@@ -54,19 +55,17 @@ class Harness:
         finally:
             self._restore()
 
-    async def run(self, kind: str | Callable[..., Any], input: Any = UNSET, **options: Any) -> Task:
+    async def run(self, kind: Work, input: Any = UNSET, **options: Unpack[SubmitOptions]) -> Task:
         """Submit a task, with any option of `submit`, and return it when it is done."""
-        submission = await self._service.submit(kind, input, **options)
+        submission = await self._submit(kind, input, **options)
         return await self._advance_until(submission.task.id, lambda task: task.done)
 
-    async def start(
-        self, kind: str | Callable[..., Any], input: Any = UNSET, **options: Any
-    ) -> Task:
+    async def start(self, kind: Work, input: Any = UNSET, **options: Unpack[SubmitOptions]) -> Task:
         """Submit a task and return it once a worker has taken it.
 
         An `async def` handler has by then run to its first `await`.
         """
-        submission = await self._service.submit(kind, input, **options)
+        submission = await self._submit(kind, input, **options)
         return await self._advance_until(
             submission.task.id, lambda task: task.state is not TaskState.QUEUED
         )

@@ -43,9 +43,11 @@ class AsModel(pydantic.BaseModel, strict=True):
 
 def test_the_public_names_are_these():
     assert " ".join(sluicegate.__all__) == (
-        "AccessDenied Attempt BoundedTaskQueue Context DoNotRetry InvalidRequest NotRetryable"
+        "AccessDenied Attempt BoundedTaskQueue Context DoNotRetry Handlers InvalidRequest"
+        " NotRetryable"
         " OutcomeUnknown Progress QueueFull Service SluicegateError StoreError Submission Task"
-        " TaskConflict TaskError TaskNotFound TaskPage TaskRequest TaskState TooLarge Unavailable"
+        " TaskCancelled TaskConflict TaskError TaskFailed TaskNotFound TaskPage TaskRequest"
+        " TaskState TooLarge Unavailable call"
     )
 
 
@@ -88,9 +90,6 @@ def test_a_declared_function_is_the_function_itself():
     assert Service().task(retries=1)(gated.echo) is gated.echo
 
 
-def two_inputs(a: int, b: int): ...
-
-
 def generator():
     yield
 
@@ -101,7 +100,6 @@ def undefined_type(value: "Missing"): ...  # noqa: F821
 @pytest.mark.parametrize(
     ("handler", "options", "cause"),
     [
-        (two_inputs, {}, "takes 2 inputs"),
         (generator, {}, "is a generator"),
         (undefined_type, {}, "'Missing' is not defined"),
         (lambda: None, {}, "see name="),

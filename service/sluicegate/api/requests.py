@@ -3,16 +3,16 @@
 import codecs
 import math
 import re
-from datetime import datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 from starlette.requests import Request
 
 from sluicegate.common.caught import caught
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.handlers.catalog import Catalog, check_batch_size, invalid, trimmed
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.options import check_batch_size, invalid, new_task, trimmed
 from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import TaskRequest
@@ -22,16 +22,16 @@ T = TypeVar("T")
 MAX_WAIT = 3600.0
 
 
-class SubmitBody(Struct, forbid_unknown_fields=True):
-    id: str
+class SubmitBody(TaskRequest, frozen=True, forbid_unknown_fields=True):
+    """It inherits every option. Those named here have other forms in JSON than in Python."""
+
     kind: str | None = None
-    input: Any = UNSET
-    text: str | UnsetType = UNSET
-    note: str | None = None
-    priority: int = 0
+    input: Raw = UNSET  # type: ignore[assignment]
+    id: str = UNSET  # type: ignore[assignment]
+    priority: int | float = 0  # type: ignore[assignment]
     delay: float | None = None
-    run_at: datetime | None = None
     key: str | None = None
+    text: str | UnsetType = UNSET
 
 
 class BatchBody(Struct, forbid_unknown_fields=True):
@@ -64,18 +64,19 @@ async def read_body(request: Request) -> bytes:
 
 def read_submission(data: bytes | msgspec.Raw, catalog: Catalog) -> NewTask:
     body = _decode(_submit_decoder, data)
-    value = body.input
-    if body.text is not UNSET:
-        if value is not UNSET:
-            raise invalid("text", "give either text or input, not both")
-        value = trimmed("text", body.text)
-    request = TaskRequest(
-        body.kind, value, body.id, body.note, body.priority, body.delay, body.run_at, body.key
-    )
+    if body.id is UNSET:  # type: ignore[comparison-overlap]
+        raise invalid("id", "is required")
+    if body.text is UNSET:
+        try:
+            return catalog.check(body)
+        except UnicodeDecodeError:
+            raise invalid("body", "is not valid UTF-8") from None
+    if body.input is not UNSET:  # type: ignore[comparison-overlap]
+        raise invalid("text", "give either text or input, not both")
     try:
-        return catalog.check(request, input_is_plain=True)
+        return new_task(body, catalog.draft(body.kind, trimmed("text", body.text)))
     except InvalidRequest as error:
-        if body.text is UNSET or error.field != "input":
+        if error.field != "input":
             raise
         raise type(error)("text" + str(error).removeprefix("input"), "text") from None
 

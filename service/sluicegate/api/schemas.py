@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
@@ -10,9 +10,11 @@ from sluicegate.api.overview import Overview
 from sluicegate.api.requests import SubmitBody
 from sluicegate.api.routes import BatchOutcome
 from sluicegate.common.settings import MAX_COUNT, MAX_SECONDS
-from sluicegate.handlers import pydantic_types
-from sluicegate.handlers.catalog import MAX_BATCH, MAX_NAME, MAX_NOTE, Catalog
+from sluicegate.handlers import places, pydantic_types, standard_types
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
+from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NAME, MAX_NOTE
+from sluicegate.handlers.signature import Signature
 from sluicegate.tasks import Attempt, TaskPage
 
 Json: TypeAlias = dict[str, Any]
@@ -26,7 +28,6 @@ ID = NAME | {"pattern": f"^[^/{_CONTROLS}]+$", "not": {"pattern": rf"^{_BLANK}\.
 
 # What the catalog checks beyond SubmitBody's types.
 _LIMITS: dict[str, Json] = {
-    "id": ID,
     "note": {"maxLength": MAX_NOTE},
     "priority": {"minimum": -MAX_COUNT, "maximum": MAX_COUNT},
     "delay": {"minimum": 0, "maximum": MAX_SECONDS, "description": "Seconds. Not with `run_at`."},
@@ -35,6 +36,7 @@ _LIMITS: dict[str, Json] = {
         "description": "With an offset, in the years 1970 to 9998. Not with `delay`.",
     },
     "key": {"anyOf": [NAME, {"type": "null"}]},
+    "meta": {"description": f"Strings for the handler and for tools: {MAX_META:,} bytes as JSON."},
 }
 # Every other field of an answer is always sent, whether or not it has a default in Python.
 _SOMETIMES_LEFT_OUT = {
@@ -56,8 +58,8 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
     for handler in catalog.handlers.values():
         scope = re.sub(r"[^a-zA-Z0-9_]", lambda found: f"-{ord(found[0]):x}-", handler.kind)
         signature = handler.signature
-        takes = _describe(signature.input_type, f"{scope}.input", "validation", schemas)
-        gives = _describe(signature.result_type, f"{scope}.result", "serialization", schemas)
+        takes = _describe_inputs(signature, f"{scope}.input", schemas)
+        gives = _describe(signature.result.annotation, f"{scope}.result", "serialization", schemas)
         schemas[f"{scope}.Request"] = _request(handler, takes, common)
         schemas[f"{scope}.Task"] = _task(
             kind={"const": handler.kind}, result={"anyOf": [gives, {"type": "null"}]}
@@ -92,6 +94,7 @@ def _own_schemas() -> dict[str, Json]:
 
 def _request(handler: Handler, takes: Json, common: Json) -> Json:
     fields = {name: field | _LIMITS.get(name, {}) for name, field in common["properties"].items()}
+    fields |= {"id": ID, "priority": {"type": "integer", "default": 0} | _LIMITS["priority"]}
     fields |= {"kind": {"const": handler.kind}, "input": takes, "text": {"allOf": [_TEXT, takes]}}
     ways = ["input", "text"]
     rules: list[Json] = [{"not": _object(delay={"type": "number"}, run_at={"type": "string"})}]
@@ -99,7 +102,7 @@ def _request(handler: Handler, takes: Json, common: Json) -> Json:
         del fields[ways.pop()]
     else:
         rules.append({"not": {"required": ways}})
-    if handler.signature.default_input is msgspec.UNSET:
+    if any(each.is_required for each in handler.signature.inputs):
         rules.append({"anyOf": [{"required": [way]} for way in ways]})
     return {
         "title": handler.kind,
@@ -109,6 +112,25 @@ def _request(handler: Handler, takes: Json, common: Json) -> Json:
         "required": ["id"] if handler.default else ["id", "kind"],
         "additionalProperties": False,
         "allOf": rules,
+    }
+
+
+def _describe_inputs(signature: Signature, scope: str, schemas: dict[str, Json]) -> Json:
+    inputs = signature.inputs
+    if len(inputs) <= 1:
+        only = inputs[0].codec.annotation if inputs else None
+        return _describe(only, scope, "validation", schemas)
+    fields = {}
+    for number, each in enumerate(inputs, 1):  # A name may have letters that a schema's may not.
+        schema = _describe(each.codec.annotation, f"{scope}{number}", "validation", schemas)
+        if each.default_text and each.stores_default:
+            schema = schema | {"default": msgspec.json.decode(each.default_text)}
+        fields[each.name] = schema
+    return {
+        "type": "object",
+        "properties": fields,
+        "required": [each.name for each in inputs if each.is_required],
+        "additionalProperties": False,
     }
 
 
@@ -123,6 +145,8 @@ def _describe(
 
     def describe_model(model: Any) -> Json:
         if (adapter := pydantic_types.adapter_for(model)) is None:
+            if name := standard_types.json_type(model):
+                return {"type": name}
             return {"description": f"{model.__name__} has no schema."}
         within = f"{scope}.model{models.setdefault(id(model), len(models) + 1)}"
         schema: Json = adapter.json_schema(mode=mode, ref_template=f"{_HERE}{within}.{{model}}")
@@ -130,6 +154,8 @@ def _describe(
         return schema
 
     try:
+        bare, metadata = places.unwrap(annotation)  # An alias may hide Pydantic's constraints.
+        annotation = Annotated[bare, *metadata] if metadata else bare
         if pydantic_types.adapter_for(annotation):
             return describe_model(annotation)
         (schema,), parts = msgspec.json.schema_components(

@@ -1,4 +1,4 @@
-"""The commands that ask a running service: submit, show, list, watch, cancel and retry."""
+"""The commands that ask a running service: submit, show, result, list, watch, cancel and retry."""
 
 import functools
 import shlex
@@ -14,7 +14,7 @@ from sluicegate.cli import display, inputs
 from sluicegate.cli.exits import Exit, Failure, failure_for
 from sluicegate.common.ids import new_id
 from sluicegate.common.settings import MAX_SECONDS
-from sluicegate.errors import OutcomeUnknown, SluicegateError
+from sluicegate.errors import OutcomeUnknown, SluicegateError, TaskCancelled, TaskFailed
 from sluicegate.ownership.operations import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.tasks import Task, TaskId, TaskState
 
@@ -111,7 +111,9 @@ _watch = click.option("--watch", is_flag=True, help="Then follow it to its end, 
 
 @_command("submit")
 @click.argument("kind", required=False)
-@click.option("--input", metavar="JSON", help="The input, as JSON.")
+@click.option(
+    "--input", metavar="JSON", help="The input as JSON; several go in an object, by name."
+)
 @click.option("--text", help="Or a string, with no JSON quoting.")
 @click.option("--input-file", metavar="PATH", help="Or JSON from a file; - is standard input.")
 @click.option("--text-file", metavar="PATH", help="Or a string from a file.")
@@ -119,20 +121,31 @@ _watch = click.option("--watch", is_flag=True, help="Then follow it to its end, 
 @click.option("--note", help="A remark to keep with the task.")
 @click.option("--priority", default=0, help="Higher runs first.")
 @click.option("--delay", type=float, metavar="SECONDS", help="Start after this long.")
-@click.option("--run-at", metavar="TIME", help="Or at this time, such as 2030-01-31T09:00Z.")
+@click.option(
+    "--run-at",
+    metavar="TIME",
+    callback=lambda _, __, text: inputs.read_time(text),
+    help="Or at this time, such as 2030-01-31T09:00Z.",
+)
 @click.option("--key", help="Tasks that share a key run one at a time, in order.")
+@click.option(
+    "--meta",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=lambda _, __, entries: inputs.read_meta(entries),
+    help="A string for the handler and for tools. It may be repeated.",
+)
 @_watch
 def submit(
     call: _Call,
     kind: str | None,
     task_id: TaskId | None,
-    note: str | None,
-    priority: int,
-    delay: float | None,
-    run_at: str | None,
-    key: str | None,
     watch: bool,
-    **input_options: str | None,
+    input: str | None,
+    text: str | None,
+    input_file: str | None,
+    text_file: str | None,
+    **options: Any,
 ) -> Exit:
     """Submit a task, and print its id.
 
@@ -145,20 +158,10 @@ def submit(
       sluicegate submit countdown --input 10 --id launch-1
       sluicegate submit report --input-file order.json --delay 60
     """
-    value = inputs.read_input(**input_options)
-    moment = None if run_at is None else inputs.read_time(run_at)
+    value = inputs.read_input(input=input, text=text, input_file=input_file, text_file=text_file)
     chosen = new_id() if task_id is None else task_id
     try:
-        submission = call.connect().submit(
-            kind,
-            value,
-            id=chosen,
-            note=note,
-            priority=priority,
-            delay=delay,
-            run_at=moment,
-            key=key,
-        )
+        submission = call.connect().submit(kind, value, id=chosen, **options)
     except (OutcomeUnknown, KeyboardInterrupt) as error:
         lost = isinstance(error, OutcomeUnknown)
         raise Failure(
@@ -197,6 +200,29 @@ def show(call: _Call, task_id: TaskId, attempts: bool) -> None:
     if not call.as_json:
         for attempt in extra.get("attempts", ()):
             click.echo(f"\n{display.history(attempt)}")
+
+
+@_command("result")
+@_id
+@click.option("--timeout", type=float, metavar="SECONDS", help="Wait at most this long.")
+def result(call: _Call, task_id: TaskId, timeout: float | None) -> None:
+    """Wait for a task, and print only its result, as JSON.
+
+    Exits with 1 if it failed, 3 if it was cancelled and 9 if the time ran out.
+
+    \b
+    Example:
+      sluicegate result launch-1 --timeout 60
+    """
+    if timeout is not None and not 0 <= timeout <= MAX_SECONDS:
+        raise Failure("--timeout must be from 0 seconds to 100 years")
+    call.connect().get(task_id)  # A wrong address should fail soon.
+    try:
+        click.echo(display.json_line(call.connect(FOLLOWING_PATIENCE).result(task_id, timeout)))
+    except (TaskFailed, TaskCancelled) as error:
+        raise Failure(str(error), _ENDINGS[error.task.state]) from None
+    except TimeoutError as error:
+        raise Failure(str(error), Exit.END_NOT_SEEN) from None
 
 
 @_command("list")
@@ -287,4 +313,4 @@ def retry(call: _Call, task_id: TaskId, watch: bool) -> Exit:
     return Exit.OK
 
 
-COMMANDS = (submit, show, list_tasks, watch_task, cancel, retry)
+COMMANDS = (submit, show, result, list_tasks, watch_task, cancel, retry)

@@ -51,6 +51,7 @@ def details(task: Task) -> str:
         "error": _error(task.error),
         "cleanup": not has_result and task.cleanup,
         "note": task.note,
+        "meta": task.meta and json_line(task.meta),
         "key": task.key,
         "priority": task.priority,
         "attempt": task.attempt,

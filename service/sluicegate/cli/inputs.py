@@ -1,14 +1,15 @@
 """A task's input and time, from the options of `submit`."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 import click
-from msgspec import UNSET
+from msgspec import UNSET, Raw
 
 from sluicegate.cli.exits import Failure
-from sluicegate.handlers.catalog import trimmed
+from sluicegate.handlers.options import trimmed
 from sluicegate.handlers.payloads import TOO_DEEP
 
 
@@ -27,11 +28,18 @@ def read_input(**options: str | None) -> Any:
     return trimmed(source, text) if option.startswith("--text") else _parse(text, source)
 
 
-def read_time(text: str) -> datetime:
+def read_time(text: str | None) -> datetime | None:
     try:
-        return datetime.fromisoformat(text.strip().upper())
+        return None if text is None else datetime.fromisoformat(text.strip().upper())
     except ValueError:
         raise Failure(f"--run-at: {text!r} is not a time such as 2030-01-31T09:00+01:00") from None
+
+
+def read_meta(entries: Sequence[str]) -> dict[str, str] | None:
+    for entry in entries:
+        if entry.find("=") < 1:
+            raise Failure(f"--meta: {entry!r} is not NAME=VALUE")
+    return dict(entry.split("=", 1) for entry in entries) or None
 
 
 def _read_file(path: str, source: str) -> str:
@@ -46,7 +54,7 @@ def _read_file(path: str, source: str) -> str:
 
 def _parse(text: str, source: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=Raw)  # A float would lose digits of a Decimal.
     except ValueError as error:
         raise Failure(
             f"{source}: is not JSON ({error}); for plain text, use --text or --text-file"

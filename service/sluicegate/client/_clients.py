@@ -8,7 +8,7 @@ import httpx2
 
 from sluicegate.client._operations import Operations
 from sluicegate.client._wires import AsyncWire, BlockingWire, finish
-from sluicegate.tasks import Task, TaskId
+from sluicegate.tasks import Duration, Task, TaskId
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,8 +22,8 @@ class AsyncClient(Operations):
         url: str,
         *,
         token: str | None = None,
-        timeout: float = 10,
-        patience: float = 30,
+        timeout: Duration = 10,
+        patience: Duration = 30,
         http: httpx2.AsyncClient | None = None,
     ) -> None:
         super().__init__(AsyncWire, url, token, timeout, patience, http)
@@ -56,17 +56,17 @@ class Client:
         url: str,
         *,
         token: str | None = None,
-        timeout: float = 10,
-        patience: float = 30,
+        timeout: Duration = 10,
+        patience: Duration = 30,
         http: httpx2.Client | None = None,
     ) -> None:
-        """Connects to nothing until it is used.
+        """Connects to nothing until it is used. A duration is seconds or a `timedelta`.
 
         Args:
             url: Where the service is, with the prefix that it is mounted under.
             token: The service's bearer token.
-            timeout: Seconds of unexpected silence after which a try has failed.
-            patience: Seconds to keep trying after a first failure. 0 makes one try.
+            timeout: The unexpected silence after which a try has failed.
+            patience: How long to keep trying after a first failure. 0 makes one try.
             http: Your own HTTP client, for a host's authentication or TLS. It is left open.
         """
         self._operations = Operations(BlockingWire, url, token, timeout, patience, http)
@@ -75,6 +75,7 @@ class Client:
     submit_many = _blocking(Operations.submit_many)
     get = _blocking(Operations.get)
     wait = _blocking(Operations.wait)
+    result = _blocking(Operations.result)
     cancel = _blocking(Operations.cancel)
     retry = _blocking(Operations.retry)
     attempts = _blocking(Operations.attempts)

@@ -1,5 +1,9 @@
 """Values into requests, and answers into values or typed errors."""
 
+from collections.abc import Mapping
+from datetime import timedelta
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -18,11 +22,13 @@ from sluicegate.errors import (
     Unavailable,
 )
 from sluicegate.handlers import payloads
-from sluicegate.handlers.catalog import clean_id, delay_in_micros, invalid
-from sluicegate.tasks import TaskId, TaskRequest
+from sluicegate.handlers.options import clean_id, invalid, new_task
+from sluicegate.tasks import Call, TaskDraft, TaskId, TaskRequest
 
 T = TypeVar("T")
 
+_DEFAULTS = TaskRequest(None)
+_ANY_DRAFT = TaskDraft("", "null")
 _ERRORS = {problem.uri: error for error, problem in PROBLEM_TYPES.items()}
 # What a status means when a proxy or the host app gave it, not the service.
 _FOREIGN_ERRORS: dict[int, type[SluicegateError]] = {
@@ -42,19 +48,32 @@ def task_path(task_id: TaskId) -> str:
 
 
 def submission_fields(request: TaskRequest, task_id: TaskId) -> dict[str, Any]:
-    if callable(request.kind):
-        raise invalid("kind", "must be a name: only the service knows what a handler is called")
-    if request.delay is not None:
-        delay_in_micros(request.delay)  # as JSON, a timedelta would be a string
+    """An option at its default is left out, so that a service which lacks it takes the rest."""
+    if callable(request.kind) or isinstance(request.kind, Call):
+        raise invalid(
+            "kind",
+            "must be a name, with several inputs as a dict: only the service knows what a handler"
+            " and its parameters are called",
+        )
+    request = msgspec.structs.replace(request, id=task_id)
+    new_task(request, _ANY_DRAFT)  # JSON would hide a wrong type, such as bytes for a key.
     fields = {}
-    for name, value in (msgspec.structs.asdict(request) | {"id": task_id}).items():
-        if value is not (msgspec.UNSET if name == "input" else None):
+    for name, value in msgspec.structs.asdict(request).items():
+        if value is not getattr(_DEFAULTS, name):
             try:
-                fields[name] = payloads.plain(value)
+                fields[name] = payloads.as_input(value if name == "input" else _option(value))
             except payloads.Unencodable as error:
                 kind = TooLarge if isinstance(error, payloads.Oversized) else InvalidRequest
                 raise kind(f"{name}: {error}", name) from None
     return fields
+
+
+def _option(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, Decimal | Fraction):
+        return float(value)
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def encode_body(fields: dict[str, Any]) -> bytes:

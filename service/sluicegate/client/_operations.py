@@ -5,8 +5,8 @@ import re
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
-from datetime import datetime
-from typing import Any
+from typing import Any, Unpack
+from uuid import UUID
 
 import httpx2
 from msgspec import UNSET
@@ -17,11 +17,22 @@ from sluicegate.client import _messages as messages
 from sluicegate.client._tries import Effect, Tries
 from sluicegate.client._wires import AsyncWire, BlockingWire
 from sluicegate.common.ids import new_id
+from sluicegate.common.results import id_of, no_result
 from sluicegate.common.settings import check_seconds
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
-from sluicegate.handlers.catalog import check_requests, clean_name
+from sluicegate.handlers.options import check_requests, clean_name
 from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
-from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskRequest, TaskState
+from sluicegate.tasks import (
+    Attempt,
+    Duration,
+    Submission,
+    SubmitOptions,
+    Task,
+    TaskId,
+    TaskPage,
+    TaskRequest,
+    TaskState,
+)
 
 _Answers = list[Submission | SluicegateError]
 _Attempts = list[Attempt]
@@ -36,36 +47,25 @@ class Operations:
         wire: type[AsyncWire | BlockingWire],
         url: str,
         token: str | None,
-        timeout: float,
-        patience: float,
+        timeout: Duration,
+        patience: Duration,
         http: Any,
     ) -> None:
-        check_seconds("timeout", timeout, 0.001)
-        check_seconds("patience", patience)
         self._url = _base_url(url)
         self._headers = _authorization(token)
-        self._timeout = timeout
-        self._patience = patience
+        self._timeout = check_seconds("timeout", timeout, 0.001)
+        self._patience = check_seconds("patience", patience)
         self._wire = wire(http)
 
     async def submit(
-        self,
-        kind: str | None = None,
-        input: Any = UNSET,
-        *,
-        id: TaskId | None = None,
-        note: str | None = None,
-        priority: int = 0,
-        delay: float | None = None,
-        run_at: datetime | None = None,
-        key: str | None = None,
+        self, kind: str | None = None, input: Any = UNSET, **options: Unpack[SubmitOptions]
     ) -> Submission:
         """Store a task, and return after the commit. With no kind, it goes to the default handler.
 
         Raises `OutcomeUnknown`, with the id in `ids`, if it may have been stored. After
         `InvalidRequest`, `TaskConflict`, `QueueFull` or any other `Unavailable`, it was not.
         """
-        request = TaskRequest(kind, input, id, note, priority, delay, run_at, key)
+        request = TaskRequest(kind, input, **options)
         task_id = _id_for(request)
         body = messages.encode_body(messages.submission_fields(request, task_id))
         with _naming(task_id):
@@ -103,7 +103,7 @@ class Operations:
         response = await self._ask(messages.task_path(id), self._tries())
         return messages.decode(response.content, Task)
 
-    async def wait(self, id: TaskId, timeout: float | None = None) -> Task:
+    async def wait(self, id: TaskId, timeout: Duration | None = None) -> Task:
         """The task once it is done, whether it succeeded or not.
 
         Raises `TimeoutError`, or `Unavailable` if the service stays away. The task goes on.
@@ -114,6 +114,16 @@ class Operations:
         if not task.done:
             raise TimeoutError(f"{task.id!r} is still {task.state}")
         return task
+
+    async def result(self, id: Submission | TaskId, timeout: Duration | None = None) -> Any:
+        """What the task's handler returned, as a JSON value, once it has.
+
+        Raises `TaskFailed` or `TaskCancelled`, and whatever `wait` does.
+        """
+        task = await self.wait(id_of(id), timeout)
+        if task.state is not TaskState.SUCCEEDED:
+            raise no_result(task)
+        return task.result
 
     async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
         """The task as it is now, then as it changes, until it is done. Reconnects as needed."""
@@ -139,10 +149,10 @@ class Operations:
                 error = messages.error_in_transit(fault, request)
             await self._wire.sleep(max(least_pause, tries.pause_after(error, response)))
 
-    async def cancel(self, id: TaskId, wait: float | None = CANCEL_WAIT) -> Task:
+    async def cancel(self, id: TaskId, wait: Duration | None = CANCEL_WAIT) -> Task:
         """Cancel a task, and return it once it has ended and its cleanup has run.
 
-        If `wait` seconds pass first, or the service goes away, it is still Cancelling. If its work
+        If `wait` passes first, or the service goes away, it is still Cancelling. If its work
         finished anyway, it is Succeeded.
         """
         path, deadline = f"{messages.task_path(id)}/cancel", _deadline("wait", wait)
@@ -238,7 +248,8 @@ class Operations:
 
 
 def _id_for(request: TaskRequest) -> TaskId:
-    return new_id() if request.id is None else request.id
+    given = request.id
+    return new_id() if given is None else str(given) if isinstance(given, UUID) else given
 
 
 def _submission(request: TaskRequest, accepted: bool, task: Task) -> Submission:
@@ -255,11 +266,8 @@ def _naming(*ids: TaskId) -> Iterator[None]:
         raise
 
 
-def _deadline(name: str, seconds: float | None) -> float:
-    if seconds is None:
-        return math.inf
-    check_seconds(name, seconds)
-    return time.monotonic() + seconds
+def _deadline(name: str, duration: Duration | None) -> float:
+    return math.inf if duration is None else time.monotonic() + check_seconds(name, duration)
 
 
 def _base_url(text: str) -> str:

@@ -2,24 +2,49 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
+from decimal import Decimal
+from numbers import Integral, Real
 
 MAX_SECONDS = 100 * 365 * 86_400
 MAX_COUNT = 2**31 - 1
 
+_LEAST_COUNTS = {"capacity": 1, "concurrency": 0, "processes": 1}
+_LEAST_SECONDS = {"grace": 0, "kill_after": 0, "retention": 0, "node_timeout": 0.1}
+_NOT_NUMBERS = ("bool", "timedelta64")  # Both pass for integers, NumPy's in a unit of its own.
 
-def check_count(name: str, value: object, least: int) -> None:
-    if type(value) is not int or not least <= value <= MAX_COUNT:
+
+def whole_number(value: object) -> int | None:
+    """An `int` for any integer, such as an `IntEnum`'s or NumPy's, or for `7.0`. Else None."""
+    if isinstance(value, Integral) and type(value).__name__ not in _NOT_NUMBERS:
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else None
+
+
+def check_count(name: str, value: object, least: int) -> int:
+    if (count := whole_number(value)) is None or not least <= count <= MAX_COUNT:
         raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return count
 
 
-def check_seconds(name: str, value: object, least: float = 0) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not least <= value <= MAX_SECONDS
-    ):
-        raise ValueError(f"{name} must be a number of seconds, {least} to 100 years, not {value!r}")
+def check_seconds(name: str, value: object, least: float = 0) -> float:
+    """The seconds in a duration, which is a number of them or a `timedelta`."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, Real | Decimal) and type(seconds).__name__ not in _NOT_NUMBERS:
+        with suppress(ValueError, OverflowError):
+            if least <= (number := float(seconds)) <= MAX_SECONDS:
+                return int(number) if number.is_integer() else number
+    raise ValueError(
+        f"{name} must be a number of seconds or a timedelta, {least} to 100 years, not {value!r}"
+    )
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # macOS has no affinity.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +65,10 @@ class Settings:
     clock: Callable[[], float] | None = None
 
     def __post_init__(self) -> None:
-        check_count("capacity", self.capacity, 1)
-        check_count("concurrency", self.concurrency, 0)
-        check_count("processes", self.processes, 1)
-        check_seconds("grace", self.grace)
-        check_seconds("kill_after", self.kill_after)
-        check_seconds("retention", self.retention)
-        check_seconds("node_timeout", self.node_timeout, 0.1)
+        for name, least in _LEAST_COUNTS.items():
+            object.__setattr__(self, name, check_count(name, getattr(self, name), least))
+        for name, shortest in _LEAST_SECONDS.items():
+            object.__setattr__(self, name, check_seconds(name, getattr(self, name), shortest))
         origins = [self.origins] if isinstance(self.origins, str) else self.origins
         tidy = frozenset(each.strip().rstrip("/").lower() for each in origins)
         object.__setattr__(self, "origins", tidy)

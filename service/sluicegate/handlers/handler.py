@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import dataclass
+from functools import partial
 
 from sluicegate.common.settings import check_count, check_seconds
 from sluicegate.handlers.signature import Signature
@@ -22,28 +23,29 @@ def check_name(what: str, name: str) -> None:
 class Handler:
     kind: str
     signature: Signature
-    default: bool
-    retries: int
-    backoff: float
-    timeout: float | None
-    process: bool
-    rerun: bool
-    limit: int | None
-    rate: tuple[int, float] | None
+    default: bool = False
+    retries: int = 0
+    backoff: float = 1
+    timeout: float | None = None
+    process: bool = False
+    rerun: bool = True
+    limit: int | None = None
+    rate: tuple[int, float] | None = None
 
     def __post_init__(self) -> None:
+        keep = partial(object.__setattr__, self)  # A duration is kept as its seconds.
         check_name("kind", self.kind)
-        check_count("retries", self.retries, 0)
-        check_seconds("backoff", self.backoff)
+        keep("retries", check_count("retries", self.retries, 0))
+        keep("backoff", check_seconds("backoff", self.backoff))
         if self.timeout is not None:
-            check_seconds("timeout", self.timeout, 0.001)
+            keep("timeout", check_seconds("timeout", self.timeout, 0.001))
         if self.limit is not None:
-            check_count("limit", self.limit, 1)
+            keep("limit", check_count("limit", self.limit, 1))
         if self.rate is not None:
-            if not isinstance(self.rate, tuple) or len(self.rate) != 2:
+            if not isinstance(self.rate, tuple | list) or len(self.rate) != 2:
                 raise ValueError(f"rate is (starts, seconds), such as (10, 60), not {self.rate!r}")
-            check_count("rate's starts", self.rate[0], 1)
-            check_seconds("rate's period", self.rate[1], 0.001)
+            starts = check_count("rate's starts", self.rate[0], 1)
+            keep("rate", (starts, check_seconds("rate's period", self.rate[1], 0.001)))
         if self.process and self.signature.is_async:
             raise TypeError(f"{self.kind}: process=True needs a plain def, not an async def")
         if self.process and "<" in getattr(self.signature.function, "__qualname__", ""):

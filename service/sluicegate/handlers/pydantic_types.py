@@ -1,23 +1,32 @@
 """Hands Pydantic's types to Pydantic. It is imported only once one of them has been seen."""
 
+import copy
 import functools
 import typing
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
+from sluicegate.handlers import records
 
-def _is_pydantics(thing: Any) -> bool:
+
+def owns(thing: Any) -> bool:
+    """Whether a class, or an item of `Annotated`, is one that only Pydantic understands."""
     return (
         hasattr(thing, "__get_pydantic_core_schema__")
         or hasattr(thing, "__pydantic_validator__")
         or type(thing).__module__.partition(".")[0] in ("pydantic", "annotated_types")
-    )
+    ) and not is_version_1(thing)
+
+
+def is_version_1(thing: Any) -> bool:
+    return isinstance(thing, type) and hasattr(thing, "__fields_set__") > records.is_model(thing)
 
 
 def _mentions_pydantic(annotation: Any) -> bool:
-    return _is_pydantics(annotation) or any(map(_mentions_pydantic, typing.get_args(annotation)))
+    return owns(annotation) or any(map(_mentions_pydantic, typing.get_args(annotation)))
 
 
 def adapter_for(annotation: Any) -> Any:
@@ -28,27 +37,54 @@ def adapter_for(annotation: Any) -> Any:
 
     try:
         return pydantic.TypeAdapter(annotation)
-    except pydantic.PydanticSchemaGenerationError:
-        return None  # it also has a Struct, so msgspec reads it, and calls `load` for the models
+    except pydantic.PydanticUserError:
+        return None  # It also has a Struct, say. msgspec reads it, and calls `load` for the models.
 
 
 _adapter_for_class = functools.lru_cache(maxsize=1024)(adapter_for)
 
 
+def validator_for(annotation: Any, constraints: Sequence[Any]) -> Callable[[Any], Any]:
+    """Applies Pydantic's constraints to a value that msgspec has read."""
+    import pydantic
+
+    adapter: pydantic.TypeAdapter[Any]
+    try:
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+        adapter = pydantic.TypeAdapter(Annotated[annotation, *constraints], config=config)
+    except pydantic.PydanticUserError:  # It cannot describe the type, which is already checked.
+        adapter = pydantic.TypeAdapter(Annotated[Any, *constraints])
+    return adapter.validate_python
+
+
+def check_readable(adapter: Any) -> None:
+    """Raises `TypeError` for a required field of an arbitrary class, which no JSON is."""
+    schemas = [adapter.core_schema]
+    while schemas:
+        schema = schemas.pop()
+        kind = schema.get("type") if isinstance(schema, dict) else None
+        if kind == "is-instance":
+            raise TypeError(f"{schema['cls'].__name__} has no JSON form")
+        if kind in ("model", "model-field", "list"):
+            schemas.append(schema.get("schema") or schema.get("items_schema"))
+        elif kind == "model-fields":
+            schemas += schema["fields"].values()
+
+
 def describe(error: Exception) -> tuple[str, str] | None:
     """The path and the cause of a Pydantic validation error."""
-    if not type(error).__module__.startswith("pydantic_core"):
+    if not type(error).__module__.startswith("pydantic_core") or not hasattr(error, "errors"):
         return None
-    first = error.errors()[0]  # type: ignore[attr-defined]
+    first = error.errors()[0]
     path = "".join(f"[{step}]" if type(step) is int else f".{step}" for step in first["loc"])
     return path, first["msg"]
 
 
-def load(annotation: Any, value: Any) -> Any:
-    if (adapter := _adapter_for_class(annotation)) is None:
-        raise TypeError(f"{annotation.__name__} cannot be read from JSON")
+def load(cls: Any, data: Any) -> Any:
+    if isinstance(data, cls):
+        return data
     try:
-        return adapter.validate_json(msgspec.json.encode(value))
+        return _adapter_for_class(cls).validate_json(msgspec.json.encode(data))
     except ValueError as error:
         raise ValueError(": ".join(describe(error) or [str(error)]).lstrip(".: ")) from None
 
@@ -60,18 +96,71 @@ def dump(value: Any) -> Any:
 def dump_faithfully(value: Any) -> Any:
     """For an input: secrets, aliases and validators can each make a model read back as another."""
     adapter = _adapter_for_value(value)
-    for by_alias in (True, False):
-        dumped = adapter.dump_python(value, mode="json", by_alias=by_alias, round_trip=True)
-        with suppress(ValueError):
-            if adapter.validate_json(msgspec.json.encode(dumped)) == value:
-                return dumped
+    for with_tags in (False, True):
+        marked = _with_needed_fields_set(value, with_tags)
+        for by_alias in (True, False):
+            dumped = adapter.dump_python(
+                marked, mode="json", by_alias=by_alias, round_trip=True, exclude_unset=True
+            )
+            with suppress(ValueError):
+                if adapter.validate_json(msgspec.json.encode(dumped)) == value:
+                    return dumped
     raise ValueError(
         f"this {type(value).__name__} would not reach the handler as it is, because of a secret,"
-        " an excluded field, an alias or a validator; submit the plain data instead"
+        " an excluded field, an alias, a subclass or a validator; submit the plain data instead"
     )
+
+
+def parts_written_as_they_are(model: Any) -> list[Any]:
+    """A field with a serialiser of its own may hold anything, even a cycle."""
+    decorators = model.__pydantic_decorators__
+    own = {name for each in decorators.field_serializers.values() for name in each.info.fields}
+    if decorators.model_serializers or "*" in own:
+        return []
+    return [each for name, each in (records.fields(model) or {}).items() if name not in own]
 
 
 def _adapter_for_value(value: Any) -> Any:
     if (adapter := _adapter_for_class(type(value))) is None:  # type: ignore[arg-type]
         raise TypeError(f"{type(value).__name__} has no JSON form")
     return adapter
+
+
+def _with_needed_fields_set(value: Any, with_tags: bool) -> Any:
+    if not any(_needed_fields(model, with_tags) for model in _models_in(value)):
+        return value
+    value = copy.deepcopy(value)
+    for model in _models_in(value):
+        model.model_fields_set.update(_needed_fields(model, with_tags))
+    return value
+
+
+def _models_in(value: Any) -> Iterator[Any]:
+    is_model = records.is_model(type(value))
+    if is_model:
+        yield value
+    for part in parts_written_as_they_are(value) if is_model else records.parts(value):
+        yield from _models_in(part)
+
+
+def _needed_fields(model: Any, with_tags: bool) -> list[str]:
+    """The unset fields that the handler would not get back from their defaults.
+
+    A tag is a `Literal`, which a union may need in order to choose a model.
+    """
+    return [
+        name
+        for name, field in type(model).model_fields.items()
+        if name not in model.model_fields_set
+        and (
+            not _is_default(getattr(model, name, None), field)
+            or (with_tags and typing.get_origin(field.annotation) is Literal)
+        )
+    ]
+
+
+def _is_default(value: Any, field: Any) -> bool:
+    if field.default_factory is None:
+        return bool(value == field.default)
+    # A factory such as `date.today` agrees with itself now, and may not when the task runs.
+    return not value and isinstance(value, list | dict | set | frozenset | tuple | str)

@@ -18,7 +18,7 @@ from sluicegate.errors import (
     TooLarge,
     Unavailable,
 )
-from sluicegate.handlers.catalog import clean_id, clean_name, invalid
+from sluicegate.handlers.options import clean_id, clean_name, invalid
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.watchers import Watchers, not_found

@@ -1,0 +1,204 @@
+"""The one way that values of an annotation are written as JSON and read back.
+
+Pydantic reads an annotation that names one of its types, and msgspec reads any other. Whichever it
+is, a value is written for that reader, and is read back before it is accepted.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import Raw, inspect
+
+from sluicegate.handlers import likeness, payloads, places, pydantic_types, rules, standard_types
+from sluicegate.handlers.payloads import Unencodable
+from sluicegate.handlers.places import Place, Rewrite
+
+_decode = msgspec.json.Decoder().decode
+_decode_keeping_fractions = msgspec.json.Decoder(float_hook=Raw).decode
+_may_have_fraction = re.compile(rb"\d[.eE][-+\d]").search
+
+
+class Codec:
+    """Each method raises `payloads.Unencodable`, whose `path` says where in the value."""
+
+    def __init__(self, annotation: Any) -> None:
+        """Raises `TypeError` if JSON could never be read as the annotation."""
+        self.annotation = annotation
+        self.adapter = pydantic_types.adapter_for(annotation)
+        self._read: Callable[[str | bytes], Any]
+        self._rewriter(_refuse_version_1)
+        if self.adapter is None:
+            try:
+                self._read = self._msgspec_reader()
+            except NameError as error:
+                raise TypeError(str(error)) from None
+            except TypeError:  # An alias may hide a union of models, which only Pydantic reads.
+                self.adapter = pydantic_types.adapter_for(places.unwrap(annotation)[0])
+                if self.adapter is None:
+                    raise
+        if self.adapter is not None:
+            self._read = self.adapter.validate_json
+
+    def check_can_be_given(self) -> None:
+        """Raises `TypeError` if every value would need a part that has no JSON form."""
+        if self.adapter is None:
+            _check_readable(inspect.type_info(self.annotation), set())
+        else:
+            pydantic_types.check_readable(self.adapter)
+
+    def read(self, text: str | bytes) -> Any:
+        try:
+            return self._read(text)
+        except Unencodable:
+            raise
+        except Exception as error:  # The type's own validation may raise anything.
+            raise _misfit(error) from None
+
+    def write(self, value: Any) -> str:
+        """The canonical text of a value, or of the plain data for one."""
+        foreign = payloads.foreign_types(value)
+        data = payloads.plain(self._for_the_reader(value, foreign)) if foreign else value
+        text = payloads.canonical(data)
+        if self._exact_numbers and _may_have_fraction(encoded := text.encode()):
+            text = payloads.canonical(self._with_exact_numbers(encoded))
+        read = self.read(text)
+        if foreign:
+            likeness.check_arrival(value, read, self._classes)
+        return text
+
+    def accept(self, json: Raw | bytes) -> str:
+        """The canonical text of JSON that came from elsewhere."""
+        try:
+            data = _decode(json)
+            if self._exact_numbers and _may_have_fraction(json):
+                data = self._with_exact_numbers(json)
+        except msgspec.DecodeError as error:
+            raise _misfit(error) from None
+        except RecursionError:
+            raise Unencodable(payloads.TOO_DEEP) from None
+        text = payloads.canonical(data)
+        self.read(text)
+        return text
+
+    def write_result(self, value: Any) -> str:
+        """A result is written in full and in its own order, and is not held to the annotation."""
+        if self._has_pydantic and (foreign := payloads.foreign_types(value)) & {bytes, bytearray}:
+            with suppress(Unencodable):  # Finished work must not fail for missing its annotation.
+                value = self._for_the_reader(value, foreign)
+        return payloads.encode(value)
+
+    def read_result(self, json: Raw | bytes) -> Any:
+        if self._output_as_input:
+            json = msgspec.json.encode(self._output_as_input(_decode_keeping_fractions(json)))
+        if self._exact_numbers and _may_have_fraction(json):
+            json = msgspec.json.encode(self._with_exact_numbers(json))
+        return self.read(bytes(json))
+
+    def _msgspec_reader(self) -> Callable[[str | bytes], Any]:
+        decode = msgspec.json.Decoder(self.annotation, dec_hook=_load).decode
+        if constrain := self._rewriter(_pydantic_constraints):
+            return lambda text: _convert(constrain(_decode(text)), self.annotation)
+        return decode
+
+    def _for_the_reader(self, value: Any, foreign: set[type]) -> Any:
+        needs_it = foreign & {bytes, bytearray} or any(map(pydantic_types.owns, foreign))
+        return self._bytes(value) if needs_it and self._bytes else value
+
+    def _with_exact_numbers(self, json: Raw | bytes) -> Any:
+        assert self._exact_numbers is not None
+        return _decode(msgspec.json.encode(self._exact_numbers(_decode_keeping_fractions(json))))
+
+    @cached_property
+    def _exact_numbers(self) -> Rewrite | None:
+        return self._rewriter(rules.exact_numbers)
+
+    @cached_property
+    def _bytes(self) -> Rewrite | None:
+        return self._rewriter(rules.bytes_for_their_reader)
+
+    @cached_property
+    def _output_as_input(self) -> Rewrite | None:
+        return self._rewriter(rules.output_as_input)
+
+    @cached_property
+    def _has_pydantic(self) -> bool:
+        return self.adapter is not None or any(map(pydantic_types.owns, self._classes))
+
+    @cached_property
+    def _classes(self) -> set[type]:
+        found: set[type] = set()
+
+        def note(place: Place, inner: Rewrite | None) -> None:
+            if isinstance(place.annotation, type):
+                found.add(place.annotation)
+
+        self._rewriter(note)
+        return found
+
+    def _rewriter(self, rule: places.Rule) -> Rewrite | None:
+        return places.rewriter(self.annotation, rule, is_pydantics=self.adapter is not None)
+
+
+def _load(cls: Any, data: Any) -> Any:
+    if pydantic_types.owns(cls):
+        return pydantic_types.load(cls, data)
+    cls = getattr(cls, "__origin__", cls)
+    if not standard_types.can_load(cls):
+        raise TypeError(f"{cls.__name__} cannot be read from JSON")
+    return standard_types.load(cls, data)
+
+
+def _convert(data: Any, annotation: Any) -> Any:
+    return msgspec.convert(data, annotation, str_keys=True, dec_hook=_load)
+
+
+def _pydantic_constraints(place: Place, inner: Rewrite | None) -> Rewrite | None:
+    """msgspec passes over Pydantic's constraints in a Struct, a dataclass or an alias."""
+    constraints = [*filter(pydantic_types.owns, place.metadata)]
+    if not constraints or place.config is not None:
+        return inner
+    validate = pydantic_types.validator_for(place.annotation, constraints)
+
+    def rewrite(data: Any) -> Any:
+        data = inner(data) if inner else data
+        try:
+            value = _convert(data, place.annotation)
+        except msgspec.ValidationError:
+            return data
+        try:
+            return validate(value)
+        except Exception as error:  # A validator may raise anything.
+            raise _misfit(error) from None
+
+    return rewrite
+
+
+def _refuse_version_1(place: Place, inner: Rewrite | None) -> None:
+    if pydantic_types.is_version_1(place.annotation):
+        raise TypeError(f"{place.annotation.__name__} is a Pydantic 1 model; use Pydantic 2")
+
+
+def _check_readable(info: inspect.Type, seen: set[int]) -> None:
+    if id(info) in seen:
+        return
+    seen.add(id(info))
+    if isinstance(info, inspect.CustomType):
+        cls = getattr(info.cls, "__origin__", info.cls)
+        if not pydantic_types.owns(cls) and not standard_types.can_load(cls):
+            raise TypeError(f"{cls.__name__} has no JSON form")
+    needed = [field.type for field in getattr(info, "fields", ()) if field.required]
+    needed += getattr(info, "item_types", ())
+    for name in ("type", "item_type", "key_type", "value_type"):
+        needed += [getattr(info, name)] if hasattr(info, name) else []
+    for each in needed:
+        _check_readable(each, seen)
+
+
+def _misfit(error: Exception) -> Unencodable:
+    cause, _, path = str(error).partition(" - at `$")
+    path, cause = pydantic_types.describe(error) or (path.removesuffix("`"), cause)
+    return Unencodable(cause, path)

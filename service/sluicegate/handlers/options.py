@@ -1,0 +1,128 @@
+"""Checks what a request gives beside its work: the id, the note and the other options."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from uuid import UUID
+
+from sluicegate.common.ids import new_id
+from sluicegate.common.settings import MAX_COUNT, check_seconds, whole_number
+from sluicegate.common.time import to_micros, to_timestamp
+from sluicegate.errors import InvalidRequest
+from sluicegate.handlers import payloads
+from sluicegate.store.commands import NewTask
+from sluicegate.tasks import TaskDraft, TaskId, TaskRequest
+
+MAX_NAME = 200
+MAX_NOTE = 2000
+MAX_META = 4096
+MAX_BATCH = 1000
+
+# Unicode's spaces, and the zero-width ones that come along with pasted text.
+_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u2060\ufeff"
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+
+
+def invalid(field: str, cause: str) -> InvalidRequest:
+    return InvalidRequest(f"{field}: {cause}", field)
+
+
+def trimmed(field: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise invalid(field, f"must be a string, not {type(text).__name__}")
+    if not (text := text.strip(_BLANKS)):
+        raise invalid(field, "must not be blank")
+    return text
+
+
+def clean_name(field: str, text: object) -> str:
+    text = trimmed(field, str(text) if isinstance(text, UUID) else text)
+    if len(text) > MAX_NAME:
+        raise invalid(field, f"has {len(text):,} characters, over the limit of {MAX_NAME}")
+    if found := _UNPRINTABLE.search(text):
+        raise invalid(field, f"must not contain the control character U+{ord(found[0]):04X}")
+    return text
+
+
+def clean_id(text: object) -> TaskId:
+    text = clean_name("id", text)
+    if "/" in text:
+        raise invalid("id", "must not contain '/'")
+    if text in (".", ".."):
+        raise invalid("id", "must not be '.' or '..'")
+    return text
+
+
+def check_requests(requests: Sequence[TaskRequest]) -> None:
+    check_batch_size(len(requests))
+    if not all(isinstance(request, TaskRequest) for request in requests):
+        raise TypeError("submit_many takes a list of TaskRequest(kind, input, ...)")
+
+
+def check_batch_size(size: int) -> None:
+    if size > MAX_BATCH:
+        raise invalid("tasks", f"has {size:,} tasks, over the limit of {MAX_BATCH:,}")
+
+
+def new_task(request: TaskRequest, draft: TaskDraft) -> NewTask:
+    if request.delay is not None and request.run_at is not None:
+        raise invalid("run_at", "give either delay or run_at, not both")
+    return NewTask(
+        new_id() if request.id is None else clean_id(request.id),
+        draft,
+        None if request.note is None else _note(request.note),
+        _priority(request.priority),
+        None if request.key is None else clean_name("key", request.key),
+        0 if request.delay is None else to_micros(seconds("delay", request.delay)),
+        None if request.run_at is None else _run_at(request.run_at),
+        None if request.meta is None else _meta(request.meta),
+    )
+
+
+def _priority(given: object) -> int:
+    priority = given if type(given) is int else whole_number(given)
+    if priority is None or abs(priority) > MAX_COUNT:
+        raise invalid("priority", f"must be a whole number within ±{MAX_COUNT:,}")
+    return priority
+
+
+def _meta(meta: object) -> str | None:
+    if not isinstance(meta, Mapping):
+        raise invalid("meta", f"must be a mapping of strings, not {type(meta).__name__}")
+    for name, value in meta.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise invalid("meta", f"must have only strings, and the entry {name!r:.100} does not")
+    try:
+        text = payloads.encode(dict(meta))
+    except payloads.Unencodable as error:
+        raise invalid("meta", str(error)) from None
+    if (size := len(text.encode())) > MAX_META:
+        raise invalid("meta", f"has {size:,} bytes as JSON, over the limit of {MAX_META:,}")
+    return text if meta else None
+
+
+def _note(note: object) -> str:
+    if not isinstance(note, str) or len(note) > MAX_NOTE:
+        raise invalid("note", f"must be a string of at most {MAX_NOTE:,} characters")
+    try:
+        return payloads.encode(note)
+    except payloads.Unencodable as error:
+        raise invalid("note", str(error)) from None
+
+
+def seconds(field: str, duration: object) -> float:
+    try:
+        return check_seconds(f"{field}:", duration)
+    except ValueError as error:
+        raise InvalidRequest(str(error), field) from None
+
+
+def _run_at(moment: object) -> int:
+    if not isinstance(moment, datetime):
+        raise invalid("run_at", f"must be a datetime, not {type(moment).__name__}")
+    if moment.utcoffset() is None:
+        raise invalid("run_at", "has no UTC offset; end it with Z or an offset such as +02:00")
+    if not _EARLIEST <= moment < _LATEST:
+        raise invalid("run_at", "must be in the years 1970 to 9998")
+    return to_timestamp(moment)

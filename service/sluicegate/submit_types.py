@@ -1,0 +1,159 @@
+"""What a type checker sees of `submit`: the input must fit the handler, which types the result."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Concatenate, Protocol, TypeAlias, TypeVar, Unpack, cast, overload
+
+from sluicegate.calls import Async
+from sluicegate.context import Context
+from sluicegate.tasks import Call, Submission, SubmitOptions
+
+R = TypeVar("R")
+T = TypeVar("T")
+_In = TypeVar("_In", contravariant=True)
+_Out = TypeVar("_Out", covariant=True)
+
+
+class _NoInputAndKeyword(Protocol[_Out]):
+    def __call__(self, *, ctx: Context) -> _Out: ...
+
+
+class _InputAndKeyword(Protocol[_In, _Out]):
+    def __call__(self, input: _In, /, *, ctx: Context) -> _Out: ...
+
+
+TakesNone: TypeAlias = Callable[[], R] | Callable[[Context], R] | _NoInputAndKeyword[R]
+TakesOne: TypeAlias = (
+    Callable[[T], R]
+    | Callable[[Context, T], R]
+    | Callable[[T, Context], R]
+    | _InputAndKeyword[T, R]
+)
+TakesSeveral: TypeAlias = Callable[Concatenate[Any, Any, ...], R]
+
+
+class Submit(Protocol):
+    @overload
+    async def __call__(
+        self, kind: Call[R], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[R]: ...
+    @overload
+    async def __call__(
+        self,
+        kind: str,
+        input: Any = ...,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[Any]: ...
+    @overload
+    async def __call__(
+        self, kind: TakesNone[Async[R]], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[R]: ...
+    @overload
+    async def __call__(
+        self,
+        kind: TakesOne[T, Async[R]],
+        input: T,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+    @overload
+    async def __call__(
+        self,
+        kind: TakesSeveral[Async[R]],
+        input: Mapping[str, Any],
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+    @overload
+    async def __call__(
+        self, kind: TakesNone[R], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[R]: ...
+    @overload
+    async def __call__(
+        self,
+        kind: TakesOne[T, R],
+        input: T,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+    @overload
+    async def __call__(
+        self,
+        kind: TakesSeveral[R],
+        input: Mapping[str, Any],
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+
+
+class SubmitBlocking(Protocol):
+    @overload
+    def __call__(
+        self, kind: Call[R], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[R]: ...
+    @overload
+    def __call__(
+        self,
+        kind: str,
+        input: Any = ...,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[Any]: ...
+    @overload
+    def __call__(
+        self, kind: TakesNone[Async[R]], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[R]: ...
+    @overload
+    def __call__(
+        self,
+        kind: TakesOne[T, Async[R]],
+        input: T,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+    @overload
+    def __call__(
+        self,
+        kind: TakesSeveral[Async[R]],
+        input: Mapping[str, Any],
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+    @overload
+    def __call__(
+        self, kind: TakesNone[R], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[R]: ...
+    @overload
+    def __call__(
+        self,
+        kind: TakesOne[T, R],
+        input: T,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+    @overload
+    def __call__(
+        self,
+        kind: TakesSeveral[R],
+        input: Mapping[str, Any],
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[R]: ...
+
+
+def as_submit(method: Callable[..., Coroutine[Any, Any, Submission]]) -> Submit:
+    return cast(Submit, method)
+
+
+def as_submit_blocking(method: Callable[..., Submission]) -> SubmitBlocking:
+    return cast(SubmitBlocking, method)
