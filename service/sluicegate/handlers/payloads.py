@@ -12,6 +12,7 @@ from sluicegate.handlers import pydantic_types, records, standard_types
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+_FEW_DIGITS = 100  # A longer integer may be written, and then be refused by the reader.
 
 
 class Unencodable(ValueError):
@@ -91,7 +92,9 @@ def foreign_types(value: Any) -> set[type]:
             if kind is str:
                 size += len(item)
             elif kind is int:
-                size += item.bit_length() >> 2
+                size += (digits := item.bit_length() >> 2)
+                if digits > _FEW_DIGITS:
+                    found.add(int)
             elif kind is float:
                 if not isfinite(item):
                     found.add(float)
