@@ -1,5 +1,6 @@
 """The examples in the README and the manual run as they are written."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -13,6 +14,7 @@ from starlette.authentication import AuthCredentials, AuthenticationBackend, Sim
 from starlette.middleware.authentication import AuthenticationMiddleware
 
 from sluicegate import Service
+from sluicegate.testing import Harness
 from tests.support import gated
 from tests.support.servers import ROOT, listening, serve
 
@@ -68,6 +70,31 @@ async def test_the_handler_page():
         async with listening(page.app) as http:
             assert (await http.get("/totals/x")).json() == (await http.get("/jobs/tasks/x")).json()
             assert (await http.get("/totals/y")).status_code == 404
+
+
+async def test_the_running_page(tmp_path):
+    page, closed = run(*blocks("docs/running.md")), []
+    answers = {"ann": [BlockingIOError(), 7], "nobody": [LookupError()]}
+
+    class Mail:
+        async def send(self, to):
+            if isinstance(answer := answers[to].pop(0), Exception):
+                raise answer
+            return answer
+
+        async def close(self):
+            closed.append(self)
+
+    page.service.state.connect = lambda: asyncio.sleep(0, Mail())
+    page.service.state.move = lambda account: asyncio.sleep(0)
+    async with Harness(page.service) as harness:
+        assert (await harness.run(page.send, "ann")).result == 7
+        assert (await harness.run(page.send, "nobody")).error.message == "nobody has no mailbox"
+        assert (await harness.run(page.move, ["a", "b"])).state == "Succeeded"
+    assert len(closed) == 3
+    (tmp_path / "notes").mkdir()
+    page.compress("notes")
+    assert (tmp_path / "notes.tar.gz").exists()
 
 
 async def test_the_scheduling_page():

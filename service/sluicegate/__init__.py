@@ -23,6 +23,7 @@ from sluicegate.errors import (
 )
 from sluicegate.handlers.declarations import Handlers
 from sluicegate.queue import BoundedTaskQueue
+from sluicegate.retry import Retry
 from sluicegate.service import Service
 from sluicegate.tasks import (
     Attempt,
@@ -47,6 +48,7 @@ __all__ = [
     "OutcomeUnknown",
     "Progress",
     "QueueFull",
+    "Retry",
     "Service",
     "SluicegateError",
     "StoreError",

@@ -4,30 +4,51 @@ import asyncio
 import functools
 import logging
 import threading
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
-from typing import Any
+from datetime import timedelta
+from queue import Empty, SimpleQueue
+from typing import Any, Literal, Protocol, TypeAlias
+
+import msgspec
 
 from sluicegate.common.text import storable_text
 from sluicegate.tasks import Progress, TaskId
 
 MAX_PROGRESS_MESSAGE = 500
 
+StopReason: TypeAlias = Literal["cancelled", "timeout", "shutdown", "lost", "wait"]
+
+
+class Interrupter(Protocol):
+    """Raises `CancelledError` in a handler that does not look for it: a coroutine or a process."""
+
+    def on_unshielded(self) -> None:
+        """The last open shield has closed. Any thread may call this."""
+
+    def on_raised(self) -> None:
+        """The context is about to raise `CancelledError` itself, in the calling task or thread."""
+
 
 class Context:
     """Passed to a handler that has a parameter of this type."""
 
     __slots__ = (
-        "_cancelled",
+        "_interrupter",
+        "_meta",
         "_on_progress",
         "_progress",
-        "_progress_is_new",
-        "_wakeup",
+        "_shields",
+        "_stop_reason",
         "attempt",
         "id",
         "kind",
         "state",
     )
+
+    _interrupter: Interrupter | None  # It is set with `_stop_reason`, so most tasks never set it.
 
     def __init__(
         self,
@@ -36,59 +57,128 @@ class Context:
         attempt: int,
         state: Any,
         on_progress: Callable[[], object],
+        meta: str | None = None,
     ) -> None:
         self.id = id
         self.kind = kind
         self.attempt = attempt
         self.state = state
         self._on_progress = on_progress
-        self._progress: tuple[float, str | None] = (0.0, None)
-        self._progress_is_new = False
-        self._cancelled = False
-        self._wakeup: threading.Event | None = None
+        self._meta: str | dict[str, str] | None = meta
+        self._progress: _Report | None = None
+        self._shields: list[None] = []  # Threads and signal handlers share a list with no lock.
+        self._stop_reason: StopReason | None = None
+
+    @staticmethod
+    def current() -> "Context | None":
+        """The context of the task that is running this code, or `None` outside a handler."""
+        return current_context.get()
+
+    @property
+    def meta(self) -> dict[str, str]:
+        """The strings that the task was submitted with. Changing them stores nothing."""
+        meta = self._meta
+        if not isinstance(meta, dict):
+            meta = self._meta = msgspec.json.decode(meta or "{}", type=dict[str, str])
+        return meta
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why the handler has been asked to stop, or `None`. A shield does not hide it."""
+        return self._stop_reason
 
     @property
     def cancelled(self) -> bool:
         """Whether the handler has been asked to stop: by a cancel, a timeout or a shutdown."""
-        return self._cancelled
+        return self._stop_reason is not None
 
     def raise_if_cancelled(self) -> None:
-        """Raise `asyncio.CancelledError` if the handler has been asked to stop."""
-        if self._cancelled:
+        """Raise `asyncio.CancelledError` if asked to stop, unless a shield is open."""
+        if self._stop_reason and not self._shields:
+            if self._interrupter:
+                self._interrupter.on_raised()
             raise asyncio.CancelledError
 
-    def sleep(self, seconds: float) -> None:
-        """`time.sleep` for a plain `def` handler, which a cancel interrupts."""
-        wakeup = self._wakeup = self._wakeup or threading.Event()
-        # `_cancel` sets the flag before it looks for the event, so one of the two is seen.
-        self.raise_if_cancelled()
-        wakeup.wait(seconds)
-        self.raise_if_cancelled()
+    def shield(self) -> AbstractContextManager[None, None]:
+        """Hold a cancel, a timeout or a shutdown back until the `with` block ends.
+
+        The interruption then arrives as it usually does. `kill_after` still applies.
+        """
+        return _Shield(self)
+
+    def sleep(self, seconds: float | timedelta) -> None:
+        """`time.sleep` for a plain `def` handler, which an interruption ends."""
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
+        deadline = time.monotonic() + seconds
+        wakeups: SimpleQueue[None] = SimpleQueue()
+        _sleepers[wakeups] = self  # This comes before the check, so no interruption is missed.
+        try:
+            self.raise_if_cancelled()
+            while (left := deadline - time.monotonic()) > 0:
+                with suppress(Empty):
+                    wakeups.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
+                self.raise_if_cancelled()
+        finally:
+            del _sleepers[wakeups]
 
     def progress(self, fraction: float, message: str | None = None) -> None:
         """Report how far the work is, from 0 to 1. The latest report wins; none waits."""
         fraction = float(fraction)
-        if not -1e-6 <= fraction <= 1 + 1e-6:  # sums of floats overshoot a little
+        if not -1e-6 <= fraction <= 1 + 1e-6:  # Sums of floats overshoot a little.
             raise ValueError(f"progress is a fraction from 0 to 1, not {fraction}")
-        self._progress = (fraction, None if message is None else str(message))
-        if not self._progress_is_new:
-            self._progress_is_new = True
+        report = self._progress = self._progress or _Report()
+        report.latest = (fraction, None if message is None else str(message))
+        if not report.is_new:
+            report.is_new = True
             self._on_progress()
 
     def _take_progress(self) -> Progress | None:
-        if not self._progress_is_new:
+        report = self._progress
+        if report is None or not report.is_new:
             return None
-        self._progress_is_new = False  # first, so a report from another thread is never missed
-        fraction, message = self._progress
+        report.is_new = False  # This comes first, so a report from another thread is never missed.
+        fraction, message = report.latest
         return Progress(
             min(max(fraction, 0.0), 1.0), message and storable_text(message, MAX_PROGRESS_MESSAGE)
         )
 
-    def _cancel(self) -> None:
-        self._cancelled = True
-        if self._wakeup is not None:
-            self._wakeup.set()
+    def _stop(self, reason: StopReason, interrupter: Interrupter | None = None) -> None:
+        """It takes no lock, so a signal handler may call it."""
+        self._interrupter = interrupter
+        self._stop_reason = reason
+        self._wake_sleepers()
 
+    def _wake_sleepers(self) -> None:
+        for wakeups, context in _sleepers.copy().items():
+            if context is self:
+                wakeups.put(None)
+
+
+class _Report:
+    latest: tuple[float, str | None]
+    is_new = False
+
+
+class _Shield:
+    __slots__ = ("_context",)
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._context._shields.append(None)
+
+    def __exit__(self, *exception: object) -> None:
+        context = self._context
+        context._shields.pop()
+        if context._stop_reason and not context._shields:
+            context._wake_sleepers()
+            if context._interrupter:
+                context._interrupter.on_unshielded()
+
+
+_sleepers: dict[SimpleQueue[None], Context] = {}
 
 current_context: ContextVar[Context | None] = ContextVar("sluicegate_context", default=None)
 
@@ -101,7 +191,7 @@ def label_log_records() -> None:
     def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
         context = current_context.get()
-        # Prefixed, because logging raises when a caller's `extra` repeats an attribute.
+        # The names have a prefix, because logging raises when a caller's `extra` repeats one.
         record.sluicegate_id = context and context.id
         record.sluicegate_kind = context and context.kind
         record.sluicegate_attempt = context and context.attempt

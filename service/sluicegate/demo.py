@@ -35,7 +35,8 @@ async def countdown(ctx: Context, seconds: Annotated[int, Meta(ge=1, le=3600)] =
             ctx.progress(elapsed / seconds, f"{seconds - elapsed} s to go")
             await asyncio.sleep(1)
     except asyncio.CancelledError:
-        await asyncio.sleep(1)
+        with ctx.shield():  # An await in cleanup is safe from a first cancel only under a shield.
+            await asyncio.sleep(1)
         raise
     ctx.progress(1)
     return "lift-off"

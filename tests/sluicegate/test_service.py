@@ -44,8 +44,8 @@ class AsModel(pydantic.BaseModel, strict=True):
 def test_the_public_names_are_these():
     assert " ".join(sluicegate.__all__) == (
         "AccessDenied Attempt BoundedTaskQueue Context DoNotRetry Handlers InvalidRequest"
-        " NotRetryable"
-        " OutcomeUnknown Progress QueueFull Service SluicegateError StoreError Submission Task"
+        " NotRetryable OutcomeUnknown Progress QueueFull Retry"
+        " Service SluicegateError StoreError Submission Task"
         " TaskCancelled TaskConflict TaskError TaskFailed TaskNotFound TaskPage TaskRequest"
         " TaskState TooLarge Unavailable call"
     )

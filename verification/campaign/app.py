@@ -3,13 +3,13 @@
 import asyncio
 import math
 import os
-import time
+from contextlib import contextmanager
 
 from sluicegate import Context, Service
 from verification.campaign import ledger
 from verification.campaign.work import GRACE, KILL_AFTER, LIMIT, NODE_TIMEOUT, TIMEOUT, Step
 
-TICK = 0.02  # an attempt that is killed cannot say so, but it has shown how long it lived
+TICK = 0.02  # An attempt that is killed cannot say so, but it has shown how long it lived.
 
 write = ledger.Writer(os.environ["CAMPAIGN_LEDGER"], os.environ["CAMPAIGN_NODE"]).write
 
@@ -25,8 +25,9 @@ async def in_coroutine(steps: list[Step], ctx: Context):
             if not step.stubborn:
                 raise
         finally:
-            for pause in _ticks(ctx, step.cleanup):
-                await asyncio.sleep(pause)
+            with _cleaning_up(ctx):
+                for pause in _cleanup_ticks(ctx, step):
+                    await asyncio.sleep(pause)
     except asyncio.CancelledError:
         write(ctx, "interrupted")
         raise
@@ -35,7 +36,7 @@ async def in_coroutine(steps: list[Step], ctx: Context):
 
 def blocking(steps: list[Step], ctx: Context):
     step = _step(steps, ctx)
-    try:  # in a process, the interruption can come between any two lines
+    try:  # In a process, the interruption can come between any two lines.
         write(ctx, "started")
         try:
             for pause in _ticks(ctx, step.work):
@@ -44,12 +45,21 @@ def blocking(steps: list[Step], ctx: Context):
             if not step.stubborn:
                 raise
         finally:
-            for pause in _ticks(ctx, step.cleanup):
-                time.sleep(pause)
+            with _cleaning_up(ctx):
+                for pause in _cleanup_ticks(ctx, step):
+                    ctx.sleep(pause)
         return _conclude(step, ctx)
     except asyncio.CancelledError:
         write(ctx, "interrupted")
         raise
+
+
+@contextmanager
+def _cleaning_up(ctx):
+    with ctx.shield():
+        write(ctx, "cleaning")
+        yield
+        write(ctx, "cleaned")
 
 
 def _step(steps, ctx):
@@ -62,6 +72,12 @@ def _ticks(ctx, seconds):
         yield seconds / count
         write(ctx, "alive")
         ctx.progress(done / count)
+
+
+def _cleanup_ticks(ctx, step):
+    while step.cleans_until_stopped and not ctx.cancelled:
+        yield from _ticks(ctx, TICK)
+    yield from _ticks(ctx, step.cleanup)
 
 
 def _conclude(step, ctx):

@@ -1,8 +1,9 @@
 """Bugs that other task systems have shipped, patched into a node to show that they are caught."""
 
+import contextlib
 import dataclasses
 
-from sluicegate import QueueFull, Submission, TaskState
+from sluicegate import Context, QueueFull, Submission, TaskState
 from sluicegate.common.time import system_clock
 from sluicegate.ownership.operations import Operations
 from sluicegate.store import rows
@@ -41,6 +42,11 @@ def cancels_without_waiting():
         return dataclasses.replace(task, state=TaskState.CANCELLED, done=True, cleanup="finished")
 
     Operations.cancel = cancel
+
+
+def cuts_a_cleanup_short():
+    """Interrupts a handler wherever it is, and then reports its cleanup as finished."""
+    Context.shield = lambda context: contextlib.nullcontext()
 
 
 def counts_after_storing():
@@ -92,6 +98,7 @@ BUGS = {
         accepts_before_commit,
         recovers_from_the_living,
         cancels_without_waiting,
+        cuts_a_cleanup_short,
         counts_after_storing,
         writes_without_fencing,
     )

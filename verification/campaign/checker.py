@@ -104,6 +104,13 @@ def cleanup_is_reported_truly(evidence):
                 yield task.id, f"finished, but attempt {task.attempt} never ran"
 
 
+def no_cleanup_is_cut_short(evidence):
+    """An attempt that dies in its cleanup has no ending, and is never reported as finished."""
+    for attempt in evidence.history.attempts:
+        if attempt.ending and attempt.is_cleaning:
+            yield attempt.id, f"attempt {attempt.number} left its shielded cleanup half done"
+
+
 def no_refused_task_exists(evidence):
     refusals = {each.note: each for each in evidence.history.answers if each.is_refusal}
     for task_id, note in {(answer.id, answer.task.note) for answer in evidence.reports}:
@@ -170,6 +177,7 @@ RULES = (
     attempts_never_overlap,
     nothing_runs_after_its_cancel,
     cleanup_is_reported_truly,
+    no_cleanup_is_cut_short,
     no_refused_task_exists,
     a_result_is_from_the_last_attempt,
     an_id_is_accepted_once,

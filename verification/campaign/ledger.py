@@ -24,6 +24,7 @@ class Attempt(msgspec.Struct, gc=False):
     first: float
     last: float
     ending: str | None = None
+    is_cleaning: bool = False  # Its shielded cleanup has begun, and has not reached its end.
 
 
 class Writer:
@@ -62,9 +63,12 @@ class Reader:
     async def sign_of_life(self, task_id, number):
         """Waits until that attempt has ended, or writes an entry later than this call."""
         now = time.monotonic()
+        await self.until(task_id, number, lambda attempt: attempt.ending or attempt.last > now)
+
+    async def until(self, task_id, number, condition):
         async with asyncio.timeout(60):
             while not any(
-                (each.id, each.number) == (task_id, number) and (each.ending or each.last > now)
+                (each.id, each.number) == (task_id, number) and condition(each)
                 for each in self._attempts
             ):
                 self._has_news.clear()
@@ -88,4 +92,6 @@ class Reader:
             self._attempts.append(attempt)
             self.lately_started.append(attempt)
         attempt.last = at
+        if event in ("cleaning", "cleaned"):
+            attempt.is_cleaning = event == "cleaning"
         attempt.ending = event if event in ENDINGS else None

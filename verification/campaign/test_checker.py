@@ -59,6 +59,12 @@ BREACHES = {
         history([], [replace(ORPHANED, cleanup="finished")]),
         history(ONE_RUN, [CANCELLED]),
     ],
+    "no_cleanup_is_cut_short": [
+        history(
+            [replace(ran(1, 1, 2, "interrupted"), is_cleaning=True)],
+            [replace(ORPHANED, cleanup="finished")],
+        )
+    ],
     "no_refused_task_exists": [
         history(ONE_RUN, [DONE], said("submit", 0, 503, note="n1", problem="unavailable")),
         history(ONE_RUN, []),
@@ -99,6 +105,10 @@ def test_each_rule_catches_its_breaches_and_no_other_does(rule):
 def test_an_unknown_outcome_is_not_a_refusal():
     unknown = said("submit", 0, 503, note="n1", problem="outcome-unknown")
     assert broken(history(ONE_RUN, [DONE], unknown)) == set()
+
+
+def test_a_death_during_cleanup_is_no_breach_if_the_cleanup_is_called_unknown():
+    assert broken(history([replace(ran(1, 1, 2, None), is_cleaning=True)], [ORPHANED])) == set()
 
 
 FREEZE = Fault("freeze", "a1", 10, 10 + 2 * NODE_TIMEOUT)

@@ -43,6 +43,14 @@ async def cancel_a_slow_cleanup(nodes, first):
     await first.kill()
 
 
+async def cancel_a_running_cleanup(nodes, first):
+    for kind in ("coroutine", "thread"):
+        step = Step(cleanup=0.001, cleans_until_stopped=True)
+        await nodes.calls.submit(first, task(step, id=kind, kind=kind))
+        await nodes.ledger.until(kind, 1, lambda attempt: attempt.is_cleaning)
+        await nodes.calls.cancel(first, kind, wait=30)
+
+
 async def overfill_the_queue(nodes, first):
     answers = [await nodes.calls.submit(first, task(id=id, delay=FOREVER)) for id in "ab"]
     assert [answer.status for answer in answers] == [202, 429]
@@ -76,6 +84,7 @@ PLANTED = {
             "a_final_state_never_changes",
         },
     ),
+    "cuts_a_cleanup_short": ("sqlite", cancel_a_running_cleanup, {"no_cleanup_is_cut_short"}),
     "counts_after_storing": ("sqlite", overfill_the_queue, {"no_refused_task_exists"}),
     "writes_without_fencing": (
         "postgres",

@@ -18,4 +18,5 @@ class Step(Struct, frozen=True, omit_defaults=True):
     work: float = 0
     cleanup: float = 0
     fails: bool = False
-    stubborn: bool = False  # returns its result even when it is interrupted
+    stubborn: bool = False  # It returns its result even when it is interrupted.
+    cleans_until_stopped: bool = False  # The first interruption finds it in its cleanup.

@@ -1,14 +1,18 @@
 """The commands that open the store: serve, work and migrate."""
 
 import asyncio
+import atexit
 import contextlib
 import gc
 import ipaddress
 import logging
+import multiprocessing
+import os
 import shlex
 import signal
 import socket
 import sys
+import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
@@ -19,12 +23,16 @@ from starlette.types import ASGIApp
 from sluicegate import Service, StoreError, Unavailable
 from sluicegate.api.access import KnownHostsOnly
 from sluicegate.cli.target import DEMO, load_service
-from sluicegate.ownership.signals import STOP_SIGNALS
+from sluicegate.common import forks
+from sluicegate.common.streams import flush_streams
+
+log = logging.getLogger("sluicegate")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 BACKLOG = 2048
-REQUEST_PATIENCE = 3  # seconds that a stalled client may hold up a shutdown
+REQUEST_PATIENCE = 3  # A stalled client may hold up a shutdown for this many seconds.
+EXIT_PATIENCE = 1  # A thread that a handler left running may hold up the exit for this many.
 
 
 def _option(name: str, help: str, **details: Any) -> Callable[[F], F]:
@@ -66,6 +74,7 @@ def serve(
     service = _configured(target, flags)
     is_open = service.settings.token is None
     with _bind(host, port, loopback_only=is_open and not allow_open) as listener:
+        click.get_current_context().call_on_close(forks.withhold(listener.fileno()))
         app: ASGIApp = KnownHostsOnly(service.app, [host, *allow_host]) if is_open else service.app
         config = uvicorn.Config(
             app,
@@ -79,7 +88,7 @@ def serve(
             backlog=BACKLOG,
             timeout_graceful_shutdown=REQUEST_PATIENCE,
         )
-        _run(_serve(service, _Server(config), listener, target == DEMO))
+        _run_node(_serve(service, _Server(config), listener, target == DEMO))
 
 
 @click.command()
@@ -95,7 +104,7 @@ def work(target: str, **flags: Any) -> None:
     Example:
       sluicegate work myapp:service --concurrency 20
     """
-    _run(_work(_configured(target, flags)))
+    _run_node(_work(_configured(target, flags)))
 
 
 @click.command()
@@ -114,18 +123,18 @@ def migrate(target: str, store: str | None) -> None:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the service hears them, and `_serve` passes the word on
+        yield  # The service hears them, and `_serve` then stops the server.
 
 
 @contextlib.asynccontextmanager
 async def _until_signalled(service: Service) -> AsyncIterator[str]:
     """Here the service is its own host, so it acts on a signal. Gives the store's address."""
     loop = asyncio.get_running_loop()
-    for number in STOP_SIGNALS:
+    for number in forks.STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # While it starts, there is nothing to drain.
     store = await service.migrate()
     async with service:
-        for number in STOP_SIGNALS:
+        for number in forks.STOP_SIGNALS:
             loop.add_signal_handler(number, _stop, service)
         yield store
 
@@ -160,7 +169,7 @@ async def _migrate(service: Service) -> None:
 
 
 def _configured(target: str, flags: dict[str, Any]) -> Service:
-    _tune_interpreter()  # first, so that the user's module can overrule it
+    _tune_interpreter()  # This comes first, so that the user's module can overrule it.
     service = load_service(target)
     try:
         service.configure(**{name: value for name, value in flags.items() if value is not None})
@@ -218,8 +227,44 @@ def _run(main: Coroutine[None, None, None]) -> None:
         loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
     except ImportError:
         loop = asyncio.new_event_loop()
-    # Not asyncio.run, which would wait for ever for a handler that ignores its cancellation.
+    # asyncio.run would wait for ever for a handler that ignores its cancellation.
+    task = loop.create_task(main)
+    escaped: SystemExit | None = None
+    while not task.done():
+        try:
+            loop.run_until_complete(asyncio.wait([task]))
+        except SystemExit as error:  # It came from a callback, or from a task that is no handler's.
+            if task.done():
+                raise
+            log.critical("sys.exit() was called on the event loop", exc_info=error)
+            escaped = error
+            task.cancel()  # The service then drains, as it does for a signal.
+    if escaped:
+        raise click.ClickException(f"stopped, because {escaped!r} was raised on the event loop")
     try:
-        loop.run_until_complete(main)
+        task.result()
     except (StoreError, Unavailable) as error:
         raise click.ClickException(str(error)) from None
+
+
+def _run_node(main: Coroutine[None, None, None]) -> None:
+    code = 1
+    try:
+        _run(main)
+        code = 0
+    finally:
+        timer = threading.Timer(EXIT_PATIENCE, _exit_without_waiting, [code])
+        timer.daemon = True
+        timer.start()
+
+
+def _exit_without_waiting(code: int) -> None:
+    """Python waits at exit for the threads and processes that a handler has left running."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    others = set(threading.enumerate()) - {threading.main_thread()}
+    if names := sorted(thread.name for thread in others if not thread.daemon):
+        log.warning("exiting without waiting for these threads: %r", names)
+        atexit._run_exitfuncs()
+        flush_streams()
+        os._exit(code)

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
 
 def tell(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
-    with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+    try:  # noqa: SIM105 - `suppress` would double the cost of this call.
         loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:
+        pass  # The loop has closed, so nobody is waiting.

@@ -2,22 +2,21 @@
 
 import asyncio
 import traceback
-from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterator
+from typing import TypeAlias
 
 from msgspec import Struct
 
 from sluicegate.common.text import storable_text
-from sluicegate.context import Context, current_context
-from sluicegate.errors import DoNotRetry, InvalidRequest
-from sluicegate.handlers import payloads
-from sluicegate.handlers.signature import Signature
+from sluicegate.context import Context, StopReason
+from sluicegate.errors import DoNotRetry
+from sluicegate.retry import Retry
 from sluicegate.tasks import Cleanup, TaskError
 
 MAX_MESSAGE = 2000
 MAX_TRACEBACK = 8000
 
-Interruption: TypeAlias = Literal["cancelled", "timeout", "shutdown", "lost"]
+Interruption: TypeAlias = StopReason
 
 
 class Ending(Struct, frozen=True):
@@ -28,72 +27,69 @@ class Ending(Struct, frozen=True):
     error: TaskError | None = None
     traceback: str | None = None
     is_permanent: bool = False
+    retry_after: float | None = None  # With none, the handler's backoff applies.
+    uses_retry: bool = True
+    exception: BaseException | None = None  # It is for the log, and stays in its own process.
 
 
 NOT_STARTED = Ending("not_started")
 
 
-async def call_async(signature: Signature, text: str, is_named: bool, context: Context) -> Ending:
-    current_context.set(context)
-    try:
-        value = signature.read_input(text, is_named)
-    except InvalidRequest as error:
-        return _unreadable(error)
-    try:
-        return _returned(signature, await signature.call(value, context))
-    except BaseException as error:  # SystemExit too: it fails this task and no other
-        return raised(error, context)
-
-
-def call_blocking(
-    signature: Signature,
-    text: str,
-    is_named: bool,
-    context: Context,
-    call: Callable[[Signature, Any, Context], Any] = Signature.call,
-) -> Ending:
-    current_context.set(context)
-    try:
-        value = signature.read_input(text, is_named)
-    except InvalidRequest as error:
-        return _unreadable(error)
-    if context.cancelled:
-        return NOT_STARTED
-    try:
-        return _returned(signature, call(signature, value, context))
-    except BaseException as error:
-        return raised(error, context)
-
-
-def _unreadable(error: InvalidRequest) -> Ending:
-    message = f"the stored input no longer fits the handler: {error}"
-    return Ending("not_started", error=_error("InvalidInput", message), is_permanent=True)
-
-
-def _returned(signature: Signature, value: Any) -> Ending:
-    try:
-        return Ending(result=signature.write_result(value))
-    except payloads.Unencodable as error:
-        message = f"the handler's result cannot be stored: {error}"
-        return Ending(error=_error("InvalidResult", message), is_permanent=True)
+def refused(name: str, message: str, cleanup: Cleanup) -> Ending:
+    """A failure that another attempt would only repeat."""
+    return Ending(cleanup, error=_error(name, message), is_permanent=True)
 
 
 def raised(error: BaseException, context: Context) -> Ending:
-    # The first frame is this module's call to the handler.
+    """A group of exceptions counts as its members, however deeply they are nested.
+
+    `DoNotRetry` beats any other error, and any other error beats `Retry`.
+    """
+    # The first frame is our own call to the handler.
     frames = error.__traceback__ and error.__traceback__.tb_next
     try:
-        described = traceback.TracebackException(type(error), error, frames)
-        message, lines = str(described), list(described.format())
-    except Exception:  # its own __getattr__, say, gets in the way
-        message, lines = "<the exception cannot be formatted>", traceback.format_tb(frames)
+        lines = traceback.format_exception(type(error), error, frames)
+    except BaseException:  # The exception's own code, such as a __getattr__, has raised.
+        lines = traceback.format_tb(frames)
     trace = storable_text("".join(lines), MAX_TRACEBACK)
-    if context.cancelled and isinstance(error, asyncio.CancelledError):
-        return Ending(traceback=trace)
+
+    members = [
+        each
+        for each in _members(error)
+        if not (context.cancelled and isinstance(each, asyncio.CancelledError))
+    ]
+    if not members:
+        return Ending(traceback=trace, exception=error)
+    final = [each for each in members if isinstance(each, DoNotRetry)]
+    retries = [each for each in members if isinstance(each, Retry)]
+    others = [each for each in members if not isinstance(each, Retry)]
+    shown = final[0] if final else error if len(others) > 1 else (others or members)[0]
     return Ending(
-        error=_error(type(error).__name__, message),
+        error=_error(type(shown).__name__, _message(shown)),
         traceback=trace,
-        is_permanent=isinstance(error, DoNotRetry),
+        is_permanent=bool(final),
+        retry_after=max((each.after for each in retries if each.after is not None), default=None),
+        uses_retry=bool(final or others) or any(each.counts for each in retries),
+        exception=error,
     )
+
+
+def _members(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if id(error := pending.pop()) not in seen:
+            seen.add(id(error))
+            if isinstance(error, BaseExceptionGroup):
+                pending += reversed(error.exceptions)
+            else:
+                yield error
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except BaseException:
+        return "<exception str() failed>"
 
 
 def _error(name: str, message: str) -> TaskError:

@@ -3,67 +3,124 @@
 import asyncio
 import multiprocessing
 import os
-import pickle
 import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from sluicegate.context import Context
-from sluicegate.execution import worker_process
+from msgspec.structs import replace
+
+from sluicegate.common import forks
+from sluicegate.context import Context, StopReason
+from sluicegate.execution import groups, references, worker_logs, worker_process
 from sluicegate.execution.endings import NOT_STARTED, Ending
+from sluicegate.execution.messages import (
+    INTERRUPT,
+    Ended,
+    Logged,
+    Perform,
+    Started,
+    StopFlag,
+    ToService,
+    ToWorker,
+)
+from sluicegate.execution.work import Work
 from sluicegate.handlers.handler import Handler
 from sluicegate.tasks import Progress, TaskError
 
+RESEND_INTERVAL = 0.05
+
 # A fork would copy the event loop, its threads' locks and the store's connections.
 _spawning = multiprocessing.get_context("spawn")
+_starting = threading.Lock()
 
 
 class _Worker:
     def __init__(self, presence: Path | None) -> None:
-        self.pipe, their_pipe = _spawning.Pipe()
-        their_lifeline, self._lifeline = _spawning.Pipe(duplex=False)
-        self.cancelled_job = _spawning.RawValue("q", 0)
+        with forks.postponed():
+            self._pipe, their_pipe = _spawning.Pipe()
+            their_lifeline, self._lifeline = _spawning.Pipe(duplex=False)
+            ends = (self._pipe, self._lifeline, their_pipe, their_lifeline)
+            self._releases = [forks.withhold(end.fileno()) for end in ends]
         self.jobs = 0
-        self._process = _spawning.Process(
-            target=worker_process.main,
-            args=(their_pipe, their_lifeline, self.cancelled_job, presence),
-            name="sluicegate-worker",
-        )
-        # The child inherits this thread's mask, so Ctrl-C cannot kill it while it starts.
-        resource_tracker.ensure_running()  # which would reset the mask
-        signal.pthread_sigmask(signal.SIG_BLOCK, worker_process.SIGNALS)
-        with their_pipe, their_lifeline:
-            self._process.start()
+        try:
+            with their_pipe, their_lifeline:
+                self._stop_flag = StopFlag()
+                self._process = _spawning.Process(
+                    target=worker_process.main,
+                    args=(their_pipe, their_lifeline, self._stop_flag, presence),
+                    name="sluicegate-worker",
+                    daemon=False,
+                )
+                _start(self._process)
+        except BaseException:
+            self._close()
+            raise
+        self._pid = self._process.pid or 0
 
     def is_alive(self) -> bool:
         return self._process.is_alive()
 
-    def receive(self) -> object:
-        # A process that the handler forked may hold the pipe open after the worker has died.
-        while not self.pipe.poll(0.5):
-            if not self.is_alive() and not self.pipe.poll():
-                raise EOFError
-        return self.pipe.recv()
+    def send(self, message: ToWorker) -> None:
+        self._pipe.send(message)
 
-    def signal(self, number: int, *, whole_group: bool = False) -> None:
+    def receive(self) -> ToService:
+        # A process that a C extension forked may hold the pipe open after the worker has died.
+        while not self._pipe.poll(0.5):
+            if not self.is_alive() and not self._pipe.poll():
+                raise EOFError
+        message: ToService = self._pipe.recv()
+        return message
+
+    def interrupt(self, reason: StopReason) -> bool:
+        """Returns whether the worker had already heard."""
+        if self._stop_flag.was_heard_by(self.jobs):
+            return True
+        self._stop_flag.set(self.jobs, reason)
         with suppress(ProcessLookupError, PermissionError):
-            (os.killpg if whole_group else os.kill)(self._process.pid or 0, number)
+            os.kill(self._pid, INTERRUPT)
+        return False
 
     def kill(self) -> None:
-        self.signal(signal.SIGKILL, whole_group=True)
-        self._process.kill()  # while it starts, it has no group of its own
+        self._process.kill()  # This comes first, as a worker that is starting has no group yet.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
 
-    def discard(self) -> str:
-        """Ends the process and all that it started. Returns how it ended."""
+    def discard(self) -> bool:
+        """Ends the process and its group. Returns whether all of the group has gone."""
         self.kill()
         self._process.join()
-        self.pipe.close()
-        self._lifeline.close()
+        self._close()
+        return groups.wait_until_empty(self._pid)
+
+    def describe_death(self) -> str:
         code = self._process.exitcode or 0
         return f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
+
+    def _close(self) -> None:
+        self._pipe.close()
+        self._lifeline.close()
+        for release in self._releases:
+            release()
+
+
+def _start(process: BaseProcess) -> None:
+    resource_tracker.ensure_running()  # Starting it later would undo the mask below.
+    # The child inherits this thread's mask, so Ctrl-C cannot kill it while it starts.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, worker_process.SIGNALS)
+    host = multiprocessing.current_process()
+    with _starting:
+        # A daemonic process, such as hypercorn's, may have no children, lest it orphan them. Ours
+        # die with it, so the rule is lifted for them.
+        was_daemon, host.daemon = host.daemon, False
+        try:
+            process.start()
+        finally:
+            host.daemon = was_daemon
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class ProcessPool:
@@ -87,20 +144,20 @@ class ProcessPool:
             self._busy.add(worker)
             return worker
 
-    def release(self, worker: _Worker, *, reusable: bool) -> str | None:
-        """Returns how the process ended, unless it is kept."""
+    def release(self, worker: _Worker, *, is_reusable: bool) -> bool:
+        """Returns false if the worker was discarded, and some of its group would not die."""
         with self._lock:
             self._busy.remove(worker)
-            if reusable and not self._is_closed:
+            if is_reusable and not self._is_closed:
                 self._idle.append(worker)
-                return None
+                return True
         return worker.discard()
 
     def close(self) -> None:
         """Leaves no worker alive: at exit, multiprocessing would wait for it for ever."""
         with self._lock:
             self._is_closed = True
-            for worker in self._busy:
+            for worker in (*self._busy, *self._idle):
                 worker.kill()
             while self._idle:
                 self._idle.pop().discard()
@@ -109,72 +166,84 @@ class ProcessPool:
 class Job:
     """One attempt in a worker process. `perform` blocks a thread; `interrupt` is for the loop."""
 
-    def __init__(
-        self, pool: ProcessPool, handler: Handler, text: str, is_named: bool, context: Context
-    ) -> None:
+    def __init__(self, pool: ProcessPool, handler: Handler, work: Work, context: Context) -> None:
         self._pool = pool
         self._handler = handler
-        self._text = text
-        self._is_named = is_named
+        self._work = work
         self._context = context
-        self._lock = threading.Lock()  # so that no signal reaches a worker that has moved on
+        self._lock = threading.Lock()  # It keeps a signal from a worker that has moved on.
         self._worker: _Worker | None = None
         self._was_started = False
+        self._was_interrupted = False
         self._was_killed = False
 
     def perform(self, on_start: Callable[[], None]) -> Ending:
         try:
-            function = pickle.dumps(self._handler.signature.function)
+            function = references.pickled(self._handler.signature.function)
             worker = self._pool.take()
-        except Exception as error:
-            return Ending("not_started", error=TaskError("NoProcess", str(error)))
+        except BaseException as error:
+            return Ending("not_started", error=TaskError("NoProcess", str(error)), exception=error)
         with self._lock:
             worker.jobs += 1
             self._worker = worker
         try:
-            ending = self._converse(worker, function, on_start)
+            ended = self._converse(worker, function, on_start)
         except (EOFError, OSError):
-            ending = None
+            ended = None
         with self._lock:
             self._worker = None
 
-        how = self._pool.release(worker, reusable=ending is not None and not self._was_killed)
-        if ending is not None:
-            return ending
+        # An interruption may leave subprocesses running, and any object half changed. So the whole
+        # group goes, before the attempt is said to have ended.
+        is_spoiled = self._was_killed or (self._was_started and self._was_interrupted)
+        is_reusable = ended is not None and ended.is_reusable and not is_spoiled
+        is_clean = self._pool.release(worker, is_reusable=is_reusable)
+        if ended is not None:
+            return ended.ending if is_clean else replace(ended.ending, cleanup="unknown")
         if self._was_killed:
-            return Ending("killed") if self._was_started else NOT_STARTED
-        death = TaskError("ProcessDied", f"the worker process {how}")
+            return Ending("killed" if is_clean else "unknown") if self._was_started else NOT_STARTED
+        death = TaskError("ProcessDied", f"the worker process {worker.describe_death()}")
         return Ending("unknown" if self._was_started else "not_started", error=death)
 
-    def interrupt(self) -> None:
-        with self._lock:
-            if self._worker:
-                self._worker.cancelled_job.value = self._worker.jobs
-                self._worker.signal(worker_process.INTERRUPT)
+    def interrupt(self, reason: StopReason) -> None:
+        self._was_interrupted = True
+        self._signal(reason)
         asyncio.get_running_loop().call_later(self._pool.kill_after, self._kill)
 
-    def _converse(self, worker: _Worker, function: bytes, on_start: Callable[[], None]) -> Ending:
-        context = self._context
-        if context.cancelled:  # before `interrupt` could see the worker
-            return NOT_STARTED
-        worker.pipe.send(
-            (
+    def _converse(self, worker: _Worker, function: bytes, on_start: Callable[[], None]) -> Ended:
+        work, context = self._work, self._context
+        if context.cancelled:  # It came before `interrupt` could see the worker.
+            return Ended(NOT_STARTED, is_reusable=True)
+        worker.send(
+            Perform(
                 worker.jobs,
                 function,
-                self._text,
-                self._is_named,
+                work.input,
+                bool(work.is_named),
                 context.id,
                 context.kind,
                 context.attempt,
+                work.meta,
+                worker_logs.levels(),
             )
         )
-        while not isinstance(message := worker.receive(), Ending):
-            if isinstance(message, Progress):
-                context.progress(message.fraction, message.message)
-            else:
-                self._was_started = True
-                on_start()
-        return message
+        while True:
+            match message := worker.receive():
+                case Started():
+                    self._was_started = True
+                    on_start()
+                case Progress():
+                    context.progress(message.fraction, message.message)
+                case Logged():
+                    worker_logs.handle(message)
+                case Ended():
+                    return message
+
+    def _signal(self, reason: StopReason) -> None:
+        # Python misses a signal that lands just before a blocking call, until that call returns.
+        with self._lock:
+            if self._worker and not self._worker.interrupt(reason):
+                asyncio.get_running_loop().call_later(RESEND_INTERVAL, self._signal, reason)
 
     def _kill(self) -> None:
         with self._lock:

@@ -1,35 +1,23 @@
 """One attempt on its way through a handler: in a coroutine, a thread or a process."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextvars import Context as Variables
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sluicegate.common.threads import tell
 from sluicegate.context import Context
-from sluicegate.execution import endings
+from sluicegate.execution.calls import Unfinished, call_async, call_blocking
+from sluicegate.execution.cancellation import Cancellation
 from sluicegate.execution.endings import NOT_STARTED, Ending, Interruption
+from sluicegate.execution.exits import TaskFactory
 from sluicegate.execution.processes import Job, ProcessPool
 from sluicegate.execution.threads import ThreadPool
+from sluicegate.execution.work import Work
 from sluicegate.handlers.handler import Handler
-from sluicegate.tasks import TaskError, TaskId
-
-
-class Work(Protocol):
-    """What a run needs to know of its task. `input` and `meta` are JSON."""
-
-    @property
-    def id(self) -> TaskId: ...
-    @property
-    def input(self) -> str: ...
-    @property
-    def is_named(self) -> int: ...
-    @property
-    def meta(self) -> str | None: ...
-    @property
-    def attempt(self) -> int: ...
-
+from sluicegate.tasks import TaskError
 
 W = TypeVar("W", bound=Work)
 
@@ -45,17 +33,16 @@ class Runner(Generic[W]):
     on_progress: Callable[[W], None]
     on_end: "Callable[[Run[W], Ending], None]"
 
-    def tell_progress(self, work: W) -> None:
-        tell(self.loop, self.on_progress, work)
-
 
 class Run(Generic[W]):
     """Once started, it calls `on_end` exactly once, when the handler and its cleanup are done."""
 
     __slots__ = (
+        "_cancellation",
         "_has_ended",
+        "_is_awaiting",
+        "_job",
         "_runner",
-        "_stop",
         "_task",
         "_timer",
         "context",
@@ -65,69 +52,93 @@ class Run(Generic[W]):
         "work",
     )
 
+    _task: asyncio.Task[None]
+
     def __init__(self, runner: Runner[W], handler: Handler, work: W) -> None:
         self.work = work
         self.handler = handler
         self.interruption: Interruption | None = None
         self.started_at = 0.0
+        on_progress = partial(tell, runner.loop, runner.on_progress, work)
         self.context = Context(
-            work.id, handler.kind, work.attempt, runner.state, partial(runner.tell_progress, work)
+            work.id, handler.kind, work.attempt, runner.state, on_progress, work.meta
         )
         self._runner = runner
         self._has_ended = False
-        self._stop: Callable[[], object] | None = None
+        self._is_awaiting = False
+        self._cancellation: Cancellation | None = None
+        self._job: Job | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self, now: float) -> None:
-        runner, handler, work = self._runner, self.handler, self.work
+        handler = self.handler
         self.started_at = now
         if self.interruption:
             self._end(NOT_STARTED)
         elif handler.process:
-            job = Job(runner.processes, handler, work.input, bool(work.is_named), self.context)
-            self._stop = job.interrupt
+            runner = self._runner
+            job = self._job = Job(runner.processes, handler, self.work, self.context)
             # Starting a process is not the handler's time.
-            self._in_thread(partial(job.perform, partial(tell, runner.loop, self._start_timeout)))
+            self._in_thread(job.perform, partial(tell, runner.loop, self._start_timeout))
         else:
             if handler.timeout is not None:
                 self._start_timeout()
             if handler.signature.is_async:
-                self._task = runner.loop.create_task(self._await(), name=f"sluicegate:{work.id}")
+                self._on_loop(None, None)
             else:
-                self._in_thread(
-                    partial(
-                        endings.call_blocking,
-                        handler.signature,
-                        work.input,
-                        bool(work.is_named),
-                        self.context,
-                    )
-                )
+                text, is_named = self.work.input, self.work.is_named != 0
+                self._in_thread(call_blocking, handler.signature, text, is_named, self.context)
 
     def interrupt(self, why: Interruption) -> None:
-        """Asks the handler to stop. The first reason wins, so cleanup is never interrupted."""
+        """Asks the handler to stop. The first reason wins, so a handler is interrupted once."""
         if self.interruption is None and not self._has_ended:
             self.interruption = why
-            self.context._cancel()
-            if self._stop:
-                self._stop()
+            if self._is_awaiting:
+                self._cancel_task(why)
+            else:
+                self.context._stop(why)
+                if self._job:
+                    self._job.interrupt(why)
 
-    async def _await(self) -> None:
+    def _cancel_task(self, why: Interruption) -> None:
+        self._cancellation = Cancellation(self._task, self.context)
+        self.context._stop(why, self._cancellation)
+        self._cancellation.deliver()
+
+    def _on_loop(self, awaitable: Awaitable[Any] | None, variables: Variables | None) -> None:
+        loop, name = self._runner.loop, f"sluicegate:{self.work.id}"
+        coroutine, factory = self._await(awaitable), loop.get_task_factory()
+        if type(factory) is TaskFactory and factory.previous is None:  # It would do only this.
+            self._task = asyncio.Task(coroutine, loop=loop, name=name, context=variables)
+        else:
+            self._task = loop.create_task(coroutine, name=name, context=variables)
+
+    async def _await(self, awaitable: Awaitable[Any] | None) -> None:
         # Cancelling a task before its first step would skip all of it, so it is asked here instead.
         if self.interruption:
-            return self._end(NOT_STARTED)
-        self._stop = self._task.cancel
-        self._end(
-            await endings.call_async(
-                self.handler.signature, self.work.input, bool(self.work.is_named), self.context
-            )
+            if awaitable is None:
+                return self._end(NOT_STARTED)
+            self._runner.loop.call_soon(self._cancel_task, self.interruption)
+        work, self._is_awaiting = self.work, True
+        ending = await call_async(
+            self.handler.signature, work.input, work.is_named != 0, self.context, awaitable
         )
+        if self._cancellation:
+            self._cancellation.after_shields(partial(self._end, ending))
+        else:
+            self._end(ending)
 
-    def _in_thread(self, work: Callable[[], Ending]) -> None:
+    def _in_thread(self, function: Callable[..., Ending | Unfinished], *arguments: Any) -> None:
         try:
-            self._runner.threads.run(work, self._end)
+            self._runner.threads.run(function, arguments, self._left_thread)
         except RuntimeError as error:
             self._end(Ending("not_started", error=TaskError("NoThread", str(error))))
+
+    def _left_thread(self, outcome: Ending | Unfinished) -> None:
+        if isinstance(outcome, Ending):
+            self._end(outcome)
+        else:
+            self._on_loop(*outcome)
 
     def _start_timeout(self) -> None:
         if self.handler.timeout is not None and not self._has_ended:
@@ -136,7 +147,6 @@ class Run(Generic[W]):
 
     def _end(self, ending: Ending) -> None:
         self._has_ended = True
-        self._stop = None
         if self._timer:
             self._timer.cancel()
             self._timer = None

@@ -1,7 +1,6 @@
 """Names the handler that is blocking the event loop, while it still is."""
 
 import asyncio
-import inspect
 import logging
 import sys
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import FrameType
 
+from sluicegate.handlers import callables
 from sluicegate.handlers.handler import Handler
 
 log = logging.getLogger("sluicegate")
@@ -23,9 +23,11 @@ class StallWatch:
     def __init__(self, handlers: Mapping[str, Handler], is_idle: Callable[[], bool]) -> None:
         self._is_idle = is_idle
         self._kinds = {
-            getattr(inspect.unwrap(handler.signature.function), "__code__", None): kind
+            getattr(layers[-1], "__code__", None): kind
             for kind, handler in handlers.items()
-            if handler.signature.is_async
+            if any(
+                map(callables.is_async, layers := [*callables.layers(handler.signature.function)])
+            )
         }
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
@@ -40,7 +42,7 @@ class StallWatch:
         self._stopped.set()
 
     def _watch(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop has closed.
             while not self._stopped.wait(CHECK_INTERVAL):
                 if self._is_idle():
                     continue
@@ -48,7 +50,7 @@ class StallWatch:
                 self._loop.call_soon_threadsafe(answered.set)
                 culprit: FrameType | None = None
                 while not answered.wait(PATIENCE) and not self._stopped.is_set():
-                    # The same call twice over: a loop that is merely busy blames no one.
+                    # Only a call that is seen twice is blamed, as the loop may merely be busy.
                     earlier = culprit
                     culprit = self._handler_on_the_loop()
                     if culprit is not None and culprit is earlier:

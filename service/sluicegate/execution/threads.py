@@ -6,30 +6,37 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from sluicegate.common.threads import tell
-from sluicegate.execution.endings import Ending
 
-_Job = tuple[Callable[[], Ending], Callable[[Ending], None]]
+T = TypeVar("T")
+
+_Job = tuple[Callable[..., Any], tuple[Any, ...], Callable[[Any], None]]
 
 
 class ThreadPool:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._finished: deque[tuple[Callable[[Ending], None], Ending]] = deque()
+        self._finished: deque[tuple[Callable[[Any], None], Any]] = deque()
         self._loop_was_told = False
         self._threads = 0
         self._busy = 0
 
-    def run(self, work: Callable[[], Ending], on_end: Callable[[Ending], None]) -> None:
-        """Calls `on_end` on the loop. Raises `RuntimeError` if no thread can be had."""
+    def run(
+        self, function: Callable[..., T], arguments: tuple[Any, ...], on_end: Callable[[T], None]
+    ) -> None:
+        """Calls `function`, which must not raise, and then `on_end` on the loop with its result.
+
+        Raises `RuntimeError` if no thread can be had.
+        """
         if self._busy == self._threads:
             # It is a daemon, so that a handler that never returns cannot hold up the exit.
             threading.Thread(target=self._serve, name="sluicegate-handler", daemon=True).start()
             self._threads += 1
         self._busy += 1
-        self._jobs.put((work, on_end))
+        self._jobs.put((function, arguments, on_end))
 
     def close(self) -> None:
         for _ in range(self._threads):
@@ -37,7 +44,8 @@ class ThreadPool:
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            self._finished.append((job[1], contextvars.Context().run(job[0])))
+            self._finished.append((job[2], contextvars.Context().run(job[0], *job[1])))
+            asyncio.set_event_loop(None)  # The next task must not find a loop that this one closed.
             del job  # An idle thread must not keep the task's input alive.
             # Waking the loop costs more than a short handler, so one wake serves many endings.
             if not self._loop_was_told:
@@ -47,6 +55,6 @@ class ThreadPool:
     def _deliver(self) -> None:
         self._loop_was_told = False  # This comes first, so a later ending tells the loop again.
         while self._finished:
-            on_end, ending = self._finished.popleft()
+            on_end, result = self._finished.popleft()
             self._busy -= 1
-            on_end(ending)
+            on_end(result)

@@ -1,27 +1,38 @@
 """What runs inside a worker process: one job at a time, each interruptible once."""
 
 import asyncio
+import contextvars
+import decimal
 import fcntl
-import functools
+import io
 import os
 import pickle
 import signal
 import subprocess
+import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
+from sluicegate.common import forks
+from sluicegate.common.streams import flush_streams
 from sluicegate.context import Context, label_log_records
-from sluicegate.execution import endings
+from sluicegate.execution import calls, endings, worker_logs
+from sluicegate.execution.cancellation import Cancellation
 from sluicegate.execution.endings import Ending
+from sluicegate.execution.messages import INTERRUPT, Ended, Perform, Started, StopFlag, ToService
+from sluicegate.execution.worker_state import WorkerState
 from sluicegate.handlers.signature import Signature
 
-INTERRUPT = signal.SIGUSR1
-SIGNALS = {INTERRUPT, signal.SIGINT, signal.SIGTERM}
+SIGNALS = {INTERRUPT, *forks.STOP_SIGNALS}
 REPORT_INTERVAL = 0.05
 
 # Kills this process group when the service's end of the lifeline closes, however it died. A thread
@@ -29,20 +40,28 @@ REPORT_INTERVAL = 0.05
 _GUARDIAN = ["/bin/sh", "-c", "trap '' INT TERM HUP; read line; kill -KILL 0"]
 
 
-def main(pipe: Connection, lifeline: Connection, cancelled_job: Any, presence: Path | None) -> None:
+def main(
+    pipe: Connection, lifeline: Connection, stop_flag: StopFlag, presence: Path | None
+) -> None:
     os.setsid()
-    if presence:  # so the node is not taken for dead in the moment that this process outlives it
+    if presence:  # The node must not be taken for dead in the moment that this process outlives it.
         with suppress(FileNotFoundError):
-            fcntl.flock(os.open(presence, os.O_RDONLY), fcntl.LOCK_SH)
-    if lifeline.poll():  # the node died while this process started; its job may be another's now
+            lock = os.open(presence, os.O_RDONLY)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            forks.withhold(lock)
+    if lifeline.poll():  # The node died while this process started, so its job may be another's.
         return
-    guardian = subprocess.Popen(_GUARDIAN, stdin=lifeline.fileno())
+    with lifeline:
+        guardian = subprocess.Popen(_GUARDIAN, stdin=lifeline.fileno())
     os.set_inheritable(pipe.fileno(), False)
+    forks.withhold(pipe.fileno())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A worker ends by a kill, which flushes nothing.
+        sys.stdout.reconfigure(line_buffering=True)
     label_log_records()
     try:
-        _Worker(pipe, cancelled_job).serve()
+        _Worker(pipe, stop_flag).serve()
     except (EOFError, OSError):
-        guardian.wait()  # the service is gone, so the guardian is about to end us both
+        guardian.wait()  # The service is gone, so the guardian is about to end us both.
 
 
 class _NoState:
@@ -53,71 +72,146 @@ class _NoState:
 
 
 class _Worker:
-    def __init__(self, pipe: Connection, cancelled_job: Any) -> None:
+    """It is also the `Interrupter` of its job's context."""
+
+    def __init__(self, pipe: Connection, stop_flag: StopFlag) -> None:
         self._pipe = pipe
-        self._cancelled_job = cancelled_job
-        self._sending = threading.Lock()
+        self._stop_flag = stop_flag
+        self._generation = forks.generation
+        self._sending = threading.RLock()
         self._reported: SimpleQueue[None] = SimpleQueue()
+        self._signatures: dict[bytes, Signature] = {}
         self._job = 0
         self._context: Context | None = None
-        self._in_handler = False
+        self._is_interruptible = False  # The main thread is in the handler, not yet interrupted.
+        self._main_is_sending = 0
+        self._cancellation: Cancellation | None = None
 
     def serve(self) -> None:
         threading.Thread(target=self._forward_reports, daemon=True).start()
-        signal.signal(INTERRUPT, lambda *_: self._raise_if_interrupted())
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, lambda *_: None)  # the service decides when its work stops
+        logs = worker_logs.Forwarder(self.send)
+        on_signal = self._on_signal
+        for number in SIGNALS:
+            signal.signal(number, on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        while True:
-            self._job, function, text, is_named, *identity = self._pipe.recv()
-            task_id, kind, attempt = identity
-            context = Context(task_id, kind, attempt, _NoState(), lambda: self._reported.put(None))
-            self._context = context
-            ending = self._perform(function, text, is_named, context)
-            with self._sending:
-                self._send_report()
-                self._context = None
-                self._pipe.send(ending)
+        self._state = WorkerState()
+        with forks.in_each_child(lambda: forks.reset_signals(lambda _, each: each is on_signal)):
+            while True:
+                job: Perform = self._pipe.recv()
+                logs.follow(job.log_levels)
+                self._serve_one(job)
 
-    def _perform(self, function: bytes, text: str, is_named: bool, context: Context) -> Ending:
+    def send(self, message: ToService) -> bool:
+        """Any thread may call it. Returns false if no job is running, as then nobody listens."""
+        if forks.generation != self._generation:
+            return False
+        is_main = threading.current_thread() is threading.main_thread()
+        self._main_is_sending += is_main  # An interruption would leave half a message in the pipe.
         try:
-            signature = _load(function)
+            with self._sending, suppress(OSError):  # The service may have died.
+                if self._context:
+                    self._pipe.send(message)
+                    return True
+            return False
+        finally:
+            if is_main:
+                self._main_is_sending -= 1
+                self._interrupt_if_asked()
+
+    def on_unshielded(self) -> None:
+        if forks.generation == self._generation:
+            signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
+
+    def on_raised(self) -> None:
+        if self._cancellation:
+            self._cancellation.on_raised()
+        elif threading.current_thread() is threading.main_thread():
+            self._is_interruptible = False
+
+    def _serve_one(self, job: Perform) -> None:
+        report = partial(self._reported.put, None)
+        context = Context(job.id, job.kind, job.attempt, _NoState(), report, job.meta)
+        self._job, self._context = job.job, context
+        ending = self._perform(job, context)
+        flush_streams()
+        is_reusable = self._state.restore()
+        with self._sending:
+            self._send_report()
+            self._context = self._cancellation = None
+            self._pipe.send(Ended(replace(ending, exception=None), is_reusable))
+
+    def _perform(self, job: Perform, context: Context) -> Ending:
+        try:
+            signature = self._load(job.function)
         except BaseException as error:
             return endings.raised(error, context)
-        if self._cancelled_job.value == self._job:
+        if self._stop_flag.reason_for(self._job):
             return endings.NOT_STARTED
-        with self._sending:
-            self._pipe.send("started")
-        return endings.call_blocking(signature, text, is_named, context, self._interruptibly)
-
-    def _interruptibly(self, signature: Signature, value: Any, context: Context) -> Any:
-        self._in_handler = True
+        self.send(Started())
+        variables = contextvars.copy_context()  # A task sees what imports set, and nothing later.
+        variables.run(decimal.setcontext, decimal.getcontext().copy())
+        arguments = (signature, job.input, job.is_named, context)
+        call = partial(self._interruptibly, signature.call)
+        outcome = variables.run(calls.call_blocking, *arguments, call)
+        if isinstance(outcome, Ending):
+            return outcome
+        finishing = partial(calls.call_async, *arguments, outcome.awaitable)
         try:
-            self._raise_if_interrupted()  # the signal may have come first
-            return signature.call(value, context)
-        finally:
-            self._in_handler = False
+            return outcome.variables.run(asyncio.run, self._cancellably(finishing, context))
+        except BaseException as error:  # One of its own tasks has called `sys.exit`.
+            return endings.raised(error, context)
 
-    def _raise_if_interrupted(self) -> None:
-        # The job's number tells a signal that came late, for the job before, from one for this job.
-        if self._in_handler and self._context and self._cancelled_job.value == self._job:
-            self._in_handler = False
-            self._context._cancelled = True
-            raise asyncio.CancelledError
+    def _load(self, function: bytes) -> Signature:
+        if function not in self._signatures:
+            try:
+                self._signatures[function] = Signature(pickle.loads(function))
+            finally:
+                self._state = WorkerState()  # What an import does is part of the set-up.
+        return self._signatures[function]
+
+    def _interruptibly(self, call: Callable[..., Any], value: Any, context: Context) -> Any:
+        self._is_interruptible = True
+        try:
+            self._interrupt_if_asked()  # The signal may have come first.
+            return call(value, context)
+        finally:
+            self._is_interruptible = False
+
+    async def _cancellably(self, finish: Callable[[], Any], context: Context) -> Ending:
+        task, unshielded = asyncio.current_task(), asyncio.Event()
+        assert task is not None
+        cancellation = self._cancellation = Cancellation(task, context)
+        self._interrupt_if_asked()
+        ending: Ending = await finish()
+        if context.cancelled:
+            cancellation.after_shields(unshielded.set)
+            await unshielded.wait()
+        return ending
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if number == INTERRUPT:  # The others are ignored: the service decides when its work stops.
+            self._interrupt_if_asked()
+
+    def _interrupt_if_asked(self) -> None:
+        """Only the main thread calls this."""
+        context, reason = self._context, self._stop_flag.reason_for(self._job)
+        if context is None or reason is None or self._main_is_sending:
+            return
+        self._stop_flag.acknowledge(self._job)
+        if self._cancellation:
+            context._stop(reason, self)
+            self._cancellation.on_unshielded()
+        elif self._is_interruptible:
+            context._stop(reason, self)
+            context.raise_if_cancelled()
 
     def _forward_reports(self) -> None:
-        with suppress(OSError):  # the service is gone, and the guardian is about to end this too
-            while True:
-                self._reported.get()
-                with self._sending:
-                    self._send_report()
-                time.sleep(REPORT_INTERVAL)
+        while True:
+            self._reported.get()
+            self._send_report()
+            time.sleep(REPORT_INTERVAL)
 
     def _send_report(self) -> None:
-        if self._context and (progress := self._context._take_progress()):
-            self._pipe.send(progress)
-
-
-@functools.cache
-def _load(function: bytes) -> Signature:
-    return Signature(pickle.loads(function))
+        with self._sending:
+            if self._context and (progress := self._context._take_progress()):
+                self.send(progress)

@@ -15,7 +15,7 @@ from msgspec import UNSET, Raw
 
 from sluicegate.context import Context
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.handlers import annotations, likeness, payloads
+from sluicegate.handlers import annotations, callables, likeness, payloads
 from sluicegate.handlers.codec import Codec
 from sluicegate.handlers.payloads import Unencodable
 
@@ -58,7 +58,7 @@ class Signature:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"{name} is a generator; a handler returns its result")
         self.function = function
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = callables.is_async(function)
         signature = annotations.signature_of(function)
         self._returns = signature.return_annotation
         parameters = [

@@ -4,12 +4,14 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from sluicegate.common.ids import new_id
 from sluicegate.common.settings import Settings
 from sluicegate.errors import StoreError, Unavailable
+from sluicegate.execution.exits import contain_exits
+from sluicegate.execution.host import withhold_from_forks
 from sluicegate.execution.stalls import StallWatch
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.schedule import Schedule
@@ -64,6 +66,7 @@ class Node:
             for part in (self.lease, self.dispatcher, self.admission, self.scheduler, self._pruner)
         ]
         self._stalls = StallWatch(handlers, self.dispatcher.idle.is_set)
+        self._guards = ExitStack()
         self._loops: list[asyncio.Task[None]] = []
         self._draining: asyncio.Task[None] | None = None
         self._hurried = asyncio.Event()
@@ -79,6 +82,8 @@ class Node:
     async def start(self, schedules: Sequence[Schedule]) -> None:
         await self.store.open()
         self.has_started = True  # This comes before the first claim, as its handler may submit.
+        self._guards.enter_context(withhold_from_forks(self.loop))
+        self._guards.enter_context(contain_exits(self.loop))
         self._stalls.start()
         self._supervise(self._commit(), self._follow_hints(), self._pruner.run())
         self._supervise(self.watchers.refresh(), self.watchers.sweep())
@@ -219,6 +224,7 @@ class Node:
 
     async def _close(self) -> None:
         self._stalls.stop()
+        self._guards.close()
         for task in self._loops:
             task.cancel()
         await asyncio.wait(self._loops)

@@ -9,50 +9,83 @@ from sluicegate.execution.endings import NOT_STARTED, Ending
 from sluicegate.execution.run import Run
 from sluicegate.handlers import payloads
 from sluicegate.store.commands import ClaimedTask, Setback
-from sluicegate.tasks import TaskError, TaskState
+from sluicegate.tasks import AttemptOutcome, TaskError, TaskState
 
 log = logging.getLogger("sluicegate")
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
     claimed, handler, interruption = run.work, run.handler, run.interruption
     if ending == NOT_STARTED:
         return Setback(claimed.seq, claimed.claim)
+    assert interruption != "wait"  # A task that waits has had no setback.
 
-    error, delay = ending.error, 0.0
-    if interruption == "timeout":
+    outcome: AttemptOutcome = interruption or "failed"
+    if ending.is_permanent and outcome in ("shutdown", "lost"):
+        outcome = "failed"  # Giving the task back would run what the handler said not to.
+    error, delay = ending.error, ending.retry_after
+    if outcome == "timeout":
         error = TaskError("Timeout", f"the attempt ran for more than {handler.timeout:g} s")
-    may_run_again = handler.rerun or (ending.cleanup == "finished" and interruption != "lost")
-    is_failure = interruption in (None, "timeout")
-    if is_failure:
+    uses_retry = outcome == "timeout" or (outcome == "failed" and ending.uses_retry)
+
+    may_run_again = handler.rerun or (ending.cleanup == "finished" and outcome != "lost")
+    is_failure = outcome in ("failed", "timeout")
+    if uses_retry:
         may_run_again &= claimed.failures < handler.retries and not ending.is_permanent
-        delay = handler.retry_delay(claimed.failures + 1) if may_run_again else 0
-    elif not may_run_again and interruption != "cancelled":
+    if is_failure and delay is None:
+        delay = handler.retry_delay(claimed.failures + 1)
+    if not (may_run_again or is_failure or outcome == "cancelled"):
         error = error or TaskError("Interrupted", "it was stopped half way, and rerun is off")
-    setback = Setback(
+
+    if error and (is_failure or not (may_run_again or outcome == "cancelled")):
+        level = logging.WARNING if uses_retry else logging.INFO
+        _log_failure(run, level if may_run_again else logging.ERROR, error, ending)
+    return Setback(
         claimed.seq,
         claimed.claim,
         TaskState.QUEUED if may_run_again else TaskState.FAILED,
-        outcome=interruption or "failed",
+        outcome=outcome,
         cleanup=None if ending.cleanup == "not_started" else ending.cleanup,
         error=payloads.encode(error) if error else None,
         traceback=ending.traceback and payloads.encode(ending.traceback),
-        delay=to_micros(delay),
-        uses_retry=is_failure,
+        delay=to_micros(delay) if may_run_again and delay else 0,
+        uses_retry=uses_retry,
     )
-    if is_failure:
-        _log_failure(run, setback, ending)
-    return setback
 
 
-def _log_failure(run: Run[ClaimedTask], setback: Setback, ending: Ending) -> None:
-    task, trace = run.work, ending.traceback or ""
+def _log_failure(run: Run[ClaimedTask], level: int, error: TaskError, ending: Ending) -> None:
+    """A final failure is an error with its exception, which is what error trackers collect."""
+    if not log.isEnabledFor(level):
+        return
+    task, exc_info = run.work, None
+    trace = ending.traceback if ending.traceback and level > logging.INFO else ""
     # The error is JSON and the traceback is indented, so no text of theirs can pose as a record.
     lines = "".join(f"\n    {_CONTROL.sub('?', line)}" for line in trace.splitlines())
+    details = (task.kind, task.id, task.attempt, _CONTROL.sub("?", payloads.encode(error)), lines)
+    if level == logging.ERROR:
+        exception = _exception_for(error, ending)
+        exc_info = (type(exception), exception, exception.__traceback__)
+    verb = "failed" if level > logging.INFO else "ended"
     labelled = current_context.set(run.context)
-    log.warning(
-        "%s %r failed attempt %d: %s%s", task.kind, task.id, task.attempt, setback.error, lines
+    try:
+        path, line, function, _ = log.findCaller()
+        message = f"%s %r {verb} attempt %d: %s%s"
+        record = log.makeRecord(log.name, level, path, line, message, details, exc_info, function)
+        if exc_info:  # A formatter prints this in place of the exception's own, unescaped, text.
+            record.exc_text = "    The task will not run again."
+        log.handle(record)
+    finally:
+        current_context.reset(labelled)
+
+
+def _exception_for(error: TaskError, ending: Ending) -> BaseException:
+    """The handler's own exception, or a stand-in for a timeout or for one in another process."""
+    if ending.exception is not None and error is ending.error:
+        return ending.exception
+    stand_in: Exception = type(error.type, (Exception,), {"__module__": "sluicegate"})(
+        error.message
     )
-    current_context.reset(labelled)
+    stand_in.__cause__ = ending.exception
+    return stand_in

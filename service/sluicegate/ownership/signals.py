@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from sluicegate.common.forks import STOP_SIGNALS
 
 
 @contextmanager
@@ -44,5 +44,5 @@ def also_on_stop_signal(callback: Callable[[], None]) -> Iterator[None]:
     finally:
         listening = False
         for number, handler in hosts.items():
-            if signal.getsignal(number) is on_signal:  # or someone has wrapped ours in turn
+            if signal.getsignal(number) is on_signal:  # Otherwise someone has wrapped ours in turn.
                 signal.signal(number, handler)

@@ -219,7 +219,7 @@ async def test_a_cancel_while_the_process_starts_means_that_it_never_ran(board):
     async with gated.create_service() as service:
         await service.submit("process", board.port, id="x")
         [run] = service._node.dispatcher._runs.values()
-        while run._stop is None:
+        while run._job is None:
             await asyncio.sleep(0)
         run.interrupt("cancelled")
         service._node.dispatcher.is_claiming = False

@@ -5,6 +5,7 @@ from typing import Any
 
 import asyncpg
 
+from sluicegate.common import forks
 from sluicegate.errors import Unavailable
 
 TIMEOUT = 4.0  # This leaves time for a second try before a node gives up its tasks.
@@ -57,7 +58,15 @@ class Connections:
         while self._idle:
             if not (connection := self._idle.pop()).is_closed():
                 return connection
-        return await asyncpg.connect(**self._options)
+        return await connect(self._options)
+
+
+async def connect(options: dict[str, Any]) -> Any:
+    """A connection that no forked child keeps open."""
+    connection: Any = await asyncpg.connect(**options)
+    release = forks.withhold(connection._transport.get_extra_info("socket").fileno())
+    connection.add_termination_listener(lambda _: release())
+    return connection
 
 
 def why(error: BaseException) -> str:

@@ -13,7 +13,7 @@ from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.store.commands import Command
 from sluicegate.store.interface import Receipt, Store
 from sluicegate.store.postgres.address import PostgresAddress
-from sluicegate.store.postgres.connections import FAULTS, TIMEOUT, Connections, why
+from sluicegate.store.postgres.connections import FAULTS, TIMEOUT, Connections, connect, why
 from sluicegate.store.postgres.upgrade import upgrade, versioned
 from sluicegate.store.rows import Row
 
@@ -86,7 +86,7 @@ class PostgresStore(Store):
             if sender != self._node:
                 self._on_change()
 
-        connection = await asyncpg.connect(**self._options)
+        connection = await connect(self._options)
         try:
             closed = asyncio.Event()
             connection.add_termination_listener(lambda _: closed.set())

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from sluicegate.common import forks
 from sluicegate.errors import OutcomeUnknown, StoreError
 from sluicegate.store import constants, formats
 from sluicegate.store.formats import MustWait
@@ -50,6 +51,7 @@ class SqliteFile:
             format = self._inspect(self._path)
             self._locks.mkdir(exist_ok=True)
             self._write_lock = self._opened.enter_context((self._locks / _WRITE_LOCK).open("a"))
+            self._opened.callback(forks.withhold(self._write_lock.fileno()))
         try:
             with self._turn():
                 return self._open_in_turn()
@@ -116,6 +118,7 @@ class SqliteFile:
         if self.presence:
             self._has_living_nodes()  # This frees the reserves of dead ones.
             self._presence_lock = os.open(self.presence, os.O_CREAT | os.O_RDWR, 0o666)
+            self._opened.callback(forks.withhold(self._presence_lock))
             fcntl.flock(self._presence_lock, fcntl.LOCK_SH)
             self._space = Space(connection, self._presence_lock)
             parts = (self.name, f"{self.name}-wal", str(self.presence))

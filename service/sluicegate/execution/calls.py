@@ -1,0 +1,111 @@
+"""Calls a handler with its stored input. Whatever the user's code raises becomes an `Ending`."""
+
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from contextvars import Context as Variables
+from contextvars import copy_context
+from typing import Any, NamedTuple, NoReturn
+
+from sluicegate.common import forks
+from sluicegate.common.streams import flush_streams
+from sluicegate.context import Context, current_context
+from sluicegate.errors import InvalidRequest
+from sluicegate.execution.endings import NOT_STARTED, Ending, raised, refused
+from sluicegate.handlers import payloads
+from sluicegate.handlers.signature import Signature
+
+
+class Unfinished(NamedTuple):
+    """A plain `def` returned an awaitable, which is to run with the variables that it set."""
+
+    awaitable: Awaitable[Any]
+    variables: Variables
+
+
+async def call_async(
+    signature: Signature,
+    text: str,
+    is_named: bool,
+    context: Context,
+    awaitable: Awaitable[Any] | None = None,
+) -> Ending:
+    """With an `awaitable`, the handler has been called already, and this finishes it."""
+    current_context.set(context)
+    generation = forks.generation
+    try:
+        if awaitable is None:
+            try:
+                value = signature.read_input(text, is_named)
+            except InvalidRequest as error:
+                return _unreadable(error)
+            awaitable = signature.call(value, context)
+        result = await awaitable
+        while result is not None and _is_awaitable(result):
+            result = await result
+        if generation != forks.generation:
+            _leave_fork(None)
+        return Ending("finished", signature.write_result(result))
+    except BaseException as error:  # SystemExit too fails this task and no other.
+        return _failed(error, context, generation)
+
+
+def call_blocking(
+    signature: Signature,
+    text: str,
+    is_named: bool,
+    context: Context,
+    call: Callable[[Any, Context], Any] | None = None,
+) -> Ending | Unfinished:
+    """`call` stands in for `signature.call`."""
+    current_context.set(context)
+    generation = forks.generation
+    try:
+        try:
+            value = signature.read_input(text, is_named)
+        except InvalidRequest as error:
+            return _unreadable(error)
+        if context._stop_reason:
+            return NOT_STARTED
+        result = (call or signature.call)(value, context)
+        if generation != forks.generation:
+            _leave_fork(None)
+        if result is not None and _is_awaitable(result):
+            return Unfinished(result, copy_context())
+        return Ending("finished", signature.write_result(result))
+    except BaseException as error:
+        return _failed(error, context, generation)
+
+
+def _is_awaitable(value: object) -> bool:
+    return hasattr(value, "__await__") and inspect.isawaitable(value)  # The first test is faster.
+
+
+def _unreadable(error: InvalidRequest) -> Ending:
+    message = f"the stored input no longer fits the handler: {error}"
+    return refused("InvalidInput", message, "not_started")
+
+
+def _failed(error: BaseException, context: Context, generation: int) -> Ending:
+    if generation != forks.generation:
+        _leave_fork(error)
+    if isinstance(error, payloads.Unencodable):
+        return refused(
+            "InvalidResult", f"the handler's result cannot be stored: {error}", "finished"
+        )
+    return raised(error, context)
+
+
+def _leave_fork(error: BaseException | None) -> NoReturn:
+    """A child of `os.fork` has left the handler. It exits, or it would go on as a second worker."""
+    code = 1 if error else 0
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            code = (error.code or 0) % 256
+        elif error:
+            traceback.print_exception(error, file=sys.stderr)
+        flush_streams()
+    finally:
+        os._exit(code)

@@ -1,0 +1,108 @@
+"""Keeps the host's signal handling and server sockets out of a child that a handler forks.
+
+ASGI tells an app nothing of its server's sockets, so they are found by their addresses. An address
+is the host's if the event loop serves it, or if a supervisor handed its socket down. What the
+user's code opens is neither, as Python makes no descriptor inheritable unless it is asked to.
+"""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
+from typing import Any, NamedTuple
+
+from sluicegate.common import forks
+
+_ANY_HOST = ("0.0.0.0", "::")
+
+
+class _Socket(NamedTuple):
+    descriptor: int
+    address: Any  # It is a host and a port, or a path.
+    is_connected: bool
+
+
+def withhold_from_forks(loop: asyncio.AbstractEventLoop) -> AbstractContextManager[None]:
+    # A supervisor's socket is open before the loop serves it, and a task may start in between.
+    handed_down = _server_addresses(_sockets(filter(_is_inheritable, _open_descriptors())))
+
+    def give_up() -> None:
+        signal.set_wakeup_fd(-1)
+        forks.reset_signals(_is_the_hosts)
+        addresses = handed_down | _server_addresses(_sockets(_served_by(loop)))
+        for each in _sockets(_open_descriptors() if addresses else ()):
+            if _is_at(each.address, addresses):  # A client's socket has its listener's address.
+                forks.drop(each.descriptor)
+
+    return forks.in_each_child(give_up)
+
+
+def _is_the_hosts(number: int, handler: Any) -> bool:
+    return (
+        number in forks.STOP_SIGNALS
+        or isinstance(getattr(handler, "__self__", None), asyncio.AbstractEventLoop)
+        or getattr(handler, "__module__", None) == "asyncio.unix_events"
+    )
+
+
+def _served_by(loop: asyncio.AbstractEventLoop) -> list[int]:
+    """No loop lists its servers. asyncio's has a selector, and uvloop's keeps them in a set."""
+    if selector := getattr(loop, "_selector", None):
+        return list(selector.get_map() or ())
+    members = [each for part in gc.get_referents(loop) if type(part) is set for each in part]
+    return [each.fileno() for server in members for each in getattr(server, "sockets", None) or ()]
+
+
+def _server_addresses(sockets: Iterable[_Socket]) -> set[Any]:
+    return {each.address for each in sockets if not each.is_connected}
+
+
+def _is_at(address: Any, addresses: set[Any]) -> bool:
+    if isinstance(address, tuple) and any((host, address[1]) in addresses for host in _ANY_HOST):
+        return True
+    return address in addresses
+
+
+def _sockets(descriptors: Iterable[int]) -> Iterator[_Socket]:
+    """Those of the descriptors that are stream sockets with an address."""
+    for descriptor in descriptors:
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and (found := _describe(descriptor)):
+                yield found
+
+
+def _describe(descriptor: int) -> _Socket | None:
+    # Without this flag, a default timeout would make the shared socket non-blocking.
+    kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+    view = socket.socket(type=kind, fileno=descriptor)
+    try:
+        if view.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) != socket.SOCK_STREAM:
+            return None
+        address = view.getsockname()
+        if not (address[1] if isinstance(address, tuple) else address):
+            return None
+        is_connected = False
+        with suppress(OSError):
+            is_connected = view.getpeername() is not None
+        return _Socket(descriptor, address[:2] if type(address) is tuple else address, is_connected)
+    finally:
+        view.detach()
+
+
+def _open_descriptors() -> list[int]:
+    """All but the standard streams."""
+    for folder in ("/proc/self/fd", "/dev/fd"):
+        with suppress(OSError):
+            return [number for number in map(int, os.listdir(folder)) if number > 2]
+    return []
+
+
+def _is_inheritable(descriptor: int) -> bool:
+    try:
+        return os.get_inheritable(descriptor)
+    except OSError:
+        return False
