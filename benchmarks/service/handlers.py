@@ -9,6 +9,8 @@ from .tally import note_start
 
 PAUSE_VARIABLE = "BENCHMARK_PAUSE"
 PAUSE = float(os.environ.get(PAUSE_VARIABLE, 0))
+KINDS_VARIABLE = "BENCHMARK_MANY_KINDS"
+KINDS = 200
 
 service = Service()
 
@@ -18,3 +20,13 @@ async def noop(text: str) -> None:
     note_start(text)
     if PAUSE:
         await asyncio.sleep(PAUSE)
+
+
+@service.task
+def noop_in_a_thread(text: str) -> None:
+    note_start(text)
+
+
+if os.environ.get(KINDS_VARIABLE):
+    for number in range(KINDS):
+        service.task(name=f"noop{number}")(noop)

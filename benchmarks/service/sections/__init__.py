@@ -10,13 +10,29 @@ from . import (
     latency,
     memory,
     overload,
+    producers,
     scale,
+    shapes,
+    soak,
     tuning,
     upgrade,
 )
 
 SECTIONS = {
     section.__name__.rpartition(".")[2]: section
-    for section in (accept, keepup, drain, latency, due, scale, memory, claim, overload, idle)
+    for section in (
+        accept,
+        keepup,
+        drain,
+        shapes,
+        producers,
+        latency,
+        due,
+        scale,
+        memory,
+        claim,
+        overload,
+        idle,
+    )
 }
-ON_REQUEST = {"tuning": tuning, "upgrade": upgrade}
+ON_REQUEST = {"tuning": tuning, "soak": soak, "upgrade": upgrade}

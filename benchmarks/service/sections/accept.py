@@ -14,7 +14,7 @@ def targets(size):
             "Accepts, SQLite, over the bare route",
             (ACCEPTS, ON_SQLITE.name),
             over=[(ACCEPTS, BARE.name)],
-            at_least=0.6,
+            at_least=0.7,
             aim=0.8,
         ),
         Target(

@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
 
-from sluicegate import TaskState
-from sluicegate.store.commands import Batch, Heartbeat, NodeKind, Outcome
+from sluicegate.store.commands import Claim, NodeKind, Renew, Succeed
 
 from ..checks import check
 from ..contenders import OURS
-from ..ours import DAY, Ours, open_store, seed
+from ..ours import Ours
 from ..results import Measure, Target
+from ..seeding import DAY, open_store, seed
 
 CLAIMS = 100
 CLAIM = Measure("One claim, by what is held back", "ms")
@@ -28,7 +28,7 @@ BACKLOGS = {
     "on one busy key": {"key": "busy"},
     "of a kind at its limit": {"kind": "limited"},
 }
-HEARTBEAT = Heartbeat("benchmark", 100, DAY, [NodeKind("noop"), NodeKind("limited", max_running=1)])
+RENEW = Renew("benchmark", 100, DAY, [NodeKind("noop"), NodeKind("limited", max_running=1)])
 
 
 class Case(NamedTuple):
@@ -66,7 +66,7 @@ def run(bench):
             node = nodes[case] = runner.run(open_store(store.address))
             stack.callback(lambda node=node: runner.run(node.close()))
             # Takes the key or the limit, and keeps it.
-            runner.run(node.commit(Batch(heartbeat=HEARTBEAT, slots=1)))
+            runner.run(node.commit([RENEW, Claim(1)]))
             seed(store, CLAIMS * bench.size.rounds)
         for _ in bench.progress(range(bench.size.rounds)):
             for case, seconds in runner.run(_round(nodes, CLAIMS * bench.size.rounds)).items():
@@ -80,10 +80,9 @@ async def _round(nodes, ready):
     for _ in range(CLAIMS):
         for case, node in order.sample(list(nodes.items()), len(nodes)):
             began = time.perf_counter()
-            receipt = await node.commit(Batch(slots=1))
+            receipt = await node.commit([Claim(1)])
             seconds[case].append(time.perf_counter() - began)
-            (claim,) = receipt.claims
+            (claim,) = receipt.results[0].tasks
             check(f"-noop-{ready}-" in claim.id, f"{claim.id} should have been held back")
-            outcome = Outcome(claim.seq, claim.token, TaskState.SUCCEEDED, "succeeded", "finished")
-            await node.commit(Batch(outcomes=[outcome]))
+            await node.commit([Succeed([(claim.seq, claim.claim, "null")])])
     return seconds

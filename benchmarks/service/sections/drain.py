@@ -1,20 +1,24 @@
 """Running a backlog of no-op tasks: from the first start until the store shows that all ended."""
 
+import subprocess
+import sys
+import tempfile
 import time
 
+from .. import limit
 from ..checks import wait_until
-from ..contenders import DBOS, HUEY, ON_POSTGRES, ON_SQLITE, PGQUEUER, PROCRASTINATE
+from ..contenders import DBOS, HUEY, ON_POSTGRES, ON_SQLITE, PGQUEUER, PROCRASTINATE, Peer
 from ..ours import Ours
 from ..results import RATE, Measure, Target
 from ..stores import POSTGRES, SQLITE
 
-WIDE = 1000
-WIDE_ON_SQLITE = Ours(SQLITE, concurrency=WIDE)
-WIDE_ON_POSTGRES = Ours(POSTGRES, concurrency=WIDE)
-WIDE_PGQUEUER = PGQUEUER.but(batch_size=WIDE)
+ON_SQLITE_200 = Ours(SQLITE, concurrency=200)
+ON_POSTGRES_200 = Ours(POSTGRES, concurrency=200)
+IN_THREADS = Ours(SQLITE, concurrency=200, kind="noop_in_a_thread")
+LIMIT = Peer("no features, SQLite", None, SQLITE)
 CONTENDERS = [
-    *(ON_SQLITE, WIDE_ON_SQLITE, HUEY, DBOS),
-    *(ON_POSTGRES, WIDE_ON_POSTGRES, PGQUEUER, WIDE_PGQUEUER, PROCRASTINATE),
+    *(ON_SQLITE, ON_SQLITE_200, IN_THREADS, LIMIT, HUEY, DBOS),
+    *(ON_POSTGRES, ON_POSTGRES_200, PGQUEUER, PROCRASTINATE),
 ]
 
 DRAIN = Measure("Drain", RATE)
@@ -25,22 +29,31 @@ def targets(size):
         Target(
             f"Drain, {ours.name.partition(', ')[2]}, over {title}",
             (DRAIN, ours.name),
-            over=[(DRAIN, peer.name) for peer in peers],
+            over=[(DRAIN, other.name)],
             at_least=at_least,
-            aim=2 * at_least,
+            aim=aim,
         )
-        for ours, title, peers, at_least in [
-            (ON_SQLITE, "huey", [HUEY], 10),
-            (WIDE_ON_SQLITE, "huey", [HUEY], 10),
-            (ON_POSTGRES, "PgQueuer with batches of 100", [PGQUEUER], 2),
-            (WIDE_ON_POSTGRES, "PgQueuer's best", [PGQUEUER, WIDE_PGQUEUER], 2),
+        for ours, title, other, at_least, aim in [
+            (ON_SQLITE_200, "a queue with no features", LIMIT, 0.5, 0.7),
+            (IN_THREADS, "async def", ON_SQLITE_200, 0.5, None),
+            (ON_POSTGRES, "PgQueuer", PGQUEUER, 2, None),
+            (ON_POSTGRES_200, "PgQueuer", PGQUEUER, 3, 5),
         ]
     ]
 
 
 def run(bench):
     for contender in bench.turns(bench.chosen(CONTENDERS)):
-        bench.results.add(DRAIN, contender.name, sample(bench, contender))
+        rate = _limit_rate() if contender is LIMIT else sample(bench, contender)
+        bench.results.add(DRAIN, contender.name, rate)
+
+
+def _limit_rate():
+    with tempfile.TemporaryDirectory(prefix="sluicegate-benchmark-") as folder:
+        printed = subprocess.check_output(
+            [sys.executable, "-P", limit.__file__], cwd=folder, text=True
+        )
+    return float(printed.split()[1].removesuffix("/s;").replace(",", ""))
 
 
 def sample(bench, contender):

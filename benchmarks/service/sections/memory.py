@@ -6,8 +6,8 @@ from ..bench import resident_megabytes
 from ..checks import check
 from ..clients import Client
 from ..contenders import OURS
-from ..ours import seed
 from ..results import Measure, Target
+from ..seeding import seed
 from .scale import Case, cases
 
 PAUSE = 0.1  # keeps every worker busy, and the queue nearly as long as it was
@@ -42,6 +42,6 @@ def _peak(case, store, tally, seconds):
                 client.ask("GET", path)
             samples.append(resident_megabytes(server, tally))
             time.sleep(0.1)
-    queued = store.value("SELECT count(*) FROM tasks WHERE state = 'Queued'")
+    queued = store.value("SELECT count(*) FROM live WHERE state = 'Queued'")
     check(case.stored / 2 < queued < case.stored, f"{queued:,} of {case.stored:,} are queued")
     return max(samples)

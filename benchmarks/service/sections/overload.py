@@ -10,8 +10,8 @@ from ..bench import resident_megabytes
 from ..checks import check, wait_until
 from ..clients import Client
 from ..contenders import OURS
-from ..ours import seed
 from ..results import RATE, Measure, Target, latency_measures
+from ..seeding import seed
 
 PAUSE = 0.5
 CAN_RUN = round(100 / PAUSE)  # a second, at the default concurrency
@@ -111,7 +111,7 @@ def _run_the_rest(ours, store, tally, accepted):
     """Finishes the queue with no pause. Returns how many accepted tasks did not run and succeed."""
     with ours.draining(store, tally):
         wait_until(lambda: ours.has_finished(store, 0), "the queue was never emptied")
-    ids = store.column("SELECT id FROM tasks WHERE kind = 'noop' AND state = 'Succeeded'")
+    ids = store.column("SELECT id FROM tasks JOIN endings USING (seq) WHERE state = 'Succeeded'")
     succeeded = set(map(int, ids))
     check(succeeded <= accepted, "a task that got a 429 was stored")
     return sum(not (number in succeeded and tally.starts[number]) for number in accepted)

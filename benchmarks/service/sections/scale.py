@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from ..contenders import OURS
-from ..ours import Ours, seed
+from ..ours import Ours
 from ..results import RATE, Measure, Target
+from ..seeding import seed
 from .accept import accept_rate
 from .drain import drain_rate
 
@@ -56,5 +57,6 @@ def _accept_then_drain(bench, case, store):
         numbers = ours.queued(store)
         with ours.draining(store, tally):
             bench.results.add(DRAIN, case.name, drain_rate(ours, store, tally, numbers))
-    store.execute("DELETE FROM tasks WHERE state = 'Succeeded' AND kind = 'noop'")
+    for table in ("endings", "tasks", "lanes"):
+        store.execute(f"DELETE FROM {table} WHERE kind = 'noop'")
     store.settle()

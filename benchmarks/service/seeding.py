@@ -1,0 +1,41 @@
+"""Fills a store through its own commands, with no service running."""
+
+import asyncio
+import time
+
+from sluicegate.store import create_store
+from sluicegate.store.commands import Admit, Claim, Leave, NewTask, NodeKind, Renew, Succeed
+from sluicegate.tasks import TaskDraft
+
+DAY = 86_400_000_000
+CHUNK = 5000
+
+
+def seed(store, count, *, kind="noop", kinds=1, ended=False, delayed=False, key=None):
+    """Writes tasks numbered from 0. With several `kinds`, they take turns, each with a suffix."""
+
+    def task(number):
+        scattered = 100_000_000 + number * 2_654_435_761 % 899_999_999  # UUIDs are scattered too.
+        name = kind if kinds == 1 else f"{kind}{number % kinds}"
+        draft = TaskDraft(name, f'"{number}"')
+        return NewTask(f"{scattered}-{kind}-{count}-{number}", draft, key=key, delay=DAY * delayed)
+
+    async def write():
+        node = await open_store(store.address, f"seeding-{time.time_ns()}")
+        for first in range(0, count, CHUNK):
+            await node.commit([Admit([*map(task, range(count)[first : first + CHUNK])], 10**9)])
+            if ended:
+                renew = Renew("seeding", CHUNK, DAY, [NodeKind(kind)])
+                _, claimed = (await node.commit([renew, Claim(CHUNK)])).results
+                results = [(each.seq, each.claim, "null") for each in claimed.tasks]
+                await node.commit([Succeed(results), Leave()])
+        await node.close()
+
+    asyncio.run(write())
+    store.settle()
+
+
+async def open_store(address, node="benchmark"):
+    store = create_store(address, node, lambda: None)
+    await store.open()
+    return store
