@@ -3,44 +3,35 @@
 import base64
 import hashlib
 import re
-from importlib import resources
-from pathlib import PurePath
+from pathlib import Path
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
+from starlette.staticfiles import StaticFiles
 
-_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FOLDER = Path(__file__).parents[1] / "dashboard"
+_PAGE = "index.html"
 
 
 def dashboard_routes() -> list[BaseRoute]:
-    folder = resources.files("sluicegate") / "dashboard"
-    page = (folder / "index.html").read_text("utf-8")
-    assets = {
-        file.name: (file.read_bytes(), media_type)
-        for file in folder.iterdir()
-        if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-    }
+    files = StaticFiles(directory=_FOLDER, follow_symlink=True)
     headers = {
-        "content-security-policy": _policy(page),
+        "content-security-policy": _policy((_FOLDER / _PAGE).read_text("utf-8")),
         "x-content-type-options": "nosniff",
-        "cache-control": "no-cache",  # so that an upgrade never mixes old and new modules
+        "cache-control": "no-cache",  # An upgrade must never mix old and new modules.
     }
 
-    async def index(request: Request) -> Response:
-        return Response(page, headers=headers, media_type="text/html")
-
-    async def asset(request: Request) -> Response:
-        if (found := assets.get(request.path_params["name"])) is None:
+    async def serve(request: Request) -> Response:
+        name = request.path_params.get("name")
+        if name == _PAGE:  # Its links work only from the root.
             raise HTTPException(404)
-        content, media_type = found
-        return Response(content, headers=headers, media_type=media_type)
+        response = await files.get_response(name or _PAGE, request.scope)
+        response.headers.update(headers)
+        return response
 
-    return [
-        Route("/", index, include_in_schema=False),
-        Route("/dashboard/{name}", asset, include_in_schema=False),
-    ]
+    return [Route(path, serve, include_in_schema=False) for path in ("/", "/dashboard/{name}")]
 
 
 def _policy(page: str) -> str:

@@ -1,21 +1,17 @@
-"""A task's snapshots as Server-Sent Events, and noticing that a client has gone."""
+"""A task's snapshots as Server-Sent Events."""
 
-import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kchannel import Channel, ChannelClosed
+from sluicegate.api.waits import Waits
 from sluicegate.common.time import to_timestamp
 from sluicegate.errors import SluicegateError
 from sluicegate.ownership.operations import Operations
 from sluicegate.tasks import Task
-
-T = TypeVar("T")
 
 KEEP_ALIVE_INTERVAL = 15.0
 
@@ -25,25 +21,9 @@ def event_id(task: Task) -> str:
     return f"end-{to_timestamp(task.ended_at)}" if task.ended_at else "live"
 
 
-async def unless_client_leaves(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
-    """For waiting only: uvicorn lets a request go on after its client has gone."""
-    waiting = asyncio.create_task(work)
-    listening = asyncio.create_task(_disconnect(receive))
-    try:
-        await asyncio.wait([waiting, listening], return_when=asyncio.FIRST_COMPLETED)
-        return waiting.result() if waiting.done() else None
-    finally:
-        waiting.cancel()
-        listening.cancel()
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 class EventStream(Response):
-    def __init__(self, operations: Operations, task: Task) -> None:
+    def __init__(self, operations: Operations, waits: Waits, task: Task) -> None:
+        self._waits = waits
         self._operations = operations
         self._task = task
         self.raw_headers = [
@@ -55,7 +35,7 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         if scope["method"] != "HEAD":
-            await unless_client_leaves(receive, self._stream(send))
+            await self._waits.unless_client_leaves(receive, lambda: self._stream(send))
         await send({"type": "http.response.body", "body": b""})
 
     async def _stream(self, send: Send) -> None:
@@ -80,7 +60,9 @@ async def _next(snapshots: Channel[Task], send: Send) -> Task:
 
 
 def _event(task: Task) -> bytes:
-    return b"id: %b\ndata: %b\n\n" % (event_id(task).encode(), msgspec.json.encode(task))
+    # A result given as a `msgspec.Raw` may have line breaks, which would end the data.
+    data = msgspec.json.encode(task).translate(None, b"\r\n")
+    return b"id: %b\ndata: %b\n\n" % (event_id(task).encode(), data)
 
 
 async def _write(send: Send, data: bytes) -> None:

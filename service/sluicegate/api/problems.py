@@ -13,7 +13,7 @@ MEDIA_TYPE = "application/problem+json"
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
-    503: {"retry-after": "1"},
+    503: {"retry-after": "1", "connection": "close"},  # The node may be short of sockets.
 }
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from urllib.parse import quote
 
 import msgspec
@@ -11,13 +12,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluicegate.api import metrics, problems, requests
-from sluicegate.api.events import EventStream, event_id, unless_client_leaves
+from sluicegate.api.events import EventStream, event_id
 from sluicegate.api.overview import read_overview
+from sluicegate.api.waits import Waits
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.node import Node
 from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
-from sluicegate.tasks import Submission, Task
+from sluicegate.tasks import Submission, Task, TaskId
 
 _NEEDS_NO_QUOTING = re.compile(r"[\w/.-]*", re.ASCII).fullmatch
 _encode = msgspec.json.Encoder().encode
@@ -42,6 +44,7 @@ class Routes:
         self._catalog = catalog
         self._metrics = counters
         self._node = node
+        self._waits = Waits()
 
     async def submit(self, request: Request) -> Response:
         try:
@@ -55,10 +58,7 @@ class Routes:
         task = submission.task
         if wait and not task.done:
             with suppress(SluicegateError):  # the task is stored, and the answer must say so
-                task = (
-                    await unless_client_leaves(request.receive, operations.wait(task.id, wait))
-                    or task
-                )
+                task = await self._wait(request, task.id, wait) or task
         flag = b',"accepted":true}' if submission.accepted else b',"accepted":false}'
         body = _encode(task)[:-1] + flag
         return _Json(body, _status_of(submission), _location(request, task))
@@ -76,13 +76,15 @@ class Routes:
     async def get(self, request: Request) -> Response:
         operations, task_id = self._node().operations, request.path_params["id"]
         if wait := requests.read_wait(request):
-            task = await unless_client_leaves(request.receive, operations.wait(task_id, wait))
+            task = await self._wait(request, task_id, wait)
             return _Json(_encode(task))  # null only when nobody is left to read it
         return _Json(_encode(await operations.get(task_id)))
 
     async def cancel(self, request: Request) -> Response:
         wait = requests.read_wait(request, CANCEL_WAIT)
-        task = await self._node().operations.cancel(request.path_params["id"], wait)
+        wait = 0 if self._waits.is_full() else wait  # The cancel itself is never refused.
+        with self._waits.counted():
+            task = await self._node().operations.cancel(request.path_params["id"], wait)
         return _Json(_encode(task), 200 if task.done else 202)
 
     async def retry(self, request: Request) -> Response:
@@ -96,9 +98,11 @@ class Routes:
     async def events(self, request: Request) -> Response:
         operations = self._node().operations
         task = await operations.get(request.path_params["id"])
+        if not task.done:
+            self._waits.check_room()
         if task.done and request.headers.get("last-event-id") == event_id(task):
             return Response(status_code=204)
-        return EventStream(operations, task)
+        return EventStream(operations, self._waits, task)
 
     async def page(self, request: Request) -> Response:
         requests.allow_only(request, "state", "kind", "cursor", "limit", "payloads")
@@ -130,6 +134,11 @@ class Routes:
         if reason := self._node().not_ready_because:
             raise Unavailable(reason)
         return _Json(b'{"status":"ready"}')
+
+    async def _wait(self, request: Request, task_id: TaskId, seconds: float) -> Task | None:
+        self._waits.check_room()
+        wait = partial(self._node().operations.wait, task_id, seconds)
+        return await self._waits.unless_client_leaves(request.receive, wait)
 
     def _batch_outcome(self, answer: Submission | SluicegateError) -> BatchOutcome:
         if isinstance(answer, Submission):

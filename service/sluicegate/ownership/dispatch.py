@@ -81,7 +81,7 @@ class Dispatcher:
             commit.add(commands.Release())
             slots, process_slots = self.free_slots(ending)
             if slots > 0:
-                commit.add(commands.Claim(slots, process_slots), self._start)
+                commit.add(commands.Claim(slots, process_slots), self._take)
         is_renewing = self._lease.is_due
         if self._settings.concurrency:
             commit.add(commands.Poll(is_renewing), partial(self._polled, is_renewing))
@@ -118,26 +118,32 @@ class Dispatcher:
         self._runner.processes.close()
         self._runner.threads.close()
 
-    def _start(self, claimed: Claimed, _: int) -> None:
-        runs, now = self._runs, self._loop.time()
+    def _take(self, claimed: Claimed, _: int) -> None:
+        runs = [Run(self._runner, self._handlers[task.kind], task) for task in claimed.tasks]
+        for run in runs:
+            claim = run.work.seq, run.work.claim
+            self._runs[claim] = run
+            if run.handler.process:
+                self._in_processes.add(claim)
+        if runs:
+            self.idle.clear()
+            self._watchers.changed(task.id for task in claimed.tasks)
+            # The next commit is sent first, so that the store works while the handlers start.
+            self._loop.call_soon(self._start, runs)
+        if claimed.was_cut_short or len(runs) == self._claims_per_commit:
+            self._committer.wake()
+
+    def _start(self, runs: list[Run[ClaimedTask]]) -> None:
+        now = self._loop.time()
         unwanted: Interruption | None = None
         if not self.is_claiming:  # Claiming stopped during the commit.
             unwanted = "shutdown"
         elif now > self._lease.ends_at:  # We were frozen, so the tasks may be another node's now.
             unwanted = "lost"
-        for task in claimed.tasks:
-            handler = self._handlers[task.kind]
-            run = runs[task.seq, task.claim] = Run(self._runner, handler, task)
-            if handler.process:
-                self._in_processes.add((task.seq, task.claim))
+        for run in runs:
             if unwanted:
                 run.interrupt(unwanted)
             run.start(now)
-        if runs:
-            self.idle.clear()
-        self._watchers.changed(task.id for task in claimed.tasks)
-        if claimed.was_cut_short or len(claimed.tasks) == self._claims_per_commit:
-            self._committer.wake()
 
     def _end(self, run: Run[ClaimedTask], ending: Ending) -> None:
         task = run.work

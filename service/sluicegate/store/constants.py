@@ -10,7 +10,8 @@ BYTE_BUDGET = 4_000_000
 KEPT_ATTEMPTS = 20
 ATTEMPT_BYTES = 10_000  # A prune reckons this for each attempt, with its traceback.
 RELEASED_AT_ONCE = 2000
-FEW_LANES = 4  # A claim reads this many lanes in full, and more only near their heads.
+FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
+REACH = 20  # It looks at this many sequence numbers for each slot.
 
 # When a node dies, nobody knows which of its tasks killed it. So a task that has seen two deaths
 # becomes a suspect. Its weight doubles with each further death, and a node carries only so much

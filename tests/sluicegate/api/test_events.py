@@ -1,11 +1,18 @@
 import asyncio
 import json
+import re
+import resource
+import socket
+from collections import Counter
+from contextlib import ExitStack
 
+import msgspec
 import pytest
 
 from sluicegate import Context, Service
 from sluicegate.api import events
-from tests.support.gates import Gate, next_commit
+from tests.support.gates import Gate, Switchboard, next_commit
+from tests.support.servers import listening, serve
 
 
 @pytest.fixture
@@ -96,3 +103,34 @@ async def test_a_reader_that_never_reads_holds_one_snapshot_and_slows_no_one(ser
         while not (await quick.receive()).done:
             pass
         assert (len(slow), (await slow.receive()).done) == (1, True)
+
+
+async def test_a_result_with_line_breaks_in_its_json_is_one_event():
+    service = Service(":memory:")
+    service.task(name="raw")(lambda: msgspec.Raw(b'[\r\n"a\\nb"\n]'))
+    async with service, listening(service.app) as http:
+        await service.wait((await service.submit("raw", id="x")).task.id)
+        [data] = re.findall("data: (.*)", (await http.get("/tasks/x/events")).text)
+    assert json.loads(data)["result"] == ["a\nb"]
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
+@pytest.mark.parametrize("path", ["/tasks/x/events", "/tasks/x?wait=600"])
+def test_watchers_leave_half_of_the_open_files_for_running_work(sqlite_address, path):
+    with (
+        Switchboard() as board,
+        serve("tests.support.gated", "--store", sqlite_address) as server,
+        ExitStack() as stack,
+    ):
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (128, 128))
+        server.http.post("/tasks", json={"id": "x", "kind": "coroutine", "input": board.port})
+        line, watchers = board.answer(), []
+        for _ in range(150):
+            place = ("127.0.0.1", server.http.base_url.port)
+            watchers.append(stack.enter_context(socket.create_connection(place, 60)))
+            watchers[-1].sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+            assert server.http.get("/tasks/x").status_code == 200  # The watcher is served first.
+        assert b" 503 " in watchers[-1].recv(100)
+        line.finish()
+        statuses = Counter(watcher.recv(12)[9:] for watcher in watchers[:-1])
+        assert (statuses[b"200"], server.http.get("/tasks/x").json()["attempt"]) == (64, 1)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sluicegate import Context, Progress, Service
+from sluicegate import Context, Progress, Service, TaskRequest
 from tests.support import gated
 from tests.support.clock import Clock
 from tests.support.gates import Gate, Switchboard, next_commit, until
@@ -150,3 +150,38 @@ async def test_a_task_that_outlasts_the_node_timeout_five_times_starts_once(addr
                 await next_commit(service)
         gate.open()
         assert ((await services[1].wait("x")).attempt, gate.arrivals) == (1, 1)
+
+
+DEADLY = """
+import asyncio, os
+from sluicegate import Service
+
+service = Service()
+
+@service.task
+async def healthy():
+    await asyncio.sleep(0.05)
+
+@service.task
+async def deadly():
+    os._exit(3)
+"""
+
+
+async def test_a_handler_that_kills_its_node_fails_and_its_neighbours_do_not(tmp_path):
+    (tmp_path / "jobs.py").write_text(DEADLY)
+    observer = Service(tmp_path / "sluicegate.db", concurrency=0)
+    for kind in ("healthy", "deadly"):
+        observer.task(name=kind)(lambda: None)
+    async with observer:
+        kinds = ["healthy"] * 50 + ["deadly"] + ["healthy"] * 100
+        ids = [each.task.id for each in await observer.submit_many([*map(TaskRequest, kinds)])]
+        ended = asyncio.gather(*map(observer.wait, ids))
+        for _ in range(11):
+            with Process("-m", "sluicegate", "work", "jobs", cwd=tmp_path) as worker:
+                died = asyncio.create_task(asyncio.to_thread(worker.process.wait))
+                await asyncio.wait([ended, died], return_when=asyncio.FIRST_COMPLETED)
+            await died
+            if ended.done():
+                break
+    assert [task.kind for task in ended.result() if task.state != "Succeeded"] == ["deadly"]

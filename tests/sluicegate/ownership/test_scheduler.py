@@ -157,3 +157,12 @@ async def test_an_interval_runs_by_the_real_clock_with_its_input():
     async with service:
         (word, first), (_, second) = await runs.receive(), await runs.receive()
     assert (word, first < second, to_timestamp(second) % 20_000) == ("tick", True, 0)
+
+
+@pytest.mark.parametrize("key", ["schedule:job", " schedule:job", "\u00a0schedule:job"])
+async def test_no_callers_key_holds_up_a_schedule(minutes, key):
+    async with minutes.service() as service:
+        await service.submit("job", key=key, delay=9999)
+        await minutes.move(30, service)
+        assert await minutes.tried(1) == [True]
+        assert (await service.get("job@2030-01-01T00:01:00Z")).key == "schedule:job"

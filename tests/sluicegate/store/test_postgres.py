@@ -16,6 +16,7 @@ import pytest
 from sluicegate import Service, StoreError, TaskNotFound, Unavailable
 from sluicegate.store import create_store
 from sluicegate.store.commands import NodeKind
+from sluicegate.store.postgres.driver import READERS
 from sluicegate.store.postgres.upgrade import versioned
 from tests.support import gated, postgres
 from tests.support.gates import Gate
@@ -211,6 +212,53 @@ def pooled_address(postgres_address):
             assert any("process up" in line for line in pooler.stderr)
             yield f"postgresql://any@/db?host={folder}&port=6432&pooler=transaction"
             pooler.kill()
+
+
+async def test_no_setting_is_left_on_a_session_that_a_pooler_may_share(node):
+    await node.claim(submissions=[new("x")])
+    await node.get("x"), await node.store.summary(), await node.store.peek(1, 1)
+    for connections in (node.store._writer, node.store._readers):
+        assert (
+            await connections.fetch("SELECT name FROM pg_settings WHERE source = 'session'") == []
+        )
+
+
+async def test_reads_that_queue_for_a_connection_use_none_of_their_time(node, monkeypatch):
+    timed, timeout = [], asyncio.timeout
+    monkeypatch.setattr(asyncio, "timeout", lambda seconds: timed.append(1) or timeout(seconds))
+    reads = [asyncio.create_task(node.store._readers.fetch("SELECT 1")) for _ in range(200)]
+    await asyncio.sleep(0)
+    assert len(timed) == READERS
+    assert len(await asyncio.gather(*reads)) == 200
+
+
+async def test_two_thousand_retries_at_once_all_succeed(postgres_address):
+    async with gated.create_service(postgres_address, concurrency=0) as service:
+        ids = [str(n) for n in range(2000)]
+        await asyncio.gather(*(service.submit("echo", "x", id=each) for each in ids))
+        await asyncio.gather(*map(service.cancel, ids))
+        retried = await asyncio.gather(*map(service.retry, ids))
+    assert {task.state for task in retried} == {"Queued"}
+
+
+async def test_a_prune_that_fails_stops_no_start_and_no_heartbeat(
+    postgres_address, connection, caplog
+):
+    async with gated.create_service(postgres_address) as service:
+        await service.wait((await service.submit("echo", "x", id="old")).task.id)
+    await connection.execute(
+        """CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN RAISE query_canceled; END $$;
+        CREATE TRIGGER refuse BEFORE DELETE ON sluicegate.tasks EXECUTE FUNCTION refuse()"""
+    )
+    async with gated.create_service(postgres_address, retention=0) as service:
+        while "could not be pruned" not in caplog.text:
+            await service.poll()
+        assert (await service.wait((await service.submit("echo", "x")).task.id)).result == "x"
+        await connection.execute("DROP FUNCTION refuse CASCADE")
+        while (await service.list()).tasks:
+            await service.poll()
+    assert "did not answer" in caplog.text and "ERROR" not in caplog.text
 
 
 async def test_nodes_work_through_a_transaction_pooler(pooled_address):

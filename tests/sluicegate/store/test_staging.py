@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from sluicegate import (
     InvalidRequest,
     QueueFull,
+    StoreError,
     TaskConflict,
     TaskNotFound,
     TaskRequest,
@@ -148,3 +149,21 @@ async def test_a_large_transaction_costs_the_others_a_bounded_wait(postgres_addr
         await next_commit(service)
         await next_commit(service)
         assert (await service._node.store.summary()).counts == [("echo", "Queued", 600)]
+
+
+async def test_the_bound_holds_with_no_node_running(postgres_address):
+    service = gated.create_service(postgres_address, capacity=5)
+    await service.migrate()
+    accepted = 0
+    with psycopg.connect(postgres_address, autocommit=True) as connection:
+        for _ in range(300):
+            with suppress(QueueFull):
+                accepted += service.submit_blocking("echo", "x", connection=connection).accepted
+    assert accepted == 5
+
+
+@pytest.mark.parametrize("transaction", [with_asyncpg, with_psycopg, with_sqlalchemy])
+async def test_a_store_that_was_never_migrated_says_so(postgres_address, transaction):
+    with pytest.raises(StoreError, match="run `sluicegate migrate`"):
+        async with transaction(postgres_address) as connection:
+            await gated.create_service(postgres_address).submit("echo", "x", connection=connection)

@@ -12,6 +12,8 @@ from sluicegate.tasks import TaskState
 from tests.support.clock import Clock
 from tests.support.stores import PRUNE_LIMIT, TIMEOUT, StoreNode, failed, new, succeeded
 
+MEGABYTE = msgspec.json.encode("x" * 10**6).decode()
+
 
 class Cluster:
     def __init__(self, address, clock, stack):
@@ -332,3 +334,69 @@ async def test_the_census_ages_only_tasks_that_could_run(cluster, node):
     summary = await node.store.summary()
     assert summary.oldest_ready == {"a": summary.now - to_micros(2)}
     assert [(each.id, each.running, each.kinds) for each in summary.nodes] == [("one", 1, ["a"])]
+
+
+async def test_the_oldest_wait_is_not_hidden_by_a_retry_of_an_older_task(cluster, node):
+    await node.add(new("retried"), *(new(str(n), priority=n % 2) for n in range(5)))
+    await node.commit(cancels=["retried"])
+    cluster.clock.advance(35)
+    await node.commit(retries=["retried"])
+    summary = await node.store.summary()
+    assert summary.oldest_ready == {"a": summary.now - to_micros(35)}
+
+
+async def test_a_clock_that_steps_back_holds_up_no_task_that_had_no_delay(cluster, node):
+    await node.add(new("first", key="k"), new("second", key="k"), new("retried", key="j"))
+    first, retried = await node.claim()
+    await node.commit(outcomes=[failed(retried)], retries=["retried"])
+    cluster.clock.advance(-3600)
+    assert await node.claim_ids(outcomes=[succeeded(first)]) == ["second", "retried"]
+
+
+async def test_large_inputs_are_claimed_a_few_at_a_time(node):
+    await node.add(*(new(str(n), input=MEGABYTE) for n in range(5)))
+    first, second = [(await node.beat(slots=100)).claim for _ in range(2)]
+    assert (len(first.tasks), first.was_cut_short) == (4, True)
+    assert (len(second.tasks), second.was_cut_short) == (1, False)
+
+
+async def test_reads_and_prunes_take_large_tasks_a_few_at_a_time(node):
+    ids = list("012345")
+    await node.add(*map(new, ids))
+    await node.settle(*(succeeded(claim, MEGABYTE) for claim in await node.claim()))
+    first = await node.store.page(None, None, 2**62, 50, "all")
+    second = await node.store.page(None, None, int(first.next_cursor), 50, "all")
+    assert [[task.id for task in page.tasks] for page in (first, second)] == [[*"5432"], [*"10"]]
+    assert len((await node.store.page(None, None, 2**62, 50, "none")).tasks) == 6
+    stored = await node.store.get(ids)
+    assert [bytes(stored[each].task.result).decode() for each in ids] == [MEGABYTE] * 6
+    assert [(await node.commit(retention=0)).prune for _ in range(3)] == [4, 2, 0]
+
+
+@pytest.mark.parametrize("culprits", [{"75"}, {"0", "99", "150"}])
+async def test_of_the_tasks_on_a_node_that_keeps_dying_only_the_culprits_fail(cluster, culprits):
+    """The healthy tasks are slow: none finishes beside a culprit."""
+    observer = await cluster.join("observer", NodeKind("other"))
+    await observer.add(*(new(str(n)) for n in range(151)))
+    deaths, victim = 0, await cluster.join("victim")
+    while True:
+        claims = []
+        while more := await victim.claim(100 - len(claims) or -1):
+            claims += more
+        if not claims:
+            break
+        if culprits & {claim.id for claim in claims}:
+            deaths += 1
+            await victim.commit(leaving=True)  # With tasks left, this is what a death does.
+        else:
+            await victim.settle(*map(succeeded, claims))
+    lost = await observer.store.page(TaskState.FAILED, None, 2**62, 200, "none")
+    assert {task.id for task in lost.tasks} == culprits
+    assert deaths <= 10 * len(culprits)
+
+
+async def test_one_crash_slows_nothing(node):
+    await node.add(*(new(str(n)) for n in range(100)))
+    await node.claim()
+    await node.commit(leaving=True)
+    assert len(await node.claim()) == 100

@@ -82,7 +82,11 @@ class SqliteStore(Store):
             self._writer.stop()
 
     async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
-        return await self._writer.run(lambda: self._commit(commands))
+        # The thread does as little as it can, so that it needs the GIL as little as it can.
+        types = tuple(map(type, commands))
+        bodies = [_encode(command).decode() for command in commands]
+        now, results = await self._writer.run(lambda: self._commit(types, bodies))
+        return Receipt.read(now, commands, f"[{results or ''}]")
 
     async def _query(self, name: str, **arguments: Any) -> Sequence[Row]:
         if not self._is_open:
@@ -110,18 +114,16 @@ class SqliteStore(Store):
         connection.executescript(_RULES["_views"])
         return connection
 
-    def _commit(self, commands: Sequence[Command[Any]]) -> Receipt:
-        types = tuple(map(type, commands))
+    def _commit(self, types: tuple[type[Command[Any]], ...], bodies: list[str]) -> tuple[int, str]:
         try:
             with self._file.writing(adds_tasks=Admit in types):
                 now = self._clock()
-                bodies = [_encode(command).decode() for command in commands]
                 self._writing.execute(_statement(types), [self._node, now, *bodies])
         except (sqlite3.DatabaseError, OSError) as error:
             raise _failure_for(error)(f"the store cannot be written: {error}") from None
         self._is_member = (self._is_member or Renew in types) and Leave not in types
         [(results,)] = self._writing.execute("SELECT group_concat(result) FROM results").fetchall()
-        return Receipt.read(now, commands, f"[{results or ''}]")
+        return now, results
 
     def _notice_others(self) -> float:
         if self._is_open:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -23,6 +23,7 @@ _WRITE_LOCK = "write"
 _SETTINGS = """
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;  -- On macOS, fsync alone is not durable.
+    PRAGMA cache_size = -8000;  -- In KiB. A commit of many kinds touches a few pages for each.
     PRAGMA journal_size_limit = 67108864;
     PRAGMA secure_delete = FAST;  -- Some builds would write every pruned page to the log.
 """
@@ -72,7 +73,7 @@ class SqliteFile:
             yield
             return
         with self._turn():
-            if self._is_lost():
+            if self._is_lost([self.name]):  # Each further look would wait for the GIL again.
                 raise OSError(self.lost_because)
             self._space.limit_growth(adds_tasks=adds_tasks)
             try:
@@ -145,9 +146,10 @@ class SqliteFile:
         nodes = [file.name for file in self._locks.iterdir() if file.name != _WRITE_LOCK]
         return sum(map(self.is_alive, nodes)) > 0
 
-    def _is_lost(self) -> bool:
+    def _is_lost(self, parts: Sequence[str] = ()) -> bool:
         """SQLite would go on writing to a file that has been deleted or replaced."""
-        if not self.lost_because:
+        unchanged = all(_inode(part) == self._inodes[part] for part in parts or self._inodes)
+        if not self.lost_because and not unchanged:
             lost = [part for part, inode in self._inodes.items() if _inode(part) != inode]
             if lost:
                 self.lost_because = f"{lost[0]} was deleted or replaced; the node needs a restart"

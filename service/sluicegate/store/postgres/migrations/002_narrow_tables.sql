@@ -140,10 +140,12 @@ CREATE INDEX live_delayed ON sluicegate.live (run_at) WHERE blockers & 1 <> 0;
 CREATE INDEX live_staged ON sluicegate.live (seq) WHERE blockers & 4 <> 0;
 CREATE INDEX live_suspects ON sluicegate.live (node) WHERE blockers & 8 <> 0;
 CREATE INDEX live_by_key ON sluicegate.live (key, (blockers & 2), seq) WHERE key IS NOT NULL;
-CREATE INDEX live_by_node ON sluicegate.live (node, state) WHERE node IS NOT NULL;
+-- An index on the node would take each claim in its middle, which costs more than at the end.
+CREATE INDEX live_claimed ON sluicegate.live (started_at) WHERE node IS NOT NULL;
+CREATE INDEX live_cancelling ON sluicegate.live (node) WHERE state = 'Cancelling';
 -- It is on -seq, so that the planner can never take it for a way to look up seq.
 CREATE INDEX endings_by_state ON sluicegate.endings (state, kind, (-seq));
-CREATE INDEX endings_by_time ON sluicegate.endings (ended_at);
+CREATE INDEX endings_by_time ON sluicegate.endings (ended_at) WITH (deduplicate_items=off);
 
 UPDATE sluicegate.lanes SET (head_rank, head_seq) = (
     SELECT rank, seq FROM sluicegate.live WHERE node IS NULL AND blockers = 0 AND kind = lanes.kind

@@ -3,39 +3,54 @@ CREATE TYPE rules.open_lane AS (
     kind text, process boolean, room integer, head_rank integer, head_seq bigint
 );
 
--- The first ready tasks of the open lanes, by rank and then by age. With a `reach`, it looks only
--- that many sequence numbers past the first head, so it may find too few.
-CREATE FUNCTION rules.choose(
-    lanes rules.open_lane[], slots integer, process_slots integer, reach integer,
-    OUT chosen bigint[], OUT was_cut_short boolean
-) LANGUAGE plpgsql AS $$
+-- The first `slots` ready tasks of these lanes, or NULL if they are not all near the first head.
+-- In a backlog of many kinds they usually are, and one scan then stands in for a seek in each lane.
+CREATE FUNCTION rules.choose_near(lanes rules.open_lane[], slots integer) RETURNS tid[]
+LANGUAGE plpgsql AS $$
 DECLARE
     first rules.open_lane := lanes[1];
+    kinds jsonb := (SELECT jsonb_object_agg(kind, true) FROM unnest(lanes));
+    near tid[] := array(
+        SELECT ctid FROM sluicegate.live
+        WHERE seq BETWEEN first.head_seq AND first.head_seq + {REACH} * slots
+            AND (node IS NULL AND blockers = 0 AND rank = first.head_rank) IS TRUE AND kinds ? kind
+        ORDER BY seq LIMIT slots
+    );
 BEGIN
-    SELECT coalesce(array_agg(seq) FILTER (WHERE bytes_before < {BYTE_BUDGET}), '{}'),
-        coalesce(sum(size) > {BYTE_BUDGET}, false)
-    INTO chosen, was_cut_short FROM (
-        SELECT seq, size, sum(size) OVER in_order - size AS bytes_before FROM (
-            SELECT ready.*, process, count(*) FILTER (WHERE process) OVER in_order AS processes
-            FROM unnest(lanes) AS lane, LATERAL ((
-                SELECT rank, seq, size FROM sluicegate.live
-                WHERE reach IS NULL AND node IS NULL AND blockers = 0 AND kind = lane.kind
+    RETURN CASE WHEN cardinality(near) = slots THEN near END;
+END $$;
+
+-- The first ready tasks among `near` and in the lanes, by rank and then by age.
+CREATE FUNCTION rules.choose(
+    near tid[], lanes rules.open_lane[], slots integer, process_slots integer,
+    OUT chosen tid[], OUT was_cut_short boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    sizes integer[];
+BEGIN
+    SELECT coalesce(array_agg(ctid), '{}'), array_agg(size), (sum(size) > {BYTE_BUDGET}) IS TRUE
+    INTO chosen, sizes, was_cut_short FROM (
+        SELECT ctid, size FROM (
+            SELECT ready.*, process, count(*) FILTER (WHERE process)
+                OVER (ORDER BY rank, seq ROWS UNBOUNDED PRECEDING) AS processes
+            FROM unnest(lanes) AS lane, LATERAL (
+                SELECT ctid, rank, seq, size FROM sluicegate.live
+                WHERE node IS NULL AND blockers = 0 AND kind = lane.kind
                     AND (rank, seq) >= (lane.head_rank, lane.head_seq)
                 ORDER BY rank, seq LIMIT room
-            ) UNION ALL (
-                SELECT rank, seq, size FROM sluicegate.live
-                WHERE node IS NULL AND blockers = 0 AND kind = lane.kind AND rank = first.head_rank
-                    -- The row keeps the planner from reading the range through the primary key.
-                    AND (rank, seq) >= (lane.head_rank, lane.head_seq)
-                    AND seq <= first.head_seq + reach AND reach IS NOT NULL
-                ORDER BY rank, seq LIMIT room
-            )) AS ready
-            WHERE reach IS NULL
-                OR (head_rank = first.head_rank AND head_seq <= first.head_seq + reach)
-            WINDOW in_order AS (ORDER BY rank, seq ROWS UNBOUNDED PRECEDING)
+            ) AS ready
+            UNION ALL
+            SELECT ctid, rank, seq, size, false, 0 FROM sluicegate.live WHERE ctid = ANY (near)
         ) AS candidates
-        WHERE NOT process OR processes <= process_slots
-        WINDOW in_order AS (ORDER BY rank, seq ROWS UNBOUNDED PRECEDING)
-        ORDER BY rank, seq LIMIT slots
+        WHERE NOT process OR processes <= process_slots ORDER BY rank, seq LIMIT slots
     ) AS firsts;
+
+    IF was_cut_short THEN
+        chosen := chosen[:(
+            SELECT count(*) FROM (
+                SELECT sum(size) OVER (ORDER BY place) - size AS bytes_before
+                FROM unnest(sizes) WITH ORDINALITY AS each (size, place)
+            ) AS summed WHERE bytes_before < {BYTE_BUDGET}
+        )];
+    END IF;
 END $$;

@@ -4,10 +4,12 @@ DECLARE
     process_slots integer := body -> 'process_slots';
     may_claim boolean;
     suspect bigint;
-    open_lanes rules.open_lane[];
-    chosen bigint[] := '{}';
-    was_cut_short boolean := false;
+    lanes rules.open_lane[];
+    near tid[];
+    choice record;
     claimed_tasks json;
+    kinds text[];
+    counts bigint[];
     noted text;
 BEGIN
     -- A node takes nothing if its lease has run out, or while it runs a suspect that must be alone.
@@ -23,65 +25,64 @@ BEGIN
                 least(slots, limit_room, rate_room, CASE WHEN process THEN process_slots END) AS room
             WHERE node = me AND head_seq IS NOT NULL AND room > 0 ORDER BY head_rank, head_seq
         )
-    INTO may_claim, suspect, open_lanes FROM sluicegate.nodes WHERE id = me;
+    INTO may_claim, suspect, lanes FROM sluicegate.nodes WHERE id = me;
 
-    IF may_claim IS NOT TRUE OR (suspect IS NULL AND open_lanes = '{}') THEN
+    IF may_claim IS NOT TRUE OR (suspect IS NULL AND lanes = '{}') THEN
         RETURN '{"tasks": [], "was_cut_short": false}';
     ELSIF suspect IS NOT NULL THEN  -- Suspects go first, and each has a claim to itself.
-        chosen := ARRAY[suspect];
-        was_cut_short := true;
-    ELSIF cardinality(open_lanes) > {FEW_LANES} THEN
-        -- In a backlog of many kinds, the next tasks are usually close together.
-        SELECT * INTO chosen, was_cut_short FROM rules.choose(open_lanes, slots, process_slots, slots);
+        near := array(SELECT ctid FROM sluicegate.live WHERE seq = suspect);
+        lanes := '{}';
+    ELSIF cardinality(lanes) > {FEW_LANES} THEN
+        near := rules.choose_near(
+            array(SELECT lane FROM unnest(lanes) AS lane WHERE room = slots AND NOT process), slots
+        );
+        IF near IS NOT NULL THEN
+            lanes := array(SELECT lane FROM unnest(lanes) AS lane WHERE room < slots OR process);
+        END IF;
     END IF;
-    IF cardinality(chosen) < slots AND NOT was_cut_short THEN
-        SELECT * INTO chosen, was_cut_short FROM rules.choose(open_lanes, slots, process_slots, NULL);
-    END IF;
+    choice := rules.choose(near, lanes, slots, process_slots);
 
     WITH claimed AS (
         UPDATE sluicegate.live SET state = 'Running', node = me, claim = claim + 1,
             attempt = attempt + 1, started_at = now, error = NULL
-        WHERE seq = ANY (chosen) RETURNING rank, seq, claim, kind, attempt, failures
-    ), started AS (
-        SELECT kind, count(*) AS tasks FROM claimed GROUP BY kind
-    ), rated AS (
-        INSERT INTO sluicegate.starts (kind, first, last, frees_at)
-        SELECT started.kind, before + 1, before + tasks, now + period FROM started, LATERAL (
-            SELECT period, coalesce((
-                SELECT last FROM sluicegate.starts WHERE kind = own.kind ORDER BY first DESC LIMIT 1
-            ), 0) AS before
-            FROM sluicegate.node_kinds AS own
-            WHERE kind = started.kind AND node = me AND period IS NOT NULL LIMIT 1
-        ) AS rate
-    ), last AS (
-        SELECT rank, seq FROM claimed ORDER BY rank DESC, seq DESC LIMIT 1
-    ), visited AS (
-        -- A lane's head moves on if the claim has passed it, or has found too few tasks anywhere.
-        SELECT kind, sum(tasks)::bigint AS tasks FROM (
-            SELECT kind, tasks FROM started
-            UNION ALL SELECT kind, 0 FROM unnest(open_lanes)
-            WHERE suspect IS NULL AND (
-                cardinality(chosen) < slots OR (head_rank, head_seq) <= (SELECT rank, seq FROM last)
-            )
-        ) AS parts GROUP BY kind
-    ), counted AS (
-        UPDATE sluicegate.lanes SET queued = queued - tasks, running = running + tasks,
+        WHERE ctid = ANY (choice.chosen) RETURNING rank, seq, claim, kind, attempt, failures
+    )
+    SELECT array_agg(kind), array_agg(tasks), (
+        SELECT coalesce(json_agg((
+            SELECT json_build_array(
+                seq, claim, id, kind, input, is_named::integer, meta, attempt, failures
+            ) FROM sluicegate.tasks WHERE seq = claimed.seq
+        )), '[]') FROM (SELECT * FROM claimed ORDER BY rank, seq) AS claimed
+    ) INTO kinds, counts, claimed_tasks FROM (
+        -- A lane that was read and gave nothing is here too, as its head may be out of date.
+        SELECT kind, count(seq) AS tasks FROM (
+            SELECT kind, seq FROM claimed UNION ALL SELECT kind, NULL FROM unnest(lanes)
+        ) AS visits GROUP BY kind
+    ) AS visited;
+
+    WITH counted AS (
+        UPDATE sluicegate.lanes AS lane SET queued = queued - tasks, running = running + tasks,
             (head_rank, head_seq) = (
                 SELECT rank, seq FROM sluicegate.live
-                WHERE node IS NULL AND blockers = 0 AND kind = lanes.kind
-                    AND (rank, seq) >= (head_rank, head_seq) AND seq <> ALL (chosen)
+                WHERE node IS NULL AND blockers = 0 AND kind = lane.kind
+                    AND (rank, seq) >= (head_rank, head_seq)
                 ORDER BY rank, seq LIMIT 1
             )
-        FROM visited WHERE lanes.kind = ANY (ARRAY[visited.kind])
+        FROM unnest(kinds, counts) AS visited (kind, tasks)
+        WHERE lane.kind = ANY (ARRAY[visited.kind])
+        RETURNING lane.kind, tasks,
+            (SELECT period FROM sluicegate.node_kinds WHERE kind = lane.kind AND node = me) AS period
     )
-    SELECT coalesce(json_agg(json_build_array(
-        claimed.seq, claim, id, claimed.kind, input, is_named::integer, meta, attempt, failures
-    )), '[]') INTO claimed_tasks
-    FROM (SELECT * FROM claimed ORDER BY rank, seq) AS claimed
-        JOIN sluicegate.tasks ON tasks.seq = ANY (ARRAY[claimed.seq]);
+    INSERT INTO sluicegate.starts (kind, first, last, frees_at)
+    SELECT kind, before + 1, before + tasks, now + period FROM counted, coalesce((
+        SELECT last FROM sluicegate.starts WHERE kind = counted.kind ORDER BY first DESC LIMIT 1
+    ), 0) AS before
+    WHERE period IS NOT NULL AND tasks > 0;
 
-    IF chosen <> '{}' THEN
+    IF choice.chosen <> '{}' THEN
         noted := rules.note_news();
     END IF;
-    RETURN json_build_object('tasks', claimed_tasks, 'was_cut_short', was_cut_short);
+    RETURN json_build_object(
+        'tasks', claimed_tasks, 'was_cut_short', choice.was_cut_short OR suspect IS NOT NULL
+    );
 END $$;

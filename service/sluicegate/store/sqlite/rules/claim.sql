@@ -24,12 +24,8 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON command WHEN new.rule = 'claim' B
         FROM claiming CROSS JOIN allowances WHERE node = new.node AND head_seq IS NOT NULL
     ) WHERE room > 0;
 
-    -- In a backlog of many kinds, the next tasks are usually close together.
-    INSERT INTO choose SELECT slots, process_slots, slots FROM claiming
-    WHERE (SELECT count(*) FROM open_lanes) > {FEW_LANES};
-
-    INSERT INTO choose SELECT slots, process_slots, NULL FROM claiming
-    WHERE (SELECT count(*) FROM chosen) < slots AND EXISTS (SELECT 1 FROM open_lanes);
+    INSERT INTO choose SELECT slots, process_slots FROM claiming
+    WHERE EXISTS (SELECT 1 FROM open_lanes);
 
     UPDATE claiming SET was_cut_short = 1 WHERE (SELECT total(size) FROM chosen) > {BYTE_BUDGET};
 
@@ -43,18 +39,10 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON command WHEN new.rule = 'claim' B
         started_at = new.now, error = NULL
     WHERE seq IN (SELECT seq FROM chosen);
 
-    INSERT INTO count_starts SELECT kind, new.node, new.now, count(*) FROM chosen GROUP BY kind;
-
-    -- A lane's head moves on if the claim has passed it, or has found too few tasks anywhere.
-    UPDATE lanes SET (head_rank, head_seq) = (
-        SELECT rank, seq FROM live INDEXED BY live_ready
-        WHERE node IS NULL AND blockers = 0 AND kind = lanes.kind ORDER BY rank, seq LIMIT 1
-    )
-    WHERE kind IN (
-        SELECT kind FROM open_lanes
-        WHERE (SELECT count(*) FROM chosen) < (SELECT slots FROM claiming)
-            OR (head_rank, head_seq) <= (SELECT rank, seq FROM chosen ORDER BY 1 DESC, 2 DESC)
-    );
+    -- A lane that was read and gave nothing is visited too, as its head may be out of date.
+    INSERT INTO visit_lane SELECT kind, new.node, new.now, count(seq) FROM (
+        SELECT kind, seq FROM chosen UNION ALL SELECT kind, NULL FROM open_lanes
+    ) GROUP BY kind;
 
     INSERT INTO results
     SELECT '{"was_cut_short":' || iif((SELECT was_cut_short FROM claiming), 'true', 'false')
@@ -68,10 +56,14 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON command WHEN new.rule = 'claim' B
     DELETE FROM chosen;
 END;
 
-CREATE TEMP VIEW count_starts (kind, node, now, tasks) AS SELECT NULL, NULL, NULL, NULL;
+CREATE TEMP VIEW visit_lane (kind, node, now, tasks) AS SELECT NULL, NULL, NULL, NULL;
 
-CREATE TEMP TRIGGER count_starts INSTEAD OF INSERT ON count_starts BEGIN
-    UPDATE lanes SET queued = queued - new.tasks, running = running + new.tasks
+CREATE TEMP TRIGGER visit_lane INSTEAD OF INSERT ON visit_lane BEGIN
+    UPDATE lanes SET queued = queued - new.tasks, running = running + new.tasks,
+        (head_rank, head_seq) = (
+            SELECT rank, seq FROM live INDEXED BY live_ready
+            WHERE node IS NULL AND blockers = 0 AND kind = new.kind ORDER BY rank, seq LIMIT 1
+        )
     WHERE kind = new.kind;
 
     INSERT INTO starts (kind, first, last, frees_at)
@@ -79,6 +71,6 @@ CREATE TEMP TRIGGER count_starts INSTEAD OF INSERT ON count_starts BEGIN
         SELECT kind, period, coalesce(
             (SELECT last FROM starts WHERE kind = new.kind ORDER BY first DESC LIMIT 1), 0
         ) AS before
-        FROM node_kinds WHERE kind = new.kind AND node = new.node AND period IS NOT NULL
+        FROM node_kinds WHERE kind = new.kind AND node = new.node AND period IS NOT NULL AND new.tasks > 0
     );
 END;
