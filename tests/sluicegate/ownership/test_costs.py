@@ -78,7 +78,9 @@ async def test_progress_reads_no_input_again(address):
         await gate.reached()
         store = service._node.store
         query = store._query
-        store._query = lambda name, **given: asked.append(given["payloads"]) or query(name, **given)
+        store._query = lambda name, **given: (
+            asked.append(given.get("payloads")) or query(name, **given)
+        )
         waiting = asyncio.create_task(service.wait("x"))
         for step in range(1, 4):
             service.state.context.progress(step / 4)
