@@ -18,6 +18,8 @@ from tests.support.clock import Clock
 from .reads import Model
 from .workload import Workload
 
+NEWEST = (None, None, 2**62, 4, "result")
+
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 1500
 _brief.maxlist = _brief.maxdict = 20
@@ -51,7 +53,7 @@ class Check(AsyncExitStack):
         while len(self._stores) < workload.mix.nodes:
             await self._start_node()
         me = workload.random.choice(list(self._stores))
-        if workload.chance(0.2):
+        if workload.chance(workload.mix.pauses):
             self._clock.advance(workload.pause())
             self._model.now = self._clock.now
         if is_postgres(self._address) and workload.chance(workload.mix.stages):
@@ -106,10 +108,10 @@ class Check(AsyncExitStack):
         for id in workload.ids(2):
             self._compare(f"attempts of {id}", await store.attempts(id), model.attempts(id))
 
-        asked = workload.page()
-        page, wanted = await store.page(*asked), model.page(*asked)
-        self._compare(f"page{asked}", list(map(decoded, page.tasks)), wanted.tasks)
-        self._compare(f"the cursor of page{asked}", page.next_cursor, wanted.next_cursor)
+        for asked in (workload.page(), NEWEST):
+            page, wanted = await store.page(*asked), model.page(*asked)
+            self._compare(f"page{asked}", list(map(decoded, page.tasks)), wanted.tasks)
+            self._compare(f"the cursor of page{asked}", page.next_cursor, wanted.next_cursor)
 
         key = workload.random.choice(workload.keys)
         self._compare(f"key {key}", await store.key_is_taken(key), model.key_is_taken(key))

@@ -5,14 +5,18 @@ check only compares the two, so it would find the same bug on either side.
 """
 
 import inspect
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
 
 from sluicegate.store.sqlite.driver import SqliteStore
+from tests.support.postgres import fresh_database
 from verification.model import reads, rules, state
 from verification.model.check import Disagreement, check
 from verification.model.workload import MIXES
+
+SEEDS = range(8)  # One is usually enough, but which one changes with the workload.
 
 
 class Bug(NamedTuple):
@@ -31,9 +35,9 @@ BUGS = {
     "a limit is passed": Bug("limits", ">= options.max_running", "> options.max_running"),
     "a rate is passed": Bug("limits", ">= options.max_starts", "> options.max_starts"),
     "process slots are passed": Bug("limits", ">= process_slots", "> process_slots"),
-    "a lease never runs out": Bug("everything", "n.expires_at < self.now or", ""),
-    "an outage costs leases": Bug("everything", "timeout // 3 < self.now", "timeout < 0"),
-    "a lapsed node claims": Bug("everything", "node.expires_at <= self.now or", ""),
+    "a lease never runs out": Bug("leases", "n.expires_at < self.now or", ""),
+    "an outage costs leases": Bug("leases", "timeout // 3 < self.now", "timeout < 0"),
+    "a lapsed node claims": Bug("leases", "node.expires_at <= self.now or", ""),
     "a lone culprit lives on": Bug("deaths", "if len(tasks) == 1", "if False"),
     "suspects weigh nothing": Bug("suspects", "sum(weights) <=", "0 <="),
     "no suspect runs alone": Bug("suspects", " or runs_one_alone", ""),
@@ -45,6 +49,12 @@ BUGS = {
         "keys", "where(state=TaskState.QUEUED)", "where(state='Queued', is_staged=0)", "postgres"
     ),
 }
+
+
+def empty_store(request, store, seed):
+    if store == "postgres":
+        return fresh_database(request.getfixturevalue("postgres_server"))
+    return nullcontext(str(request.getfixturevalue("tmp_path") / f"{seed}.db"))
 
 
 def model_with(bug):
@@ -59,16 +69,18 @@ def model_with(bug):
 @pytest.mark.parametrize("name", BUGS)
 async def test_a_planted_bug_is_found(request, name):
     bug = BUGS[name]
-    address = request.getfixturevalue(f"{bug.store}_address")
     with pytest.raises(Disagreement):
-        await check(address, MIXES[bug.mix], 0, model_with(bug))
+        for seed in SEEDS:
+            with empty_store(request, bug.store, seed) as address:
+                await check(address, MIXES[bug.mix], seed, model_with(bug))
 
 
-async def test_a_peek_that_misses_work_is_found(sqlite_address, monkeypatch):
+async def test_a_peek_that_misses_work_is_found(tmp_path, monkeypatch):
     async def peek(store, slots, process_slots):
         return await true_peek(store, slots, 0)
 
     true_peek = SqliteStore.peek
     monkeypatch.setattr(SqliteStore, "peek", peek)
     with pytest.raises(Disagreement, match=r"^peek"):
-        await check(sqlite_address, MIXES["limits"], 0)
+        for seed in SEEDS:
+            await check(str(tmp_path / f"{seed}.db"), MIXES["limits"], seed)

@@ -1,7 +1,7 @@
 """Makes up commits from a seed. It looks at the model, so that most of them do something."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from sluicegate.store import commands
@@ -16,7 +16,7 @@ SECOND = 1_000_000
 class Mix:
     """What a run has most of. A fraction is a chance."""
 
-    steps: int = 120
+    steps: int = 100
     nodes: int = 3
     kinds: int = 3
     capacity: int = 20
@@ -26,35 +26,34 @@ class Mix:
     delayed: float = 0.2
     prioritised: float = 0.3
     large: float = 0
+    claims: float = 0.7
     ends: float = 0.4  # A commit ends an attempt that its node is running.
     gives_up: float = 0.6  # An attempt that ends is the task's last.
     cancels: float = 0.15
     crashes: float = 0.1  # An attempt that gave no result ended with a crash.
     leaves: float = 0.03
+    pauses: float = 0.2
     stages: float = 0.1
 
 
+_PLAIN = Mix(nodes=2, bounded=0, keyed=0, delayed=0)
+
 MIXES = {
-    "everything": Mix(steps=200),
+    "everything": Mix(steps=150),
     "many_kinds": Mix(kinds=2 * FEW_LANES + 1, capacity=50, batch=10, keyed=0.05, bounded=0.2),
-    "keys": Mix(keyed=0.9, cancels=0.4, bounded=0.1, stages=0.25),
-    "limits": Mix(kinds=2, bounded=0.8, keyed=0, delayed=0.05),
-    "deaths": Mix(nodes=2, capacity=4, bounded=0.1, keyed=0.1, ends=0.02, cancels=0.01, leaves=0.3),
-    "suspects": Mix(
-        steps=200,
-        nodes=2,
-        capacity=2,
-        bounded=0,
-        keyed=0,
-        delayed=0,
-        ends=0.3,
-        gives_up=0,
-        crashes=1,
-        cancels=0.01,
-        leaves=0,
+    # Nearly every claim is filled from the heads of many lanes.
+    "backlog": replace(
+        _PLAIN, kinds=FEW_LANES + 2, capacity=40, batch=5, claims=0.6, prioritised=0.02, cancels=0
     ),
-    "retries": Mix(nodes=1, capacity=2, bounded=0, delayed=0, ends=0.9, gives_up=0, cancels=0),
-    "large": Mix(steps=30, nodes=1, capacity=6, bounded=0, keyed=0, delayed=0, large=0.5),
+    "keys": Mix(capacity=10, keyed=0.9, cancels=0.3, bounded=0.1, stages=0.3),
+    "limits": Mix(kinds=2, bounded=0.8, keyed=0, delayed=0.05),
+    "leases": Mix(steps=80, nodes=4, pauses=0.6, ends=0.1),
+    "deaths": Mix(nodes=2, capacity=4, bounded=0.1, keyed=0.1, ends=0.02, cancels=0.01, leaves=0.3),
+    "suspects": replace(
+        _PLAIN, steps=200, capacity=2, ends=0.3, gives_up=0, crashes=1, cancels=0.01, leaves=0
+    ),
+    "retries": replace(_PLAIN, nodes=1, capacity=2, ends=0.9, gives_up=0, cancels=0),
+    "large": replace(_PLAIN, steps=20, nodes=1, capacity=5, claims=0.5, ends=0.8, large=0.7),
 }
 
 
@@ -66,6 +65,7 @@ class Workload:
         self._options = {kind: self._node_kind(kind) for kind in self.kinds}
         self._claims = {}  # By node: every claim that it has had, so that some are stale.
         self._ids = 0
+        self._opening = self._pass_every_budget() if mix.large else iter(())
 
     def chance(self, fraction):
         return self.random.random() < fraction
@@ -79,6 +79,8 @@ class Workload:
 
     def commit(self, me):
         mix, pick, model = self.mix, self.random, self._model
+        if opening := next(self._opening, None):
+            return opening
         if self.chance(0.07):
             return [self._prune()]
         ending = self._some_claims(me, mix.ends)
@@ -90,9 +92,9 @@ class Workload:
             commands.Settle([self._setback(*each) for each in ending if each not in results]),
             self.chance(0.15) and commands.Requeue(self.ids(4)),
             self.chance(0.5) and commands.Admit(self._new_tasks(), self.capacity()),
-            self.chance(mix.cancels) and commands.Cancel(self.ids(3, ended_at=None)),
+            self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             self.chance(0.8) and commands.Release(),
-            self.chance(0.7) and commands.Claim(*self.slots()),
+            self.chance(mix.claims) and commands.Claim(*self.slots()),
             self.chance(mix.leaves) and commands.Leave(),
             commands.Poll(pick.choice([False, True])),
         ]
@@ -133,8 +135,22 @@ class Workload:
     def payloads(self):
         return self.random.choice(["all", "result", "none"])
 
+    def _pass_every_budget(self):
+        """Large payloads are slow, so a run is too short to leave this to chance."""
+        draft = TaskDraft(self.kinds[0], json.dumps("x" * (BYTE_BUDGET // 2)))
+        renew = Renew("host", 10, 3600 * SECOND, [NodeKind(kind) for kind in self.kinds])
+        yield [renew, commands.Admit([NewTask(id, draft) for id in "abcd"], 4), commands.Claim(4)]
+        yield [commands.Claim(4)]
+        running = self._model.where(state=TaskState.RUNNING)
+        yield [commands.Succeed([(task.seq, task.claim, "0") for task in running])]
+        yield [commands.Prune(0, 1000)]
+
     def _old_id(self):
         return f"task{self.random.randint(0, self._ids)}"
+
+    def _ids_to_cancel(self):
+        """A task is staged only until the next Release, so chance alone would seldom name one."""
+        return self.ids(3, ended_at=None) + self.ids(1, is_staged=True)
 
     def _new_tasks(self):
         tasks = [self.new_task() for _ in range(self.random.randint(1, self.mix.batch))]
