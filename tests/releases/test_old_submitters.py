@@ -1,7 +1,7 @@
 """A released program that submits with `connection=` works before, during and after the upgrade."""
 
+import os
 import signal
-import subprocess
 from contextlib import contextmanager
 
 import psycopg
@@ -24,14 +24,7 @@ def migrate(address):
 @contextmanager
 def frozen_upgrade(address, step):
     with TODAY.python("-m", "tests.releases.migrator", address, step, "SIGSTOP") as migrator:
-        migrator.expect("SIGSTOP at")
-
-        def has_stopped():  # A SIGCONT that came first would be lost.
-            assert "T" in subprocess.check_output(
-                ["ps", "-o", "stat=", str(migrator.pid)], text=True
-            )
-
-        eventually(has_stopped)
+        assert os.WIFSTOPPED(os.waitpid(migrator.pid, os.WUNTRACED)[1]), migrator.output
         yield migrator
 
 
