@@ -1,6 +1,7 @@
 """Reads requests: bodies into checked tasks, and query parameters into values."""
 
 import codecs
+import json
 import math
 import re
 from typing import TypeVar
@@ -10,10 +11,11 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from starlette.requests import Request
 
 from sluicegate.common.caught import caught
+from sluicegate.common.text import storable_text
 from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.options import check_batch_size, invalid, new_task, trimmed
-from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP
+from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import TaskRequest
 
@@ -68,7 +70,7 @@ def read_submission(data: bytes | msgspec.Raw, catalog: Catalog) -> NewTask:
         raise invalid("id", "is required")
     if body.text is UNSET:
         try:
-            return catalog.check(body)
+            return new_task(body, catalog.draft(body.kind, body.input))
         except UnicodeDecodeError:
             raise invalid("body", "is not valid UTF-8") from None
     if body.input is not UNSET:  # type: ignore[comparison-overlap]
@@ -127,12 +129,25 @@ def _decode(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
     except msgspec.ValidationError as error:
         raise _naming_the_field(str(error)) from None
     except msgspec.DecodeError as error:
+        _refuse_nan(bytes(data))
         cause = f"is not valid JSON: {error}" if data else "is empty; send a JSON object"
         raise invalid("body", cause) from None
     except UnicodeDecodeError:
         raise invalid("body", "is not valid UTF-8") from None
     except RecursionError:
         raise invalid("body", TOO_DEEP) from None
+
+
+def _refuse_nan(data: bytes) -> None:
+    """Python and some other tools write NaN and Infinity as if JSON had them."""
+    try:
+        if b"NaN" in data or b"Infinity" in data:
+            check_finite(json.loads(data))
+    except Unencodable as error:
+        field = storable_text(error.path.removeprefix("."), 200)
+        raise invalid(field or "body", str(error)) from None
+    except (ValueError, RecursionError):
+        pass  # It has another fault too, which the caller reports.
 
 
 def _naming_the_field(message: str) -> InvalidRequest:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -10,8 +10,9 @@ from sluicegate.api.overview import Overview
 from sluicegate.api.requests import SubmitBody
 from sluicegate.api.routes import BatchOutcome
 from sluicegate.common.settings import MAX_COUNT, MAX_SECONDS
-from sluicegate.handlers import places, pydantic_types, standard_types
+from sluicegate.handlers import pydantic_types, standard_types
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.codec import Codec
 from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NAME, MAX_NOTE
 from sluicegate.handlers.signature import Signature
@@ -59,7 +60,7 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
         scope = re.sub(r"[^a-zA-Z0-9_]", lambda found: f"-{ord(found[0]):x}-", handler.kind)
         signature = handler.signature
         takes = _describe_inputs(signature, f"{scope}.input", schemas)
-        gives = _describe(signature.result.annotation, f"{scope}.result", "serialization", schemas)
+        gives = _describe(signature.result, f"{scope}.result", "serialization", schemas)
         schemas[f"{scope}.Request"] = _request(handler, takes, common)
         schemas[f"{scope}.Task"] = _task(
             kind={"const": handler.kind}, result={"anyOf": [gives, {"type": "null"}]}
@@ -118,11 +119,11 @@ def _request(handler: Handler, takes: Json, common: Json) -> Json:
 def _describe_inputs(signature: Signature, scope: str, schemas: dict[str, Json]) -> Json:
     inputs = signature.inputs
     if len(inputs) <= 1:
-        only = inputs[0].codec.annotation if inputs else None
+        only = inputs[0].codec if inputs else Codec(None)
         return _describe(only, scope, "validation", schemas)
     fields = {}
     for number, each in enumerate(inputs, 1):  # A name may have letters that a schema's may not.
-        schema = _describe(each.codec.annotation, f"{scope}{number}", "validation", schemas)
+        schema = _describe(each.codec, f"{scope}{number}", "validation", schemas)
         if each.default_text and each.stores_default:
             schema = schema | {"default": msgspec.json.decode(each.default_text)}
         fields[each.name] = schema
@@ -135,7 +136,7 @@ def _describe_inputs(signature: Signature, scope: str, schemas: dict[str, Json])
 
 
 def _describe(
-    annotation: Any,
+    codec: Codec,
     scope: str,
     mode: Literal["validation", "serialization"],
     schemas: dict[str, Json],
@@ -143,8 +144,8 @@ def _describe(
     """The schema of a handler's type. Those that it refers to are added to `schemas`."""
     models: dict[int, int] = {}
 
-    def describe_model(model: Any) -> Json:
-        if (adapter := pydantic_types.adapter_for(model)) is None:
+    def describe_model(model: Any, adapter: Any = None) -> Json:
+        if (adapter := adapter or pydantic_types.adapter_for(model)) is None:
             if name := standard_types.json_type(model):
                 return {"type": name}
             return {"description": f"{model.__name__} has no schema."}
@@ -154,12 +155,10 @@ def _describe(
         return schema
 
     try:
-        bare, metadata = places.unwrap(annotation)  # An alias may hide Pydantic's constraints.
-        annotation = Annotated[bare, *metadata] if metadata else bare
-        if pydantic_types.adapter_for(annotation):
-            return describe_model(annotation)
+        if adapter := codec.adapter or pydantic_types.adapter_for(codec.annotation):
+            return describe_model(codec.annotation, adapter)
         (schema,), parts = msgspec.json.schema_components(
-            [annotation], schema_hook=describe_model, ref_template=f"{_HERE}{scope}.{{name}}"
+            [codec.annotation], schema_hook=describe_model, ref_template=f"{_HERE}{scope}.{{name}}"
         )
     except Exception:  # any annotation may be a result's, and a model's own code may raise
         return {}

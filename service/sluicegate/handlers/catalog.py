@@ -29,6 +29,8 @@ class Catalog:
         self.handlers[handler.kind] = handler
 
     def find(self, kind: str | Callable[..., Any] | None) -> Handler:
+        if type(kind) is str and (handler := self.handlers.get(kind)):
+            return handler
         if kind is None:
             if self.default is None:
                 raise invalid("kind", f"is required, as no handler is the default; {self._kinds()}")
@@ -39,8 +41,7 @@ class Catalog:
                 cause = "has several names here" if matches else "is not a handler of this service"
                 raise invalid("kind", f"{kind!r} {cause}; {self._kinds()}")
             return matches[0]
-        handler = self.handlers.get(kind) if isinstance(kind, str) else None
-        if (handler := handler or self.handlers.get(clean_name("kind", kind))) is None:
+        if (handler := self.handlers.get(clean_name("kind", kind))) is None:
             raise invalid("kind", f"{kind!r} is unknown; {self._kinds()}")
         return handler
 
@@ -53,12 +54,12 @@ class Catalog:
 
     def draft(self, work: Work | None, input: Any = UNSET) -> TaskDraft:
         """Binds a `call`, or a handler and its input. A `Raw` input is JSON that is yet unread."""
-        if isinstance(work, Call):
+        if type(work) is Call:
             if input is not UNSET:
                 raise invalid("input", "give either a call or an input, not both")
             handler = self.find(work.handler)
             return TaskDraft(handler.kind, *handler.signature.write_call(work.args, work.kwargs))
-        handler = self.find(work)
+        handler = self.find(work)  # type: ignore[arg-type]
         if type(input) is Raw:
             return TaskDraft(handler.kind, *handler.signature.accept_input(input))
         return TaskDraft(handler.kind, *handler.signature.write_input(input))

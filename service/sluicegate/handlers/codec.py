@@ -1,14 +1,15 @@
 """The one way that values of an annotation are written as JSON and read back.
 
-Pydantic reads an annotation that names one of its types, and msgspec reads any other. Whichever it
-is, a value is written for that reader, and is read back before it is accepted.
+Pydantic reads an annotation that names one of its types, and msgspec reads any other that it can.
+Either way, a value is written for that reader, and is read back before it is accepted.
 """
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Raw, inspect
@@ -17,9 +18,12 @@ from sluicegate.handlers import likeness, payloads, places, pydantic_types, rule
 from sluicegate.handlers.payloads import Unencodable
 from sluicegate.handlers.places import Place, Rewrite
 
+_Reader = Callable[[str | bytes], Any]
+
 _decode = msgspec.json.Decoder().decode
 _decode_keeping_fractions = msgspec.json.Decoder(float_hook=Raw).decode
 _may_have_fraction = re.compile(rb"\d[.eE][-+\d]").search
+_has_many_digits = re.compile(rb"\d{15}").search
 
 
 class Codec:
@@ -27,21 +31,13 @@ class Codec:
 
     def __init__(self, annotation: Any) -> None:
         """Raises `TypeError` if JSON could never be read as the annotation."""
-        self.annotation = annotation
         self.adapter = pydantic_types.adapter_for(annotation)
-        self._read: Callable[[str | bytes], Any]
-        self._rewriter(_refuse_version_1)
-        if self.adapter is None:
-            try:
-                self._read = self._msgspec_reader()
-            except NameError as error:
-                raise TypeError(str(error)) from None
-            except TypeError:  # An alias may hide a union of models, which only Pydantic reads.
-                self.adapter = pydantic_types.adapter_for(places.unwrap(annotation)[0])
-                if self.adapter is None:
-                    raise
-        if self.adapter is not None:
-            self._read = self.adapter.validate_json
+        self.annotation = annotation if self.adapter else places.without_alias(annotation)
+        try:
+            self._rewriter(_refuse_version_1)
+            self._read = self._pydantic_reader() if self.adapter else self._choose_reader()
+        except NameError as error:
+            raise TypeError(str(error)) from None
 
     def check_can_be_given(self) -> None:
         """Raises `TypeError` if every value would need a part that has no JSON form."""
@@ -53,8 +49,6 @@ class Codec:
     def read(self, text: str | bytes) -> Any:
         try:
             return self._read(text)
-        except Unencodable:
-            raise
         except Exception as error:  # The type's own validation may raise anything.
             raise _misfit(error) from None
 
@@ -62,10 +56,7 @@ class Codec:
         """The canonical text of a value, or of the plain data for one."""
         foreign = payloads.foreign_types(value)
         data = payloads.plain(self._for_the_reader(value, foreign)) if foreign else value
-        text = payloads.canonical(data)
-        if self._exact_numbers and _may_have_fraction(encoded := text.encode()):
-            text = payloads.canonical(self._with_exact_numbers(encoded))
-        read = self.read(text)
+        text, read = self._checked(data, None)
         if foreign:
             likeness.check_arrival(value, read, self._classes)
         return text
@@ -74,15 +65,11 @@ class Codec:
         """The canonical text of JSON that came from elsewhere."""
         try:
             data = _decode(json)
-            if self._exact_numbers and _may_have_fraction(json):
-                data = self._with_exact_numbers(json)
         except msgspec.DecodeError as error:
             raise _misfit(error) from None
         except RecursionError:
             raise Unencodable(payloads.TOO_DEEP) from None
-        text = payloads.canonical(data)
-        self.read(text)
-        return text
+        return self._checked(data, json)[0]
 
     def write_result(self, value: Any) -> str:
         """A result is written in full and in its own order, and is not held to the annotation."""
@@ -98,11 +85,47 @@ class Codec:
             json = msgspec.json.encode(self._with_exact_numbers(json))
         return self.read(bytes(json))
 
-    def _msgspec_reader(self) -> Callable[[str | bytes], Any]:
-        decode = msgspec.json.Decoder(self.annotation, dec_hook=_load).decode
+    def _checked(self, data: Any, json: Raw | bytes | None) -> tuple[str, Any]:
+        """The canonical text of plain data, and what it reads as. `json` has all its digits."""
+        text = payloads.canonical(data)
+        if not (self._may_be_rounded and json and self._may_be_rounded(json)):
+            try:
+                return text, self._read(text)
+            except Exception as error:  # The type's own validation may raise anything.
+                json = json or text.encode()
+                if not (self._exact_numbers and _may_have_fraction(json)):
+                    raise _misfit(error) from None
+        text = payloads.canonical(self._with_exact_numbers(json))
+        return text, self.read(text)
+
+    def _choose_reader(self) -> _Reader:
+        """A dataclass may hold a union of models or an `EmailStr`, which only Pydantic reads."""
+        try:
+            decode = msgspec.json.Decoder(self.annotation, dec_hook=_load).decode
+        except TypeError:
+            if self._has_pydantic and self._hand_to_pydantic():
+                return self._pydantic_reader()
+            raise
+        if any(map(pydantic_types.is_marker, self._classes)) and self._hand_to_pydantic():
+            return self._pydantic_reader()
         if constrain := self._rewriter(_pydantic_constraints):
             return lambda text: _convert(constrain(_decode(text)), self.annotation)
         return decode
+
+    def _hand_to_pydantic(self) -> bool:
+        self.adapter = pydantic_types.any_adapter(self.annotation)
+        return self.adapter is not None
+
+    def _pydantic_reader(self) -> _Reader:
+        validate: _Reader = self.adapter.validate_json
+        if (check := self._rewriter(_msgspec_constraints)) is None:
+            return validate
+
+        def read(text: str | bytes) -> Any:
+            check(_decode(text))
+            return validate(text)
+
+        return read
 
     def _for_the_reader(self, value: Any, foreign: set[type]) -> Any:
         needs_it = foreign & {bytes, bytearray} or any(map(pydantic_types.owns, foreign))
@@ -117,6 +140,13 @@ class Codec:
         return self._rewriter(rules.exact_numbers)
 
     @cached_property
+    def _may_be_rounded(self) -> Callable[[Raw | bytes], object] | None:
+        """Finds JSON that would be read without complaint after losing digits as a float."""
+        if self._exact_numbers and Decimal in self._classes:
+            return _may_have_fraction
+        return _has_many_digits if self._exact_numbers and self._has_pydantic else None
+
+    @cached_property
     def _bytes(self) -> Rewrite | None:
         return self._rewriter(rules.bytes_for_their_reader)
 
@@ -126,17 +156,16 @@ class Codec:
 
     @cached_property
     def _has_pydantic(self) -> bool:
-        return self.adapter is not None or any(map(pydantic_types.owns, self._classes))
+        return any(map(pydantic_types.owns, self._mentioned))
 
     @cached_property
     def _classes(self) -> set[type]:
-        found: set[type] = set()
+        return {each for each in self._mentioned if isinstance(each, type)}
 
-        def note(place: Place, inner: Rewrite | None) -> None:
-            if isinstance(place.annotation, type):
-                found.add(place.annotation)
-
-        self._rewriter(note)
+    @cached_property
+    def _mentioned(self) -> list[Any]:
+        found: list[Any] = []
+        self._rewriter(lambda place, _: found.extend([place.annotation, *place.metadata]))
         return found
 
     def _rewriter(self, rule: places.Rule) -> Rewrite | None:
@@ -159,7 +188,10 @@ def _convert(data: Any, annotation: Any) -> Any:
 def _pydantic_constraints(place: Place, inner: Rewrite | None) -> Rewrite | None:
     """msgspec passes over Pydantic's constraints in a Struct, a dataclass or an alias."""
     constraints = [*filter(pydantic_types.owns, place.metadata)]
-    if not constraints or place.config is not None:
+    if place.config is not None:
+        return inner
+    inner = rules.field_defaults(place, inner)
+    if not constraints:
         return inner
     validate = pydantic_types.validator_for(place.annotation, constraints)
 
@@ -177,6 +209,26 @@ def _pydantic_constraints(place: Place, inner: Rewrite | None) -> Rewrite | None
     return rewrite
 
 
+def _msgspec_constraints(place: Place, inner: Rewrite | None) -> Rewrite | None:
+    """Pydantic passes over msgspec's constraints in turn."""
+    constraints = [each for each in place.metadata if isinstance(each, msgspec.Meta)]
+    if not constraints or place.annotation is bytes:  # msgspec would take them for base64.
+        return inner
+
+    def check(data: Any) -> Any:
+        fits = False
+        try:
+            _convert(data, place.annotation)
+            fits = True
+            _convert(data, Annotated[place.annotation, *constraints])
+        except msgspec.ValidationError as error:
+            if fits:
+                raise _misfit(error) from None
+        return inner(data) if inner else data
+
+    return check
+
+
 def _refuse_version_1(place: Place, inner: Rewrite | None) -> None:
     if pydantic_types.is_version_1(place.annotation):
         raise TypeError(f"{place.annotation.__name__} is a Pydantic 1 model; use Pydantic 2")
@@ -188,6 +240,8 @@ def _check_readable(info: inspect.Type, seen: set[int]) -> None:
     seen.add(id(info))
     if isinstance(info, inspect.CustomType):
         cls = getattr(info.cls, "__origin__", info.cls)
+        if pydantic_types.is_marker(cls):
+            raise TypeError(f"{cls.__name__} cannot be used with a Struct; use a Pydantic model")
         if not pydantic_types.owns(cls) and not standard_types.can_load(cls):
             raise TypeError(f"{cls.__name__} has no JSON form")
     needed = [field.type for field in getattr(info, "fields", ()) if field.required]
@@ -199,6 +253,8 @@ def _check_readable(info: inspect.Type, seen: set[int]) -> None:
 
 
 def _misfit(error: Exception) -> Unencodable:
+    if isinstance(error, Unencodable):
+        return Unencodable(str(error), error.path)
     cause, _, path = str(error).partition(" - at `$")
     path, cause = pydantic_types.describe(error) or (path.removesuffix("`"), cause)
     return Unencodable(cause, path)

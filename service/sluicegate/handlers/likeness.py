@@ -2,12 +2,14 @@
 
 import base64
 from collections.abc import Collection, Mapping
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
 from sluicegate.handlers import records
 from sluicegate.handlers.payloads import Unencodable
+
+_MINUTE = timedelta(minutes=1)
 
 
 def check_arrival(
@@ -28,6 +30,8 @@ def check_arrival(
                 check_arrival(own[name], other[name], declared, f"{path}.{name}", True)
     elif isinstance(given, Mapping):
         found = read if isinstance(read, Mapping) else other or {}
+        if len(found) < len(given) and len(set(map(str, given))) < len(given):
+            raise Unencodable("has two keys that are the same in JSON", path)
         for key in given.keys() & found.keys():
             check_arrival(given[key], found[key], declared, f"{path}.{key}", is_built)
     elif isinstance(given, list | tuple):
@@ -39,6 +43,8 @@ def check_arrival(
     elif isinstance(given, bytes) and isinstance(read, str):
         if read != base64.b64encode(given).decode():  # This is its form where `Any` is declared.
             raise Unencodable("these bytes would reach the handler as a str", path)
+    elif isinstance(given, datetime) and (given.utcoffset() or _MINUTE) % _MINUTE:
+        raise Unencodable("has an offset that is not whole minutes; convert it to UTC", path)
     elif is_built and cls is type(read) and cls not in (set, frozenset) and not _equal(given, read):
         raise _changed(path)
 

@@ -1,8 +1,10 @@
 """Values of any type as JSON text, within the limits that every store and reader can hold."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from decimal import Decimal
 from math import isfinite
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -12,6 +14,7 @@ from sluicegate.handlers import pydantic_types, records, standard_types
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+_ONLY_STR = frozenset([str])
 _FEW_DIGITS = 100  # A longer integer may be written, and then be refused by the reader.
 
 
@@ -50,7 +53,7 @@ def encode(value: Any) -> str:
     if foreign_types(value):
         return _round_trip(value, _as_given)[0].decode()
     data = _encode_plain(value, _as_given)
-    check_size(len(data))
+    _check_size(len(data))
     return data.decode()
 
 
@@ -68,13 +71,32 @@ def plain(value: Any) -> Any:
 def canonical(value: Any) -> str:
     """A plain value as the one JSON text that all its spellings share."""
     data = _encode_plain(value, _key_sorted)
-    _check_limits(data, value)
+    if len(data) > MAX_DEPTH:
+        _check_limits(data, value)
     return data.decode()
 
 
-def check_size(size: int) -> None:
+def _check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise Oversized(f"{size:,} bytes as JSON, over the limit of {MAX_BYTES:,}")
+
+
+def check_finite(data: Any) -> None:
+    try:
+        json.dumps(data, allow_nan=False, default=repr)
+    except ValueError:
+        raise next(_not_finite(data, ""), Unencodable("has a key that is not finite")) from None
+
+
+def _not_finite(data: Any, path: str) -> Iterator[Unencodable]:
+    if isinstance(data, float) and not isfinite(data):
+        yield Unencodable(f"{json.dumps(data)} is not a number that JSON has", path)
+    elif isinstance(data, dict):
+        for key, item in data.items():
+            yield from _not_finite(item, f"{path}.{key}")
+    elif isinstance(data, list | tuple):
+        for index, item in enumerate(data):
+            yield from _not_finite(item, f"{path}[{index}]")
 
 
 def foreign_types(value: Any) -> set[type]:
@@ -84,42 +106,59 @@ def foreign_types(value: Any) -> set[type]:
     a small value whose parts are shared can have more JSON than there is memory.
     """
     found: set[type] = set()
-    level, size = [value], 0
+    if type(value) is str and len(value) <= MAX_BYTES:
+        return found
+    level: Iterable[list[Any]] = [[(value,), 1]]  # Each has some parts, and how often they appear.
+    size = 0
     for depth in range(MAX_DEPTH + 1):
-        below: list[Any] = []
-        for item in level:
-            kind = type(item)
-            if kind is str:
-                size += len(item)
-            elif kind is int:
-                size += (digits := item.bit_length() >> 2)
-                if digits > _FEW_DIGITS:
-                    found.add(int)
-            elif kind is float:
-                if not isfinite(item):
-                    found.add(float)
-            elif item is not None and kind is not bool:
-                inside = item if kind is list else _inside(item, found)
-                if depth == MAX_DEPTH and (inside or kind is list or kind is dict):
+        below: dict[int, list[Any]] = {}
+        for parts, times in level:
+            own = len(parts)
+            for item in parts if own <= MAX_BYTES else ():
+                kind = type(item)
+                if kind is str:
+                    own += len(item)
+                elif kind is int:
+                    own += (digits := item.bit_length() >> 2)
+                    if digits > _FEW_DIGITS:
+                        found.add(int)
+                elif kind is float:
+                    if not isfinite(item):
+                        found.add(float)
+                elif item is None or kind is bool:
+                    pass
+                elif seen := below.get(id(item)):
+                    seen[1] += times
+                elif inside := item if kind is list else _inside(item, found):
+                    below[id(item)] = [inside, times]
+                elif depth == MAX_DEPTH and kind in (list, dict):
                     raise Unencodable(TOO_DEEP)
-                below += inside
-                size += len(item) if isinstance(item, str | bytes | bytearray) else len(inside)
-                if size > MAX_BYTES:
+                elif (own := own + _length(item)) > MAX_BYTES:
                     break
-        if size > MAX_BYTES:
-            raise Oversized(f"over the limit of {MAX_BYTES:,} bytes as JSON")
-        if not (level := below):
-            break
-    return found
+            if (size := size + own * times) > MAX_BYTES:
+                raise Oversized(f"over the limit of {MAX_BYTES:,} bytes as JSON")
+        if not below:
+            return found
+        level = below.values()
+    raise Unencodable(TOO_DEEP)
 
 
-def _inside(item: Any, found: set[type]) -> Any:
+def _length(item: Any) -> int:
+    if isinstance(item, str | bytes | bytearray | memoryview | msgspec.Raw):
+        return len(item)
+    return len(str(item)) if isinstance(item, Decimal | PurePath) else 0
+
+
+def _inside(item: Any, found: set[type]) -> Collection[Any]:
+    kind = type(item)
     if isinstance(item, dict):
-        if type(item) is not dict or any(type(key) is not str for key in item):
+        if kind is not dict or not _ONLY_STR.issuperset(map(type, item)):
             found.add(dict)
         return [*item, *item.values()]
-    found.add(type(item))
-    if records.is_model(type(item)):
+    found.add(kind)
+    if isinstance(item, msgspec.Struct):
+        return msgspec.structs.astuple(item)
+    if records.is_model(kind):
         return pydantic_types.parts_written_as_they_are(item)
     return records.parts(item)
 
@@ -144,19 +183,19 @@ def _round_trip(value: Any, encoder: msgspec.json.Encoder) -> tuple[bytes, Any]:
     try:
         data = encoder.encode(value)
         read_back = msgspec.json.decode(data)  # A msgspec.Raw, for one, may hold anything.
-        if b"null" in data:  # msgspec writes NaN and infinity as null, which would hide them.
-            builtins = msgspec.to_builtins(value, enc_hook=_dump)
-            json.dumps(builtins, allow_nan=False, default=repr)
+        # msgspec writes NaN and infinity as null, which would hide them.
+        builtins = msgspec.to_builtins(value, enc_hook=_dump) if b"null" in data else None
     except RecursionError:
         raise Unencodable(TOO_DEEP) from None
     except Exception as error:  # A model's own serialiser may raise anything.
         raise Unencodable(str(error)) from None
+    check_finite(builtins)
     _check_limits(data, read_back)
     return data, read_back
 
 
 def _check_limits(data: bytes, value: Any) -> None:
-    check_size(len(data))
+    _check_size(len(data))
     if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(value):
         raise Unencodable(TOO_DEEP)
 

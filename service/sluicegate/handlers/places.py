@@ -65,8 +65,23 @@ def unwrap(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
             return annotation, metadata
 
 
+def without_alias(annotation: Any) -> Any:
+    bare, metadata = unwrap(annotation)
+    return Annotated[bare, *metadata] if metadata else bare
+
+
+def fields_given_as_defaults(cls: Any) -> dict[str, Any]:
+    """Pydantic's `Field` for each field of a dataclass that is like `size: int = Field(gt=0)`."""
+    declared = getattr(cls, "__dataclass_fields__", {}).values()
+    return {f.name: f.default for f in declared if type(f.default).__name__ == "FieldInfo"}
+
+
 def pydantic_fields(cls: Any) -> Mapping[str, Any]:
-    return cls.model_fields if records.is_model(cls) else getattr(cls, "__pydantic_fields__", {})
+    if not records.is_model(cls):
+        return getattr(cls, "__pydantic_fields__", {})
+    cls.model_rebuild(raise_errors=False)  # It may name a class that was defined after it.
+    fields: Mapping[str, Any] = cls.model_fields
+    return fields
 
 
 def input_keys(name: str, field: Any) -> tuple[str, ...]:
@@ -146,9 +161,8 @@ def _fields(annotation: Any, config: Mapping[str, Any] | None) -> list[Field]:
         hints = typing.get_type_hints(cls, include_extras=True)
     except NameError:  # Pydantic also looks among the local names of whoever made the model.
         return []
-    for name, field in getattr(cls, "__dataclass_fields__", {}).items():
-        if type(field.default).__name__ == "FieldInfo":  # It is `size: int = Field(gt=0)`.
-            hints[name] = Annotated[hints[name], None, *field.default.metadata]
+    for name, field in fields_given_as_defaults(cls).items():
+        hints[name] = Annotated[hints[name], None, *field.metadata]
     parameters, arguments = getattr(cls, "__parameters__", ()), typing.get_args(annotation)
     return [
         Field(name, (name,), _substitute(hints.get(name, Any), parameters, arguments))

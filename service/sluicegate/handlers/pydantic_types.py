@@ -21,6 +21,12 @@ def owns(thing: Any) -> bool:
     ) and not is_version_1(thing)
 
 
+def is_marker(thing: Any) -> bool:
+    """Whether it is a class like `EmailStr`, whose values are of another class."""
+    is_class = isinstance(thing, type) and thing.__bases__ == (object,)
+    return is_class and thing.__module__.startswith("pydantic.") and owns(thing)
+
+
 def is_version_1(thing: Any) -> bool:
     return isinstance(thing, type) and hasattr(thing, "__fields_set__") > records.is_model(thing)
 
@@ -31,8 +37,10 @@ def _mentions_pydantic(annotation: Any) -> bool:
 
 def adapter_for(annotation: Any) -> Any:
     """A `TypeAdapter` for an annotation with a model or a Pydantic constraint in it, else None."""
-    if not _mentions_pydantic(annotation):
-        return None
+    return any_adapter(annotation) if _mentions_pydantic(annotation) else None
+
+
+def any_adapter(annotation: Any) -> Any:
     import pydantic
 
     try:
@@ -96,8 +104,8 @@ def dump(value: Any) -> Any:
 def dump_faithfully(value: Any) -> Any:
     """For an input: secrets, aliases and validators can each make a model read back as another."""
     adapter = _adapter_for_value(value)
-    for with_tags in (False, True):
-        marked = _with_needed_fields_set(value, with_tags)
+    for with_literals in (False, True):
+        marked = _with_needed_fields_set(value, with_literals)
         for by_alias in (True, False):
             dumped = adapter.dump_python(
                 marked, mode="json", by_alias=by_alias, round_trip=True, exclude_unset=True
@@ -126,12 +134,12 @@ def _adapter_for_value(value: Any) -> Any:
     return adapter
 
 
-def _with_needed_fields_set(value: Any, with_tags: bool) -> Any:
-    if not any(_needed_fields(model, with_tags) for model in _models_in(value)):
+def _with_needed_fields_set(value: Any, with_literals: bool) -> Any:
+    if not any(_needed_fields(model, with_literals) for model in _models_in(value)):
         return value
     value = copy.deepcopy(value)
     for model in _models_in(value):
-        model.model_fields_set.update(_needed_fields(model, with_tags))
+        model.model_fields_set.update(_needed_fields(model, with_literals))
     return value
 
 
@@ -143,10 +151,11 @@ def _models_in(value: Any) -> Iterator[Any]:
         yield from _models_in(part)
 
 
-def _needed_fields(model: Any, with_tags: bool) -> list[str]:
+def _needed_fields(model: Any, with_literals: bool) -> list[str]:
     """The unset fields that the handler would not get back from their defaults.
 
-    A tag is a `Literal`, which a union may need in order to choose a model.
+    A union chooses a model by its tag. A `Literal` of one value is always taken for a tag, as it
+    can overwrite nothing. One of several values is sent only if the model fails to arrive without.
     """
     return [
         name
@@ -154,7 +163,10 @@ def _needed_fields(model: Any, with_tags: bool) -> list[str]:
         if name not in model.model_fields_set
         and (
             not _is_default(getattr(model, name, None), field)
-            or (with_tags and typing.get_origin(field.annotation) is Literal)
+            or (
+                typing.get_origin(field.annotation) is Literal
+                and (with_literals or len(typing.get_args(field.annotation)) == 1)
+            )
         )
     ]
 

@@ -10,7 +10,12 @@ from msgspec import UNSET, Struct
 
 
 def is_model(cls: Any) -> bool:
-    return isinstance(cls, type) and hasattr(cls, "model_construct")
+    return isinstance(cls, type) and _is_model(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_model(cls: Any) -> bool:
+    return hasattr(cls, "model_construct") and hasattr(cls, "__pydantic_validator__")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,7 +37,7 @@ def fields(value: Any) -> dict[str, Any] | None:
     if (names := field_names(cls)) is None:
         return None
     found = {name: each for name in names if (each := getattr(value, name, UNSET)) is not UNSET}
-    return found | (getattr(value, "__pydantic_extra__", None) or {})
+    return found | (value.__pydantic_extra__ or {}) if _is_model(cls) else found
 
 
 def parts(value: Any) -> Collection[Any]:

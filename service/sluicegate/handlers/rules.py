@@ -86,6 +86,21 @@ _BYTES_AS: dict[str, Rewrite] = {
 }
 
 
+def field_defaults(place: Place, inner: Rewrite | None) -> Rewrite | None:
+    """For a dataclass's `size: int = Field(gt=0)`, msgspec would take the `Field` as the value."""
+    fields = places.fields_given_as_defaults(place.annotation)
+
+    def rewrite(data: Any) -> Any:
+        for name, field in fields.items():
+            if isinstance(data, dict) and name not in data:
+                if field.is_required():
+                    raise Unencodable(f"Object missing required field `{name}`")
+                data = data | {name: field.get_default(call_default_factory=True)}
+        return inner(data) if inner else data
+
+    return rewrite if fields else inner
+
+
 def output_as_input(place: Place, inner: Rewrite | None) -> Rewrite | None:
     """A result's model is written for people, with its output aliases and its computed fields."""
     cls = place.annotation

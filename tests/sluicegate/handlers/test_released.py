@@ -1,0 +1,46 @@
+"""What version 0.1 stored still runs, and is still repeated by what it was sent."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from sluicegate import TaskConflict
+from sluicegate.store.commands import NewTask
+from sluicegate.tasks import TaskDraft
+from tests.support import released_inputs
+from tests.support.released_inputs import CASES, Change
+
+STORED = json.loads(Path(released_inputs.__file__).with_suffix(".json").read_text())
+
+
+async def store(service, name):
+    await service._node.operations.submit(NewTask(name, TaskDraft(name, STORED[name])))
+
+
+@pytest.mark.parametrize("name", CASES)
+async def test_a_stored_task_runs_and_its_resubmission_is_a_duplicate(name):
+    async with released_inputs.create_service(received := []) as service:
+        await store(service, name)
+        assert (await service.wait(name)).state == "Succeeded"
+        assert not await released_inputs.submit(service, name)
+    if name in ("text", "int_keys", "models", "model_bytes", "struct", "dataclass", "typed_dict"):
+        assert received == [CASES[name][1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("partial_model", Change(name="Bob", tags={"x", "y", "z"})),
+        ("partial_model", Change(name="Ann")),
+        ("partial_data", Change(name="Ann", email=None)),
+        ("data_bytes", {"body": b"hullo"}),
+        ("long_decimal", "12345678901234667.89"),
+        ("default", 6),
+    ],
+)
+async def test_other_work_under_its_id_is_still_a_conflict(name, other):
+    async with released_inputs.create_service([], concurrency=0) as service:
+        await store(service, name)
+        with pytest.raises(TaskConflict):
+            await service.submit(name, other, id=name)
