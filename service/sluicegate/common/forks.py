@@ -85,15 +85,15 @@ def _in_child() -> None:
     generation += 1
     _lock = threading.RLock()
     try:
+        while _cleanups:  # These come first, as they may look at a withheld descriptor.
+            _cleanups.pop()()
+    finally:
         while _withheld:
             _, (descriptor, identity) = _withheld.popitem()
             with suppress(OSError):
                 # It may have been closed a moment ago, and its number given to another file.
                 if _identity(descriptor) == identity:
                     drop(descriptor)
-        while _cleanups:
-            _cleanups.pop()()
-    finally:
         if _masks:  # A server that forks from C may call only this hook.
             signal.pthread_sigmask(signal.SIG_SETMASK, _masks.pop())
 

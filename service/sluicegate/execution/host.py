@@ -49,12 +49,14 @@ def _is_the_hosts(number: int, handler: Any) -> bool:
     )
 
 
-def _served_by(loop: asyncio.AbstractEventLoop) -> list[int]:
+def _served_by(loop: asyncio.AbstractEventLoop) -> Iterator[int]:
     """No loop lists its servers. asyncio's has a selector, and uvloop's keeps them in a set."""
     if selector := getattr(loop, "_selector", None):
-        return list(selector.get_map() or ())
-    members = [each for part in gc.get_referents(loop) if type(part) is set for each in part]
-    return [each.fileno() for server in members for each in getattr(server, "sockets", None) or ()]
+        yield from list(selector.get_map() or ())
+        return
+    for member in [each for part in gc.get_referents(loop) if type(part) is set for each in part]:
+        with suppress(Exception):  # It is no server, or it is closing.
+            yield from [each.fileno() for each in member.sockets]
 
 
 def _server_addresses(sockets: Iterable[_Socket]) -> set[Any]:
