@@ -64,7 +64,9 @@ async def test_the_handler_page():
     page = run(*blocks("docs/handlers.md"))
     await page.test_total()
     async with page.lifespan(page.app):
-        await page.service.submit(page.total, page.Order(7, []), id="x")
+        await page.service.submit(page.total, {"order": page.Order(7, [])}, id="x")
+        assert await page.check_out(page.Order(8, [2, 3])) == 4
+        assert page.service.kinds == ("total", "billing.refund")
         assert (await page.service.wait("x")).error.message == "order 7 is empty"
         assert not page.service.state.http.is_closed
         async with listening(page.app) as http:
@@ -100,7 +102,7 @@ async def test_the_running_page(tmp_path):
 async def test_the_scheduling_page():
     async with run(*blocks("docs/scheduling.md")).service as service:
         assert (await service.wait((await service.submit("call_partner", 1)).task.id)).done
-        assert list(service._schedules) == ["tidy_up", "refresh_prices"]
+        assert list(service._schedules) == ["tidy_up", "refresh_prices", "us_prices"]
 
 
 async def test_the_access_example_uses_the_hosts_sign_in():

@@ -74,10 +74,12 @@ class Catalog:
         The texts may differ, as another version of the handler or of this code wrote the first.
         """
         draft = new.draft
-        if draft == stored or draft.kind != stored.kind:
+        handler = self.handlers.get(stored.kind)
+        if draft == stored or draft.kind != stored.kind or handler is None:
             return draft == stored
-        signature = self.handlers[draft.kind].signature
-        return signature.repeats((draft.input, draft.is_named), (stored.input, stored.is_named))
+        return handler.signature.repeats(
+            (draft.input, draft.is_named), (stored.input, stored.is_named)
+        )
 
     def read_result(self, kind: str, json: Raw) -> Any:
         """A stored result as its handler's return type, or as plain JSON if that is not here."""

@@ -102,10 +102,10 @@ class Codec:
         """A dataclass may hold a union of models or an `EmailStr`, which only Pydantic reads."""
         try:
             decode = msgspec.json.Decoder(self.annotation, dec_hook=_load).decode
-        except TypeError:
+        except (TypeError, RecursionError) as error:  # msgspec reads no alias that names itself.
             if self._has_pydantic and self._hand_to_pydantic():
                 return self._pydantic_reader()
-            raise
+            raise TypeError(str(error)) from None
         if any(map(pydantic_types.is_marker, self._classes)) and self._hand_to_pydantic():
             return self._pydantic_reader()
         if constrain := self._rewriter(_pydantic_constraints):

@@ -21,6 +21,7 @@ MAX_BATCH = 1000
 # Unicode's spaces, and the zero-width ones that come along with pasted text.
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u2060\ufeff"
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_IS_ORDINARY = re.compile(f"[!-~]{{1,{MAX_NAME}}}").fullmatch  # Nearly every submit pays for one.
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 
 
@@ -37,6 +38,8 @@ def trimmed(field: str, text: object) -> str:
 
 
 def clean_name(field: str, text: object) -> str:
+    if type(text) is str and _IS_ORDINARY(text):
+        return text
     text = trimmed(field, str(text) if isinstance(text, UUID) else text)
     if len(text) > MAX_NAME:
         raise invalid(field, f"has {len(text):,} characters, over the limit of {MAX_NAME}")

@@ -136,6 +136,8 @@ class Signature:
             given = _split(json)
         except msgspec.ValidationError:
             raise self._not_an_object() from None
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise _invalid("input", str(error)) from None
         return self._write_named(given, Codec.accept)
 
     def read_input(self, text: str, is_named: bool = False) -> list[Any]:
