@@ -34,10 +34,9 @@ async def countdown(ctx: Context, seconds: Annotated[int, Meta(ge=1, le=3600)] =
         for elapsed in range(seconds):
             ctx.progress(elapsed / seconds, f"{seconds - elapsed} s to go")
             await asyncio.sleep(1)
-    except asyncio.CancelledError:
+    finally:
         with ctx.shield():  # An await in cleanup is safe from a first cancel only under a shield.
             await asyncio.sleep(1)
-        raise
     ctx.progress(1)
     return "lift-off"
 

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
@@ -262,8 +263,11 @@ def _exit_without_waiting(code: int) -> None:
     """Python waits at exit for the threads and processes that a handler has left running."""
     for child in multiprocessing.active_children():
         child.kill()
-    others = set(threading.enumerate()) - {threading.main_thread()}
-    if names := sorted(thread.name for thread in others if not thread.daemon):
+    main = threading.main_thread()
+    awaited = [each for each in threading.enumerate() if not each.daemon and each is not main]
+    if awaited:
+        time.sleep(0.2)  # Those that waited for the children end now, and then Python exits itself.
+    if names := sorted(each.name for each in awaited if each.is_alive()):
         log.warning("exiting without waiting for these threads: %r", names)
         atexit._run_exitfuncs()
         flush_streams()

@@ -75,9 +75,10 @@ def _before_fork() -> None:
 
 
 def _in_parent() -> None:
-    mask = _masks.pop()
-    _lock.release()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _masks.pop())
+    finally:  # A signal's handler may raise as soon as the mask is lifted.
+        _lock.release()
 
 
 def _in_child() -> None:

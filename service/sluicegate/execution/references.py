@@ -10,7 +10,7 @@ import importlib
 import pickle
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, Literal
@@ -24,7 +24,7 @@ def pickled(function: Callable[..., Any]) -> bytes:
     try:
         return pickle.dumps(function)
     except Exception:
-        if (path := _path_to(function)) is None:
+        if not isinstance(function, Hashable) or (path := _path_to(function)) is None:
             raise
         return pickle.dumps(_Reference(function.__module__, path))
 

@@ -1,5 +1,6 @@
 """The settings of a worker process that a task may change, and that the next must not inherit."""
 
+import asyncio
 import os
 import resource
 import signal
@@ -34,6 +35,7 @@ class WorkerState:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         sys.stdin, sys.stdout, sys.stderr = self._streams
         os.umask(self._umask)
+        _forget_closed_loop()
         if (environment := dict(os.environ)) != self._environment:
             for name in environment.keys() - self._environment.keys():
                 del os.environ[name]
@@ -46,6 +48,13 @@ class WorkerState:
             return False
         is_closed = any(getattr(stream, "closed", False) for stream in self._streams[1:])
         return not is_closed and _lasting_settings() == self._lasting
+
+
+def _forget_closed_loop() -> None:
+    """After `asyncio.run` or `loop.close`, the next task's `get_event_loop` would be of no use."""
+    local = getattr(getattr(asyncio.events, "_event_loop_policy", None), "_local", None)
+    if local is not None and (local._loop is None or local._loop.is_closed()):
+        vars(local).clear()
 
 
 def _lasting_settings() -> object:

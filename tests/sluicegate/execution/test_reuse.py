@@ -1,5 +1,4 @@
-"""What one task leaves for the next in a reused thread or process, and how a worker finds its
-handler and reports its logs."""
+"""Reused threads and processes: what they carry over, how they find handlers, and their logs."""
 
 import asyncio
 import contextvars
@@ -13,7 +12,9 @@ import socket
 import subprocess
 import sys
 import threading
+import warnings
 from asyncio import to_thread
+from contextlib import closing
 
 import psutil
 import pytest
@@ -113,6 +114,18 @@ async def test_each_task_starts_with_the_process_as_it_was_set_up():
     before, _, after, _, anew = await results(service, look, meddle, look, lower_priority, look)
     assert before[1] is True and after == before
     assert anew[0] != before[0] and anew[-1] == before[-1]
+
+
+def use_and_close_the_loop():
+    with warnings.catch_warnings(action="ignore"), closing(asyncio.get_event_loop()) as loop:
+        return loop.run_until_complete(asyncio.sleep(0, "ran"))
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="get_event_loop no longer makes a loop")
+async def test_a_process_task_does_not_find_the_loop_that_the_one_before_closed():
+    service = Service(":memory:")
+    declare(service, use_and_close_the_loop, "process")
+    assert await results(service, "work", "work") == ["ran", "ran"]
 
 
 def pipeline(port: int, swallow: bool):
