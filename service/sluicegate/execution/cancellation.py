@@ -25,7 +25,7 @@ class Cancellation:
             self._is_due = False
             self._task.cancel()
         if callback := self._after_shields:
-            self._after_shields = None
+            self._after_shields = self._context._interrupter = None  # Both are reference cycles.
             callback()
 
     def after_shields(self, callback: Callable[[], object]) -> None:
