@@ -44,7 +44,7 @@ def circular():
     [
         (object, "object has no JSON form"),
         (lambda: "x" * 2**20, "over the limit"),
-        (lambda: {"score": float("nan")}, "not JSON compliant"),
+        (lambda: {"score": float("nan")}, "NaN"),
         (lambda: "\ud800", "surrogates"),
         (lambda: nested(65), "64 levels"),
         (circular, "64 levels"),

@@ -170,6 +170,15 @@ def test_an_abandoned_thread_does_not_hold_up_the_exit():
     assert "without waiting for these threads" in server.output and "atexit ran" in server.output
 
 
+def test_an_abandoned_thread_does_not_hold_up_uvicorns_exit():
+    with hosted("uvicorn") as server:
+        server.http.post("/tasks", json={"id": "x", "kind": "abandon_a_thread"})
+        server.expect("in the thread")
+        server.signal(signal.SIGTERM)
+        assert server.wait() == -signal.SIGTERM
+    assert "0 drained, 1 given back" in server.output
+
+
 def test_a_process_handler_prints_and_logs_as_a_thread_does():
     with hosted("serve", PYTHONUNBUFFERED="") as server:
         assert ended(server, "chatter")["state"] == "Succeeded"
