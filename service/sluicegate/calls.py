@@ -1,15 +1,15 @@
 """`call`: a handler with its arguments, which a type checker matches to its parameters."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, TypeVarTuple, overload
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple, overload
 
 from sluicegate.context import Context
+from sluicegate.handler_types import Async
 from sluicegate.tasks import Call
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
-Async: TypeAlias = Coroutine[Any, Any, R]
 
 
 @overload

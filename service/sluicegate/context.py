@@ -15,7 +15,9 @@ from typing import Any, Literal, Protocol, TypeAlias
 import msgspec
 
 from sluicegate.common.text import storable_text
+from sluicegate.errors import InvalidCall
 from sluicegate.tasks import Progress, TaskId
+from sluicegate.tree import Durable, DurableCalls
 
 MAX_PROGRESS_MESSAGE = 500
 
@@ -32,13 +34,14 @@ class Interrupter(Protocol):
         """The context is about to raise `CancelledError` itself, in the calling task or thread."""
 
 
-class Context:
+class Context(DurableCalls):
     """Passed to a handler that has a parameter of this type."""
 
     __slots__ = (
         "_interrupter",
         "_meta",
         "_on_progress",
+        "_open_durable",
         "_progress",
         "_shields",
         "_stop_reason",
@@ -58,12 +61,14 @@ class Context:
         state: Any,
         on_progress: Callable[[], object],
         meta: str | None = None,
+        open_durable: Callable[[], Durable] | None = None,
     ) -> None:
         self.id = id
         self.kind = kind
         self.attempt = attempt
         self.state = state
         self._on_progress = on_progress
+        self._open_durable = open_durable
         self._meta: str | dict[str, str] | None = meta
         self._progress: _Report | None = None
         self._shields: list[None] = []  # Threads and signal handlers share a list with no lock.
@@ -108,6 +113,8 @@ class Context:
 
     def sleep(self, seconds: float | timedelta) -> None:
         """`time.sleep` for a plain `def` handler, which an interruption ends."""
+        if asyncio._get_running_loop():
+            advise(self.kind, "ctx.sleep blocks the event loop; await ctx.delay or asyncio.sleep")
         if isinstance(seconds, timedelta):
             seconds = seconds.total_seconds()
         deadline = time.monotonic() + seconds
@@ -132,6 +139,11 @@ class Context:
         if not report.is_new:
             report.is_new = True
             self._on_progress()
+
+    def _durable(self) -> Durable:
+        if (open_durable := self._open_durable) is None:
+            raise InvalidCall("the handler has ended, so its context can make no durable call")
+        return open_durable()
 
     def _take_progress(self) -> Progress | None:
         report = self._progress
@@ -181,6 +193,12 @@ class _Shield:
 _sleepers: dict[SimpleQueue[None], Context] = {}
 
 current_context: ContextVar[Context | None] = ContextVar("sluicegate_context", default=None)
+
+
+@functools.cache
+def advise(kind: str, advice: str) -> None:
+    """Logs each piece of advice once for a kind."""
+    logging.getLogger("sluicegate").warning("in the handler %r, %s", kind, advice)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""What the service and the client raise, and the one exception that handlers raise."""
+"""What the service and the client raise, and what handlers raise or meet."""
 
-from sluicegate.tasks import Task
+from sluicegate.tasks import Task, TaskError
 
 
 class SluicegateError(Exception):
@@ -50,6 +50,25 @@ class TaskCancelled(_NoResult):
     """The task whose result was asked for was cancelled. `task` is that task."""
 
 
+class StepFailed(SluicegateError):
+    """A step's function raised. `error` has the type and the message, as they were recorded."""
+
+    def __init__(self, name: str, error: TaskError, traceback: str | None = None) -> None:
+        super().__init__(name, error, traceback)
+        self.name, self.error, self.traceback = name, error, traceback
+
+    def __str__(self) -> str:
+        return f"the step {self.name!r} failed: {self.error.type}: {self.error.message}"
+
+
+class TaskEnded(SluicegateError):
+    """The task has ended, so the signal was not stored."""
+
+
+class MailboxFull(SluicegateError):
+    """The task has too many unread signals, and this one was not stored."""
+
+
 class QueueFull(SluicegateError):
     """The queue is at its capacity, and nothing was stored."""
 
@@ -75,3 +94,7 @@ class StoreError(SluicegateError):
 
 class DoNotRetry(Exception):
     """Raise this from a handler to fail the task at once, whatever retries are left."""
+
+
+class InvalidCall(DoNotRetry):
+    """A durable call was misused, or passed a limit. Another attempt would do the same."""

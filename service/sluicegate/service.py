@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from msgspec import UNSET
+from msgspec.json import decode
 from starlette.applications import Starlette
 
 from sluicegate.api.app import create_app
@@ -20,10 +21,10 @@ from sluicegate.common.ids import new_id
 from sluicegate.common.results import id_of, no_result
 from sluicegate.common.settings import Settings, check_seconds, usable_cores
 from sluicegate.common.time import to_seconds
-from sluicegate.context import label_log_records
+from sluicegate.context import advise, current_context, label_log_records
 from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
 from sluicegate.handlers.declarations import Handlers
-from sluicegate.handlers.options import check_requests
+from sluicegate.handlers.options import check_requests, signal_value
 from sluicegate.handlers.schedule import Schedule
 from sluicegate.ownership.admission import queue_full, repeat_or_conflict, unless_refused
 from sluicegate.ownership.node import Node
@@ -36,7 +37,9 @@ from sluicegate.store.rows import decoded
 from sluicegate.submit_types import as_submit, as_submit_blocking
 from sluicegate.tasks import (
     Attempt,
+    Chunk,
     Duration,
+    Step,
     Submission,
     SubmitOptions,
     Task,
@@ -52,10 +55,15 @@ log = logging.getLogger("sluicegate")
 _R = TypeVar("_R")
 _Answers = list[Submission | SluicegateError]
 _Attempts = list[Attempt]
+_Steps = list[Step]
 
 _NOT_STARTED = (
     "the service is not running: pass lifespan=service.lifespan to the host app,"
     " or enter `async with service` in the host's own lifespan"
+)
+_HOLDS_A_WORKER = (
+    "waiting for another task through the service holds a worker, and enough such waits deadlock"
+    " it; use ctx.spawn and the child's result"
 )
 _NO_HANDLERS = (
     "this node has no handlers, so it will run no task: import the modules that declare them"
@@ -71,6 +79,7 @@ class Service(Handlers):
         store: str | os.PathLike[str] = "sluicegate.db",
         *,
         capacity: int = 10_000,
+        waiting_capacity: int = 1_000_000,
         concurrency: int = 100,
         processes: int | None = None,
         grace: Duration = 20,
@@ -86,6 +95,7 @@ class Service(Handlers):
         Args:
             store: A SQLite file, `":memory:"`, or a `postgresql://` address.
             capacity: How many tasks may be Queued before new ones are refused.
+            waiting_capacity: How many may wait for a signal or a time before new ones are refused.
             concurrency: How many tasks this process runs at once. 0 accepts and runs none.
             processes: How many of those may be `process=True`. By default, one for each core.
             grace: How long running tasks get to finish at shutdown.
@@ -108,6 +118,7 @@ class Service(Handlers):
             check_seconds("node_timeout", node_timeout, 0.1),
             (os.environ.get("SLUICEGATE_TOKEN") or None) if token is None else token,
             frozenset([origins] if isinstance(origins, str) else origins),
+            waiting_capacity,
         )
         self.state: Any = SimpleNamespace()
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
@@ -127,8 +138,9 @@ class Service(Handlers):
     def configure(self, **settings: Any) -> None:
         """Change settings before the service starts, as a command line or a test does.
 
-        It takes the constructor's arguments, but for `resources`, and two more. `schedules=False`
-        submits no tick. `clock` stands in for `time.time` on a SQLite store.
+        It takes the constructor's arguments, but for `resources`, and four more. `schedules=False`
+        submits no tick. `clock` stands in for `time.time` on a SQLite store. `linger` is how long a
+        task that waits stays in memory, and `replay=True` replays after every durable call.
         """
         self._check_can_declare()
         self._settings = replace(self._settings, **settings)
@@ -232,7 +244,7 @@ class Service(Handlers):
         new = self._catalog.check(TaskRequest(kind, input, **options))
         if connection is None:
             return _decoded(await self._node_on_this_loop().operations.submit(new))
-        return self._staged(new, await staging.stage(connection, new, self._staging_capacity()))
+        return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
 
     @as_submit_blocking
     def submit_blocking(
@@ -247,7 +259,7 @@ class Service(Handlers):
         new = self._catalog.check(TaskRequest(kind, input, **options))
         if connection is not None:
             return self._staged(
-                new, staging.stage_blocking(connection, new, self._staging_capacity())
+                new, staging.stage_blocking(connection, new, self._staging_settings())
             )
         node = self._running_node()
         if asyncio._get_running_loop() is node.loop:
@@ -320,20 +332,49 @@ class Service(Handlers):
         """The task's latest attempts, oldest first."""
         return await self._node_on_this_loop().operations.attempts(id)
 
+    async def signal(
+        self, id: TaskId, name: str, value: Any = None, *, signal_id: str | None = None
+    ) -> bool:
+        """Put a value in a task's mailbox, for `ctx.receive`, and return after the commit.
+
+        The same `signal_id` again is harmless, and returns false. Raises `TaskNotFound`,
+        `TaskEnded` or `MailboxFull`.
+        """
+        return await self._node_on_this_loop().operations.signal(
+            id, name, signal_value(value), signal_id
+        )
+
+    async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:
+        """What the task has emitted after that chunk, and then what it emits, until it is done."""
+        async with aclosing(self._node_on_this_loop().operations.output(id, after)) as parts:
+            async for chunks in parts:
+                for chunk in chunks:
+                    yield Chunk(chunk.number, chunk.attempt, decode(chunk.value))
+
+    async def steps(self, id: TaskId) -> _Steps:
+        """The task's durable calls, oldest first. A step is listed once it has ended."""
+        steps = await self._node_on_this_loop().operations.steps(id)
+        return [replace(each, result=each.result and decode(each.result)) for each in steps]
+
     async def list(
         self,
         *,
         state: TaskState | str | None = None,
         kind: str | Callable[..., Any] | None = None,
+        parent: TaskId | None = None,
         cursor: str | None = None,
         limit: int = PAGE_SIZE,
     ) -> TaskPage:
         """A page of tasks, newest first."""
         name = self._catalog.find(kind).kind if callable(kind) else kind
-        page = await self._node_on_this_loop().operations.page(state, name, cursor, limit)
+        page = await self._node_on_this_loop().operations.page(
+            state, name, cursor, limit, parent=parent
+        )
         return TaskPage([decoded(task) for task in page.tasks], page.next_cursor)
 
     async def _wait(self, id: TaskId, timeout: Duration | None) -> Task:
+        if context := current_context.get():
+            advise(context.kind, _HOLDS_A_WORKER)
         seconds = None if timeout is None else check_seconds("timeout", timeout)
         operations = self._node_on_this_loop().operations
         task = await operations.wait(id, seconds)
@@ -365,15 +406,15 @@ class Service(Handlers):
             raise RuntimeError("the service runs on another event loop; see submit_blocking")
         return node
 
-    def _staging_capacity(self) -> int:
+    def _staging_settings(self) -> Settings:
         if not is_postgres(self._settings.store):
             raise InvalidRequest("connection: needs a PostgreSQL store", "connection")
-        return self._settings.capacity
+        return self._settings
 
     def _staged(self, new: NewTask, staged: staging.Staged) -> Submission:
         is_new, stored = staged
         if stored is None:
-            raise queue_full(self._settings.capacity)
+            raise queue_full(self._settings)
         if is_new and (node := self._node):
             node.loop.call_soon_threadsafe(node.expect_staged_task)
         if is_new:

@@ -1,34 +1,13 @@
 """What a type checker sees of `submit`: the input must fit the handler, which types the result."""
 
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Concatenate, Protocol, TypeAlias, TypeVar, Unpack, cast, overload
+from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
-from sluicegate.calls import Async
-from sluicegate.context import Context
+from sluicegate.handler_types import Async, TakesNone, TakesOne, TakesSeveral
 from sluicegate.tasks import Call, Submission, SubmitOptions
 
 R = TypeVar("R")
 T = TypeVar("T")
-_In = TypeVar("_In", contravariant=True)
-_Out = TypeVar("_Out", covariant=True)
-
-
-class _NoInputAndKeyword(Protocol[_Out]):
-    def __call__(self, *, ctx: Context) -> _Out: ...
-
-
-class _InputAndKeyword(Protocol[_In, _Out]):
-    def __call__(self, input: _In, /, *, ctx: Context) -> _Out: ...
-
-
-TakesNone: TypeAlias = Callable[[], R] | Callable[[Context], R] | _NoInputAndKeyword[R]
-TakesOne: TypeAlias = (
-    Callable[[T], R]
-    | Callable[[Context, T], R]
-    | Callable[[T, Context], R]
-    | _InputAndKeyword[T, R]
-)
-TakesSeveral: TypeAlias = Callable[Concatenate[Any, Any, ...], R]
 
 
 class Submit(Protocol):

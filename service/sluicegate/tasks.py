@@ -64,6 +64,18 @@ class Progress:
     message: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """Why a task is not running. More reasons may come, so expect ones that you do not know.
+
+    `reason` is one of those of `waiting_for`, or `children`, `signal` or `undo`. `detail` is the
+    name of the signal, the delay or the children.
+    """
+
+    reason: str
+    detail: str | None = None
+
+
 @dataclass(slots=True, kw_only=True)  # not frozen, which costs a submit 4% of its time
 class Task:
     """A snapshot of a task. `input` and `result` are JSON values."""
@@ -87,6 +99,10 @@ class Task:
     started_at: datetime | None = None
     ended_at: datetime | None = None
     meta: dict[str, str] = field(default_factory=dict)
+    waiting: Waiting | None = None
+    parent: TaskId | None = None
+    is_undo: bool = False
+    undo: str | None = None  # Once undos have run in its tree, it is "finished" or "failed".
 
 
 class Call(Generic[R]):
@@ -108,16 +124,21 @@ class Call(Generic[R]):
 Work: TypeAlias = str | Callable[..., Any] | Call[Any]
 
 
-class SubmitOptions(TypedDict, total=False):
-    """What every way to submit takes by keyword. Each is a field of `TaskRequest`."""
+class ChildOptions(TypedDict, total=False):
+    """What `spawn` and `map` take by keyword."""
 
-    id: TaskId | UUID | None
     note: str | None
     priority: int
     delay: Duration | None
     run_at: datetime | None
-    key: str | UUID | None
     meta: Mapping[str, str] | None
+
+
+class SubmitOptions(ChildOptions, total=False):
+    """What every way to submit takes by keyword. Each is a field of `TaskRequest`."""
+
+    id: TaskId | UUID | None
+    key: str | UUID | None
 
 
 class TaskRequest(Struct, frozen=True):
@@ -161,3 +182,33 @@ class TaskPage:
 
     tasks: list[Task]
     next_cursor: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """One durable call of a task, as it was recorded.
+
+    `type` is `step`, `spawn`, `map`, `undo`, `receive` or `delay`. `state` is `waiting`,
+    `succeeded` or `failed`, or `registered` for an undo. More of either may come.
+    """
+
+    name: str
+    type: str
+    state: str
+    started_at: datetime
+    ended_at: datetime | None = None
+    deadline: datetime | None = None
+    result: Any = None  # It is a step's or a signal's, and is left null past the first 4 MB in all.
+    error: TaskError | None = None
+    child: TaskId | None = None  # It is a spawn's child, or the first of a map's that failed.
+    children: int | None = None
+    children_ended: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One value of a task's output. Chunks are numbered from 1, across attempts."""
+
+    number: int
+    attempt: int
+    value: Any

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 from msgspec import UNSET
 
 from sluicegate.service import Service
-from sluicegate.tasks import Submission, SubmitOptions, Task, TaskId, TaskState, Work
+from sluicegate.tasks import Submission, SubmitOptions, Task, TaskId, TaskState, Waiting, Work
 
 __all__ = ["Harness"]
 
@@ -19,14 +19,16 @@ _A_CENTURY = 100 * 365 * 86_400
 class Harness:
     """Runs a service on an empty `:memory:` store, with its schedules off.
 
-    Delays, retry backoff and rates take no time: when they are all that a call is waiting for, the
-    store's clock jumps ahead.
+    Delays, timeouts of signals, retry backoff and rates take no time: when they are all that a call
+    is waiting for, the store's clock jumps ahead.
 
         async with Harness(service) as harness:
             task = await harness.run(report, order)
     """
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, *, replay: bool = False) -> None:
+        """With `replay`, a handler starts again from the top after each of its durable calls."""
+        self._replay = replay
         self._service = service
         self._submit: Callable[..., Awaitable[Submission]] = service.submit
         self._skipped = 0.0
@@ -40,6 +42,8 @@ class Harness:
             grace=0,
             retention=_A_CENTURY,
             schedules=False,
+            linger=0,
+            replay=self._replay,
             clock=lambda: time.time() + self._skipped,
         )
         try:
@@ -58,7 +62,7 @@ class Harness:
     async def run(self, kind: Work, input: Any = UNSET, **options: Unpack[SubmitOptions]) -> Task:
         """Submit a task, with any option of `submit`, and return it when it is done."""
         submission = await self._submit(kind, input, **options)
-        return await self._advance_until(submission.task.id, lambda task: task.done)
+        return await self.finish(submission.task)
 
     async def start(self, kind: Work, input: Any = UNSET, **options: Unpack[SubmitOptions]) -> Task:
         """Submit a task and return it once a worker has taken it.
@@ -72,7 +76,22 @@ class Harness:
 
     async def cancel(self, task: Task | TaskId) -> Task:
         """Cancel a task, and return it when its cleanup has run."""
-        return await self._service.cancel(task if isinstance(task, str) else task.id, wait=None)
+        return await self.finish(await self._service.cancel(_id(task), wait=0))
+
+    async def signal(self, task: Task | TaskId, name: str, value: Any = None) -> None:
+        """Send a signal. It is kept if the task has not yet asked for it."""
+        await self._service.signal(_id(task), name, value)
+
+    async def until_signal(self, task: Task | TaskId, name: str) -> Task:
+        """Run a task until it waits for this signal, or is done, and return it."""
+        wanted = Waiting("signal", name)
+        return await self._advance_until(
+            _id(task), lambda task: task.done or task.waiting == wanted
+        )
+
+    async def finish(self, task: Task | TaskId) -> Task:
+        """Run a task to its end. A signal that is not sent times out, if it has a timeout."""
+        return await self._advance_until(_id(task), lambda task: task.done)
 
     async def drain(self) -> None:
         """Run every task that can run, and those that they submit, to its end."""
@@ -83,9 +102,11 @@ class Harness:
         service = self._service
         async with aclosing(service.watch(task_id)) as changes:
             while not reached(task := await service.get(task_id)):
-                if task.waiting_for in ("time", "rate", "key"):
-                    # The task that holds its key may be running, and then wait for a time.
-                    seconds = await service.poll(until_idle=task.waiting_for == "key")
+                if task.waiting and task.waiting.reason not in ("worker", "node"):
+                    # What it waits for may be running, and then wait for a time.
+                    seconds = await service.poll(
+                        until_idle=task.waiting_for not in ("time", "rate")
+                    )
                     if await service.get(task_id) != task or self._skip(seconds):
                         continue
                 await anext(changes, None)
@@ -98,3 +119,7 @@ class Harness:
     def _restore(self) -> None:
         fields = dataclasses.fields(self._saved)
         self._service.configure(**{each.name: getattr(self._saved, each.name) for each in fields})
+
+
+def _id(task: Task | TaskId) -> TaskId:
+    return task if isinstance(task, str) else task.id

@@ -43,11 +43,11 @@ class AsModel(pydantic.BaseModel, strict=True):
 
 def test_the_public_names_are_these():
     assert " ".join(sluicegate.__all__) == (
-        "AccessDenied Attempt BoundedTaskQueue Context DoNotRetry Handlers InvalidRequest"
-        " NotRetryable OutcomeUnknown Progress QueueFull Retry"
-        " Service SluicegateError StoreError Submission Task"
-        " TaskCancelled TaskConflict TaskError TaskFailed TaskNotFound TaskPage TaskRequest"
-        " TaskState TooLarge Unavailable call"
+        "AccessDenied Attempt BoundedTaskQueue Child Chunk Context DoNotRetry Handlers"
+        " InvalidRequest MailboxFull NotRetryable OutcomeUnknown Progress QueueFull Retry Service"
+        " SluicegateError Step StepFailed StoreError Submission Task TaskCancelled TaskConflict"
+        " TaskEnded TaskError TaskFailed TaskNotFound TaskPage TaskRequest TaskState TooLarge"
+        " Unavailable Waiting call"
     )
 
 

@@ -63,7 +63,7 @@ def counts_after_storing():
         counts = (await operations._store.summary()).counts
         if (
             sum(tasks for _, state, tasks in counts if state == "Queued")
-            > operations._admission._capacity
+            > operations._admission._settings.capacity
         ):
             raise QueueFull("the queue is full")
         return submission

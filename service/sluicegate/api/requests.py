@@ -14,7 +14,8 @@ from sluicegate.common.caught import caught
 from sluicegate.common.text import storable_text
 from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.options import check_batch_size, invalid, new_task, trimmed
+from sluicegate.handlers.names import invalid, trimmed
+from sluicegate.handlers.options import check_batch_size, new_task
 from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import TaskRequest

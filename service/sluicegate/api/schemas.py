@@ -14,7 +14,8 @@ from sluicegate.handlers import pydantic_types, standard_types
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.codec import Codec
 from sluicegate.handlers.handler import Handler
-from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NAME, MAX_NOTE
+from sluicegate.handlers.names import MAX_NAME
+from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NOTE
 from sluicegate.handlers.signature import Signature
 from sluicegate.tasks import Attempt, TaskPage
 

@@ -9,7 +9,7 @@ import click
 from msgspec import UNSET, Raw
 
 from sluicegate.cli.exits import Failure
-from sluicegate.handlers.options import trimmed
+from sluicegate.handlers.names import trimmed
 from sluicegate.handlers.payloads import TOO_DEEP
 
 

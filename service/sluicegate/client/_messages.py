@@ -22,7 +22,8 @@ from sluicegate.errors import (
     Unavailable,
 )
 from sluicegate.handlers import payloads
-from sluicegate.handlers.options import clean_id, invalid, new_task
+from sluicegate.handlers.names import clean_id, invalid
+from sluicegate.handlers.options import new_task
 from sluicegate.tasks import Call, TaskDraft, TaskId, TaskRequest
 
 T = TypeVar("T")

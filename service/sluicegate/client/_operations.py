@@ -20,7 +20,8 @@ from sluicegate.common.ids import new_id
 from sluicegate.common.results import id_of, no_result
 from sluicegate.common.settings import check_seconds
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
-from sluicegate.handlers.options import check_requests, clean_name
+from sluicegate.handlers.names import clean_name
+from sluicegate.handlers.options import check_requests
 from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
 from sluicegate.tasks import (
     Attempt,

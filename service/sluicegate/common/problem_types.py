@@ -21,6 +21,8 @@ PROBLEM_TYPES: dict[type[errors.SluicegateError], ProblemType] = {
     errors.TaskNotFound: ProblemType("task-not-found", 404, "There is no such task"),
     errors.TaskConflict: ProblemType("task-conflict", 409, "The id belongs to other work"),
     errors.NotRetryable: ProblemType("not-retryable", 409, "The task cannot be retried"),
+    errors.TaskEnded: ProblemType("task-ended", 409, "The task has ended"),
+    errors.MailboxFull: ProblemType("mailbox-full", 429, "The task has too many unread signals"),
     errors.TooLarge: ProblemType("too-large", 413, "The request is too large"),
     errors.QueueFull: ProblemType("queue-full", 429, "The queue is full"),
     errors.Unavailable: ProblemType("unavailable", 503, "The service is unavailable"),

@@ -11,8 +11,8 @@ from numbers import Integral, Real
 MAX_SECONDS = 100 * 365 * 86_400
 MAX_COUNT = 2**31 - 1
 
-_LEAST_COUNTS = {"capacity": 1, "concurrency": 0, "processes": 1}
-_LEAST_SECONDS = {"grace": 0, "kill_after": 0, "retention": 0, "node_timeout": 0.1}
+_LEAST_COUNTS = {"capacity": 1, "waiting_capacity": 1, "concurrency": 0, "processes": 1}
+_LEAST_SECONDS = {"linger": 0, "grace": 0, "kill_after": 0, "retention": 0, "node_timeout": 0.1}
 _NOT_NUMBERS = ("bool", "timedelta64")  # Both pass for integers, NumPy's in a unit of its own.
 
 
@@ -61,7 +61,10 @@ class Settings:
     node_timeout: float
     token: str | None = field(repr=False)
     origins: frozenset[str]
+    waiting_capacity: int = 1_000_000
     schedules: bool = True
+    linger: float = 0.05
+    replay: bool = False
     clock: Callable[[], float] | None = None
 
     def __post_init__(self) -> None:

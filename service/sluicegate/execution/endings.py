@@ -2,14 +2,15 @@
 
 import asyncio
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from msgspec import Struct
 
+from sluicegate.common.records import RecordKey, blamed_for
 from sluicegate.common.text import storable_text
 from sluicegate.context import Context, StopReason
-from sluicegate.errors import DoNotRetry
+from sluicegate.errors import DoNotRetry, StepFailed
 from sluicegate.retry import Retry
 from sluicegate.tasks import Cleanup, TaskError
 
@@ -29,6 +30,8 @@ class Ending(Struct, frozen=True):
     is_permanent: bool = False
     retry_after: float | None = None  # With none, the handler's backoff applies.
     uses_retry: bool = True
+    asks_for_retry: bool = False  # It raised nothing but `Retry`, so its children go on.
+    failed_records: Sequence[RecordKey] = ()
     exception: BaseException | None = None  # It is for the log, and stays in its own process.
 
 
@@ -65,13 +68,22 @@ def raised(error: BaseException, context: Context) -> Ending:
     others = [each for each in members if not isinstance(each, Retry)]
     shown = final[0] if final else error if len(others) > 1 else (others or members)[0]
     return Ending(
-        error=_error(type(shown).__name__, _message(shown)),
-        traceback=trace,
+        error=shown.error
+        if isinstance(shown, StepFailed)
+        else _error(type(shown).__name__, _message(shown)),
+        traceback=shown.traceback if isinstance(shown, StepFailed) else trace,
+        failed_records=blamed_for(error),
         is_permanent=bool(final),
         retry_after=max((each.after for each in retries if each.after is not None), default=None),
         uses_retry=bool(final or others) or any(each.counts for each in retries),
+        asks_for_retry=not others,
         exception=error,
     )
+
+
+def is_control(error: BaseException) -> bool:
+    """Whether an error, or any member of it, tells the service what to do with the task."""
+    return any(isinstance(each, DoNotRetry | Retry) for each in _members(error))
 
 
 def _members(error: BaseException) -> Iterator[BaseException]:

@@ -1,7 +1,7 @@
 """What the service and a worker process say to each other over their pipe.
 
-The service sends `Perform`. The worker answers with any number of `Started`, `Progress` and
-`Logged`, and then one `Ended`. An interruption is not a message, as the handler may be too busy to
+The service sends `Perform`. The worker answers with any number of `Started`, `Progress`, `Logged`
+and `Ask`, and then one `Ended`. An interruption is not a message, as the handler may be too busy to
 read one: the service sets the worker's `StopFlag`, and sends it a signal.
 """
 
@@ -47,8 +47,22 @@ class Ended(Struct, frozen=True):
     is_reusable: bool
 
 
-ToWorker: TypeAlias = Perform
-ToService: TypeAlias = Started | Progress | Logged | Ended
+class Ask(Struct, frozen=True):
+    """A durable call, which the service answers with an `Answer` of the same number."""
+
+    number: int
+    method: str
+    arguments: bytes  # It is a pickle.
+    is_shielded: bool
+
+
+class Answer(Struct, frozen=True):
+    number: int
+    outcome: bytes | None  # It is a pickle of whether it raised and what, or none if interrupted.
+
+
+ToWorker: TypeAlias = Perform | Answer
+ToService: TypeAlias = Started | Progress | Logged | Ask | Ended
 
 
 class StopFlag:

@@ -19,6 +19,8 @@ from sluicegate.execution import groups, references, worker_logs, worker_process
 from sluicegate.execution.endings import NOT_STARTED, Ending
 from sluicegate.execution.messages import (
     INTERRUPT,
+    Answer,
+    Ask,
     Ended,
     Logged,
     Perform,
@@ -33,6 +35,8 @@ from sluicegate.tasks import Progress, TaskError
 
 RESEND_INTERVAL = 0.05
 
+Relay = Callable[[Ask, Callable[[Answer], None]], None]
+
 # A fork would copy the event loop, its threads' locks and the store's connections.
 _spawning = multiprocessing.get_context("spawn")
 _starting = threading.Lock()
@@ -46,6 +50,7 @@ class _Worker:
             ends = (self._pipe, self._lifeline, their_pipe, their_lifeline)
             self._releases = [forks.withhold(end.fileno()) for end in ends]
         self.jobs = 0
+        self._sending = threading.Lock()
         try:
             with their_pipe, their_lifeline:
                 self._stop_flag = StopFlag()
@@ -65,7 +70,12 @@ class _Worker:
         return self._process.is_alive()
 
     def send(self, message: ToWorker) -> None:
-        self._pipe.send(message)
+        with self._sending:
+            self._pipe.send(message)
+
+    def answer(self, message: Answer) -> None:
+        with suppress(OSError):  # The worker has gone, and its job says so.
+            self.send(message)
 
     def receive(self) -> ToService:
         # A process that a C extension forked may hold the pipe open after the worker has died.
@@ -101,7 +111,8 @@ class _Worker:
         return f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
 
     def _close(self) -> None:
-        self._pipe.close()
+        with self._sending:
+            self._pipe.close()
         self._lifeline.close()
         for release in self._releases:
             release()
@@ -166,7 +177,10 @@ class ProcessPool:
 class Job:
     """One attempt in a worker process. `perform` blocks a thread; `interrupt` is for the loop."""
 
-    def __init__(self, pool: ProcessPool, handler: Handler, work: Work, context: Context) -> None:
+    def __init__(
+        self, pool: ProcessPool, handler: Handler, work: Work, context: Context, relay: Relay
+    ) -> None:
+        self._relay = relay
         self._pool = pool
         self._handler = handler
         self._work = work
@@ -236,6 +250,8 @@ class Job:
                     context.progress(message.fraction, message.message)
                 case Logged():
                     worker_logs.handle(message)
+                case Ask():
+                    self._relay(message, worker.answer)
                 case Ended():
                     return message
 

@@ -11,10 +11,15 @@ from sluicegate.common.threads import tell
 from sluicegate.context import Context
 from sluicegate.execution.calls import Unfinished, call_async, call_blocking
 from sluicegate.execution.cancellation import Cancellation
+from sluicegate.execution.durable import Calls
 from sluicegate.execution.endings import NOT_STARTED, Ending, Interruption
 from sluicegate.execution.exits import TaskFactory
+from sluicegate.execution.journal import Journal, Pause
+from sluicegate.execution.ports import NodePort
 from sluicegate.execution.processes import Job, ProcessPool
+from sluicegate.execution.replay import Replay
 from sluicegate.execution.threads import ThreadPool
+from sluicegate.execution.waits import Waits
 from sluicegate.execution.work import Work
 from sluicegate.handlers.handler import Handler
 from sluicegate.tasks import TaskError
@@ -22,16 +27,19 @@ from sluicegate.tasks import TaskError
 W = TypeVar("W", bound=Work)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Runner(Generic[W]):
-    """What the runs of one node share. Both callbacks are called on the loop."""
+    """What the runs of one node share. The callbacks are called on the loop."""
 
     loop: asyncio.AbstractEventLoop
     threads: ThreadPool
     processes: ProcessPool
     state: Any
     on_progress: Callable[[W], None]
-    on_end: "Callable[[Run[W], Ending], None]"
+    on_end: "Callable[[Run[W], Ending | Pause], None]"
+    open_journal: Callable[[W], Journal]
+    linger: float
+    replays_every_call: bool
 
 
 class Run(Generic[W]):
@@ -42,9 +50,11 @@ class Run(Generic[W]):
         "_has_ended",
         "_is_awaiting",
         "_job",
+        "_replay",
         "_runner",
         "_task",
         "_timer",
+        "_waits",
         "context",
         "handler",
         "interruption",
@@ -53,6 +63,7 @@ class Run(Generic[W]):
     )
 
     _task: asyncio.Task[None]
+    _waits: Waits  # It is set with `_replay`.
 
     def __init__(self, runner: Runner[W], handler: Handler, work: W) -> None:
         self.work = work
@@ -61,23 +72,81 @@ class Run(Generic[W]):
         self.started_at = 0.0
         on_progress = partial(tell, runner.loop, runner.on_progress, work)
         self.context = Context(
-            work.id, handler.kind, work.attempt, runner.state, on_progress, work.meta
+            work.id,
+            handler.kind,
+            work.attempt,
+            runner.state,
+            on_progress,
+            work.meta,
+            self._open_durable,
         )
         self._runner = runner
         self._has_ended = False
         self._is_awaiting = False
         self._cancellation: Cancellation | None = None
         self._job: Job | None = None
+        self._replay: Replay | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self, now: float) -> None:
-        handler = self.handler
         self.started_at = now
+        if self.work.has_journal and not self.interruption:
+            self._task = asyncio.Task(self._load_and_call())
+        else:
+            self._call()
+
+    @property
+    def has_replay(self) -> bool:
+        return self._replay is not None
+
+    def hurry(self) -> None:
+        """The node is stopping, so the handler leaves memory as soon as it only waits."""
+        if self._replay:
+            self._waits.hurry()
+
+    async def _load_and_call(self) -> None:
+        replay = self._open_replay()
+        await replay.load()
+        if (held := replay.held_result()) and not self.interruption:
+            self._end(held)
+        else:
+            self._call()
+
+    def _open_durable(self) -> Calls:
+        return Calls(self._port(), self.context)
+
+    def _port(self) -> NodePort:
+        return NodePort(self._runner.loop, self._runner.threads, self._open_replay)
+
+    def _open_replay(self) -> Replay:
+        if self._replay is None:
+            if self._has_ended:
+                raise asyncio.CancelledError
+            runner = self._runner
+            journal = runner.open_journal(self.work)
+            self._waits = Waits(journal, runner.linger, self._rest, partial(self.interrupt, "wait"))
+            self._replay = Replay(
+                journal, self._waits, replays_every_call=runner.replays_every_call
+            )
+            if self.interruption:
+                self._replay.interrupt()
+        return self._replay
+
+    def _rest(self, is_resting: bool) -> None:
+        """The timeout covers each stretch of running."""
+        self._stop_timeout()
+        if not is_resting:
+            self._start_timeout()
+
+    def _call(self) -> None:
+        handler = self.handler
         if self.interruption:
             self._end(NOT_STARTED)
         elif handler.process:
             runner = self._runner
-            job = self._job = Job(runner.processes, handler, self.work, self.context)
+            job = self._job = Job(
+                runner.processes, handler, self.work, self.context, self._port().relay
+            )
             # Starting a process is not the handler's time.
             self._in_thread(job.perform, partial(tell, runner.loop, self._start_timeout))
         else:
@@ -99,6 +168,8 @@ class Run(Generic[W]):
                 self.context._stop(why)
                 if self._job:
                     self._job.interrupt(why)
+            if self._replay:
+                self._replay.interrupt()
 
     def _cancel_task(self, why: Interruption) -> None:
         self._cancellation = Cancellation(self._task, self.context)
@@ -145,9 +216,20 @@ class Run(Generic[W]):
             loop = self._runner.loop
             self._timer = loop.call_later(self.handler.timeout, self.interrupt, "timeout")
 
-    def _end(self, ending: Ending) -> None:
-        self._has_ended = True
+    def _stop_timeout(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        self._runner.on_end(self, ending)
+
+    def _end(self, ending: Ending) -> None:
+        self._has_ended = True
+        self.context._open_durable = self._job = None  # Each would make a cycle with this run.
+        if self._timer:
+            self._stop_timeout()
+        if self._replay is None:
+            self._runner.on_end(self, ending)
+        else:
+            self._task = asyncio.Task(self._conclude(self._replay, ending), context=Variables())
+
+    async def _conclude(self, replay: Replay, ending: Ending) -> None:
+        self._runner.on_end(self, await replay.conclude(ending, self.interruption))

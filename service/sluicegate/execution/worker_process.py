@@ -27,8 +27,18 @@ from sluicegate.common.streams import flush_streams
 from sluicegate.context import Context, label_log_records
 from sluicegate.execution import calls, endings, worker_logs
 from sluicegate.execution.cancellation import Cancellation
+from sluicegate.execution.durable import Calls
 from sluicegate.execution.endings import Ending
-from sluicegate.execution.messages import INTERRUPT, Ended, Perform, Started, StopFlag, ToService
+from sluicegate.execution.messages import (
+    INTERRUPT,
+    Ended,
+    Perform,
+    Started,
+    StopFlag,
+    ToService,
+    ToWorker,
+)
+from sluicegate.execution.ports import WorkerPort
 from sluicegate.execution.worker_state import WorkerState
 from sluicegate.handlers.signature import Signature
 
@@ -81,6 +91,8 @@ class _Worker:
         self._sending = threading.RLock()
         self._reported: SimpleQueue[None] = SimpleQueue()
         self._signatures: dict[bytes, Signature] = {}
+        self._jobs: SimpleQueue[Perform | None] = SimpleQueue()
+        self._port = WorkerPort(self.send, self._look_for_interruption)
         self._job = 0
         self._context: Context | None = None
         self._is_interruptible = False  # The main thread is in the handler, not yet interrupted.
@@ -89,6 +101,7 @@ class _Worker:
 
     def serve(self) -> None:
         threading.Thread(target=self._forward_reports, daemon=True).start()
+        threading.Thread(target=self._read_messages, daemon=True).start()
         logs = worker_logs.Forwarder(self.send)
         on_signal = self._on_signal
         for number in SIGNALS:
@@ -96,10 +109,10 @@ class _Worker:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         self._state = WorkerState()
         with forks.in_each_child(lambda: forks.reset_signals(lambda _, each: each is on_signal)):
-            while True:
-                job: Perform = self._pipe.recv()
+            while job := self._jobs.get():
                 logs.follow(job.log_levels)
                 self._serve_one(job)
+        raise EOFError
 
     def send(self, message: ToService) -> bool:
         """Any thread may call it. Returns false if no job is running, as then nobody listens."""
@@ -131,8 +144,10 @@ class _Worker:
     def _serve_one(self, job: Perform) -> None:
         report = partial(self._reported.put, None)
         context = Context(job.id, job.kind, job.attempt, _NoState(), report, job.meta)
+        context._open_durable = partial(Calls, self._port, context)
         self._job, self._context = job.job, context
         ending = self._perform(job, context)
+        context._open_durable = None
         flush_streams()
         is_reusable = self._state.restore()
         with self._sending:
@@ -204,6 +219,20 @@ class _Worker:
         elif self._is_interruptible:
             context._stop(reason, self)
             context.raise_if_cancelled()
+
+    def _look_for_interruption(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._interrupt_if_asked()
+
+    def _read_messages(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                message: ToWorker = self._pipe.recv()
+                if isinstance(message, Perform):
+                    self._jobs.put(message)
+                else:
+                    self._port.receive(message)
+        self._jobs.put(None)
 
     def _forward_reports(self) -> None:
         while True:

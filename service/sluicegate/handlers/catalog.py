@@ -8,7 +8,8 @@ from msgspec import UNSET, Raw
 
 from sluicegate.errors import SluicegateError
 from sluicegate.handlers.handler import Handler
-from sluicegate.handlers.options import clean_name, invalid, new_task
+from sluicegate.handlers.names import clean_name, invalid
+from sluicegate.handlers.options import new_task
 from sluicegate.handlers.payloads import Unencodable
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import Call, TaskDraft, TaskRequest, Work

@@ -1,60 +1,22 @@
 """Checks what a request gives beside its work: the id, the note and the other options."""
 
-import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from uuid import UUID
 
 from sluicegate.common.ids import new_id
 from sluicegate.common.settings import MAX_COUNT, check_seconds, whole_number
 from sluicegate.common.time import to_micros, to_timestamp
-from sluicegate.errors import InvalidRequest
+from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.handlers import payloads
+from sluicegate.handlers.names import clean_id, clean_name, invalid
 from sluicegate.store.commands import NewTask
-from sluicegate.tasks import TaskDraft, TaskId, TaskRequest
+from sluicegate.tasks import TaskDraft, TaskRequest
 
-MAX_NAME = 200
 MAX_NOTE = 2000
 MAX_META = 4096
 MAX_BATCH = 1000
 
-# Unicode's spaces, and the zero-width ones that come along with pasted text.
-_BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u2060\ufeff"
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_IS_ORDINARY = re.compile(f"[!-~]{{1,{MAX_NAME}}}").fullmatch  # Nearly every submit pays for one.
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
-
-
-def invalid(field: str, cause: str) -> InvalidRequest:
-    return InvalidRequest(f"{field}: {cause}", field)
-
-
-def trimmed(field: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise invalid(field, f"must be a string, not {type(text).__name__}")
-    if not (text := text.strip(_BLANKS)):
-        raise invalid(field, "must not be blank")
-    return text
-
-
-def clean_name(field: str, text: object) -> str:
-    if type(text) is str and _IS_ORDINARY(text):
-        return text
-    text = trimmed(field, str(text) if isinstance(text, UUID) else text)
-    if len(text) > MAX_NAME:
-        raise invalid(field, f"has {len(text):,} characters, over the limit of {MAX_NAME}")
-    if found := _UNPRINTABLE.search(text):
-        raise invalid(field, f"must not contain the control character U+{ord(found[0]):04X}")
-    return text
-
-
-def clean_id(text: object) -> TaskId:
-    text = clean_name("id", text)
-    if "/" in text:
-        raise invalid("id", "must not contain '/'")
-    if text in (".", ".."):
-        raise invalid("id", "must not be '.' or '..'")
-    return text
 
 
 def check_requests(requests: Sequence[TaskRequest]) -> None:
@@ -81,6 +43,14 @@ def new_task(request: TaskRequest, draft: TaskDraft) -> NewTask:
         None if request.run_at is None else _run_at(request.run_at),
         None if request.meta is None else _meta(request.meta),
     )
+
+
+def signal_value(value: object) -> str:
+    try:
+        return payloads.encode(value)
+    except payloads.Unencodable as error:
+        kind = TooLarge if isinstance(error, payloads.Oversized) else InvalidRequest
+        raise kind(f"value: {error}", "value") from None
 
 
 def _priority(given: object) -> int:

@@ -9,6 +9,7 @@ from functools import partial
 from msgspec import Struct
 
 from kchannel import Channel, ChannelClosed
+from sluicegate.common.settings import Settings
 from sluicegate.errors import (
     OutcomeUnknown,
     QueueFull,
@@ -51,11 +52,11 @@ _Request = tuple[Sequence[NewTask], asyncio.Future[_Committed | Unavailable]]
 
 class Admission:
     def __init__(
-        self, store: Store, committer: Committer, capacity: int, same_work: SameWork
+        self, store: Store, committer: Committer, settings: Settings, same_work: SameWork
     ) -> None:
         self._store = store
         self._committer = committer
-        self._capacity = capacity
+        self._settings = settings
         self._same_work = same_work
         self._loop = asyncio.get_running_loop()
         self._inbox = Channel[_Request](INBOX_SIZE, on_undelivered=self._refuse)
@@ -90,7 +91,9 @@ class Admission:
         self._last_taken = len(requests)
         if requests:
             commit.add(
-                Admit(list(sent.values()), self._capacity),
+                Admit(
+                    list(sent.values()), self._settings.capacity, self._settings.waiting_capacity
+                ),
                 lambda result, now: _answer(requests, _Committed(now, result, sent)),
             )
             commit.failed.append(partial(_answer, requests))
@@ -122,7 +125,7 @@ class Admission:
                 repeats.setdefault(new.id, []).append(index)
                 answers.append(_try_again(new, "was pruned a moment ago"))  # Unless it is found.
             else:
-                answers.append(queue_full(self._capacity))
+                answers.append(queue_full(self._settings, result.too_many_wait))
         size = 0
         try:
             async for stored in self._store.read(list(repeats)):
@@ -160,8 +163,13 @@ def unless_refused(answer: Submission | SluicegateError) -> Submission:
     raise copy(answer)  # The caller holds the original, so raising that would make a cycle.
 
 
-def queue_full(capacity: int) -> QueueFull:
-    return QueueFull(f"the queue is at its capacity of {capacity:,}")
+def queue_full(settings: Settings, too_many_wait: bool = False) -> QueueFull:
+    if too_many_wait:
+        return QueueFull(
+            f"{settings.waiting_capacity:,} tasks wait for a signal or a time, which is the"
+            " waiting_capacity"
+        )
+    return QueueFull(f"the queue is at its capacity of {settings.capacity:,}")
 
 
 def repeat_or_conflict(

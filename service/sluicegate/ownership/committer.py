@@ -8,24 +8,30 @@ is told their results. As commits are serial, a part never has to reason about t
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sluicegate.errors import OutcomeUnknown, Unavailable
-from sluicegate.store.commands import ORDER, Cancel, Command, Requeue
+from sluicegate.store.commands import ORDER, Command
+from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import Store
-from sluicegate.tasks import TaskId
 
 log = logging.getLogger("sluicegate")
 
 R = TypeVar("R")
 
-IDS_PER_COMMAND = 500
+ITEMS_PER_COMMAND = 500
 RETRY_INTERVAL = 0.2
 
 _PLACE = {command: place for place, command in enumerate(ORDER)}
 _INTERRUPTED = OutcomeUnknown("the service stopped during the commit")
+
+
+class _Request(NamedTuple):
+    item: object
+    size: int
+    answer: asyncio.Future[Any]
 
 
 class Commit:
@@ -62,20 +68,19 @@ class Committer:
         self._loop = asyncio.get_running_loop()
         self._has_work = asyncio.Event()
         self.wake = self._has_work.set
-        self._requests: dict[Any, deque[tuple[TaskId, asyncio.Future[Any]]]] = {
-            kind: deque() for kind in (Requeue, Cancel, None)
-        }
-        self._stopped = False
+        self._requests: dict[Any, deque[_Request]] = {}
+        self.has_stopped = False
 
-    async def request(self, command: type[Requeue | Cancel] | None, task_id: TaskId = "") -> Any:
-        """Commits the command for one task, even if the caller goes away, and returns its result.
+    async def request(self, command: Any, item: object = None, size: int = 0) -> Any:
+        """Commits one item of a command that takes a list, even if the caller goes away.
 
+        Returns the item's own result if the command has a list of them, and otherwise the whole.
         Requests share a command, and never wait behind submissions.
         """
-        if self._stopped:
+        if self.has_stopped:
             raise self.refusal()
         answer = self._loop.create_future()
-        self._requests[command].append((task_id, answer))
+        self._requests.setdefault(command, deque()).append(_Request(item, size, answer))
         self.wake()
         return unless_failed(await answer)
 
@@ -101,7 +106,7 @@ class Committer:
                         await self._write(Commit(takes_requests=False))
                         self.wake()
         finally:
-            self._stopped = True
+            self.has_stopped = True
             self._refuse_waiting()
 
     async def _write(self, commit: Commit) -> bool:
@@ -132,10 +137,14 @@ class Committer:
         for command, waiting in self._requests.items():
             if not waiting:
                 continue
-            taken = [waiting.popleft() for _ in range(min(len(waiting), IDS_PER_COMMAND))]
-            answer = partial(_answer, [future for _, future in taken])
+            taken: list[_Request] = []
+            size = 0
+            while waiting and len(taken) < ITEMS_PER_COMMAND and size < BYTE_BUDGET:
+                taken.append(waiting.popleft())
+                size += taken[-1].size
+            answer = partial(_answer, taken)
             if command:
-                commit.add(command([task_id for task_id, _ in taken]), answer)
+                commit.add(command([request.item for request in taken]), answer)
             else:
                 commit.succeeded.append(answer)
             commit.failed.append(answer)
@@ -144,7 +153,7 @@ class Committer:
 
     def _refuse_waiting(self, _: object = None) -> None:
         for waiting in self._requests.values():
-            _answer([future for _, future in waiting], self.refusal())
+            _answer(waiting, self.refusal())
             waiting.clear()
 
 
@@ -155,7 +164,7 @@ def unless_failed(answer: R | Unavailable) -> R:
     return answer
 
 
-def _answer(futures: list[asyncio.Future[Any]], answer: object, _now: int = 0) -> None:
-    for future in futures:
-        if not future.done():
-            future.set_result(answer)
+def _answer(requests: Iterable[_Request], result: object, _now: int = 0) -> None:
+    for index, request in enumerate(requests):
+        if not request.answer.done():
+            request.answer.set_result(result[index] if isinstance(result, list) else result)

@@ -13,17 +13,19 @@ from typing import Any
 from sluicegate.common.settings import Settings
 from sluicegate.common.time import to_seconds
 from sluicegate.execution.endings import Ending, Interruption
+from sluicegate.execution.journal import Pause
 from sluicegate.execution.processes import ProcessPool
 from sluicegate.execution.run import Run, Runner
 from sluicegate.execution.threads import ThreadPool
 from sluicegate.handlers import payloads
 from sluicegate.handlers.handler import Handler
 from sluicegate.ownership.committer import Commit, Committer
+from sluicegate.ownership.journal import Journals, StoredJournal
 from sluicegate.ownership.lease import Lease
+from sluicegate.ownership.parking import parking_for
 from sluicegate.ownership.setbacks import setback_for
-from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import commands
-from sluicegate.store.commands import Claimed, ClaimedTask, ClaimId, Polled, Setback
+from sluicegate.store.commands import Claimed, ClaimedTask, ClaimId, Parking, Polled, Setback
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.tasks import AttemptOutcome, TaskId
 
@@ -32,8 +34,8 @@ ENDINGS_PER_COMMIT = 1000
 
 AttemptObserver = Callable[[str, AttemptOutcome, float], None]
 
-_Ended = tuple[ClaimId, str | Setback]
-"""A claim, with its result or its setback."""
+_Ended = tuple[ClaimId, str | Setback | Parking]
+"""A claim, with its result, its setback or what it waits for."""
 
 
 class Dispatcher:
@@ -45,20 +47,34 @@ class Dispatcher:
         presence: Path | None,
         committer: Committer,
         lease: Lease,
-        watchers: Watchers,
+        journals: Journals,
         on_attempt: AttemptObserver,
     ) -> None:
         self._handlers = handlers
         self._settings = settings
         self._committer = committer
         self._lease = lease
-        self._watchers = watchers
+        self._journals = journals
+        self._watchers = journals.watchers
         self._on_attempt = on_attempt
         loop = self._loop = asyncio.get_running_loop()
         processes = ProcessPool(settings.kill_after, presence)
-        self._runner = Runner(loop, ThreadPool(loop), processes, state, self._report, self._end)
+        self._runner = Runner(
+            loop,
+            ThreadPool(loop),
+            processes,
+            state,
+            self._report,
+            self._end,
+            partial(StoredJournal, journals, self),
+            settings.linger,
+            settings.replay,
+        )
         self._runs: dict[ClaimId, Run[ClaimedTask]] = {}
         self._in_processes: set[ClaimId] = set()
+        self._resting: set[ClaimId] = set()  # These wait in memory, and hold no worker.
+        self._resuming: deque[tuple[ClaimId, asyncio.Future[None]]] = deque()
+        self._slots_asked_for = 0
         self._unstored: deque[_Ended] = deque()
         self._reporting: set[ClaimId] = set()
         self._report_timer: asyncio.TimerHandle | None = None
@@ -77,23 +93,30 @@ class Dispatcher:
     def add_to(self, commit: Commit) -> None:
         self._add_reports(commit)
         ending = self._add_endings(commit)
+        self._slots_asked_for = 0
+        if self._resuming:  # A handler that is in memory goes before any that is not.
+            self._resume(ending)
         if not commit.is_probe:
-            commit.add(commands.Release())
+            commit.add(commands.Release(), self._released)
             slots, process_slots = self.free_slots(ending)
             if slots > 0:
+                self._slots_asked_for = slots
                 commit.add(commands.Claim(slots, process_slots), self._take)
         is_renewing = self._lease.is_due
         if self._settings.concurrency:
-            commit.add(commands.Poll(is_renewing), partial(self._polled, is_renewing))
+            following = set(self._journals.following)
+            poll = commands.Poll(
+                is_renewing, [(each.task.seq, each.seen_change) for each in following]
+            )
+            commit.add(poll, partial(self._polled, is_renewing, following))
 
     def free_slots(self, ending: list[ClaimId]) -> tuple[int, int]:
         """How many tasks to claim, and how many for processes, once these claims have ended."""
         if not self.is_claiming:
             return 0, 0
-        busy = len(self._runs) - len(self._runs.keys() & ending)
         busy_processes = self._in_processes and self._in_processes.difference(ending)
         return (
-            min(self._settings.concurrency - busy, self._claims_per_commit),
+            min(self._free_workers(ending), self._claims_per_commit),
             self._settings.processes - len(busy_processes),
         )
 
@@ -105,6 +128,30 @@ class Dispatcher:
         if due_at is not None:
             seconds = to_seconds(max(due_at - now, 0))
             self._due_timer = self._loop.call_later(seconds, self._committer.wake)
+
+    def stop_claiming(self) -> None:
+        self.is_claiming = False
+        self._runner.linger = 0
+        for run in self._runs.values():
+            run.hurry()
+
+    def lose(self, task: ClaimedTask) -> None:
+        if run := self._runs.get((task.seq, task.claim)):
+            run.interrupt("lost")
+
+    def free_worker(self, task: ClaimedTask) -> None:
+        was_full = self._free_workers([]) <= self._slots_asked_for
+        self._resting.add((task.seq, task.claim))
+        if was_full:
+            self._committer.wake()
+
+    async def take_worker(self, task: ClaimedTask) -> None:
+        turn = self._loop.create_future()
+        self._resuming.append(((task.seq, task.claim), turn))
+        self._resume([])
+        if not turn.done():
+            self._committer.wake()
+        await turn
 
     def interrupt_all(self, why: Interruption) -> None:
         for run in self._runs.values():
@@ -118,7 +165,33 @@ class Dispatcher:
         self._runner.processes.close()
         self._runner.threads.close()
 
+    def _free_workers(self, ending: list[ClaimId]) -> int:
+        idle = self._runs.keys() & ending
+        return (
+            self._settings.concurrency
+            - len(self._runs)
+            + len(idle | self._resting if self._resting else idle)
+        )
+
+    def _resume(self, ending: list[ClaimId]) -> None:
+        free = self._free_workers(ending) - self._slots_asked_for
+        while self._resuming:
+            claim, turn = self._resuming[0]
+            if not turn.done():
+                if claim in self._resting and free <= 0:
+                    return
+                free -= claim in self._resting
+                self._resting.discard(claim)
+                turn.set_result(None)
+            self._resuming.popleft()
+
+    def _released(self, reviewed: int, _: int) -> None:
+        if reviewed:
+            self._watchers.anything_changed()
+            self._committer.wake()
+
     def _take(self, claimed: Claimed, _: int) -> None:
+        self._slots_asked_for = 0
         runs = [Run(self._runner, self._handlers[task.kind], task) for task in claimed.tasks]
         for run in runs:
             claim = run.work.seq, run.work.claim
@@ -145,10 +218,13 @@ class Dispatcher:
                 run.interrupt(unwanted)
             run.start(now)
 
-    def _end(self, run: Run[ClaimedTask], ending: Ending) -> None:
+    def _end(self, run: Run[ClaimedTask], ending: Ending | Pause) -> None:
         task = run.work
         outcome: AttemptOutcome | None = "succeeded"
-        if ending.result is not None:  # The work was done, even if it had been asked to stop.
+        if isinstance(ending, Pause):
+            self._unstored.append(((task.seq, task.claim), parking_for(task, ending)))
+            outcome = None
+        elif ending.result is not None:  # The work was done, even if it had been asked to stop.
             self._unstored.append(((task.seq, task.claim), ending.result))
         else:
             setback = setback_for(run, ending)
@@ -165,14 +241,15 @@ class Dispatcher:
         if not taken:
             return []
         claims = [claim for claim, _ in taken]
-        forget = partial(self._forget, claims)
         results = [(seq, claim, end) for (seq, claim), end in taken if isinstance(end, str)]
-        if results:
-            commit.add(commands.Succeed(results), forget if len(results) == len(taken) else None)
+        added: list[commands.Command[None]] = [commands.Succeed(results)] if results else []
         if len(results) < len(taken):
-            commit.add(
-                commands.Settle([end for _, end in taken if not isinstance(end, str)]), forget
-            )
+            if setbacks := [end for _, end in taken if isinstance(end, Setback)]:
+                added.append(commands.Settle(setbacks))
+            if parkings := [end for _, end in taken if isinstance(end, Parking)]:
+                added.append(commands.Park(parkings))
+        for command in added:
+            commit.add(command, partial(self._forget, claims) if command is added[-1] else None)
         # The store refuses an ending whose claim is over, so sending one twice is safe.
         commit.failed.append(lambda _: self._unstored.extendleft(reversed(taken)))
         if self._unstored:
@@ -198,9 +275,21 @@ class Dispatcher:
     def _forget(self, claims: list[ClaimId], *_: object) -> None:
         ended = [self._runs.pop(claim, None) for claim in claims]
         self._in_processes.difference_update(claims if self._in_processes else ())
-        self._watchers.changed(run.work.id for run in ended if run)
+        self._resting.difference_update(claims if self._resting else ())
+        if self._watchers:
+            self._watchers.changed(run.work.id for run in ended if run)
+            if any(run and (run.work.is_child or run.has_replay) for run in ended):
+                self._watchers.anything_changed()  # Others in their trees may have changed too.
 
-    def _polled(self, lists_claims: bool, polled: Polled, now: int) -> None:
+    def _polled(
+        self, lists_claims: bool, followed: set[StoredJournal], polled: Polled, now: int
+    ) -> None:
+        if self._journals.following:
+            changed = set(polled.changed)
+            for journal in self._journals.following:
+                # One that began to follow during this commit may have read the store before it.
+                if journal.task.seq in changed or journal not in followed:
+                    journal.refresh_soon()
         for claim in polled.cancelling:
             if run := self._runs.get(claim):
                 run.interrupt("cancelled")
@@ -242,4 +331,4 @@ class Dispatcher:
 
 def _size(ended: _Ended) -> int:
     end = ended[1]
-    return len(end if isinstance(end, str) else end.traceback or "")
+    return len(end if isinstance(end, str) else getattr(end, "traceback", None) or "")

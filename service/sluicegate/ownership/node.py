@@ -18,6 +18,7 @@ from sluicegate.handlers.schedule import Schedule
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.dispatch import AttemptObserver, Dispatcher
+from sluicegate.ownership.journal import Journals
 from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.operations import Operations
 from sluicegate.ownership.pruner import Pruner
@@ -47,6 +48,12 @@ class Node:
         committer = self.committer = Committer(store)
         self.watchers = Watchers(store)
         self.lease = Lease(settings, handlers.values(), committer, self._renewed)
+        self.admission = Admission(store, committer, settings, catalog.same_work)
+        self.operations = Operations(store, committer, self.admission, self.watchers)
+        self.scheduler = Scheduler(self.operations, store)
+        self._journals = Journals(
+            store, committer, catalog, self.watchers, self.scheduler.now, set()
+        )
         self.dispatcher = Dispatcher(
             handlers,
             settings,
@@ -54,12 +61,9 @@ class Node:
             store.presence,
             committer,
             self.lease,
-            self.watchers,
+            self._journals,
             on_attempt,
         )
-        self.admission = Admission(store, committer, settings.capacity, catalog.same_work)
-        self.operations = Operations(store, committer, self.admission, self.watchers)
-        self.scheduler = Scheduler(self.operations, store)
         self._pruner = Pruner(store, settings.retention)
         committer.parts += [
             part.add_to
@@ -156,7 +160,9 @@ class Node:
             await self._hinted.wait()
             self._hinted.clear()
             self.watchers.anything_changed()
-            if self.settings.concurrency or self._expects_staged_task:
+            if self._journals.following:  # What a handler waits for may have come.
+                self.committer.wake()
+            elif self.settings.concurrency or self._expects_staged_task:
                 self._expects_staged_task = False
                 with suppress(Unavailable):  # The next heartbeat finds the same.
                     has_work, due_at = await self.store.peek(*dispatcher.free_slots([]))
@@ -185,7 +191,7 @@ class Node:
         self.operations.closed_because = self.operations.closed_because or reason
         self.stopping.set()
         self.scheduler.stop()
-        self.dispatcher.is_claiming = False
+        self.dispatcher.stop_claiming()
         self.watchers.release()
 
     async def _drain(self) -> None:

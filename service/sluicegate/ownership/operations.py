@@ -4,27 +4,31 @@ The tasks in these answers hold their payloads as JSON text; see `store/rows.py`
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
 from kchannel import Channel, ChannelClosed
+from sluicegate.common.ids import new_id
 from sluicegate.context import current_context
 from sluicegate.errors import (
     InvalidRequest,
+    MailboxFull,
     NotRetryable,
     OutcomeUnknown,
     SluicegateError,
+    TaskEnded,
     TooLarge,
     Unavailable,
 )
-from sluicegate.handlers.options import clean_id, clean_name, invalid
+from sluicegate.handlers.names import clean_id, clean_name, invalid
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.watchers import Watchers, not_found
-from sluicegate.store.commands import Cancel, NewTask, Requeue
+from sluicegate.store.commands import Cancel, NewSignal, NewTask, Requeue, Signal
+from sluicegate.store.constants import UNREAD_SIGNALS
 from sluicegate.store.interface import Store
-from sluicegate.tasks import Attempt, Submission, Task, TaskId, TaskPage, TaskState
+from sluicegate.tasks import Attempt, Chunk, Step, Submission, Task, TaskId, TaskPage, TaskState
 
 T = TypeVar("T")
 
@@ -77,10 +81,12 @@ class Operations:
         task_id = _lookup_id(task_id)
         while True:
             await self._committer.request(Cancel, task_id)
-            self._watchers.changed([task_id])
+            self._watchers.anything_changed()  # Its whole tree has.
             task = await self._after_commit(self._wait_while(task_id, _is_cancelling, seconds))
             if task.done or _is_cancelling(task):
                 return task
+            if task.is_undo:
+                raise invalid("id", f"{task_id!r} is an undo, which cannot be cancelled")
             # It was submitted or retried just after our commit. This cancel is the later word.
 
     async def retry(self, task_id: TaskId) -> Task:
@@ -92,7 +98,48 @@ class Operations:
             self._watchers.changed([task_id])
             return await self._after_commit(self.get(task_id))
         task = await self.get(task_id)
-        raise NotRetryable(f"{task_id!r} is {task.state}; only Failed and Cancelled can be retried")
+        raise NotRetryable(f"{task_id!r} {_why_not_retryable(task)}")
+
+    async def signal(self, task_id: TaskId, name: str, value: str, signal_id: str | None) -> bool:
+        """Returns false if a signal with this id was there already."""
+        self._check_accepting()
+        task_id = _lookup_id(task_id)
+        signal_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
+        signal = NewSignal(task_id, clean_name("name", name), signal_id, value)
+        verdict = await self._committer.request(Signal, signal, len(value))
+        if verdict == "unknown":
+            raise not_found(task_id)
+        if verdict == "ended":
+            raise TaskEnded(f"{task_id!r} has ended, so it can receive no signal")
+        if verdict == "full":
+            raise MailboxFull(
+                f"{task_id!r} has {UNREAD_SIGNALS:,} signals that it has not received"
+            )
+        self._watchers.changed([task_id])
+        return bool(verdict == "stored")
+
+    async def steps(self, task_id: TaskId) -> list[Step]:
+        steps = await self._store.steps(_lookup_id(task_id))
+        if steps is None:
+            raise not_found(task_id)
+        return steps
+
+    async def output(self, task_id: TaskId, after: int) -> AsyncGenerator[list[Chunk]]:
+        """The chunks whose numbers are above `after`, some at a time, until the task is done."""
+        task_id = _lookup_id(task_id)
+        if type(after) is not int or not 0 <= after < 2**30:
+            raise invalid("after", "must be the number of a chunk, or 0")
+        if not (stored := (await self._store.get([task_id], "none")).get(task_id)):
+            raise not_found(task_id)
+        with self._watchers.watch(task_id, output=True) as snapshots:
+            async for task in snapshots:
+                # All output is stored before the ending is, so this read misses none of it.
+                while chunks := await self._store.output(stored.seq, after):
+                    after = chunks[-1].number
+                    yield chunks
+                if task.done:
+                    return
+        raise Unavailable(self.closed_because or "the service has stopped")
 
     async def attempts(self, task_id: TaskId) -> list[Attempt]:
         attempts = await self._store.attempts(_lookup_id(task_id))
@@ -107,6 +154,7 @@ class Operations:
         cursor: str | None,
         limit: int,
         *,
+        parent: TaskId | None = None,
         payloads: bool = True,
     ) -> TaskPage:
         if type(limit) is not int or not 1 <= limit <= MAX_PAGE_SIZE:
@@ -119,6 +167,7 @@ class Operations:
             2**63 - 1 if cursor is None else int(cursor),
             limit,
             "all" if payloads else "none",
+            None if parent is None else clean_name("parent", parent),
         )
 
     def _check_accepting(self) -> None:
@@ -150,6 +199,16 @@ def _lookup_id(task_id: TaskId) -> TaskId:
         return clean_id(task_id)
     except InvalidRequest:
         raise not_found(task_id) from None
+
+
+def _why_not_retryable(task: Task) -> str:
+    if task.state not in (TaskState.FAILED, TaskState.CANCELLED):
+        return f"is {task.state}; only Failed and Cancelled can be retried"
+    if task.parent and not task.is_undo:
+        return f"is a child of {task.parent!r}; retry the root of its tree"
+    if task.undo == "failed":
+        return "has an undo that failed; retry that first"
+    return "was retried or pruned a moment ago"
 
 
 def _is_cancelling(task: Task) -> bool:

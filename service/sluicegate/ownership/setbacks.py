@@ -20,9 +20,11 @@ def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
     claimed, handler, interruption = run.work, run.handler, run.interruption
     if ending == NOT_STARTED:
         return Setback(claimed.seq, claimed.claim)
-    assert interruption != "wait"  # A task that waits has had no setback.
 
-    outcome: AttemptOutcome = interruption or "failed"
+    # A handler that raises on its way out of memory has failed like any other.
+    outcome: AttemptOutcome = (
+        "failed" if interruption is None or interruption == "wait" else interruption
+    )
     if ending.is_permanent and outcome in ("shutdown", "lost"):
         outcome = "failed"  # Giving the task back would run what the handler said not to.
     error, delay = ending.error, ending.retry_after
@@ -39,6 +41,8 @@ def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
     if not (may_run_again or is_failure or outcome == "cancelled"):
         error = error or TaskError("Interrupted", "it was stopped half way, and rerun is off")
 
+    has_failed = outcome == "timeout" or (is_failure and not ending.asks_for_retry)
+
     if error and (is_failure or not (may_run_again or outcome == "cancelled")):
         level = logging.WARNING if uses_retry else logging.INFO
         _log_failure(run, level if may_run_again else logging.ERROR, error, ending)
@@ -52,6 +56,8 @@ def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
         traceback=ending.traceback and payloads.encode(ending.traceback),
         delay=to_micros(delay) if may_run_again and delay else 0,
         uses_retry=uses_retry,
+        stops_children=has_failed,
+        failed_records=ending.failed_records if has_failed or not may_run_again else (),
     )
 
 

@@ -28,6 +28,7 @@ def not_found(task_id: object) -> TaskNotFound:
 class _Watch:
     snapshots: Channel[Task]
     outlasts_release: bool
+    follows_output: bool
     seen: object = None
 
 
@@ -42,16 +43,20 @@ class Watchers:
         self._released = False
         self._stopped = False
 
+    def __len__(self) -> int:
+        return len(self._watches)
+
     @contextmanager
-    def watch(self, task_id: TaskId) -> Iterator[Channel[Task]]:
+    def watch(self, task_id: TaskId, *, output: bool = False) -> Iterator[Channel[Task]]:
         """A channel of snapshots, each newer than the last, and the first read after this call.
 
-        It closes when the service stops, and with a cause if there is no snapshot to give.
+        It closes when the service stops, and with a cause if there is no snapshot to give. With
+        `output`, a new chunk also brings a snapshot.
         """
         if self._stopped:
             raise Unavailable("the service has stopped")
         # A handler that waits for another task is work to drain, not a request to release.
-        watch = _Watch(Channel(CONFLATED), outlasts_release=current_context.get() is not None)
+        watch = _Watch(Channel(CONFLATED), current_context.get() is not None, output)
         self._watches.setdefault(task_id, set()).add(watch)
         self.changed([task_id])
         try:
@@ -104,7 +109,7 @@ class Watchers:
                     task_id
                     for task_id in ids
                     for watch in self._watches.get(task_id, ())
-                    if task_id not in tasks or watch.seen != _status(tasks[task_id].task)
+                    if task_id not in tasks or watch.seen != _status(tasks[task_id], watch)
                 )
             await asyncio.sleep(min(3 * (loop.time() - started), 1))  # a quarter of a core at most
 
@@ -127,7 +132,7 @@ class Watchers:
             for watch in watches:
                 self._deliver(watch, task_id, tasks.get(task_id))
 
-    async def _read(self, ids: list[TaskId]) -> dict[TaskId, Task]:
+    async def _read(self, ids: list[TaskId]) -> dict[TaskId, StoredTask]:
         earlier = {task_id: self._latest[task_id] for task_id in self._latest.keys() & ids}
         found = {}
         async for stored in self._store.read(list(earlier), "result"):
@@ -137,15 +142,15 @@ class Watchers:
                 found[stored.task.id] = stored
         found |= await self._store.get([task_id for task_id in ids if task_id not in found])
         self._latest |= {task_id: found[task_id] for task_id in found.keys() & self._watches}
-        return {task_id: stored.task for task_id, stored in found.items()}
+        return found
 
-    def _deliver(self, watch: _Watch, task_id: TaskId, task: Task | None) -> None:
-        if task is None:
+    def _deliver(self, watch: _Watch, task_id: TaskId, stored: StoredTask | None) -> None:
+        if stored is None:
             watch.snapshots.close(not_found(task_id))
             return
-        if watch.seen != (status := _status(task)):
+        if watch.seen != (status := _status(stored, watch)):
             watch.seen = status
-            watch.snapshots.try_send(task)
+            watch.snapshots.try_send(stored.task)
         if self._lets_go_of(watch):
             watch.snapshots.close()
 
@@ -156,5 +161,7 @@ class Watchers:
         watch.snapshots.close(Unavailable(reason) if watch.seen is None else None)
 
 
-def _status(task: Task) -> object:
-    return task.state, task.attempt, task.progress, task.waiting_for, task.run_at, task.ended_at
+def _status(stored: StoredTask, watch: _Watch) -> object:
+    task, chunks = stored.task, watch.follows_output and stored.chunks
+    times = task.run_at, task.ended_at
+    return task.state, task.attempt, task.progress, task.waiting, task.undo, times, chunks

@@ -4,11 +4,13 @@ Each command is carried out by the rule of its name, which is one file in each s
 Times are microseconds by the store's clock. Payloads are JSON text, which never holds a NUL.
 """
 
+from collections.abc import Sequence
 from enum import IntFlag
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import Struct
 
+from sluicegate.common.records import RecordKey, RecordType
 from sluicegate.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState, WaitingFor
 
 R = TypeVar("R")
@@ -18,12 +20,14 @@ ClaimId = tuple[int, int]
 
 
 class Blocker(IntFlag):
-    """Why a Queued task is not ready. A rule clears only its own bit, so a release can add more."""
+    """Why a task is not ready. A rule clears only its own bit, so a release can add more."""
 
     TIME = 1
     KEY = 2
     STAGED = 4  # It was written in a caller's transaction, and no node has counted it yet.
     SUSPECT = 8  # Its node has died more than once, so it runs in ever smaller company.
+    TREE = 16  # It waits for a child, a signal or an undo.
+    REVIEW = 32  # Its ending is decided, and what it waited for may be over.
 
 
 class Command(Struct, Generic[R], tag_field="rule", tag=str.lower):
@@ -62,7 +66,10 @@ class Report(Command[None]):
 
 
 class Succeed(Command[None]):
-    """Ends tasks, each given as a claim's id and its result. A result beats a stored cancel."""
+    """Ends tasks, each given as a claim's id and its result.
+
+    A result beats a stored cancel, unless that cancel found a child to stop.
+    """
 
     results: list[tuple[int, int, str]]
 
@@ -79,6 +86,8 @@ class Setback(Struct, frozen=True, gc=False):
     traceback: str | None = None
     delay: int = 0
     uses_retry: bool = False
+    stops_children: bool = False  # Any `state` but Queued stops them too.
+    failed_records: Sequence[RecordKey] = ()  # A retry does these again.
 
 
 class Settle(Command[None]):
@@ -88,7 +97,7 @@ class Settle(Command[None]):
 
 
 class Requeue(Command[set[TaskId]]):
-    """Queues Failed and Cancelled tasks again, with fresh retries. Answers those that it did."""
+    """Queues Failed and Cancelled roots and Failed undos again. Answers those that it did."""
 
     ids: list[TaskId]
 
@@ -111,23 +120,32 @@ class Admitted(Struct, frozen=True):
     waits: dict[str, WaitingFor]  # By kind: what a ready task waits for, if a node runs the kind.
     known: set[TaskId]
     contended: set[TaskId] = set()  # A caller's open transaction holds these ids.
+    too_many_wait: bool = False  # It is `waiting_capacity` that has been reached.
 
 
 class Admit(Command[Admitted]):
-    """Stores tasks with distinct ids, in order, while fewer than `capacity` are Queued."""
+    """Stores tasks with distinct ids, in order, while both capacities have room.
+
+    A root takes a slot of `capacity` while it is Queued or waits for children, and one of
+    `waiting_capacity` while it waits for a signal or a time.
+    """
 
     tasks: list[NewTask]
     capacity: int
+    waiting_capacity: int = 1_000_000
 
 
 class Cancel(Command[None]):
-    """Ends Queued tasks, and makes Running ones Cancelling."""
+    """Makes tasks and all under them Cancelling, but for undos, and ends those that can end."""
 
     ids: list[TaskId]
 
 
-class Release(Command[None]):
-    """Lets time pass: unblocks tasks that are due, and forgets starts that no rate counts."""
+class Release(Command[int]):
+    """Lets time pass: unblocks tasks that are due, and forgets starts that no rate counts.
+
+    It also takes the next step for some tasks that are unwinding, and answers how many.
+    """
 
 
 class ClaimedTask(Struct, frozen=True, array_like=True, gc=False):
@@ -142,6 +160,8 @@ class ClaimedTask(Struct, frozen=True, array_like=True, gc=False):
     meta: str | None
     attempt: int
     failures: int
+    is_child: int = 0
+    has_journal: int = 0
 
 
 class Claimed(Struct, frozen=True):
@@ -154,6 +174,105 @@ class Claim(Command[Claimed]):
 
     slots: int
     process_slots: int = 0
+
+
+class NewRecord(Struct, frozen=True, gc=False):
+    seq: int
+    claim: int
+    name: str
+    number: int
+    type: RecordType
+    value: str | None = None  # It is a step's result or error, or a handler's own result.
+    has_failed: bool = False
+    seconds_ago: float = 0  # This is when a step began.
+    timeout: int | None = None  # A delay or a receive is over after this long.
+    undo: TaskDraft | None = None
+
+
+class Record(Command[list[bool]]):
+    """Writes records, and answers for each whether its claim allowed it.
+
+    A record that exists stays as it is, unless it is void. Sent again after its deadline, a delay
+    becomes done, and a receive fails. A Cancelling task may record nothing but a step.
+    """
+
+    records: list[NewRecord]
+
+
+class NewChildren(Struct, frozen=True):
+    """Some of the `total` children under one name. Sending them twice is harmless."""
+
+    seq: int
+    claim: int
+    name: str
+    type: Literal["spawn", "map"]
+    total: int
+    first: int  # This many have been sent before.
+    tasks: list[NewTask]
+    fails_fast: bool = False  # The first that does not succeed cancels the rest.
+    inherits_priority: bool = True
+    again: list[TaskId] = []  # These children of a void record are queued again.
+    is_void: bool = False  # More of those are to come.
+
+
+SpawnVerdict = Literal["ok", "refused", "stopped", "too_many", "too_deep"]
+
+
+class Spawn(Command[list[SpawnVerdict]]):
+    """Adds children. A cancel or a lost claim gives "refused", and a failed map "stopped"."""
+
+    groups: list[NewChildren]
+
+
+class NewChunk(Struct, frozen=True, gc=False):
+    seq: int
+    claim: int
+    number: int
+    anchor: str | None  # The durable call before it, unless it is inside a step.
+    bytes: int  # The task's output is so large, with this one.
+    value: str
+
+
+class Emit(Command[list[bool]]):
+    """Stores output, and answers for each chunk whether its claim allowed it."""
+
+    chunks: list[NewChunk]
+
+
+class Parking(Struct, frozen=True):
+    seq: int
+    claim: int
+    awaited: list[RecordKey]
+    reason: str
+    detail: str | None
+    until: int | None
+    awaits_children: bool
+    cleanup: Cleanup = "finished"
+
+
+class Park(Command[None]):
+    """Takes tasks from this node until one of their awaited records is done, or the time comes.
+
+    If one is done already, the task is ready at once, so no wake-up is lost.
+    """
+
+    parkings: list[Parking]
+
+
+class NewSignal(Struct, frozen=True):
+    id: TaskId
+    name: str
+    signal_id: str
+    value: str
+
+
+SignalVerdict = Literal["stored", "duplicate", "full", "ended", "unknown"]
+
+
+class Signal(Command[list[SignalVerdict]]):
+    """Puts signals in their tasks' mailboxes, and hands each to a receive that waits for it."""
+
+    signals: list[NewSignal]
 
 
 class Leave(Command[None]):
@@ -171,16 +290,18 @@ class Polled(Struct, frozen=True):
     cancelling: list[ClaimId]
     claims: list[ClaimId]
     due_at: int | None  # When time alone next makes a task claimable.
+    changed: list[int] = []  # These journals have changed since the node read them.
 
 
 class Poll(Command[Polled]):
     """Changes nothing. Answers this node's cancelled claims and, if asked, all of its claims."""
 
     lists_claims: bool = False
+    journals: list[tuple[int, int]] = []  # Each is a task's seq, and the last change seen.
 
 
 ORDER: tuple[type[Command[Any]], ...] = (
-    *(Renew, Report, Succeed, Settle, Requeue, Admit, Cancel),
+    *(Renew, Report, Record, Spawn, Emit, Succeed, Settle, Park, Requeue, Admit, Signal, Cancel),
     *(Release, Claim, Leave, Prune, Poll),
 )
 """The order within a commit. It lets one commit end a task, pass its key on and claim the next."""

@@ -9,6 +9,7 @@ BYTE_BUDGET = 4_000_000
 
 KEPT_ATTEMPTS = 20
 ATTEMPT_BYTES = 10_000  # A prune reckons this for each attempt, with its traceback.
+ROW_BYTES = 100  # It reckons this for each record, chunk and signal, besides its value.
 RELEASED_AT_ONCE = 2000
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
 REACH = 20  # It looks at this many sequence numbers for each slot.
@@ -24,6 +25,30 @@ CRASHES_TO_FAIL = 10
 CRASH_ERROR = (
     '{"type":"Crashed","message":"the process that ran this task died or stopped answering"}'
 )
+
+TASKS_IN_A_TREE = 100_000
+LEVELS_IN_A_TREE = 32
+WAITING_CAPACITY = 1_000_000  # This is for programs that are too old to give their own.
+UNREAD_SIGNALS = 1000
+REVIEWED_AT_ONCE = 500
+
+# A live task's `state` is finer than the one that callers see. Each has a count in its lane:
+#
+#   Queued, QueuedChild   It has not started this attempt. Only a root takes a slot of `capacity`.
+#   Running, Cancelling   A node has it.
+#   Waiting               A root waits for its children or undos, and takes a slot of `capacity`.
+#   Sleeping              A root waits for a signal or a time, within `waiting_capacity`.
+#   WaitingChild          A child waits for any of those.
+#   Unwinding             It has been cancelled, and no node has it.
+SHOWN_STATE = """CASE live.state WHEN 'QueuedChild' THEN 'Queued' WHEN 'Unwinding' THEN 'Cancelling'
+    WHEN 'Waiting' THEN 'Running' WHEN 'Sleeping' THEN 'Running' WHEN 'WaitingChild' THEN 'Running'
+    ELSE live.state END"""
+# PostgreSQL would take "node IS NOT NULL" for a reason to search the index of claims.
+IS_CLAIMED = "live.state IN ('Running', 'Cancelling')"
+CLEANUP_RANK = (
+    "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
+)
+CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
 
 IN_RULES: dict[str, object] = {
     **{name: value for name, value in globals().items() if name.isupper()},

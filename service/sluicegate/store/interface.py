@@ -14,16 +14,18 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from sluicegate.common.records import StoredRecord
 from sluicegate.errors import Unavailable
 from sluicegate.store import rows
 from sluicegate.store.commands import RESULT_TYPES, Command
 from sluicegate.store.formats import MustWait
 from sluicegate.store.rows import Row, StoredTask
-from sluicegate.tasks import Attempt, TaskId, TaskPage, TaskState
+from sluicegate.tasks import Attempt, Chunk, Step, TaskId, TaskPage, TaskState
 
 log = logging.getLogger("sluicegate")
 
 OPEN_INTERVAL = 0.1
+ROWS_PER_READ = 2000
 
 Payloads = Literal["all", "result", "none"]
 
@@ -62,6 +64,7 @@ class Summary(Struct, frozen=True):
     counts: list[tuple[str, TaskState, int]]
     oldest_ready: dict[str, int]  # By kind: when the longest-waiting ready task fell due.
     nodes: list[NodeStatus]
+    waiting: dict[str, int] = {}  # By kind: the Running and Cancelling tasks that no node has.
 
 
 class Store(ABC):
@@ -110,13 +113,54 @@ class Store(ABC):
         return {stored.task.id: stored async for stored in self.read(ids, payloads)}
 
     async def page(
-        self, state: TaskState | None, kind: str | None, before: int, limit: int, payloads: Payloads
+        self,
+        state: TaskState | None,
+        kind: str | None,
+        before: int,
+        limit: int,
+        payloads: Payloads,
+        parent: TaskId | None = None,
     ) -> TaskPage:
         """The newest tasks whose sequence number is below `before`, within the byte budget."""
+        query, of_parent = ("page_of_children", {"of_parent": parent}) if parent else ("page", {})
         found = await self._query(
-            "page", of_state=state, of_kind=kind, before=before, most=limit + 1, payloads=payloads
+            query,
+            **of_parent,
+            of_state=state,
+            of_kind=kind,
+            before=before,
+            most=limit + 1,
+            payloads=payloads,
         )
         return rows.read_page(found, limit)
+
+    async def records(self, seq: int, after: int) -> tuple[int, list[StoredRecord]]:
+        """A journal's latest change, and the records that have changed since the one given."""
+        found = await self._query("journal", task=seq, after=after)
+        return found[0][0] or 0, rows.read_records(row[1:] for row in found)
+
+    async def steps(self, task_id: TaskId) -> list[Step] | None:
+        found = await self._query("steps", task_id=task_id)
+        records = sorted(rows.read_records(found), key=lambda each: (each.started_at, each.place))
+        return [rows.step_of(each) for each in records if each.type != "result"] if found else None
+
+    async def children(self, seq: int, record: str, first: int) -> list[Row]:
+        """Some of a record's ended children, oldest first: seq, id, kind, state and result."""
+        found = await self._query(
+            "children", task=seq, of_record=record, first=first, most=ROWS_PER_READ
+        )
+        return sorted(found, key=lambda row: row[0])
+
+    async def output(self, seq: int, after: int) -> list[Chunk]:
+        """Some of the chunks whose numbers are above `after`, in order."""
+        found = await self._query("output", task=seq, after=after, most=ROWS_PER_READ)
+        chunks = (Chunk(number, attempt, msgspec.Raw(value)) for number, attempt, value in found)
+        return sorted(chunks, key=lambda chunk: chunk.number)
+
+    async def emits(self, seq: int, attempt: int) -> tuple[int, int, dict[str, int]]:
+        """The chunks and bytes of a task's output, and one attempt's emits by their anchors."""
+        [(chunks, size, by_anchor)] = await self._query("emits", task=seq, of_attempt=attempt)
+        return chunks, size, msgspec.json.decode(by_anchor)
 
     async def attempts(self, task_id: TaskId) -> list[Attempt] | None:
         return rows.read_attempts(await self._query("history", task_id=task_id))

@@ -4,24 +4,28 @@ A task's input, note and result stay as the JSON text that was stored, in a `msg
 API sends that on as it is, and the Python API calls `decoded`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
+from sluicegate.common.records import StoredRecord
 from sluicegate.common.time import to_datetime
 from sluicegate.store.commands import Blocker, NewTask
 from sluicegate.tasks import (
     Attempt,
     Progress,
+    Step,
     Task,
     TaskDraft,
     TaskError,
     TaskId,
     TaskPage,
     TaskState,
+    Waiting,
     WaitingFor,
 )
 
@@ -32,6 +36,7 @@ _KNOWN_BLOCKERS = sum(Blocker)
 _decode = msgspec.json.decode
 _decode_error = msgspec.json.Decoder(TaskError).decode
 _decode_progress = msgspec.json.Decoder(Progress).decode
+_waiting = cache(Waiting)
 
 
 class StoredTask(Struct, gc=False):
@@ -39,6 +44,7 @@ class StoredTask(Struct, gc=False):
     task: Task
     is_named: bool
     size: int
+    chunks: int
 
     @property
     def draft(self) -> TaskDraft:
@@ -68,8 +74,12 @@ def waiting_for(blockers: int, kind_waits_for: WaitingFor | None) -> WaitingFor:
 def read_task(row: Row) -> StoredTask:
     _, seq, task_id, kind, state, blockers, kind_waits_for, priority, key, attempt, *rest = row
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, *rest = rest
-    is_named, meta, note, input, result, *_ = rest  # A later release may answer with more.
+    is_named, meta, note, input, result, parent, is_undo, reason, detail, undo, chunks = rest[:11]
     queued, done = state == TaskState.QUEUED, ended_at is not None
+    waits_for = waiting_for(blockers, kind_waits_for) if queued or reason else None
+    waiting = _waiting(waits_for) if waits_for else None
+    if reason and blockers & (Blocker.TIME | Blocker.TREE):  # Otherwise it has been woken.
+        waiting = Waiting(reason, detail)
     task = Task(
         id=task_id,
         kind=kind,
@@ -82,7 +92,7 @@ def read_task(row: Row) -> StoredTask:
         progress=_decode_progress(progress) if progress and not queued else None,
         attempt=attempt,
         cleanup=cleanup if done else None,
-        waiting_for=waiting_for(blockers, kind_waits_for) if queued else None,
+        waiting_for=waits_for if queued else None,
         priority=priority,
         key=key and key.lstrip(),  # The service's own keys begin with a space.
         accepted_at=to_datetime(accepted_at),
@@ -90,8 +100,12 @@ def read_task(row: Row) -> StoredTask:
         started_at=to_datetime(started_at) if attempt else None,
         ended_at=to_datetime(ended_at) if done else None,
         meta=_decode(meta) if meta else {},
+        waiting=waiting,
+        parent=parent,
+        is_undo=bool(is_undo),
+        undo=undo,
     )
-    return StoredTask(seq, task, bool(is_named), size)
+    return StoredTask(seq, task, bool(is_named), size, chunks or 0)
 
 
 def admitted_task(new: NewTask, now: int, waits_for: WaitingFor) -> Task:
@@ -111,6 +125,7 @@ def admitted_task(new: NewTask, now: int, waits_for: WaitingFor) -> Task:
         accepted_at=accepted_at,
         run_at=run_at,
         meta=_decode(new.meta) if new.meta else {},
+        waiting=_waiting(waits_for),
     )
 
 
@@ -149,3 +164,27 @@ def read_attempts(found: Sequence[Row]) -> list[Attempt] | None:
         if number is not None
     ]
     return sorted(attempts, key=lambda attempt: attempt.number)
+
+
+def read_records(found: Iterable[Row]) -> list[StoredRecord]:
+    """`found` is an outer join, whose one row is all nulls if there is no record."""
+    return [StoredRecord(*row) for row in found if row[0] is not None]
+
+
+def step_of(record: StoredRecord) -> Step:
+    is_done, has_children = record.ended_at is not None, record.total is not None
+    state = "waiting" if not is_done else "failed" if record.has_failed else "succeeded"
+    has_error = record.type == "step" and record.has_failed
+    return Step(
+        name=record.name,
+        type=record.type,
+        state="registered" if record.type == "undo" else state,
+        started_at=to_datetime(record.started_at),
+        ended_at=None if record.ended_at is None else to_datetime(record.ended_at),
+        deadline=None if record.deadline is None else to_datetime(record.deadline),
+        result=Raw(record.value) if record.value and not has_children and not has_error else None,
+        error=TaskError(**_decode(record.value or "")[0]) if has_error else None,
+        child=record.value if record.type == "spawn" else record.first_failure,
+        children=record.total,
+        children_ended=(record.spawned or 0) - (record.unfinished or 0) if has_children else None,
+    )

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 import asyncpg
 import pytest
 
+from sluicegate import Service
 from sluicegate.store import create_store
 from sluicegate.store.postgres import connections, staging
 from sluicegate.store.postgres.upgrade import versioned
@@ -90,14 +91,14 @@ async def by_a_page(database, id):
 
 async def by_a_duplicate(database, id):
     await by_its_commit(database, id)
-    is_new, stored = await staging.stage(await database.connect(), new(id), 100)
+    is_new, stored = await staging.stage(await database.connect(), new(id), Service().settings)
     assert stored and not is_new
 
 
 async def by_a_read_of_a_staged_task(database, id):
     reader = await database.node("reader")
     await reader.get(id)
-    await staging.stage(await database.connect(), new(id), 100)
+    await staging.stage(await database.connect(), new(id), Service().settings)
     assert await reader.get(id)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from sluicegate.common.settings import Settings
 from sluicegate.errors import StoreError
 from sluicegate.store import rows
 from sluicegate.store.commands import NewTask
@@ -22,8 +23,12 @@ Staged = tuple[bool, rows.StoredTask | None]
 """Whether the task is new, and the stored task with its id. There is none if the queue is full."""
 
 
-async def stage(connection: Any, new: NewTask, capacity: int) -> Staged:
-    driver, submission = _driver(connection), msgspec.json.encode(new).decode()
+async def stage(connection: Any, new: NewTask, settings: Settings) -> Staged:
+    driver, submission, capacity = (
+        _driver(connection),
+        _submission(new, settings),
+        settings.capacity,
+    )
     if not _is_async(connection):
         raise TypeError("this connection blocks: use submit_blocking")
     with _naming_a_missing_store():
@@ -34,8 +39,12 @@ async def stage(connection: Any, new: NewTask, capacity: int) -> Staged:
     return _read(_only_value(await result.fetchone()) if driver == "psycopg" else result.scalar())
 
 
-def stage_blocking(connection: Any, new: NewTask, capacity: int) -> Staged:
-    driver, submission = _driver(connection), msgspec.json.encode(new).decode()
+def stage_blocking(connection: Any, new: NewTask, settings: Settings) -> Staged:
+    driver, submission, capacity = (
+        _driver(connection),
+        _submission(new, settings),
+        settings.capacity,
+    )
     if _is_async(connection):
         raise TypeError("this connection is asynchronous: use await submit")
     with _naming_a_missing_store():
@@ -54,6 +63,11 @@ def _naming_a_missing_store() -> Iterator[None]:
         raise StoreError(
             "this connection's database has no store of this release: run `sluicegate migrate`"
         ) from error
+
+
+def _submission(new: NewTask, settings: Settings) -> str:
+    fields = msgspec.to_builtins(new) | {"waiting_capacity": settings.waiting_capacity}
+    return msgspec.json.encode(fields).decode()
 
 
 def _driver(connection: object) -> str:

@@ -25,7 +25,7 @@ POLL_INTERVAL_ALONE = 0.5
 
 _RULES = formats.scripts("sqlite", "rules")
 _QUERIES = formats.scripts("sqlite", "queries")
-for _name in ("get", "page"):
+for _name in ("get", "page", "page_of_children"):
     _QUERIES[_name] += _QUERIES["_snapshots"]
 
 _encode = msgspec.json.Encoder().encode

@@ -31,8 +31,8 @@ CREATE TABLE sluicegate.live (
     seq        bigint NOT NULL,
     run_at     bigint NOT NULL,
     started_at bigint,
-    blockers   integer NOT NULL,            -- Bits: 1 its time, 2 its key, 4 staged, 8 a suspect.
-    rank       integer NOT NULL,            -- The priority, negated, so that the lowest goes first.
+    rank       bigint NOT NULL,             -- The lowest goes first: -2 * priority, less 1 for a child.
+    blockers   integer NOT NULL,            -- Its bits are those of `Blocker`.
     claim      integer NOT NULL DEFAULT 0,  -- How many times it has been claimed.
     attempt    integer NOT NULL DEFAULT 0,
     failures   integer NOT NULL DEFAULT 0,
@@ -43,7 +43,13 @@ CREATE TABLE sluicegate.live (
     key        text COLLATE "C",
     node       text COLLATE "C",
     cleanup    text,
-    error      text
+    error      text,
+    parent       bigint,
+    has_journal  boolean NOT NULL DEFAULT false,
+    claimed_from text,                      -- Its state before this claim, unless that was Queued.
+    verdict      text,                      -- Its next state, once its children and undos are over.
+    wait_reason  text,
+    wait_detail  text
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
     vacuum_truncate = false);
 
@@ -55,6 +61,7 @@ CREATE TABLE sluicegate.endings (
     claim      integer NOT NULL,
     attempt    integer NOT NULL,
     size       integer NOT NULL,
+    is_child   boolean NOT NULL DEFAULT false,
     kind       text COLLATE "C" NOT NULL,
     state      text COLLATE "C" NOT NULL,
     cleanup    text,
@@ -64,7 +71,7 @@ CREATE TABLE sluicegate.endings (
 
 CREATE TABLE sluicegate.reports (
     seq      bigint PRIMARY KEY,
-    claim    integer NOT NULL,
+    attempt  integer NOT NULL,
     progress text NOT NULL
 ) WITH (fillfactor = 70);
 
@@ -72,15 +79,103 @@ CREATE TABLE sluicegate.reports (
 -- has no ready task. A claim starts at the head, past the dead entries that wait for a vacuum.
 CREATE TABLE sluicegate.lanes (
     kind       text COLLATE "C" PRIMARY KEY,
-    head_rank  integer,
+    head_rank  bigint,
     head_seq   bigint,
-    queued     bigint NOT NULL DEFAULT 0,
-    running    bigint NOT NULL DEFAULT 0,
-    cancelling bigint NOT NULL DEFAULT 0,
-    succeeded  bigint NOT NULL DEFAULT 0,
-    failed     bigint NOT NULL DEFAULT 0,
-    cancelled  bigint NOT NULL DEFAULT 0
+    queued           bigint NOT NULL DEFAULT 0,
+    queued_children  bigint NOT NULL DEFAULT 0,
+    running          bigint NOT NULL DEFAULT 0,
+    cancelling       bigint NOT NULL DEFAULT 0,
+    waiting          bigint NOT NULL DEFAULT 0,
+    sleeping         bigint NOT NULL DEFAULT 0,
+    waiting_children bigint NOT NULL DEFAULT 0,
+    unwinding        bigint NOT NULL DEFAULT 0,
+    succeeded        bigint NOT NULL DEFAULT 0,
+    failed           bigint NOT NULL DEFAULT 0,
+    cancelled        bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 20);
+
+-- A task has a journal from its first record, output or signal until it is pruned.
+CREATE TABLE sluicegate.journals (
+    seq             bigint PRIMARY KEY,
+    changes         bigint NOT NULL DEFAULT 0,  -- It goes up whenever a record is made or done.
+    size            bigint NOT NULL DEFAULT 0,  -- About how many bytes a prune has to delete.
+    children        integer NOT NULL DEFAULT 0,  -- How many have not ended, undos included.
+    descendants     integer NOT NULL DEFAULT 0,  -- Only a root counts these.
+    worst_cleanup   integer NOT NULL DEFAULT 0,  -- Of its descendants: 1 finished, 2 killed, 3 unknown.
+    has_undone      boolean NOT NULL DEFAULT false,
+    tree_has_undone boolean NOT NULL DEFAULT false,
+    is_pruned       boolean NOT NULL DEFAULT false  -- The task has gone, and its children are to follow.
+) WITH (fillfactor = 70);
+CREATE INDEX journals_pruned ON sluicegate.journals (seq) WHERE is_pruned;
+
+-- What a durable call left behind, so that a replay can return the same.
+CREATE TABLE sluicegate.records (
+    seq           bigint NOT NULL,
+    name          text NOT NULL,
+    number        integer NOT NULL,
+    type          text NOT NULL,
+    place         bigint NOT NULL,  -- The journal's `changes` when it was made,
+    change        bigint NOT NULL,  -- and when it last changed.
+    started_at    bigint NOT NULL,
+    deadline      bigint,
+    ended_at      bigint,           -- It is done once this is set.
+    has_failed    boolean NOT NULL DEFAULT false,
+    is_void       boolean NOT NULL DEFAULT false,  -- The next attempt does it again.
+    awaited_by    integer,           -- This claim was parked until it is done.
+    total         integer,           -- The rest is for children.
+    spawned       integer,
+    unfinished    integer,
+    fails_fast    boolean NOT NULL DEFAULT false,
+    first_child   bigint,
+    first_failure bigint,
+    value         text,
+    PRIMARY KEY (seq, name, number)
+) WITH (fillfactor = 70);
+CREATE INDEX records_by_change ON sluicegate.records (seq, change);
+CREATE INDEX records_of_maps ON sluicegate.records (seq) WHERE type = 'map';
+CREATE INDEX records_unreceived ON sluicegate.records (seq, name, number)
+    WHERE type = 'receive' AND ended_at IS NULL;
+
+-- Undos that have not started. A child that succeeds makes its parent their owner.
+CREATE TABLE sluicegate.undos (
+    number   bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    owner    bigint NOT NULL,
+    kind     text NOT NULL,
+    is_named boolean NOT NULL DEFAULT false,
+    input    text NOT NULL
+);
+CREATE INDEX undos_by_owner ON sluicegate.undos (owner, number);
+
+-- An undo that has failed, and not yet succeeded on a retry, is listed under each of its ancestors.
+CREATE TABLE sluicegate.failed_undos (
+    ancestor bigint NOT NULL,
+    undo     bigint NOT NULL,
+    PRIMARY KEY (ancestor, undo)
+);
+CREATE INDEX failed_undos_by_undo ON sluicegate.failed_undos (undo);
+
+-- A signal that has been received keeps its row, with no value, so that a resend is still known.
+CREATE TABLE sluicegate.signals (
+    number    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    seq       bigint NOT NULL,
+    name      text NOT NULL,
+    signal_id text NOT NULL,
+    sent_at   bigint NOT NULL,
+    is_read   boolean NOT NULL DEFAULT false,
+    value     text,
+    UNIQUE (seq, signal_id)
+);
+CREATE INDEX signals_unread ON sluicegate.signals (seq, name, number) WHERE NOT is_read;
+
+CREATE TABLE sluicegate.chunks (
+    seq     bigint NOT NULL,
+    number  integer NOT NULL,
+    attempt integer NOT NULL,
+    bytes   integer NOT NULL,  -- The size of the output, up to this chunk.
+    anchor  text,              -- The durable call before it. A chunk from a step has none.
+    value   text NOT NULL,
+    PRIMARY KEY (seq, number)
+);
 
 -- Step: copying unfinished tasks
 -- A schedule's key gains a space in front, which no caller's key can have.
@@ -93,7 +188,7 @@ SELECT seq, kind, state,
     CASE WHEN state = 'Queued' AND hold <> 0 AND run_at > accepted_at THEN 1 ELSE 0 END
         | CASE WHEN hold >= 2 AND key IS NOT NULL THEN 2 ELSE 0 END
         | CASE WHEN hold = 3 THEN 4 ELSE 0 END | CASE WHEN crashes >= 2 THEN 8 ELSE 0 END,
-    -priority, key, node, token, attempt, failures, crashes,
+    -2::bigint * priority, key, node, token, attempt, failures, crashes,
     octet_length(input) + coalesce(octet_length(note), 0), run_at, started_at, cleanup, error
 FROM sluicegate.tasks WHERE ended_at IS NULL;
 
@@ -111,8 +206,8 @@ SELECT seq, kind, state, token, attempt,
     run_at, started_at, ended_at, cleanup, error, result
 FROM sluicegate.tasks WHERE ended_at IS NOT NULL;
 
-INSERT INTO sluicegate.reports (seq, claim, progress)
-SELECT seq, token, progress FROM sluicegate.tasks WHERE progress IS NOT NULL;
+INSERT INTO sluicegate.reports (seq, attempt, progress)
+SELECT seq, attempt, progress FROM sluicegate.tasks WHERE progress IS NOT NULL;
 
 INSERT INTO sluicegate.lanes (kind, queued, running, cancelling, succeeded, failed, cancelled)
 SELECT kind, sum(tasks * (state = 'Queued')::int), sum(tasks * (state = 'Running')::int),
@@ -127,7 +222,8 @@ ALTER TABLE sluicegate.tasks
     DROP crashes, DROP hold, DROP state, DROP node, DROP cleanup, DROP progress, DROP error,
     DROP result,
     ADD is_named boolean NOT NULL DEFAULT false,  -- The input is an object by parameter name.
-    ADD meta text;
+    ADD meta text, ADD parent bigint, ADD root bigint, ADD level integer NOT NULL DEFAULT 1,
+    ADD record text;  -- Its name in its parent. An undo has none.
 
 -- Step: building indexes
 ALTER TABLE sluicegate.live ADD PRIMARY KEY (seq);
@@ -145,7 +241,11 @@ CREATE INDEX live_claimed ON sluicegate.live (started_at) WHERE node IS NOT NULL
 CREATE INDEX live_cancelling ON sluicegate.live (node) WHERE state = 'Cancelling';
 -- It is on -seq, so that the planner can never take it for a way to look up seq.
 CREATE INDEX endings_by_state ON sluicegate.endings (state, kind, (-seq));
-CREATE INDEX endings_by_time ON sluicegate.endings (ended_at) WITH (deduplicate_items=off);
+CREATE INDEX endings_by_time ON sluicegate.endings (ended_at) WITH (deduplicate_items = off)
+    WHERE NOT is_child;
+CREATE INDEX tasks_by_parent ON sluicegate.tasks (parent, (-seq)) WHERE parent IS NOT NULL;
+CREATE INDEX live_by_parent ON sluicegate.live (parent) WHERE parent IS NOT NULL;
+CREATE INDEX live_to_review ON sluicegate.live (seq) WHERE blockers & 32 <> 0;
 
 UPDATE sluicegate.lanes SET (head_rank, head_seq) = (
     SELECT rank, seq FROM sluicegate.live WHERE node IS NULL AND blockers = 0 AND kind = lanes.kind

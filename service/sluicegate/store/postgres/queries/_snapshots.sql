@@ -5,7 +5,8 @@ LANGUAGE sql STABLE AS $$
         cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta,
         CASE WHEN in_budget AND payloads = 'all' THEN note END,
         CASE WHEN in_budget AND payloads = 'all' THEN input END,
-        CASE WHEN in_budget AND payloads <> 'none' THEN result END
+        CASE WHEN in_budget AND payloads <> 'none' THEN result END,
+        parent, is_undo, wait_reason, wait_detail, undo, chunks
     FROM (
         SELECT *, payloads = 'none' OR sum(size) OVER (ORDER BY seq DESC) - size < {BYTE_BUDGET}
             AS in_budget

@@ -3,12 +3,13 @@ RETURNS SETOF rules.snapshots LANGUAGE plpgsql STABLE {PLANNER} AS $$
 DECLARE
     seqs bigint[] := array((
         SELECT seq FROM sluicegate.live
-        WHERE coalesce(of_state, 'Queued') = 'Queued' AND state = 'Queued'
+        WHERE NOT {IS_CLAIMED} AND (of_state IS NULL OR of_state = {SHOWN_STATE})
             AND blockers & {STAGED} = 0 AND kind = coalesce(of_kind, kind) AND seq < before
         ORDER BY seq DESC
-        -- No index lists a kind's Queued tasks, so the search ends as soon as it has them all.
+        -- No index lists these tasks, so the search ends as soon as it has them all.
         LIMIT least(most, (
-            SELECT coalesce(sum(queued), 0) FROM sluicegate.lanes WHERE kind = coalesce(of_kind, kind)
+            SELECT coalesce(sum(CASE state WHEN 'Queued' THEN tasks ELSE waiting END), 0)
+            FROM rules.counts WHERE kind = coalesce(of_kind, kind) AND state = coalesce(of_state, state)
         ))
     )
     UNION ALL

@@ -4,6 +4,11 @@ CREATE FUNCTION rules.summary() RETURNS json LANGUAGE sql STABLE {PLANNER} AS $$
         'counts', array(
             SELECT json_build_array(kind, state, tasks) FROM rules.counts WHERE tasks > 0
         ),
+        'waiting', (
+            SELECT coalesce(json_object_agg(kind, tasks), '{}') FROM (
+                SELECT kind, sum(waiting) AS tasks FROM rules.counts GROUP BY kind
+            ) AS by_kind WHERE tasks > 0
+        ),
         'oldest_ready', (
             SELECT coalesce(json_object_agg(kind, run_at), '{}') FROM sluicegate.lanes, LATERAL (
                 SELECT run_at FROM sluicegate.live

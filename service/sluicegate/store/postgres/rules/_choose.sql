@@ -1,6 +1,6 @@
 -- A lane that a claim may take from, with how many tasks it may give.
 CREATE TYPE rules.open_lane AS (
-    kind text, process boolean, room integer, head_rank integer, head_seq bigint
+    kind text, process boolean, room integer, head_rank bigint, head_seq bigint
 );
 
 -- The first `slots` ready tasks of these lanes, or NULL if they are not all near the first head.

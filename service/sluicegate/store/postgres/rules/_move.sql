@@ -1,9 +1,9 @@
 -- A task that goes from one state to another. A NULL state is outside the store. `rank` and `seq`
 -- are set only if it became ready.
-CREATE TYPE rules.movement AS (kind text, source text, target text, rank integer, seq bigint);
+CREATE TYPE rules.movement AS (kind text, source text, target text, rank bigint, seq bigint);
 
 CREATE FUNCTION rules.moved(
-    kind text, source text, target text, blockers integer DEFAULT NULL, rank integer DEFAULT NULL,
+    kind text, source text, target text, blockers integer DEFAULT NULL, rank bigint DEFAULT NULL,
     seq bigint DEFAULT NULL
 ) RETURNS rules.movement LANGUAGE sql IMMUTABLE AS $$
     SELECT ROW(kind, source, target,
@@ -20,25 +20,36 @@ BEGIN
     END IF;
     noted := rules.note_news();
 
-    INSERT INTO sluicegate.lanes AS lane
-        (kind, head_rank, head_seq, queued, running, cancelling, succeeded, failed, cancelled)
+    INSERT INTO sluicegate.lanes AS lane (kind, head_rank, head_seq, queued, queued_children, running,
+        cancelling, waiting, sleeping, waiting_children, unwinding, succeeded, failed, cancelled)
     SELECT kind, min(rank), min(seq),
-        count(*) FILTER (WHERE target = 'Queued') - count(*) FILTER (WHERE source = 'Queued'),
-        count(*) FILTER (WHERE target = 'Running') - count(*) FILTER (WHERE source = 'Running'),
-        count(*) FILTER (WHERE target = 'Cancelling')
-            - count(*) FILTER (WHERE source = 'Cancelling'),
-        count(*) FILTER (WHERE target = 'Succeeded')
-            - count(*) FILTER (WHERE source = 'Succeeded'),
-        count(*) FILTER (WHERE target = 'Failed') - count(*) FILTER (WHERE source = 'Failed'),
-        count(*) FILTER (WHERE target = 'Cancelled')
-            - count(*) FILTER (WHERE source = 'Cancelled')
-    FROM unnest(movements) GROUP BY kind
+        sum(CASE state WHEN 'Queued' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'QueuedChild' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Running' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Cancelling' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Waiting' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Sleeping' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'WaitingChild' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Unwinding' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Succeeded' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Failed' THEN tasks ELSE 0 END),
+        sum(CASE state WHEN 'Cancelled' THEN tasks ELSE 0 END)
+    FROM (
+        SELECT kind, source, target, min(rank) AS rank, min(seq) AS seq, count(*)::integer AS moved
+        FROM unnest(movements) GROUP BY kind, source, target
+    ) AS alike, LATERAL (VALUES (source, -moved), (target, moved)) AS change (state, tasks)
+    GROUP BY kind
     ON CONFLICT (kind) DO UPDATE SET
         head_rank = least(lane.head_rank, excluded.head_rank),
         head_seq = least(lane.head_seq, excluded.head_seq),
         queued = lane.queued + excluded.queued,
+        queued_children = lane.queued_children + excluded.queued_children,
         running = lane.running + excluded.running,
         cancelling = lane.cancelling + excluded.cancelling,
+        waiting = lane.waiting + excluded.waiting,
+        sleeping = lane.sleeping + excluded.sleeping,
+        waiting_children = lane.waiting_children + excluded.waiting_children,
+        unwinding = lane.unwinding + excluded.unwinding,
         succeeded = lane.succeeded + excluded.succeeded,
         failed = lane.failed + excluded.failed,
         cancelled = lane.cancelled + excluded.cancelled;

@@ -24,14 +24,18 @@ SELECT kind,
 FROM rules.allowances;
 
 CREATE VIEW rules.counts AS
-SELECT kind, state COLLATE "C" AS state, tasks FROM sluicegate.lanes, LATERAL (VALUES
-    ('Queued', queued), ('Running', running), ('Cancelling', cancelling),
-    ('Succeeded', succeeded), ('Failed', failed), ('Cancelled', cancelled)
-) AS counted (state, tasks);
+SELECT kind, state COLLATE "C" AS state, held + parked AS tasks, parked AS waiting
+FROM sluicegate.lanes, LATERAL (VALUES
+    ('Queued', queued + queued_children, 0),
+    ('Running', running, waiting + sleeping + waiting_children),
+    ('Cancelling', cancelling, unwinding),
+    ('Succeeded', succeeded, 0), ('Failed', failed, 0), ('Cancelled', cancelled, 0)
+) AS counted (state, held, parked);
 
 CREATE VIEW rules.next_due AS
 SELECT least(
     (SELECT 0 FROM sluicegate.live WHERE blockers & {STAGED} <> 0 ORDER BY seq LIMIT 1),
+    (SELECT 0 FROM sluicegate.live WHERE blockers & {REVIEW} <> 0 ORDER BY seq LIMIT 1),
     (SELECT run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0 ORDER BY run_at LIMIT 1),
     (SELECT frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT 1)
 ) AS due_at;
@@ -50,19 +54,32 @@ WHERE least(limit_room, rate_room, 1) > 0
     ) <= {SUSPECT_WEIGHT};
 
 CREATE VIEW rules.snapshots AS
-SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce(live.state, endings.state) AS state,
+SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS state,
     blockers,
-    CASE WHEN live.state = 'Queued' THEN
+    CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN
         (SELECT max(reason) FROM rules.kind_waits WHERE kind = tasks.kind)
     END AS kind_waits_for,
     priority, tasks.key, coalesce(live.attempt, endings.attempt) AS attempt,
     coalesce(endings.cleanup, 'not_started') AS cleanup,
-    (SELECT progress FROM sluicegate.reports
-        WHERE seq = tasks.seq AND claim = coalesce(live.claim, endings.claim)) AS progress,
+    coalesce(
+        (SELECT progress FROM sluicegate.reports
+            WHERE seq = tasks.seq AND attempt = coalesce(live.attempt, endings.attempt)),
+        (SELECT '{"fraction":' || (1.0 * sum(spawned - unfinished) / sum(total)) || ',"message":"'
+                || sum(spawned - unfinished) || ' of ' || sum(total) || '"}'
+            FROM sluicegate.records WHERE seq = tasks.seq AND type = 'map' AND total > 0)
+    ) AS progress,
     coalesce(live.error, endings.error) AS error, accepted_at,
     coalesce(live.run_at, endings.run_at) AS run_at,
     coalesce(live.started_at, endings.started_at) AS started_at, ended_at,
-    coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result
+    coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result,
+    (SELECT id FROM sluicegate.tasks AS above WHERE above.seq = tasks.parent) AS parent,
+    tasks.parent IS NOT NULL AND record IS NULL AS is_undo,
+    CASE WHEN node IS NULL THEN wait_reason END AS wait_reason, wait_detail,
+    (SELECT CASE
+        WHEN EXISTS (SELECT 1 FROM sluicegate.failed_undos WHERE ancestor = tasks.seq) THEN 'failed'
+        WHEN tree_has_undone AND endings.state <> 'Succeeded' THEN 'finished'
+    END FROM sluicegate.journals WHERE seq = tasks.seq) AS undo,
+    (SELECT max(number) FROM sluicegate.chunks WHERE seq = tasks.seq) AS chunks
 FROM sluicegate.tasks
     LEFT JOIN sluicegate.live ON live.seq = ANY (ARRAY[tasks.seq])
     LEFT JOIN sluicegate.endings ON endings.seq = ANY (ARRAY[tasks.seq]);

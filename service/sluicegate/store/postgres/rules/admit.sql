@@ -1,11 +1,15 @@
 -- How many of `wanted` tasks fit. Staged tasks are in no lane yet, so they are counted here.
-CREATE FUNCTION rules.room(capacity bigint, wanted integer) RETURNS bigint
+CREATE FUNCTION rules.room(capacity bigint, waiting_capacity bigint, wanted integer) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     room bigint;
     most_staged bigint;
 BEGIN
-    SELECT capacity - (SELECT coalesce(sum(queued), 0) FROM sluicegate.lanes),
+    SELECT (
+            SELECT CASE WHEN sum(sleeping) >= waiting_capacity THEN 0
+                ELSE capacity - coalesce(sum(queued + waiting), 0) END
+            FROM sluicegate.lanes
+        ),
         coalesce(max(seq) - min(seq) + 1, 0)
     INTO room, most_staged FROM sluicegate.live WHERE blockers & {STAGED} <> 0;
     IF most_staged > 0 AND room - most_staged < wanted THEN
@@ -15,10 +19,11 @@ BEGIN
 END $$;
 
 -- Stores the first of the tasks that are new and fit, and answers each one's blockers by its id.
-CREATE FUNCTION rules.insert_tasks(submitted jsonb, capacity bigint, staged integer, now bigint)
-RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION rules.insert_tasks(
+    submitted jsonb, capacity bigint, waiting_capacity bigint, staged integer, now bigint
+) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    room bigint := rules.room(capacity, jsonb_array_length(submitted));
+    room bigint := rules.room(capacity, waiting_capacity, jsonb_array_length(submitted));
     stored jsonb;
     movements rules.movement[];
     keys text[];
@@ -46,10 +51,10 @@ BEGIN
         FROM written, due_times, CAST(by_id -> id AS bigint) AS due
     ), queued AS (
         INSERT INTO sluicegate.live (seq, kind, blockers, rank, key, size, run_at)
-        SELECT seq, kind, blockers, -priority, key, size, run_at FROM placed
+        SELECT seq, kind, blockers, -2::bigint * priority, key, size, run_at FROM placed
     )
     SELECT coalesce(jsonb_object_agg(id, blockers), '{}'),
-        array_agg(rules.moved(kind, NULL, 'Queued', blockers, -priority, seq)),
+        array_agg(rules.moved(kind, NULL, 'Queued', blockers, -2::bigint * priority, seq)),
         array_agg(key) FILTER (WHERE key IS NOT NULL)
     INTO stored, movements, keys FROM placed;
 
@@ -72,19 +77,20 @@ LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
 DECLARE
     submitted jsonb := body -> 'tasks';
     capacity bigint := body -> 'capacity';
+    waiting_capacity bigint := body -> 'waiting_capacity';
     task jsonb;
     stored jsonb := '{}';
     contended text[] := '{}';
 BEGIN
     BEGIN
-        stored := rules.insert_tasks(submitted, capacity, 0, now);
+        stored := rules.insert_tasks(submitted, capacity, waiting_capacity, 0, now);
     EXCEPTION WHEN lock_not_available THEN
         FOR task IN SELECT jsonb_array_elements(submitted) LOOP
             BEGIN
                 IF cardinality(contended) >= 10 THEN
                     RAISE lock_not_available;
                 END IF;
-                stored := stored || rules.insert_tasks(jsonb_build_array(task), capacity, 0, now);
+                stored := stored || rules.insert_tasks(jsonb_build_array(task), capacity, waiting_capacity, 0, now);
             EXCEPTION WHEN lock_not_available THEN
                 contended := contended || (task ->> 'id');
             END;
@@ -94,6 +100,7 @@ BEGIN
     RETURN json_build_object(
         'stored', stored,
         'contended', contended,
+        'too_many_wait', (SELECT sum(sleeping) >= waiting_capacity FROM sluicegate.lanes) IS TRUE,
         'known', array(SELECT id FROM sluicegate.tasks WHERE id = ANY (array(
             SELECT value ->> 'id' FROM jsonb_array_elements(submitted)
             WHERE NOT stored ? (value ->> 'id')

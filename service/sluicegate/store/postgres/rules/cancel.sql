@@ -1,24 +1,71 @@
+-- The children of these tasks that have not ended, but for undos.
+CREATE FUNCTION rules.live_children(parents bigint[], of_record text DEFAULT NULL) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN array(
+        SELECT seq FROM sluicegate.live WHERE parent = ANY (parents) AND (
+            SELECT record = coalesce(of_record, record) FROM sluicegate.tasks WHERE seq = live.seq
+        )
+    );
+END $$;
+
+-- Makes these tasks Cancelling, with all under them but undos. It ends none of them: a node ends
+-- those that it runs, and a review the others.
+CREATE FUNCTION rules.cancel_trees(level bigint[], now bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    movements rules.movement[];
+    ended_attempts jsonb;
+    parents bigint[];
+BEGIN
+    WHILE level <> '{}' LOOP
+        WITH changed AS (
+            UPDATE sluicegate.live SET
+                state = CASE WHEN node IS NULL THEN 'Unwinding' ELSE 'Cancelling' END,
+                verdict = CASE
+                    WHEN node IS NULL OR (has_journal AND EXISTS (
+                        SELECT FROM sluicegate.journals WHERE seq = live.seq AND children > 0 OFFSET 0
+                    )) THEN 'Cancelled' ELSE verdict
+                END,
+                blockers = CASE
+                    WHEN node IS NULL THEN blockers & ~{TIME} | {TREE} | {REVIEW} ELSE blockers
+                END,
+                wait_reason = CASE
+                    WHEN node IS NOT NULL OR wait_reason = 'undo' THEN wait_reason ELSE 'children'
+                END,
+                wait_detail = NULL,
+                error = CASE WHEN verdict IS NOT NULL THEN error END
+            FROM (
+                SELECT ctid AS place, state AS source,
+                    node IS NULL AND wait_reason IS NOT NULL AND verdict IS NULL AS was_parked
+                FROM sluicegate.live WHERE seq = ANY (level) OFFSET 0
+            ) AS before
+            WHERE live.ctid = place
+            RETURNING seq, rules.moved(kind, source, state) AS movement, has_journal, was_parked, cleanup
+        )
+        SELECT array_agg(movement), array_agg(seq) FILTER (WHERE has_journal),
+            jsonb_agg(jsonb_build_object('seq', seq, 'outcome', 'cancelled', 'cleanup', cleanup))
+                FILTER (WHERE was_parked)
+        INTO movements, parents, ended_attempts FROM changed;
+
+        PERFORM rules.move(movements), rules.end_attempts(ended_attempts, now);
+        EXIT WHEN parents IS NULL;
+        UPDATE sluicegate.records SET is_void = true WHERE seq = ANY (parents) AND unfinished > 0;
+        level := rules.live_children(parents);
+    END LOOP;
+END $$;
+
 CREATE FUNCTION rules.cancel(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     seqs bigint[] := array(
         SELECT seq FROM sluicegate.tasks
         WHERE id = ANY (array(SELECT jsonb_array_elements_text(body -> 'ids')))
+            AND (parent IS NULL OR record IS NOT NULL)
     );
-    movements rules.movement[];
 BEGIN
     PERFORM rules.count_staged(array(
         SELECT seq FROM sluicegate.live WHERE seq = ANY (seqs) AND blockers & {STAGED} <> 0
     ));
-
-    PERFORM rules.set_back(jsonb_agg(jsonb_build_object('seq', seq, 'state', 'Cancelled')), now)
-    FROM sluicegate.live WHERE seq = ANY (seqs) AND state = 'Queued';
-
-    WITH asked AS (
-        UPDATE sluicegate.live SET state = 'Cancelling' WHERE seq = ANY (seqs) AND state = 'Running'
-        RETURNING kind
-    )
-    SELECT array_agg(rules.moved(kind, 'Running', 'Cancelling')) INTO movements FROM asked;
-
-    PERFORM rules.move(movements);
+    PERFORM rules.cancel_trees(seqs, now);
+    PERFORM rules.review(seqs, now);
     RETURN 'null';
 END $$;

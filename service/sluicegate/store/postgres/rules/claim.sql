@@ -10,6 +10,7 @@ DECLARE
     claimed_tasks json;
     kinds text[];
     counts bigint[];
+    movements rules.movement[];
     noted text;
 BEGIN
     -- A node takes nothing if its lease has run out, or while it runs a suspect that must be alone.
@@ -43,22 +44,35 @@ BEGIN
     choice := rules.choose(near, lanes, slots, process_slots);
 
     WITH claimed AS (
-        UPDATE sluicegate.live SET state = 'Running', node = me, claim = claim + 1,
-            attempt = attempt + 1, started_at = now, error = NULL
-        WHERE ctid = ANY (choice.chosen) RETURNING rank, seq, claim, kind, attempt, failures
+        UPDATE sluicegate.live SET state = 'Running', node = me, claim = claim + 1, error = NULL,
+            claimed_from = nullif(state, 'Queued'),
+            -- A task that wakes goes on with its attempt.
+            attempt = attempt + (wait_reason IS NULL)::integer,
+            started_at = CASE WHEN wait_reason IS NULL THEN now ELSE started_at END
+        WHERE ctid = ANY (choice.chosen)
+        RETURNING rank, seq, claim, kind, attempt, failures, has_journal, claimed_from
     )
     SELECT array_agg(kind), array_agg(tasks), (
         SELECT coalesce(json_agg((
             SELECT json_build_array(
-                seq, claim, id, kind, input, is_named::integer, meta, attempt, failures
+                seq, claim, id, kind, input, is_named::integer, meta, attempt, failures,
+                (parent IS NOT NULL)::integer, has_journal::integer
             ) FROM sluicegate.tasks WHERE seq = claimed.seq
         )), '[]') FROM (SELECT * FROM claimed ORDER BY rank, seq) AS claimed
-    ) INTO kinds, counts, claimed_tasks FROM (
+    ), (
+        SELECT array_agg(rules.moved(kind, claimed_from, 'Queued')) FROM claimed
+        WHERE claimed_from IS NOT NULL
+    ) INTO kinds, counts, claimed_tasks, movements FROM (
         -- A lane that was read and gave nothing is here too, as its head may be out of date.
         SELECT kind, count(seq) AS tasks FROM (
             SELECT kind, seq FROM claimed UNION ALL SELECT kind, NULL FROM unnest(lanes)
         ) AS visits GROUP BY kind
     ) AS visited;
+
+    -- What follows counts every task as having been Queued, so the others are moved there first.
+    IF movements IS NOT NULL THEN
+        PERFORM rules.move(movements);
+    END IF;
 
     WITH counted AS (
         UPDATE sluicegate.lanes AS lane SET queued = queued - tasks, running = running + tasks,

@@ -9,6 +9,11 @@ BEGIN
             SELECT json_build_array(seq, claim) FROM sluicegate.live
             WHERE (body -> 'lists_claims')::boolean AND node = me
         ),
+        'changed', array(
+            SELECT value -> 0 FROM jsonb_array_elements(body -> 'journals')
+            WHERE (value -> 1)::bigint
+                < (SELECT changes FROM sluicegate.journals WHERE seq = (value -> 0)::bigint)
+        ),
         'due_at', (SELECT due_at FROM rules.next_due)
     );
 END $$;

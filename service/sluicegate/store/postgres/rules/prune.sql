@@ -1,23 +1,52 @@
+-- A tree expires with its root. A task that is pruned leaves its journal behind until its children
+-- have gone too, so a large tree goes a little at a time.
 CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    expired bigint[];
+    most integer := body -> 'limit';
+    expired bigint[] := array((
+        SELECT seq FROM sluicegate.endings
+        WHERE NOT is_child AND ended_at <= now - (body -> 'retention')::bigint
+            -- An undo that is being retried by hand keeps its tree.
+            AND seq <> ALL (array(
+                SELECT ancestor FROM sluicegate.failed_undos
+                WHERE (SELECT true FROM sluicegate.live WHERE seq = undo)
+            ))
+        ORDER BY ended_at LIMIT most
+    ) UNION ALL (
+        SELECT seq FROM sluicegate.tasks
+        WHERE parent = ANY (array(SELECT seq FROM sluicegate.journals WHERE is_pruned LIMIT most))
+    ) LIMIT most);
+    journaled bigint[];
     movements rules.movement[];
 BEGIN
-    SELECT array_agg(seq), array_agg(rules.moved(kind, state, NULL)) INTO expired, movements FROM (
-        SELECT seq, kind, state, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before
-        FROM (
-            SELECT seq, kind, state, ended_at,
-                size + {ATTEMPT_BYTES} * least(attempt - (state = 'Succeeded')::int, {KEPT_ATTEMPTS})
+    SELECT array_agg(seq), array_agg(seq) FILTER (WHERE has_journal),
+        array_agg(rules.moved(kind, state, NULL))
+    INTO expired, journaled, movements FROM (
+        SELECT *, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before FROM (
+            SELECT endings.seq, kind, state, ended_at, journals.seq IS NOT NULL AS has_journal,
+                endings.size + coalesce(journals.size, 0)
+                    + {ATTEMPT_BYTES} * least(attempt - (state = 'Succeeded')::int, {KEPT_ATTEMPTS})
                     AS bytes
-            FROM sluicegate.endings WHERE ended_at <= now - (body -> 'retention')::bigint
-            ORDER BY ended_at LIMIT (body -> 'limit')::integer
-        ) AS oldest
+            FROM sluicegate.endings
+                LEFT JOIN sluicegate.journals ON journals.seq = ANY (ARRAY[endings.seq])
+            WHERE endings.seq = ANY (expired)
+        ) AS sized
     ) AS summed WHERE bytes_before < {BYTE_BUDGET};
 
+    IF journaled IS NOT NULL THEN
+        DELETE FROM sluicegate.records WHERE seq = ANY (journaled);
+        DELETE FROM sluicegate.undos WHERE owner = ANY (journaled);
+        DELETE FROM sluicegate.failed_undos WHERE ancestor = ANY (journaled);
+        DELETE FROM sluicegate.signals WHERE seq = ANY (journaled);
+        DELETE FROM sluicegate.chunks WHERE seq = ANY (journaled);
+        UPDATE sluicegate.journals SET is_pruned = true WHERE seq = ANY (journaled);
+    END IF;
     DELETE FROM sluicegate.attempts WHERE seq = ANY (expired);
     DELETE FROM sluicegate.reports WHERE seq = ANY (expired);
     DELETE FROM sluicegate.endings WHERE seq = ANY (expired);
     DELETE FROM sluicegate.tasks WHERE seq = ANY (expired);
+    DELETE FROM sluicegate.journals WHERE is_pruned
+        AND (SELECT true FROM sluicegate.tasks WHERE parent = journals.seq LIMIT 1) IS NULL;
 
     PERFORM rules.move(movements);
     RETURN to_json(coalesce(cardinality(expired), 0));

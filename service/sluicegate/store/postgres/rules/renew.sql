@@ -21,6 +21,10 @@ BEGIN
     FROM sluicegate.nodes WHERE expires_at < now;
 
     RETURN json_build_object(
-        'recovered', recovered, 'oldest_ended_at', (SELECT min(ended_at) FROM sluicegate.endings)
+        'recovered', recovered,
+        'oldest_ended_at', coalesce(
+            (SELECT 0 FROM sluicegate.journals WHERE is_pruned LIMIT 1),
+            (SELECT min(ended_at) FROM sluicegate.endings WHERE NOT is_child)
+        )
     );
 END $$;

@@ -1,26 +1,58 @@
-CREATE FUNCTION rules.requeue(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+-- Queues those of the tasks again that ended without success, and returns their ids. A task's
+-- records stand, unless its undos have taken their work back.
+CREATE FUNCTION rules.restart(seqs bigint[], now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     ids json;
     movements rules.movement[];
     keys text[];
+    siblings record;
 BEGIN
     WITH requeued AS (
         DELETE FROM sluicegate.endings USING sluicegate.tasks
-        WHERE id = ANY (array(SELECT jsonb_array_elements_text(body -> 'ids')))
-            AND endings.seq = ANY (ARRAY[tasks.seq]) AND state <> 'Succeeded'
-        RETURNING tasks.seq, id, tasks.kind, state, -priority AS rank, key, claim, attempt, size,
-            started_at, cleanup, CASE WHEN key IS NULL THEN 0 ELSE {KEY} END AS blockers
+        WHERE tasks.seq = ANY (seqs) AND endings.seq = ANY (ARRAY[tasks.seq]) AND state <> 'Succeeded'
+        RETURNING tasks.seq, id, tasks.kind, state, key, parent, claim, attempt, size, started_at,
+            cleanup, CASE WHEN is_child THEN 'QueuedChild' ELSE 'Queued' END AS target,
+            -2::bigint * priority - is_child::integer AS rank,
+            CASE WHEN key IS NULL THEN 0 ELSE {KEY} END AS blockers
     ), queued AS (
-        INSERT INTO sluicegate.live (seq, kind, blockers, rank, key, claim, attempt, size, run_at,
-            started_at, cleanup)
-        SELECT seq, kind, blockers, rank, key, claim, attempt, size, now, started_at, cleanup
+        INSERT INTO sluicegate.live (seq, kind, state, blockers, rank, key, claim, attempt, size,
+            run_at, started_at, parent, has_journal, cleanup)
+        SELECT seq, kind, target, blockers, rank, key, claim, attempt, size, now, started_at, parent,
+            (SELECT true FROM sluicegate.journals WHERE seq = requeued.seq) IS TRUE, cleanup
         FROM requeued
     )
-    SELECT coalesce(json_agg(id), '[]'),
-        array_agg(rules.moved(kind, state, 'Queued', blockers, rank, seq)),
+    SELECT coalesce(json_agg(id), '[]'), array_agg(seq),
+        array_agg(rules.moved(kind, state, target, blockers, rank, seq)),
         array_agg(key) FILTER (WHERE key IS NOT NULL)
-    INTO ids, movements, keys FROM requeued;
+    INTO ids, seqs, movements, keys FROM requeued;
+
+    DELETE FROM sluicegate.records
+    WHERE seq = ANY (array(SELECT seq FROM sluicegate.journals WHERE seq = ANY (seqs) AND has_undone));
+
+    UPDATE sluicegate.journals SET descendants = CASE WHEN has_undone THEN 0 ELSE descendants END,
+        worst_cleanup = 0, has_undone = false, tree_has_undone = false
+    WHERE seq = ANY (seqs);
+
+    FOR siblings IN
+        SELECT parent, record AS name, count(*) AS tasks
+        FROM (SELECT parent, record FROM sluicegate.tasks WHERE seq = ANY (seqs) OFFSET 0) AS restarted
+        WHERE parent IS NOT NULL GROUP BY parent, record
+    LOOP
+        UPDATE sluicegate.journals SET children = children + siblings.tasks WHERE seq = siblings.parent;
+        UPDATE sluicegate.records SET unfinished = unfinished + siblings.tasks
+        WHERE (seq, name, number) = (siblings.parent, siblings.name, 0);
+    END LOOP;
 
     PERFORM rules.move(movements), rules.pass_keys(keys);
     RETURN ids;
+END $$;
+
+CREATE FUNCTION rules.requeue(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN rules.restart(array(
+        SELECT seq FROM sluicegate.tasks
+        WHERE id = ANY (array(SELECT jsonb_array_elements_text(body -> 'ids'))) AND record IS NULL
+            AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
+            AND (root IS NULL OR (SELECT true FROM sluicegate.tasks AS top WHERE top.seq = tasks.root))
+    ), now);
 END $$;

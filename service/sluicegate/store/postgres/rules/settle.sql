@@ -1,64 +1,90 @@
--- Takes each task from its node, if it has one, and leaves it in `state`. Each is given as the
--- fields of a Setback. A stored cancel beats the state that is asked for.
+-- Takes tasks from their nodes. Each is given as the fields of a Setback, and goes to its `state`
+-- once its tree allows, which for most is at once. A stored cancel beats that state. A claim that
+-- is no longer the task's own matches no row, so the new owner wins.
 CREATE FUNCTION rules.set_back(setbacks jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     movements rules.movement[];
-    keys text[];
+    ended_attempts jsonb;
+    unwinding bigint[];
+    parents bigint[];
 BEGIN
-    WITH changed AS (
-        SELECT live.seq, kind, key, rank, live.claim, size, started_at, outcome, given.error,
-            traceback, live.state AS source,
-            CASE live.state WHEN 'Cancelling' THEN 'Cancelled' ELSE given.state END AS target,
-            blockers | CASE WHEN delay > 0 THEN {TIME} ELSE 0 END
-                | CASE WHEN crashes + crashed >= {CRASHES_OF_A_SUSPECT} THEN {SUSPECT} ELSE 0 END
-                AS blockers,
-            CASE WHEN delay > 0 THEN now + delay ELSE run_at END AS run_at,
-            attempt - (node IS NOT NULL AND outcome IS NULL)::integer AS attempt,
-            failures + (uses_retry IS TRUE)::integer AS failures, crashes + crashed AS crashes,
-            given.cleanup AS attempt_cleanup, coalesce(given.cleanup, live.cleanup) AS cleanup
+    WITH given AS (
+        SELECT given.*, live.state AS source, live.cleanup AS last_cleanup, wanted, unwinds,
+            (outcome IS NOT DISTINCT FROM 'crashed')::integer AS crashed, wait_reason IS NOT NULL AS woke
         FROM jsonb_to_recordset(setbacks) AS given (
-            seq bigint, state text, outcome text, cleanup text, error text, traceback text,
-            delay bigint, uses_retry boolean
-        ) JOIN sluicegate.live ON live.seq = ANY (ARRAY[given.seq]),
-            CAST(outcome IS NOT DISTINCT FROM 'crashed' AS integer) AS crashed
-    ), recorded AS (
+            seq bigint, claim integer, state text, outcome text, cleanup text, error text,
+            traceback text, delay bigint, uses_retry boolean, stops_children boolean,
+            failed_records jsonb
+        ) JOIN sluicegate.live
+            ON live.seq = ANY (ARRAY[given.seq]) AND live.claim = given.claim AND {IS_CLAIMED},
+            coalesce(CASE live.state WHEN 'Cancelling' THEN 'Cancelled' END, given.state) AS wanted,
+            CAST(wanted <> 'Queued' OR (stops_children IS TRUE AND has_journal) AS boolean) AS unwinds
+    ), voided AS (
+        UPDATE sluicegate.records SET is_void = true
+        FROM given, jsonb_array_elements(failed_records) AS key
+        WHERE records.seq = ANY (ARRAY[given.seq]) AND name = ANY (ARRAY[key ->> 0])
+            AND number = (key -> 1)::integer
+    ), changed AS (
+        UPDATE sluicegate.live SET
+            state = CASE
+                WHEN wanted = 'Cancelled' THEN 'Unwinding'
+                WHEN unwinds THEN CASE WHEN parent IS NULL THEN 'Waiting' ELSE 'WaitingChild' END
+                WHEN outcome IS NULL THEN coalesce(claimed_from, 'Queued')
+                WHEN parent IS NULL THEN 'Queued' ELSE 'QueuedChild'
+            END,
+            verdict = CASE WHEN unwinds THEN wanted END,
+            blockers = blockers | CASE WHEN unwinds THEN {TREE} WHEN delay > 0 THEN {TIME} ELSE 0 END
+                | CASE WHEN crashes + crashed >= {CRASHES_OF_A_SUSPECT} THEN {SUSPECT} ELSE 0 END,
+            wait_reason = CASE WHEN unwinds THEN 'children' WHEN outcome IS NULL THEN wait_reason END,
+            wait_detail = NULL,
+            node = NULL,
+            run_at = CASE WHEN delay > 0 THEN now + delay ELSE run_at END,
+            attempt = attempt - (outcome IS NULL AND NOT woke)::integer,
+            failures = failures + (uses_retry IS TRUE)::integer,
+            crashes = crashes + crashed,
+            cleanup = coalesce(given.cleanup, live.cleanup),
+            error = given.error
+        FROM given WHERE live.seq = ANY (ARRAY[given.seq])
+        RETURNING live.seq, unwinds, has_journal,
+            rules.moved(kind, source, live.state, blockers, rank, live.seq) AS movement,
+            -- A task that was woken is in the middle of an attempt, so a cancel has one to record.
+            CASE WHEN outcome IS NOT NULL OR (woke AND wanted = 'Cancelled') THEN jsonb_build_object(
+                'seq', live.seq, 'outcome', coalesce(outcome, 'cancelled'), 'error', given.error,
+                'cleanup', CASE WHEN outcome IS NULL THEN last_cleanup ELSE given.cleanup END,
+                'traceback', traceback
+            ) END AS ended_attempt
+    )
+    SELECT array_agg(movement), jsonb_agg(ended_attempt) FILTER (WHERE ended_attempt IS NOT NULL),
+        array_agg(seq) FILTER (WHERE unwinds), array_agg(seq) FILTER (WHERE unwinds AND has_journal)
+    INTO movements, ended_attempts, unwinding, parents FROM changed;
+
+    PERFORM rules.move(movements), rules.end_attempts(ended_attempts, now);
+    IF parents IS NOT NULL THEN
+        UPDATE sluicegate.records SET is_void = true WHERE seq = ANY (parents) AND unfinished > 0;
+        PERFORM rules.cancel_trees(rules.live_children(parents), now);
+    END IF;
+    PERFORM rules.review(unwinding, now);
+END $$;
+
+CREATE FUNCTION rules.end_attempts(ended jsonb, now bigint) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    WITH recorded AS (
         INSERT INTO sluicegate.attempts (seq, number, started_at, ended_at, outcome, cleanup, error,
             traceback)
-        SELECT seq, attempt, started_at, now, outcome, attempt_cleanup, error, traceback
-        FROM changed WHERE outcome IS NOT NULL
-    ), forgotten AS (
-        DELETE FROM sluicegate.attempts USING changed
-        WHERE changed.outcome IS NOT NULL AND attempts.seq = ANY (ARRAY[changed.seq])
-            AND number <= attempt - {KEPT_ATTEMPTS}
-    ), requeued AS (
-        UPDATE sluicegate.live SET state = 'Queued', node = NULL, blockers = changed.blockers,
-            run_at = changed.run_at, attempt = changed.attempt, failures = changed.failures,
-            crashes = changed.crashes, cleanup = changed.cleanup, error = changed.error
-        FROM changed WHERE target = 'Queued' AND live.seq = ANY (ARRAY[changed.seq])
-    ), removed AS (
-        DELETE FROM sluicegate.live
-        WHERE seq = ANY (array(SELECT seq FROM changed WHERE target <> 'Queued'))
-    ), ended AS (
-        INSERT INTO sluicegate.endings (seq, kind, state, claim, attempt, size, run_at, started_at,
-            ended_at, cleanup, error)
-        SELECT seq, kind, target, claim, attempt, size, run_at, started_at, now, cleanup, error
-        FROM changed WHERE target <> 'Queued'
+        SELECT live.seq, attempt, started_at, now, outcome, given.cleanup, given.error, traceback
+        FROM jsonb_to_recordset(ended) AS given (
+            seq bigint, outcome text, cleanup text, error text, traceback text
+        ) JOIN sluicegate.live ON live.seq = ANY (ARRAY[given.seq])
+        RETURNING seq, number
     )
-    SELECT array_agg(rules.moved(
-            kind, source, target, CASE WHEN target = 'Queued' THEN blockers END, rank, seq
-        )),
-        array_agg(key) FILTER (WHERE key IS NOT NULL AND target <> 'Queued')
-    INTO movements, keys FROM changed;
-
-    PERFORM rules.move(movements), rules.pass_keys(keys);
+    DELETE FROM sluicegate.attempts USING recorded
+    WHERE attempts.seq = ANY (ARRAY[recorded.seq])
+        AND attempts.number <= recorded.number - {KEPT_ATTEMPTS};
 END $$;
 
 CREATE FUNCTION rules.settle(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    -- A claim that is no longer the task's own matches no row, so the new owner wins.
-    PERFORM rules.set_back(jsonb_agg(value), now)
-    FROM jsonb_array_elements(body -> 'setbacks') JOIN sluicegate.live
-        ON seq = ANY (ARRAY[(value -> 'seq')::bigint]) AND claim = (value -> 'claim')::integer
-    WHERE state <> 'Queued';
+    PERFORM rules.set_back(body -> 'setbacks', now);
     RETURN 'null';
 END $$;

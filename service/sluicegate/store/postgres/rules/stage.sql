@@ -10,12 +10,14 @@ DECLARE
 BEGIN
     LOCK TABLE sluicegate.migrations IN ACCESS SHARE MODE;
     is_new := '{}' <> rules.insert_tasks(
-        jsonb_build_array(submission::jsonb), capacity, {STAGED}, rules.clock()
+        jsonb_build_array(submission::jsonb), capacity,
+        coalesce((submission::jsonb -> 'waiting_capacity')::bigint, {WAITING_CAPACITY}), {STAGED},
+        rules.clock()
     );
     SELECT json_build_array(
         fits, seq, id, kind, state, blockers, kind_waits_for, priority, key, attempt, cleanup,
         progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta, note,
-        input, result
+        input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks
     ) INTO answer FROM rules.snapshots WHERE id = submission::jsonb ->> 'id';
     IF answer IS NOT NULL AND answer ->> 4 IS NULL THEN  -- This snapshot has a task but no state.
         RAISE serialization_failure USING MESSAGE = 'the store was upgraded during this transaction';

@@ -14,7 +14,9 @@ DROP TRIGGER pass_key_to_new;
 DROP TRIGGER pass_key_on;
 ALTER TABLE tasks RENAME TO old_tasks;
 ALTER TABLE offers RENAME TO node_kinds;
-ALTER TABLE reports RENAME COLUMN token TO claim;
+DELETE FROM reports WHERE token IS NOT (SELECT token FROM old_tasks WHERE seq = reports.seq);
+UPDATE reports SET token = (SELECT attempt FROM old_tasks WHERE seq = reports.seq);
+ALTER TABLE reports RENAME COLUMN token TO attempt;
 ALTER TABLE nodes ADD COLUMN format INTEGER NOT NULL DEFAULT 1;
 UPDATE nodes SET timeout = 0, expires_at = 0;
 
@@ -30,6 +32,10 @@ CREATE TABLE tasks (
     priority    INTEGER NOT NULL,
     key         TEXT,
     accepted_at INTEGER NOT NULL,
+    parent      INTEGER,
+    root        INTEGER,
+    level       INTEGER NOT NULL DEFAULT 1,
+    record      TEXT,                               -- Its name in its parent. An undo has none.
     is_named    INTEGER NOT NULL DEFAULT 0,         -- The input is an object by parameter name.
     meta        TEXT,
     note        TEXT,
@@ -40,8 +46,8 @@ CREATE TABLE live (
     seq        INTEGER PRIMARY KEY,
     kind       TEXT NOT NULL,
     state      TEXT NOT NULL DEFAULT 'Queued',
-    blockers   INTEGER NOT NULL,            -- Bits: 1 its time, 2 its key, 8 it is a suspect.
-    rank       INTEGER NOT NULL,            -- The priority, negated, so that the lowest goes first.
+    blockers   INTEGER NOT NULL,            -- Its bits are those of `Blocker`.
+    rank       INTEGER NOT NULL,            -- The lowest goes first: -2 * priority, less 1 for a child.
     key        TEXT,
     node       TEXT,
     claim      INTEGER NOT NULL DEFAULT 0,  -- How many times it has been claimed.
@@ -51,6 +57,12 @@ CREATE TABLE live (
     size       INTEGER NOT NULL,            -- The bytes of its payloads.
     run_at     INTEGER NOT NULL,
     started_at INTEGER,
+    parent     INTEGER,
+    has_journal  INTEGER NOT NULL DEFAULT 0,
+    claimed_from TEXT,                      -- Its state before this claim, unless that was Queued.
+    verdict      TEXT,                      -- Its next state, once its children and undos are over.
+    wait_reason  TEXT,
+    wait_detail  TEXT,
     cleanup    TEXT,
     error      TEXT
 );
@@ -65,6 +77,7 @@ CREATE TABLE endings (
     run_at     INTEGER NOT NULL,
     started_at INTEGER,
     ended_at   INTEGER NOT NULL,
+    is_child   INTEGER NOT NULL DEFAULT 0,
     cleanup    TEXT,
     error      TEXT,
     result     TEXT
@@ -76,13 +89,101 @@ CREATE TABLE lanes (
     kind       TEXT PRIMARY KEY,
     head_rank  INTEGER,
     head_seq   INTEGER,
-    queued     INTEGER NOT NULL DEFAULT 0,
-    running    INTEGER NOT NULL DEFAULT 0,
-    cancelling INTEGER NOT NULL DEFAULT 0,
-    succeeded  INTEGER NOT NULL DEFAULT 0,
-    failed     INTEGER NOT NULL DEFAULT 0,
-    cancelled  INTEGER NOT NULL DEFAULT 0
+    queued           INTEGER NOT NULL DEFAULT 0,
+    queued_children  INTEGER NOT NULL DEFAULT 0,
+    running          INTEGER NOT NULL DEFAULT 0,
+    cancelling       INTEGER NOT NULL DEFAULT 0,
+    waiting          INTEGER NOT NULL DEFAULT 0,
+    sleeping         INTEGER NOT NULL DEFAULT 0,
+    waiting_children INTEGER NOT NULL DEFAULT 0,
+    unwinding        INTEGER NOT NULL DEFAULT 0,
+    succeeded        INTEGER NOT NULL DEFAULT 0,
+    failed           INTEGER NOT NULL DEFAULT 0,
+    cancelled        INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
+
+-- A task has a journal from its first record, output or signal until it is pruned.
+CREATE TABLE journals (
+    seq             INTEGER PRIMARY KEY,
+    changes         INTEGER NOT NULL DEFAULT 0,  -- It goes up whenever a record is made or done.
+    size            INTEGER NOT NULL DEFAULT 0,  -- About how many bytes a prune has to delete.
+    children        INTEGER NOT NULL DEFAULT 0,  -- How many have not ended, undos included.
+    descendants     INTEGER NOT NULL DEFAULT 0,  -- Only a root counts these.
+    worst_cleanup   INTEGER NOT NULL DEFAULT 0,  -- Of its descendants: 1 finished, 2 killed, 3 unknown.
+    has_undone      INTEGER NOT NULL DEFAULT 0,
+    tree_has_undone INTEGER NOT NULL DEFAULT 0,
+    is_pruned       INTEGER NOT NULL DEFAULT 0  -- The task has gone, and its children are to follow.
+);
+CREATE INDEX journals_pruned ON journals (seq) WHERE is_pruned;
+
+-- What a durable call left behind, so that a replay can return the same.
+CREATE TABLE records (
+    seq           INTEGER NOT NULL,
+    name          TEXT NOT NULL,
+    number        INTEGER NOT NULL,
+    type          TEXT NOT NULL,
+    place         INTEGER NOT NULL,  -- The journal's `changes` when it was made,
+    change        INTEGER NOT NULL,  -- and when it last changed.
+    started_at    INTEGER NOT NULL,
+    deadline      INTEGER,
+    ended_at      INTEGER,           -- It is done once this is set.
+    has_failed    INTEGER NOT NULL DEFAULT 0,
+    is_void       INTEGER NOT NULL DEFAULT 0,  -- The next attempt does it again.
+    awaited_by    INTEGER,           -- This claim was parked until it is done.
+    total         INTEGER,           -- The rest is for children.
+    spawned       INTEGER,
+    unfinished    INTEGER,
+    fails_fast    INTEGER NOT NULL DEFAULT 0,
+    first_child   INTEGER,
+    first_failure INTEGER,
+    value         TEXT,
+    PRIMARY KEY (seq, name, number)
+);
+CREATE INDEX records_by_change ON records (seq, change);
+CREATE INDEX records_of_maps ON records (seq) WHERE type = 'map';
+CREATE INDEX records_unreceived ON records (seq, name, number)
+    WHERE type = 'receive' AND ended_at IS NULL;
+
+-- Undos that have not started. A child that succeeds makes its parent their owner.
+CREATE TABLE undos (
+    number   INTEGER PRIMARY KEY,
+    owner    INTEGER NOT NULL,
+    kind     TEXT NOT NULL,
+    is_named INTEGER NOT NULL DEFAULT 0,
+    input    TEXT NOT NULL
+);
+CREATE INDEX undos_by_owner ON undos (owner, number);
+
+-- An undo that has failed, and not yet succeeded on a retry, is listed under each of its ancestors.
+CREATE TABLE failed_undos (
+    ancestor INTEGER NOT NULL,
+    undo     INTEGER NOT NULL,
+    PRIMARY KEY (ancestor, undo)
+);
+CREATE INDEX failed_undos_by_undo ON failed_undos (undo);
+
+-- A signal that has been received keeps its row, with no value, so that a resend is still known.
+CREATE TABLE signals (
+    number    INTEGER PRIMARY KEY,
+    seq       INTEGER NOT NULL,
+    name      TEXT NOT NULL,
+    signal_id TEXT NOT NULL,
+    sent_at   INTEGER NOT NULL,
+    is_read   INTEGER NOT NULL DEFAULT 0,
+    value     TEXT,
+    UNIQUE (seq, signal_id)
+);
+CREATE INDEX signals_unread ON signals (seq, name, number) WHERE NOT is_read;
+
+CREATE TABLE chunks (
+    seq     INTEGER NOT NULL,
+    number  INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    bytes   INTEGER NOT NULL,  -- The size of the output, up to this chunk.
+    anchor  TEXT,              -- The durable call before it. A chunk from a step has none.
+    value   TEXT NOT NULL,
+    PRIMARY KEY (seq, number)
+);
 
 -- Step: copying tasks
 -- A schedule's key gains a space in front, which no caller's key can have.
@@ -101,7 +202,7 @@ INSERT INTO live (seq, kind, state, blockers, rank, key, node, claim, attempt, f
 SELECT seq, kind, state,
     iif(state = 'Queued' AND hold <> 0 AND run_at > accepted_at, 1, 0)
         | iif(hold = 2, 2, 0) | iif(crashes >= 2, 8, 0),
-    -priority, (SELECT key FROM tasks WHERE seq = old_tasks.seq), node, token, attempt, failures,
+    -2 * priority, (SELECT key FROM tasks WHERE seq = old_tasks.seq), node, token, attempt, failures,
     crashes, length(CAST(input AS BLOB)) + coalesce(length(CAST(note AS BLOB)), 0),
     run_at, started_at, cleanup, error
 FROM old_tasks WHERE ended_at IS NULL;
@@ -140,7 +241,10 @@ CREATE INDEX live_suspects ON live (node) WHERE blockers & 8;
 CREATE INDEX live_by_key ON live (key, blockers & 2) WHERE key IS NOT NULL;
 CREATE INDEX live_by_node ON live (node, state) WHERE node IS NOT NULL;
 CREATE INDEX endings_by_state ON endings (state, kind);
-CREATE INDEX endings_by_time ON endings (ended_at);
+CREATE INDEX endings_by_time ON endings (ended_at) WHERE NOT is_child;
+CREATE INDEX tasks_by_parent ON tasks (parent) WHERE parent IS NOT NULL;
+CREATE INDEX live_by_parent ON live (parent) WHERE parent IS NOT NULL;
+CREATE INDEX live_to_review ON live (seq) WHERE blockers & 32;
 
 UPDATE lanes SET (head_rank, head_seq) = (
     SELECT rank, seq FROM live WHERE node IS NULL AND blockers = 0 AND kind = lanes.kind

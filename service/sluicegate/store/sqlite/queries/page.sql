@@ -1,11 +1,14 @@
 WITH wanted AS (
     SELECT seq FROM (
         SELECT seq FROM live
-        WHERE coalesce(:of_state, 'Queued') = 'Queued' AND node IS NULL
+        WHERE node IS NULL AND {SHOWN_STATE} = coalesce(:of_state, {SHOWN_STATE})
             AND kind = coalesce(:of_kind, kind) AND seq < :before
         ORDER BY seq DESC
-        -- No index lists a kind's Queued tasks, so the search ends as soon as it has them all.
-        LIMIT min(:most, (SELECT total(queued) FROM lanes WHERE kind = coalesce(:of_kind, kind)))
+        -- No index lists these tasks, so the search ends as soon as it has them all.
+        LIMIT min(:most, (
+            SELECT total(iif(state = 'Queued', tasks, waiting)) FROM counts
+            WHERE kind = coalesce(:of_kind, kind) AND state = coalesce(:of_state, state)
+        ))
     )
     UNION ALL
     SELECT seq FROM live INDEXED BY live_by_node

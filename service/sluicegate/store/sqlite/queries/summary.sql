@@ -3,6 +3,11 @@ SELECT json_object(
     'counts', json((
         SELECT json_group_array(json_array(kind, state, tasks)) FROM counts WHERE tasks > 0
     )),
+    'waiting', json((
+        SELECT json_group_object(kind, tasks) FROM (
+            SELECT kind, sum(waiting) AS tasks FROM counts GROUP BY kind
+        ) WHERE tasks > 0
+    )),
     'oldest_ready', json((
         SELECT json_group_object(kind, since) FROM (
             SELECT kind, (

@@ -1,6 +1,6 @@
 -- The lanes that a claim may take from, each with how many tasks it may give.
 CREATE TEMP TABLE open_lanes (kind TEXT PRIMARY KEY, process, room, head_rank, head_seq) WITHOUT ROWID;
-CREATE TEMP TABLE chosen (rank, seq, kind, size, process, PRIMARY KEY (rank, seq)) WITHOUT ROWID;
+CREATE TEMP TABLE chosen (rank, seq, kind, state, size, process, PRIMARY KEY (rank, seq)) WITHOUT ROWID;
 
 -- Chooses the first `slots` ready tasks of the lanes that nothing else limits, and closes those
 -- lanes, if the tasks are all near the first head. In a backlog of many kinds they usually are, and
@@ -8,7 +8,7 @@ CREATE TEMP TABLE chosen (rank, seq, kind, size, process, PRIMARY KEY (rank, seq
 CREATE TEMP VIEW choose_near (slots, rank, seq) AS SELECT NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER choose_near INSTEAD OF INSERT ON choose_near BEGIN
-    INSERT INTO chosen SELECT rank, seq, kind, size, 0
+    INSERT INTO chosen SELECT rank, seq, kind, state, size, 0
     FROM live NOT INDEXED CROSS JOIN open_lanes USING (kind)
     WHERE seq BETWEEN new.seq AND new.seq + {REACH} * new.slots AND rank = new.rank
         AND node IS NULL AND blockers = 0 AND room = new.slots AND NOT process
@@ -21,7 +21,7 @@ END;
 CREATE TEMP VIEW choose_from (kind, process, room) AS SELECT NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER choose_from INSTEAD OF INSERT ON choose_from BEGIN
-    INSERT INTO chosen SELECT rank, seq, kind, size, new.process FROM live INDEXED BY live_ready
+    INSERT INTO chosen SELECT rank, seq, kind, state, size, new.process FROM live INDEXED BY live_ready
     WHERE node IS NULL AND blockers = 0 AND kind = new.kind ORDER BY rank, seq LIMIT new.room;
 END;
 

@@ -10,9 +10,18 @@ CREATE TEMP TRIGGER move INSTEAD OF INSERT ON move BEGIN
         head_rank = coalesce(min(head_rank, new.rank), head_rank, new.rank),
         head_seq = coalesce(min(head_seq, new.seq), head_seq, new.seq),
         queued = queued + new.tasks * ((new.target IS 'Queued') - (new.source IS 'Queued')),
+        queued_children = queued_children
+            + new.tasks * ((new.target IS 'QueuedChild') - (new.source IS 'QueuedChild')),
         running = running + new.tasks * ((new.target IS 'Running') - (new.source IS 'Running')),
         cancelling = cancelling
             + new.tasks * ((new.target IS 'Cancelling') - (new.source IS 'Cancelling')),
+        waiting = waiting + new.tasks * ((new.target IS 'Waiting') - (new.source IS 'Waiting')),
+        sleeping = sleeping
+            + new.tasks * ((new.target IS 'Sleeping') - (new.source IS 'Sleeping')),
+        waiting_children = waiting_children
+            + new.tasks * ((new.target IS 'WaitingChild') - (new.source IS 'WaitingChild')),
+        unwinding = unwinding
+            + new.tasks * ((new.target IS 'Unwinding') - (new.source IS 'Unwinding')),
         succeeded = succeeded
             + new.tasks * ((new.target IS 'Succeeded') - (new.source IS 'Succeeded')),
         failed = failed + new.tasks * ((new.target IS 'Failed') - (new.source IS 'Failed')),

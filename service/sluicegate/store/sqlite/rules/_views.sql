@@ -18,22 +18,24 @@ SELECT kind,
 FROM allowances;
 
 CREATE TEMP VIEW counts AS
-SELECT kind, 'Queued' AS state, queued AS tasks FROM lanes
-UNION ALL SELECT kind, 'Running', running FROM lanes
-UNION ALL SELECT kind, 'Cancelling', cancelling FROM lanes
-UNION ALL SELECT kind, 'Succeeded', succeeded FROM lanes
-UNION ALL SELECT kind, 'Failed', failed FROM lanes
-UNION ALL SELECT kind, 'Cancelled', cancelled FROM lanes;
+SELECT kind, 'Queued' AS state, queued + queued_children AS tasks, 0 AS waiting FROM lanes
+UNION ALL SELECT kind, 'Running', running + waiting + sleeping + waiting_children,
+    waiting + sleeping + waiting_children FROM lanes
+UNION ALL SELECT kind, 'Cancelling', cancelling + unwinding, unwinding FROM lanes
+UNION ALL SELECT kind, 'Succeeded', succeeded, 0 FROM lanes
+UNION ALL SELECT kind, 'Failed', failed, 0 FROM lanes
+UNION ALL SELECT kind, 'Cancelled', cancelled, 0 FROM lanes;
 
 CREATE TEMP VIEW next_due AS
 SELECT min(due_at) AS due_at FROM (
     SELECT min(run_at) AS due_at FROM live WHERE blockers & {TIME}
     UNION ALL SELECT min(frees_at) FROM starts
+    UNION ALL SELECT 0 WHERE EXISTS (SELECT 1 FROM live WHERE blockers & {REVIEW})
 );
 
 -- Each node with each suspect that is light enough to join the ones that it runs.
 CREATE TEMP VIEW claimable_suspects AS
-SELECT allowances.node, seq, kind, rank, size, process
+SELECT allowances.node, seq, kind, state, rank, size, process
 FROM live INDEXED BY live_suspects CROSS JOIN allowances USING (kind)
 WHERE blockers & {SUSPECT} AND live.node IS NULL AND blockers = {SUSPECT}
     AND min(coalesce(limit_room, 1), coalesce(rate_room, 1)) > 0
@@ -44,15 +46,32 @@ WHERE blockers & {SUSPECT} AND live.node IS NULL AND blockers = {SUSPECT}
     ) <= {SUSPECT_WEIGHT};
 
 CREATE TEMP VIEW snapshots AS
-SELECT tasks.seq, id, tasks.kind, coalesce(live.state, endings.state) AS state, blockers,
-    iif(live.state = 'Queued', (SELECT max(reason) FROM kind_waits WHERE kind = tasks.kind), NULL)
-        AS kind_waits_for,
+SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS state,
+    blockers,
+    CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN
+        (SELECT max(reason) FROM kind_waits WHERE kind = tasks.kind)
+    END AS kind_waits_for,
     priority, tasks.key, coalesce(live.attempt, endings.attempt) AS attempt,
     coalesce(endings.cleanup, 'not_started') AS cleanup,
-    (SELECT progress FROM reports
-        WHERE seq = tasks.seq AND claim = coalesce(live.claim, endings.claim)) AS progress,
+    coalesce(
+        (SELECT progress FROM reports
+            WHERE seq = tasks.seq AND attempt = coalesce(live.attempt, endings.attempt)),
+        (SELECT '{"fraction":' || (1.0 * sum(spawned - unfinished) / sum(total)) || ',"message":"'
+                || sum(spawned - unfinished) || ' of ' || sum(total) || '"}'
+            FROM records INDEXED BY records_of_maps WHERE seq = tasks.seq AND type = 'map' AND total > 0)
+    ) AS progress,
     coalesce(live.error, endings.error) AS error, accepted_at,
     coalesce(live.run_at, endings.run_at) AS run_at,
     coalesce(live.started_at, endings.started_at) AS started_at, ended_at,
-    coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result
-FROM tasks LEFT JOIN live ON live.seq = tasks.seq LEFT JOIN endings ON endings.seq = tasks.seq;
+    coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result,
+    (SELECT id FROM tasks AS above WHERE above.seq = tasks.parent) AS parent,
+    tasks.parent IS NOT NULL AND record IS NULL AS is_undo,
+    CASE WHEN node IS NULL THEN wait_reason END AS wait_reason, wait_detail,
+    (SELECT CASE
+        WHEN EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = tasks.seq) THEN 'failed'
+        WHEN tree_has_undone AND endings.state <> 'Succeeded' THEN 'finished'
+    END FROM journals WHERE seq = tasks.seq) AS undo,
+    (SELECT max(number) FROM chunks WHERE seq = tasks.seq) AS chunks
+FROM tasks
+    LEFT JOIN live ON live.seq = tasks.seq
+    LEFT JOIN endings ON endings.seq = tasks.seq;

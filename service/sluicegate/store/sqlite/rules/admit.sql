@@ -18,10 +18,15 @@ CREATE TEMP TRIGGER admit INSTEAD OF INSERT ON command WHEN new.rule = 'admit' B
     INSERT INTO tasks (id, kind, priority, key, accepted_at, is_named, meta, note, input)
     SELECT id, kind, priority, key, new.now, is_named, meta, note, input FROM submitted
     WHERE NOT known ORDER BY rowid
-    LIMIT max(json_extract(new.body, '$.capacity') - (SELECT total(queued) FROM lanes), 0);
+    LIMIT (
+        SELECT max(json_extract(new.body, '$.capacity') - total(queued + waiting), 0)
+            * (total(sleeping) < json_extract(new.body, '$.waiting_capacity'))
+        FROM lanes
+    );
 
     INSERT INTO live (seq, kind, blockers, rank, key, size, run_at)
-    SELECT seq, kind, iif(run_at > new.now, {TIME}, 0) | iif(key IS NULL, 0, {KEY}), -priority, key,
+    SELECT seq, kind, iif(run_at > new.now, {TIME}, 0) | iif(key IS NULL, 0, {KEY}), -2 * priority,
+        key,
         length(CAST(input AS BLOB)) + coalesce(length(CAST(note AS BLOB)), 0), run_at
     FROM admitted;
 
@@ -35,6 +40,10 @@ CREATE TEMP TRIGGER admit INSTEAD OF INSERT ON command WHEN new.rule = 'admit' B
     INSERT INTO results SELECT json_object(
         'stored', json((
             SELECT json_group_object(id, blockers) FROM admitted CROSS JOIN live USING (seq)
+        )),
+        'too_many_wait', json(iif(
+            (SELECT total(sleeping) FROM lanes) < json_extract(new.body, '$.waiting_capacity'),
+            'false', 'true'
         )),
         'known', json((SELECT json_group_array(id) FROM submitted WHERE known)),
         'waits', json((SELECT json_group_object(kind, reason) FROM (

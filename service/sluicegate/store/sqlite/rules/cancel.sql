@@ -1,18 +1,61 @@
-CREATE TEMP TABLE cancelled (seq INTEGER PRIMARY KEY, kind, state);
+-- Makes the tasks in `targets` Cancelling, with all under them but undos. It ends none of them:
+-- a node ends those that it runs, and a review the others.
+CREATE TEMP TABLE targets (seq INTEGER PRIMARY KEY);
+CREATE TEMP VIEW cancel_targets (now) AS SELECT NULL;
+
+CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
+    INSERT OR IGNORE INTO targets SELECT seq FROM (
+        WITH RECURSIVE tree (seq) AS (
+            SELECT seq FROM targets
+            UNION SELECT live.seq FROM tree CROSS JOIN live ON live.parent = tree.seq
+                CROSS JOIN tasks ON tasks.seq = live.seq WHERE record IS NOT NULL
+        )
+        SELECT seq FROM tree
+    );
+
+    UPDATE records SET is_void = 1 WHERE seq IN targets AND unfinished > 0;
+
+    INSERT INTO end_attempt SELECT seq, new.now, 'cancelled', cleanup, NULL, NULL
+    FROM targets CROSS JOIN live USING (seq)
+    WHERE node IS NULL AND wait_reason IS NOT NULL AND verdict IS NULL;
+
+    INSERT INTO move
+    SELECT kind, state, iif(node IS NULL, 'Unwinding', 'Cancelling'), count(*), NULL, NULL
+    FROM targets CROSS JOIN live USING (seq) GROUP BY 1, 2, 3;
+
+    UPDATE live SET state = 'Cancelling',
+        verdict = coalesce(
+            (SELECT 'Cancelled' FROM journals WHERE seq = live.seq AND children > 0), verdict
+        )
+    WHERE seq IN targets AND +node IS NOT NULL;
+
+    UPDATE live SET state = 'Unwinding', verdict = 'Cancelled',
+        blockers = blockers & ~{TIME} | {TREE} | {REVIEW},
+        wait_reason = iif(wait_reason IS 'undo', 'undo', 'children'), wait_detail = NULL,
+        error = iif(verdict IS NULL, NULL, error)
+    WHERE seq IN targets AND +node IS NULL;
+
+    DELETE FROM targets;
+END;
+
+CREATE TEMP VIEW cancel_children (seq, now) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER cancel_children INSTEAD OF INSERT ON cancel_children BEGIN
+    UPDATE records SET is_void = 1 WHERE seq = new.seq AND unfinished > 0;
+
+    INSERT INTO targets SELECT seq FROM live CROSS JOIN tasks USING (seq)
+    WHERE live.parent = new.seq AND record IS NOT NULL;
+    INSERT INTO cancel_targets VALUES (new.now);
+END;
 
 CREATE TEMP TRIGGER cancel INSTEAD OF INSERT ON command WHEN new.rule = 'cancel' BEGIN
-    INSERT INTO cancelled SELECT seq, live.kind, state FROM tasks CROSS JOIN live USING (seq)
-    WHERE id IN (SELECT value FROM json_each(new.body, '$.ids'));
+    INSERT INTO targets SELECT seq FROM tasks CROSS JOIN live USING (seq)
+    WHERE id IN (SELECT value FROM json_each(new.body, '$.ids'))
+        AND (tasks.parent IS NULL OR record IS NOT NULL);
+    INSERT INTO cancel_targets VALUES (new.now);
 
-    INSERT INTO set_back SELECT seq, new.now, 'Cancelled', NULL, NULL, NULL, NULL, 0, 0
-    FROM cancelled WHERE state = 'Queued';
+    INSERT INTO review SELECT seq, new.now FROM tasks CROSS JOIN live USING (seq)
+    WHERE id IN (SELECT value FROM json_each(new.body, '$.ids')) AND blockers & {REVIEW};
 
-    UPDATE live SET state = 'Cancelling'
-    WHERE seq IN (SELECT seq FROM cancelled WHERE state = 'Running');
-
-    INSERT INTO move SELECT kind, 'Running', 'Cancelling', count(*), NULL, NULL
-    FROM cancelled WHERE state = 'Running' GROUP BY kind;
-
-    DELETE FROM cancelled;
     INSERT INTO results VALUES ('null');
 END;

@@ -10,7 +10,7 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON command WHEN new.rule = 'claim' B
     );
 
     -- Suspects go first, and each has a claim to itself.
-    INSERT INTO chosen SELECT rank, seq, kind, size, process
+    INSERT INTO chosen SELECT rank, seq, kind, state, size, process
     FROM claiming CROSS JOIN claimable_suspects
     WHERE node = new.node AND min(slots, iif(process, process_slots, 1)) > 0 ORDER BY seq LIMIT 1;
 
@@ -35,8 +35,14 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON command WHEN new.rule = 'claim' B
         ) WHERE bytes_before >= {BYTE_BUDGET}
     );
 
-    UPDATE live SET state = 'Running', node = new.node, claim = claim + 1, attempt = attempt + 1,
-        started_at = new.now, error = NULL
+    -- A visit counts every task as having been Queued, so the others are moved there first.
+    INSERT INTO move SELECT kind, state, 'Queued', count(*), NULL, NULL FROM chosen
+    WHERE state <> 'Queued' GROUP BY kind, state;
+
+    -- A task that wakes goes on with its attempt.
+    UPDATE live SET state = 'Running', node = new.node, claim = claim + 1, error = NULL,
+        claimed_from = nullif(state, 'Queued'), attempt = attempt + (wait_reason IS NULL),
+        started_at = iif(wait_reason IS NULL, new.now, started_at)
     WHERE seq IN (SELECT seq FROM chosen);
 
     -- A lane that was read and gave nothing is visited too, as its head may be out of date.
@@ -47,7 +53,8 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON command WHEN new.rule = 'claim' B
     INSERT INTO results
     SELECT '{"was_cut_short":' || iif((SELECT was_cut_short FROM claiming), 'true', 'false')
         || ',"tasks":' || json_group_array(json_array(
-            seq, claim, id, live.kind, input, is_named, meta, attempt, failures
+            seq, claim, id, live.kind, input, is_named, meta, attempt, failures,
+            live.parent IS NOT NULL, has_journal
         )) || '}'
     FROM chosen CROSS JOIN live USING (seq) CROSS JOIN tasks USING (seq);
 

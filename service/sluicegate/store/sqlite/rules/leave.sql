@@ -11,7 +11,7 @@ CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN
                 THEN 'Queued'
             ELSE 'Failed'
         END,
-        'crashed', 'unknown', '{CRASH_ERROR}', NULL, 0, 0
+        'crashed', 'unknown', '{CRASH_ERROR}', NULL, 0, 0, 0
     FROM live CROSS JOIN node_kinds USING (kind, node) WHERE node = new.id;
 
     DELETE FROM node_kinds WHERE node = new.id;

@@ -1,24 +1,51 @@
+-- A tree expires with its root. A task that is pruned leaves its journal behind until its children
+-- have gone too, so a large tree goes a little at a time.
 CREATE TEMP TABLE expired (seq INTEGER PRIMARY KEY, kind, state);
 
 CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON command WHEN new.rule = 'prune' BEGIN
     INSERT INTO expired SELECT seq, kind, state FROM (
         SELECT seq, kind, state, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before
         FROM (
-            SELECT seq, kind, state, ended_at,
-                size + {ATTEMPT_BYTES} * min(attempt - (state = 'Succeeded'), {KEPT_ATTEMPTS})
-                    AS bytes
-            FROM endings WHERE ended_at <= new.now - json_extract(new.body, '$.retention')
-            ORDER BY ended_at LIMIT json_extract(new.body, '$.limit')
+            SELECT seq, kind, state, ended_at, endings.size + coalesce(journals.size, 0)
+                + {ATTEMPT_BYTES} * min(attempt - (state = 'Succeeded'), {KEPT_ATTEMPTS}) AS bytes
+            FROM (
+                SELECT * FROM (
+                    SELECT seq FROM endings INDEXED BY endings_by_time
+                    WHERE NOT is_child AND ended_at <= new.now - json_extract(new.body, '$.retention')
+                        -- An undo that is being retried by hand keeps its tree.
+                        AND NOT EXISTS (
+                            SELECT 1 FROM failed_undos CROSS JOIN live ON live.seq = undo
+                            WHERE ancestor = endings.seq
+                        )
+                    ORDER BY ended_at LIMIT json_extract(new.body, '$.limit')
+                )
+                UNION ALL SELECT tasks.seq FROM journals CROSS JOIN tasks ON parent = journals.seq
+                WHERE is_pruned LIMIT json_extract(new.body, '$.limit')
+            ) CROSS JOIN endings USING (seq) LEFT JOIN journals USING (seq)
         )
     ) WHERE bytes_before < {BYTE_BUDGET};
 
+    INSERT INTO prune_journal SELECT seq FROM expired CROSS JOIN journals USING (seq);
     DELETE FROM attempts WHERE seq IN (SELECT seq FROM expired);
     DELETE FROM reports WHERE seq IN (SELECT seq FROM expired);
     DELETE FROM endings WHERE seq IN (SELECT seq FROM expired);
     DELETE FROM tasks WHERE seq IN (SELECT seq FROM expired);
+    DELETE FROM journals
+    WHERE is_pruned AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq);
 
     INSERT INTO move SELECT kind, state, NULL, count(*), NULL, NULL FROM expired GROUP BY 1, 2;
 
     INSERT INTO results SELECT count(*) FROM expired;
     DELETE FROM expired;
+END;
+
+CREATE TEMP VIEW prune_journal (seq) AS SELECT NULL;
+
+CREATE TEMP TRIGGER prune_journal INSTEAD OF INSERT ON prune_journal BEGIN
+    DELETE FROM records WHERE seq = new.seq;
+    DELETE FROM undos WHERE owner = new.seq;
+    DELETE FROM failed_undos WHERE ancestor = new.seq;
+    DELETE FROM signals WHERE seq = new.seq;
+    DELETE FROM chunks WHERE seq = new.seq;
+    UPDATE journals SET is_pruned = 1 WHERE seq = new.seq;
 END;

@@ -27,7 +27,10 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON command WHEN new.rule = 'renew' B
 
     INSERT INTO results SELECT json_object(
         'recovered', (SELECT coalesce(sum(tasks), 0) FROM dead_nodes),
-        'oldest_ended_at', (SELECT min(ended_at) FROM endings)
+        'oldest_ended_at', coalesce(
+            (SELECT 0 FROM journals WHERE is_pruned),
+            (SELECT min(ended_at) FROM endings WHERE NOT is_child)
+        )
     );
     DELETE FROM dead_nodes;
 END;

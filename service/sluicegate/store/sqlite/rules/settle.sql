@@ -1,54 +1,95 @@
--- Takes a task from its node, if it has one, and leaves it in `state`.
-CREATE TEMP VIEW set_back (seq, now, state, outcome, cleanup, error, traceback, delay, uses_retry)
-AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+-- Takes a task from its node. It goes to `state` once its tree allows, which for most is at once.
+CREATE TEMP VIEW set_back (
+    seq, now, state, outcome, cleanup, error, traceback, delay, uses_retry, stops_children
+) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TABLE next_state (state, verdict, blockers);
 
 CREATE TEMP TRIGGER set_back INSTEAD OF INSERT ON set_back BEGIN
-    INSERT INTO attempts (seq, number, started_at, ended_at, outcome, cleanup, error, traceback)
-    SELECT seq, attempt, started_at, new.now, new.outcome, new.cleanup, new.error, new.traceback
-    FROM live WHERE seq = new.seq AND new.outcome IS NOT NULL;
+    -- A task that was woken is in the middle of an attempt, so a cancel has one to record.
+    INSERT INTO end_attempt
+    SELECT seq, new.now, coalesce(new.outcome, 'cancelled'), coalesce(new.cleanup, iif(
+        new.outcome IS NULL, cleanup, NULL
+    )), new.error, new.traceback
+    FROM live WHERE seq = new.seq
+        AND (new.outcome IS NOT NULL OR (wait_reason IS NOT NULL AND new.state = 'Cancelled'));
 
-    DELETE FROM attempts WHERE new.outcome IS NOT NULL AND seq = new.seq
-        AND number <= (SELECT attempt FROM live WHERE seq = new.seq) - {KEPT_ATTEMPTS};
+    INSERT INTO next_state SELECT
+        CASE
+            WHEN new.state = 'Cancelled' THEN 'Unwinding'
+            WHEN unwinds THEN iif(parent IS NULL, 'Waiting', 'WaitingChild')
+            WHEN new.outcome IS NULL THEN coalesce(claimed_from, 'Queued')
+            ELSE iif(parent IS NULL, 'Queued', 'QueuedChild')
+        END,
+        iif(unwinds, new.state, NULL),
+        blockers | iif(unwinds, {TREE}, iif(new.delay > 0, {TIME}, 0))
+            | iif(crashes + (new.outcome IS 'crashed') >= {CRASHES_OF_A_SUSPECT}, {SUSPECT}, 0)
+    FROM live, (
+        SELECT new.state <> 'Queued' OR (new.stops_children AND has_journal) AS unwinds
+        FROM live WHERE seq = new.seq
+    ) WHERE seq = new.seq;
 
-    INSERT INTO move SELECT kind, state, new.state, 1,
-        iif(new.state = 'Queued' AND new.delay = 0, rank, NULL),
-        iif(new.state = 'Queued' AND new.delay = 0, seq, NULL)
-    FROM live WHERE seq = new.seq;
+    INSERT INTO move SELECT kind, live.state, next.state, 1,
+        iif(next.blockers = 0, rank, NULL), iif(next.blockers = 0, seq, NULL)
+    FROM live, next_state AS next WHERE seq = new.seq;
 
     UPDATE live SET
-        state = new.state,
+        (state, verdict, blockers) = (SELECT * FROM next_state),
+        wait_reason = CASE
+            WHEN (SELECT verdict FROM next_state) IS NOT NULL THEN 'children'
+            WHEN new.outcome IS NULL THEN wait_reason
+        END,
+        wait_detail = NULL,
         node = NULL,
-        blockers = blockers | iif(new.delay > 0, {TIME}, 0)
-            | iif(crashes + (new.outcome IS 'crashed') >= {CRASHES_OF_A_SUSPECT}, {SUSPECT}, 0),
         run_at = iif(new.delay > 0, new.now + new.delay, run_at),
-        attempt = attempt - (node IS NOT NULL AND new.outcome IS NULL),
+        attempt = attempt - (new.outcome IS NULL AND wait_reason IS NULL),
         failures = failures + new.uses_retry,
         crashes = crashes + (new.outcome IS 'crashed'),
         cleanup = coalesce(new.cleanup, cleanup),
         error = new.error
     WHERE seq = new.seq;
+    DELETE FROM next_state;
 
-    INSERT INTO endings (seq, kind, state, claim, attempt, size, run_at, started_at, ended_at,
-        cleanup, error)
-    SELECT seq, kind, state, claim, attempt, size, run_at, started_at, new.now, cleanup, error
-    FROM live WHERE seq = new.seq AND state <> 'Queued';
-
-    DELETE FROM live WHERE seq = new.seq AND state <> 'Queued';
-
-    INSERT INTO pass_key SELECT key FROM tasks WHERE seq = new.seq AND key IS NOT NULL;
+    INSERT INTO cancel_children SELECT seq, new.now FROM live
+    WHERE seq = new.seq AND verdict IS NOT NULL AND has_journal;
+    INSERT INTO review SELECT seq, new.now FROM live WHERE seq = new.seq AND verdict IS NOT NULL;
 END;
 
-CREATE TEMP TRIGGER settle INSTEAD OF INSERT ON command WHEN new.rule = 'settle' BEGIN
-    -- A stored cancel beats the state that the node asks for. A claim that is no longer the task's
-    -- own matches no row, so the new owner wins.
-    INSERT INTO set_back
-    SELECT seq, new.now, iif(state = 'Cancelling', 'Cancelled', json_extract(value, '$.state')),
-        json_extract(value, '$.outcome'), json_extract(value, '$.cleanup'),
-        json_extract(value, '$.error'), json_extract(value, '$.traceback'),
-        json_extract(value, '$.delay'), json_extract(value, '$.uses_retry')
-    FROM json_each(new.body, '$.setbacks') CROSS JOIN live
-    WHERE seq = json_extract(value, '$.seq') AND claim = json_extract(value, '$.claim')
-        AND node IS NOT NULL;
+CREATE TEMP VIEW end_attempt (seq, now, outcome, cleanup, error, traceback) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 
+CREATE TEMP TRIGGER end_attempt INSTEAD OF INSERT ON end_attempt BEGIN
+    INSERT INTO attempts (seq, number, started_at, ended_at, outcome, cleanup, error, traceback)
+    SELECT seq, attempt, started_at, new.now, new.outcome, new.cleanup, new.error, new.traceback
+    FROM live WHERE seq = new.seq;
+
+    DELETE FROM attempts WHERE seq = new.seq
+        AND number <= (SELECT attempt FROM live WHERE seq = new.seq) - {KEPT_ATTEMPTS};
+END;
+
+-- A claim that is no longer the task's own matches no row, so the new owner wins.
+CREATE TEMP VIEW settle (now, given) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER settle_one INSTEAD OF INSERT ON settle WHEN EXISTS (
+    SELECT 1 FROM live WHERE seq = json_extract(new.given, '$.seq')
+        AND claim = json_extract(new.given, '$.claim') AND node IS NOT NULL
+) BEGIN
+    UPDATE records SET is_void = 1 WHERE seq = json_extract(new.given, '$.seq') AND (name, number) IN (
+        SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]')
+        FROM json_each(new.given, '$.failed_records')
+    );
+
+    -- A stored cancel beats the state that the node asks for.
+    INSERT INTO set_back
+    SELECT seq, new.now, iif(state = 'Cancelling', 'Cancelled', json_extract(new.given, '$.state')),
+        json_extract(new.given, '$.outcome'), json_extract(new.given, '$.cleanup'),
+        json_extract(new.given, '$.error'), json_extract(new.given, '$.traceback'),
+        json_extract(new.given, '$.delay'), json_extract(new.given, '$.uses_retry'),
+        json_extract(new.given, '$.stops_children')
+    FROM live WHERE seq = json_extract(new.given, '$.seq');
+END;
+
+CREATE TEMP TRIGGER settle_all INSTEAD OF INSERT ON command WHEN new.rule = 'settle' BEGIN
+    INSERT INTO settle SELECT new.now, value FROM json_each(new.body, '$.setbacks');
     INSERT INTO results VALUES ('null');
 END;

@@ -1,16 +1,22 @@
-CREATE TEMP TABLE successes (seq INTEGER PRIMARY KEY, result);
+CREATE TEMP TABLE successes (seq INTEGER PRIMARY KEY, key, parent, verdict, result);
 
 CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON command WHEN new.rule = 'succeed' BEGIN
     -- A claim that is no longer the task's own matches no row, so the new owner wins.
     INSERT OR IGNORE INTO successes
-    SELECT seq, json_extract(value, '$[2]') FROM json_each(new.body, '$.results') CROSS JOIN live
+    SELECT seq, live.key, live.parent, verdict, json_extract(value, '$[2]')
+    FROM json_each(new.body, '$.results') CROSS JOIN live
     WHERE seq = json_extract(value, '$[0]') AND claim = json_extract(value, '$[1]')
         AND node IS NOT NULL;
 
+    -- A cancel that found a child to stop has left a verdict, which beats the result.
+    INSERT INTO set_back SELECT seq, new.now, 'Cancelled', 'cancelled', 'finished', NULL, NULL, 0, 0, 1
+    FROM successes WHERE verdict IS NOT NULL;
+    DELETE FROM successes WHERE verdict IS NOT NULL;
+
     INSERT INTO endings (seq, kind, state, claim, attempt, size, run_at, started_at, ended_at,
-        cleanup, result)
+        is_child, cleanup, result)
     SELECT seq, kind, 'Succeeded', claim, attempt, size + length(CAST(result AS BLOB)), run_at,
-        started_at, new.now, 'finished', result
+        started_at, new.now, live.parent IS NOT NULL, 'finished', result
     FROM successes CROSS JOIN live USING (seq);
 
     INSERT INTO move SELECT kind, state, 'Succeeded', count(*), NULL, NULL
@@ -18,8 +24,8 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON command WHEN new.rule = 'succee
 
     DELETE FROM live WHERE seq IN (SELECT seq FROM successes);
 
-    INSERT INTO pass_key SELECT key FROM successes CROSS JOIN tasks USING (seq)
-    WHERE key IS NOT NULL;
+    INSERT INTO pass_key SELECT key FROM successes WHERE key IS NOT NULL;
+    INSERT INTO tell_parent SELECT seq, new.now FROM successes WHERE parent IS NOT NULL;
 
     DELETE FROM successes;
     INSERT INTO results VALUES ('null');

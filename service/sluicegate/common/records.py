@@ -1,0 +1,53 @@
+"""A record is what a durable call leaves in its task's journal, for a replay to return."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+RecordKey = tuple[str, int]
+"""A record's name, and 0. A receive has the signal's name, and which receive it is, from 1."""
+
+RecordType = Literal["step", "spawn", "map", "undo", "receive", "delay", "result"]
+
+RESULT: RecordKey = ("", 0)
+"""This record keeps a handler's result while its children finish. No caller can use its name."""
+
+
+class StoredRecord(Struct, gc=False):
+    name: str
+    number: int
+    type: RecordType
+    change: int = 0
+    place: int = 0
+    started_at: int = 0
+    deadline: int | None = None
+    ended_at: int | None = None
+    has_failed: bool = False
+    is_void: bool = False  # It was part of a failed attempt, so the next one does it again.
+    total: int | None = None
+    spawned: int | None = None
+    unfinished: int | None = None
+    fails_fast: bool = False
+    first_child: int | None = None
+    first_failure: str | None = None
+    value: str | None = None
+
+
+def blame(error: BaseException, key: RecordKey) -> BaseException:
+    """Notes which record an error came from. If it ends the attempt, a retry does that again."""
+    vars(error)["_sluicegate_record"] = key
+    return error
+
+
+def blamed_for(error: BaseException) -> list[RecordKey]:
+    """The records behind an error, its chain and the members of any group in it."""
+    keys, seen = [], set()
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (each := pending.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            pending += [each.__cause__, each.__context__]
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            if key := vars(each).get("_sluicegate_record"):
+                keys.append(key)
+    return keys

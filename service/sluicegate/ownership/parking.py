@@ -1,0 +1,22 @@
+"""What the store is told when a task leaves memory to wait."""
+
+from sluicegate.execution.journal import Pause
+from sluicegate.store.commands import ClaimedTask, Parking
+
+_REASONS = {"receive": "signal", "delay": "time"}
+
+
+def parking_for(task: ClaimedTask, pause: Pause) -> Parking:
+    """Of several waits, it shows the one that somebody can do most about: a signal comes first."""
+    by_reason = {_REASONS.get(each.type, "children"): each for each in reversed(pause.awaited)}
+    reason = next((each for each in ("signal", "children") if each in by_reason), "time")
+    return Parking(
+        task.seq,
+        task.claim,
+        [(each.name, each.number) for each in pause.awaited],
+        reason,
+        (by_reason[reason].name or None) if by_reason else None,
+        min((each.deadline for each in pause.awaited if each.deadline is not None), default=None),
+        "children" in by_reason,
+        pause.cleanup,
+    )

@@ -1,0 +1,20 @@
+-- The records that have changed. There is always a row, which has the latest change.
+CREATE FUNCTION rules.journal(task bigint, after bigint) RETURNS TABLE (
+    changes bigint,
+    name text, number integer, type text, change bigint, place bigint, started_at bigint,
+    deadline bigint, ended_at bigint, has_failed boolean, is_void boolean, total integer,
+    spawned integer, unfinished integer, fails_fast boolean, first_child bigint, first_failure text,
+    value text
+) LANGUAGE plpgsql STABLE {PLANNER} AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY SELECT head.*,
+        name, records.number, type, change, place, started_at, deadline, ended_at, has_failed, is_void,
+        total, spawned, unfinished, fails_fast, first_child,
+        (SELECT id::text COLLATE "default" FROM sluicegate.tasks WHERE seq = first_failure), value
+    FROM (
+        SELECT (SELECT changes FROM sluicegate.journals WHERE seq = task) OFFSET 0
+    ) AS head LEFT JOIN (
+        SELECT * FROM sluicegate.records WHERE seq = task AND change > after ORDER BY change
+    ) AS records ON true;
+END $$;

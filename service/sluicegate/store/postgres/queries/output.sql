@@ -1,0 +1,8 @@
+-- The next chunks of a task's output, within the byte budget.
+CREATE FUNCTION rules.output(task bigint, after integer, most integer)
+RETURNS TABLE (number integer, attempt integer, value text) LANGUAGE sql STABLE {PLANNER} AS $$
+    SELECT number, attempt, value FROM sluicegate.chunks
+    WHERE seq = task AND number > after AND number <= after + most AND bytes <= {BYTE_BUDGET} + coalesce(
+        (SELECT bytes FROM sluicegate.chunks WHERE seq = task AND number = after), 0
+    )
+$$;

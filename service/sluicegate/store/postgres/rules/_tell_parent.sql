@@ -1,0 +1,77 @@
+-- Follows the endings of children and undos. Those of one record are dealt with together.
+CREATE FUNCTION rules.tell_parents(seqs bigint[], now bigint) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    ended record;
+    children_left integer;
+BEGIN
+    FOR ended IN
+        SELECT parent, record AS name, array_agg(seq) AS seqs,
+            array_agg(seq) FILTER (WHERE state = 'Succeeded') AS succeeded,
+            min(seq) FILTER (WHERE state <> 'Succeeded') AS first_failure,
+            max(greatest({CLEANUP_RANK}, worst_cleanup)) AS cleanup,
+            bool_or(tree_has_undone) IS TRUE AS has_undone
+        FROM (
+            SELECT tasks.seq, parent, record, state, cleanup, worst_cleanup, tree_has_undone
+            FROM sluicegate.tasks
+                JOIN sluicegate.endings ON endings.seq = ANY (ARRAY[tasks.seq])
+                LEFT JOIN sluicegate.journals ON journals.seq = ANY (ARRAY[tasks.seq])
+            WHERE tasks.seq = ANY (seqs) OFFSET 0
+        ) AS child GROUP BY parent, record
+    LOOP
+        UPDATE sluicegate.journals SET children = children - cardinality(ended.seqs),
+            worst_cleanup = greatest(worst_cleanup, ended.cleanup),
+            tree_has_undone = tree_has_undone OR ended.has_undone
+        WHERE seq = ended.parent RETURNING children INTO children_left;
+
+        IF ended.name IS NULL THEN
+            PERFORM rules.undos_ended(ended.seqs, ended.succeeded);
+        ELSE
+            UPDATE sluicegate.undos SET owner = ended.parent WHERE owner = ANY (ended.succeeded);
+            PERFORM rules.children_ended(
+                ended.parent, ended.name, cardinality(ended.seqs), ended.first_failure, now
+            );
+        END IF;
+
+        IF children_left = 0 THEN
+            PERFORM rules.complete(seq, name, number, now) FROM sluicegate.records
+            WHERE (seq, name, number) = (ended.parent, '', 0) AND ended_at IS NULL;
+
+            UPDATE sluicegate.live SET blockers = blockers | {REVIEW}
+            WHERE seq = ended.parent AND verdict IS NOT NULL AND NOT {IS_CLAIMED};
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION rules.children_ended(
+    task bigint, its_name text, how_many integer, failure bigint, now bigint
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    stops_the_rest boolean;
+    is_done boolean;
+BEGIN
+    UPDATE sluicegate.records SET unfinished = unfinished - how_many,
+        has_failed = has_failed OR failure IS NOT NULL, first_failure = coalesce(first_failure, failure)
+    WHERE (seq, name, number) = (task, its_name, 0)
+    RETURNING fails_fast AND first_failure = failure, {CHILDREN_ARE_DONE} INTO stops_the_rest, is_done;
+
+    IF is_done THEN
+        PERFORM rules.complete(task, its_name, 0, now);
+    ELSIF stops_the_rest THEN
+        PERFORM rules.cancel_trees(rules.live_children(ARRAY[task], its_name), now);
+    END IF;
+END $$;
+
+CREATE FUNCTION rules.undos_ended(undos bigint[], succeeded bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM sluicegate.failed_undos WHERE undo = ANY (undos);
+
+    WITH RECURSIVE above (seq, undo) AS (
+        SELECT parent, seq FROM sluicegate.tasks
+        WHERE seq = ANY (undos) AND seq <> ALL (coalesce(succeeded, '{}'))
+        UNION ALL SELECT (SELECT parent FROM sluicegate.tasks WHERE seq = above.seq), undo
+        FROM above WHERE seq IS NOT NULL
+    )
+    INSERT INTO sluicegate.failed_undos (ancestor, undo) SELECT * FROM above WHERE seq IS NOT NULL;
+END $$;

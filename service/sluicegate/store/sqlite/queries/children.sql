@@ -1,0 +1,8 @@
+-- The next ended children of one record, oldest first and within the byte budget.
+SELECT seq, id, kind, state, result FROM (
+    SELECT seq, id, sum(size) OVER (ORDER BY seq) - size AS bytes_before FROM (
+        SELECT seq, id, size FROM tasks CROSS JOIN endings USING (seq)
+        WHERE parent = :task AND record = :of_record AND seq >= :first
+        ORDER BY seq LIMIT :most
+    )
+) CROSS JOIN endings USING (seq) WHERE bytes_before < {BYTE_BUDGET}

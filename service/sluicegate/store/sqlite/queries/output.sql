@@ -1,0 +1,5 @@
+-- The next chunks of a task's output, within the byte budget.
+SELECT number, attempt, value FROM chunks
+WHERE seq = :task AND number > :after AND number <= :after + :most AND bytes <= {BYTE_BUDGET} + coalesce(
+    (SELECT bytes FROM chunks WHERE seq = :task AND number = :after), 0
+)

@@ -1,0 +1,17 @@
+CREATE TEMP TABLE emitted (seq, attempt, given);
+
+CREATE TEMP TRIGGER emit INSTEAD OF INSERT ON command WHEN new.rule = 'emit' BEGIN
+    INSERT INTO emitted SELECT seq, attempt, value
+    FROM json_each(new.body, '$.chunks') LEFT JOIN live ON seq = json_extract(value, '$.seq')
+        AND claim = json_extract(value, '$.claim') AND node IS NOT NULL;
+
+    INSERT INTO note_change SELECT seq, length(given) FROM emitted WHERE seq IS NOT NULL;
+
+    INSERT OR IGNORE INTO chunks (seq, number, attempt, anchor, bytes, value)
+    SELECT seq, json_extract(given, '$.number'), attempt, json_extract(given, '$.anchor'),
+        json_extract(given, '$.bytes'), json_extract(given, '$.value')
+    FROM emitted WHERE seq IS NOT NULL;
+
+    INSERT INTO results SELECT json_group_array(json(iif(seq IS NULL, 'false', 'true'))) FROM emitted;
+    DELETE FROM emitted;
+END;

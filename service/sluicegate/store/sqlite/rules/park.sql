@@ -1,0 +1,52 @@
+CREATE TEMP VIEW park (now, seq, state, until, given) AS SELECT NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER park_one INSTEAD OF INSERT ON park BEGIN
+    INSERT INTO move SELECT kind, state, new.state, 1, NULL, NULL FROM live WHERE seq = new.seq;
+
+    UPDATE live SET state = new.state, node = NULL, run_at = coalesce(new.until, run_at),
+        blockers = blockers | iif(new.until IS NULL, {TREE}, {TIME}),
+        wait_reason = json_extract(new.given, '$.reason'),
+        wait_detail = json_extract(new.given, '$.detail'),
+        cleanup = json_extract(new.given, '$.cleanup')
+    WHERE seq = new.seq;
+
+    UPDATE records SET awaited_by = json_extract(new.given, '$.claim')
+    WHERE seq = new.seq AND (name, number) IN (
+        SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]')
+        FROM json_each(new.given, '$.awaited')
+    );
+
+    -- A record that was done before this commit could wake nobody, so the park itself does.
+    INSERT INTO wake SELECT new.seq, new.now
+    WHERE json_array_length(new.given, '$.awaited') = 0 OR EXISTS (
+        SELECT 1 FROM json_each(new.given, '$.awaited') AS awaited CROSS JOIN records
+        WHERE seq = new.seq AND name = json_extract(awaited.value, '$[0]')
+            AND number = json_extract(awaited.value, '$[1]') AND ended_at IS NOT NULL
+    );
+END;
+
+CREATE TEMP VIEW try_to_park (now, seq, claim, given) AS SELECT NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER try_to_park INSTEAD OF INSERT ON try_to_park BEGIN
+    -- A stored cancel beats a park.
+    INSERT INTO set_back SELECT seq, new.now, 'Cancelled', 'cancelled',
+        json_extract(new.given, '$.cleanup'), NULL, NULL, 0, 0, 1
+    FROM live WHERE seq = new.seq AND claim = new.claim AND state = 'Cancelling';
+
+    INSERT INTO park SELECT new.now, seq,
+        CASE
+            WHEN parent IS NOT NULL THEN 'WaitingChild'
+            WHEN json_extract(new.given, '$.awaits_children') THEN 'Waiting'
+            ELSE 'Sleeping'
+        END,
+        json_extract(new.given, '$.until'), new.given
+    FROM live WHERE seq = new.seq AND claim = new.claim AND state = 'Running';
+END;
+
+CREATE TEMP TRIGGER park_all INSTEAD OF INSERT ON command WHEN new.rule = 'park' BEGIN
+    INSERT INTO try_to_park
+    SELECT new.now, json_extract(value, '$.seq'), json_extract(value, '$.claim'), value
+    FROM json_each(new.body, '$.parkings');
+
+    INSERT INTO results VALUES ('null');
+END;

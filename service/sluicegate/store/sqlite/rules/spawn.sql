@@ -1,0 +1,115 @@
+-- Adds one child, or one undo if it has no `record`. The caller counts it in the parent's journal.
+CREATE TEMP VIEW add_child (
+    parent, now, record, id, kind, input, is_named, meta, note, priority, run_at
+) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER add_child INSTEAD OF INSERT ON add_child BEGIN
+    INSERT INTO tasks (id, kind, priority, accepted_at, parent, root, level, record, is_named, meta,
+        note, input)
+    SELECT new.id, new.kind, coalesce(new.priority, priority), new.now, seq, coalesce(root, seq),
+        level + 1, new.record, new.is_named, new.meta, new.note, new.input
+    FROM tasks WHERE seq = new.parent;
+
+    INSERT INTO live (seq, kind, state, blockers, rank, size, run_at, parent)
+    SELECT seq, kind, 'QueuedChild', iif(new.run_at > new.now, {TIME}, 0), -2 * priority - 1,
+        length(CAST(new.input AS BLOB)) + coalesce(length(CAST(new.note AS BLOB)), 0), new.run_at,
+        parent
+    FROM tasks WHERE seq = last_insert_rowid();
+
+    INSERT INTO move SELECT kind, NULL, state, 1, iif(blockers, NULL, rank), iif(blockers, NULL, seq)
+    FROM live WHERE seq = last_insert_rowid();
+END;
+
+CREATE TEMP VIEW add_children (now, seq, name, total, tasks, inherits_priority, given) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER add_children INSTEAD OF INSERT ON add_children BEGIN
+    INSERT INTO note_change VALUES (new.seq, 0);
+
+    UPDATE journals SET descendants = descendants + new.total
+    WHERE seq = (SELECT coalesce(root, seq) FROM tasks WHERE seq = new.seq)
+        AND NOT EXISTS (SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, 0));
+
+    INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, total,
+        spawned, unfinished, fails_fast, first_child)
+    SELECT seq, new.name, 0, json_extract(new.given, '$.type'), changes, changes, new.now, new.total,
+        0, 0, json_extract(new.given, '$.fails_fast'), (SELECT max(seq) + 1 FROM tasks)
+    FROM journals WHERE seq = new.seq;
+
+    INSERT INTO restart SELECT seq, new.now FROM tasks CROSS JOIN endings USING (seq)
+    WHERE id IN (SELECT value FROM json_each(new.given, '$.again')) AND +state <> 'Succeeded'
+        AND (SELECT is_void FROM records WHERE (seq, name, number) = (new.seq, new.name, 0));
+
+    UPDATE records SET has_failed = 0, first_failure = NULL, ended_at = NULL
+    WHERE (seq, name, number) = (new.seq, new.name, 0) AND is_void AND ended_at IS NOT NULL;
+
+    UPDATE records SET is_void = is_void AND json_extract(new.given, '$.is_void'),
+        change = (SELECT changes FROM journals WHERE seq = new.seq)
+    WHERE (seq, name, number) = (new.seq, new.name, 0);
+
+    -- Children that were stored by a commit whose answer was lost are not stored again.
+    INSERT INTO add_tasks SELECT new.now, seq, name, new.tasks, new.inherits_priority FROM records
+    WHERE (seq, name, number) = (new.seq, new.name, 0) AND spawned = json_extract(new.given, '$.first');
+
+    INSERT INTO complete SELECT seq, name, number, new.now FROM records
+    WHERE (seq, name, number) = (new.seq, new.name, 0) AND ended_at IS NULL AND {CHILDREN_ARE_DONE};
+END;
+
+CREATE TEMP VIEW add_tasks (now, seq, name, tasks, inherits_priority) AS
+SELECT NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER add_tasks INSTEAD OF INSERT ON add_tasks BEGIN
+    INSERT INTO add_child SELECT new.seq, new.now, new.name, json_extract(value, '$.id'),
+        json_extract(value, '$.draft.kind'), json_extract(value, '$.draft.input'),
+        json_extract(value, '$.draft.is_named') IS 1, json_extract(value, '$.meta'),
+        json_extract(value, '$.note'),
+        iif(new.inherits_priority, NULL, coalesce(json_extract(value, '$.priority'), 0)),
+        max(
+            new.now + coalesce(json_extract(value, '$.delay'), 0),
+            coalesce(json_extract(value, '$.run_at'), 0)
+        )
+    FROM (SELECT value FROM json_each(new.tasks) LIMIT -1 OFFSET 0);
+
+    UPDATE journals SET children = children + json_array_length(new.tasks) WHERE seq = new.seq;
+
+    UPDATE records SET spawned = spawned + json_array_length(new.tasks),
+        unfinished = unfinished + json_array_length(new.tasks),
+        value = coalesce(value, iif(type = 'spawn', json_extract(new.tasks, '$[0].id'), NULL))
+    WHERE (seq, name, number) = (new.seq, new.name, 0);
+END;
+
+CREATE TEMP TABLE spawn_verdicts (verdict);
+CREATE TEMP VIEW try_to_spawn (now, seq, name, total, given) AS SELECT NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER try_to_spawn INSTEAD OF INSERT ON try_to_spawn BEGIN
+    INSERT INTO spawn_verdicts SELECT coalesce((
+        SELECT CASE
+            WHEN has_failed AND fails_fast AND NOT (is_void AND ended_at IS NOT NULL) THEN 'stopped'
+            WHEN records.seq IS NOT NULL THEN 'ok'
+            WHEN level >= {LEVELS_IN_A_TREE} AND new.total > 0 THEN 'too_deep'
+            WHEN new.total + coalesce((
+                SELECT descendants FROM journals WHERE seq = coalesce(root, new.seq)
+            ), 0) >= {TASKS_IN_A_TREE} THEN 'too_many'
+            ELSE 'ok'
+        END
+        FROM live CROSS JOIN tasks USING (seq)
+            LEFT JOIN records ON (records.seq, name, number) = (new.seq, new.name, 0)
+        WHERE live.seq = new.seq AND claim = json_extract(new.given, '$.claim') AND state = 'Running'
+    ), 'refused');
+
+    UPDATE records SET is_void = 0 WHERE (seq, name, number) = (new.seq, new.name, 0)
+        AND (SELECT verdict FROM spawn_verdicts ORDER BY rowid DESC) = 'stopped';
+
+    INSERT INTO add_children SELECT new.now, new.seq, new.name, new.total,
+        json_extract(new.given, '$.tasks'), json_extract(new.given, '$.inherits_priority'), new.given
+    WHERE (SELECT verdict FROM spawn_verdicts ORDER BY rowid DESC) = 'ok';
+END;
+
+CREATE TEMP TRIGGER spawn INSTEAD OF INSERT ON command WHEN new.rule = 'spawn' BEGIN
+    INSERT INTO try_to_spawn SELECT new.now, json_extract(value, '$.seq'),
+        json_extract(value, '$.name'), json_extract(value, '$.total'), value
+    FROM json_each(new.body, '$.groups');
+
+    INSERT INTO results SELECT json_group_array(verdict) FROM spawn_verdicts;
+    DELETE FROM spawn_verdicts;
+END;

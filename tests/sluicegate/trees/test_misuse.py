@@ -1,0 +1,160 @@
+"""A durable call that could not be replayed fails its task at once, and says what to do."""
+
+import asyncio
+
+import pytest
+
+from sluicegate import Context, Service
+from sluicegate.ownership import journal
+from sluicegate.testing import Harness
+from tests.support.trees import run, waiting
+
+
+async def repeats_a_name(ctx):
+    for _ in range(2):
+        await ctx.step("same", int)
+
+
+async def calls_inside_a_step(ctx):
+    await ctx.step("outer", ctx.delay, "inner", 1)
+
+
+async def calls_while_unwinding(ctx):
+    try:
+        await ctx.delay("long", 999)
+    finally:
+        await ctx.step("cleanup", int)
+
+
+async def waits_under_a_shield(ctx):
+    with ctx.shield():
+        await ctx.receive("go")
+
+
+async def passes_a_coroutine(ctx):
+    await ctx.step("sleep", asyncio.sleep(0))
+
+
+async def blocks_the_loop(ctx):
+    ctx.blocking.emit(1)
+
+
+async def returns_no_json(ctx):
+    await ctx.step("object", lambda: object())
+
+
+async def gives_a_child_a_key(ctx):
+    await ctx.spawn("child", "work", key="k")
+
+
+async def has_a_blank_name(ctx):
+    await ctx.step("", int)
+
+
+async def goes_too_deep(ctx):
+    await (await ctx.spawn("deeper", "work")).result()
+
+
+async def has_too_many_children(ctx):
+    await ctx.map("all", "work", [None] * 100_000)
+
+
+async def makes_too_many_calls(ctx):
+    await asyncio.gather(*(ctx.step(str(n), asyncio.sleep, 0) for n in range(51)))
+
+
+async def stores_too_much(ctx):
+    for number in range(3):
+        await ctx.step(str(number), lambda: "x" * 400_000)
+
+
+async def emits_too_much(ctx):
+    for _ in range(3):
+        await ctx.emit("x" * 400_000)
+
+
+@pytest.mark.parametrize(
+    ("handler", "advice"),
+    [
+        (repeats_a_name, "'same' is used twice"),
+        (calls_inside_a_step, "inside the step 'outer'"),
+        (calls_while_unwinding, "use ctx.add_undo"),
+        (waits_under_a_shield, "move the call out of the block"),
+        (passes_a_coroutine, "needs a function"),
+        (blocks_the_loop, "use `await ctx.emit`"),
+        (returns_no_json, "cannot be stored"),
+        (gives_a_child_a_key, "and not key"),
+        (has_a_blank_name, "must not be blank"),
+        (has_too_many_children, "100,000 tasks in a tree"),
+        (makes_too_many_calls, "use ctx.map"),
+        (stores_too_much, "64 MiB"),
+        (emits_too_much, "16 MiB"),
+    ],
+)
+async def test_misuse_fails_once_with_advice(handler, advice, monkeypatch):
+    limits = {"MAX_RECORDS": 50, "MAX_RECORD_BYTES": 10**6, "MAX_OUTPUT_BYTES": 10**6}
+    for name, value in limits.items():
+        monkeypatch.setattr(journal, name, value)
+    service = Service()
+    service.task(name="work", retries=3)(handler)
+    async with Harness(service) as harness:
+        task = await harness.run("work")
+    assert (task.state, task.attempt, task.error.type) == ("Failed", 1, "InvalidCall")
+    assert advice in task.error.message
+
+
+async def test_a_tree_has_at_most_32_levels(parking):
+    parking.task(name="work")(goes_too_deep)
+    async with parking:
+        await run(parking, "work")
+        tasks = (await parking.list()).tasks
+    assert len(tasks) == 32 and "32 levels" in tasks[0].error.message
+
+
+async def test_a_tree_counts_the_tasks_of_all_its_levels(parking):
+    @parking.task
+    async def work(ctx: Context, is_top: bool):
+        if is_top:
+            return await (await ctx.spawn("one", work, False)).result()
+        await ctx.map("rest", work, [False] * 99_999)
+
+    async with parking:
+        assert "100,000 tasks in a tree" in (await run(parking, work, True)).error.message
+
+
+@pytest.mark.parametrize("change", ["type", "call"])
+async def test_a_record_that_no_longer_fits_says_so(parking, change):
+    def before() -> str:
+        return "text"
+
+    def after() -> int:
+        return 1
+
+    @parking.task
+    async def work(ctx: Context):
+        if parking.state.is_edited and change == "call":
+            await ctx.delay("value", 1)
+        await ctx.step("value", after if parking.state.is_edited else before)
+        await ctx.receive("go")
+
+    parking.state.is_edited = False
+    async with parking:
+        await parking.submit(work, id="x")
+        await waiting(parking, "x", "signal")
+        parking.state.is_edited = True
+        await parking.signal("x", "go")
+        assert "a new name" in (await parking.wait("x")).error.message
+
+
+async def test_calls_that_hold_a_worker_or_the_loop_log_a_pointer(caplog):
+    service = Service(":memory:")
+    service.task(name="other")(lambda: None)
+
+    @service.task
+    async def holds_everything(ctx: Context):
+        ctx.sleep(0)
+        await run(service, "other")
+
+    async with service:
+        await run(service, holds_everything)
+    assert "await ctx.delay" in caplog.text and "use ctx.spawn" in caplog.text
