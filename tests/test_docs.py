@@ -54,8 +54,16 @@ async def test_the_readmes_mounted_app_runs_a_task():
         assert (await http.get(f"/jobs/tasks/{task_id}?wait=60")).json()["result"] == "1 pages"
 
 
+async def test_the_readmes_tree_waits_for_its_signal():
+    page = run(*blocks("README.md")[:3])
+    async with Harness(page.service) as harness:
+        task = await harness.until_signal(await harness.start(page.yearly, [0, 1]), "approval")
+        await harness.signal(task, "approval")
+        assert (await harness.finish(task)).result == ["0 pages", "1 pages"]
+
+
 def test_the_readmes_channel_prints_what_it_says():
-    source = blocks("README.md")[2]
+    source = blocks("README.md")[3]
     printed = subprocess.check_output([sys.executable, "-c", source], text=True)
     assert printed.splitlines() == re.findall("  # (.*)", source)
 
@@ -97,6 +105,19 @@ async def test_the_running_page(tmp_path):
     (tmp_path / "notes").mkdir()
     page.compress("notes")
     assert (tmp_path / "notes.tar.gz").exists()
+
+
+async def test_the_tree_page():
+    page = run(*blocks("docs/trees.md"))
+    await page.test_publish()
+    await page.test_nobody_approves()
+    async with Harness(page.service) as harness:
+        task = await harness.start(page.publish, "e|f|g")
+        await harness.until_signal(task, "approval")
+        approving = asyncio.create_task(page.approve(task.id))
+        await asyncio.sleep(0)
+        assert (await harness.finish(task)).result == "E F G"
+        assert await approving == [{"pages": 3}]
 
 
 async def test_the_scheduling_page():

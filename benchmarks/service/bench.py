@@ -34,14 +34,14 @@ class Bench(ExitStack):
         self.engines = engines
         self.results = Results()
         self.section = ""
-        self._with_peers = with_peers
+        self.with_peers = with_peers
 
     def chosen(self, contenders):
         return [
             each
             for each in contenders
             if each is BARE
-            or (each.engine in self.engines and (self._with_peers or not isinstance(each, Peer)))
+            or (each.engine in self.engines and (self.with_peers or not isinstance(each, Peer)))
         ]
 
     def turns(self, items, rounds=None):

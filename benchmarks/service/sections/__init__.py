@@ -14,6 +14,7 @@ from . import (
     scale,
     shapes,
     soak,
+    trees,
     tuning,
     upgrade,
 )
@@ -26,6 +27,7 @@ SECTIONS = {
         drain,
         shapes,
         producers,
+        trees,
         latency,
         due,
         scale,

@@ -1,0 +1,116 @@
+"""The pipeline example, in Chromium and under a real uvicorn that is killed."""
+
+import asyncio
+import importlib.util
+import random
+import re
+import shutil
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from playwright.async_api import expect
+
+from sluicegate import Waiting
+from sluicegate.client import AsyncClient
+from tests.support.browser import SHARED_LOOP
+from tests.support.gates import Gate
+from tests.support.servers import ROOT, Process, listening
+
+pytestmark = SHARED_LOOP
+
+EXAMPLE = ROOT / "examples" / "pipeline"
+TEXT = "\ufeffПервая  страница\r\n\r\n<b>second</b>\r\npage\r\n\r\n\r\n\r\n三"
+
+
+def load(name, monkeypatch):
+    spec = importlib.util.spec_from_file_location(name, EXAMPLE / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, name, module)
+    spec.loader.exec_module(module)
+    return module
+
+
+@asynccontextmanager
+async def uploaded(page, folder, monkeypatch):
+    """Gives the gate that stands in for the reader's slowness. Its first answer is a 503."""
+    monkeypatch.chdir(folder)
+    documents, reader = load("documents", monkeypatch), Gate()
+
+    class Chance(random.Random):
+        def random(self):
+            return reader.arrivals > 3
+
+    class Time:
+        async def sleep(seconds):
+            await reader.hold()
+
+    documents.asyncio, documents.random = Time, Chance()
+    async with listening(load("app", monkeypatch).app, lifespan="on") as http:
+        await page.goto(str(http.base_url))
+        file = {"name": "document.txt", "mimeType": "text/plain", "buffer": TEXT.encode()}
+        await page.get_by_label("Document").set_input_files(file)
+        await expect(page.get_by_role("status")).to_have_text("Pages read: 0 of 3")
+        assert len(list(Path("pages").glob("*/*.txt"))) == 3
+        try:
+            yield reader
+        finally:
+            reader.open()
+            await page.goto("about:blank")
+
+
+async def test_a_document_is_read_approved_and_published(page, tmp_path, monkeypatch):
+    async with uploaded(page, tmp_path, monkeypatch) as reader:
+        reader.open()
+        await expect(page.get_by_role("status")).to_have_text("Waiting for approval")
+        await page.reload()
+        await page.get_by_role("button", name="Approve").click()
+        async with page.expect_download() as download:
+            await page.get_by_role("link", name="Download the text").click()
+        saved = (await (await download.value).path()).read_text()
+        lines = ["Split into 3 pages", "Read 5 words", "Published"]
+        await expect(page.get_by_role("listitem")).to_have_text(lines)
+    assert saved == "Первая страница\n\n<b>second</b> page\n\n三"
+    assert reader.arrivals > 3 and list(Path("pages").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("button", "status"), [("Cancel", "Cancelled"), ("Reject", "Failed: it was rejected")]
+)
+async def test_its_pages_are_gone_when_it_is_said_to_be_over(
+    page, tmp_path, monkeypatch, button, status
+):
+    async with uploaded(page, tmp_path, monkeypatch) as reader:
+        if button == "Reject":
+            reader.open()
+        await page.get_by_role("button", name=button).click()
+        await expect(page.get_by_role("status")).to_have_text(
+            f"{status}; its pages have been removed"
+        )
+        assert list(Path("pages").iterdir()) == []
+
+
+async def test_it_goes_on_after_a_kill(tmp_path):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.db*"))
+    for is_first in (True, False):
+        with Process("-m", "uvicorn", "app:app", "--port", "0", cwd=folder) as server:
+            url = (await asyncio.to_thread(server.expect, r"running on (http://\S+)"))[1]
+            async with AsyncClient(f"{url}/jobs") as client:
+                await client.submit("process", "one\n\ntwo", id="x")
+                if is_first:
+                    async for task in client.watch("x"):
+                        if task.waiting == Waiting("signal", "approval"):
+                            break
+                    read = (await client.list(parent="x")).tasks
+                    continue
+                await client.signal("x", "approval", True)
+                output = [chunk.value async for chunk in client.output("x")]
+                assert (await client.list(parent="x")).tasks == read
+    assert output == ["Split into 2 pages", "Read 2 words", "Published"]
+
+
+async def test_the_plumbing_is_as_short_as_the_readme_says():
+    lines = (EXAMPLE / "app.py").read_text().splitlines()
+    plumbing = [line for line in lines if re.match(r"\S*service|app.*service", line)]
+    assert f"{len(plumbing)} lines of plumbing" in (EXAMPLE / "README.md").read_text()
