@@ -1,31 +1,57 @@
-"""A task's snapshots as Server-Sent Events."""
+"""Server-Sent Events: a task's snapshots, and its output."""
 
-from contextlib import suppress
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kchannel import Channel, ChannelClosed
 from sluicegate.api.waits import Waits
 from sluicegate.common.time import to_timestamp
 from sluicegate.errors import SluicegateError
 from sluicegate.ownership.operations import Operations
-from sluicegate.tasks import Task
+from sluicegate.tasks import Task, TaskId
 
 KEEP_ALIVE_INTERVAL = 15.0
+END = "end"
+_KEEP_ALIVE = b": keep-alive\n\n"
 
 
 def event_id(task: Task) -> str:
     """A reconnect that names the final event is told that there is no more."""
-    return f"end-{to_timestamp(task.ended_at)}" if task.ended_at else "live"
+    return f"{END}-{to_timestamp(task.ended_at)}" if task.ended_at else "live"
+
+
+async def snapshot_events(operations: Operations, task: Task) -> AsyncGenerator[bytes]:
+    yield _event(event_id(task), task)
+    if task.done:
+        return
+    with operations.watch(task.id) as snapshots:
+        async for latest in snapshots:
+            if latest != task:
+                yield _event(event_id(latest), latest)
+            if (task := latest).done:
+                return
+
+
+async def output_events(
+    operations: Operations, task_id: TaskId, after: int
+) -> AsyncGenerator[bytes]:
+    yield _KEEP_ALIVE  # It tells a client that the stream works, however long the task is quiet.
+    async with aclosing(operations.output(task_id, after)) as parts:
+        async for chunks in parts:
+            after = chunks[-1].number
+            yield b"".join(_event(chunk.number, chunk) for chunk in chunks)
+    # The id keeps the place, because a task that is retried by hand emits more.
+    yield f"event: {END}\n".encode() + _event(f"{END}-{after}", {})
 
 
 class EventStream(Response):
-    def __init__(self, operations: Operations, waits: Waits, task: Task) -> None:
+    def __init__(self, events: AsyncGenerator[bytes], waits: Waits) -> None:
+        self._events = events
         self._waits = waits
-        self._operations = operations
-        self._task = task
         self.raw_headers = [
             (b"content-type", b"text/event-stream"),
             (b"cache-control", b"no-store"),
@@ -39,30 +65,28 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": b""})
 
     async def _stream(self, send: Send) -> None:
-        task = self._task
-        await _write(send, _event(task))
-        if task.done:
-            return
-        # If the service stops first, the client reconnects, perhaps to another node.
-        with suppress(ChannelClosed, SluicegateError), self._operations.watch(task.id) as snapshots:
-            while not task.done:
-                earlier, task = task, await _next(snapshots, send)
-                if task != earlier:
-                    await _write(send, _event(task))
-
-
-async def _next(snapshots: Channel[Task], send: Send) -> Task:
-    while True:
+        keeping_alive = asyncio.create_task(_keep_alive(send))
         try:
-            return await snapshots.receive(timeout=KEEP_ALIVE_INTERVAL)
-        except TimeoutError:
-            await _write(send, b": keep-alive\n\n")
+            # If the service stops first, the client reconnects, perhaps to another node.
+            with suppress(SluicegateError):
+                async with aclosing(self._events) as events:
+                    async for data in events:
+                        await _write(send, data)
+        finally:
+            keeping_alive.cancel()
 
 
-def _event(task: Task) -> bytes:
-    # A result given as a `msgspec.Raw` may have line breaks, which would end the data.
-    data = msgspec.json.encode(task).translate(None, b"\r\n")
-    return b"id: %b\ndata: %b\n\n" % (event_id(task).encode(), data)
+async def _keep_alive(send: Send) -> None:
+    with suppress(OSError):  # Some servers raise this once the client has gone.
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_INTERVAL)
+            await _write(send, _KEEP_ALIVE)
+
+
+def _event(id: str | int, value: object) -> bytes:
+    # A value given as a `msgspec.Raw` may have line breaks, which would end the data.
+    data = msgspec.json.encode(value).translate(None, b"\r\n")
+    return b"id: %b\ndata: %b\n\n" % (str(id).encode(), data)
 
 
 async def _write(send: Send, data: bytes) -> None:

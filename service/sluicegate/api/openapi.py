@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluicegate.api import problems
-from sluicegate.api.requests import MAX_WAIT
+from sluicegate.api.requests import MAX_CHUNK, MAX_WAIT, OUTPUT_EVENT_ID
 from sluicegate.api.schemas import ID, NAME, Json, describe_bodies, ref
 from sluicegate.common.settings import Settings
 from sluicegate.handlers.catalog import Catalog
@@ -111,7 +111,7 @@ def _paths() -> Json:
         "/tasks/{id}/cancel": {
             "post": _operation(
                 "cancel",
-                "Cancel a task, and wait for its cleanup.",
+                "Cancel a task and its tree, and wait for their cleanup. An undo gets 400.",
                 {
                     200: _answer("It has ended and its cleanup has run. Read its state.", task),
                     202: _answer("The cancel is stored, and the task is still Cancelling.", task),
@@ -126,7 +126,9 @@ def _paths() -> Json:
                 "Run a failed or cancelled task again. This is not safe to repeat.",
                 {
                     202: _answer("The task was queued again.", task, _LOCATION),
-                    409: _refusal(409, "The task is neither Failed nor Cancelled."),
+                    409: _refusal(
+                        409, "The task is not Failed or Cancelled, or its tree forbids it."
+                    ),
                 },
                 (404, 503),
                 parameters=[task_id],
@@ -159,6 +161,7 @@ def _paths() -> Json:
                 ],
             )
         },
+        **_tree_paths(task_id),
         "/overview": {
             "get": _operation(
                 "overview",
@@ -197,6 +200,62 @@ def _paths() -> Json:
     }
 
 
+def _tree_paths(task_id: Json) -> Json:
+    name = _parameter("name", "path", NAME, "The name that the handler receives it by.")
+    after = {"type": "integer", "minimum": 0, "maximum": MAX_CHUNK, "default": 0}
+    last = {"type": "string", "pattern": OUTPUT_EVENT_ID}
+    return {
+        "/tasks/{id}/signals/{name}": {
+            "post": _operation(
+                "signal",
+                "Send a task a value. An empty body is null.",
+                {
+                    202: _answer("The signal is stored.", ref("SignalOutcome")),
+                    200: _answer("One with this `signal_id` was there.", ref("SignalOutcome")),
+                    409: _refusal(409, "The task has ended, and nothing was stored."),
+                    429: _refusal(429, "The task's mailbox is full, and nothing was stored."),
+                },
+                (400, 404, 413, 503),
+                parameters=[
+                    task_id,
+                    name | {"required": True},
+                    _parameter("signal_id", "query", NAME, "With it, a resend is harmless."),
+                ],
+                requestBody=_body({}) | {"required": False},
+            )
+        },
+        "/tasks/{id}/output": {
+            "get": _operation(
+                "output",
+                "Follow a task's output as Server-Sent Events.",
+                {
+                    200: _text(
+                        "Each `data` is a `Chunk`, and its `id` is the chunk's number. Once the"
+                        " task is done, a last event is named `end`.",
+                        "text/event-stream",
+                    ),
+                    204: {"description": "`Last-Event-ID` names the `end` event."},
+                },
+                (400, 404, 503),
+                parameters=[
+                    task_id,
+                    _parameter("after", "query", after, "Only chunks with higher numbers."),
+                    _parameter("Last-Event-ID", "header", last, "It overrules `after`."),
+                ],
+            )
+        },
+        "/tasks/{id}/steps": {
+            "get": _operation(
+                "steps",
+                "Read a task's durable calls.",
+                {200: _answer("The calls, oldest first.", ref("Steps"))},
+                (404, 503),
+                parameters=[task_id],
+            )
+        },
+    }
+
+
 def _filters() -> list[Json]:
     cursor = {"type": "string", "pattern": "^[0-9]{1,18}$"}
     limit = {"type": "integer", "minimum": 1, "maximum": MAX_PAGE_SIZE, "default": PAGE_SIZE}
@@ -204,6 +263,7 @@ def _filters() -> list[Json]:
     return [
         _parameter("state", "query", ref("TaskState"), "Only tasks in this state."),
         _parameter("kind", "query", NAME, "Only tasks of this kind."),
+        _parameter("parent", "query", ID, "Only this task's children and undos."),
         _parameter("cursor", "query", cursor, "The `next_cursor` of the page before."),
         _parameter("limit", "query", limit, "The size of a page."),
         _parameter("payloads", "query", payloads, "False leaves out `input`, `note` and `result`."),

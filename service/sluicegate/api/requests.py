@@ -10,12 +10,13 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 from starlette.requests import Request
 
+from sluicegate.api.events import END
 from sluicegate.common.caught import caught
 from sluicegate.common.text import storable_text
 from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.names import invalid, trimmed
-from sluicegate.handlers.options import check_batch_size, new_task
+from sluicegate.handlers.options import check_batch_size, new_task, signal_value
 from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import TaskRequest
@@ -23,6 +24,8 @@ from sluicegate.tasks import TaskRequest
 T = TypeVar("T")
 
 MAX_WAIT = 3600.0
+MAX_CHUNK = 999_999_999
+OUTPUT_EVENT_ID = f"^({END}-)?([0-9]{{1,9}})$"
 
 
 class SubmitBody(TaskRequest, frozen=True, forbid_unknown_fields=True):
@@ -43,6 +46,7 @@ class BatchBody(Struct, forbid_unknown_fields=True):
 
 _submit_decoder = msgspec.json.Decoder(SubmitBody)
 _batch_decoder = msgspec.json.Decoder(BatchBody)
+_any_decoder = msgspec.json.Decoder(Raw)
 _NAMED_FIELD = re.compile(r"Object (?:(missing) required|contains unknown) field `(.*)`", re.DOTALL)
 _PREFERRED_WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.IGNORECASE)
 
@@ -88,6 +92,23 @@ def read_batch(data: bytes, catalog: Catalog) -> list[NewTask | InvalidRequest]:
     items = _decode(_batch_decoder, data).tasks
     check_batch_size(len(items))
     return [caught(InvalidRequest, read_submission, item, catalog) for item in items]
+
+
+def read_signal(data: bytes) -> str:
+    """The value as JSON text, with every digit of its numbers."""
+    return signal_value(_decode(_any_decoder, data) if data.strip() else None)
+
+
+def read_place(request: Request) -> tuple[int, bool]:
+    """The last chunk that a reader of output has, and whether it has been told of the end."""
+    # A browser reconnects to the address that it began with, so the header comes first.
+    if last := request.headers.get("last-event-id"):
+        if not (found := re.match(OUTPUT_EVENT_ID, last)):
+            raise invalid("Last-Event-ID", "must be the id of an event of this stream")
+        return int(found[2]), bool(found[1])
+    if not 0 <= (after := read_option(request, "after", 0)) <= MAX_CHUNK:
+        raise invalid("after", "must be the number of a chunk, or 0")
+    return after, False
 
 
 def read_wait(request: Request, default: float = 0) -> float:

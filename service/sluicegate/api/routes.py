@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import fields
 from functools import partial
 from urllib.parse import quote
@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluicegate.api import metrics, problems, requests
-from sluicegate.api.events import EventStream, event_id
+from sluicegate.api.events import EventStream, event_id, output_events, snapshot_events
 from sluicegate.api.overview import read_overview
 from sluicegate.api.waits import Waits
 from sluicegate.errors import SluicegateError, Unavailable
@@ -102,16 +102,41 @@ class Routes:
             self._waits.check_room()
         if task.done and request.headers.get("last-event-id") == event_id(task):
             return Response(status_code=204)
-        return EventStream(operations, self._waits, task)
+        return EventStream(snapshot_events(operations, task), self._waits)
+
+    async def signal(self, request: Request) -> Response:
+        operations, path = self._node().operations, request.path_params
+        requests.allow_only(request, "signal_id")
+        value = requests.read_signal(await requests.read_body(request))
+        signal_id = request.query_params.get("signal_id")
+        accepted = await operations.signal(path["id"], path["name"], value, signal_id)
+        return _Json(_encode({"accepted": accepted}), 202 if accepted else 200)
+
+    async def output(self, request: Request) -> Response:
+        operations = self._node().operations
+        after, has_seen_the_end = requests.read_place(request)
+        task = await operations.get(request.path_params["id"])
+        if not task.done:
+            self._waits.check_room()
+        elif has_seen_the_end:
+            async with aclosing(operations.output(task.id, after)) as parts:
+                if await anext(parts, None) is None:
+                    return Response(status_code=204)
+        return EventStream(output_events(operations, task.id, after), self._waits)
+
+    async def steps(self, request: Request) -> Response:
+        steps = await self._node().operations.steps(request.path_params["id"])
+        return _Json(_encode({"steps": steps}))
 
     async def page(self, request: Request) -> Response:
-        requests.allow_only(request, "state", "kind", "cursor", "limit", "payloads")
-        state, kind, cursor = (
-            request.query_params.get(name) or None for name in ("state", "kind", "cursor")
-        )
+        texts = ("state", "kind", "parent", "cursor")
+        requests.allow_only(request, *texts, "limit", "payloads")
+        state, kind, parent, cursor = (request.query_params.get(name) or None for name in texts)
         limit = requests.read_option(request, "limit", PAGE_SIZE)
         payloads = requests.read_option(request, "payloads", True)
-        page = await self._node().operations.page(state, kind, cursor, limit, payloads=payloads)
+        page = await self._node().operations.page(
+            state, kind, cursor, limit, parent=parent, payloads=payloads
+        )
         if payloads:
             return _Json(_encode(page))
         # Left out, not null: null is a possible input and a possible result.

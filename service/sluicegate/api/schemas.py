@@ -17,7 +17,7 @@ from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.names import MAX_NAME
 from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NOTE
 from sluicegate.handlers.signature import Signature
-from sluicegate.tasks import Attempt, TaskPage
+from sluicegate.tasks import Attempt, Chunk, Step, TaskPage
 
 Json: TypeAlias = dict[str, Any]
 
@@ -78,16 +78,19 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
         | {"additionalProperties": False},
         "BatchOutcomes": _object(outcomes=_array("BatchOutcome")),
         "Attempts": _object(attempts=_array("Attempt")),
+        "Steps": _object(steps=_array("Step")),
+        "SignalOutcome": _object(accepted={"type": "boolean"}),
     }
 
 
 def _own_schemas() -> dict[str, Json]:
-    types = (SubmitBody, TaskPage, Attempt, BatchOutcome, Overview)
+    types = (SubmitBody, TaskPage, Attempt, Step, Chunk, BatchOutcome, Overview)
     _, schemas = msgspec.json.schema_components(types, ref_template=_HERE + "{name}")
     for name, schema in schemas.items():
         fields = schema.get("properties", {})
         for field in fields:
-            if field.endswith("_at") or field == "now":  # msgspec cannot know that they have zones
+            # msgspec cannot know that these have zones.
+            if field.endswith("_at") or field in ("now", "deadline"):
                 fields[field]["format"] = "date-time"
         if fields:
             schema["required"] = [f for f in fields if f not in _SOMETIMES_LEFT_OUT.get(name, ())]

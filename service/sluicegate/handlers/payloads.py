@@ -32,6 +32,8 @@ class Oversized(Unencodable):
 
 def _hook(dump_model: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def dump(value: Any) -> Any:
+        if type(value) is msgspec.Raw:  # An encoder takes one as it is, but `to_builtins` asks.
+            return msgspec.json.decode(value)
         is_pydantics = pydantic_types.owns(type(value))
         return dump_model(value) if is_pydantics else standard_types.dump(value)
 

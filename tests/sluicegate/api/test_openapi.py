@@ -103,7 +103,7 @@ async def test_the_document_is_valid_openapi():
 async def test_every_route_of_the_api_is_described():
     document = await document_of(shop.app)
     served = {
-        (route.path, method.lower())
+        (route.path_format, method.lower())
         for route in shop.app.routes
         if route.include_in_schema
         for method in route.methods - {"HEAD"}
