@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import re
 import typing
 from collections import OrderedDict, defaultdict
 from datetime import date, datetime
@@ -211,6 +212,11 @@ async def test_setting_a_field_to_its_default_is_other_work():
             await service.submit(update, Change(name="Ann", email=None), id="x")
 
 
+def short_id(value):
+    """An address would differ between the processes of a parallel run."""
+    return re.sub(r" at 0x\w+", "", repr(value))[:30]
+
+
 @pytest.mark.parametrize(
     ("annotation", "given", "expected"),
     [
@@ -254,7 +260,7 @@ async def test_setting_a_field_to_its_default_is_other_work():
         (object, [1], [1]),
         (list[int], [numpy.int8(1)], [1]),
     ],
-    ids=lambda each: repr(each)[:30],
+    ids=short_id,
 )
 async def test_a_value_arrives_exactly(annotation, given, expected):
     got = await received(annotation, given)
@@ -301,7 +307,7 @@ async def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
         (ZoneInfo, "Mars/Olympus", "input", "not a ZoneInfo"),
         (Any, numpy.zeros(2), "input", "tolist"),
     ],
-    ids=lambda each: repr(each)[:30],
+    ids=short_id,
 )
 async def test_a_value_that_cannot_is_refused_with_its_place_and_cause(
     annotation, given, field, cause
