@@ -51,3 +51,33 @@ def count_primes(ctx: Context, below: Annotated[int, Meta(ge=2, le=10**10)] = 5_
             ctx.progress(number / below, f"{found:,} so far")
     ctx.progress(1)
     return found
+
+
+@service.task
+async def publish(ctx: Context, text: str = "One page. Another page. The last page.") -> int:
+    """Makes a small tree: a child reads each sentence. Cancel it to see its undo run."""
+    await ctx.add_undo("withdraw", withdraw)
+    pages = await ctx.step("split", split_sentences, text)
+    await ctx.emit(f"reading {len(pages)} pages")
+    words = sum(await ctx.map("pages", read_page, pages))
+    await ctx.emit(f"read {words} words")
+    await ctx.delay("embargo", 3)
+    await ctx.emit("published")
+    return words
+
+
+def split_sentences(text: str) -> list[str]:
+    return [sentence.strip() for sentence in text.split(".") if sentence.strip()]
+
+
+@service.task
+async def read_page(text: str) -> int:
+    """Counts the words of one page for `publish`, in a second."""
+    await asyncio.sleep(1)
+    return len(text.split())
+
+
+@service.task
+async def withdraw() -> str:
+    """Undoes `publish`."""
+    return "withdrawn"

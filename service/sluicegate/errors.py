@@ -81,7 +81,7 @@ class OutcomeUnknown(Unavailable):
     """The answer to a write was lost, so it may have happened. Try again with the same id."""
 
     ids: tuple[str, ...] = ()
-    """From a client's submit: the ids that were sent, in order, including any that it made."""
+    """From a client's submit or signal: the ids sent, in order, including any that it made."""
 
 
 class AccessDenied(SluicegateError):

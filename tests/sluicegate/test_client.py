@@ -14,7 +14,7 @@ import httpx2
 import pydantic
 import pytest
 from starlette.applications import Starlette
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Mount
 
 import sluicegate.client
@@ -22,6 +22,7 @@ from sluicegate import (
     AccessDenied,
     Context,
     InvalidRequest,
+    MailboxFull,
     NotRetryable,
     OutcomeUnknown,
     QueueFull,
@@ -29,6 +30,7 @@ from sluicegate import (
     SluicegateError,
     Submission,
     TaskConflict,
+    TaskEnded,
     TaskNotFound,
     TaskRequest,
     TaskState,
@@ -36,6 +38,7 @@ from sluicegate import (
     Unavailable,
 )
 from sluicegate.client import AsyncClient, Client, _operations, _tries, _wires
+from sluicegate.store.constants import UNREAD_SIGNALS
 from tests.support.servers import ROOT, Process, listening, serve
 
 PREFIX = "/my jobs/v1"
@@ -53,13 +56,18 @@ class InThreads:
             getattr(self._client, name), *args, **kwargs
         )
 
-    async def watch(self, id):
-        snapshots = self._client.watch(id)
+    def watch(self, id):
+        return self._iterate(self._client.watch(id))
+
+    def output(self, id, after=0):
+        return self._iterate(self._client.output(id, after))
+
+    async def _iterate(self, items):
         try:
-            while task := await asyncio.to_thread(next, snapshots, None):
-                yield task
+            while item := await asyncio.to_thread(next, items, None):
+                yield item
         finally:
-            snapshots.close()
+            items.close()
 
     async def aclose(self):
         self._client.close()
@@ -113,7 +121,7 @@ def cut_after_first_event(app):
     async def cut(scope, receive, send):
         async def pass_on(message):
             await send(message)
-            if message.get("body"):
+            if b"data:" in message.get("body", b""):
                 await send({"type": "http.response.body", "body": b'data: {"i', "more_body": True})
                 send.__self__.transport.close()
 
@@ -158,6 +166,12 @@ def make_service(**options):
         finally:
             await gates.finish.wait()
         return "done"
+
+    @service.task
+    async def relay(ctx: Context, name: str = "go"):
+        await ctx.emit("ready")
+        await ctx.emit(value := await ctx.receive(name))
+        return await ctx.map("copies", echo, [value, value])
 
     return service
 
@@ -229,7 +243,11 @@ def test_only_the_two_clients_are_exported():
 
 @pytest.mark.parametrize("client", [Client, AsyncClient])
 @pytest.mark.parametrize(
-    "name", ["submit", "submit_many", "get", "wait", "cancel", "retry", "attempts", "list"]
+    "name",
+    [
+        *("submit", "submit_many", "get", "wait", "cancel", "retry", "attempts", "list"),
+        *("signal", "output", "steps"),
+    ],
 )
 def test_the_arguments_are_those_of_the_service(client, name):
     def defaults(owner):
@@ -287,11 +305,15 @@ async def test_any_id_reaches_its_own_task(w):
 @pytest.mark.parametrize("id", ["missing", "", "..", "a/attempts", "a\n/", "\ud800"])
 async def test_an_id_that_no_task_has_is_not_found(w, id):
     await w.client.submit(id="a")
-    for name in ("get", "wait", "cancel", "retry", "attempts"):
+    for name in ("get", "wait", "cancel", "retry", "attempts", "steps"):
         with pytest.raises(TaskNotFound):
             await getattr(w.client, name)(id)
     with pytest.raises(TaskNotFound):
         await anext(w.client.watch(id))
+    with pytest.raises(TaskNotFound):
+        await anext(w.client.output(id))
+    with pytest.raises(TaskNotFound):
+        await w.client.signal(id, "go")
 
 
 async def test_an_invalid_submit_is_refused_as_the_service_refuses_it(w):
@@ -459,6 +481,95 @@ async def test_watch_gives_up_on_streams_that_say_nothing(w, pauses):
     w.front.faults += [answer(200, content_type="text/event-stream")] * 100
     with pytest.raises(Unavailable, match="the stream ended"):
         await anext(w.client.watch("a"))
+
+
+async def test_a_tree_reads_the_same_as_in_process(w):
+    await w.client.submit("relay", id="a")
+    assert await w.client.signal("a", "go", Person(fullName="Ada"))
+    assert await w.client.result("a") == [{"fullName": "Ada"}] * 2
+    for after, count in enumerate([2, 1, 0]):
+        chunks = [chunk async for chunk in w.client.output("a", after)]
+        assert chunks == [chunk async for chunk in w.service.output("a", after)]
+        assert len(chunks) == count
+    assert await w.client.steps("a") == await w.service.steps("a") != []
+    assert await w.client.list(parent="a") == await w.service.list(parent="a")
+    assert len((await w.client.list(parent="a")).tasks) == 2
+    with pytest.raises(TaskEnded):
+        await w.client.signal("a", "go")
+    with pytest.raises(InvalidRequest, match="after"):
+        await anext(w.client.output("a", -1))
+
+
+async def test_any_signal_name_reaches_its_own_receive(w):
+    for name in [".", "..", "../cancel", "/a//b/", "a?b#c", "%2F", "承認 😀"]:
+        task_id = (await w.client.submit("relay", name)).task.id
+        await w.client.signal(task_id, name, name)
+        assert await w.client.result(task_id) == [name, name]
+
+
+async def test_a_signal_whose_answer_was_lost_is_stored_once(w, pauses):
+    await w.client.submit("relay", id="a", delay=LATER)
+    for _ in range(UNREAD_SIGNALS - 2):
+        await w.service.signal("a", "go")
+    w.front.faults += [lose_answer, bad_gateway]
+    assert await w.client.signal("a", "go")
+    assert [await w.client.signal("a", "go", signal_id="last") for _ in "12"] == [True, False]
+    with pytest.raises(MailboxFull):
+        await w.client.signal("a", "go")
+
+
+async def test_a_signal_in_doubt_names_the_id_to_send_again_with(world):
+    async with world(patience=0) as w:
+        await w.client.submit("relay", id="a")
+        w.front.faults.append(lose_answer)
+        with pytest.raises(OutcomeUnknown) as raised:
+            await w.client.signal("a", "go")
+        assert not await w.client.signal("a", "go", signal_id=raised.value.ids[0])
+
+
+async def test_output_resumes_and_neither_repeats_nor_skips_a_chunk(w, pauses):
+    reconnected = asyncio.Event()
+
+    async def signal_later():
+        await reconnected.wait()
+        await w.service.signal("a", "go", "went")
+
+    await w.client.submit("relay", id="a")
+    w.front.faults += [cut_after_first_event, answer(503), lambda app: reconnected.set() or app]
+    sending = asyncio.create_task(signal_later())
+    assert [chunk.value async for chunk in w.client.output("a")] == ["ready", "went"]
+    await sending
+
+
+async def test_quiet_output_outlasts_any_number_of_dropped_streams(w, pauses):
+    quiet = Response(": keep-alive\n\n", media_type="text/event-stream")
+    await w.client.submit(id="a")
+    w.front.faults += [lambda app: quiet] * 130
+    assert [chunk async for chunk in w.client.output("a")] == []
+    assert sum(pauses) > 30
+
+
+async def test_fields_values_and_events_of_a_later_release_are_passed_over(w):
+    now = "2030-01-01T00:00:00Z"
+    step = {"name": "s", "type": "vote", "state": "tied", "started_at": now, "new": 1}
+    task = {"id": "a", "kind": "k", "state": "Running", "accepted_at": now, "run_at": now}
+    task |= {"waiting": {"reason": "tide", "new": 1}, "undo": "partly", "new": 1}
+    events = (
+        "event: new\ndata: ?\n\n"
+        'id: 1\ndata: {"number": 1, "attempt": 1, "value": 7, "new": 1}\n\n'
+        "event: end\ndata: {}\n\n"
+    )
+    w.front.faults += [
+        lambda app: JSONResponse({"steps": [step], "new": 1}),
+        lambda app: JSONResponse({"tasks": [task], "new": 1}),
+        lambda app: JSONResponse({"attempts": [], "new": 1}),
+        lambda app: Response(events, media_type="text/event-stream"),
+    ]
+    assert [(each.type, each.state) for each in await w.client.steps("a")] == [("vote", "tied")]
+    [listed] = (await w.client.list()).tasks
+    assert (listed.waiting.reason, listed.undo) == ("tide", "partly")
+    assert await w.client.attempts("a") == []
+    assert [chunk.value async for chunk in w.client.output("a")] == [7]
 
 
 @pytest.mark.parametrize("fault", [lose_answer, bad_gateway])

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from sluicegate.common.problem_types import PROBLEM_TYPES
+from sluicegate.common.settings import Settings
 from sluicegate.common.time import to_seconds
 from sluicegate.errors import SluicegateError
 from sluicegate.store.interface import Summary
@@ -37,8 +38,8 @@ class Metrics:
     def count_refusal(self, error: SluicegateError) -> None:
         self._refusals.labels(PROBLEM_TYPES[type(error)].name).inc()
 
-    def render(self, summary: Summary, capacity: int, kinds: Iterable[str]) -> bytes:
-        return generate_latest(_Gauges(summary, capacity, kinds)) + generate_latest(self._registry)
+    def render(self, summary: Summary, settings: Settings, kinds: Iterable[str]) -> bytes:
+        return generate_latest(_Gauges(summary, settings, kinds)) + generate_latest(self._registry)
 
 
 class _Attempts(Collector):
@@ -68,13 +69,13 @@ class _Attempts(Collector):
 
 
 class _Gauges(Collector):
-    def __init__(self, summary: Summary, capacity: int, kinds: Iterable[str]) -> None:
+    def __init__(self, summary: Summary, settings: Settings, kinds: Iterable[str]) -> None:
         self._summary = summary
-        self._capacity = capacity
+        self._settings = settings
         self._kinds = sorted({*kinds, *(kind for kind, _, _ in summary.counts)})
 
     def collect(self) -> Iterator[Metric]:
-        summary = self._summary
+        summary, settings = self._summary, self._settings
         counts = {(kind, state): tasks for kind, state, tasks in summary.counts}
         stored = GaugeMetricFamily("sluicegate_tasks", "Tasks stored.", labels=["kind", "state"])
         oldest = GaugeMetricFamily(
@@ -82,12 +83,33 @@ class _Gauges(Collector):
             "How long the oldest task that is due, and not held by its key, has been due.",
             labels=["kind"],
         )
+        waiting = GaugeMetricFamily(
+            "sluicegate_waiting_tasks",
+            "Running and Cancelling tasks that wait, and hold no worker.",
+            labels=["kind"],
+        )
         for kind in self._kinds:
+            waiting.add_metric([kind], summary.waiting.get(kind, 0))
             for state in TaskState:
                 stored.add_metric([kind, state], counts.get((kind, state), 0))
             waited = summary.now - summary.oldest_ready.get(kind, summary.now)
             oldest.add_metric([kind], to_seconds(waited))
         yield stored
         yield oldest
-        yield GaugeMetricFamily("sluicegate_capacity", "Tasks that may be Queued.", self._capacity)
-        yield GaugeMetricFamily("sluicegate_nodes", "Nodes using the store.", len(summary.nodes))
+        yield waiting
+        for name, meaning, value in (
+            ("capacity", "Roots that may be Queued or wait for children.", settings.capacity),
+            ("capacity_used", "Roots that count against capacity.", summary.capacity_used),
+            (
+                "waiting_capacity",
+                "Roots that may wait for a signal or a time.",
+                settings.waiting_capacity,
+            ),
+            (
+                "waiting_capacity_used",
+                "Roots that count against waiting_capacity.",
+                summary.waiting_capacity_used,
+            ),
+            ("nodes", "Nodes using the store.", len(summary.nodes)),
+        ):
+            yield GaugeMetricFamily(f"sluicegate_{name}", meaning, value)

@@ -17,6 +17,7 @@ class KindOverview(Struct):
     declared: bool
     default: bool
     counts: dict[TaskState, int]
+    waiting: int
 
 
 class NodeOverview(Struct):
@@ -39,11 +40,18 @@ class ScheduleOverview(Struct):
 
 
 class Overview(Struct):
-    """`now` is the store's clock. `oldest_due_at` is when the longest-waiting task fell due."""
+    """`now` is the store's clock. `oldest_due_at` is when the longest-waiting task fell due.
+
+    `waiting` is how many of the Running and Cancelling tasks in `counts` hold no worker.
+    """
 
     now: datetime
     capacity: int
+    capacity_used: int
+    waiting_capacity: int
+    waiting_capacity_used: int
     counts: dict[TaskState, int]
+    waiting: int
     oldest_due_at: datetime | None
     kinds: list[KindOverview]
     nodes: list[NodeOverview]
@@ -61,10 +69,20 @@ async def read_overview(node: Node, catalog: Catalog) -> Overview:
     return Overview(
         to_datetime(summary.now),
         node.settings.capacity,
+        summary.capacity_used,
+        node.settings.waiting_capacity,
+        summary.waiting_capacity_used,
         totals,
+        sum(summary.waiting.values()),
         _moment(min(summary.oldest_ready.values(), default=None)),
         [
-            KindOverview(kind, kind in catalog.handlers, kind == default, counts)
+            KindOverview(
+                kind,
+                kind in catalog.handlers,
+                kind == default,
+                counts,
+                summary.waiting.get(kind, 0),
+            )
             for kind, counts in by_kind.items()
         ],
         [

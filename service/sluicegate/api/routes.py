@@ -37,6 +37,12 @@ class BatchOutcome(msgspec.Struct, omit_defaults=True):
     problem: problems.Problem | None = None
 
 
+class SignalOutcome(msgspec.Struct):
+    """`accepted` is false when a signal with this id was already there."""
+
+    accepted: bool
+
+
 class Routes:
     def __init__(
         self, catalog: Catalog, counters: metrics.Metrics, node: Callable[[], Node]
@@ -110,7 +116,7 @@ class Routes:
         value = requests.read_signal(await requests.read_body(request))
         signal_id = request.query_params.get("signal_id")
         accepted = await operations.signal(path["id"], path["name"], value, signal_id)
-        return _Json(_encode({"accepted": accepted}), 202 if accepted else 200)
+        return _Json(_encode(SignalOutcome(accepted)), 202 if accepted else 200)
 
     async def output(self, request: Request) -> Response:
         operations = self._node().operations
@@ -149,7 +155,7 @@ class Routes:
     async def metrics(self, request: Request) -> Response:
         node = self._node()
         summary = await node.store.summary()
-        body = self._metrics.render(summary, node.settings.capacity, self._catalog.handlers)
+        body = self._metrics.render(summary, node.settings, self._catalog.handlers)
         return Response(body, media_type=metrics.MEDIA_TYPE)
 
     async def alive(self, request: Request) -> Response:

@@ -8,7 +8,7 @@ import msgspec
 
 from sluicegate.api.overview import Overview
 from sluicegate.api.requests import SubmitBody
-from sluicegate.api.routes import BatchOutcome
+from sluicegate.api.routes import BatchOutcome, SignalOutcome
 from sluicegate.common.settings import MAX_COUNT, MAX_SECONDS
 from sluicegate.handlers import pydantic_types, standard_types
 from sluicegate.handlers.catalog import Catalog
@@ -79,12 +79,11 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
         "BatchOutcomes": _object(outcomes=_array("BatchOutcome")),
         "Attempts": _object(attempts=_array("Attempt")),
         "Steps": _object(steps=_array("Step")),
-        "SignalOutcome": _object(accepted={"type": "boolean"}),
     }
 
 
 def _own_schemas() -> dict[str, Json]:
-    types = (SubmitBody, TaskPage, Attempt, Step, Chunk, BatchOutcome, Overview)
+    types = (SubmitBody, TaskPage, Attempt, Step, Chunk, BatchOutcome, SignalOutcome, Overview)
     _, schemas = msgspec.json.schema_components(types, ref_template=_HERE + "{name}")
     for name, schema in schemas.items():
         fields = schema.get("properties", {})

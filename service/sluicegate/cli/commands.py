@@ -1,115 +1,31 @@
-"""The commands that ask a running service: submit, show, result, list, watch, cancel and retry."""
+"""The commands about whole tasks: submit, show, result, list, watch, cancel and retry."""
 
-import functools
 import shlex
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
-from msgspec import to_builtins
 
 from sluicegate.cli import display, inputs
-from sluicegate.cli.exits import Exit, Failure, failure_for
+from sluicegate.cli.asking import (
+    ENDINGS,
+    FOLLOWING_PATIENCE,
+    Call,
+    command,
+    id_argument,
+    if_service_has_trees,
+)
+from sluicegate.cli.drawing import draw_tree
+from sluicegate.cli.exits import Exit, Failure
 from sluicegate.common.ids import new_id
 from sluicegate.common.settings import MAX_SECONDS
-from sluicegate.errors import OutcomeUnknown, SluicegateError, TaskCancelled, TaskFailed
+from sluicegate.errors import OutcomeUnknown, TaskCancelled, TaskFailed
 from sluicegate.ownership.operations import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.tasks import Task, TaskId, TaskState
 
-if TYPE_CHECKING:
-    from sluicegate.client import Client
-
-LOCAL_URL = "http://127.0.0.1:8000"
-PATIENCE = 2  # short, as the usual cause is a wrong address or a service that was never started
-FOLLOWING_PATIENCE = 60  # long enough for a restart
-
-_ENDINGS = {TaskState.FAILED: Exit.FAILED, TaskState.CANCELLED: Exit.CANCELLED}
-
-
-@dataclass(frozen=True)
-class _Call:
-    """The options that these commands share."""
-
-    url: str
-    token: str | None
-    patience: float | None
-    as_json: bool
-
-    def connect(self, default_patience: float = PATIENCE) -> "Client":
-        from sluicegate.client import Client  # here, so that `serve` never imports it
-
-        patience = default_patience if self.patience is None else self.patience
-        try:
-            client = Client(self.url, token=self.token, patience=patience)
-        except ValueError as error:
-            raise Failure(f"--{error}") from None
-        return click.get_current_context().with_resource(client)
-
-    def print(self, task: Task, **extra: object) -> None:
-        text = (
-            display.json_line(to_builtins(task) | extra) if self.as_json else display.details(task)
-        )
-        click.echo(text)
-
-    def follow(self, task_id: TaskId, *, each_as_json: bool = False, **extra: object) -> Exit:
-        try:
-            with display.progress_bar() as draw:
-                for task in self.connect(FOLLOWING_PATIENCE).watch(task_id):
-                    if not task.done and (each_as_json or not self.as_json):
-                        (self.print if each_as_json else draw)(task)
-        except SluicegateError as error:  # as a refusal, it would invite a second submit
-            raise Failure(
-                f"lost sight of the task; see `sluicegate watch {shlex.quote(task_id)}` ({error})",
-                Exit.END_NOT_SEEN,
-            ) from None
-        self.print(task, **extra)
-        return _ENDINGS.get(task.state, Exit.OK)
-
-
-def _command(name: str) -> Callable[[Callable[..., Exit | None]], click.Command]:
-    def declare(function: Callable[..., Exit | None]) -> click.Command:
-        @functools.wraps(function)
-        def run(
-            url: str, token: str | None, patience: float | None, as_json: bool, **rest: Any
-        ) -> None:
-            try:
-                sys.exit(int(function(_Call(url, token, patience, as_json), **rest) or Exit.OK))
-            except SluicegateError as error:
-                raise failure_for(error) from None
-            except KeyboardInterrupt:
-                raise Failure("interrupted; that cancels no task", Exit.INTERRUPTED) from None
-
-        command = click.command(name)(run)
-        command.params += [
-            _setting("url", "The service, with its prefix.", default=LOCAL_URL, show_default=True),
-            _setting("token", "The service's bearer token."),
-            _setting(
-                "patience",
-                f"Keep trying this long: {PATIENCE}, or {FOLLOWING_PATIENCE} while following.",
-                type=float,
-                metavar="SECONDS",
-            ),
-            click.Option(
-                ["--json", "as_json"], is_flag=True, help="Print each task as a line of JSON."
-            ),
-        ]
-        return command
-
-    return declare
-
-
-def _setting(name: str, help: str, **details: Any) -> click.Option:
-    variable = f"SLUICEGATE_{name.upper()}"
-    return click.Option([f"--{name}"], envvar=variable, show_envvar=True, help=help, **details)
-
-
-_id = click.argument("task_id", metavar="ID")
 _watch = click.option("--watch", is_flag=True, help="Then follow it to its end, as watch does.")
 
 
-@_command("submit")
+@command("submit")
 @click.argument("kind", required=False)
 @click.option(
     "--input", metavar="JSON", help="The input as JSON; several go in an object, by name."
@@ -137,7 +53,7 @@ _watch = click.option("--watch", is_flag=True, help="Then follow it to its end, 
 )
 @_watch
 def submit(
-    call: _Call,
+    call: Call,
     kind: str | None,
     task_id: TaskId | None,
     watch: bool,
@@ -171,7 +87,7 @@ def submit(
         ) from None
     task, accepted = submission.task, submission.accepted or task_id is None
     if watch or not (accepted or call.as_json):
-        news = "was accepted" if accepted else f"was already there, and is {task.state}"
+        news = "was accepted" if accepted else f"was already there, and is {display.standing(task)}"
         click.echo(f"{display.printable(task.id)} {news}", err=True)
     if watch:
         return call.follow(task.id, accepted=accepted)
@@ -182,11 +98,11 @@ def submit(
     return Exit.OK
 
 
-@_command("show")
-@_id
+@command("show")
+@id_argument
 @click.option("--attempts", is_flag=True, help="Also show each attempt, with its traceback.")
-def show(call: _Call, task_id: TaskId, attempts: bool) -> None:
-    """Show a task as it is now.
+def show(call: Call, task_id: TaskId, attempts: bool) -> None:
+    """Show a task as it is now, and draw its tree if it has one.
 
     \b
     Examples:
@@ -198,14 +114,17 @@ def show(call: _Call, task_id: TaskId, attempts: bool) -> None:
     extra = {"attempts": client.attempts(task_id)} if attempts else {}
     call.print(task, **extra)
     if not call.as_json:
+        with if_service_has_trees():
+            if lines := draw_tree(client, task):
+                click.echo("\n".join(["", *lines]))
         for attempt in extra.get("attempts", ()):
             click.echo(f"\n{display.history(attempt)}")
 
 
-@_command("result")
-@_id
+@command("result")
+@id_argument
 @click.option("--timeout", type=float, metavar="SECONDS", help="Wait at most this long.")
-def result(call: _Call, task_id: TaskId, timeout: float | None) -> None:
+def result(call: Call, task_id: TaskId, timeout: float | None) -> None:
     """Wait for a task, and print only its result, as JSON.
 
     Exits with 1 if it failed, 3 if it was cancelled and 9 if the time ran out.
@@ -220,16 +139,17 @@ def result(call: _Call, task_id: TaskId, timeout: float | None) -> None:
     try:
         click.echo(display.json_line(call.connect(FOLLOWING_PATIENCE).result(task_id, timeout)))
     except (TaskFailed, TaskCancelled) as error:
-        raise Failure(str(error), _ENDINGS[error.task.state]) from None
+        raise Failure(str(error), ENDINGS[error.task.state]) from None
     except TimeoutError as error:
         raise Failure(str(error), Exit.END_NOT_SEEN) from None
 
 
-@_command("list")
+@command("list")
 @click.option("--state", help=f"Only one of {', '.join(TaskState)}.")
 @click.option("--kind", help="Only this kind.")
+@click.option("--parent", metavar="ID", help="Only this task's children and undos.")
 @click.option("--limit", default=PAGE_SIZE, type=click.IntRange(1), help="At most this many.")
-def list_tasks(call: _Call, state: str | None, kind: str | None, limit: int) -> None:
+def list_tasks(call: Call, limit: int, **filters: str | None) -> None:
     """List tasks, newest first.
 
     \b
@@ -241,7 +161,7 @@ def list_tasks(call: _Call, state: str | None, kind: str | None, limit: int) -> 
     tasks: list[Task] = []
     while len(tasks) < limit:
         size = min(limit - len(tasks), MAX_PAGE_SIZE)
-        page = client.list(state=state, kind=kind, cursor=cursor, limit=size)
+        page = client.list(cursor=cursor, limit=size, **filters)
         tasks += page.tasks
         if (cursor := page.next_cursor) is None:
             break
@@ -256,13 +176,13 @@ def list_tasks(call: _Call, state: str | None, kind: str | None, limit: int) -> 
         click.echo(f"These are the newest {limit:,}; see --limit.", err=True)
 
 
-@_command("watch")
-@_id
-def watch_task(call: _Call, task_id: TaskId) -> Exit:
-    """Follow a task to its end, with a progress bar.
+@command("watch")
+@id_argument
+def watch_task(call: Call, task_id: TaskId) -> Exit:
+    """Follow a task to its end, with a progress bar and its output.
 
     Exits with 0 if it succeeded, 1 if it failed and 3 if it was cancelled. With --json, it prints
-    every snapshot.
+    every snapshot, and no output.
 
     \b
     Example:
@@ -272,12 +192,12 @@ def watch_task(call: _Call, task_id: TaskId) -> Exit:
     return call.follow(task_id, each_as_json=call.as_json)
 
 
-@_command("cancel")
-@_id
+@command("cancel")
+@id_argument
 @click.option(
     "--wait", default=CANCEL_WAIT, show_default=True, metavar="SECONDS", help="For its cleanup."
 )
-def cancel(call: _Call, task_id: TaskId, wait: float) -> None:
+def cancel(call: Call, task_id: TaskId, wait: float) -> None:
     """Cancel a task, and wait for its cleanup.
 
     Exits with 0 only if it is Cancelled: 5 if it ended another way, 9 if it is still Cancelling.
@@ -296,10 +216,10 @@ def cancel(call: _Call, task_id: TaskId, wait: float) -> None:
         raise Failure(f"the task was not cancelled: it is {task.state}", Exit.CONFLICT)
 
 
-@_command("retry")
-@_id
+@command("retry")
+@id_argument
 @_watch
-def retry(call: _Call, task_id: TaskId, watch: bool) -> Exit:
+def retry(call: Call, task_id: TaskId, watch: bool) -> Exit:
     """Run a failed or cancelled task again.
 
     \b

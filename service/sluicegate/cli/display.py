@@ -9,9 +9,11 @@ from datetime import datetime
 import click
 import msgspec
 
-from sluicegate.tasks import Attempt, Task, TaskError, TaskState
+from sluicegate.common.text import storable_text
+from sluicegate.tasks import Attempt, Chunk, Step, Task, TaskError, TaskState
 
 BAR_WIDTH = 24
+BRIEF_WIDTH = 80
 # Controls, line breaks, and the marks that reorder text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
@@ -28,6 +30,9 @@ _WAITING_FOR = {
     "rate": "its kind's rate",
     "node": "a node that has its kind",
     "worker": "a free worker",
+    "children": "its children",
+    "signal": "a signal",
+    "undo": "its undos",
 }
 
 
@@ -44,19 +49,21 @@ def details(task: Task) -> str:
     has_result = task.state is TaskState.SUCCEEDED
     rows = {
         "kind": task.kind,
-        "waiting": task.waiting_for and f"for {_WAITING_FOR[task.waiting_for]}",
+        "parent": task.parent and task.parent + (" (this is an undo)" if task.is_undo else ""),
+        "waiting": _waiting(task),
         "progress": not has_result and _progress(task),
         "input": task.input is not None and json_line(task.input),
         "result": has_result and json_line(task.result),
         "error": _error(task.error),
         "cleanup": not has_result and task.cleanup,
+        "undo": task.undo,
         "note": task.note,
         "meta": task.meta and json_line(task.meta),
         "key": task.key,
         "priority": task.priority,
         "attempt": task.attempt,
         "accepted": _time(task.accepted_at),
-        "due": task.waiting_for == "time" and _time(task.run_at),
+        "due": _reason(task) == "time" and _time(task.run_at),
         "started": _time(task.started_at),
         "ended": _time(task.ended_at),
     }
@@ -72,41 +79,126 @@ def history(attempt: Attempt) -> str:
     return "\n  ".join([heading, *map(printable, lines)])
 
 
+def standing(task: Task) -> str:
+    """The state, with what it would hide: that a started task waits, or how its undos ended."""
+    waiting = "" if task.state is TaskState.QUEUED else _waiting(task)
+    words = [task.state, waiting and f"waiting {waiting}", task.undo and f"undo {task.undo}"]
+    return printable(", ".join(filter(None, words)))
+
+
+def task_line(task: Task) -> str:
+    state = click.style(standing(task), fg=_COLOURS.get(task.state))
+    parts = [printable(task.id), printable(task.kind), state, _brief(_error(task.error))]
+    return "  ".join(filter(None, parts))
+
+
+def step_line(step: Step) -> str:
+    parts = [f"{step.type} {step.name}", step.state, _outcome(step)]
+    return printable("  ".join(filter(None, parts)))
+
+
+def chunk_line(chunk: Chunk) -> str:
+    return printable(chunk.value) if isinstance(chunk.value, str) else json_line(chunk.value)
+
+
 def table(tasks: Sequence[Task]) -> str:
-    width = max(len("KIND"), *(len(printable(task.kind)) for task in tasks))
-    # The id comes last, as only it can be of any width, and it must be whole to be of use.
-    rows = (
-        f"{_time(task.accepted_at)}  {_state(task, 10)}  {printable(task.kind):{width}}"
-        f"  {printable(task.id)}"
-        for task in tasks
+    return _columns(
+        ACCEPTED=[_time(task.accepted_at) for task in tasks],
+        STATE=[_state(task) for task in tasks],
+        KIND=[printable(task.kind) for task in tasks],
+        WAITING=[printable(_reason(task) or "") for task in tasks],
+        UNDO=[printable(task.undo or "") for task in tasks],
+        # The id comes last, as only it can be of any width, and it must be whole to be of use.
+        ID=[printable(task.id) for task in tasks],
     )
-    return "\n".join([f"{'ACCEPTED':19}  {'STATE':10}  {'KIND':{width}}  ID", *rows])
+
+
+def step_table(steps: Sequence[Step]) -> str:
+    return _columns(
+        STARTED=[_time(step.started_at) for step in steps],
+        TYPE=[printable(step.type) for step in steps],
+        STATE=[printable(step.state) for step in steps],
+        NAME=[printable(step.name) for step in steps],
+        OUTCOME=[_outcome(step) for step in steps],
+    )
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[Task], None]]:
-    """Shows snapshots on standard error: in place on a terminal, and otherwise a line for each."""
-    if not sys.stderr.isatty():
-        yield lambda task: click.echo(_status(task), err=True)
-        return
+def progress_bar() -> Iterator[Callable[[Task | Chunk], None]]:
+    """Shows snapshots on standard error: in place on a terminal, and otherwise a line for each.
 
-    def draw(line: str) -> None:
-        # Wrapping is off while it draws, so that the terminal cuts a long line to fit.
-        click.echo(f"\r\x1b[K\x1b[?7l{line}\x1b[?7h", nl=False, err=True)
+    Chunks go to standard output, above the bar.
+    """
+    is_terminal, bar = sys.stderr.isatty(), ""
+
+    def redraw(line: str) -> None:
+        if is_terminal:
+            # Wrapping is off while it draws, so that the terminal cuts a long line to fit.
+            click.echo(f"\r\x1b[K\x1b[?7l{line}\x1b[?7h", nl=False, err=True)
+
+    def draw(item: Task | Chunk) -> None:
+        nonlocal bar
+        if isinstance(item, Chunk):
+            redraw("")
+            click.echo(chunk_line(item))
+        else:
+            bar = _status(item)
+            if not is_terminal:
+                click.echo(bar, err=True)
+        redraw(bar)
 
     try:
-        yield lambda task: draw(_status(task))
+        yield draw
     finally:
-        draw("")
+        redraw("")
+
+
+def _columns(**columns: list[str]) -> str:
+    """A column with nothing in it is left out."""
+    padded = []
+    for heading, cells in columns.items():
+        if any(cells):
+            cells = [heading, *(cell or "-" for cell in cells)]
+            widths = [len(click.unstyle(cell)) for cell in cells]
+            widest = max(widths)
+            padded.append([c + " " * (widest - w) for c, w in zip(cells, widths, strict=True)])
+    return "\n".join("  ".join(row).rstrip(" ") for row in zip(*padded, strict=True))
+
+
+def _reason(task: Task) -> str | None:
+    return task.waiting.reason if task.waiting else task.waiting_for
+
+
+def _waiting(task: Task) -> str:
+    if not (reason := _reason(task)):
+        return ""
+    detail = task.waiting and task.waiting.detail
+    return f"for {_WAITING_FOR.get(reason, reason)}" + (f" ({detail})" if detail else "")
+
+
+def _outcome(step: Step) -> str:
+    if step.type == "map":
+        return f"{step.children_ended or 0:,} of {step.children or 0:,} ended"
+    if step.error:
+        return _brief(_error(step.error))
+    if step.child:
+        return printable(step.child)
+    if step.deadline and not step.ended_at:
+        return f"until {_time(step.deadline)}"
+    return "" if step.result is None else _brief(json_line(step.result))
+
+
+def _brief(text: str) -> str:
+    return printable(storable_text(text, BRIEF_WIDTH))
 
 
 def _status(task: Task) -> str:
-    if task.waiting_for:
-        return f"{_state(task, 10)}  waiting for {_WAITING_FOR[task.waiting_for]}"
+    waiting = printable(_waiting(task))
     if task.progress is None:
-        return _state(task)
+        return f"{_state(task, 10)}  waiting {waiting}" if waiting else _state(task)
     bar = "█" * int(task.progress.fraction * BAR_WIDTH)
-    return f"{_state(task, 10)}  {bar:░<{BAR_WIDTH}} {printable(_progress(task))}"
+    line = f"{_state(task, 10)}  {bar:░<{BAR_WIDTH}} {printable(_progress(task))}"
+    return f"{line}, waiting {waiting}" if waiting else line
 
 
 def _progress(task: Task) -> str:

@@ -26,6 +26,8 @@ _CODES = {
     errors.TaskNotFound: Exit.NOT_FOUND,
     errors.TaskConflict: Exit.CONFLICT,
     errors.NotRetryable: Exit.CONFLICT,
+    errors.TaskEnded: Exit.CONFLICT,
+    errors.MailboxFull: Exit.TRY_LATER,
     errors.QueueFull: Exit.TRY_LATER,
     errors.Unavailable: Exit.TRY_LATER,
     errors.OutcomeUnknown: Exit.OUTCOME_UNKNOWN,

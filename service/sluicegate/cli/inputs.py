@@ -1,4 +1,4 @@
-"""A task's input and time, from the options of `submit`."""
+"""Values and times, from the options of `submit` and `signal`."""
 
 import json
 from collections.abc import Sequence
@@ -14,8 +14,12 @@ from sluicegate.handlers.payloads import TOO_DEEP
 
 
 def read_input(**options: str | None) -> Any:
-    """The value of whichever of `input`, `text`, `input_file` and `text_file` was given."""
-    given = {f"--{name.replace('_', '-')}": v for name, v in options.items() if v is not None}
+    """The value of whichever option was given. A name in capitals is an argument's."""
+    given = {
+        name if name.isupper() else f"--{name.replace('_', '-')}": text
+        for name, text in options.items()
+        if text is not None
+    }
     if not given:
         return UNSET
     if len(given) > 1:

@@ -44,6 +44,9 @@ def _option(name: str, help: str, **details: Any) -> Callable[[F], F]:
 _target = click.argument("target", default=DEMO, metavar="[MODULE:ATTRIBUTE]")
 _store = _option("store", "A SQLite file, :memory:, or a postgresql:// address.")
 _capacity = _option("capacity", "How many tasks may be Queued.", type=int)
+_waiting_capacity = _option(
+    "waiting-capacity", "How many may wait for a signal or a time.", type=int
+)
 _concurrency = _option("concurrency", "How many tasks run at once; 0 runs none.", type=int)
 _grace = _option("grace", "Seconds for running tasks to finish at shutdown.", type=float)
 
@@ -54,6 +57,7 @@ _grace = _option("grace", "Seconds for running tasks to finish at shutdown.", ty
 @_option("port", "0 picks a free one.", default=8000, type=click.IntRange(0, 65535))
 @_store
 @_capacity
+@_waiting_capacity
 @_concurrency
 @_grace
 @_option("token", "Require this bearer token.")
@@ -96,6 +100,7 @@ def serve(
 @click.argument("target", metavar="MODULE:ATTRIBUTE")
 @_store
 @_capacity
+@_waiting_capacity
 @_concurrency
 @_grace
 def work(target: str, **flags: Any) -> None:
@@ -175,7 +180,8 @@ def _configured(target: str, flags: dict[str, Any]) -> Service:
     try:
         service.configure(**{name: value for name, value in flags.items() if value is not None})
     except ValueError as error:
-        raise click.ClickException(f"--{error}") from None
+        setting, _, cause = str(error).partition(" ")
+        raise click.ClickException(f"--{setting.replace('_', '-')} {cause}") from None
     return service
 
 

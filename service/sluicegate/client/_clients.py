@@ -1,14 +1,14 @@
 """The two clients: the same operations, each on its own wire."""
 
 import functools
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 import httpx2
 
 from sluicegate.client._operations import Operations
 from sluicegate.client._wires import AsyncWire, BlockingWire, finish
-from sluicegate.tasks import Duration, Task, TaskId
+from sluicegate.tasks import Chunk, Duration, Task, TaskId
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,6 +48,14 @@ def _blocking(
     return method
 
 
+def _iterate(items: AsyncGenerator[T]) -> Generator[T]:
+    try:
+        while (item := finish(anext(items, None))) is not None:
+            yield item
+    finally:
+        finish(items.aclose())
+
+
 class Client:
     """A blocking client, which threads may share. Use it in `with`, or call `close`."""
 
@@ -79,16 +87,17 @@ class Client:
     cancel = _blocking(Operations.cancel)
     retry = _blocking(Operations.retry)
     attempts = _blocking(Operations.attempts)
+    signal = _blocking(Operations.signal)
+    steps = _blocking(Operations.steps)
     list = _blocking(Operations.list)
 
     def watch(self, id: TaskId) -> Generator[Task]:
         """The task as it is now, then as it changes, until it is done. Reconnects as needed."""
-        snapshots = self._operations.watch(id)
-        try:
-            while task := finish(anext(snapshots, None)):
-                yield task
-        finally:
-            finish(snapshots.aclose())
+        return _iterate(self._operations.watch(id))
+
+    def output(self, id: TaskId, after: int = 0) -> Generator[Chunk]:
+        """What the task has emitted after that chunk, and then what it emits, until it is done."""
+        return _iterate(self._operations.output(id, after))
 
     def close(self) -> None:
         finish(self._operations._wire.close())

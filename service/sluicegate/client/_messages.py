@@ -22,7 +22,7 @@ from sluicegate.errors import (
     Unavailable,
 )
 from sluicegate.handlers import payloads
-from sluicegate.handlers.names import clean_id, invalid
+from sluicegate.handlers.names import clean_id, clean_name, invalid
 from sluicegate.handlers.options import new_task
 from sluicegate.tasks import Call, TaskDraft, TaskId, TaskRequest
 
@@ -46,6 +46,12 @@ def task_path(task_id: TaskId) -> str:
         return f"tasks/{quote(clean_id(task_id), safe='')}"
     except InvalidRequest:  # sent as it is, "a/attempts" or ".." would reach another route
         raise TaskNotFound(f"no task has the id {task_id!r:.220}") from None
+
+
+def signal_path(task_id: TaskId, name: str) -> str:
+    # Left as they are, the names "." and ".." would be read as steps in the path.
+    segment = quote(clean_name("name", name), safe="").replace(".", "%2E")
+    return f"{task_path(task_id)}/signals/{segment}"
 
 
 def submission_fields(request: TaskRequest, task_id: TaskId) -> dict[str, Any]:
@@ -90,6 +96,12 @@ def decode(data: str | bytes, shape: type[T]) -> T:
         return msgspec.json.decode(data, type=shape)
     except ValueError as error:
         raise SluicegateError(f"the answer is not a service's; check the URL ({error})") from None
+
+
+def decode_list(data: bytes, field: str, item: type[T]) -> list[T]:
+    """One field of an answer. A later release may send others beside it."""
+    answer = decode(data, dict[str, msgspec.Raw])
+    return decode(bytes(answer.get(field, b"")), list[item])  # type: ignore[valid-type]
 
 
 def error_in_problem(problem: Problem) -> SluicegateError:

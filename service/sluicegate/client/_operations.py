@@ -11,21 +11,23 @@ from uuid import UUID
 import httpx2
 from msgspec import UNSET
 
-from sluicegate.api.events import KEEP_ALIVE_INTERVAL
-from sluicegate.api.routes import BatchOutcome
+from sluicegate.api.events import END, KEEP_ALIVE_INTERVAL
+from sluicegate.api.routes import BatchOutcome, SignalOutcome
 from sluicegate.client import _messages as messages
 from sluicegate.client._tries import Effect, Tries
-from sluicegate.client._wires import AsyncWire, BlockingWire
+from sluicegate.client._wires import AsyncWire, BlockingWire, is_event_stream
 from sluicegate.common.ids import new_id
 from sluicegate.common.results import id_of, no_result
 from sluicegate.common.settings import check_seconds
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
 from sluicegate.handlers.names import clean_name
-from sluicegate.handlers.options import check_requests
+from sluicegate.handlers.options import check_requests, signal_value
 from sluicegate.ownership.operations import CANCEL_WAIT, PAGE_SIZE
 from sluicegate.tasks import (
     Attempt,
+    Chunk,
     Duration,
+    Step,
     Submission,
     SubmitOptions,
     Task,
@@ -37,6 +39,7 @@ from sluicegate.tasks import (
 
 _Answers = list[Submission | SluicegateError]
 _Attempts = list[Attempt]
+_Steps = list[Step]
 
 LONGEST_HOLD = 25.0  # proxies commonly give up on a silent request after 30 s or 60 s
 RELEASED_PAUSE = 0.25  # a stopping service answers every wait at once
@@ -89,7 +92,7 @@ class Operations:
         body = messages.encode_body({"tasks": [*sent.values()]})
         with _naming(*ids):
             response = await self._ask("batches", tries, body=body)
-        outcomes = messages.decode(response.content, dict[str, list[BatchOutcome]])["outcomes"]
+        outcomes = messages.decode_list(response.content, "outcomes", BatchOutcome)
         for index, outcome in zip(sent, outcomes, strict=True):
             if outcome.task:
                 answers[index] = _submission(requests[index], outcome.accepted, outcome.task)
@@ -128,27 +131,15 @@ class Operations:
 
     async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
         """The task as it is now, then as it changes, until it is done. Reconnects as needed."""
-        path, tries = f"{messages.task_path(id)}/events", self._tries()
         latest: Task | None = None
-        while True:
-            request = self._request("GET", path, silence=2 * KEEP_ALIVE_INTERVAL)
-            error: SluicegateError = Unavailable("the stream ended before the task did")
-            response, least_pause = None, 0.0
-            try:
-                async with aclosing(self._wire.stream(request)) as events:
-                    async for event in events:
-                        if isinstance(event, httpx2.Response):
-                            response, error = event, messages.error_in_answer(event)
-                            break
-                        earlier, latest = latest, messages.decode(event, Task)
-                        if latest != earlier:
-                            yield latest
-                        if latest.done:
-                            return
-                        tries, least_pause = self._tries(), RELEASED_PAUSE
-            except httpx2.RequestError as fault:
-                error = messages.error_in_transit(fault, request)
-            await self._wire.sleep(max(least_pause, tries.pause_after(error, response)))
+        async with aclosing(self._events(f"{messages.task_path(id)}/events")) as events:
+            async for event in events:
+                if event.event == "message":
+                    earlier, latest = latest, messages.decode(event.data, Task)
+                    if latest != earlier:
+                        yield latest
+                    if latest.done:
+                        return
 
     async def cancel(self, id: TaskId, wait: Duration | None = CANCEL_WAIT) -> Task:
         """Cancel a task, and return it once it has ended and its cleanup has run.
@@ -174,21 +165,84 @@ class Operations:
     async def attempts(self, id: TaskId) -> _Attempts:
         """The task's latest attempts, oldest first."""
         response = await self._ask(f"{messages.task_path(id)}/attempts", self._tries())
-        return messages.decode(response.content, dict[str, _Attempts])["attempts"]
+        return messages.decode_list(response.content, "attempts", Attempt)
+
+    async def signal(
+        self, id: TaskId, name: str, value: Any = None, *, signal_id: str | None = None
+    ) -> bool:
+        """Put a value in a task's mailbox, for `ctx.receive`, and return after the commit.
+
+        The same `signal_id` again is harmless, and returns false. Raises `TaskNotFound`,
+        `TaskEnded`, `MailboxFull`, or `OutcomeUnknown` with the signal's id in `ids`.
+        """
+        path, body = messages.signal_path(id, name), signal_value(value).encode()
+        sent_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
+        with _naming(sent_id):
+            response = await self._ask(
+                path, self._tries(Effect.IDEMPOTENT), body=body, query={"signal_id": sent_id}
+            )
+        # Under an id made for this call, a signal that was already there came from an earlier try.
+        return messages.decode(response.content, SignalOutcome).accepted or signal_id is None
+
+    async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:
+        """What the task has emitted after that chunk, and then what it emits, until it is done.
+
+        It reconnects as needed, and neither repeats nor skips a chunk.
+        """
+        path = f"{messages.task_path(id)}/output"
+        async with aclosing(self._events(path, {"after": str(after)})) as events:
+            async for event in events:
+                if event.event == END:
+                    return
+                if event.event == "message":
+                    yield messages.decode(event.data, Chunk)
+
+    async def steps(self, id: TaskId) -> _Steps:
+        """The task's durable calls, oldest first. A step is listed once it has ended."""
+        response = await self._ask(f"{messages.task_path(id)}/steps", self._tries())
+        return messages.decode_list(response.content, "steps", Step)
 
     async def list(
         self,
         *,
         state: TaskState | str | None = None,
         kind: str | None = None,
+        parent: TaskId | None = None,
         cursor: str | None = None,
         limit: int = PAGE_SIZE,
     ) -> TaskPage:
         """A page of tasks, newest first."""
-        filters = {"state": state, "kind": kind, "cursor": cursor}
+        filters = {"state": state, "kind": kind, "parent": parent, "cursor": cursor}
         query = {name: clean_name(name, text) for name, text in filters.items() if text is not None}
         response = await self._ask("tasks", self._tries(), query=query | {"limit": str(limit)})
         return messages.decode(response.content, TaskPage)
+
+    async def _events(
+        self, path: str, query: dict[str, str] | None = None
+    ) -> AsyncGenerator[httpx2.ServerSentEvent]:
+        """A stream's events for as long as they are read, resumed as a browser would."""
+        tries, last_id = self._tries(), ""
+        while True:
+            request = self._request("GET", path, query=query, silence=2 * KEEP_ALIVE_INTERVAL)
+            if last_id:
+                request.headers["last-event-id"] = last_id
+            error: SluicegateError = Unavailable("the stream ended before the task did")
+            stream, refusal, least_pause = None, None, 0.0
+            try:
+                async with aclosing(self._wire.stream(request)) as parts:
+                    async for part in parts:
+                        if isinstance(part, httpx2.ServerSentEvent):
+                            last_id = part.id
+                            yield part
+                        elif is_event_stream(part):
+                            stream = part
+                        else:
+                            refusal, error = part, messages.error_in_answer(part)
+            except httpx2.RequestError as fault:
+                error = messages.error_in_transit(fault, request)
+            if stream and stream.num_bytes_downloaded:  # It worked, so patience starts again.
+                tries, least_pause = self._tries(), RELEASED_PAUSE
+            await self._wire.sleep(max(least_pause, tries.pause_after(error, refusal)))
 
     async def _until_done(self, task: Task, path: str, effect: Effect, deadline: float) -> Task:
         while not task.done and (left := deadline - time.monotonic()) > 0:

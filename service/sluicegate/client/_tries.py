@@ -8,10 +8,12 @@ from enum import Enum, auto
 import httpx2
 
 from sluicegate.errors import (
+    MailboxFull,
     OutcomeUnknown,
     QueueFull,
     SluicegateError,
     TaskConflict,
+    TaskEnded,
     TaskNotFound,
     Unavailable,
 )
@@ -47,7 +49,7 @@ class Tries:
         # Patience runs from the first failure: a long wait may have come before it.
         self._deadline = min(self._deadline, now + self._patience)
         left, asked = self._deadline - now, _retry_after(response)
-        if not isinstance(error, Unavailable | QueueFull) or left <= asked:
+        if not isinstance(error, Unavailable | QueueFull | MailboxFull) or left <= asked:
             raise self.verdict(error)
         pause = max(asked, self._backoff) * random.uniform(1, 1.25)
         self._backoff = min(2 * self._backoff, LONGEST_PAUSE)
@@ -55,7 +57,7 @@ class Tries:
 
     def verdict(self, error: SluicegateError) -> SluicegateError:
         """A refusal speaks for its own try. An earlier one may be stored, or still on its way."""
-        settles_all = isinstance(error, TaskConflict | TaskNotFound)
+        settles_all = isinstance(error, TaskConflict | TaskEnded | TaskNotFound)
         if self._doubt is None or error is self._doubt or settles_all:
             return error
         return OutcomeUnknown(f"{self._doubt}; after that, {error}")

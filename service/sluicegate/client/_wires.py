@@ -13,6 +13,7 @@ from typing import TypeVar, cast
 import httpx2
 
 T = TypeVar("T")
+_Part = httpx2.Response | httpx2.ServerSentEvent
 
 # Each wait holds a connection, so a cap would let waits starve submits. Idle ones are dropped
 # well before uvicorn's 5 s, or a request could cross the server's close and be lost.
@@ -27,12 +28,13 @@ class AsyncWire:
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         return await self.http.send(request)
 
-    async def stream(self, request: httpx2.Request) -> AsyncGenerator[str | httpx2.Response]:
-        """The data of each event or, if the answer is not a stream of events, the answer."""
+    async def stream(self, request: httpx2.Request) -> AsyncGenerator[_Part]:
+        """The answer, and then each of its events if it is a stream of them."""
         async with aclosing(await self.http.send(request, stream=True)) as response:
-            if _is_event_stream(response):
+            if is_event_stream(response):
+                yield response
                 async for event in httpx2.EventSource(response, max_event_size=None):
-                    yield event.data
+                    yield event
             else:
                 await response.aread()
                 yield response
@@ -53,11 +55,12 @@ class BlockingWire:
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         return self.http.send(request)
 
-    async def stream(self, request: httpx2.Request) -> AsyncGenerator[str | httpx2.Response]:
+    async def stream(self, request: httpx2.Request) -> AsyncGenerator[_Part]:
         with closing(self.http.send(request, stream=True)) as response:
-            if _is_event_stream(response):
+            if is_event_stream(response):
+                yield response
                 for event in httpx2.EventSource(response, max_event_size=None):
-                    yield event.data
+                    yield event
             else:
                 response.read()
                 yield response
@@ -78,6 +81,6 @@ def finish(work: Awaitable[T]) -> T:
     raise AssertionError("work on a blocking wire was suspended")
 
 
-def _is_event_stream(response: httpx2.Response) -> bool:
+def is_event_stream(response: httpx2.Response) -> bool:
     media_type: str = response.headers.get("content-type", "")
     return response.is_success and media_type.startswith("text/event-stream")

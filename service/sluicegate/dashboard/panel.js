@@ -64,14 +64,14 @@ export function showTask(loaded, now) {
   if (!task) return;
   open.loaded = loaded;
 
-  const { kind, state, key, priority, note } = task;
+  const { kind, state, key, priority, note, parent } = task;
   details.dataset.state = state;
-  fill(details, { kind, state, key, note, input, result });
+  fill(details, { kind, state, key, parent, note, input, result });
   fill(details, { priority: priority || "", detail: detail(task, now) });
   showProgress(details.querySelector("progress"), task);
   showMoments(task);
   showAttempts(attempts);
-  setEnabled(cancel, state === "Queued" || state === "Running");
+  setEnabled(cancel, !task.is_undo && (state === "Queued" || state === "Running"));
   setEnabled(retry, state === "Failed" || state === "Cancelled");
   if (open.wasAskedToCancel && task.done) {
     open.wasAskedToCancel = false;

@@ -7,7 +7,8 @@ import { linkTo } from "./view.js";
 const root = document.getElementById("summary");
 const gauge = root.querySelector(".gauge");
 
-export function showSummary({ now, capacity, counts, oldest_due_at }, view) {
+export function showSummary({ now, counts, oldest_due_at, ...bounds }, view) {
+  const { capacity, capacity_used, waiting_capacity, waiting_capacity_used } = bounds;
   for (const link of root.querySelectorAll(".count")) {
     const { state } = link.dataset;
     const isChosen = view.state === state;
@@ -15,13 +16,13 @@ export function showSummary({ now, capacity, counts, oldest_due_at }, view) {
     link.href = linkTo({ state: isChosen ? "" : state, cursors: "" });
     link.ariaCurrent = String(isChosen);
   }
-  const isFull = counts.Queued >= capacity;
+  const isFull = capacity_used >= capacity || waiting_capacity_used >= waiting_capacity;
   gauge.classList.toggle("full", isFull);
-  Object.assign(gauge.querySelector("progress"), { max: capacity, value: counts.Queued });
+  Object.assign(gauge.querySelector("progress"), { max: capacity, value: capacity_used });
   fill(gauge, {
     fullness: isFull
       ? "Full: new tasks are refused"
-      : `${count(counts.Queued)} of ${count(capacity)} places in use`,
+      : `${count(capacity_used)} of ${count(capacity)} places in use`,
     oldest: oldest_due_at ? `Longest wait ${span(oldest_due_at, now)}` : "None is ready to start",
   });
 }

@@ -8,6 +8,10 @@ const WAITING_FOR = {
   rate: "Waits: its kind is at its rate",
   node: "Waits for a node that runs its kind",
   worker: "Waits for a free worker",
+  children: "Waits for its children",
+  signal: "Waits for a signal",
+  time: "Waits for a delay to end",
+  undo: "Waits for its undos",
 };
 
 const CLEANUP = {
@@ -28,30 +32,36 @@ export const cleanupLine = (cleanup) => cleanup && `cleanup ${CLEANUP[cleanup]}`
 
 const capitalised = (text) => text.replace(/^./, (first) => first.toUpperCase());
 
+const waitingLine = ({ reason, detail }) =>
+  [WAITING_FOR[reason] ?? `Waits for ${reason}`, detail].filter(Boolean).join(": ");
+
 /** One line on where the task stands. */
 export function detail(task, now) {
-  const { progress, error, cleanup } = task;
+  const { progress, error, cleanup, waiting } = task;
+  const undo = task.undo && `undo ${task.undo}`;
   switch (task.state) {
     case "Queued":
       return joined(
-        WAITING_FOR[task.waiting_for] ?? `Due in ${span(now, task.run_at)}`,
+        task.waiting_for === "time" ? `Due in ${span(now, task.run_at)}` : waitingLine(waiting),
         task.attempt > 0 && `attempt ${task.attempt + 1} is next`,
         errorLine(error),
       );
     case "Running":
+      if (waiting) return joined(waitingLine(waiting), progress?.message);
       return joined(
         progress ? percent(progress.fraction) : `For ${span(task.started_at, now)}`,
         progress?.message,
         task.attempt > 1 && `attempt ${task.attempt}`,
       );
     case "Cancelling":
+      if (waiting) return `Asked to stop. ${waitingLine(waiting)}`;
       return "Asked to stop; its handler has not returned yet";
     case "Succeeded":
       return `Took ${duration(task.started_at, task.ended_at)}`;
     case "Failed":
-      return joined(errorLine(error), cleanup !== "finished" && cleanupLine(cleanup));
+      return joined(errorLine(error), cleanup !== "finished" && cleanupLine(cleanup), undo);
     case "Cancelled":
-      return joined(`Cleanup ${cleanupMoment(task)[1].toLowerCase()}`, errorLine(error));
+      return joined(`Cleanup ${cleanupMoment(task)[1].toLowerCase()}`, errorLine(error), undo);
   }
 }
 

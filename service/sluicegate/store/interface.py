@@ -65,6 +65,8 @@ class Summary(Struct, frozen=True):
     oldest_ready: dict[str, int]  # By kind: when the longest-waiting ready task fell due.
     nodes: list[NodeStatus]
     waiting: dict[str, int] = {}  # By kind: the Running and Cancelling tasks that no node has.
+    capacity_used: int = 0
+    waiting_capacity_used: int = 0
 
 
 class Store(ABC):

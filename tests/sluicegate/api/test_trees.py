@@ -5,11 +5,13 @@ from decimal import Decimal
 from urllib.parse import quote
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from sluicegate import Context, Service
 from sluicegate.api import events
 from sluicegate.api.waits import Waits
 from sluicegate.store.constants import UNREAD_SIGNALS
+from tests.support.servers import listening
 from tests.support.trees import children, run, waiting
 
 
@@ -203,3 +205,35 @@ async def test_steps_and_children_are_listed_and_an_undo_cannot_be_cancelled(htt
     undo = (await children(service, "x"))[-1]
     refused = await http.post(f"/tasks/{undo.id}/cancel")
     assert (refused.status_code, undo.is_undo) == (400, True)
+
+
+async def test_counts_show_waiting_tasks_apart_and_a_tree_takes_one_place(address):
+    service = Service(address, grace=0, capacity=5, waiting_capacity=7)
+    service.configure(linger=0)
+
+    @service.task
+    async def listen(ctx: Context):
+        await ctx.receive("go")
+
+    @service.task
+    async def parent(ctx: Context):
+        await ctx.map("all", "listen", [None] * 3, delay=3600)
+
+    async with service, listening(service.app) as http:
+        for kind, reason in [("listen", "signal"), ("parent", "children")]:
+            await service.submit(kind, id=kind)
+            await waiting(service, kind, reason)
+        await service.poll(until_idle=True)
+        overview, metrics = (await http.get("/overview")).json(), (await http.get("/metrics")).text
+    assert (overview["counts"]["Queued"], overview["counts"]["Running"]) == (3, 2)
+    assert [overview["waiting"], *(kind["waiting"] for kind in overview["kinds"])] == [2, 1, 1]
+    samples = {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(metrics)
+        for sample in family.samples
+    }
+    assert samples["sluicegate_waiting_tasks", "parent"] == 1
+    assert samples["sluicegate_tasks", "parent", "Running"] == 1
+    bounds = {"capacity": 5, "capacity_used": 1, "waiting_capacity": 7, "waiting_capacity_used": 1}
+    for name, value in bounds.items():
+        assert overview[name] == samples[f"sluicegate_{name}",] == value

@@ -162,6 +162,9 @@ def test_a_file_is_read_however_it_was_saved(run, tmp_path, start, newline, opti
         (["list", "--url", "localhost"], None, "--url must be like"),
         (["list", "--token", "é"], None, "--token must be ASCII"),
         (["list", "--patience", "-1"], None, "--patience must be"),
+        (["signal", "a", "go", "yes"], None, "VALUE: is not JSON"),
+        (["signal", "a", "go", "1", "--text", "b"], None, "only one of VALUE and --text"),
+        (["signal", "a", " "], None, "name: must not be blank"),
         (["cancel", "a", "--wait", "nan"], None, "--wait must be"),
     ],
 )
@@ -169,7 +172,7 @@ def test_bad_input_gets_one_line_that_names_the_cause(run, arguments, stdin, mes
     assert message in error_line(run(*arguments, stdin=stdin, code=Exit.INVALID))
 
 
-@pytest.mark.parametrize("command", ["show", "watch", "cancel", "retry"])
+@pytest.mark.parametrize("command", ["show", "watch", "cancel", "retry", "output", "steps"])
 def test_an_unknown_id_has_its_own_exit_code(run, command):
     assert "no task has the id 'nope'" in error_line(run(command, "nope", code=Exit.NOT_FOUND))
 

@@ -61,6 +61,7 @@ def test_the_demo_prints_a_curl_line_that_works_and_ctrl_c_stops_it_cleanly(tmp_
         (["--store", "/dev/null/x.db"], "cannot open the store"),
         (["--store", "sqlite:///x.db"], "a file's path"),
         (["--capacity", "0"], "--capacity must be"),
+        (["--waiting-capacity", "0"], "--waiting-capacity must be"),
         (["--port", "{taken}"], "Address already in use"),
         (["--host", "0.0.0.0"], "set --token, or pass --allow-open"),
     ],
@@ -82,6 +83,7 @@ def test_variables_override_the_service_and_flags_override_variables(tmp_path):
     (tmp_path / "mine.py").write_text("import sluicegate\njobs = sluicegate.Service(capacity=1)")
     variables = {
         "SLUICEGATE_CAPACITY": "2",
+        "SLUICEGATE_WAITING_CAPACITY": "5",
         "SLUICEGATE_CONCURRENCY": "3",
         "SLUICEGATE_TOKEN": "t0ken",
     }
@@ -89,6 +91,7 @@ def test_variables_override_the_service_and_flags_override_variables(tmp_path):
         assert server.http.get("/overview").status_code == 401
         overview = server.http.get("/overview", headers={"authorization": "Bearer t0ken"}).json()
         assert (overview["capacity"], overview["nodes"][0]["concurrency"]) == (2, 4)
+        assert overview["waiting_capacity"] == 5
     assert "t0ken" not in server.output
 
 

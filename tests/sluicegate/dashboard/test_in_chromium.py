@@ -146,6 +146,42 @@ async def test_it_shows_the_queue_the_counts_and_why_each_task_waits(page):
         await expect(page.locator("#schedules")).to_contain_text("0 0 29 2 * (Europe/Berlin)")
 
 
+async def test_a_waiting_task_says_why_and_its_children_name_it_and_take_no_places(page):
+    scene = Scene(page, capacity=3)
+
+    @scene.service.task
+    async def parent(ctx: Context):
+        await ctx.map("copies", "echo", range(5), delay=3600)
+
+    async with scene.serving():
+        await scene.service.submit(parent, id="root")
+        await scene.open()
+        await expect(scene.row("root")).to_contain_text("Waits for its children: copies")
+        await expect(page.locator(".gauge")).to_contain_text("1 of 3 places in use")
+        await scene.ids.first.click()
+        await expect(scene.slot("parent")).to_have_text("root")
+
+
+async def test_a_browsers_event_source_reads_all_output_and_then_stops(page):
+    scene = Scene(page)
+
+    @scene.service.task
+    async def talk(ctx: Context):
+        await ctx.emit("one")
+        await ctx.emit("two")
+
+    async with scene.serving():
+        await scene.open()
+        await scene.service.submit(talk, id="x")
+        heard = await page.evaluate("""() => new Promise((resolve) => {
+          const source = new EventSource("tasks/x/output"), heard = [];
+          source.onmessage = ({ data }) => heard.push(JSON.parse(data).value);
+          source.addEventListener("end", () => heard.push("end"));
+          source.onerror = () => source.readyState === EventSource.CLOSED && resolve(heard);
+        })""")
+    assert heard == ["one", "two", "end"]
+
+
 async def test_filters_and_pages_live_in_the_address(page):
     async with serving(page, concurrency=0) as scene:
         await scene.service.submit("shout", "a", id="odd-one")

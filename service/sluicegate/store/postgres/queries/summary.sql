@@ -9,6 +9,8 @@ CREATE FUNCTION rules.summary() RETURNS json LANGUAGE sql STABLE {PLANNER} AS $$
                 SELECT kind, sum(waiting) AS tasks FROM rules.counts GROUP BY kind
             ) AS by_kind WHERE tasks > 0
         ),
+        'capacity_used', (SELECT coalesce(sum(queued + waiting), 0) FROM sluicegate.lanes),
+        'waiting_capacity_used', (SELECT coalesce(sum(sleeping), 0) FROM sluicegate.lanes),
         'oldest_ready', (
             SELECT coalesce(json_object_agg(kind, run_at), '{}') FROM sluicegate.lanes, LATERAL (
                 SELECT run_at FROM sluicegate.live

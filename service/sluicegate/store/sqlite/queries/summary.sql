@@ -8,6 +8,8 @@ SELECT json_object(
             SELECT kind, sum(waiting) AS tasks FROM counts GROUP BY kind
         ) WHERE tasks > 0
     )),
+    'capacity_used', (SELECT coalesce(sum(queued + waiting), 0) FROM lanes),
+    'waiting_capacity_used', (SELECT coalesce(sum(sleeping), 0) FROM lanes),
     'oldest_ready', json((
         SELECT json_group_object(kind, since) FROM (
             SELECT kind, (
