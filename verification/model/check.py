@@ -4,6 +4,7 @@ import reprlib
 from collections import deque
 from contextlib import AsyncExitStack
 from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 
 import asyncpg
 import msgspec
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from sluicegate.store import is_postgres
 from sluicegate.store.commands import Admit, Claimed, Polled
+from sluicegate.store.constants import WAITING_CAPACITY
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded
 from tests.support.clock import Clock
@@ -85,7 +87,8 @@ class Check(AsyncExitStack):
             new, capacity = workload.new_task(), workload.capacity()
             self._recent.append(("stage", new, capacity))
             await self._caller.execute("BEGIN")
-            is_new, stored = await staging.stage(self._caller, new, capacity)
+            settings = SimpleNamespace(capacity=capacity, waiting_capacity=WAITING_CAPACITY)
+            is_new, stored = await staging.stage(self._caller, new, settings)
             self._compare("stage", is_new, model.stage(new, capacity, stored and stored.seq))
             task = (model.tasks | model.uncommitted).get(new.id)
             self._compare("stage", stored and decoded(stored.task), task and model.snapshot(task))

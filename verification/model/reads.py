@@ -5,7 +5,7 @@ from collections import Counter
 
 from sluicegate.common.time import to_datetime
 from sluicegate.store.interface import NodeStatus, Summary
-from sluicegate.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState
+from sluicegate.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, Waiting
 
 from .rules import Rules
 from .state import within_budget
@@ -14,6 +14,7 @@ from .state import within_budget
 class Model(Rules):
     def snapshot(self, task, payloads="all"):
         new, is_queued = task.new, task.state == TaskState.QUEUED
+        progress = task.progress.get(task.attempt)
         return Task(
             id=new.id,
             kind=task.kind,
@@ -23,10 +24,11 @@ class Model(Rules):
             note=_value(new.note) if payloads == "all" else None,
             result=_value(task.result) if payloads != "none" else None,
             error=_error(task.error),
-            progress=Progress(**_value(task.progress)) if task.progress and not is_queued else None,
+            progress=Progress(**_value(progress)) if progress and not is_queued else None,
             attempt=task.attempt,
             cleanup=task.cleanup if task.ended_at else None,
             waiting_for=self._waiting_for(task) if is_queued else None,
+            waiting=Waiting(self._waiting_for(task)) if is_queued else None,
             priority=new.priority,
             key=new.key,
             accepted_at=_time(task.accepted_at),

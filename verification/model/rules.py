@@ -36,7 +36,7 @@ class Rules(State):
     def report(self, me, command):
         for seq, claim, progress in command.reports:
             if task := self._claimed(seq, claim):
-                task.progress = progress
+                task.progress = {task.attempt: progress}
 
     def succeed(self, me, command):
         for seq, claim, result in command.results:
@@ -93,6 +93,7 @@ class Rules(State):
         for task in self.tasks.values():
             task.is_delayed &= task.run_at > self.now
         self.starts = [(kind, frees_at) for kind, frees_at in self.starts if frees_at > self.now]
+        return 0
 
     def claim(self, me, command):
         tasks, was_cut_short = self.choose(me, command.slots, command.process_slots)
@@ -207,7 +208,7 @@ class Rules(State):
         task.state, task.node, task.started_at = TaskState.RUNNING, me, self.now
         task.claim += 1
         task.attempt += 1
-        task.error = task.progress = None
+        task.error = None
         if period := self.nodes[me].options(task.kind).period:
             self.starts.append((task.kind, self.now + period))
         new = task.new

@@ -25,7 +25,7 @@ class ModelTask:
     started_at: int | None = None
     ended_at: int | None = None
     cleanup: str = "not_started"
-    progress: str | None = None
+    progress: dict = field(default_factory=dict)  # It has the last report, by its attempt.
     error: str | None = None
     result: str | None = None
     setbacks: list = field(default_factory=list)  # Each is (number, start, end, Setback).
