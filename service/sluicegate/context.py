@@ -140,6 +140,13 @@ class Context(DurableCalls):
             report.is_new = True
             self._on_progress()
 
+    def _is_caller_shielded(self) -> bool:
+        """Whether the calling branch is inside a shield, and not merely beside one."""
+        shield = _innermost_shield.get()
+        while shield and not (shield.is_open and shield.context is self):
+            shield = shield.outer
+        return shield is not None
+
     def _durable(self) -> Durable:
         if (open_durable := self._open_durable) is None:
             raise InvalidCall("the handler has ended, so its context can make no durable call")
@@ -173,16 +180,21 @@ class _Report:
 
 
 class _Shield:
-    __slots__ = ("_context",)
+    __slots__ = ("context", "is_open", "outer")
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self.context = context
+        self.is_open = False
+        self.outer = _innermost_shield.get()
 
     def __enter__(self) -> None:
-        self._context._shields.append(None)
+        self.context._shields.append(None)
+        self.is_open = True
+        _innermost_shield.set(self)
 
     def __exit__(self, *exception: object) -> None:
-        context = self._context
+        context, self.is_open = self.context, False
+        _innermost_shield.set(self.outer)
         context._shields.pop()
         if context._stop_reason and not context._shields:
             context._wake_sleepers()
@@ -191,6 +203,7 @@ class _Shield:
 
 
 _sleepers: dict[SimpleQueue[None], Context] = {}
+_innermost_shield: ContextVar[_Shield | None] = ContextVar("sluicegate_shield", default=None)
 
 current_context: ContextVar[Context | None] = ContextVar("sluicegate_context", default=None)
 

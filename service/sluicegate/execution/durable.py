@@ -93,7 +93,7 @@ class Calls:
                 " `finally` also runs each time that a task starts to wait, so keep it for local"
                 " resources, and use ctx.add_undo for the outside world"
             )
-        if context._shields and name in _WAITS:
+        if name in _WAITS and context._is_caller_shielded():
             raise InvalidCall(
                 f"{name} may wait, and a task cannot leave memory under ctx.shield():"
                 " move the call out of the block"
@@ -101,7 +101,7 @@ class Calls:
         context.raise_if_cancelled()
 
     async def _ask(self, method: str, *arguments: Any) -> Any:
-        is_shielded = bool(self._context._shields)
+        is_shielded = bool(self._context._shields) and method not in _WAITS
         try:
             if self._blocks:
                 return self._port.ask_blocking(method, arguments, is_shielded)
@@ -124,13 +124,18 @@ class Calls:
                 f" ctx.step({name!r}, function, ...), not ctx.step({name!r}, function(...))"
             )
         codec = _result_codec(function)
-        if (recorded := await self._ask("begin_step", name)) is not None:
+        try:
+            recorded = await self._ask("begin_step", name)
+        except asyncio.CancelledError:  # Its answer may be on the way, and the step begun.
+            await self._ask("end_step", name, None, 0, False)
+            raise
+        if recorded is not None:
             has_failed, text = recorded
             if has_failed:
                 raise _failure(name, text)
             return _read(name, codec, text, "give the step a new name, or restore its type")
 
-        began, outcome = time.monotonic(), None
+        began, outcome, was_cancelled = time.monotonic(), None, False
         try:
             try:
                 value, was_cancelled = await self._run(name, partial(function, *args, **kwargs))
@@ -150,7 +155,7 @@ class Calls:
             value = _read(name, codec, text, "correct the function, or its return type")
             outcome = False, text
         finally:
-            await self._ask("end_step", name, outcome, time.monotonic() - began)
+            await self._ask("end_step", name, outcome, time.monotonic() - began, was_cancelled)
         if was_cancelled:
             raise asyncio.CancelledError
         return value

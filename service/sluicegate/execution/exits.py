@@ -64,6 +64,8 @@ class _Contained(Coroutine[Any, Any, Any]):
             return self._coroutine.throw(*exception)
         except _EXITS as error:
             raise _grouped(error) from None
+        finally:
+            del exception  # Its traceback holds this frame.
 
     def close(self) -> None:
         self._coroutine.close()

@@ -1,6 +1,6 @@
 """What a replay needs from its node, which keeps the task's records in the store."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -32,7 +32,7 @@ class Journal(Protocol):
 
     async def refresh(self) -> None: ...
 
-    async def write(
+    def write(
         self,
         key: RecordKey,
         type: RecordType,
@@ -41,7 +41,8 @@ class Journal(Protocol):
         has_failed: bool = False,
         seconds_ago: float = 0,
         timeout: float | None = None,
-    ) -> None: ...
+    ) -> Awaitable[None]:
+        """The write begins at once, whether or not it is awaited."""
 
     async def add_undo(self, name: str, handler: Any, input: Any) -> None: ...
 

@@ -1,8 +1,8 @@
 """What the service and a worker process say to each other over their pipe.
 
 The service sends `Perform`. The worker answers with any number of `Started`, `Progress`, `Logged`
-and `Ask`, and then one `Ended`. An interruption is not a message, as the handler may be too busy to
-read one: the service sets the worker's `StopFlag`, and sends it a signal.
+and `FromHandler`, and then one `Ended`. An interruption is not a message, as the handler may be too
+busy to read one: the service sets the worker's `StopFlag`, and sends it a signal.
 """
 
 import multiprocessing
@@ -54,6 +54,17 @@ class Ask(Struct, frozen=True):
     method: str
     arguments: bytes  # It is a pickle.
     is_shielded: bool
+    says_quiet: bool  # A `Quiet` follows it, and another follows its answer.
+
+
+class GivenUp(Struct, frozen=True):
+    """The caller of an `Ask` has been cancelled."""
+
+    number: int
+
+
+class Quiet(Struct, frozen=True):
+    """The handler's branches have had the time to make their next calls."""
 
 
 class Answer(Struct, frozen=True):
@@ -62,7 +73,8 @@ class Answer(Struct, frozen=True):
 
 
 ToWorker: TypeAlias = Perform | Answer
-ToService: TypeAlias = Started | Progress | Logged | Ask | Ended
+FromHandler: TypeAlias = Ask | GivenUp | Quiet
+ToService: TypeAlias = Started | Progress | Logged | FromHandler | Ended
 
 
 class StopFlag:

@@ -6,12 +6,15 @@ import itertools
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from sluicegate.common.threads import tell
 from sluicegate.errors import InvalidCall
-from sluicegate.execution.messages import Answer, Ask
+from sluicegate.execution.messages import Answer, Ask, FromHandler, GivenUp, Quiet
 from sluicegate.execution.replay import Replay
 from sluicegate.execution.threads import ThreadPool
+from sluicegate.execution.waits import QUIET_TURNS, SHIELD_INTERVAL
 
 
 class NodePort:
@@ -24,7 +27,7 @@ class NodePort:
 
     async def ask(self, method: str, arguments: tuple[Any, ...], is_shielded: bool) -> Any:
         if asyncio.get_running_loop() is self._loop:
-            return await self._replay().answer(method, arguments)
+            return await self._replay().answer(method, arguments, is_shielded)
         return await asyncio.wrap_future(self._send(method, arguments, is_shielded))
 
     def ask_blocking(self, method: str, arguments: tuple[Any, ...], is_shielded: bool) -> Any:
@@ -42,22 +45,6 @@ class NodePort:
         self._threads.run(_outcome_of, (function,), settle)
         return future
 
-    def relay(self, ask: Ask, send: Callable[[Answer], None]) -> None:
-        """Answers a worker process. `send` may block, so it is called in a thread."""
-
-        async def answer() -> None:
-            try:
-                arguments = pickle.loads(ask.arguments)
-                value = await self._replay().answer_remotely(ask.method, arguments, ask.is_shielded)
-                outcome = pickle.dumps((False, value))
-            except asyncio.CancelledError:
-                outcome = None
-            except Exception as error:
-                outcome = pickle.dumps((True, error))
-            self._threads.run(send, (Answer(ask.number, outcome),), lambda _: None)
-
-        asyncio.run_coroutine_threadsafe(answer(), self._loop)
-
     def _send(
         self, method: str, arguments: tuple[Any, ...], is_shielded: bool
     ) -> concurrent.futures.Future[Any]:
@@ -69,18 +56,35 @@ class NodePort:
 
 class WorkerPort:
     def __init__(
-        self, send: Callable[[Ask], bool], look_for_interruption: Callable[[], None]
+        self, send: Callable[[FromHandler], bool], look_for_interruption: Callable[[], None]
     ) -> None:
-        self._send_ask = send
+        self._send_message = send
         self._look_for_interruption = look_for_interruption
         self._numbers = itertools.count()
         self._unanswered: dict[int, concurrent.futures.Future[bytes | None]] = {}
+        self._from_loop: dict[int, Callable[[], object]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_shielded: Callable[[], bool] = bool
+
+    def follow_loop(self, is_shielded: Callable[[], bool]) -> None:
+        """The handler is a coroutine on the running loop, so it may have branches."""
+        self._loop, self._is_shielded = asyncio.get_running_loop(), is_shielded
 
     async def ask(self, method: str, arguments: tuple[Any, ...], is_shielded: bool) -> Any:
-        return self._read(await asyncio.wrap_future(self._send(method, arguments, is_shielded)))
+        number, loop = next(self._numbers), asyncio.get_running_loop()
+        if loop is self._loop:
+            self._from_loop[number] = partial(tell, loop, self._say_when_quiet, loop, QUIET_TURNS)
+        answer = asyncio.wrap_future(self._send(number, method, arguments, is_shielded))
+        self._say_when_quiet(loop, QUIET_TURNS)
+        try:
+            outcome = await answer
+        except asyncio.CancelledError:
+            self._send_message(GivenUp(number))
+            raise
+        return self._read(outcome)
 
     def ask_blocking(self, method: str, arguments: tuple[Any, ...], is_shielded: bool) -> Any:
-        return self._read(self._send(method, arguments, is_shielded).result())
+        return self._read(self._send(next(self._numbers), method, arguments, is_shielded).result())
 
     def in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(None, function)
@@ -88,20 +92,34 @@ class WorkerPort:
     def receive(self, answer: Answer) -> None:
         with suppress(concurrent.futures.InvalidStateError):  # Its caller has been cancelled.
             self._unanswered.pop(answer.number).set_result(answer.outcome)
+        if say_when_quiet := self._from_loop.pop(answer.number, None):
+            say_when_quiet()
+
+    def _say_when_quiet(self, loop: asyncio.AbstractEventLoop, turns: int) -> None:
+        if loop is not self._loop:
+            return
+        if turns:
+            loop.call_soon(self._say_when_quiet, loop, turns - 1)
+        elif self._is_shielded():
+            loop.call_later(SHIELD_INTERVAL, self._say_when_quiet, loop, QUIET_TURNS)
+        else:
+            self._send_message(Quiet())
 
     def _send(
-        self, method: str, arguments: tuple[Any, ...], is_shielded: bool
+        self, number: int, method: str, arguments: tuple[Any, ...], is_shielded: bool
     ) -> concurrent.futures.Future[bytes | None]:
         try:
-            ask = Ask(next(self._numbers), method, pickle.dumps(arguments), is_shielded)
+            pickled = pickle.dumps(arguments)
         except Exception as error:
+            self._from_loop.pop(number, None)
             raise InvalidCall(
                 f"a process handler passes the arguments of {method} on by pickle, which failed:"
                 f" {error}; name the handler by its kind, and give plain values"
             ) from None
-        future = self._unanswered[ask.number] = concurrent.futures.Future()
-        if not self._send_ask(ask):
-            del self._unanswered[ask.number]
+        future = self._unanswered[number] = concurrent.futures.Future()
+        ask = Ask(number, method, pickled, is_shielded, number in self._from_loop)
+        if not self._send_message(ask):
+            del self._unanswered[number]
             raise InvalidCall(f"{method} was called after the handler ended, or in a forked child")
         return future
 

@@ -22,8 +22,11 @@ from sluicegate.execution.messages import (
     Answer,
     Ask,
     Ended,
+    FromHandler,
+    GivenUp,
     Logged,
     Perform,
+    Quiet,
     Started,
     StopFlag,
     ToService,
@@ -35,7 +38,7 @@ from sluicegate.tasks import Progress, TaskError
 
 RESEND_INTERVAL = 0.05
 
-Relay = Callable[[Ask, Callable[[Answer], None]], None]
+Relay = Callable[[FromHandler, Callable[[Answer], None]], None]
 
 # A fork would copy the event loop, its threads' locks and the store's connections.
 _spawning = multiprocessing.get_context("spawn")
@@ -250,7 +253,7 @@ class Job:
                     context.progress(message.fraction, message.message)
                 case Logged():
                     worker_logs.handle(message)
-                case Ask():
+                case Ask() | GivenUp() | Quiet():
                     self._relay(message, worker.answer)
                 case Ended():
                     return message

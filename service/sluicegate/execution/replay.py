@@ -7,6 +7,7 @@ once that is stored. `Waits` decides when a handler that only waits should leave
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from heapq import heappop, heappush
 from typing import Any
 
 import msgspec
@@ -31,28 +32,34 @@ class Replay:
         self._replays_every_call = replays_every_call
         self._names: set[str] = set()
         self._receives: Counter[str] = Counter()
+        self._given_up: dict[str, list[int]] = {}  # These receives have lost their callers.
         self._asked_about: set[str] = set()
         self._steps: dict[str, asyncio.Task[Any] | None] = {}
         self._callers: Counter[asyncio.Task[Any]] = Counter()
         self._remote_callers: set[asyncio.Task[Any]] = set()
         self._interrupted: set[asyncio.Task[Any]] = set()
+        self._shielded_calls = 0
         self._is_over = False
 
-    async def answer(self, method: str, arguments: tuple[Any, ...]) -> Any:
+    async def answer(self, method: str, arguments: tuple[Any, ...], is_shielded: bool) -> Any:
         """Carries out a call for the running task, which is the handler's or a branch of it."""
         caller = asyncio.current_task()
         assert caller is not None
         if self._is_over and method != "end_step":
             raise asyncio.CancelledError
         self._callers[caller] += 1
+        self._shielded_calls += is_shielded
         try:
-            await self._waits.take_worker()
+            if method != "end_step":
+                await self._waits.take_worker()
             with self._waits.working():
                 return await getattr(self, f"_{method}")(*arguments)
         finally:
+            self._shielded_calls -= is_shielded
             self._callers[caller] -= 1
             if not self._callers[caller]:
                 del self._callers[caller]
+            del caller  # A task holds its exception, whose traceback holds this frame.
 
     async def answer_remotely(
         self, method: str, arguments: tuple[Any, ...], is_shielded: bool
@@ -60,12 +67,23 @@ class Replay:
         """Stands in for a thread or a process, which no cancel of a task would reach."""
         caller = asyncio.current_task()
         assert caller is not None
-        if not is_shielded and method != "end_step":
-            if self._waits.is_interrupted:
+        if not is_shielded:
+            if not self._waits.is_interrupted:
+                self._remote_callers.add(caller)
+                caller.add_done_callback(self._remote_callers.discard)
+            elif method != "end_step":
                 raise asyncio.CancelledError
-            self._remote_callers.add(caller)
-            caller.add_done_callback(self._remote_callers.discard)
-        return await self.answer(method, arguments)
+            elif arguments[1] is not None:  # Its outcome is sent before this cancel strikes.
+                caller.cancel()
+        del caller  # It would make a cycle, as in `answer`.
+        return await self.answer(method, arguments, is_shielded)
+
+    def begin_work(self) -> None:
+        """The handler may be about to make a call, so it is not parked until `end_work`."""
+        self._waits.begin_work()
+
+    def end_work(self) -> None:
+        self._waits.end_work()
 
     def interrupt(self) -> None:
         self._waits.interrupt()
@@ -87,9 +105,10 @@ class Replay:
     async def conclude(self, ending: Ending, interruption: str | None) -> Ending | Pause:
         """What the end of the handler's call means, once none of its durable calls is left."""
         self._is_over = True
-        self._waits.interrupt()
+        self._waits.close()
         # A `gather` that raises or is cancelled returns before its other branches have stopped.
         branches = {each for each in self._interrupted | self._active_tasks() if not each.done()}
+        self._interrupted = set()  # A cancelled task's traceback would make a cycle with this.
         for branch in branches:
             if not branch.cancelling():
                 branch.cancel()
@@ -112,7 +131,8 @@ class Replay:
         if any(each.ended_at is None for each in children):
             await journal.refresh()
             children = [journal.records[each.name, 0] for each in children]
-        if any(each.ended_at is None for each in children) and not is_cancelled:
+        # A map that was given up while it was being stored never ends, though its children do.
+        if any(each.unfinished and each.ended_at is None for each in children) and not is_cancelled:
             held = msgspec.json.encode([Raw(ending.result or ""), self._asked_about]).decode()
             try:
                 await journal.write(RESULT, "result", held)
@@ -140,15 +160,20 @@ class Replay:
         self._waits.begin_work()
         return None
 
-    async def _end_step(self, name: str, outcome: tuple[bool, str] | None, seconds: float) -> None:
-        del self._steps[name]
-        self._waits.end_work()
+    async def _end_step(
+        self, name: str, outcome: tuple[bool, str] | None, seconds: float, was_cancelled: bool
+    ) -> None:
+        if name in self._steps:
+            del self._steps[name]
+            self._waits.end_work()
         if outcome is not None:
             has_failed, text = outcome
-            await self._journal.write(
+            stored = self._journal.write(
                 (name, 0), "step", text, has_failed=has_failed, seconds_ago=seconds
             )
-            await self._replay_if_asked()
+            if not was_cancelled:  # A cleanup must not wait for a store that may be out.
+                await stored
+                await self._replay_if_asked()
 
     async def _spawn(self, name: str, handler: Any, input: Any, options: dict[str, Any]) -> TaskId:
         await self._add_children(name, "spawn", [(handler, input)], options, fails_fast=False)
@@ -185,8 +210,15 @@ class Replay:
     async def _receive(self, name: str, timeout: Duration | None) -> tuple[int, str | None]:
         _check_name(name)
         seconds = None if timeout is None else _seconds("timeout", timeout)
-        self._receives[name] += 1
-        record = await self._timed_wait((name, self._receives[name]), "receive", seconds)
+        if given_up := self._given_up.get(name):  # The next signal goes to the oldest of them.
+            number = heappop(given_up)
+        else:
+            number = self._receives[name] = self._receives[name] + 1
+        try:
+            record = await self._timed_wait((name, number), "receive", seconds)
+        except asyncio.CancelledError:
+            heappush(self._given_up.setdefault(name, []), number)
+            raise
         return record.number, record.value
 
     async def _delay(self, name: str, duration: Duration) -> None:
@@ -261,7 +293,7 @@ class Replay:
         return record
 
     async def _replay_if_asked(self) -> None:
-        if self._replays_every_call and not self._waits.is_interrupted:
+        if self._replays_every_call and not (self._waits.is_interrupted or self._shielded_calls):
             await self._waits.until_replayed()
 
 

@@ -12,11 +12,12 @@ from sluicegate.context import Context
 from sluicegate.execution.calls import Unfinished, call_async, call_blocking
 from sluicegate.execution.cancellation import Cancellation
 from sluicegate.execution.durable import Calls
-from sluicegate.execution.endings import NOT_STARTED, Ending, Interruption
+from sluicegate.execution.endings import NOT_STARTED, Ending, Interruption, raised
 from sluicegate.execution.exits import TaskFactory
 from sluicegate.execution.journal import Journal, Pause
 from sluicegate.execution.ports import NodePort
 from sluicegate.execution.processes import Job, ProcessPool
+from sluicegate.execution.relay import Relay
 from sluicegate.execution.replay import Replay
 from sluicegate.execution.threads import ThreadPool
 from sluicegate.execution.waits import Waits
@@ -106,17 +107,19 @@ class Run(Generic[W]):
 
     async def _load_and_call(self) -> None:
         replay = self._open_replay()
-        await replay.load()
-        if (held := replay.held_result()) and not self.interruption:
+        try:
+            await replay.load()
+            held = replay.held_result()
+        except Exception as error:  # The attempt fails, or the run would never end.
+            return self._end(raised(error, self.context))
+        if held and not self.interruption:
             self._end(held)
         else:
             self._call()
 
     def _open_durable(self) -> Calls:
-        return Calls(self._port(), self.context)
-
-    def _port(self) -> NodePort:
-        return NodePort(self._runner.loop, self._runner.threads, self._open_replay)
+        runner = self._runner
+        return Calls(NodePort(runner.loop, runner.threads, self._open_replay), self.context)
 
     def _open_replay(self) -> Replay:
         if self._replay is None:
@@ -124,7 +127,11 @@ class Run(Generic[W]):
                 raise asyncio.CancelledError
             runner = self._runner
             journal = runner.open_journal(self.work)
-            self._waits = Waits(journal, runner.linger, self._rest, partial(self.interrupt, "wait"))
+            is_shielded, park = (
+                partial(bool, self.context._shields),
+                partial(self.interrupt, "wait"),
+            )
+            self._waits = Waits(journal, runner.linger, is_shielded, self._rest, park)
             self._replay = Replay(
                 journal, self._waits, replays_every_call=runner.replays_every_call
             )
@@ -144,9 +151,8 @@ class Run(Generic[W]):
             self._end(NOT_STARTED)
         elif handler.process:
             runner = self._runner
-            job = self._job = Job(
-                runner.processes, handler, self.work, self.context, self._port().relay
-            )
+            relay = Relay(runner.loop, runner.threads, self._open_replay)
+            job = self._job = Job(runner.processes, handler, self.work, self.context, relay.take)
             # Starting a process is not the handler's time.
             self._in_thread(job.perform, partial(tell, runner.loop, self._start_timeout))
         else:
@@ -232,4 +238,8 @@ class Run(Generic[W]):
             self._task = asyncio.Task(self._conclude(self._replay, ending), context=Variables())
 
     async def _conclude(self, replay: Replay, ending: Ending) -> None:
-        self._runner.on_end(self, await replay.conclude(ending, self.interruption))
+        try:
+            outcome = await replay.conclude(ending, self.interruption)
+        except Exception as error:  # The attempt fails, or the run would never end.
+            outcome = raised(error, self.context)
+        self._runner.on_end(self, outcome)

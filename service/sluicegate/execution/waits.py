@@ -15,6 +15,7 @@ from sluicegate.execution.journal import Journal
 
 RECORDS_THAT_DOUBLE_THE_LINGER = 500  # A longer past costs more to replay.
 QUIET_TURNS = 20  # A branch between two calls needs a few turns of the loop to reach the next.
+SHIELD_INTERVAL = 0.05  # Any thread may close a shield, and it tells nobody.
 
 
 class Waits:
@@ -22,18 +23,22 @@ class Waits:
         self,
         journal: Journal,
         linger: float,
+        is_shielded: Callable[[], bool],
         on_rest: Callable[[bool], None],
         on_park: Callable[[], None],
     ) -> None:
         """`on_rest` is told when the handler gives up its worker, and when it has one again."""
         self._journal = journal
         self._linger = linger
+        self._is_shielded = is_shielded
         self._on_rest = on_rest
         self._on_park = on_park
         self._loop = asyncio.get_running_loop()
         self._pending: dict[RecordKey | None, set[asyncio.Future[None]]] = {}
         self._at_work = 0
+        self._without_worker = 0  # This many calls could go on if there were one.
         self._is_resting = False
+        self._is_closed = False
         self._next: asyncio.Handle | None = None
         self.is_interrupted = False
         self.awaited: list[StoredRecord] = []
@@ -58,7 +63,11 @@ class Waits:
     async def take_worker(self) -> None:
         """The linger goes on meanwhile, so a handler that finds no free worker is parked."""
         if self._is_resting and not self.is_interrupted:
-            await self._journal.take_worker()
+            self._without_worker += 1
+            try:
+                await self._journal.take_worker()
+            finally:
+                self._without_worker -= 1
             if self._is_resting:
                 self._is_resting = False
                 self._on_rest(False)
@@ -94,7 +103,7 @@ class Waits:
     def hurry(self) -> None:
         """The node is stopping, so a handler that waits is parked at once."""
         self._linger = 0
-        if self._is_resting and not self.is_interrupted:
+        if self._is_resting and not (self._at_work or self.is_interrupted):
             self._cancel_next()
             self._park_if_quiet(QUIET_TURNS)
 
@@ -103,10 +112,24 @@ class Waits:
         self._on_rest = self._on_park = _ignore  # They would make a cycle with the run.
         self._cancel_next()
 
+    def close(self) -> None:
+        """The handler has ended, so every wait of its branches raises `CancelledError`."""
+        self.interrupt()
+        self._is_closed = True
+        for futures in self._pending.values():
+            for future in futures:
+                future.cancel()
+
     async def _wait(self, future: asyncio.Future[None]) -> None:
+        if self._is_closed:
+            raise asyncio.CancelledError
         self.end_work()
         try:
-            await future
+            try:
+                await future
+            except asyncio.CancelledError:  # A handler that gives up a wait goes on running.
+                await self.take_worker()
+                raise
             await self.take_worker()
         finally:
             self.begin_work()
@@ -125,10 +148,12 @@ class Waits:
                     _resolve(future)
 
     def _rest(self) -> None:
-        if not self._is_resting:
-            self._is_resting = True
-            self._journal.free_worker()
-            self._on_rest(True)
+        if self._is_shielded():  # A shielded branch is at work, and could not be stopped.
+            self._next = self._loop.call_later(SHIELD_INTERVAL, self._rest)
+            return
+        self._is_resting = True
+        self._journal.free_worker()
+        self._on_rest(True)
         linger = self._linger * (1 + len(self._journal.records) / RECORDS_THAT_DOUBLE_THE_LINGER)
         self._next = self._loop.call_later(linger, self._park_if_quiet, QUIET_TURNS)
 
@@ -136,7 +161,10 @@ class Waits:
         if turns:
             self._next = self._loop.call_soon(self._park_if_quiet, turns - 1)
             return
-        if None not in self._pending:
+        if self._is_shielded():
+            return self._rest()
+        # A call that lacks only a worker may be what the waits depend on, so the task stays ready.
+        if None not in self._pending and not self._without_worker:
             self.awaited = [self._journal.records[key] for key in self._pending if key]
         self._on_park()
 

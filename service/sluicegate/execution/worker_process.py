@@ -196,6 +196,7 @@ class _Worker:
         task, unshielded = asyncio.current_task(), asyncio.Event()
         assert task is not None
         cancellation = self._cancellation = Cancellation(task, context)
+        self._port.follow_loop(partial(bool, context._shields))
         self._interrupt_if_asked()
         ending: Ending = await finish()
         if context.cancelled:

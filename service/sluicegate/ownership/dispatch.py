@@ -4,7 +4,7 @@ No request owns a task, so a caller that goes away changes nothing here.
 """
 
 import asyncio
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,25 +17,20 @@ from sluicegate.execution.journal import Pause
 from sluicegate.execution.processes import ProcessPool
 from sluicegate.execution.run import Run, Runner
 from sluicegate.execution.threads import ThreadPool
-from sluicegate.handlers import payloads
 from sluicegate.handlers.handler import Handler
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.journal import Journals, StoredJournal
 from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.parking import parking_for
+from sluicegate.ownership.reports import Reports
 from sluicegate.ownership.setbacks import setback_for
+from sluicegate.ownership.unstored import Unstored
+from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
-from sluicegate.store.commands import Claimed, ClaimedTask, ClaimId, Parking, Polled, Setback
-from sluicegate.store.constants import BYTE_BUDGET
+from sluicegate.store.commands import Claimed, ClaimedTask, ClaimId, Polled, Setback
 from sluicegate.tasks import AttemptOutcome, TaskId
 
-REPORT_INTERVAL = 0.1
-ENDINGS_PER_COMMIT = 1000
-
 AttemptObserver = Callable[[str, AttemptOutcome, float], None]
-
-_Ended = tuple[ClaimId, str | Setback | Parking]
-"""A claim, with its result, its setback or what it waits for."""
 
 
 class Dispatcher:
@@ -59,25 +54,22 @@ class Dispatcher:
         self._on_attempt = on_attempt
         loop = self._loop = asyncio.get_running_loop()
         processes = ProcessPool(settings.kill_after, presence)
+        self._runs: dict[ClaimId, Run[ClaimedTask]] = {}
+        self._workers = Workers(self._runs, settings.concurrency, committer)
+        self._unstored = Unstored(committer, self._forget)
+        self._reports = Reports(self._runs, committer, journals.watchers)
         self._runner = Runner(
             loop,
             ThreadPool(loop),
             processes,
             state,
-            self._report,
+            self._reports.note,
             self._end,
-            partial(StoredJournal, journals, self),
+            partial(StoredJournal, journals, self._workers),
             settings.linger,
             settings.replay,
         )
-        self._runs: dict[ClaimId, Run[ClaimedTask]] = {}
         self._in_processes: set[ClaimId] = set()
-        self._resting: set[ClaimId] = set()  # These wait in memory, and hold no worker.
-        self._resuming: deque[tuple[ClaimId, asyncio.Future[None]]] = deque()
-        self._slots_asked_for = 0
-        self._unstored: deque[_Ended] = deque()
-        self._reporting: set[ClaimId] = set()
-        self._report_timer: asyncio.TimerHandle | None = None
         self._due_timer: asyncio.TimerHandle | None = None
         # Half of the workers can run while the other half's endings are being committed.
         self._claims_per_commit = min(max(settings.concurrency // 2, 32), 256)
@@ -91,16 +83,15 @@ class Dispatcher:
         return len(self._runs)
 
     def add_to(self, commit: Commit) -> None:
-        self._add_reports(commit)
-        ending = self._add_endings(commit)
-        self._slots_asked_for = 0
-        if self._resuming:  # A handler that is in memory goes before any that is not.
-            self._resume(ending)
+        self._reports.add_to(commit)
+        ending = self._unstored.add_to(commit)
+        self._workers.asked_for = 0
+        self._workers.resume(ending)  # A handler that is in memory goes before any that is not.
         if not commit.is_probe:
             commit.add(commands.Release(), self._released)
             slots, process_slots = self.free_slots(ending)
             if slots > 0:
-                self._slots_asked_for = slots
+                self._workers.asked_for = slots
                 commit.add(commands.Claim(slots, process_slots), self._take)
         is_renewing = self._lease.is_due
         if self._settings.concurrency:
@@ -116,7 +107,7 @@ class Dispatcher:
             return 0, 0
         busy_processes = self._in_processes and self._in_processes.difference(ending)
         return (
-            min(self._free_workers(ending), self._claims_per_commit),
+            min(self._workers.free(ending), self._claims_per_commit),
             self._settings.processes - len(busy_processes),
         )
 
@@ -135,24 +126,6 @@ class Dispatcher:
         for run in self._runs.values():
             run.hurry()
 
-    def lose(self, task: ClaimedTask) -> None:
-        if run := self._runs.get((task.seq, task.claim)):
-            run.interrupt("lost")
-
-    def free_worker(self, task: ClaimedTask) -> None:
-        was_full = self._free_workers([]) <= self._slots_asked_for
-        self._resting.add((task.seq, task.claim))
-        if was_full:
-            self._committer.wake()
-
-    async def take_worker(self, task: ClaimedTask) -> None:
-        turn = self._loop.create_future()
-        self._resuming.append(((task.seq, task.claim), turn))
-        self._resume([])
-        if not turn.done():
-            self._committer.wake()
-        await turn
-
     def interrupt_all(self, why: Interruption) -> None:
         for run in self._runs.values():
             run.interrupt(why)
@@ -165,33 +138,13 @@ class Dispatcher:
         self._runner.processes.close()
         self._runner.threads.close()
 
-    def _free_workers(self, ending: list[ClaimId]) -> int:
-        idle = self._runs.keys() & ending
-        return (
-            self._settings.concurrency
-            - len(self._runs)
-            + len(idle | self._resting if self._resting else idle)
-        )
-
-    def _resume(self, ending: list[ClaimId]) -> None:
-        free = self._free_workers(ending) - self._slots_asked_for
-        while self._resuming:
-            claim, turn = self._resuming[0]
-            if not turn.done():
-                if claim in self._resting and free <= 0:
-                    return
-                free -= claim in self._resting
-                self._resting.discard(claim)
-                turn.set_result(None)
-            self._resuming.popleft()
-
     def _released(self, reviewed: int, _: int) -> None:
         if reviewed:
             self._watchers.anything_changed()
             self._committer.wake()
 
     def _take(self, claimed: Claimed, _: int) -> None:
-        self._slots_asked_for = 0
+        self._workers.asked_for = 0
         runs = [Run(self._runner, self._handlers[task.kind], task) for task in claimed.tasks]
         for run in runs:
             claim = run.work.seq, run.work.claim
@@ -236,46 +189,10 @@ class Dispatcher:
         if not self.is_claiming:
             self.outcomes[outcome] += 1
 
-    def _add_endings(self, commit: Commit) -> list[ClaimId]:
-        taken = self._take_smallest_ending() if commit.is_probe else self._take_endings()
-        if not taken:
-            return []
-        claims = [claim for claim, _ in taken]
-        results = [(seq, claim, end) for (seq, claim), end in taken if isinstance(end, str)]
-        added: list[commands.Command[None]] = [commands.Succeed(results)] if results else []
-        if len(results) < len(taken):
-            if setbacks := [end for _, end in taken if isinstance(end, Setback)]:
-                added.append(commands.Settle(setbacks))
-            if parkings := [end for _, end in taken if isinstance(end, Parking)]:
-                added.append(commands.Park(parkings))
-        for command in added:
-            commit.add(command, partial(self._forget, claims) if command is added[-1] else None)
-        # The store refuses an ending whose claim is over, so sending one twice is safe.
-        commit.failed.append(lambda _: self._unstored.extendleft(reversed(taken)))
-        if self._unstored:
-            self._committer.wake()
-        return claims
-
-    def _take_endings(self) -> list[_Ended]:
-        taken: list[_Ended] = []
-        size = 0
-        for _ in range(min(len(self._unstored), ENDINGS_PER_COMMIT)):
-            taken.append(ended := self._unstored.popleft())
-            if (size := size + _size(ended)) >= BYTE_BUDGET:
-                break
-        return taken
-
-    def _take_smallest_ending(self) -> list[_Ended]:
-        """A result that still fits the disk is saved, even while a larger one does not."""
-        if not self._unstored:
-            return []
-        self._unstored.remove(smallest := min(self._unstored, key=_size))
-        return [smallest]
-
     def _forget(self, claims: list[ClaimId], *_: object) -> None:
         ended = [self._runs.pop(claim, None) for claim in claims]
         self._in_processes.difference_update(claims if self._in_processes else ())
-        self._resting.difference_update(claims if self._resting else ())
+        self._workers.resting.difference_update(claims if self._workers.resting else ())
         if self._watchers:
             self._watchers.changed(run.work.id for run in ended if run)
             if any(run and (run.work.is_child or run.has_replay) for run in ended):
@@ -306,29 +223,3 @@ class Dispatcher:
             self._committer.wake()
         for taken_away in self._runs.keys() - stored:
             self._runs[taken_away].interrupt("lost")
-
-    def _report(self, task: ClaimedTask) -> None:
-        self._reporting.add((task.seq, task.claim))
-        if self._report_timer is None:
-            self._report_timer = self._loop.call_later(REPORT_INTERVAL, self._store_reports)
-
-    def _store_reports(self) -> None:
-        self._report_timer = None
-        if self._reporting:
-            self._committer.wake()
-
-    def _add_reports(self, commit: Commit) -> None:
-        if not self._reporting:
-            return
-        reports, ids = [], []
-        for claim in self._reporting & self._runs.keys():
-            if progress := self._runs[claim].context._take_progress():
-                reports.append((*claim, payloads.encode(progress)))
-                ids.append(self._runs[claim].work.id)
-        self._reporting.clear()
-        commit.add(commands.Report(reports), lambda *_: self._watchers.changed(ids))
-
-
-def _size(ended: _Ended) -> int:
-    end = ended[1]
-    return len(end if isinstance(end, str) else getattr(end, "traceback", None) or "")

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -16,6 +16,7 @@ from sluicegate.errors import InvalidCall, SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.committer import RETRY_INTERVAL, Committer
 from sluicegate.ownership.watchers import Watchers
+from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands, constants
 from sluicegate.store.commands import ClaimedTask, NewChildren, NewChunk, NewRecord, NewTask
 from sluicegate.store.interface import Store
@@ -36,12 +37,6 @@ _REFUSALS = {
     "too_deep": f"would pass the limit of {constants.LEVELS_IN_A_TREE} levels in a tree:"
     " use a loop, or start another tree with service.submit",
 }
-
-
-class Workers(Protocol):
-    def lose(self, task: ClaimedTask) -> None: ...
-    def free_worker(self, task: ClaimedTask) -> None: ...
-    async def take_worker(self, task: ClaimedTask) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +90,7 @@ class StoredJournal:
             self._next_read = self._in_background(self._read())
         return self._next_read
 
-    async def write(
+    def write(
         self,
         key: RecordKey,
         type: RecordType,
@@ -104,10 +99,10 @@ class StoredJournal:
         has_failed: bool = False,
         seconds_ago: float = 0,
         timeout: float | None = None,
-    ) -> None:
+    ) -> Awaitable[None]:
         micros = None if timeout is None else to_micros(timeout)
         claim = self.task.seq, self.task.claim
-        await self._write(NewRecord(*claim, *key, type, value, has_failed, seconds_ago, micros))
+        return self._write(NewRecord(*claim, *key, type, value, has_failed, seconds_ago, micros))
 
     async def add_undo(self, name: str, handler: Any, input: Any) -> None:
         draft = self._node.catalog.draft(handler, input)
@@ -197,9 +192,8 @@ class StoredJournal:
                 raise InvalidCall(f"the task's output would be over 16 MiB: {_SPLIT_IT}")
             self._chunks, self._output_bytes = self._chunks + 1, size
             chunk = NewChunk(self.task.seq, self.task.claim, self._chunks, anchor, size, text)
-            self._last_emit = self._in_background(self._request(commands.Emit, chunk, len(text)))
+            self._last_emit = self._in_background(self._add_chunk(chunk))
             await asyncio.shield(self._last_emit)
-        self._node.watchers.changed([self.task.id])
         return True
 
     async def finish_writes(self) -> None:
@@ -243,7 +237,7 @@ class StoredJournal:
         if self._record_bytes + size > MAX_RECORD_BYTES:
             raise InvalidCall(f"{name!r} would pass the limit of 64 MiB for a task: {_SPLIT_IT}")
 
-    async def _write(self, new: NewRecord) -> None:
+    def _write(self, new: NewRecord) -> Awaitable[None]:
         earlier = self.records.get((new.name, new.number))
         size = len(new.undo.input if new.undo else new.value or "")
         if earlier is None and new.type != "result":
@@ -267,7 +261,11 @@ class StoredJournal:
 
         self._new_records += earlier is None
         self._record_bytes += size
-        await asyncio.shield(self._in_background(write()))
+        return asyncio.shield(self._in_background(write()))
+
+    async def _add_chunk(self, chunk: NewChunk) -> None:
+        await self._request(commands.Emit, chunk, len(chunk.value))
+        self._node.watchers.changed([self.task.id])
 
     async def _add_children(self, group: NewChildren) -> bool:
         """Returns false if a failure has stopped the map."""
@@ -278,7 +276,9 @@ class StoredJournal:
         if verdict in _REFUSALS:
             raise InvalidCall(f"{group.name!r} {_REFUSALS[verdict]}")
         # Whether or not the caller is still there, the end of the run must know of these children.
-        self.records.setdefault((group.name, 0), StoredRecord(group.name, 0, group.type))
+        known = self.records.setdefault((group.name, 0), StoredRecord(group.name, 0, group.type))
+        if known.is_void and verdict == "ok":
+            known.ended_at = None
         self._node.watchers.anything_changed()
         return bool(verdict == "ok")
 

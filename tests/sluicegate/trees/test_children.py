@@ -28,7 +28,7 @@ async def test_three_levels_run_on_one_worker_and_never_use_a_second(service):
 
     @service.task
     async def leaf(day: int) -> date:
-        at_once.append(len(service._node.dispatcher._runs) - len(service._node.dispatcher._resting))
+        at_once.append(1 - service._node.dispatcher._workers.free([]))
         return date(2030, 1, day)
 
     @service.task

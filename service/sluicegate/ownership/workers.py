@@ -1,0 +1,61 @@
+"""Counts a node's workers. A run holds one, unless it is resting: waiting in memory."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+
+from sluicegate.execution.run import Run
+from sluicegate.ownership.committer import Committer
+from sluicegate.store.commands import ClaimedTask, ClaimId
+
+
+class Workers:
+    def __init__(
+        self, runs: Mapping[ClaimId, Run[ClaimedTask]], concurrency: int, committer: Committer
+    ) -> None:
+        self._runs = runs
+        self._concurrency = concurrency
+        self._committer = committer
+        self._loop = asyncio.get_running_loop()
+        self._resuming: deque[tuple[ClaimId, asyncio.Future[None]]] = deque()
+        self.resting: set[ClaimId] = set()
+        self.asked_for = 0  # The commit in flight may bring tasks for this many.
+
+    def lose(self, task: ClaimedTask) -> None:
+        if run := self._runs.get((task.seq, task.claim)):
+            run.interrupt("lost")
+
+    def free_worker(self, task: ClaimedTask) -> None:
+        was_full = self.free([]) <= self.asked_for
+        self.resting.add((task.seq, task.claim))
+        if was_full:
+            self._committer.wake()
+
+    async def take_worker(self, task: ClaimedTask) -> None:
+        turn = self._loop.create_future()
+        self._resuming.append(((task.seq, task.claim), turn))
+        self.resume([])
+        if not turn.done():
+            self._committer.wake()
+        await turn
+
+    def free(self, ending: list[ClaimId]) -> int:
+        """How many are free once these claims have ended."""
+        idle = self._runs.keys() & ending
+        return (
+            self._concurrency - len(self._runs) + len(idle | self.resting if self.resting else idle)
+        )
+
+    def resume(self, ending: list[ClaimId]) -> None:
+        if not self._resuming:
+            return
+        free = self.free(ending) - self.asked_for
+        while self._resuming:
+            claim, turn = self._resuming[0]
+            if not turn.done():
+                if claim in self.resting and free <= 0:
+                    return
+                free -= claim in self.resting
+                self.resting.discard(claim)
+                turn.set_result(None)
+            self._resuming.popleft()
