@@ -49,6 +49,27 @@ async def test_a_backup_that_is_moved_over_the_store_stays_whole(sqlite_address)
         assert [task.id for task in (await service.list()).tasks] == ["backed up"]
 
 
+@pytest.mark.parametrize("change", ["replaced", "deleted"])
+async def test_a_new_node_waits_for_those_of_the_file_that_was_there(
+    sqlite_address, change, caplog
+):
+    backup = f"{sqlite_address}.backup"
+    await Service(backup).migrate()
+    async with gated.create_service(sqlite_address, concurrency=0, node_timeout=43_200) as old:
+        await old.submit("echo", "x")
+        os.replace(backup, sqlite_address) if change == "replaced" else os.unlink(sqlite_address)
+        new = gated.create_service(sqlite_address, concurrency=0)
+        starting = asyncio.create_task(new.migrate())
+        while "stop those first" not in caplog.text:
+            assert not starting.done()
+            await asyncio.sleep(0)
+    await starting
+    async with new:
+        await new.submit("echo", "x", id="kept")
+    async with new:
+        assert [task.id for task in (await new.list()).tasks] == ["kept"]
+
+
 async def test_a_file_that_cannot_have_a_write_ahead_log_is_refused(sqlite_address, monkeypatch):
     def without_shared_memory(file):
         return sqlite3.connect(f"file:{file.name}?vfs=unix-dotfile", uri=True, isolation_level=None)

@@ -49,6 +49,7 @@ class SqliteFile:
             raise StoreError(f"SQLite 3.35 or later is needed, not {sqlite3.sqlite_version}")
         format = 0
         if self._path is not None:
+            self._check_not_replaced()
             format = self._inspect(self._path)
             self._locks.mkdir(exist_ok=True)
             self._write_lock = self._opened.enter_context((self._locks / _WRITE_LOCK).open("a"))
@@ -102,11 +103,12 @@ class SqliteFile:
         self._opened.close()  # SQLite folds the log in only if no other connection is left.
         if self.presence and self._presence_lock is not None:
             os.ftruncate(self._presence_lock, 0)
-            if not handlers_remain:
+            if not handlers_remain or _inode(self.name) != self._inodes.get(self.name):
                 self.presence.unlink(missing_ok=True)
                 os.close(self._presence_lock)
 
     def _open_in_turn(self) -> sqlite3.Connection:
+        self._check_not_replaced()
         connection = self._connection = self._opened.enter_context(closing(self.connect()))
         (journal,) = connection.execute("PRAGMA journal_mode = WAL").fetchone()
         if self.is_shared and journal != "wal":
@@ -124,6 +126,7 @@ class SqliteFile:
             self._space = Space(connection, self._presence_lock)
             parts = (self.name, f"{self.name}-wal", str(self.presence))
             self._inodes = {part: os.stat(part).st_ino for part in parts}
+            (self._locks / _WRITE_LOCK).write_text(str(self._inodes[self.name]))
         return connection
 
     @contextmanager
@@ -141,6 +144,13 @@ class SqliteFile:
             yield
         finally:
             fcntl.flock(self._write_lock, fcntl.LOCK_UN)
+
+    def _check_not_replaced(self) -> None:
+        """Nodes of the file that had this name before would share their log with us."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            theirs = (self._locks / _WRITE_LOCK).read_text() if self.is_shared else ""
+            if theirs and theirs != str(_inode(self.name)) and self._has_living_nodes():
+                raise MustWait("it was deleted or replaced under running nodes; stop those first")
 
     def _has_living_nodes(self) -> bool:
         nodes = [file.name for file in self._locks.iterdir() if file.name != _WRITE_LOCK]

@@ -26,7 +26,7 @@ class Space:
 
     def limit_growth(self, *, adds_tasks: bool) -> None:
         """Stops the next commit from making pages that could never be folded into the file."""
-        if self._pages_while_full and self._free_bytes() > 2 * self._reserve:
+        if self._pages_while_full and self._free_bytes() > 1.25 * self._reserve:
             self._take_reserve()
         size_limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
         pages = _NO_LIMIT if size_limit < 0 else size_limit // self._page_size
