@@ -10,13 +10,21 @@ T = TypeVar("T")
 _In = TypeVar("_In", contravariant=True)
 _Out = TypeVar("_Out", covariant=True)
 
+# Once one function has matched a generic callback protocol, mypy takes every function to match it,
+# and then infers wrong results. So mypy, which reads this name as true, gets its own spelling.
+MYPY = False
+if MYPY:
+    from mypy_extensions import NamedArg
 
-class _NoInputAndKeyword(Protocol[_Out]):
-    def __call__(self, *, ctx: Context) -> _Out: ...
+    _NoInputAndKeyword = Callable[[NamedArg(Context, "ctx")], R]
+    _InputAndKeyword = Callable[[T, NamedArg(Context, "ctx")], R]
+else:
 
+    class _NoInputAndKeyword(Protocol[_Out]):
+        def __call__(self, *, ctx: Context) -> _Out: ...
 
-class _InputAndKeyword(Protocol[_In, _Out]):
-    def __call__(self, input: _In, /, *, ctx: Context) -> _Out: ...
+    class _InputAndKeyword(Protocol[_In, _Out]):
+        def __call__(self, input: _In, /, *, ctx: Context) -> _Out: ...
 
 
 Async: TypeAlias = Coroutine[Any, Any, R]

@@ -1,4 +1,4 @@
-"""Both type checkers accept the right calls in `typing_examples.py`, and reject the wrong ones."""
+"""Both type checkers accept the right calls in the typing examples, and reject the wrong ones."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).with_name("typing_examples.py")
+EXAMPLES = sorted(Path(__file__).parent.glob("typing_examples*.py"))
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,6 @@ EXAMPLES = Path(__file__).with_name("typing_examples.py")
 def test_calls_are_checked_against_their_handlers(checker, monkeypatch):
     monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # It would look for a newer version.
     done = subprocess.run(
-        [sys.executable, "-m", *checker, EXAMPLES], capture_output=True, text=True, check=False
+        [sys.executable, "-m", *checker, *EXAMPLES], capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout + done.stderr

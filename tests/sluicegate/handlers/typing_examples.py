@@ -70,6 +70,7 @@ async def results_have_the_handlers_type() -> None:
     assert_type(await result(await submit(context_first, 1)), str)
     assert_type(await result(await submit(context_last, input=1)), bytes)
     assert_type(await result(await submit(context_by_keyword, 1)), bool)
+    assert_type(await result(await submit(total, Order(1))), list[Order])
     assert_type(await result(await submit(send, {"to": "a"})), int)
     assert_type(await result(await submit(add, {"a": 1, "b": 2})), float)
     assert_type(await result(await submit(nothing)), None)
