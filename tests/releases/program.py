@@ -93,6 +93,21 @@ async def use_client(url):
         return [blocking, await _use(client)]
 
 
+async def read_every_task(url):
+    """What each of the client's reads says of each task, by id."""
+    async with AsyncClient(url, patience=0) as client:
+        read, cursor = {}, ""
+        while cursor is not None:
+            page = await client.list(cursor=cursor or None, limit=4)
+            cursor = page.next_cursor
+            for task in page.tasks:
+                async with aclosing(client.watch(task.id)) as snapshots:
+                    views = [task, await client.get(task.id), await anext(snapshots)]
+                views += [e for e in (await client.list(state=task.state)).tasks if e.id == task.id]
+                read[task.id] = {"views": views, "attempts": await client.attempts(task.id)}
+        return read
+
+
 async def use_service():
     async with app.create_service(capacity=3) as service:
         return await _use(service)
