@@ -4,7 +4,15 @@ from types import SimpleNamespace
 
 from sluicegate.common.time import to_micros
 from sluicegate.store import commands
-from sluicegate.store.commands import NewTask, NodeKind, Renew, Setback
+from sluicegate.store.commands import (
+    NewChildren,
+    NewRecord,
+    NewTask,
+    NodeKind,
+    Parking,
+    Renew,
+    Setback,
+)
 from sluicegate.store.rows import decoded
 from sluicegate.tasks import TaskDraft, TaskState
 
@@ -27,6 +35,25 @@ def failed(claim, retry_in=None):
     return Setback(
         claim.seq, claim.claim, state, "failed", "finished", error, '"trace"', delay, True
     )
+
+
+def record(claim, name, type="step", number=0, **fields):
+    return NewRecord(claim.seq, claim.claim, name, number, type, **fields)
+
+
+def undo(claim, name):
+    return record(claim, name, "undo", undo=TaskDraft("a", f'"{name}"'))
+
+
+def children(claim, name, ids, total=None, first=0, **fields):
+    tasks = [new(each) for each in ids]
+    total = len(tasks) if total is None else total
+    return NewChildren(claim.seq, claim.claim, name, "map", total, first, tasks, **fields)
+
+
+def parking(claim, name, number=0):
+    reason = "signal" if number else "children"
+    return Parking(claim.seq, claim.claim, [(name, number)], reason, name, None, not number)
 
 
 class StoreNode:
@@ -73,6 +100,14 @@ class StoreNode:
         receipt = await self.store.commit(sent)
         names = (type(each).__name__.lower() for each in sent)
         return SimpleNamespace(now=receipt.now, **dict(zip(names, receipt.results, strict=True)))
+
+    async def send(self, command, *items):
+        """A commit of one command that takes a list. Returns the command's result."""
+        return (await self.store.commit([command(list(items))])).results[0]
+
+    async def review_all(self):
+        while (await self.commit()).release:
+            pass
 
     async def beat(self, **fields):
         return await self.commit(renew=True, **fields)

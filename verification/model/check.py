@@ -1,5 +1,6 @@
 """Takes the model and a real store through the same steps, and compares them after each."""
 
+import math
 import reprlib
 from collections import deque
 from contextlib import AsyncExitStack
@@ -34,16 +35,17 @@ class Disagreement(AssertionError):
 async def check(address, mix, seed, model_type=Model):
     """Raises `Disagreement` at the first difference."""
     clock = await Clock(address).install()
-    async with Check(address, clock, model_type(clock.now), mix, seed) as run:
+    model = model_type(clock.now)
+    async with Check(address, clock, model, Workload(mix, seed, model)) as run:
         for _ in range(mix.steps):
             await run.step()
 
 
 class Check(AsyncExitStack):
-    def __init__(self, address, clock, model, mix, seed):
+    def __init__(self, address, clock, model, workload):
         super().__init__()
         self._address, self._clock, self._model = address, clock, model
-        self._workload = Workload(mix, seed, model)
+        self._workload = workload
         self._stores = {}
         self._started = 0
         self._caller = None
@@ -70,12 +72,16 @@ class Check(AsyncExitStack):
         self._recent.append((me, self._model.now, commands))
         store = self._stores[me]
         receipt = await store.commit(commands)
-        ids = [new.id for each in commands if isinstance(each, Admit) for new in each.tasks]
-        seqs = {id: stored.seq for id, stored in (await store.get(ids, "none")).items()}
-        expected = self._model.commit(me, commands, seqs)
+        chosen = await self._look_at_commit(store, commands, receipt.results)
+        expected = self._model.commit(me, commands, *chosen)
         self._compare("the time", receipt.now, self._model.now)
         for command, got, wanted in zip(commands, receipt.results, expected, strict=True):
             self._compare(type(command).__name__, _in_order(got), _in_order(wanted))
+
+    async def _look_at_commit(self, store, commands, results):
+        """Returns what the store was free to choose: sequence numbers, and the ids of undos."""
+        ids = [new.id for each in commands if isinstance(each, Admit) for new in each.tasks]
+        return {id: stored.seq for id, stored in (await store.get(ids, "none")).items()}, []
 
     async def _use_a_transaction(self):
         """Stages a task, or ends the transaction. Nodes commit while it is open."""
@@ -137,6 +143,7 @@ class Check(AsyncExitStack):
         store = self._clock.create_store(self._address, name, lambda: None)
         await store.open()
         self._stores[name] = store
+        return name
 
     async def _kill(self, name):
         self._recent.append(("kill", name))
@@ -151,7 +158,7 @@ class Check(AsyncExitStack):
             await self._kill(name)
 
     def _compare(self, what, got, wanted):
-        if got != wanted:
+        if _differs(got, wanted):
             path, got, wanted = _first_difference(got, wanted)
             steps = "\n".join(_brief.repr(step) for step in self._recent)
             raise Disagreement(
@@ -169,11 +176,22 @@ def _in_order(result):
     return result
 
 
+def _differs(got, wanted):
+    """The stores write a map's progress with different numbers of digits."""
+    if got == wanted:
+        return False
+    if isinstance(got, float) and isinstance(wanted, float):
+        return not math.isclose(got, wanted, rel_tol=1e-12)
+    ours, theirs = _parts(got), _parts(wanted)
+    is_alike = ours and ours.keys() == theirs.keys()
+    return not is_alike or any(_differs(ours[name], theirs[name]) for name in ours)
+
+
 def _first_difference(got, wanted):
     ours, theirs = _parts(got), _parts(wanted)
     if ours.keys() == theirs.keys():
         for name in ours:
-            if ours[name] != theirs[name]:
+            if _differs(ours[name], theirs[name]):
                 path, *values = _first_difference(ours[name], theirs[name])
                 return f" > {name}{path}", *values
     return "", got, wanted

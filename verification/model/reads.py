@@ -7,14 +7,15 @@ from sluicegate.common.time import to_datetime
 from sluicegate.store.interface import NodeStatus, Summary
 from sluicegate.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, Waiting
 
-from .rules import Rules
 from .state import within_budget
+from .tree_reads import TreeReads
 
 
-class Model(Rules):
+class Model(TreeReads):
     def snapshot(self, task, payloads="all"):
         new, is_queued = task.new, task.state == TaskState.QUEUED
         progress = task.progress.get(task.attempt)
+        progress = Progress(**_value(progress)) if progress else self._map_progress(task)
         return Task(
             id=new.id,
             kind=task.kind,
@@ -24,11 +25,14 @@ class Model(Rules):
             note=_value(new.note) if payloads == "all" else None,
             result=_value(task.result) if payloads != "none" else None,
             error=_error(task.error),
-            progress=Progress(**_value(progress)) if progress and not is_queued else None,
+            progress=None if is_queued else progress,
             attempt=task.attempt,
             cleanup=task.cleanup if task.ended_at else None,
             waiting_for=self._waiting_for(task) if is_queued else None,
-            waiting=Waiting(self._waiting_for(task)) if is_queued else None,
+            waiting=self._waiting(task),
+            parent=task.parent.new.id if task.parent and self.exists(task.parent) else None,
+            is_undo=task.is_undo,
+            undo=self._undo(task),
             priority=new.priority,
             key=new.key,
             accepted_at=_time(task.accepted_at),
@@ -57,12 +61,13 @@ class Model(Rules):
         if task.state == TaskState.SUCCEEDED:
             last |= {"ended_at": _time(task.ended_at), "outcome": "succeeded"}
             return [*attempts, Attempt(**last, cleanup="finished")]
-        return [*attempts, Attempt(**last)] if task.node else attempts
+        return [*attempts, Attempt(**last)] if task.node or task.parking else attempts
 
-    def page(self, state, kind, before, limit, payloads):
+    def page(self, state, kind, before, limit, payloads, parent=None):
+        tasks = self.where(parent=self.tasks[parent]) if parent else self.where(is_staged=False)
         found = [
             task
-            for task in reversed(self.where(is_staged=False))
+            for task in reversed(tasks)
             if state in (None, task.state) and kind in (None, task.kind) and task.seq < before
         ]
         shown = found[:limit] if payloads == "none" else within_budget(found[:limit])
@@ -80,12 +85,23 @@ class Model(Rules):
             sorted((kind, state, tasks) for (kind, state), tasks in counts.items()),
             {task.kind: task.run_at for task in sorted(ready, key=lambda task: -task.run_at)},
             [self._status(id, node) for id, node in sorted(self.nodes.items())],
+            Counter(task.kind for task in self.where(is_waiting=True)),
+            len(self.where(bound="capacity", is_staged=False)),
+            len(self.where(bound="waiting_capacity")),
         )
 
     def has_work(self, me, slots, process_slots):
         """A store's `peek` may say yes when this says no, but never the other way round."""
         tasks, _ = self.choose(me, slots, process_slots)
         return bool(tasks or self.where(node=me, state=TaskState.CANCELLING))
+
+    def _waiting(self, task):
+        if task.is_waiting and task.verdict:
+            return Waiting("undo" if task.has_undone else "children")
+        if task.is_waiting and not task.can_start:
+            return Waiting(task.parking.reason, task.parking.detail)
+        is_queued = task.is_waiting or task.state == TaskState.QUEUED
+        return Waiting(self._waiting_for(task)) if is_queued else None
 
     def _waiting_for(self, task):
         if task.lacks_key and not task.is_staged:

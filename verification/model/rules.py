@@ -12,13 +12,14 @@ from sluicegate.store.commands import (
 )
 from sluicegate.tasks import TaskState
 
-from .state import ModelNode, ModelTask, State, within_budget
+from .state import ModelNode, ModelTask, within_budget
+from .trees import Trees, cancelled
 
 
-class Rules(State):
-    def commit(self, me, commands, seqs):
-        """`seqs` has the sequence number that the store chose for each new id."""
-        self._seqs = seqs
+class Rules(Trees):
+    def commit(self, me, commands, seqs, undo_ids=()):
+        """The store chooses each new id's sequence number, and the ids of the undos it starts."""
+        self._seqs, self._undo_ids = seqs, iter(undo_ids)
         return [getattr(self, type(each).__name__.lower())(me, each) for each in commands]
 
     def renew(self, me, command):
@@ -29,44 +30,52 @@ class Rules(State):
         node.seen_at, node.expires_at = self.now, self.now + command.timeout
 
         dead = [id for id, n in self.nodes.items() if n.expires_at < self.now or n.is_known_dead]
-        recovered = sum(self._remove_node(id) for id in dead)
-        endings = [task.ended_at for task in self.tasks.values() if task.ended_at]
-        return Renewed(recovered, min(endings, default=None))
+        recovered = sum(self._remove_node(id) for id in sorted(dead))
+        endings = [task.ended_at for task in self.where(parent=None) if task.ended_at]
+        return Renewed(recovered, 0 if self.orphans() else min(endings, default=None))
 
     def report(self, me, command):
         for seq, claim, progress in command.reports:
-            if task := self._claimed(seq, claim):
+            if task := self.claimed(seq, claim):
                 task.progress = {task.attempt: progress}
 
     def succeed(self, me, command):
+        succeeded, beaten = [], []
         for seq, claim, result in command.results:
-            if task := self._claimed(seq, claim):
-                task.result, task.cleanup = result, "finished"
-                self._end(task, TaskState.SUCCEEDED)
+            if (task := self.claimed(seq, claim)) and task.verdict:
+                beaten.append(cancelled(task, "finished"))
+            elif task:
+                task.state, task.result, task.cleanup = TaskState.SUCCEEDED, result, "finished"
+                succeeded.append(task)
+        self._end(succeeded)
+        self._set_back(beaten)
 
     def settle(self, me, command):
-        for setback in command.setbacks:
-            if task := self._claimed(setback.seq, setback.claim):
-                self._set_back(task, setback)
+        self._set_back(command.setbacks)
 
     def requeue(self, me, command):
-        states = (TaskState.FAILED, TaskState.CANCELLED)
-        tasks = [task for task in self._named(command.ids) if task.state in states]
+        tasks = [
+            task
+            for task in self._named(command.ids)
+            if task.state in (TaskState.FAILED, TaskState.CANCELLED)
+            and (task.parent is None or (task.is_undo and self.exists(task.ancestors[-1])))
+            and not self.failed_undos(task)
+        ]
         for task in tasks:
-            task.state, task.ended_at, task.error = TaskState.QUEUED, None, None
-            task.run_at, task.is_delayed = self.now, False
-            task.failures = task.crashes = 0
+            self._restart(task)
         self._pass_keys(tasks)
         return {task.new.id for task in tasks}
 
     def admit(self, me, command):
         stored, known, contended = [], set(), set()
+        too_many_wait = len(self.where(bound="waiting_capacity")) >= command.waiting_capacity
+        capacity = 0 if too_many_wait else command.capacity
         for new in command.tasks:
             if new.id in self.tasks:
                 known.add(new.id)
-            elif self._has_room(command.capacity) and new.id in self.uncommitted:
+            elif self._has_room(capacity) and new.id in self.uncommitted:
                 contended.add(new.id)
-            elif self._has_room(command.capacity):
+            elif self._has_room(capacity):
                 self.tasks[new.id] = self._create(new, self._seqs.get(new.id))
                 stored.append(self.tasks[new.id])
         self._pass_keys(stored)
@@ -76,24 +85,23 @@ class Rules(State):
             {kind: wait for kind, wait in waits.items() if wait != "node"},
             known,
             contended,
+            too_many_wait,
         )
 
     def cancel(self, me, command):
-        tasks = self._named(command.ids)
+        tasks = [task for task in self._named(command.ids) if not (task.ended_at or task.is_undo)]
         self._count_staged(tasks)
         for task in tasks:
-            if task.state == TaskState.RUNNING:
-                task.state = TaskState.CANCELLING
-            elif task.state == TaskState.QUEUED:
-                task.error = None
-                self._end(task, TaskState.CANCELLED)
+            self._cancel(task)
+        self._review([task for task in tasks if task.node is None])
 
     def release(self, me, command):
         self._count_staged(self.where())
         for task in self.tasks.values():
             task.is_delayed &= task.run_at > self.now
         self.starts = [(kind, frees_at) for kind, frees_at in self.starts if frees_at > self.now]
-        return 0
+        self._review(reviewed := self.where(needs_review=True))
+        return len(reviewed)
 
     def claim(self, me, command):
         tasks, was_cut_short = self.choose(me, command.slots, command.process_slots)
@@ -108,7 +116,8 @@ class Rules(State):
             setbacks = min(task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS)
             return task.size + constants.ATTEMPT_BYTES * setbacks
 
-        pruned = within_budget(self.expired(command.retention)[: command.limit], bytes_of)
+        expired = self.expired(command.retention) + self.orphans()
+        pruned = within_budget(expired[: command.limit], bytes_of)
         for task in pruned:
             del self.tasks[task.new.id]
         return len(pruned)
@@ -165,25 +174,23 @@ class Rules(State):
         return within_budget(chosen), sum(task.size for task in chosen) > constants.BYTE_BUDGET
 
     def expired(self, retention):
-        ended = [task for task in self.where() if task.ended_at]
+        kept = [undo.ancestors[-1] for undo in self.where(is_failed_undo=True, ended_at=None)]
+        ended = [task for task in self.where(parent=None) if task.ended_at and task not in kept]
         ended.sort(key=lambda task: task.ended_at)
         return [task for task in ended if task.ended_at <= self.now - retention]
 
     def _turn(self, task):
-        return -task.new.priority, task.seq
+        return -task.new.priority, task.parent is None, task.seq
 
     def _are_light_enough(self, crashes):
         weights = [2 ** min(each, constants.CRASHES_TO_RUN_ALONE) for each in crashes]
         return sum(weights) <= constants.SUSPECT_WEIGHT
 
     def _has_room(self, capacity):
-        return len(self.where(state=TaskState.QUEUED)) < capacity
+        return len(self.where(bound="capacity")) < capacity
 
     def _named(self, ids):
         return [task for task in self.where() if task.new.id in ids]
-
-    def _claimed(self, seq, claim):
-        return next((task for task in self.where(seq=seq, claim=claim) if task.node), None)
 
     def _create(self, new, seq, is_staged=False):
         seq = seq or self.last_seq + 1
@@ -205,44 +212,25 @@ class Rules(State):
                 line[0].has_key = True
 
     def _start(self, me, task):
-        task.state, task.node, task.started_at = TaskState.RUNNING, me, self.now
+        task.state, task.node, task.error = TaskState.RUNNING, me, None
         task.claim += 1
-        task.attempt += 1
-        task.error = None
+        if not task.parking:
+            task.attempt, task.started_at = task.attempt + 1, self.now
         if period := self.nodes[me].options(task.kind).period:
             self.starts.append((task.kind, self.now + period))
         new = task.new
         work = (new.id, task.kind, new.draft.input, int(new.draft.is_named), new.meta)
-        return ClaimedTask(task.seq, task.claim, *work, task.attempt, task.failures)
-
-    def _set_back(self, task, setback):
-        if setback.outcome is None:
-            task.attempt -= 1
-        else:
-            task.setbacks.append((task.attempt, task.started_at, self.now, setback))
-            task.setbacks = task.setbacks[-constants.KEPT_ATTEMPTS :]
-        task.failures += setback.uses_retry
-        task.crashes += setback.outcome == "crashed"
-        task.error, task.cleanup = setback.error, setback.cleanup or task.cleanup
-        if setback.delay:
-            task.run_at, task.is_delayed = self.now + setback.delay, True
-        if task.state == TaskState.CANCELLING:
-            self._end(task, TaskState.CANCELLED)
-        elif setback.state == TaskState.QUEUED:
-            task.state, task.node = TaskState.QUEUED, None
-        else:
-            self._end(task, setback.state)
-
-    def _end(self, task, state):
-        task.state, task.ended_at, task.node, task.has_key = state, self.now, None, False
-        self._pass_keys([task])
+        in_tree = int(task.parent is not None), int(task.has_journal)
+        return ClaimedTask(task.seq, task.claim, *work, task.attempt, task.failures, *in_tree)
 
     def _remove_node(self, id):
         node, tasks = self.nodes.pop(id), self.where(node=id)
         last = constants.CRASHES_TO_FAIL_ALONE if len(tasks) == 1 else constants.CRASHES_TO_FAIL
+        setbacks = []
         for task in tasks:
             runs_again = node.options(task.kind).rerun and task.crashes + 1 < last
             state = TaskState.QUEUED if runs_again else TaskState.FAILED
             crash = ("crashed", "unknown", constants.CRASH_ERROR)
-            self._set_back(task, Setback(task.seq, task.claim, state, *crash))
+            setbacks.append(Setback(task.seq, task.claim, state, *crash))
+        self._set_back(setbacks)
         return len(tasks)

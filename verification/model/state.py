@@ -2,12 +2,46 @@
 
 from dataclasses import dataclass, field
 
-from sluicegate.store.commands import NewTask, NodeKind, Renew
+from sluicegate.store.commands import NewTask, NodeKind, Parking, Renew
 from sluicegate.store.constants import BYTE_BUDGET, CRASHES_OF_A_SUSPECT
 from sluicegate.tasks import TaskState
 
 
+@dataclass(eq=False)
+class ModelSignal:
+    name: str
+    value: str
+    sent_at: int
+
+
 @dataclass
+class ModelRecord:
+    type: str
+    started_at: int
+    deadline: int | None = None
+    ended_at: int | None = None
+    has_failed: bool = False
+    is_void: bool = False
+    value: str | None = None
+    total: int | None = None
+    fails_fast: bool = False
+    children: list = field(default_factory=list)
+    first_failure: "ModelTask | None" = None
+    requeued: set | None = None  # These children were queued again since it became void.
+
+    @property
+    def unfinished(self):
+        return [child for child in self.children if child.ended_at is None]
+
+    @property
+    def is_stopped(self):
+        return self.has_failed and self.fails_fast
+
+    def make_void(self):
+        self.is_void, self.requeued = True, None
+
+
+@dataclass(eq=False, repr=False)
 class ModelTask:
     seq: int
     new: NewTask
@@ -30,6 +64,46 @@ class ModelTask:
     result: str | None = None
     setbacks: list = field(default_factory=list)  # Each is (number, start, end, Setback).
 
+    parent: "ModelTask | None" = None
+    record_key: tuple | None = None  # This is its record in its parent. An undo has none.
+    has_journal: bool = False
+    records: dict = field(default_factory=dict)
+    chunks: dict = field(default_factory=dict)  # By number: its attempt and its NewChunk.
+    mailbox: list = field(default_factory=list)
+    signal_ids: set = field(default_factory=set)
+    undos: dict = field(default_factory=dict)  # These have not started. The newest is the highest.
+    descendants: int = 0
+    parking: Parking | None = None  # It stays until the attempt ends.
+    is_asleep: bool = False  # It is parked with no time to wake at.
+    verdict: TaskState | None = None
+    needs_review: bool = False
+    worst_below: str = "not_started"
+    has_undone: bool = False
+    tree_has_undone: bool = False
+    is_failed_undo: bool = False  # It stays so during a retry by hand.
+
+    @property
+    def ancestors(self):
+        return [self.parent, *self.parent.ancestors] if self.parent else []
+
+    @property
+    def is_undo(self):
+        return self.parent is not None and self.record_key is None
+
+    @property
+    def is_waiting(self):
+        """It is Running or Cancelling, and no node has it."""
+        return self.node is None and bool(self.parking or self.verdict)
+
+    @property
+    def bound(self):
+        """The setting that it counts against, if any."""
+        if self.parent or self.state == TaskState.CANCELLING:
+            return None
+        if self.is_waiting and not self.verdict and not self.parking.awaits_children:
+            return "waiting_capacity"
+        return "capacity" if self.is_waiting or self.state == TaskState.QUEUED else None
+
     @property
     def kind(self):
         return self.new.draft.kind
@@ -49,8 +123,9 @@ class ModelTask:
 
     @property
     def can_start(self):
-        is_held = self.is_delayed or self.lacks_key or self.is_staged
-        return self.state == TaskState.QUEUED and not is_held
+        is_held = self.is_delayed or self.lacks_key or self.is_staged or self.is_asleep
+        is_parked = self.is_waiting and not self.verdict
+        return (self.state == TaskState.QUEUED or is_parked) and not is_held
 
 
 @dataclass
@@ -72,7 +147,7 @@ class State:
         self.nodes = {}
         self.starts = []  # Each is a kind, and when that start stops counting against its rate.
         self.uncommitted = {}  # These tasks are in a caller's open transaction.
-        self.last_seq = 0
+        self.last_seq = self.last_undo = 0
 
     def where(self, **fields):
         """The tasks with these values, oldest first."""
@@ -80,6 +155,23 @@ class State:
         for name, value in fields.items():
             found = [task for task in found if getattr(task, name) == value]
         return sorted(found, key=lambda task: task.seq)
+
+    def claimed(self, seq, claim):
+        return next((task for task in self.where(seq=seq, claim=claim) if task.node), None)
+
+    def children(self, task):
+        """Those that have not ended, undos included."""
+        return self.where(parent=task, ended_at=None)
+
+    def failed_undos(self, task):
+        return [undo for undo in self.where(is_failed_undo=True) if task in undo.ancestors]
+
+    def exists(self, task):
+        return self.tasks.get(task.new.id) is task
+
+    def orphans(self):
+        """A prune has taken their parents, and the next one takes them."""
+        return [task for task in self.where() if task.parent and not self.exists(task.parent)]
 
     def wait_of(self, options, also_started=0):
         """What a ready task waits for, on a node that has these options for its kind."""
@@ -98,7 +190,7 @@ class State:
         return next((each for each in ("worker", "rate", "limit") if each in waits), "node")
 
     def due_at(self):
-        times = [0 for _ in self.where(is_staged=True)]
+        times = [0 for _ in self.where(is_staged=True) + self.where(needs_review=True)]
         times += [task.run_at for task in self.where(is_delayed=True, ended_at=None)]
         return min(times + [frees_at for _, frees_at in self.starts], default=None)
 

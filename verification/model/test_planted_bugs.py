@@ -12,7 +12,7 @@ import pytest
 
 from sluicegate.store.sqlite.driver import SqliteStore
 from tests.support.postgres import fresh_database
-from verification.model import reads, rules, state
+from verification.model import journals, reads, rules, state, tree_reads, trees
 from verification.model.check import Disagreement, check
 from verification.model.workload import MIXES
 
@@ -27,11 +27,11 @@ class Bug(NamedTuple):
 
 
 BUGS = {
-    "priority is ignored": Bug("many_kinds", "-task.new.priority, task.seq", "task.seq"),
-    "one task too many fits": Bug("everything", "QUEUED)) < capacity", "QUEUED)) <= capacity"),
+    "priority is ignored": Bug("many_kinds", "-task.new.priority, task", "task"),
+    "one task too many fits": Bug("everything", ")) < capacity", ")) <= capacity"),
     "a stale claim counts": Bug("retries", "where(seq=seq, claim=claim)", "where(seq=seq)"),
     "the newest gets the key": Bug("keys", "line[0].has_key", "line[-1].has_key"),
-    "a delay ends late": Bug("everything", "task.run_at > self.now", "task.run_at >= self.now"),
+    "a delay ends late": Bug("everything", "&= task.run_at > self", "&= task.run_at >= self"),
     "a limit is passed": Bug("limits", ">= options.max_running", "> options.max_running"),
     "a rate is passed": Bug("limits", ">= options.max_starts", "> options.max_starts"),
     "process slots are passed": Bug("limits", ">= process_slots", "> process_slots"),
@@ -46,7 +46,7 @@ BUGS = {
     "a page has no budget": Bug("large", "within_budget(found[:limit])", "found[:limit]"),
     "a prune has no budget": Bug("large", "command.limit], bytes_of", "command.limit], bool"),
     "staged tasks take no room": Bug(
-        "keys", "where(state=TaskState.QUEUED)", "where(state='Queued', is_staged=0)", "postgres"
+        "keys", '"capacity")) <', '"capacity", is_staged=0)) <', "postgres"
     ),
 }
 
@@ -58,7 +58,7 @@ def empty_store(request, store, seed):
 
 
 def model_with(bug):
-    source = "".join(inspect.getsource(module) for module in (state, rules, reads))
+    source = "".join(map(inspect.getsource, (state, journals, trees, rules, tree_reads, reads)))
     assert source.count(bug.right) == 1
     lines = source.replace(bug.right, bug.wrong).splitlines()
     names = {"__name__": state.__name__}

@@ -34,6 +34,8 @@ class Mix:
     leaves: float = 0.03
     pauses: float = 0.2
     stages: float = 0.1
+    calls: tuple[str, ...] = ()  # Handlers make these durable calls, in a mix for trees.
+    failures: float = 0.35  # A run that ends, in a mix for trees, neither returns nor waits.
 
 
 _PLAIN = Mix(nodes=2, bounded=0, keyed=0, delayed=0)
@@ -91,7 +93,7 @@ class Workload:
             commands.Succeed([(*each, self._payload()) for each in results]),
             commands.Settle([self._setback(*each) for each in ending if each not in results]),
             self.chance(0.15) and commands.Requeue(self.ids(4)),
-            self.chance(0.5) and commands.Admit(self._new_tasks(), self.capacity()),
+            self.chance(0.5) and self._admit(),
             self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             self.chance(0.8) and commands.Release(),
             self.chance(mix.claims) and commands.Claim(*self.slots()),
@@ -144,6 +146,9 @@ class Workload:
         running = self._model.where(state=TaskState.RUNNING)
         yield [commands.Succeed([(task.seq, task.claim, "0") for task in running])]
         yield [commands.Prune(0, 1000)]
+
+    def _admit(self):
+        return commands.Admit(self._new_tasks(), self.capacity())
 
     def _old_id(self):
         return f"task{self.random.randint(0, self._ids)}"

@@ -91,7 +91,10 @@ class Setback(Struct, frozen=True, gc=False):
 
 
 class Settle(Command[None]):
-    """Records attempts that gave no result, and queues their tasks again or ends them."""
+    """Records attempts that gave no result, and queues their tasks again or ends them.
+
+    All the setbacks count before any ending cancels a child or a sibling.
+    """
 
     setbacks: list[Setback]
 
@@ -211,7 +214,7 @@ class NewChildren(Struct, frozen=True):
     tasks: list[NewTask]
     fails_fast: bool = False  # The first that does not succeed cancels the rest.
     inherits_priority: bool = True
-    again: list[TaskId] = []  # These children of a void record are queued again.
+    again: list[TaskId] = []  # These children of a void record are queued again, oldest first.
     is_void: bool = False  # More of those are to come.
 
 

@@ -49,6 +49,9 @@ CLEANUP_RANK = (
     "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
 )
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
+# These records become void when their task's children are cancelled. A result that waits for the
+# children is one, or a retry would succeed with it and never run them again.
+IS_CUT_SHORT = "(unfinished > 0 OR type = 'result')"
 
 IN_RULES: dict[str, object] = {
     **{name: value for name, value in globals().items() if name.isupper()},

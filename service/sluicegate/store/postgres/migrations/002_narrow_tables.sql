@@ -18,7 +18,7 @@ UPDATE sluicegate.nodes SET timeout = -1, expires_at = 0;
 
 CREATE TABLE sluicegate.store (
     is_only_row boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
-    oldest_code integer NOT NULL,  -- Code that knows this format, or a later one, may use the store.
+    oldest_code integer NOT NULL,  -- Code of this format or a later one may use the store.
     commits     bigint NOT NULL
 );
 INSERT INTO sluicegate.store (oldest_code, commits) VALUES (2, 0);
@@ -28,26 +28,29 @@ CREATE TABLE sluicegate.syncs ();
 ALTER TABLE sluicegate.syncs REPLICA IDENTITY FULL;
 
 CREATE TABLE sluicegate.live (
-    seq        bigint NOT NULL,
-    run_at     bigint NOT NULL,
-    started_at bigint,
-    rank       bigint NOT NULL,             -- The lowest goes first: -2 * priority, less 1 for a child.
-    blockers   integer NOT NULL,            -- Its bits are those of `Blocker`.
-    claim      integer NOT NULL DEFAULT 0,  -- How many times it has been claimed.
-    attempt    integer NOT NULL DEFAULT 0,
-    failures   integer NOT NULL DEFAULT 0,
-    crashes    integer NOT NULL DEFAULT 0,
-    size       integer NOT NULL,            -- The bytes of its payloads.
-    kind       text COLLATE "C" NOT NULL,
-    state      text COLLATE "C" NOT NULL DEFAULT 'Queued',
-    key        text COLLATE "C",
-    node       text COLLATE "C",
-    cleanup    text,
-    error      text,
+    seq          bigint NOT NULL,
+    run_at       bigint NOT NULL,
+    started_at   bigint,
+    -- Lowest goes first. It is -2 * priority, less 1 for a child.
+    rank         bigint NOT NULL,
+    blockers     integer NOT NULL,            -- Its bits are those of `Blocker`.
+    claim        integer NOT NULL DEFAULT 0,  -- It has been claimed this many times.
+    attempt      integer NOT NULL DEFAULT 0,
+    failures     integer NOT NULL DEFAULT 0,
+    crashes      integer NOT NULL DEFAULT 0,
+    size         integer NOT NULL,            -- Its payloads have this many bytes.
+    kind         text COLLATE "C" NOT NULL,
+    state        text COLLATE "C" NOT NULL DEFAULT 'Queued',
+    key          text COLLATE "C",
+    node         text COLLATE "C",
+    cleanup      text,
+    error        text,
     parent       bigint,
     has_journal  boolean NOT NULL DEFAULT false,
-    claimed_from text,                      -- Its state before this claim, unless that was Queued.
-    verdict      text,                      -- Its next state, once its children and undos are over.
+    -- This was its state before the claim, unless that was Queued.
+    claimed_from text,
+    -- This is its next state, once its children and undos are over.
+    verdict      text,
     wait_reason  text,
     wait_detail  text
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
@@ -75,12 +78,12 @@ CREATE TABLE sluicegate.reports (
     progress text NOT NULL
 ) WITH (fillfactor = 70);
 
--- One row for each kind. No ready task of the kind comes before its head, and a lane with no head
+-- Each kind has a lane. No ready task of the kind comes before its head, and a lane with no head
 -- has no ready task. A claim starts at the head, past the dead entries that wait for a vacuum.
 CREATE TABLE sluicegate.lanes (
-    kind       text COLLATE "C" PRIMARY KEY,
-    head_rank  bigint,
-    head_seq   bigint,
+    kind             text COLLATE "C" PRIMARY KEY,
+    head_rank        bigint,
+    head_seq         bigint,
     queued           bigint NOT NULL DEFAULT 0,
     queued_children  bigint NOT NULL DEFAULT 0,
     running          bigint NOT NULL DEFAULT 0,
@@ -97,46 +100,53 @@ CREATE TABLE sluicegate.lanes (
 -- A task has a journal from its first record, output or signal until it is pruned.
 CREATE TABLE sluicegate.journals (
     seq             bigint PRIMARY KEY,
-    changes         bigint NOT NULL DEFAULT 0,  -- It goes up whenever a record is made or done.
-    size            bigint NOT NULL DEFAULT 0,  -- About how many bytes a prune has to delete.
-    children        integer NOT NULL DEFAULT 0,  -- How many have not ended, undos included.
-    descendants     integer NOT NULL DEFAULT 0,  -- Only a root counts these.
-    worst_cleanup   integer NOT NULL DEFAULT 0,  -- Of its descendants: 1 finished, 2 killed, 3 unknown.
+    changes         bigint NOT NULL DEFAULT 0,      -- It rises when a record is made or done.
+    size            bigint NOT NULL DEFAULT 0,      -- A prune has about this many bytes to delete.
+    children        integer NOT NULL DEFAULT 0,     -- These have not ended. Undos count too.
+    descendants     integer NOT NULL DEFAULT 0,     -- Only a root counts these.
+    unread          integer NOT NULL DEFAULT 0,     -- This many signals are in the mailbox.
+    worst_cleanup   integer NOT NULL DEFAULT 0,     -- It is its descendants' worst CLEANUP_RANK.
     has_undone      boolean NOT NULL DEFAULT false,
     tree_has_undone boolean NOT NULL DEFAULT false,
-    is_pruned       boolean NOT NULL DEFAULT false  -- The task has gone, and its children are to follow.
+    is_pruned       boolean NOT NULL DEFAULT false  -- The task has gone, but not its children.
 ) WITH (fillfactor = 70);
 CREATE INDEX journals_pruned ON sluicegate.journals (seq) WHERE is_pruned;
 
--- What a durable call left behind, so that a replay can return the same.
+-- A record is what a durable call left behind, so that a replay can return the same.
 CREATE TABLE sluicegate.records (
     seq           bigint NOT NULL,
     name          text NOT NULL,
     number        integer NOT NULL,
     type          text NOT NULL,
-    place         bigint NOT NULL,  -- The journal's `changes` when it was made,
-    change        bigint NOT NULL,  -- and when it last changed.
+    -- This was the journal's `changes` when it was made.
+    place         bigint NOT NULL,
+    -- This was the journal's `changes` when it last changed.
+    change        bigint NOT NULL,
     started_at    bigint NOT NULL,
     deadline      bigint,
-    ended_at      bigint,           -- It is done once this is set.
+    ended_at      bigint,                          -- It is done once this is set.
     has_failed    boolean NOT NULL DEFAULT false,
     is_void       boolean NOT NULL DEFAULT false,  -- The next attempt does it again.
-    awaited_by    integer,           -- This claim was parked until it is done.
-    total         integer,           -- The rest is for children.
+    awaited_by    integer,                         -- This claim was parked until it is done.
+    total         integer,                         -- The rest is for children.
     spawned       integer,
     unfinished    integer,
     fails_fast    boolean NOT NULL DEFAULT false,
     first_child   bigint,
+    last_child    bigint,
     first_failure bigint,
+    -- Since it became void, children up to this one were queued again.
+    requeued_to   bigint,
     value         text,
     PRIMARY KEY (seq, name, number)
 ) WITH (fillfactor = 70);
-CREATE INDEX records_by_change ON sluicegate.records (seq, change);
+-- Its condition is always true. It keeps the planner from using this index to look up a name.
+CREATE INDEX records_by_change ON sluicegate.records (seq, change) WHERE change > 0;
 CREATE INDEX records_of_maps ON sluicegate.records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON sluicegate.records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
 
--- Undos that have not started. A child that succeeds makes its parent their owner.
+-- These undos have not started. A child that succeeds makes its parent their owner.
 CREATE TABLE sluicegate.undos (
     number   bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     owner    bigint NOT NULL,
@@ -171,8 +181,8 @@ CREATE TABLE sluicegate.chunks (
     seq     bigint NOT NULL,
     number  integer NOT NULL,
     attempt integer NOT NULL,
-    bytes   integer NOT NULL,  -- The size of the output, up to this chunk.
-    anchor  text,              -- The durable call before it. A chunk from a step has none.
+    bytes   integer NOT NULL,  -- The output has this size, up to this chunk.
+    anchor  text,              -- This durable call came before it. A chunk from a step has none.
     value   text NOT NULL,
     PRIMARY KEY (seq, number)
 );
@@ -223,7 +233,7 @@ ALTER TABLE sluicegate.tasks
     DROP result,
     ADD is_named boolean NOT NULL DEFAULT false,  -- The input is an object by parameter name.
     ADD meta text, ADD parent bigint, ADD root bigint, ADD level integer NOT NULL DEFAULT 1,
-    ADD record text;  -- Its name in its parent. An undo has none.
+    ADD record text;  -- This is its name in its parent. An undo has none.
 
 -- Step: building indexes
 ALTER TABLE sluicegate.live ADD PRIMARY KEY (seq);
@@ -231,7 +241,8 @@ ALTER TABLE sluicegate.endings ADD PRIMARY KEY (seq);
 -- A blocked task is not in live_ready, so a claim never walks past it.
 CREATE INDEX live_ready ON sluicegate.live (kind, rank, seq) WHERE node IS NULL AND blockers = 0;
 -- Its condition is spelled otherwise, so that the planner can never take it for live_ready.
-CREATE INDEX live_ready_since ON sluicegate.live (kind, run_at) WHERE node IS NULL AND blockers + 0 = 0;
+CREATE INDEX live_ready_since ON sluicegate.live (kind, run_at)
+    WHERE node IS NULL AND blockers + 0 = 0;
 CREATE INDEX live_delayed ON sluicegate.live (run_at) WHERE blockers & 1 <> 0;
 CREATE INDEX live_staged ON sluicegate.live (seq) WHERE blockers & 4 <> 0;
 CREATE INDEX live_suspects ON sluicegate.live (node) WHERE blockers & 8 <> 0;

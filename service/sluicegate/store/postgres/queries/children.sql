@@ -9,6 +9,10 @@ BEGIN
             SELECT tasks.seq, id, tasks.kind, state, result, size
             FROM sluicegate.tasks JOIN sluicegate.endings ON endings.seq = ANY (ARRAY[tasks.seq])
             WHERE parent = task AND record = of_record AND -tasks.seq <= -first
+                AND -tasks.seq >= -(
+                    SELECT last_child FROM sluicegate.records
+                    WHERE (seq, name, number) = (task, of_record, 0)
+                )
             ORDER BY -tasks.seq DESC LIMIT most
         ) AS child
     ) AS summed WHERE bytes_before < {BYTE_BUDGET};

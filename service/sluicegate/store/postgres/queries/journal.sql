@@ -9,12 +9,13 @@ CREATE FUNCTION rules.journal(task bigint, after bigint) RETURNS TABLE (
 #variable_conflict use_column
 BEGIN
     RETURN QUERY SELECT head.*,
-        name, records.number, type, change, place, started_at, deadline, ended_at, has_failed, is_void,
-        total, spawned, unfinished, fails_fast, first_child,
+        name, records.number, type, change, place, started_at, deadline, ended_at, has_failed,
+        is_void, total, spawned, unfinished, fails_fast, first_child,
         (SELECT id::text COLLATE "default" FROM sluicegate.tasks WHERE seq = first_failure), value
     FROM (
         SELECT (SELECT changes FROM sluicegate.journals WHERE seq = task) OFFSET 0
     ) AS head LEFT JOIN (
-        SELECT * FROM sluicegate.records WHERE seq = task AND change > after ORDER BY change
+        SELECT * FROM sluicegate.records WHERE seq = task AND change > after AND change > 0
+        ORDER BY change
     ) AS records ON true;
 END $$;

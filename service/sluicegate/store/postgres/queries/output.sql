@@ -1,8 +1,10 @@
--- The next chunks of a task's output, within the byte budget.
+-- The next chunks of a task's output, within the byte budget. The first always fits.
 CREATE FUNCTION rules.output(task bigint, after integer, most integer)
 RETURNS TABLE (number integer, attempt integer, value text) LANGUAGE sql STABLE {PLANNER} AS $$
     SELECT number, attempt, value FROM sluicegate.chunks
-    WHERE seq = task AND number > after AND number <= after + most AND bytes <= {BYTE_BUDGET} + coalesce(
-        (SELECT bytes FROM sluicegate.chunks WHERE seq = task AND number = after), 0
+    WHERE seq = task AND number > after AND number <= after + most AND (
+        number = after + 1 OR bytes <= {BYTE_BUDGET} + coalesce(
+            (SELECT bytes FROM sluicegate.chunks WHERE seq = task AND number = after), 0
+        )
     )
 $$;

@@ -1,9 +1,11 @@
--- Follows the endings of children and undos. Those of one record are dealt with together.
+-- Follows the endings of children and undos. All are counted before any sibling is cancelled, so
+-- their order means nothing.
 CREATE FUNCTION rules.tell_parents(seqs bigint[], now bigint) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
     ended record;
     children_left integer;
+    stopped bigint[] := '{}';
 BEGIN
     FOR ended IN
         SELECT parent, record AS name, array_agg(seq) AS seqs,
@@ -28,7 +30,7 @@ BEGIN
             PERFORM rules.undos_ended(ended.seqs, ended.succeeded);
         ELSE
             UPDATE sluicegate.undos SET owner = ended.parent WHERE owner = ANY (ended.succeeded);
-            PERFORM rules.children_ended(
+            stopped := stopped || rules.children_ended(
                 ended.parent, ended.name, cardinality(ended.seqs), ended.first_failure, now
             );
         END IF;
@@ -41,25 +43,37 @@ BEGIN
             WHERE seq = ended.parent AND verdict IS NOT NULL AND NOT {IS_CLAIMED};
         END IF;
     END LOOP;
+
+    IF stopped <> '{}' THEN
+        PERFORM rules.cancel_trees(stopped, now);
+    END IF;
 END $$;
 
+-- Returns the children to cancel, which are the rest if this is the first failure of a map that
+-- fails fast.
 CREATE FUNCTION rules.children_ended(
     task bigint, its_name text, how_many integer, failure bigint, now bigint
-) RETURNS void LANGUAGE plpgsql AS $$
+) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
-    stops_the_rest boolean;
-    is_done boolean;
+    after record;
 BEGIN
     UPDATE sluicegate.records SET unfinished = unfinished - how_many,
-        has_failed = has_failed OR failure IS NOT NULL, first_failure = coalesce(first_failure, failure)
+        has_failed = has_failed OR failure IS NOT NULL,
+        first_failure = coalesce(first_failure, failure)
     WHERE (seq, name, number) = (task, its_name, 0)
-    RETURNING fails_fast AND first_failure = failure, {CHILDREN_ARE_DONE} INTO stops_the_rest, is_done;
+    RETURNING first_child, last_child, fails_fast AND first_failure = failure AS stops_the_rest,
+        {CHILDREN_ARE_DONE} AS is_done
+    INTO after;
 
-    IF is_done THEN
+    IF after.is_done THEN
         PERFORM rules.complete(task, its_name, 0, now);
-    ELSIF stops_the_rest THEN
-        PERFORM rules.cancel_trees(rules.live_children(ARRAY[task], its_name), now);
+    ELSIF after.stops_the_rest THEN
+        RETURN array(
+            SELECT seq FROM sluicegate.tasks WHERE parent = task AND record = its_name
+                AND -seq BETWEEN -after.last_child AND -after.first_child
+        );
     END IF;
+    RETURN '{}';
 END $$;
 
 CREATE FUNCTION rules.undos_ended(undos bigint[], succeeded bigint[]) RETURNS void

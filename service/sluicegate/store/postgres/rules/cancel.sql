@@ -1,11 +1,13 @@
--- The children of these tasks that have not ended, but for undos.
-CREATE FUNCTION rules.live_children(parents bigint[], of_record text DEFAULT NULL) RETURNS bigint[]
-LANGUAGE plpgsql AS $$
+-- Makes void the records that a cancel of these tasks' children cuts short. Returns the children
+-- that have not ended, but for undos.
+CREATE FUNCTION rules.abandon_children(parents bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
+    UPDATE sluicegate.records SET is_void = true, requeued_to = NULL
+    WHERE seq = ANY (parents) AND {IS_CUT_SHORT};
+
     RETURN array(
-        SELECT seq FROM sluicegate.live WHERE parent = ANY (parents) AND (
-            SELECT record = coalesce(of_record, record) FROM sluicegate.tasks WHERE seq = live.seq
-        )
+        SELECT seq FROM sluicegate.live WHERE parent = ANY (parents)
+            AND (SELECT record IS NOT NULL FROM sluicegate.tasks WHERE seq = live.seq)
     );
 END $$;
 
@@ -23,7 +25,8 @@ BEGIN
                 state = CASE WHEN node IS NULL THEN 'Unwinding' ELSE 'Cancelling' END,
                 verdict = CASE
                     WHEN node IS NULL OR (has_journal AND EXISTS (
-                        SELECT FROM sluicegate.journals WHERE seq = live.seq AND children > 0 OFFSET 0
+                        SELECT FROM sluicegate.records
+                        WHERE seq = live.seq AND unfinished > 0 OFFSET 0
                     )) THEN 'Cancelled' ELSE verdict
                 END,
                 blockers = CASE
@@ -40,7 +43,8 @@ BEGIN
                 FROM sluicegate.live WHERE seq = ANY (level) OFFSET 0
             ) AS before
             WHERE live.ctid = place
-            RETURNING seq, rules.moved(kind, source, state) AS movement, has_journal, was_parked, cleanup
+            RETURNING seq, rules.moved(kind, source, state) AS movement, has_journal, was_parked,
+                cleanup
         )
         SELECT array_agg(movement), array_agg(seq) FILTER (WHERE has_journal),
             jsonb_agg(jsonb_build_object('seq', seq, 'outcome', 'cancelled', 'cleanup', cleanup))
@@ -49,8 +53,7 @@ BEGIN
 
         PERFORM rules.move(movements), rules.end_attempts(ended_attempts, now);
         EXIT WHEN parents IS NULL;
-        UPDATE sluicegate.records SET is_void = true WHERE seq = ANY (parents) AND unfinished > 0;
-        level := rules.live_children(parents);
+        level := rules.abandon_children(parents);
     END LOOP;
 END $$;
 

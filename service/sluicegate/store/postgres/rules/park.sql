@@ -6,6 +6,8 @@ DECLARE
     movement rules.movement;
     movements rules.movement[];
     cancelled jsonb := '[]';
+    awaited jsonb;
+    is_done boolean;
     is_over boolean;
 BEGIN
     FOR given IN SELECT jsonb_array_elements(body -> 'parkings') LOOP
@@ -30,14 +32,13 @@ BEGIN
         END IF;
         movements := movements || movement;
 
-        WITH awaited AS (
+        is_over := given -> 'awaited' = '[]';
+        FOR awaited IN SELECT jsonb_array_elements(given -> 'awaited') LOOP
             UPDATE sluicegate.records SET awaited_by = its_claim
-            FROM jsonb_array_elements(given -> 'awaited') AS key
-            WHERE seq = task AND name = ANY (ARRAY[key ->> 0]) AND number = (key -> 1)::integer
-            RETURNING ended_at
-        )
-        SELECT coalesce(bool_or(ended_at IS NOT NULL), given -> 'awaited' = '[]') INTO is_over
-        FROM awaited;
+            WHERE (seq, name, number) = (task, awaited ->> 0, (awaited -> 1)::integer)
+            RETURNING ended_at IS NOT NULL INTO is_done;
+            is_over := is_over OR is_done IS TRUE;
+        END LOOP;
 
         -- A record that was done before this commit could wake nobody, so the park itself does.
         IF is_over THEN

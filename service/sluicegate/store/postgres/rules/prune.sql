@@ -17,6 +17,7 @@ DECLARE
         WHERE parent = ANY (array(SELECT seq FROM sluicegate.journals WHERE is_pruned LIMIT most))
     ) LIMIT most);
     journaled bigint[];
+    parents bigint[];
     movements rules.movement[];
 BEGIN
     SELECT array_agg(seq), array_agg(seq) FILTER (WHERE has_journal),
@@ -44,9 +45,12 @@ BEGIN
     DELETE FROM sluicegate.attempts WHERE seq = ANY (expired);
     DELETE FROM sluicegate.reports WHERE seq = ANY (expired);
     DELETE FROM sluicegate.endings WHERE seq = ANY (expired);
-    DELETE FROM sluicegate.tasks WHERE seq = ANY (expired);
-    DELETE FROM sluicegate.journals WHERE is_pruned
-        AND (SELECT true FROM sluicegate.tasks WHERE parent = journals.seq LIMIT 1) IS NULL;
+    WITH gone AS (DELETE FROM sluicegate.tasks WHERE seq = ANY (expired) RETURNING parent)
+    SELECT array_agg(parent) FILTER (WHERE parent IS NOT NULL) INTO parents FROM gone;
+
+    DELETE FROM sluicegate.journals WHERE seq = ANY (journaled || parents) AND (
+        SELECT true FROM sluicegate.tasks WHERE parent = journals.seq ORDER BY -seq LIMIT 1
+    ) IS NULL;
 
     PERFORM rules.move(movements);
     RETURN to_json(coalesce(cardinality(expired), 0));

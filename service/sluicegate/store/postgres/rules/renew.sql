@@ -18,7 +18,7 @@ BEGIN
     ON CONFLICT DO NOTHING;
 
     SELECT coalesce(sum(rules.remove_node(id, now)), 0) INTO recovered
-    FROM sluicegate.nodes WHERE expires_at < now;
+    FROM unnest(array(SELECT id FROM sluicegate.nodes WHERE expires_at < now ORDER BY id)) AS id;
 
     RETURN json_build_object(
         'recovered', recovered,

@@ -7,7 +7,8 @@ DECLARE
     ending bigint[];
     waiting bigint[];
 BEGIN
-    SELECT array_agg(seq) FILTER (WHERE step = 'again'), array_agg(seq) FILTER (WHERE step = 'undo'),
+    SELECT array_agg(seq) FILTER (WHERE step = 'again'),
+        array_agg(seq ORDER BY seq) FILTER (WHERE step = 'undo'),
         array_agg(seq) FILTER (WHERE step = 'end'), array_agg(seq) FILTER (WHERE step <> 'end')
     INTO again, undoing, ending, waiting FROM (
         SELECT seq, CASE
@@ -23,7 +24,8 @@ BEGIN
     IF waiting IS NOT NULL THEN
         UPDATE sluicegate.live SET blockers = blockers & ~{REVIEW} WHERE seq = ANY (waiting);
     END IF;
-    PERFORM rules.queue_again(again, now), rules.start_undos(undoing, now), rules.finish(ending, now);
+    PERFORM rules.queue_again(again, now), rules.start_undos(undoing, now),
+        rules.finish(ending, now);
 END $$;
 
 CREATE FUNCTION rules.queue_again(seqs bigint[], now bigint) RETURNS void
@@ -88,7 +90,8 @@ BEGIN
             error
         FROM ended
     )
-    SELECT array_agg(rules.moved(kind, state, verdict)), array_agg(key) FILTER (WHERE key IS NOT NULL),
+    SELECT array_agg(rules.moved(kind, state, verdict)),
+        array_agg(key) FILTER (WHERE key IS NOT NULL),
         array_agg(seq) FILTER (WHERE parent IS NOT NULL)
     INTO movements, keys, children FROM ended;
 

@@ -10,7 +10,8 @@ DECLARE
 BEGIN
     WITH given AS (
         SELECT given.*, live.state AS source, live.cleanup AS last_cleanup, wanted, unwinds,
-            (outcome IS NOT DISTINCT FROM 'crashed')::integer AS crashed, wait_reason IS NOT NULL AS woke
+            (outcome IS NOT DISTINCT FROM 'crashed')::integer AS crashed,
+            wait_reason IS NOT NULL AS woke
         FROM jsonb_to_recordset(setbacks) AS given (
             seq bigint, claim integer, state text, outcome text, cleanup text, error text,
             traceback text, delay bigint, uses_retry boolean, stops_children boolean,
@@ -18,9 +19,10 @@ BEGIN
         ) JOIN sluicegate.live
             ON live.seq = ANY (ARRAY[given.seq]) AND live.claim = given.claim AND {IS_CLAIMED},
             coalesce(CASE live.state WHEN 'Cancelling' THEN 'Cancelled' END, given.state) AS wanted,
-            CAST(wanted <> 'Queued' OR (stops_children IS TRUE AND has_journal) AS boolean) AS unwinds
+            CAST(wanted <> 'Queued' OR (stops_children IS TRUE AND has_journal) AS boolean)
+                AS unwinds
     ), voided AS (
-        UPDATE sluicegate.records SET is_void = true
+        UPDATE sluicegate.records SET is_void = true, requeued_to = NULL
         FROM given, jsonb_array_elements(failed_records) AS key
         WHERE records.seq = ANY (ARRAY[given.seq]) AND name = ANY (ARRAY[key ->> 0])
             AND number = (key -> 1)::integer
@@ -33,9 +35,12 @@ BEGIN
                 WHEN parent IS NULL THEN 'Queued' ELSE 'QueuedChild'
             END,
             verdict = CASE WHEN unwinds THEN wanted END,
-            blockers = blockers | CASE WHEN unwinds THEN {TREE} WHEN delay > 0 THEN {TIME} ELSE 0 END
+            blockers = blockers
+                | CASE WHEN unwinds THEN {TREE} WHEN delay > 0 THEN {TIME} ELSE 0 END
                 | CASE WHEN crashes + crashed >= {CRASHES_OF_A_SUSPECT} THEN {SUSPECT} ELSE 0 END,
-            wait_reason = CASE WHEN unwinds THEN 'children' WHEN outcome IS NULL THEN wait_reason END,
+            wait_reason = CASE
+                WHEN unwinds THEN 'children' WHEN outcome IS NULL THEN wait_reason
+            END,
             wait_detail = NULL,
             node = NULL,
             run_at = CASE WHEN delay > 0 THEN now + delay ELSE run_at END,
@@ -60,8 +65,7 @@ BEGIN
 
     PERFORM rules.move(movements), rules.end_attempts(ended_attempts, now);
     IF parents IS NOT NULL THEN
-        UPDATE sluicegate.records SET is_void = true WHERE seq = ANY (parents) AND unfinished > 0;
-        PERFORM rules.cancel_trees(rules.live_children(parents), now);
+        PERFORM rules.cancel_trees(rules.abandon_children(parents), now);
     END IF;
     PERFORM rules.review(unwinding, now);
 END $$;

@@ -24,6 +24,7 @@ BEGIN
         UPDATE sluicegate.records SET value = oldest.value
         WHERE (seq, name, number) = (task, its_name, receive);
         UPDATE sluicegate.signals SET is_read = true, value = NULL WHERE number = oldest.number;
+        UPDATE sluicegate.journals SET unread = unread - 1 WHERE seq = task;
         PERFORM rules.complete(task, its_name, receive, now);
     END IF;
 END $$;
@@ -41,7 +42,7 @@ BEGIN
     ELSIF NOT EXISTS (SELECT FROM sluicegate.live WHERE seq = task) THEN
         RETURN 'ended';
     -- A signal that a receive is waiting for takes no room in the mailbox.
-    ELSIF (SELECT count(*) FROM sluicegate.signals WHERE seq = task AND NOT is_read) >= {UNREAD_SIGNALS}
+    ELSIF (SELECT unread FROM sluicegate.journals WHERE seq = task) >= {UNREAD_SIGNALS}
         AND rules.waiting_receive(task, given ->> 'name', now) IS NULL
     THEN
         RETURN 'full';
@@ -50,6 +51,7 @@ BEGIN
     INSERT INTO sluicegate.signals (seq, name, signal_id, sent_at, value)
     VALUES (task, given ->> 'name', given ->> 'signal_id', now, given ->> 'value');
     PERFORM rules.note_change(task, octet_length(given ->> 'value'));
+    UPDATE sluicegate.journals SET unread = unread + 1 WHERE seq = task;
     PERFORM rules.deliver(task, given ->> 'name', now);
     RETURN 'stored';
 END $$;

@@ -1,11 +1,11 @@
--- Adds children, or an undo if they have no name. Returns the first one's sequence number.
+-- Adds children, or an undo if they have no name. Returns their first and last sequence numbers.
 CREATE FUNCTION rules.add_children(
-    task bigint, its_name text, children_given jsonb, inherits_priority boolean, now bigint
-) RETURNS bigint LANGUAGE plpgsql AS $$
+    task bigint, its_name text, children_given jsonb, inherits_priority boolean, now bigint,
+    OUT first_seq bigint, OUT last_seq bigint
+) LANGUAGE plpgsql AS $$
 DECLARE
     above record;
     movements rules.movement[];
-    first_seq bigint;
 BEGIN
     SELECT priority, coalesce(root, seq) AS root, level INTO above
     FROM sluicegate.tasks WHERE seq = task;
@@ -14,9 +14,9 @@ BEGIN
         INSERT INTO sluicegate.tasks (id, kind, priority, accepted_at, parent, root, level, record,
             is_named, meta, note, input)
         SELECT id, draft ->> 'kind',
-            CASE WHEN inherits_priority THEN above.priority ELSE coalesce(priority, 0) END, now, task,
-            above.root, above.level + 1, its_name, draft -> 'is_named' IS NOT DISTINCT FROM 'true',
-            meta, note, draft ->> 'input'
+            CASE WHEN inherits_priority THEN above.priority ELSE coalesce(priority, 0) END,
+            now, task, above.root, above.level + 1, its_name,
+            draft -> 'is_named' IS NOT DISTINCT FROM 'true', meta, note, draft ->> 'input'
         FROM jsonb_to_recordset(children_given)
             AS new (id text, draft jsonb, meta text, note text, priority integer)
         RETURNING seq, kind, priority, octet_length(input) + coalesce(octet_length(note), 0) AS size
@@ -31,12 +31,11 @@ BEGIN
         ) AS due
         RETURNING seq, rules.moved(kind, NULL, state, blockers, rank, seq) AS movement
     )
-    SELECT array_agg(movement), min(seq) INTO movements, first_seq FROM queued;
+    SELECT array_agg(movement), min(seq), max(seq) INTO movements, first_seq, last_seq FROM queued;
 
     UPDATE sluicegate.journals SET children = children + jsonb_array_length(children_given)
     WHERE seq = task;
     PERFORM rules.move(movements);
-    RETURN first_seq;
 END $$;
 
 CREATE FUNCTION rules.try_to_spawn(given jsonb, now bigint) RETURNS text LANGUAGE plpgsql AS $$
@@ -49,6 +48,8 @@ DECLARE
     before record;
     latest bigint;
     first_seq bigint;
+    last_seq bigint;
+    again bigint[];
     is_done boolean;
 BEGIN
     SELECT coalesce(root, seq) AS root, level INTO above FROM sluicegate.tasks
@@ -60,7 +61,7 @@ BEGIN
         RETURN 'refused';
     END IF;
 
-    SELECT spawned, is_void, is_void AND ended_at IS NOT NULL AS starts_over,
+    SELECT spawned, is_void, requeued_to, is_void AND requeued_to IS NULL AS starts_over,
         has_failed AND fails_fast AS is_stopped
     INTO before FROM sluicegate.records WHERE (seq, name, number) = (task, its_name, 0);
     IF FOUND THEN
@@ -72,7 +73,8 @@ BEGIN
         latest := rules.note_change(task, 0);
     ELSIF above.level >= {LEVELS_IN_A_TREE} AND its_total > 0 THEN
         RETURN 'too_deep';
-    ELSIF its_total + coalesce((SELECT descendants FROM sluicegate.journals WHERE seq = above.root), 0)
+    ELSIF its_total
+        + coalesce((SELECT descendants FROM sluicegate.journals WHERE seq = above.root), 0)
         >= {TASKS_IN_A_TREE}
     THEN
         RETURN 'too_many';
@@ -86,27 +88,34 @@ BEGIN
             CASE given ->> 'type' WHEN 'spawn' THEN given #>> '{tasks,0,id}' END);
     END IF;
 
+    -- Only the first part of a void record forgets the old failures, and a part that is sent twice
+    -- queues nothing the second time.
     IF before.is_void THEN
-        PERFORM rules.restart(array(
+        again := array(
             SELECT seq FROM sluicegate.tasks
             WHERE id = ANY (array(SELECT jsonb_array_elements_text(given -> 'again')))
-        ), now);
+                AND seq + 0 > coalesce(before.requeued_to, 0)
+        );
+        PERFORM rules.restart(again, now);
+
+        UPDATE sluicegate.records SET ended_at = NULL, is_void = (given -> 'is_void')::boolean,
+            has_failed = has_failed AND NOT before.starts_over,
+            first_failure = CASE WHEN NOT before.starts_over THEN first_failure END,
+            requeued_to = greatest(requeued_to, (SELECT max(each) FROM unnest(again) AS each), 0)
+        WHERE (seq, name, number) = (task, its_name, 0);
     END IF;
 
     -- Children that were stored by a commit whose answer was lost are not stored again.
     IF coalesce(before.spawned, 0) = (given -> 'first')::integer AND given -> 'tasks' <> '[]' THEN
         added := jsonb_array_length(given -> 'tasks');
-        first_seq := rules.add_children(
+        SELECT * INTO first_seq, last_seq FROM rules.add_children(
             task, its_name, given -> 'tasks', (given -> 'inherits_priority')::boolean, now
         );
     END IF;
 
     UPDATE sluicegate.records SET spawned = spawned + added, unfinished = unfinished + added,
-        first_child = coalesce(first_child, first_seq), change = latest,
-        is_void = is_void AND (given -> 'is_void')::boolean,
-        has_failed = has_failed AND before.starts_over IS NOT TRUE,
-        first_failure = CASE WHEN before.starts_over THEN NULL ELSE first_failure END,
-        ended_at = CASE WHEN before.starts_over THEN NULL ELSE ended_at END
+        first_child = coalesce(first_child, first_seq), last_child = coalesce(last_seq, last_child),
+        change = latest
     WHERE (seq, name, number) = (task, its_name, 0)
     RETURNING ended_at IS NULL AND {CHILDREN_ARE_DONE} INTO is_done;
 

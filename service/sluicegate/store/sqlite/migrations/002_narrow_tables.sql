@@ -21,7 +21,7 @@ ALTER TABLE nodes ADD COLUMN format INTEGER NOT NULL DEFAULT 1;
 UPDATE nodes SET timeout = 0, expires_at = 0;
 
 CREATE TABLE store (
-    oldest_code INTEGER NOT NULL  -- Code that knows this format, or a later one, may use the store.
+    oldest_code INTEGER NOT NULL  -- Code of this format or a later one may use the store.
 );
 INSERT INTO store VALUES (2);
 
@@ -35,7 +35,8 @@ CREATE TABLE tasks (
     parent      INTEGER,
     root        INTEGER,
     level       INTEGER NOT NULL DEFAULT 1,
-    record      TEXT,                               -- Its name in its parent. An undo has none.
+    -- This is its name in its parent. An undo has none.
+    record      TEXT,
     is_named    INTEGER NOT NULL DEFAULT 0,         -- The input is an object by parameter name.
     meta        TEXT,
     note        TEXT,
@@ -43,28 +44,31 @@ CREATE TABLE tasks (
 );
 
 CREATE TABLE live (
-    seq        INTEGER PRIMARY KEY,
-    kind       TEXT NOT NULL,
-    state      TEXT NOT NULL DEFAULT 'Queued',
-    blockers   INTEGER NOT NULL,            -- Its bits are those of `Blocker`.
-    rank       INTEGER NOT NULL,            -- The lowest goes first: -2 * priority, less 1 for a child.
-    key        TEXT,
-    node       TEXT,
-    claim      INTEGER NOT NULL DEFAULT 0,  -- How many times it has been claimed.
-    attempt    INTEGER NOT NULL DEFAULT 0,
-    failures   INTEGER NOT NULL DEFAULT 0,
-    crashes    INTEGER NOT NULL DEFAULT 0,
-    size       INTEGER NOT NULL,            -- The bytes of its payloads.
-    run_at     INTEGER NOT NULL,
-    started_at INTEGER,
-    parent     INTEGER,
+    seq          INTEGER PRIMARY KEY,
+    kind         TEXT NOT NULL,
+    state        TEXT NOT NULL DEFAULT 'Queued',
+    blockers     INTEGER NOT NULL,            -- Its bits are those of `Blocker`.
+    -- Lowest goes first. It is -2 * priority, less 1 for a child.
+    rank         INTEGER NOT NULL,
+    key          TEXT,
+    node         TEXT,
+    claim        INTEGER NOT NULL DEFAULT 0,  -- It has been claimed this many times.
+    attempt      INTEGER NOT NULL DEFAULT 0,
+    failures     INTEGER NOT NULL DEFAULT 0,
+    crashes      INTEGER NOT NULL DEFAULT 0,
+    size         INTEGER NOT NULL,            -- Its payloads have this many bytes.
+    run_at       INTEGER NOT NULL,
+    started_at   INTEGER,
+    parent       INTEGER,
     has_journal  INTEGER NOT NULL DEFAULT 0,
-    claimed_from TEXT,                      -- Its state before this claim, unless that was Queued.
-    verdict      TEXT,                      -- Its next state, once its children and undos are over.
+    -- This was its state before the claim, unless that was Queued.
+    claimed_from TEXT,
+    -- This is its next state, once its children and undos are over.
+    verdict      TEXT,
     wait_reason  TEXT,
     wait_detail  TEXT,
-    cleanup    TEXT,
-    error      TEXT
+    cleanup      TEXT,
+    error        TEXT
 );
 
 CREATE TABLE endings (
@@ -83,12 +87,12 @@ CREATE TABLE endings (
     result     TEXT
 );
 
--- One row for each kind. No ready task of the kind comes before its head, and a lane with no head
+-- Each kind has a lane. No ready task of the kind comes before its head, and a lane with no head
 -- has no ready task.
 CREATE TABLE lanes (
-    kind       TEXT PRIMARY KEY,
-    head_rank  INTEGER,
-    head_seq   INTEGER,
+    kind             TEXT PRIMARY KEY,
+    head_rank        INTEGER,
+    head_seq         INTEGER,
     queued           INTEGER NOT NULL DEFAULT 0,
     queued_children  INTEGER NOT NULL DEFAULT 0,
     running          INTEGER NOT NULL DEFAULT 0,
@@ -105,37 +109,42 @@ CREATE TABLE lanes (
 -- A task has a journal from its first record, output or signal until it is pruned.
 CREATE TABLE journals (
     seq             INTEGER PRIMARY KEY,
-    changes         INTEGER NOT NULL DEFAULT 0,  -- It goes up whenever a record is made or done.
-    size            INTEGER NOT NULL DEFAULT 0,  -- About how many bytes a prune has to delete.
-    children        INTEGER NOT NULL DEFAULT 0,  -- How many have not ended, undos included.
+    changes         INTEGER NOT NULL DEFAULT 0,  -- It rises when a record is made or done.
+    size            INTEGER NOT NULL DEFAULT 0,  -- A prune has about this many bytes to delete.
+    children        INTEGER NOT NULL DEFAULT 0,  -- These have not ended. Undos count too.
     descendants     INTEGER NOT NULL DEFAULT 0,  -- Only a root counts these.
-    worst_cleanup   INTEGER NOT NULL DEFAULT 0,  -- Of its descendants: 1 finished, 2 killed, 3 unknown.
+    unread          INTEGER NOT NULL DEFAULT 0,  -- This many signals are in the mailbox.
+    worst_cleanup   INTEGER NOT NULL DEFAULT 0,  -- It is its descendants' worst CLEANUP_RANK.
     has_undone      INTEGER NOT NULL DEFAULT 0,
     tree_has_undone INTEGER NOT NULL DEFAULT 0,
-    is_pruned       INTEGER NOT NULL DEFAULT 0  -- The task has gone, and its children are to follow.
+    is_pruned       INTEGER NOT NULL DEFAULT 0   -- The task has gone, but not its children.
 );
 CREATE INDEX journals_pruned ON journals (seq) WHERE is_pruned;
 
--- What a durable call left behind, so that a replay can return the same.
+-- A record is what a durable call left behind, so that a replay can return the same.
 CREATE TABLE records (
     seq           INTEGER NOT NULL,
     name          TEXT NOT NULL,
     number        INTEGER NOT NULL,
     type          TEXT NOT NULL,
-    place         INTEGER NOT NULL,  -- The journal's `changes` when it was made,
-    change        INTEGER NOT NULL,  -- and when it last changed.
+    place         INTEGER NOT NULL,            -- This was the journal's `changes` when it was made.
+    -- This was the journal's `changes` when it last changed.
+    change        INTEGER NOT NULL,
     started_at    INTEGER NOT NULL,
     deadline      INTEGER,
-    ended_at      INTEGER,           -- It is done once this is set.
+    ended_at      INTEGER,                     -- It is done once this is set.
     has_failed    INTEGER NOT NULL DEFAULT 0,
     is_void       INTEGER NOT NULL DEFAULT 0,  -- The next attempt does it again.
-    awaited_by    INTEGER,           -- This claim was parked until it is done.
-    total         INTEGER,           -- The rest is for children.
+    awaited_by    INTEGER,                     -- This claim was parked until it is done.
+    total         INTEGER,                     -- The rest is for children.
     spawned       INTEGER,
     unfinished    INTEGER,
     fails_fast    INTEGER NOT NULL DEFAULT 0,
     first_child   INTEGER,
+    last_child    INTEGER,
     first_failure INTEGER,
+    -- Since it became void, children up to this one were queued again.
+    requeued_to   INTEGER,
     value         TEXT,
     PRIMARY KEY (seq, name, number)
 );
@@ -144,7 +153,7 @@ CREATE INDEX records_of_maps ON records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
 
--- Undos that have not started. A child that succeeds makes its parent their owner.
+-- These undos have not started. A child that succeeds makes its parent their owner.
 CREATE TABLE undos (
     number   INTEGER PRIMARY KEY,
     owner    INTEGER NOT NULL,
@@ -179,8 +188,8 @@ CREATE TABLE chunks (
     seq     INTEGER NOT NULL,
     number  INTEGER NOT NULL,
     attempt INTEGER NOT NULL,
-    bytes   INTEGER NOT NULL,  -- The size of the output, up to this chunk.
-    anchor  TEXT,              -- The durable call before it. A chunk from a step has none.
+    bytes   INTEGER NOT NULL,  -- The output has this size, up to this chunk.
+    anchor  TEXT,              -- This durable call came before it. A chunk from a step has none.
     value   TEXT NOT NULL,
     PRIMARY KEY (seq, number)
 );
@@ -202,8 +211,8 @@ INSERT INTO live (seq, kind, state, blockers, rank, key, node, claim, attempt, f
 SELECT seq, kind, state,
     iif(state = 'Queued' AND hold <> 0 AND run_at > accepted_at, 1, 0)
         | iif(hold = 2, 2, 0) | iif(crashes >= 2, 8, 0),
-    -2 * priority, (SELECT key FROM tasks WHERE seq = old_tasks.seq), node, token, attempt, failures,
-    crashes, length(CAST(input AS BLOB)) + coalesce(length(CAST(note AS BLOB)), 0),
+    -2 * priority, (SELECT key FROM tasks WHERE seq = old_tasks.seq), node, token, attempt,
+    failures, crashes, length(CAST(input AS BLOB)) + coalesce(length(CAST(note AS BLOB)), 0),
     run_at, started_at, cleanup, error
 FROM old_tasks WHERE ended_at IS NULL;
 

@@ -2,5 +2,6 @@
 SELECT name, number, type, change, place, started_at, deadline, ended_at, has_failed, is_void,
     total, spawned, unfinished, fails_fast, first_child,
     (SELECT id FROM tasks AS child WHERE child.seq = first_failure),
-    iif(sum(length(value)) OVER (ORDER BY place) <= {BYTE_BUDGET} OR has_failed OR type = 'spawn', value, NULL)
+    CASE WHEN sum(length(CAST(value AS BLOB))) OVER (ORDER BY place) <= {BYTE_BUDGET}
+        OR has_failed OR type = 'spawn' THEN value END
 FROM tasks LEFT JOIN records USING (seq) WHERE id = :task_id

@@ -14,7 +14,8 @@ CREATE TEMP VIEW complete (seq, name, number, now) AS SELECT NULL, NULL, NULL, N
 CREATE TEMP TRIGGER complete INSTEAD OF INSERT ON complete BEGIN
     INSERT INTO note_change VALUES (new.seq, 0);
 
-    UPDATE records SET ended_at = new.now, change = (SELECT changes FROM journals WHERE seq = new.seq)
+    UPDATE records SET ended_at = new.now,
+        change = (SELECT changes FROM journals WHERE seq = new.seq)
     WHERE (seq, name, number) = (new.seq, new.name, new.number);
 
     INSERT INTO wake SELECT seq, new.now FROM live CROSS JOIN records USING (seq)

@@ -1,52 +1,55 @@
--- Follows the ending of a child or an undo.
-CREATE TEMP VIEW tell_parent (seq, now) AS SELECT NULL, NULL;
-CREATE TEMP TABLE child (seq, parent, record, state, cleanup, has_undone);
+-- Follows the endings of the children and undos in `ended_children`. All are counted before any
+-- sibling is cancelled, so their order means nothing.
+CREATE TEMP TABLE ended_children (seq INTEGER PRIMARY KEY, has_succeeded, cleanup);
+CREATE TEMP VIEW tell_parents (now) AS SELECT NULL;
+
+CREATE TEMP TRIGGER tell_parents INSTEAD OF INSERT ON tell_parents BEGIN
+    UPDATE undos SET owner = (SELECT parent FROM tasks WHERE seq = owner) WHERE owner IN (
+        SELECT seq FROM ended_children CROSS JOIN tasks USING (seq)
+        WHERE has_succeeded AND record IS NOT NULL
+    );
+
+    INSERT INTO undo_ended SELECT seq, has_succeeded
+    FROM ended_children CROSS JOIN tasks USING (seq) WHERE record IS NULL;
+
+    INSERT INTO tell_parent
+    SELECT parent, record, count(*), min(seq) FILTER (WHERE NOT has_succeeded),
+        max(max(coalesce(worst_cleanup, 0), {CLEANUP_RANK})),
+        max(tree_has_undone IS 1), new.now
+    FROM ended_children CROSS JOIN tasks USING (seq) LEFT JOIN journals USING (seq)
+    GROUP BY parent, record;
+
+    DELETE FROM ended_children;
+    INSERT INTO cancel_targets SELECT new.now WHERE EXISTS (SELECT 1 FROM targets);
+END;
+
+CREATE TEMP VIEW tell_parent (seq, name, ended, failure, cleanup, has_undone, now) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER tell_parent INSTEAD OF INSERT ON tell_parent BEGIN
-    INSERT INTO child
-    SELECT seq, parent, record, state, max(coalesce(worst_cleanup, 0), {CLEANUP_RANK}),
-        tree_has_undone IS 1
-    FROM tasks CROSS JOIN endings USING (seq) LEFT JOIN journals USING (seq) WHERE seq = new.seq;
+    UPDATE journals SET children = children - new.ended,
+        worst_cleanup = max(worst_cleanup, new.cleanup),
+        tree_has_undone = tree_has_undone OR new.has_undone
+    WHERE seq = new.seq;
 
-    UPDATE journals SET children = children - 1,
-        worst_cleanup = max(worst_cleanup, (SELECT cleanup FROM child)),
-        tree_has_undone = tree_has_undone OR (SELECT has_undone FROM child)
-    WHERE seq = (SELECT parent FROM child);
+    -- The first failure of a map that fails fast cancels the rest.
+    INSERT INTO targets SELECT live.seq FROM records
+        CROSS JOIN live INDEXED BY live_by_parent
+            ON live.parent = new.seq AND live.seq BETWEEN first_child AND last_child
+        CROSS JOIN tasks ON tasks.seq = live.seq AND record = new.name
+    WHERE (records.seq, name, number) = (new.seq, new.name, 0)
+        AND new.failure IS NOT NULL AND fails_fast AND NOT has_failed;
 
-    INSERT INTO child_ended SELECT seq, parent, record, state = 'Succeeded', new.now FROM child
-    WHERE record IS NOT NULL;
-    INSERT INTO undo_ended SELECT seq, state = 'Succeeded' FROM child WHERE record IS NULL;
-
-    INSERT INTO last_child_ended SELECT parent, new.now
-    FROM child CROSS JOIN journals ON journals.seq = parent WHERE children = 0;
-
-    DELETE FROM child;
-END;
-
-CREATE TEMP VIEW child_ended (seq, parent, name, has_succeeded, now) AS
-SELECT NULL, NULL, NULL, NULL, NULL;
-
-CREATE TEMP TRIGGER child_ended INSTEAD OF INSERT ON child_ended BEGIN
-    UPDATE undos SET owner = new.parent WHERE new.has_succeeded AND owner = new.seq;
-
-    INSERT INTO stop_siblings SELECT seq, name, new.now FROM records
-    WHERE (seq, name, number) = (new.parent, new.name, 0)
-        AND NOT new.has_succeeded AND fails_fast AND NOT has_failed;
-
-    UPDATE records SET unfinished = unfinished - 1, has_failed = has_failed OR NOT new.has_succeeded,
-        first_failure = coalesce(first_failure, iif(new.has_succeeded, NULL, new.seq))
-    WHERE (seq, name, number) = (new.parent, new.name, 0);
+    UPDATE records SET unfinished = unfinished - new.ended,
+        has_failed = has_failed OR new.failure IS NOT NULL,
+        first_failure = coalesce(first_failure, new.failure)
+    WHERE (seq, name, number) = (new.seq, new.name, 0);
 
     INSERT INTO complete SELECT seq, name, number, new.now FROM records
-    WHERE (seq, name, number) = (new.parent, new.name, 0) AND {CHILDREN_ARE_DONE};
-END;
+    WHERE (seq, name, number) = (new.seq, new.name, 0) AND {CHILDREN_ARE_DONE};
 
-CREATE TEMP VIEW stop_siblings (parent, name, now) AS SELECT NULL, NULL, NULL;
-
-CREATE TEMP TRIGGER stop_siblings INSTEAD OF INSERT ON stop_siblings BEGIN
-    INSERT INTO targets SELECT seq FROM live CROSS JOIN tasks USING (seq)
-    WHERE live.parent = new.parent AND record = new.name;
-    INSERT INTO cancel_targets VALUES (new.now);
+    INSERT INTO last_child_ended SELECT seq, new.now FROM journals
+    WHERE seq = new.seq AND children = 0;
 END;
 
 CREATE TEMP VIEW undo_ended (seq, has_succeeded) AS SELECT NULL, NULL;

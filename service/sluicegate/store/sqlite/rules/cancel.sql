@@ -13,7 +13,7 @@ CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
         SELECT seq FROM tree
     );
 
-    UPDATE records SET is_void = 1 WHERE seq IN targets AND unfinished > 0;
+    UPDATE records SET is_void = 1, requeued_to = NULL WHERE seq IN targets AND {IS_CUT_SHORT};
 
     INSERT INTO end_attempt SELECT seq, new.now, 'cancelled', cleanup, NULL, NULL
     FROM targets CROSS JOIN live USING (seq)
@@ -25,7 +25,7 @@ CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
 
     UPDATE live SET state = 'Cancelling',
         verdict = coalesce(
-            (SELECT 'Cancelled' FROM journals WHERE seq = live.seq AND children > 0), verdict
+            (SELECT 'Cancelled' FROM records WHERE seq = live.seq AND unfinished > 0), verdict
         )
     WHERE seq IN targets AND +node IS NOT NULL;
 
@@ -38,24 +38,16 @@ CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
     DELETE FROM targets;
 END;
 
-CREATE TEMP VIEW cancel_children (seq, now) AS SELECT NULL, NULL;
-
-CREATE TEMP TRIGGER cancel_children INSTEAD OF INSERT ON cancel_children BEGIN
-    UPDATE records SET is_void = 1 WHERE seq = new.seq AND unfinished > 0;
-
-    INSERT INTO targets SELECT seq FROM live CROSS JOIN tasks USING (seq)
-    WHERE live.parent = new.seq AND record IS NOT NULL;
-    INSERT INTO cancel_targets VALUES (new.now);
-END;
-
 CREATE TEMP TRIGGER cancel INSTEAD OF INSERT ON command WHEN new.rule = 'cancel' BEGIN
     INSERT INTO targets SELECT seq FROM tasks CROSS JOIN live USING (seq)
     WHERE id IN (SELECT value FROM json_each(new.body, '$.ids'))
         AND (tasks.parent IS NULL OR record IS NOT NULL);
     INSERT INTO cancel_targets VALUES (new.now);
 
-    INSERT INTO review SELECT seq, new.now FROM tasks CROSS JOIN live USING (seq)
-    WHERE id IN (SELECT value FROM json_each(new.body, '$.ids')) AND blockers & {REVIEW};
+    INSERT INTO reviewed (seq) SELECT seq FROM tasks CROSS JOIN live USING (seq)
+    WHERE id IN (SELECT value FROM json_each(new.body, '$.ids')) AND blockers & {REVIEW}
+        AND (tasks.parent IS NULL OR record IS NOT NULL);
+    INSERT INTO review VALUES (new.now);
 
     INSERT INTO results VALUES ('null');
 END;

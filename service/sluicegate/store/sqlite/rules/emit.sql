@@ -12,6 +12,7 @@ CREATE TEMP TRIGGER emit INSTEAD OF INSERT ON command WHEN new.rule = 'emit' BEG
         json_extract(given, '$.bytes'), json_extract(given, '$.value')
     FROM emitted WHERE seq IS NOT NULL;
 
-    INSERT INTO results SELECT json_group_array(json(iif(seq IS NULL, 'false', 'true'))) FROM emitted;
+    INSERT INTO results SELECT json_group_array(json(iif(seq IS NULL, 'false', 'true')))
+    FROM emitted;
     DELETE FROM emitted;
 END;

@@ -13,6 +13,7 @@ CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN
         END,
         'crashed', 'unknown', '{CRASH_ERROR}', NULL, 0, 0, 0
     FROM live CROSS JOIN node_kinds USING (kind, node) WHERE node = new.id;
+    INSERT INTO unwind VALUES (new.now);
 
     DELETE FROM node_kinds WHERE node = new.id;
     DELETE FROM nodes WHERE id = new.id;

@@ -47,6 +47,7 @@ CREATE TEMP TRIGGER park_all INSTEAD OF INSERT ON command WHEN new.rule = 'park'
     INSERT INTO try_to_park
     SELECT new.now, json_extract(value, '$.seq'), json_extract(value, '$.claim'), value
     FROM json_each(new.body, '$.parkings');
+    INSERT INTO unwind VALUES (new.now);
 
     INSERT INTO results VALUES ('null');
 END;

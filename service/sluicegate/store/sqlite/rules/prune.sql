@@ -1,9 +1,10 @@
 -- A tree expires with its root. A task that is pruned leaves its journal behind until its children
 -- have gone too, so a large tree goes a little at a time.
-CREATE TEMP TABLE expired (seq INTEGER PRIMARY KEY, kind, state);
+CREATE TEMP TABLE expired (seq INTEGER PRIMARY KEY, kind, state, parent);
 
 CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON command WHEN new.rule = 'prune' BEGIN
-    INSERT INTO expired SELECT seq, kind, state FROM (
+    INSERT INTO expired
+    SELECT seq, kind, state, (SELECT parent FROM tasks WHERE seq = sized.seq) FROM (
         SELECT seq, kind, state, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before
         FROM (
             SELECT seq, kind, state, ended_at, endings.size + coalesce(journals.size, 0)
@@ -11,7 +12,8 @@ CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON command WHEN new.rule = 'prune' B
             FROM (
                 SELECT * FROM (
                     SELECT seq FROM endings INDEXED BY endings_by_time
-                    WHERE NOT is_child AND ended_at <= new.now - json_extract(new.body, '$.retention')
+                    WHERE NOT is_child
+                        AND ended_at <= new.now - json_extract(new.body, '$.retention')
                         -- An undo that is being retried by hand keeps its tree.
                         AND NOT EXISTS (
                             SELECT 1 FROM failed_undos CROSS JOIN live ON live.seq = undo
@@ -23,7 +25,7 @@ CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON command WHEN new.rule = 'prune' B
                 WHERE is_pruned LIMIT json_extract(new.body, '$.limit')
             ) CROSS JOIN endings USING (seq) LEFT JOIN journals USING (seq)
         )
-    ) WHERE bytes_before < {BYTE_BUDGET};
+    ) AS sized WHERE bytes_before < {BYTE_BUDGET};
 
     INSERT INTO prune_journal SELECT seq FROM expired CROSS JOIN journals USING (seq);
     DELETE FROM attempts WHERE seq IN (SELECT seq FROM expired);
@@ -31,7 +33,8 @@ CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON command WHEN new.rule = 'prune' B
     DELETE FROM endings WHERE seq IN (SELECT seq FROM expired);
     DELETE FROM tasks WHERE seq IN (SELECT seq FROM expired);
     DELETE FROM journals
-    WHERE is_pruned AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq);
+    WHERE seq IN (SELECT seq FROM expired UNION ALL SELECT parent FROM expired)
+        AND +is_pruned AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq);
 
     INSERT INTO move SELECT kind, state, NULL, count(*), NULL, NULL FROM expired GROUP BY 1, 2;
 

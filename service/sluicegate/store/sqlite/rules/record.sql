@@ -53,6 +53,7 @@ CREATE TEMP TRIGGER record INSTEAD OF INSERT ON command WHEN new.rule = 'record'
         json_extract(given, '$.type'), given
     FROM offered WHERE is_allowed;
 
-    INSERT INTO results SELECT json_group_array(json(iif(is_allowed, 'true', 'false'))) FROM offered;
+    INSERT INTO results SELECT json_group_array(json(iif(is_allowed, 'true', 'false')))
+    FROM offered;
     DELETE FROM offered;
 END;

@@ -4,10 +4,10 @@ CREATE TEMP TRIGGER release INSTEAD OF INSERT ON command WHEN new.rule = 'releas
 
     DELETE FROM starts WHERE frees_at <= new.now;
 
-    INSERT INTO results SELECT count(*) FROM (
-        SELECT 1 FROM live WHERE blockers & {REVIEW} LIMIT {REVIEWED_AT_ONCE}
-    );
     -- A child is younger than its parent, so the newest go first.
-    INSERT INTO review SELECT seq, new.now FROM live INDEXED BY live_to_review
+    INSERT INTO reviewed (seq) SELECT seq FROM live INDEXED BY live_to_review
     WHERE blockers & {REVIEW} ORDER BY seq DESC LIMIT {REVIEWED_AT_ONCE};
+
+    INSERT INTO results SELECT count(*) FROM reviewed;
+    INSERT INTO review SELECT new.now WHERE EXISTS (SELECT 1 FROM reviewed);
 END;

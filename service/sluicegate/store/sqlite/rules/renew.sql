@@ -23,7 +23,7 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON command WHEN new.rule = 'renew' B
     INSERT INTO dead_nodes SELECT id, (SELECT count(*) FROM live WHERE node = nodes.id) FROM nodes
     WHERE id <> new.node AND (expires_at < new.now OR NOT is_alive(id));
 
-    INSERT INTO remove_node SELECT id, new.now, tasks FROM dead_nodes;
+    INSERT INTO remove_node SELECT id, new.now, tasks FROM dead_nodes ORDER BY id;
 
     INSERT INTO results SELECT json_object(
         'recovered', (SELECT coalesce(sum(tasks), 0) FROM dead_nodes),

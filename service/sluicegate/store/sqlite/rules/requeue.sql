@@ -14,13 +14,15 @@ CREATE TEMP TRIGGER restart INSTEAD OF INSERT ON restart BEGIN
     FROM live CROSS JOIN endings USING (seq) WHERE seq = new.seq;
 
     DELETE FROM endings WHERE seq = new.seq;
-    DELETE FROM records WHERE seq = new.seq AND (SELECT has_undone FROM journals WHERE seq = new.seq);
+    DELETE FROM records
+    WHERE seq = new.seq AND (SELECT has_undone FROM journals WHERE seq = new.seq);
 
     UPDATE journals SET descendants = iif(has_undone, 0, descendants), worst_cleanup = 0,
         has_undone = 0, tree_has_undone = 0
     WHERE seq = new.seq;
 
-    UPDATE journals SET children = children + 1 WHERE seq = (SELECT parent FROM live WHERE seq = new.seq);
+    UPDATE journals SET children = children + 1
+    WHERE seq = (SELECT parent FROM live WHERE seq = new.seq);
     UPDATE records SET unfinished = unfinished + 1
     WHERE (seq, name) = (SELECT parent, record FROM tasks WHERE seq = new.seq) AND number = 0;
 

@@ -1,20 +1,27 @@
--- Takes the next step for a task that has a verdict and no node. It waits while it has a child.
--- Then it is queued again, or starts its newest undo or, when it has none left, ends.
-CREATE TEMP VIEW review (seq, now) AS SELECT NULL, NULL;
-CREATE TEMP VIEW childless AS
-SELECT * FROM live WHERE NOT EXISTS (SELECT 1 FROM journals WHERE seq = live.seq AND children > 0);
+-- Takes the next step for each task in `reviewed`, which has a verdict and no node. It waits while
+-- it has a child. Then it is queued again, or starts its newest undo or, with none left, ends.
+CREATE TEMP TABLE reviewed (seq INTEGER PRIMARY KEY, step);
+CREATE TEMP VIEW review (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER review INSTEAD OF INSERT ON review BEGIN
-    UPDATE live SET blockers = blockers & ~{REVIEW} WHERE seq = new.seq AND blockers & {REVIEW};
+    UPDATE reviewed SET step = CASE
+        WHEN (SELECT children FROM journals WHERE seq = reviewed.seq) > 0 THEN 'wait'
+        WHEN (SELECT verdict FROM live WHERE seq = reviewed.seq) = 'Queued' THEN 'again'
+        WHEN EXISTS (SELECT 1 FROM undos WHERE owner = reviewed.seq) THEN 'undo'
+        ELSE 'end'
+    END;
 
-    INSERT INTO queue_again SELECT seq, new.now FROM childless
-    WHERE seq = new.seq AND verdict = 'Queued';
+    UPDATE live SET blockers = blockers & ~{REVIEW}
+    WHERE seq IN (SELECT seq FROM reviewed WHERE step <> 'end');
 
-    INSERT INTO start_undo SELECT seq, new.now, number
-    FROM childless CROSS JOIN undos ON owner = seq WHERE seq = new.seq AND verdict IS NOT NULL
-        AND number = (SELECT max(number) FROM undos WHERE owner = new.seq);
+    INSERT INTO queue_again SELECT seq, new.now FROM reviewed WHERE step = 'again';
 
-    INSERT INTO finish SELECT seq, new.now FROM childless WHERE seq = new.seq AND verdict IS NOT NULL;
+    INSERT INTO start_undo SELECT seq, new.now, (SELECT max(number) FROM undos WHERE owner = seq)
+    FROM reviewed WHERE step = 'undo' ORDER BY seq;
+
+    DELETE FROM reviewed WHERE step <> 'end';
+    INSERT INTO finish SELECT new.now WHERE EXISTS (SELECT 1 FROM reviewed);
+    DELETE FROM reviewed;
 END;
 
 CREATE TEMP VIEW queue_again (seq, now) AS SELECT NULL, NULL;
@@ -45,7 +52,7 @@ CREATE TEMP TRIGGER start_undo INSTEAD OF INSERT ON start_undo BEGIN
     UPDATE live SET wait_reason = 'undo' WHERE seq = new.seq;
 END;
 
-CREATE TEMP VIEW finish (seq, now) AS SELECT NULL, NULL;
+CREATE TEMP VIEW finish (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER finish INSTEAD OF INSERT ON finish BEGIN
     INSERT INTO endings (seq, kind, state, claim, attempt, size, run_at, started_at, ended_at,
@@ -56,11 +63,17 @@ CREATE TEMP TRIGGER finish INSTEAD OF INSERT ON finish BEGIN
             WHEN 1 THEN 'finished' WHEN 2 THEN 'killed' WHEN 3 THEN 'unknown'
         END,
         error
-    FROM live LEFT JOIN journals USING (seq) WHERE seq = new.seq;
+    FROM reviewed CROSS JOIN live USING (seq) LEFT JOIN journals USING (seq);
 
-    INSERT INTO move SELECT kind, state, verdict, 1, NULL, NULL FROM live WHERE seq = new.seq;
-    DELETE FROM live WHERE seq = new.seq;
+    INSERT INTO move SELECT kind, state, verdict, count(*), NULL, NULL
+    FROM reviewed CROSS JOIN live USING (seq) GROUP BY 1, 2, 3;
 
-    INSERT INTO pass_key SELECT key FROM tasks WHERE seq = new.seq AND key IS NOT NULL;
-    INSERT INTO tell_parent SELECT seq, new.now FROM tasks WHERE seq = new.seq AND parent IS NOT NULL;
+    DELETE FROM live WHERE seq IN (SELECT seq FROM reviewed);
+
+    INSERT INTO pass_key SELECT key FROM reviewed CROSS JOIN tasks USING (seq)
+    WHERE key IS NOT NULL;
+
+    INSERT INTO ended_children SELECT seq, 0, cleanup FROM reviewed CROSS JOIN endings USING (seq)
+    WHERE is_child;
+    INSERT INTO tell_parents SELECT new.now WHERE EXISTS (SELECT 1 FROM ended_children);
 END;

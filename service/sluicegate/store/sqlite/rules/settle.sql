@@ -1,4 +1,5 @@
 -- Takes a task from its node. It goes to `state` once its tree allows, which for most is at once.
+-- The caller follows its last setback with `unwind`, so that no setback of a command beats another.
 CREATE TEMP VIEW set_back (
     seq, now, state, outcome, cleanup, error, traceback, delay, uses_retry, stops_children
 ) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
@@ -50,9 +51,22 @@ CREATE TEMP TRIGGER set_back INSTEAD OF INSERT ON set_back BEGIN
     WHERE seq = new.seq;
     DELETE FROM next_state;
 
-    INSERT INTO cancel_children SELECT seq, new.now FROM live
-    WHERE seq = new.seq AND verdict IS NOT NULL AND has_journal;
-    INSERT INTO review SELECT seq, new.now FROM live WHERE seq = new.seq AND verdict IS NOT NULL;
+    INSERT INTO reviewed (seq) SELECT seq FROM live WHERE seq = new.seq AND verdict IS NOT NULL;
+END;
+
+-- Cancels the children of the tasks that `set_back` has given a verdict, and reviews those tasks.
+CREATE TEMP VIEW unwind (now) AS SELECT NULL;
+
+CREATE TEMP TRIGGER unwind INSTEAD OF INSERT ON unwind WHEN EXISTS (SELECT 1 FROM reviewed) BEGIN
+    UPDATE records SET is_void = 1, requeued_to = NULL
+    WHERE seq IN (SELECT seq FROM reviewed) AND {IS_CUT_SHORT};
+
+    INSERT INTO targets SELECT live.seq FROM reviewed CROSS JOIN live ON live.parent = reviewed.seq
+        CROSS JOIN tasks ON tasks.seq = live.seq
+    WHERE record IS NOT NULL;
+    INSERT INTO cancel_targets SELECT new.now WHERE EXISTS (SELECT 1 FROM targets);
+
+    INSERT INTO review VALUES (new.now);
 END;
 
 CREATE TEMP VIEW end_attempt (seq, now, outcome, cleanup, error, traceback) AS
@@ -74,14 +88,16 @@ CREATE TEMP TRIGGER settle_one INSTEAD OF INSERT ON settle WHEN EXISTS (
     SELECT 1 FROM live WHERE seq = json_extract(new.given, '$.seq')
         AND claim = json_extract(new.given, '$.claim') AND node IS NOT NULL
 ) BEGIN
-    UPDATE records SET is_void = 1 WHERE seq = json_extract(new.given, '$.seq') AND (name, number) IN (
+    UPDATE records SET is_void = 1, requeued_to = NULL
+    WHERE seq = json_extract(new.given, '$.seq') AND (name, number) IN (
         SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]')
         FROM json_each(new.given, '$.failed_records')
     );
 
     -- A stored cancel beats the state that the node asks for.
     INSERT INTO set_back
-    SELECT seq, new.now, iif(state = 'Cancelling', 'Cancelled', json_extract(new.given, '$.state')),
+    SELECT seq, new.now,
+        iif(state = 'Cancelling', 'Cancelled', json_extract(new.given, '$.state')),
         json_extract(new.given, '$.outcome'), json_extract(new.given, '$.cleanup'),
         json_extract(new.given, '$.error'), json_extract(new.given, '$.traceback'),
         json_extract(new.given, '$.delay'), json_extract(new.given, '$.uses_retry'),
@@ -91,5 +107,6 @@ END;
 
 CREATE TEMP TRIGGER settle_all INSTEAD OF INSERT ON command WHEN new.rule = 'settle' BEGIN
     INSERT INTO settle SELECT new.now, value FROM json_each(new.body, '$.setbacks');
+    INSERT INTO unwind VALUES (new.now);
     INSERT INTO results VALUES ('null');
 END;

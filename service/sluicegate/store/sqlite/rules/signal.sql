@@ -11,10 +11,12 @@ CREATE TEMP TRIGGER deliver INSTEAD OF INSERT ON deliver BEGIN
         AND sent_at <= coalesce(deadline, sent_at)
     ORDER BY records.number LIMIT 1;
 
-    UPDATE records SET value = (SELECT value FROM signals WHERE number = (SELECT signal FROM delivery))
+    UPDATE records
+    SET value = (SELECT value FROM signals WHERE number = (SELECT signal FROM delivery))
     WHERE (seq, name, number) = (new.seq, new.name, (SELECT receive FROM delivery));
 
     UPDATE signals SET is_read = 1, value = NULL WHERE number = (SELECT signal FROM delivery);
+    UPDATE journals SET unread = unread - 1 WHERE seq = new.seq AND EXISTS (SELECT 1 FROM delivery);
 
     INSERT INTO complete SELECT new.seq, new.name, receive, new.now FROM delivery;
     DELETE FROM delivery;
@@ -22,7 +24,8 @@ END;
 
 CREATE TEMP TABLE signal_verdicts (seq, verdict);
 CREATE TEMP VIEW last_signal AS SELECT * FROM signal_verdicts ORDER BY rowid DESC LIMIT 1;
-CREATE TEMP VIEW add_signal (now, id, name, signal_id, value) AS SELECT NULL, NULL, NULL, NULL, NULL;
+CREATE TEMP VIEW add_signal (now, id, name, signal_id, value) AS
+SELECT NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER add_signal INSTEAD OF INSERT ON add_signal BEGIN
     INSERT INTO signal_verdicts SELECT seq, CASE
@@ -31,23 +34,28 @@ CREATE TEMP TRIGGER add_signal INSTEAD OF INSERT ON add_signal BEGIN
             THEN 'duplicate'
         WHEN NOT EXISTS (SELECT 1 FROM live WHERE seq = task.seq) THEN 'ended'
         -- A signal that a receive is waiting for takes no room in the mailbox.
-        WHEN (SELECT count(*) FROM signals WHERE seq = task.seq AND NOT is_read) >= {UNREAD_SIGNALS}
+        WHEN (SELECT unread FROM journals WHERE seq = task.seq) >= {UNREAD_SIGNALS}
             AND NOT EXISTS (
-                SELECT 1 FROM records WHERE seq = task.seq AND name = new.name
-                    AND type = 'receive' AND ended_at IS NULL AND new.now <= coalesce(deadline, new.now)
+                SELECT 1 FROM records INDEXED BY records_unreceived
+                WHERE seq = task.seq AND name = new.name AND type = 'receive' AND ended_at IS NULL
+                    AND new.now <= coalesce(deadline, new.now)
             ) THEN 'full'
         ELSE 'stored'
     END FROM (SELECT (SELECT seq FROM tasks WHERE id = new.id) AS seq) AS task;
 
     INSERT INTO signals (seq, name, signal_id, sent_at, value)
-    SELECT seq, new.name, new.signal_id, new.now, new.value FROM last_signal WHERE verdict = 'stored';
+    SELECT seq, new.name, new.signal_id, new.now, new.value FROM last_signal
+    WHERE verdict = 'stored';
 
     INSERT INTO note_change SELECT seq, length(new.value) FROM last_signal WHERE verdict = 'stored';
+    UPDATE journals SET unread = unread + 1
+    WHERE seq = (SELECT seq FROM last_signal WHERE verdict = 'stored');
     INSERT INTO deliver SELECT seq, new.name, new.now FROM last_signal WHERE verdict = 'stored';
 END;
 
 CREATE TEMP TRIGGER signal INSTEAD OF INSERT ON command WHEN new.rule = 'signal' BEGIN
-    INSERT INTO add_signal SELECT new.now, json_extract(value, '$.id'), json_extract(value, '$.name'),
+    INSERT INTO add_signal
+    SELECT new.now, json_extract(value, '$.id'), json_extract(value, '$.name'),
         json_extract(value, '$.signal_id'), json_extract(value, '$.value')
     FROM json_each(new.body, '$.signals');
 

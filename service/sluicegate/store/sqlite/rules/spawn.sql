@@ -16,7 +16,8 @@ CREATE TEMP TRIGGER add_child INSTEAD OF INSERT ON add_child BEGIN
         parent
     FROM tasks WHERE seq = last_insert_rowid();
 
-    INSERT INTO move SELECT kind, NULL, state, 1, iif(blockers, NULL, rank), iif(blockers, NULL, seq)
+    INSERT INTO move
+    SELECT kind, NULL, state, 1, iif(blockers, NULL, rank), iif(blockers, NULL, seq)
     FROM live WHERE seq = last_insert_rowid();
 END;
 
@@ -31,28 +32,43 @@ CREATE TEMP TRIGGER add_children INSTEAD OF INSERT ON add_children BEGIN
         AND NOT EXISTS (SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, 0));
 
     INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, total,
-        spawned, unfinished, fails_fast, first_child)
-    SELECT seq, new.name, 0, json_extract(new.given, '$.type'), changes, changes, new.now, new.total,
-        0, 0, json_extract(new.given, '$.fails_fast'), (SELECT max(seq) + 1 FROM tasks)
+        spawned, unfinished, fails_fast)
+    SELECT seq, new.name, 0, json_extract(new.given, '$.type'), changes, changes, new.now,
+        new.total, 0, 0, json_extract(new.given, '$.fails_fast')
     FROM journals WHERE seq = new.seq;
 
-    INSERT INTO restart SELECT seq, new.now FROM tasks CROSS JOIN endings USING (seq)
-    WHERE id IN (SELECT value FROM json_each(new.given, '$.again')) AND +state <> 'Succeeded'
-        AND (SELECT is_void FROM records WHERE (seq, name, number) = (new.seq, new.name, 0));
+    INSERT INTO reopen SELECT new.now, seq, name, requeued_to, new.given FROM records
+    WHERE (seq, name, number) = (new.seq, new.name, 0) AND is_void;
 
-    UPDATE records SET has_failed = 0, first_failure = NULL, ended_at = NULL
-    WHERE (seq, name, number) = (new.seq, new.name, 0) AND is_void AND ended_at IS NOT NULL;
-
-    UPDATE records SET is_void = is_void AND json_extract(new.given, '$.is_void'),
-        change = (SELECT changes FROM journals WHERE seq = new.seq)
+    UPDATE records SET change = (SELECT changes FROM journals WHERE seq = new.seq)
     WHERE (seq, name, number) = (new.seq, new.name, 0);
 
     -- Children that were stored by a commit whose answer was lost are not stored again.
     INSERT INTO add_tasks SELECT new.now, seq, name, new.tasks, new.inherits_priority FROM records
-    WHERE (seq, name, number) = (new.seq, new.name, 0) AND spawned = json_extract(new.given, '$.first');
+    WHERE (seq, name, number) = (new.seq, new.name, 0)
+        AND spawned = json_extract(new.given, '$.first') AND new.tasks <> '[]';
 
     INSERT INTO complete SELECT seq, name, number, new.now FROM records
-    WHERE (seq, name, number) = (new.seq, new.name, 0) AND ended_at IS NULL AND {CHILDREN_ARE_DONE};
+    WHERE (seq, name, number) = (new.seq, new.name, 0) AND ended_at IS NULL
+        AND {CHILDREN_ARE_DONE};
+END;
+
+-- Queues some children of a void record again. Only the first part forgets the old failures, and a
+-- part that is sent twice queues nothing the second time.
+CREATE TEMP VIEW reopen (now, seq, name, requeued_to, given) AS SELECT NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER reopen INSTEAD OF INSERT ON reopen BEGIN
+    INSERT INTO restart SELECT seq, new.now FROM tasks CROSS JOIN endings USING (seq)
+    WHERE id IN (SELECT value FROM json_each(new.given, '$.again')) AND +state <> 'Succeeded'
+        AND +seq > coalesce(new.requeued_to, 0);
+
+    UPDATE records SET ended_at = NULL, is_void = json_extract(new.given, '$.is_void'),
+        has_failed = has_failed AND requeued_to IS NOT NULL,
+        first_failure = iif(requeued_to IS NULL, NULL, first_failure),
+        requeued_to = max(coalesce(requeued_to, 0), coalesce(
+            (SELECT seq FROM tasks WHERE id = json_extract(new.given, '$.again[#-1]')), 0
+        ))
+    WHERE (seq, name, number) = (new.seq, new.name, 0);
 END;
 
 CREATE TEMP VIEW add_tasks (now, seq, name, tasks, inherits_priority) AS
@@ -74,6 +90,10 @@ CREATE TEMP TRIGGER add_tasks INSTEAD OF INSERT ON add_tasks BEGIN
 
     UPDATE records SET spawned = spawned + json_array_length(new.tasks),
         unfinished = unfinished + json_array_length(new.tasks),
+        first_child = coalesce(
+            first_child, (SELECT max(seq) FROM tasks) - json_array_length(new.tasks) + 1
+        ),
+        last_child = (SELECT max(seq) FROM tasks),
         value = coalesce(value, iif(type = 'spawn', json_extract(new.tasks, '$[0].id'), NULL))
     WHERE (seq, name, number) = (new.seq, new.name, 0);
 END;
@@ -84,7 +104,7 @@ CREATE TEMP VIEW try_to_spawn (now, seq, name, total, given) AS SELECT NULL, NUL
 CREATE TEMP TRIGGER try_to_spawn INSTEAD OF INSERT ON try_to_spawn BEGIN
     INSERT INTO spawn_verdicts SELECT coalesce((
         SELECT CASE
-            WHEN has_failed AND fails_fast AND NOT (is_void AND ended_at IS NOT NULL) THEN 'stopped'
+            WHEN has_failed AND fails_fast AND NOT (is_void AND requeued_to IS NULL) THEN 'stopped'
             WHEN records.seq IS NOT NULL THEN 'ok'
             WHEN level >= {LEVELS_IN_A_TREE} AND new.total > 0 THEN 'too_deep'
             WHEN new.total + coalesce((
@@ -94,14 +114,16 @@ CREATE TEMP TRIGGER try_to_spawn INSTEAD OF INSERT ON try_to_spawn BEGIN
         END
         FROM live CROSS JOIN tasks USING (seq)
             LEFT JOIN records ON (records.seq, name, number) = (new.seq, new.name, 0)
-        WHERE live.seq = new.seq AND claim = json_extract(new.given, '$.claim') AND state = 'Running'
+        WHERE live.seq = new.seq AND claim = json_extract(new.given, '$.claim')
+            AND state = 'Running'
     ), 'refused');
 
     UPDATE records SET is_void = 0 WHERE (seq, name, number) = (new.seq, new.name, 0)
         AND (SELECT verdict FROM spawn_verdicts ORDER BY rowid DESC) = 'stopped';
 
     INSERT INTO add_children SELECT new.now, new.seq, new.name, new.total,
-        json_extract(new.given, '$.tasks'), json_extract(new.given, '$.inherits_priority'), new.given
+        json_extract(new.given, '$.tasks'), json_extract(new.given, '$.inherits_priority'),
+        new.given
     WHERE (SELECT verdict FROM spawn_verdicts ORDER BY rowid DESC) = 'ok';
 END;
 

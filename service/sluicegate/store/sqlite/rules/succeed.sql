@@ -9,7 +9,8 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON command WHEN new.rule = 'succee
         AND node IS NOT NULL;
 
     -- A cancel that found a child to stop has left a verdict, which beats the result.
-    INSERT INTO set_back SELECT seq, new.now, 'Cancelled', 'cancelled', 'finished', NULL, NULL, 0, 0, 1
+    INSERT INTO set_back
+    SELECT seq, new.now, 'Cancelled', 'cancelled', 'finished', NULL, NULL, 0, 0, 1
     FROM successes WHERE verdict IS NOT NULL;
     DELETE FROM successes WHERE verdict IS NOT NULL;
 
@@ -25,7 +26,10 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON command WHEN new.rule = 'succee
     DELETE FROM live WHERE seq IN (SELECT seq FROM successes);
 
     INSERT INTO pass_key SELECT key FROM successes WHERE key IS NOT NULL;
-    INSERT INTO tell_parent SELECT seq, new.now FROM successes WHERE parent IS NOT NULL;
+
+    INSERT INTO ended_children SELECT seq, 1, 'finished' FROM successes WHERE parent IS NOT NULL;
+    INSERT INTO tell_parents SELECT new.now WHERE EXISTS (SELECT 1 FROM ended_children);
+    INSERT INTO unwind SELECT new.now WHERE EXISTS (SELECT 1 FROM reviewed);
 
     DELETE FROM successes;
     INSERT INTO results VALUES ('null');

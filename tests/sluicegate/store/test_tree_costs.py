@@ -1,0 +1,209 @@
+"""Ten times the work in a tree costs about ten times as much.
+
+The cost is counted in SQLite's steps and in the rows that PostgreSQL reads. PostgreSQL makes its
+plans during the smaller run, from statistics of empty tables.
+"""
+
+from contextlib import asynccontextmanager
+
+import asyncpg
+import msgspec
+import pytest
+
+from sluicegate.store import create_store, is_postgres
+from sluicegate.store.commands import (
+    Cancel,
+    Emit,
+    NewChunk,
+    NewSignal,
+    Park,
+    Prune,
+    Record,
+    Signal,
+    Spawn,
+)
+from sluicegate.store.constants import REVIEWED_AT_ONCE
+from sluicegate.store.interface import Receipt
+from sluicegate.store.postgres.upgrade import versioned
+from tests.support.stores import (
+    StoreNode,
+    children,
+    failed,
+    new,
+    parking,
+    record,
+    succeeded,
+    undo,
+)
+
+FEW = 20
+
+# An index entry whose row is dead is left out, since only a vacuum decides how many there are.
+ROWS_READ = """
+    SELECT sum(CASE relkind WHEN 'r' THEN pg_stat_get_xact_tuples_returned(oid) ELSE 0 END
+        + pg_stat_get_xact_tuples_fetched(oid))::bigint
+    FROM pg_class WHERE relnamespace = 'sluicegate'::regnamespace"""
+
+
+@asynccontextmanager
+async def counting(address):
+    """A node, and a function that gives the cost of its commits and reads so far."""
+    store = create_store(address if is_postgres(address) else ":memory:", "one", lambda: None)
+    await store.open()
+    try:
+        if is_postgres(address):
+            async with counting_rows(address, store) as cost:
+                yield StoreNode(store), cost
+        else:
+            steps = []
+
+            async def cost():
+                return len(steps)
+
+            count = store._writing.set_progress_handler
+            await store._writer.run(lambda: count(lambda: steps.append(1), 100))
+            yield StoreNode(store), cost
+    finally:
+        await store.close()
+
+
+@asynccontextmanager
+async def counting_rows(address, store):
+    """Everything goes through one transaction, as its statistics can be read at once."""
+
+    async def commit(commands):
+        sql = versioned("SELECT now, results FROM rules.apply('one', $1)")
+        now, results = await connection.fetchrow(sql, msgspec.json.encode(commands).decode())
+        return Receipt.read(now, commands, results)
+
+    connection = await asyncpg.connect(address)
+    try:
+        await connection.execute("ANALYZE")
+        await connection.execute("BEGIN")
+        store.commit, store._readers.fetch = commit, connection.fetch
+        yield lambda: connection.fetchval(ROWS_READ)
+    finally:
+        await connection.close()
+
+
+def names(root, count):
+    return [f"{root.id}-{number}" for number in range(count)]
+
+
+async def steps(node, root, count):
+    seen = 0
+    for name in names(root, count):
+        await node.send(Record, record(root, name))
+        seen, [_] = await node.store.records(root.seq, seen)
+
+
+async def chunks(node, root, count):
+    for number in range(1, count + 1):
+        await node.send(Emit, NewChunk(root.seq, root.claim, number, None, number, "0"))
+        [_] = await node.store.output(root.seq, number - 1)
+        await node.get(root.id)
+
+
+async def early_signals(node, root, count):
+    for name in names(root, count):
+        assert await node.send(Signal, NewSignal(root.id, "go", name, "0")) == ["stored"]
+    for number in range(1, count + 1):
+        await node.send(Record, record(root, "go", "receive", number))
+
+
+async def waits_for_signals(node, root, count):
+    for number, name in enumerate(names(root, count), start=1):
+        await node.send(Record, record(root, "go", "receive", number))
+        await node.send(Park, parking(root, "go", number))
+        await node.send(Signal, NewSignal(root.id, "go", name, "0"))
+        [root] = await node.claim(1)
+
+
+async def waits_for_children(node, root, count):
+    for name in names(root, count):
+        await node.send(Spawn, children(root, name, [name]))
+        await node.send(Park, parking(root, name))
+        [child] = await node.claim(1)
+        [root] = await node.claim(1, outcomes=[succeeded(child)])
+
+
+async def one_map(node, root, count):
+    await node.send(Spawn, children(root, "map", names(root, count)))
+    while claims := await node.claim(1):
+        await node.send(Record, undo(claims[0], "undo"))
+        await node.settle(succeeded(claims[0]))
+        await node.store.page(None, None, claims[0].seq + 1, 1, "all", root.id)
+    assert len(await node.store.children(root.seq, "map", root.seq)) == count
+
+
+async def spawns_and_then_results(node, root, count):
+    await node.send(Spawn, *(children(root, name, [name]) for name in names(root, count)))
+    claims = await node.claim(count)
+    await node.settle(*map(succeeded, claims))
+    for child in claims:
+        [_] = await node.store.children(root.seq, child.id, child.seq)
+
+
+async def maps_that_fail_fast(node, root, count):
+    for name in names(root, count):
+        await node.send(Spawn, children(root, name, [f"{name}a", f"{name}b"], fails_fast=True))
+    while claims := await node.claim(1):
+        await node.settle(failed(claims[0]))
+
+
+async def undos(node, root, count):
+    await node.send(Record, *(undo(root, name) for name in names(root, count)))
+    await node.settle(failed(root))
+    while claims := await node.claim(1):
+        await node.settle(succeeded(claims[0]))
+    assert (await node.get(root.id)).undo == "finished"
+
+
+async def cancel_and_prune(node, root, count):
+    await node.send(Spawn, children(root, "map", names(root, count)))
+    for child in await node.claim(count):
+        await node.send(Spawn, children(child, "map", names(child, 2)))
+        await node.send(Park, parking(child, "map"))
+    await node.send(Park, parking(root, "map"))
+    await node.send(Cancel, root.id)
+    await node.review_all()
+    pruned = 0
+    while some := (await node.store.commit([Prune(0, 2)])).results[0]:
+        pruned += some
+    assert pruned == 1 + 3 * count
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        *(steps, chunks, early_signals, waits_for_signals, waits_for_children, one_map),
+        *(spawns_and_then_results, maps_that_fail_fast, undos, cancel_and_prune),
+    ],
+)
+async def test_ten_times_the_work_costs_about_ten_times_as_much(address, work):
+    async with counting(address) as (node, cost):
+        costs = []
+        for count in (FEW, 10 * FEW):
+            [root] = await node.claim(submissions=[new(f"root{count}")])
+            before = await cost()
+            await work(node, root, count)
+            costs.append(await cost() - before)
+    assert 5 * costs[0] < costs[1] < 12 * costs[0]
+
+
+async def test_a_cancel_ends_a_large_tree_in_commits_of_bounded_cost(address):
+    async with counting(address) as (node, cost):
+        dearest = []
+        for count in (REVIEWED_AT_ONCE, 6 * REVIEWED_AT_ONCE):
+            [root] = await node.claim(submissions=[new(f"root{count}")])
+            await node.send(Spawn, children(root, "map", names(root, count)))
+            await node.send(Park, parking(root, "map"))
+            await node.send(Cancel, root.id)
+            assert not (await node.get(root.id)).done
+            costs = []
+            while not (await node.get(root.id)).done:
+                before = await cost()
+                await node.commit()
+                costs.append(await cost() - before)
+            dearest.append(max(costs))
+    assert dearest[1] < 1.2 * dearest[0]

@@ -1,0 +1,90 @@
+"""The rules for what a running task writes down: records, output and the signals that it gets."""
+
+from sluicegate.common.records import RESULT
+from sluicegate.store import constants
+from sluicegate.tasks import TaskState
+
+from .state import ModelRecord, ModelSignal, State
+
+
+class Journals(State):
+    def record(self, me, command):
+        return [self._add_record(new) for new in command.records]
+
+    def emit(self, me, command):
+        tasks = [self.claimed(new.seq, new.claim) for new in command.chunks]
+        for task, new in zip(tasks, command.chunks, strict=True):
+            if task:
+                task.has_journal = True
+                task.chunks.setdefault(new.number, (task.attempt, new))
+        return [task is not None for task in tasks]
+
+    def signal(self, me, command):
+        return [self._add_signal(new) for new in command.signals]
+
+    def _add_record(self, new):
+        task, key = self.claimed(new.seq, new.claim), (new.name, new.number)
+        if task is None or (task.state == TaskState.CANCELLING and new.type != "step"):
+            return False
+        task.has_journal = True
+        if key not in task.records or task.records[key].is_void:
+            task.records.pop(key, None)  # The new one takes the last place.
+            task.records[key] = ModelRecord(
+                new.type,
+                started_at=self.now - int(new.seconds_ago * 1e6),
+                deadline=None if new.timeout is None else self.now + new.timeout,
+                has_failed=new.has_failed,
+                value=new.value,
+            )
+            if new.undo:
+                self.last_undo += 1
+                task.undos[self.last_undo] = new.undo
+            if new.type in ("step", "undo") or (key == RESULT and not self.children(task)):
+                self._complete(task, key)
+        self._deliver(task)
+        record = task.records[key]
+        if record.ended_at is None and record.deadline and record.deadline <= self.now:
+            record.has_failed = record.type == "receive"
+            self._complete(task, key)
+        return True
+
+    def _add_signal(self, new):
+        if (task := self.tasks.get(new.id)) is None:
+            return "unknown"
+        if new.signal_id in task.signal_ids:
+            return "duplicate"
+        if task.ended_at:
+            return "ended"
+        signal = ModelSignal(new.name, new.value, self.now)
+        if len(task.mailbox) >= constants.UNREAD_SIGNALS and not self._receive_for(task, signal):
+            return "full"
+        task.has_journal = True
+        task.signal_ids.add(new.signal_id)
+        task.mailbox.append(signal)
+        self._deliver(task)
+        return "stored"
+
+    def _deliver(self, task):
+        for signal in list(task.mailbox):
+            if key := self._receive_for(task, signal):
+                task.mailbox.remove(signal)
+                task.records[key].value = signal.value
+                self._complete(task, key)
+
+    def _receive_for(self, task, signal):
+        in_time = [
+            (name, number)
+            for (name, number), record in task.records.items()
+            if (name, record.type, record.ended_at) == (signal.name, "receive", None)
+            and signal.sent_at <= (record.deadline or signal.sent_at)
+        ]
+        return min(in_time, default=None)
+
+    def _complete(self, task, key):
+        task.records[key].ended_at = self.now
+        if task.parking and key in task.parking.awaited:
+            self._wake(task)
+
+    def _wake(self, task):
+        if task.is_asleep or task.is_delayed:
+            task.is_asleep, task.is_delayed, task.run_at = False, False, self.now

@@ -1,0 +1,63 @@
+"""What a store must answer about a task's journal and its tree."""
+
+from collections import Counter
+
+from msgspec import Raw
+
+from sluicegate.common.records import StoredRecord
+from sluicegate.tasks import Chunk, Progress, TaskState
+
+from .rules import Rules
+
+
+class TreeReads(Rules):
+    def records(self, task):
+        """They are in the order in which they were made, and have no change numbers."""
+        return [self._stored(key, record) for key, record in task.records.items()]
+
+    def ended_children(self, record):
+        ended = [child for child in record.children if child.ended_at]
+        return [(each.seq, each.new.id, each.kind, each.state, each.result) for each in ended]
+
+    def output(self, task, after):
+        return [
+            Chunk(number, attempt, Raw(new.value))
+            for number, (attempt, new) in task.chunks.items()
+            if number > after
+        ]
+
+    def emits(self, task, attempt):
+        anchors = Counter(new.anchor for of, new in task.chunks.values() if of == attempt)
+        del anchors[None]
+        return len(task.chunks), sum(len(new.value) for _, new in task.chunks.values()), anchors
+
+    def _map_progress(self, task):
+        maps = [record for record in task.records.values() if record.type == "map"]
+        total = sum(record.total for record in maps)
+        ended = sum(len(record.children) - len(record.unfinished) for record in maps)
+        return Progress(ended / total, f"{ended} of {total}") if total else None
+
+    def _undo(self, task):
+        if self.failed_undos(task):
+            return "failed"
+        is_aborted = task.state in (TaskState.FAILED, TaskState.CANCELLED)
+        return "finished" if is_aborted and task.tree_has_undone else None
+
+    def _stored(self, key, record):
+        has_children, failure = record.total is not None, record.first_failure
+        return StoredRecord(
+            *key,
+            record.type,
+            started_at=record.started_at,
+            deadline=record.deadline,
+            ended_at=record.ended_at,
+            has_failed=record.has_failed,
+            is_void=record.is_void,
+            total=record.total,
+            spawned=len(record.children) if has_children else None,
+            unfinished=len(record.unfinished) if has_children else None,
+            fails_fast=record.fails_fast,
+            first_child=record.children[0].seq if record.children else None,
+            first_failure=failure and failure.new.id,
+            value=record.value,
+        )

@@ -1,0 +1,256 @@
+"""Makes up the commits of nodes whose handlers use trees. Each is one that a real node can send."""
+
+from collections import defaultdict
+from dataclasses import replace as replace_mix
+
+from msgspec.structs import replace
+
+from sluicegate.common.records import RESULT
+from sluicegate.execution.journal import Pause
+from sluicegate.ownership.parking import parking_for
+from sluicegate.store import commands
+from sluicegate.store.commands import (
+    ORDER,
+    NewChildren,
+    NewChunk,
+    NewRecord,
+    NewSignal,
+    NewTask,
+    NodeKind,
+    Parking,
+    Renew,
+    Setback,
+)
+from sluicegate.store.constants import TASKS_IN_A_TREE
+from sluicegate.tasks import TaskDraft, TaskState
+
+from .workload import SECOND, Mix, Workload
+
+_TREES = Mix(
+    steps=120, nodes=2, kinds=2, capacity=2, batch=8, bounded=0.05, keyed=0.15, delayed=0.1,
+    claims=0.9, ends=0.3, gives_up=0.4, cancels=0.08, leaves=0.02, pauses=0.15, stages=0.04,
+    calls=("step", "undo", "undo", "spawn", "map", "map", "receive", "delay", "emit"),
+)  # fmt: skip
+
+TREE_MIXES = {
+    "trees": _TREES,
+    "undos": replace_mix(_TREES, gives_up=0.9, cancels=0.15, calls=("undo", "undo", "spawn")),
+    "maps": replace_mix(_TREES, nodes=1, gives_up=0.3, failures=0.6, calls=("map",)),
+    "waits": replace_mix(_TREES, failures=0.1, pauses=0.3, calls=("receive", "receive", "delay")),
+    "crashing_trees": replace_mix(_TREES, nodes=3, gives_up=0.1, crashes=0.7, leaves=0.1),
+}
+
+MOST_LIVE_TASKS = 14
+MOST_ANCESTORS = 2
+
+_COMMAND_OF = {
+    NewRecord: commands.Record,
+    NewChildren: commands.Spawn,
+    NewChunk: commands.Emit,
+    tuple: commands.Succeed,
+    Setback: commands.Settle,
+    Parking: commands.Park,
+    NewSignal: commands.Signal,
+}
+_FAILED_STEP = '[{"type":"Oops","message":"no"},"a trace"]'
+
+
+class TreeWorkload(Workload):
+    def __init__(self, mix, seed, model):
+        super().__init__(mix, seed, model)
+        self._unanswered = {}  # By node: what it will send again.
+        self._unsent = defaultdict(list)  # By claim: the parts of a map that are still to go.
+        self._started = set()  # These claims' handlers have run, so they cannot be given back.
+
+    def commit(self, me):
+        others = [each for each in super().commit(me) if type(each) not in _COMMAND_OF.values()]
+        if isinstance(others[0], commands.Prune):
+            return others
+        if self.chance(0.2):
+            others = [each for each in others if not isinstance(each, commands.Requeue)]
+            others.append(commands.Requeue(self.ids(2, is_failed_undo=True) + self._ended_roots()))
+        items = self._unanswered.pop(me, None) or self._items(me)
+        if self.chance(0.12):
+            self._unanswered[me] = items
+        return _as_commit(items, others)
+
+    def calm_commit(self, me):
+        """Nothing fails or starts, and whatever a task waits for is given to it."""
+        model, items = self._model, []
+        for task in model.where(node=me):
+            items += self._next_part(task) or self._return(task)
+        for task in model.where(is_asleep=True):
+            names = [name for name, number in task.parking.awaited if number]
+            items += [NewSignal(task.new.id, name, self._new_id(), "0") for name in names]
+        renew = Renew("host", 10, 3600 * SECOND, [NodeKind(kind) for kind in self.kinds])
+        return _as_commit(items, [renew, commands.Release(), commands.Claim(100, 100)])
+
+    def _admit(self):
+        has_room = len(self._model.where(ended_at=None)) < MOST_LIVE_TASKS
+        admit = replace(super()._admit(), waiting_capacity=self.random.choice([1, 2, 100]))
+        return admit if has_room else replace(admit, capacity=0)
+
+    def _items(self, me):
+        items = [self._signal() for _ in range(3) if self.chance(0.2)]
+        for seq, claim in self._some_claims(me, 0.8):
+            task = self._model.claimed(seq, claim)
+            items += self._act(task) if task else [self._stale_item(seq, claim)]
+        self.random.shuffle(items)
+        return items
+
+    def _act(self, task):
+        """A run ends only once its writes are answered, so no commit has both."""
+        mix, claim = self.mix, (task.seq, task.claim)
+        if claim not in self._started and self.chance(0.08):
+            return [Setback(*claim)]
+        self._started.add(claim)
+        is_ending = self.chance(0.6 if task.state == TaskState.CANCELLING else mix.ends)
+        if is_ending and self.chance(mix.failures):
+            return [self._failure(task)]
+        if part := self._next_part(task):
+            return part
+        if _holds_result(task):
+            return self._return(task)
+        if is_ending:
+            return (self.chance(0.7) and self._wait(task)) or self._return(task)
+        calls = dict.fromkeys(self.random.choices(mix.calls, k=2))
+        return [item for call in calls for item in getattr(self, f"_call_{call}")(task)]
+
+    def _failure(self, task):
+        setback = self._setback(task.seq, task.claim)
+        if setback.outcome is None:
+            return self._failure(task)
+        if setback.outcome in ("shutdown", "lost", "crashed") and setback.state == TaskState.QUEUED:
+            return setback
+        blamed = [key for key, each in task.records.items() if each.has_failed and each.ended_at]
+        return replace(setback, stops_children=True, failed_records=[*self.some(blamed, 3), RESULT])
+
+    def _wait(self, task):
+        records = [each for each in self._model.records(task) if not each.is_void]
+        waits = [each for each in records if each.type not in ("step", "undo")]
+        # A record may have become done since the node last read it.
+        awaited = [each for each in waits if self.chance(0.15 if each.ended_at else 0.8)]
+        return [parking_for(task, Pause(awaited))] if awaited or self.chance(0.05) else []
+
+    def _return(self, task):
+        has_children = any(record.unfinished for record in task.records.values())
+        if not has_children or (task.state == TaskState.CANCELLING and self.chance(0.7)):
+            return [(task.seq, task.claim, self._payload())]
+        if not _holds_result(task):
+            return [NewRecord(task.seq, task.claim, *RESULT, "result", "[0,[]]")]
+        [held] = [each for each in self._model.records(task) if each.type == "result"]
+        return [parking_for(task, Pause([held]))]
+
+    def _call_step(self, task):
+        name, fails = self._name("step"), self.chance(0.3)
+        value, seconds = _FAILED_STEP if fails else self._payload(), self.random.choice([0, 0.5])
+        return [NewRecord(task.seq, task.claim, name, 0, "step", value, fails, seconds)]
+
+    def _call_undo(self, task):
+        name = self._name("undo")
+        if (name, 0) in task.records or len(task.ancestors) > MOST_ANCESTORS:
+            return []
+        undo = TaskDraft(self.random.choice(self.kinds), f'"{self._new_id()}"', self.chance(0.2))
+        return [NewRecord(task.seq, task.claim, name, 0, "undo", undo=undo)]
+
+    def _call_delay(self, task):
+        timeout = self.random.randint(0, 3) * SECOND
+        return [NewRecord(task.seq, task.claim, self._name("delay"), 0, "delay", timeout=timeout)]
+
+    def _call_receive(self, task):
+        name = self.random.choice("ab")
+        made = sum(each == name for each, _ in task.records)
+        number = self.random.randint(max(made - 1, 1), made + 1)
+        timeout = self.random.choice([None, 0, SECOND, 3 * SECOND])
+        return [NewRecord(task.seq, task.claim, name, number, "receive", timeout=timeout)]
+
+    def _call_emit(self, task):
+        chunks, size, _ = self._model.emits(task, task.attempt)
+        anchor = self.random.choice([None, "", "step0"])
+        return [NewChunk(task.seq, task.claim, chunks + 1, anchor, size + 3, '"x"')]
+
+    def _call_spawn(self, task):
+        return self._begin_children(task, self._name("spawn"), "spawn", 1)
+
+    def _call_map(self, task):
+        *_, root = task, *task.ancestors
+        if root.descendants and self.chance(0.03):
+            total, first = TASKS_IN_A_TREE - root.descendants, self._children(1)
+            return [NewChildren(task.seq, task.claim, "too many", "map", total, 0, first)]
+        return self._begin_children(task, self._name("map"), "map", self.random.randint(0, 4))
+
+    def _begin_children(self, task, name, type, total):
+        is_full = len(self._model.where(ended_at=None)) > MOST_LIVE_TASKS
+        if (name, 0) in task.records or is_full or len(task.ancestors) >= MOST_ANCESTORS:
+            return []
+        self._plan(task, name, type, total, type == "map" and self.chance(0.6))
+        return self._next_part(task)
+
+    def _next_part(self, task):
+        """A replay comes to each record that is void or half spawned, and carries on with it."""
+        unsent = self._unsent[task.seq, task.claim]
+        for (name, _), record in task.records.items():
+            is_partial = len(record.children) < (record.total or 0) and not record.is_stopped
+            is_due = record.total is not None and (record.is_void or is_partial)
+            if is_due and not unsent and task.state == TaskState.RUNNING:
+                self._plan(task, name, record.type, record.total, record.fails_fast)
+        return [unsent.pop(0)] if unsent else []
+
+    def _plan(self, task, name, type, total, fails_fast):
+        """These are the parts that `StoredJournal.spawn` sends, but much smaller."""
+        record, size = task.records.get((name, 0)), self.random.choice([1, 2, 4])
+        first = len(record.children) if record else 0
+        ended = self._model.ended_children(record) if record and record.is_void else []
+        again = [id for _, id, _, state, _ in ended if state != TaskState.SUCCEEDED]
+        tasks, unsent = self._children(total - first), self._unsent[task.seq, task.claim]
+        head, tail = (task.seq, task.claim, name, type, total), (fails_fast, self.chance(0.8))
+        for start in range(0, len(again), size):
+            part, is_void = again[start : start + size], start + size < len(again)
+            unsent.append(NewChildren(*head, first, [], *tail, part, is_void))
+        for start in range(0, len(tasks) or 1, size):
+            unsent.append(NewChildren(*head, first + start, tasks[start : start + size], *tail))
+
+    def _children(self, count):
+        shared = replace(self.new_task(), key=None)
+        drafts = [TaskDraft(self.random.choice(self.kinds), self._payload()) for _ in range(count)]
+        return [replace(shared, id=self._new_id(), draft=draft) for draft in drafts]
+
+    def _signal(self):
+        [id, *_] = self.ids(1, is_staged=True) or self.ids(1, ended_at=None) or ["nobody"]
+        signal_id = self.random.choice(["same", self._new_id(), self._new_id()])
+        return NewSignal(id, self.random.choice("ab"), signal_id, f'"{self._new_id()}"')
+
+    def _stale_item(self, seq, claim):
+        child = NewTask(self._new_id(), TaskDraft(self.kinds[0], "0"))
+        items = [
+            NewRecord(seq, claim, "late", 0, "step", "0"),
+            NewChildren(seq, claim, "late", "spawn", 1, 0, [child]),
+            NewChunk(seq, claim, 1, None, 1, "0"),
+            Parking(seq, claim, [], "time", None, None, False),
+            Setback(seq, claim, TaskState.FAILED, "lost", failed_records=[("step0", 0)]),
+            (seq, claim, "0"),
+        ]
+        return self.random.choice(items)
+
+    def _ended_roots(self):
+        roots = [task.new.id for task in self._model.where(parent=None) if task.ended_at]
+        return self.some(roots, 2)
+
+    def _name(self, type):
+        return f"{type}{self.random.randint(0, 2)}"
+
+    def _new_id(self):
+        self._ids += 1
+        return f"id{self._ids}"
+
+
+def _holds_result(task):
+    return RESULT in task.records and not task.records[RESULT].is_void
+
+
+def _as_commit(items, others):
+    by_command = defaultdict(list)
+    for item in items:
+        by_command[_COMMAND_OF[type(item)]].append(item)
+    sent = [command(its_items) for command, its_items in by_command.items()] + others
+    return sorted(sent, key=lambda command: ORDER.index(type(command)))

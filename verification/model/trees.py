@@ -1,0 +1,206 @@
+"""The rules for children, waits and undos, and for how any task comes to its end.
+
+A task that will not succeed first gets a verdict, and is reviewed until nothing is left to wait
+for. Each method here takes all the tasks of one command, so their order in it means nothing.
+"""
+
+from msgspec.structs import replace
+
+from sluicegate.common.records import RESULT
+from sluicegate.store import constants
+from sluicegate.store.commands import NewTask, Setback
+from sluicegate.tasks import TaskState
+
+from .journals import Journals
+from .state import ModelRecord
+
+CLEANUPS = ["not_started", "finished", "killed", "unknown"]
+
+
+def worst(*cleanups):
+    return max(cleanups, key=CLEANUPS.index)
+
+
+def cancelled(task, cleanup):
+    return Setback(task.seq, task.claim, TaskState.CANCELLED, "cancelled", cleanup)
+
+
+class Trees(Journals):
+    def spawn(self, me, command):
+        return [self._add_children(group) for group in command.groups]
+
+    def park(self, me, command):
+        beaten = []
+        for parking in command.parkings:
+            task = self.claimed(parking.seq, parking.claim)
+            if task and task.state == TaskState.CANCELLING:
+                beaten.append(cancelled(task, parking.cleanup))
+            elif task:
+                task.node, task.parking, task.cleanup = None, parking, parking.cleanup
+                task.is_asleep, task.is_delayed = not parking.until, bool(parking.until)
+                task.run_at = parking.until or task.run_at
+                awaited = [task.records[key] for key in parking.awaited]
+                if not awaited or any(record.ended_at for record in awaited):
+                    self._wake(task)
+        self._set_back(beaten)
+
+    def _add_children(self, group):
+        task, key = self.claimed(group.seq, group.claim), (group.name, 0)
+        if task is None or task.state == TaskState.CANCELLING:
+            return "refused"
+        if key not in task.records:
+            *_, root = line = [task, *task.ancestors]
+            if len(line) >= constants.LEVELS_IN_A_TREE and group.total:
+                return "too_deep"
+            if root.descendants + group.total >= constants.TASKS_IN_A_TREE:
+                return "too_many"
+            root.descendants += group.total
+            task.has_journal = True
+            task.records[key] = ModelRecord(
+                group.type, self.now, total=group.total, fails_fast=group.fails_fast
+            )
+        record = task.records[key]
+        if record.is_void and record.requeued is None:
+            record.has_failed, record.first_failure, record.requeued = False, None, set()
+        if record.is_stopped:
+            record.is_void = False
+            return "stopped"
+        if record.is_void:
+            for id in set(group.again) - record.requeued:
+                self._restart(self.tasks[id])
+            record.requeued |= set(group.again)
+            record.is_void, record.ended_at = group.is_void, None
+        if len(record.children) == group.first:
+            for new in group.tasks:
+                priority = task.new.priority if group.inherits_priority else new.priority
+                record.children.append(self._add_child(task, replace(new, priority=priority), key))
+                record.value = new.id if group.type == "spawn" else None
+        self._complete_if_over(task, key)
+        return "ok"
+
+    def _add_child(self, parent, new, key):
+        child = self.tasks[new.id] = self._create(new, self._seqs.get(new.id))
+        child.parent, child.record_key = parent, key
+        return child
+
+    def _complete_if_over(self, task, key):
+        record = task.records[key]
+        is_whole = len(record.children) == record.total or record.is_stopped
+        if is_whole and not record.unfinished and record.ended_at is None:
+            self._complete(task, key)
+
+    def _restart(self, task):
+        task.state, task.ended_at, task.error = TaskState.QUEUED, None, None
+        task.run_at, task.is_delayed = self.now, False
+        task.failures = task.crashes = 0
+        if task.has_undone:
+            task.records, task.descendants = {}, 0
+        task.has_undone = task.tree_has_undone = False
+        task.worst_below = "not_started"
+
+    def _set_back(self, setbacks):
+        unwinding = []
+        for setback in setbacks:
+            if task := self.claimed(setback.seq, setback.claim):
+                self._take_from_node(task, setback)
+                unwinding += [task] * bool(task.verdict)
+        for task in unwinding:
+            self._cancel_children(task)
+        self._review(unwinding)
+
+    def _take_from_node(self, task, setback):
+        wanted = TaskState.CANCELLED if task.state == TaskState.CANCELLING else setback.state
+        if setback.outcome:
+            self._end_attempt(task, setback)
+        elif not task.parking:
+            task.attempt -= 1
+        elif wanted == TaskState.CANCELLED:
+            self._end_attempt(task, cancelled(task, task.cleanup))
+        for key in task.records.keys() & set(setback.failed_records):
+            task.records[key].make_void()
+        task.node = None
+        task.failures += setback.uses_retry
+        task.crashes += setback.outcome == "crashed"
+        task.error, task.cleanup = setback.error, setback.cleanup or task.cleanup
+        if setback.delay:
+            task.run_at = self.now + setback.delay
+        if wanted != TaskState.QUEUED or (setback.stops_children and task.has_journal):
+            task.verdict = wanted
+        elif not task.parking:
+            task.state, task.is_delayed = TaskState.QUEUED, bool(setback.delay)
+
+    def _end_attempt(self, task, setback):
+        task.setbacks.append((task.attempt, task.started_at, self.now, setback))
+        task.setbacks = task.setbacks[-constants.KEPT_ATTEMPTS :]
+        task.parking, task.is_asleep = None, False
+
+    def _cancel(self, task):
+        if task.node is None:
+            if task.parking:
+                self._end_attempt(task, cancelled(task, task.cleanup))
+            task.error = task.error if task.verdict else None
+            task.verdict, task.needs_review, task.is_delayed = TaskState.CANCELLED, True, False
+        elif any(record.unfinished for record in task.records.values()):
+            task.verdict = TaskState.CANCELLED
+        task.state = TaskState.CANCELLING
+        self._cancel_children(task)
+
+    def _cancel_children(self, task):
+        for key, record in task.records.items():
+            if record.unfinished or key == RESULT:
+                record.make_void()
+            for child in record.unfinished:
+                self._cancel(child)
+
+    def _review(self, tasks):
+        ending = []
+        for task in tasks:
+            task.needs_review = False
+        childless = [task for task in tasks if not self.children(task)]
+        for task in sorted(childless, key=lambda task: task.seq):
+            if task.verdict == TaskState.QUEUED:
+                task.state, task.verdict, task.worst_below = TaskState.QUEUED, None, "not_started"
+                task.is_delayed = task.run_at > self.now
+            elif task.undos:
+                draft = task.undos.pop(max(task.undos))
+                id = next(self._undo_ids, f"undo{self.last_seq}")
+                new = NewTask(id, draft, priority=task.new.priority, meta=task.new.meta)
+                self._add_child(task, new, None)
+                task.has_undone = task.tree_has_undone = True
+            else:
+                task.state, task.cleanup = task.verdict, worst(task.cleanup, task.worst_below)
+                ending.append(task)
+        self._end(ending)
+
+    def _end(self, tasks):
+        """Each task has its last state already."""
+        for task in tasks:
+            task.ended_at, task.has_key = self.now, False
+            task.node = task.verdict = task.parking = None
+        self._pass_keys(tasks)
+
+        children = sorted((task for task in tasks if task.parent), key=lambda task: task.seq)
+        stopped = [sibling for child in children for sibling in self._tell_parent(child)]
+        for sibling in stopped:
+            self._cancel(sibling)
+
+    def _tell_parent(self, child):
+        """Returns the siblings that have to be cancelled."""
+        parent, has_failed, stopped = child.parent, child.state != TaskState.SUCCEEDED, []
+        parent.worst_below = worst(parent.worst_below, child.cleanup, child.worst_below)
+        parent.tree_has_undone |= child.tree_has_undone
+        if child.is_undo:
+            child.is_failed_undo = has_failed
+        else:
+            record = parent.records[child.record_key]
+            if not has_failed:
+                parent.undos, child.undos = parent.undos | child.undos, {}
+            elif not record.has_failed:
+                record.has_failed, record.first_failure = True, child
+                stopped = record.unfinished if record.fails_fast else []
+            self._complete_if_over(parent, child.record_key)
+        if not self.children(parent):
+            if RESULT in parent.records and parent.records[RESULT].ended_at is None:
+                self._complete(parent, RESULT)
+            parent.needs_review = bool(parent.verdict) and parent.node is None
+        return stopped
