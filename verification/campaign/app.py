@@ -6,7 +6,7 @@ import os
 from contextlib import contextmanager
 
 from sluicegate import Context, Service
-from verification.campaign import ledger
+from verification.campaign import ledger, tree_handlers
 from verification.campaign.work import GRACE, KILL_AFTER, LIMIT, NODE_TIMEOUT, TIMEOUT, Step
 
 TICK = 0.02  # An attempt that is killed cannot say so, but it has shown how long it lived.
@@ -99,6 +99,7 @@ service.task(name="process", process=True, **retried)(blocking)
 service.task(name="process-timed", process=True, timeout=TIMEOUT, **retried)(blocking)
 service.task(name="once", rerun=False)(in_coroutine)
 service.task(name="limited", limit=LIMIT, **retried)(in_coroutine)
+tree_handlers.declare(service, write, in_coroutine)
 
 if bug := os.environ.get("CAMPAIGN_BUG"):
     from verification.campaign.bugs import BUGS

@@ -3,8 +3,13 @@
 import contextlib
 import dataclasses
 
+from msgspec.structs import replace
+
 from sluicegate import Context, QueueFull, Submission, TaskState
 from sluicegate.common.time import system_clock
+from sluicegate.execution.replay import Replay
+from sluicegate.ownership import dispatch
+from sluicegate.ownership.journal import StoredJournal
 from sluicegate.ownership.operations import Operations
 from sluicegate.store import rows
 from sluicegate.store.commands import Admit, Succeed
@@ -88,6 +93,43 @@ def writes_without_fencing():
     PostgresStore.commit = commit
 
 
+def ends_before_its_children():
+    """Takes a parent's return for its end."""
+
+    async def join(replay, ending, is_cancelled):
+        return ending
+
+    Replay._join = join
+
+
+def forgets_an_undo():
+    """Says that an undo is registered, and stores only a task's first."""
+    honest_add_undo = StoredJournal.add_undo
+
+    async def add_undo(journal, *arguments):
+        if not journal.records:
+            await honest_add_undo(journal, *arguments)
+
+    StoredJournal.add_undo = add_undo
+
+
+def misses_a_wake_up():
+    """Parks a task without saying which records it waits for."""
+    honest_parking = dispatch.parking_for
+    dispatch.parking_for = lambda *given: replace(honest_parking(*given), awaited=[("none", 0)])
+
+
+def repeats_a_step():
+    """Loads a journal without its steps."""
+    honest_keep = StoredJournal._keep
+
+    def keep(journal, record):
+        if record.type != "step":
+            honest_keep(journal, record)
+
+    StoredJournal._keep = keep
+
+
 def _of_type(kind, commands):
     return [command for command in commands if isinstance(command, kind)]
 
@@ -101,5 +143,9 @@ BUGS = {
         cuts_a_cleanup_short,
         counts_after_storing,
         writes_without_fencing,
+        ends_before_its_children,
+        forgets_an_undo,
+        misses_a_wake_up,
+        repeats_a_step,
     )
 }

@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from verification.campaign.history import Answer, Snapshot
+from verification.campaign.work import SIGNAL
 
 PATIENCE = 30.0
 
@@ -50,6 +51,11 @@ class Calls:
         answer = await _exchange(node, f"POST /tasks/{task_id}/cancel?wait={wait}", None, patience)
         return self._record("cancel", task_id, sent, *answer)
 
+    async def signal(self, node, task_id, patience=PATIENCE):
+        sent, target = time.monotonic(), f"POST /tasks/{task_id}/signals/{SIGNAL}?signal_id=only"
+        answer = await _exchange(node, target, True, patience)
+        return self._record("signal", task_id, sent, *answer)
+
     async def list(self, node, state=""):
         tasks, cursor = [], ""
         while cursor is not None:
@@ -66,7 +72,7 @@ class Calls:
     def _record(self, verb, task_id, sent, status, body, note=None):
         answer = Answer(verb, task_id, sent, time.monotonic(), status, note=note)
         if status in (200, 202):
-            answer.task = msgspec.convert(body, Snapshot)
+            answer.task = None if verb == "signal" else msgspec.convert(body, Snapshot)
         elif body:
             answer.problem = body["type"].rpartition(":")[2]
         self.accepted += (verb, status) == ("submit", 202)

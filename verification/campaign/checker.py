@@ -1,10 +1,12 @@
 """The promises, each as a function that yields the places where a history breaks it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from verification.campaign import tree_rules
+from verification.campaign.history import grouped
 from verification.campaign.work import LIMIT, NODE_TIMEOUT
 
 
@@ -19,8 +21,8 @@ class Evidence:
 
     def __init__(self, history, *, excuse_frozen):
         self.history = history
-        self.answers = _grouped(history.answers, lambda answer: answer.id)
-        self.attempts = _grouped(history.attempts, lambda attempt: attempt.id)
+        self.answers = grouped(history.answers, lambda answer: answer.id)
+        self.attempts = grouped(history.attempts, lambda attempt: attempt.id)
         self.reports = [answer for answer in history.answers if answer.task]
         self.accountable = history.attempts
         if excuse_frozen:
@@ -74,12 +76,12 @@ def a_final_state_never_changes(evidence):
 
 
 def attempts_never_overlap(evidence):
-    for attempts in _grouped(evidence.accountable, lambda attempt: attempt.id).values():
+    for attempts in grouped(evidence.accountable, lambda attempt: attempt.id).values():
         yield from _more_at_once_than(1, attempts)
 
 
 def nothing_runs_after_its_cancel(evidence):
-    cancels = _grouped(
+    cancels = grouped(
         (each for each in evidence.history.answers if (each.verb, each.status) == ("cancel", 200)),
         lambda answer: answer.id,
     )
@@ -95,12 +97,14 @@ def cleanup_is_reported_truly(evidence):
         task, attempts = answer.task, evidence.attempts.get(answer.id, [])
         if task.cleanup == "not_started" and attempts:
             yield task.id, "not_started, but it ran"
-        elif task.cleanup == "finished":
+        # A task that waits has cleaned up, and runs again in the same attempt.
+        elif task.cleanup == "finished" and (task.done or task.kind != "tree"):
             last = [each for each in attempts if each.number == task.attempt]
             if not all(each.ending and each.last < answer.received for each in last):
                 yield task.id, f"finished, before attempt {task.attempt} had"
-            # A process can be interrupted before the first line of its handler.
-            elif not last and not task.kind.startswith("process"):
+            # A process can be interrupted before the first line of its handler, and a parent that
+            # has returned is not called again.
+            elif not last and not task.kind.startswith(("process", "tree")):
                 yield task.id, f"finished, but attempt {task.attempt} never ran"
 
 
@@ -125,7 +129,10 @@ def a_result_is_from_the_last_attempt(evidence):
         attempts = evidence.attempts.get(task.id, [])
         if not any((each.number, each.ending) == (task.result, "returned") for each in attempts):
             yield task.id, f"attempt {task.result} never returned"
-        elif task.result != max(task.attempt, *(each.number for each in attempts)):
+            continue
+        # The result of a parent is kept while its children finish, even across a crash.
+        last_claim = 0 if task.kind == "tree" else task.attempt
+        if task.result != max(last_claim, *(each.number for each in attempts)):
             yield task.id, f"attempt {task.result} had been replaced, yet its result stands"
 
 
@@ -138,7 +145,9 @@ def an_id_is_accepted_once(evidence):
 
 
 def a_claim_starts_once(evidence):
-    starts = Counter((attempt.id, attempt.number) for attempt in evidence.history.attempts)
+    """A task that has left memory to wait is claimed again, in the same attempt."""
+    attempts = evidence.history.attempts
+    starts = Counter((each.id, each.number) for each in attempts if each.ending != "waited")
     for (task_id, number), count in starts.items():
         if count > 1:
             yield task_id, f"attempt {number} started {count} times"
@@ -153,7 +162,7 @@ def rerun_false_holds_after_a_crash(evidence):
 
 def one_key_runs_one_task(evidence):
     keys = {task.id: task.key for task in evidence.history.stored.values()}
-    for key, attempts in _grouped(evidence.accountable, lambda each: keys.get(each.id)).items():
+    for key, attempts in grouped(evidence.accountable, lambda each: keys.get(each.id)).items():
         if key is not None:
             yield from _more_at_once_than(1, attempts)
 
@@ -186,6 +195,7 @@ RULES = (
     one_key_runs_one_task,
     a_limit_holds,
     the_service_itself_never_fails,
+    *tree_rules.RULES,
 )
 
 
@@ -208,10 +218,3 @@ def _more_at_once_than(most, attempts):
             others = ", ".join(f"{each.id} attempt {each.number}" for each in running)
             yield attempt.id, f"attempt {attempt.number} started beside {others}"
         running.append(attempt)
-
-
-def _grouped(items, key):
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)

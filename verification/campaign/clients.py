@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 
 from verification.campaign.calls import PATIENCE
-from verification.campaign.work import FOREVER, GRACE, KILL_AFTER, NODE_TIMEOUT, Step
+from verification.campaign.work import FOREVER, GRACE, KILL_AFTER, NODE_TIMEOUT, Plan, Step
 
 KINDS = {
     "coroutine": 70,
@@ -13,6 +13,7 @@ KINDS = {
     "once": 6,
     "coroutine-timed": 3,
     "thread-timed": 3,
+    "tree": 3,
     "limited": 1.5,
     "process": 0.6,
     "process-timed": 0.4,
@@ -28,6 +29,7 @@ class Clients:
         self._calls = cluster.calls
         self._lately_started = cluster.ledger.lately_started
         self._lately_sent = deque(maxlen=200)
+        self._to_signal = deque()
         self._ids = (f"task-{number}" for number in itertools.count())
 
     async def keep_submitting(self, node, random):
@@ -46,6 +48,11 @@ class Clients:
     async def keep_following(self, node, random):
         while not self.should_stop:
             await asyncio.sleep(random.uniform(0, 0.08))
+            if self._to_signal:
+                task_id = self._to_signal.popleft()
+                answer = await self._calls.signal(node, task_id, _patience(random))
+                if answer.status in (None, 503):
+                    self._to_signal.append(task_id)
             roll = random.random()
             if roll < 0.1 or not self._lately_sent:
                 task = self._task(random)
@@ -68,11 +75,17 @@ class Clients:
     def _task(self, random):
         if self._lately_sent and random.random() < 0.15:
             again = random.choice(self._lately_sent)
-            return again if random.random() < 0.8 else again | {"input": [Step(work=0.001)]}
+            other = Plan(delay=0.001) if again["kind"] == "tree" else [Step(work=0.001)]
+            return again if random.random() < 0.8 else again | {"input": other}
         [kind] = random.choices([*KINDS], [*KINDS.values()])
         steps = [_step(kind, random) for _ in range(random.choice((1, 1, 2, 3)))]
         task = {"id": next(self._ids), "kind": kind, "input": steps}
-        if random.random() < 0.05:
+        if kind == "tree":
+            task["input"] = _plan(random, levels=3, receives=random.random() < 0.5)
+            if task["input"].receives:
+                self._to_signal.append(task["id"])
+        # A tree takes no key, as one whose signal was refused would hold it until the audit.
+        elif random.random() < 0.05:
             task["key"] = f"key-{random.randrange(KEYS)}"
         if random.random() < 0.05:
             task["delay"] = random.uniform(0, 0.3)
@@ -90,6 +103,20 @@ def _step(kind, random):
         if kind == "process-timed" and random.random() < 0.3:
             cleanup = 4 * KILL_AFTER
     return Step(work, cleanup, fails=random.random() < 0.1, stubborn=random.random() < 0.1)
+
+
+def _plan(random, levels, receives=False):
+    children = random.choice((0, 1, 1, 2)) if levels > 2 else 0
+    return Plan(
+        children=[_plan(random, levels - 1) for _ in range(children)],
+        leaves=[
+            [_step("leaf", random) for _ in range(2)] for _ in range(random.choice((0, 1, 2, 3)))
+        ],
+        awaits_children=random.random() < 0.7,
+        delay=random.choice((0, 0, 0.02, 0.2)),
+        receives=receives,
+        fails=random.random() < 0.25,
+    )
 
 
 def _patience(random):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tests.support.postgres import ThrowawayPostgres
 from verification.campaign import ledger
 from verification.campaign.calls import Calls
-from verification.campaign.history import History
+from verification.campaign.history import History, Waiting
 from verification.campaign.nodes import Node
 from verification.campaign.proxy import Proxy
 
@@ -42,11 +42,17 @@ class Cluster:
         before, deadline = None, float("inf")
         settled_looks = 0  # two in a row, as a task can slip from one list to another
         while settled_looks < 2 and time.monotonic() < deadline:
+            signalled = self.history.signalled
             unfinished = {
                 task
                 for state in ("Queued", "Running", "Cancelling")
                 for task in await self.calls.list(node, state)
             }
+            for task in [each for each in unfinished if each.waiting == Waiting("signal")]:
+                if task.id in signalled:  # Its wake-up was lost, so it will not end.
+                    unfinished.remove(task)
+                else:
+                    await self.calls.signal(node, task.id)
             if unfinished != before:
                 before, deadline = unfinished, time.monotonic() + STALL
             settled_looks = 0 if unfinished else settled_looks + 1
@@ -70,7 +76,9 @@ async def cluster(setup, folder, *, bug="", capacity=CAPACITY):
     """Gives a `Cluster` whose nodes have not been started. Their logs go into `folder`."""
     history = History()
     async with AsyncExitStack() as stack:
-        reader = stack.enter_context(ledger.Reader(folder / "ledger", history.attempts))
+        reader = stack.enter_context(
+            ledger.Reader(folder / "ledger", history.attempts, history.facts)
+        )
         database = stack.enter_context(ThrowawayPostgres()) if setup == "postgres" else None
         nodes = []
         for place in SETUPS[setup]:

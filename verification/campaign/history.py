@@ -1,8 +1,14 @@
 """Everything that was said and done in a campaign: plain values, for the checker to judge."""
 
+from collections import defaultdict
+
 from msgspec import Struct
 
-from verification.campaign.ledger import Attempt
+from verification.campaign.ledger import Attempt, Fact
+
+
+class Waiting(Struct, frozen=True, gc=False):
+    reason: str
 
 
 class Snapshot(Struct, frozen=True, gc=False):
@@ -12,12 +18,14 @@ class Snapshot(Struct, frozen=True, gc=False):
     kind: str
     state: str
     done: bool
-    note: str  # names the submission that stored it
+    note: str | None  # names the submission that stored it
     attempt: int = 0
     result: int | None = None  # the number of the attempt that returned it
     cleanup: str | None = None
     key: str | None = None
     ended_at: str | None = None
+    parent: str | None = None
+    waiting: Waiting | None = None
 
 
 class Answer(Struct, gc=False):
@@ -55,11 +63,20 @@ class History(Struct):
     stored: dict[str, Snapshot] = {}  # every task, read at the end by a new node
     written_off: set[tuple[str, int]] = set()  # frozen attempts that the store calls crashed
     mishaps: list[str] = []  # nodes that exited unasked, or logged an error of their own
+    facts: list[Fact] = []
+
+    @property
+    def signalled(self):
+        """The tasks whose signal is known to be stored."""
+        return {
+            each.id for each in self.answers if each.verb == "signal" and each.status in (200, 202)
+        }
 
     def story(self, task_id):
         """All that is known of one task, and the faults of that time, in order."""
         events = [(each.sent, each) for each in self.answers if each.id == task_id]
         events += [(each.first, each) for each in self.attempts if each.id == task_id]
+        events += [(each.at, each) for each in self.facts if each.id == task_id]
         times = [at for at, each in events if getattr(each, "verb", None) != "list"] or [0]
         events += [
             (each.began, each)
@@ -67,3 +84,10 @@ class History(Struct):
             if each.ended >= min(times) and each.began <= max(times)
         ]
         return [event for _, event in sorted(events, key=lambda event: event[0])]
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)

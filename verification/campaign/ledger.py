@@ -11,7 +11,7 @@ from collections import deque
 
 import msgspec
 
-ENDINGS = ("returned", "failed", "interrupted")
+ENDINGS = ("returned", "failed", "interrupted", "waited")
 
 
 class Attempt(msgspec.Struct, gc=False):
@@ -27,23 +27,34 @@ class Attempt(msgspec.Struct, gc=False):
     is_cleaning: bool = False  # Its shielded cleanup has begun, and has not reached its end.
 
 
+class Fact(msgspec.Struct, gc=False):
+    """Something that a handler of a tree did. `detail` is a step's value, or an undo's label."""
+
+    id: str
+    number: int
+    event: str
+    detail: str
+    at: float
+
+
 class Writer:
     def __init__(self, path, node):
         self._pipe = os.open(path, os.O_WRONLY)
         self._node = node
 
-    def write(self, ctx, event):
-        entry = (ctx.id, ctx.attempt, ctx.kind, self._node, event, time.monotonic())
+    def write(self, ctx, event, detail=None):
+        entry = (ctx.id, ctx.attempt, ctx.kind, self._node, event, detail, time.monotonic())
         os.write(self._pipe, msgspec.json.encode(entry) + b"\n")
 
 
 class Reader:
-    """Folds the entries into `attempts` as they come. Use as a context manager."""
+    """Folds the entries into `attempts` and `facts` as they come. Use as a context manager."""
 
-    def __init__(self, path, attempts):
+    def __init__(self, path, attempts, facts):
         self.path = path
         self.lately_started = deque(maxlen=50)
         self._attempts = attempts
+        self._facts = facts
         self._latest = {}
         self._partial_line = b""
         self._has_news = asyncio.Event()
@@ -84,7 +95,10 @@ class Reader:
             self._enter(*msgspec.json.decode(line))
         self._has_news.set()
 
-    def _enter(self, task_id, number, kind, node, event, at):
+    def _enter(self, task_id, number, kind, node, event, detail, at):
+        if detail is not None:
+            self._facts.append(Fact(task_id, number, event, detail, at))
+            return
         attempt = self._latest.get((task_id, number, node))
         if attempt is None or event == "started":
             attempt = Attempt(task_id, number, kind, node, at, at)

@@ -75,11 +75,12 @@ def figures(history):
                 for each in history.answers
                 if each.verb == verb
             )
-            for verb in ("submit", "cancel", "get")
+            for verb in ("submit", "cancel", "get", "signal")
         },
         "tasks": Counter(task.state for task in stored),
         "kinds": Counter(task.kind for task in stored),
         "cleanup": Counter(task.cleanup for task in stored),
         "attempts": Counter(attempt.ending or "died" for attempt in history.attempts),
+        "facts of trees": Counter(fact.event for fact in history.facts),
         "excused on a frozen node": Counter(violation.rule for violation in excused),
     }

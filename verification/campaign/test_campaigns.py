@@ -28,4 +28,5 @@ async def test_every_promise_holds_under_faults(setup, tmp_path, claim):
     assert counts["submit answers"]["202"] >= TASKS
     assert counts["submit answers"]["409 task-conflict"] and counts["cancel answers"]["200"]
     assert {"Succeeded", "Failed", "Cancelled"} == set(counts["tasks"])
-    assert {"returned", "failed", "interrupted", "died"} == set(counts["attempts"])
+    assert {"returned", "failed", "interrupted", "waited", "died"} == set(counts["attempts"])
+    assert counts["signal answers"]["202"] and counts["facts of trees"]["undoing"]

@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from verification.campaign.checker import RULES, check
-from verification.campaign.history import Answer, Fault, History, Snapshot
-from verification.campaign.ledger import Attempt
+from verification.campaign.history import Answer, Fault, History, Snapshot, Waiting
+from verification.campaign.ledger import Attempt, Fact
 from verification.campaign.work import LIMIT, NODE_TIMEOUT
 
 
@@ -38,7 +38,55 @@ CANCELLED = replace(QUEUED, state="Cancelled", done=True, cleanup="not_started")
 ORPHANED = replace(CANCELLED, attempt=1, cleanup="unknown")
 MANY = [str(number) for number in range(LIMIT + 1)]
 
+EARLY, LATE = "2030-01-01T00:00:01Z", "2030-01-01T00:00:02Z"
+ABORTED = replace(ORPHANED, kind="tree", ended_at=LATE)
+CHILD = succeeded(id="c", parent="t", ended_at=EARLY)
+
+
+def facts(*events):
+    """Each is a task's id, an event and its detail, a second after the one before."""
+    return [Fact(id, 1, event, detail, at) for at, (id, event, detail) in enumerate(events)]
+
+
+def undone(root, *order):
+    """Two undos are registered, and then these run, each as a task of its own."""
+    ids = [f"undo-{number}" for number in range(len(order))]
+    events = [("t", event, f"t {name}") for name in "ab" for event in ("registering", "registered")]
+    events += [(id, "undoing", f"t {name}") for id, name in zip(ids, order, strict=True)]
+    attempts = [ran(1, 10 + at, 10.5 + at, id=id) for at, id in enumerate(ids)]
+    undos = [succeeded(id=id, parent="t", ended_at=EARLY) for id in ids]
+    return history(ONE_RUN + attempts, [root, *undos], facts=facts(*events))
+
+
+def stuck(reason, *answers):
+    """No answer shows the task, so that it breaks no other rule."""
+    task = replace(QUEUED, state="Running", waiting=Waiting(reason))
+    return History(list(answers), stored={"t": task})
+
+
 BREACHES = {
+    "no_task_is_done_before_its_descendants": [
+        history(
+            [ran(1, 1, 2, id="c")],
+            [replace(ABORTED, ended_at=EARLY), replace(CHILD, ended_at=LATE)],
+        ),
+        history([ran(1, 1, 5, id="c")], [ABORTED, CHILD], said("get", 2, 200, ABORTED)),
+    ],
+    "undos_run_only_in_an_aborted_tree": [
+        undone(succeeded(ended_at=LATE), "b"),
+        undone(ABORTED, "b", "a", "a"),
+    ],
+    "every_undo_of_an_aborted_tree_runs": [undone(ABORTED, "b")],
+    "undos_run_newest_first": [undone(ABORTED, "a", "b")],
+    "no_wake_up_is_lost": [
+        stuck("signal", said("signal", 1, 202)),
+        stuck("children"),
+        stuck("time"),
+    ],
+    "no_recorded_step_runs_again": [
+        history([], [], facts=facts(("t", "step returned", "1"), ("t", event, "2")))
+        for event in ("step ran", "step returned")
+    ],
     "every_accepted_task_ends": [
         history([], [], said("submit", 0, 202, QUEUED, note="n1")),
         history([], [QUEUED]),
@@ -100,6 +148,10 @@ BREACHES = {
 def test_each_rule_catches_its_breaches_and_no_other_does(rule):
     for breach in BREACHES[rule]:
         assert broken(breach) == {rule}
+
+
+def test_a_tree_that_is_undone_newest_first_or_not_yet_signalled_breaks_no_rule():
+    assert broken(undone(ABORTED, "b", "a")) == broken(stuck("signal")) == set()
 
 
 def test_an_unknown_outcome_is_not_a_refusal():

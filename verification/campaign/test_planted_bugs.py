@@ -10,7 +10,8 @@ import pytest
 from tests.support.postgres import find_binaries
 from verification.campaign.checker import check
 from verification.campaign.cluster import cluster
-from verification.campaign.work import FOREVER, Step
+from verification.campaign.history import Waiting
+from verification.campaign.work import FOREVER, Plan, Step
 
 NEVER_ENDS = Step(work=FOREVER, cleanup=FOREVER)
 
@@ -68,6 +69,28 @@ async def wake_a_node_whose_task_has_moved(nodes, first):
     await first.terminate()  # attempt 1 returns a result, and its node tries to store it
 
 
+async def start_a_tree(nodes, first, plan, reason):
+    """Returns once it waits for that reason, or is done."""
+    answer = await nodes.calls.submit(first, {"id": "task", "kind": "tree", "input": plan})
+    while not (answer.task.done or answer.task.waiting == Waiting(reason)):
+        answer = await nodes.calls.get(first, "task")
+
+
+async def return_before_a_child(nodes, first):
+    plan = Plan(children=[Plan(receives=True)], awaits_children=False)
+    await start_a_tree(nodes, first, plan, "children")  # The audit sends the child's signal.
+
+
+async def cancel_a_waiting_tree(nodes, first):
+    await start_a_tree(nodes, first, Plan(children=[Plan()], receives=True), "signal")
+    await nodes.calls.cancel(first, "task", wait=30)
+
+
+async def signal_a_waiting_task(nodes, first):
+    await start_a_tree(nodes, first, Plan(receives=True), "signal")
+    assert (await nodes.calls.signal(first, "task")).status == 202
+
+
 PLANTED = {
     "accepts_before_commit": ("sqlite", kill_after_a_202, {"every_accepted_task_ends"}),
     "recovers_from_the_living": (
@@ -91,6 +114,18 @@ PLANTED = {
         wake_a_node_whose_task_has_moved,
         {"a_result_is_from_the_last_attempt"},
     ),
+    "ends_before_its_children": (
+        "sqlite",
+        return_before_a_child,
+        {"no_task_is_done_before_its_descendants"},
+    ),
+    "forgets_an_undo": ("sqlite", cancel_a_waiting_tree, {"every_undo_of_an_aborted_tree_runs"}),
+    "misses_a_wake_up": (
+        "sqlite",
+        signal_a_waiting_task,
+        {"no_wake_up_is_lost", "every_accepted_task_ends"},
+    ),
+    "repeats_a_step": ("sqlite", signal_a_waiting_task, {"no_recorded_step_runs_again"}),
 }
 
 

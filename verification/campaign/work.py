@@ -10,6 +10,7 @@ GRACE = 0.3
 TIMEOUT = 0.15
 LIMIT = 3
 FOREVER = 600.0
+SIGNAL = "go"
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
@@ -20,3 +21,14 @@ class Step(Struct, frozen=True, omit_defaults=True):
     fails: bool = False
     stubborn: bool = False  # It returns its result even when it is interrupted.
     cleans_until_stopped: bool = False  # The first interruption finds it in its cleanup.
+
+
+class Plan(Struct, frozen=True, omit_defaults=True):
+    """What one task of a tree does, in this order, after an undo and a step of its own."""
+
+    children: "list[Plan]" = []  # Each is spawned.
+    leaves: list[list[Step]] = []  # These are the inputs of a map.
+    awaits_children: bool = True
+    delay: float = 0
+    receives: bool = False  # It waits for the signal SIGNAL, for ever.
+    fails: bool = False

@@ -1,0 +1,118 @@
+"""The promises for trees, in the form of those in `checker`."""
+
+from collections import defaultdict
+from datetime import datetime
+from itertools import permutations
+
+from verification.campaign.history import grouped
+
+
+def no_task_is_done_before_its_descendants(evidence):
+    stored = evidence.history.stored
+    ran_until = {each.id: each.last for each in sorted(evidence.accountable, key=_last)}
+    for task in stored.values():
+        for above in _ancestors(stored, task):
+            answers = evidence.answers.get(above.id, [])
+            reported = [each.received for each in answers if each.task and each.task.done]
+            if above.done and not (task.done and _ended(task) <= _ended(above)):
+                yield above.id, f"it ended before {task.id}"
+            elif reported and ran_until.get(task.id, 0) > min(reported):
+                yield above.id, f"{task.id} ran after it was reported done"
+
+
+def undos_run_only_in_an_aborted_tree(evidence):
+    for label, facts in _facts(evidence, "undoing").items():
+        if _aborted_by(evidence, label) is None:
+            yield _owner(label), f"the undo {label!r} ran, though nothing above it was aborted"
+        elif len({fact.id for fact in facts}) > 1:
+            yield _owner(label), f"the undo {label!r} was run by more than one task"
+
+
+def every_undo_of_an_aborted_tree_runs(evidence):
+    for label in _facts(evidence, "registered").keys() - _facts(evidence, "undoing").keys():
+        if (aborted := _aborted_by(evidence, label)) and aborted.done:
+            yield _owner(label), f"the undo {label!r} never ran, and {aborted.id} has ended"
+
+
+def undos_run_newest_first(evidence):
+    """Of two that were registered at about the same time, either may be the newer."""
+    asked, registered = _facts(evidence, "registering"), _facts(evidence, "registered")
+    runs = grouped(evidence.accountable, lambda attempt: attempt.id)
+    spans = defaultdict(dict)
+    for label, facts in _facts(evidence, "undoing").items():
+        if (aborted := _aborted_by(evidence, label)) and (attempts := runs.get(facts[0].id)):
+            spans[aborted.id][label] = (
+                min(each.first for each in attempts),
+                max(map(_last, attempts)),
+            )
+    for task_id, span in spans.items():
+        for older, newer in permutations(span, 2):
+            is_older = older in registered and registered[older][0].at < asked[newer][0].at
+            if is_older and span[older][0] < span[newer][1]:
+                yield task_id, f"the undo {older!r} began before {newer!r} had ended"
+
+
+def no_wake_up_is_lost(evidence):
+    stored, signalled = evidence.history.stored, evidence.history.signalled
+    with_live_children = {task.parent for task in stored.values() if not task.done}
+    for task in stored.values():
+        reason = task.state != "Queued" and task.waiting and task.waiting.reason
+        if (
+            reason == "time"
+            or (reason == "signal" and task.id in signalled)
+            or (reason in ("children", "undo") and task.id not in with_live_children)
+        ):
+            yield task.id, f"at the end it still waits for {reason}, which has come"
+
+
+def no_recorded_step_runs_again(evidence):
+    """A node that wakes from a freeze may still begin the step, but its value never stands."""
+    history = evidence.history
+    for task_id, facts in grouped(history.facts, lambda fact: fact.id).items():
+        returned = [fact for fact in facts if fact.event == "step returned"]
+        if len({fact.detail for fact in returned}) > 1:
+            yield task_id, "its step returned two values"
+        for fact in facts:
+            is_late = fact.event == "step ran" and any(each.at < fact.at for each in returned)
+            if is_late and (task_id, fact.number) not in history.written_off:
+                yield task_id, f"its step ran again in attempt {fact.number}"
+
+
+RULES = (
+    no_task_is_done_before_its_descendants,
+    undos_run_only_in_an_aborted_tree,
+    every_undo_of_an_aborted_tree_runs,
+    undos_run_newest_first,
+    no_wake_up_is_lost,
+    no_recorded_step_runs_again,
+)
+
+
+def _ancestors(stored, task):
+    while task := stored.get(task.parent):
+        yield task
+
+
+def _aborted_by(evidence, label):
+    """The task that has to run an undo: the nearest, from its owner up, that did not succeed."""
+    stored = evidence.history.stored
+    chain = [owner, *_ancestors(stored, owner)] if (owner := stored.get(_owner(label))) else []
+    return next((task for task in chain if task.state != "Succeeded"), None)
+
+
+def _owner(label):
+    return label.split()[0]
+
+
+def _facts(evidence, event):
+    """By detail, oldest first."""
+    facts = [fact for fact in evidence.history.facts if fact.event == event]
+    return grouped(sorted(facts, key=lambda fact: fact.at), lambda fact: fact.detail)
+
+
+def _ended(task):
+    return datetime.fromisoformat(task.ended_at)
+
+
+def _last(attempt):
+    return attempt.last
