@@ -188,7 +188,7 @@ async def test_ten_times_the_work_costs_about_ten_times_as_much(address, work):
             before = await cost()
             await work(node, root, count)
             costs.append(await cost() - before)
-    assert 5 * costs[0] < costs[1] < 12 * costs[0]
+    assert 5 * costs[0] < costs[1] < 11 * costs[0]
 
 
 async def test_a_cancel_ends_a_large_tree_in_commits_of_bounded_cost(address):

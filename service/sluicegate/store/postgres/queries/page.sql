@@ -9,7 +9,8 @@ DECLARE
         -- No index lists these tasks, so the search ends as soon as it has them all.
         LIMIT least(most, (
             SELECT coalesce(sum(CASE state WHEN 'Queued' THEN tasks ELSE waiting END), 0)
-            FROM rules.counts WHERE kind = coalesce(of_kind, kind) AND state = coalesce(of_state, state)
+            FROM rules.counts
+            WHERE kind = coalesce(of_kind, kind) AND state = coalesce(of_state, state)
         ))
     )
     UNION ALL

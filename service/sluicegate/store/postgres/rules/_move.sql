@@ -20,8 +20,9 @@ BEGIN
     END IF;
     noted := rules.note_news();
 
-    INSERT INTO sluicegate.lanes AS lane (kind, head_rank, head_seq, queued, queued_children, running,
-        cancelling, waiting, sleeping, waiting_children, unwinding, succeeded, failed, cancelled)
+    INSERT INTO sluicegate.lanes AS lane (kind, head_rank, head_seq, queued, queued_children,
+        running, cancelling, waiting, sleeping, waiting_children, unwinding, succeeded, failed,
+        cancelled)
     SELECT kind, min(rank), min(seq),
         sum(CASE state WHEN 'Queued' THEN tasks ELSE 0 END),
         sum(CASE state WHEN 'QueuedChild' THEN tasks ELSE 0 END),

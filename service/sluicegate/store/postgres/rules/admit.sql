@@ -38,7 +38,8 @@ BEGIN
     ), due_times AS (
         SELECT jsonb_object_agg(id, due) AS by_id FROM new WHERE due > now
     ), written AS (
-        INSERT INTO sluicegate.tasks (id, kind, priority, key, accepted_at, is_named, meta, note, input)
+        INSERT INTO sluicegate.tasks (id, kind, priority, key, accepted_at, is_named, meta,
+            note, input)
         SELECT id, draft ->> 'kind', coalesce(priority, 0), key, now,
             draft -> 'is_named' IS NOT DISTINCT FROM 'true', meta, note, draft ->> 'input'
         FROM new ON CONFLICT (id) DO NOTHING
@@ -90,7 +91,9 @@ BEGIN
                 IF cardinality(contended) >= 10 THEN
                     RAISE lock_not_available;
                 END IF;
-                stored := stored || rules.insert_tasks(jsonb_build_array(task), capacity, waiting_capacity, 0, now);
+                stored := stored || rules.insert_tasks(
+                    jsonb_build_array(task), capacity, waiting_capacity, 0, now
+                );
             EXCEPTION WHEN lock_not_available THEN
                 contended := contended || (task ->> 'id');
             END;

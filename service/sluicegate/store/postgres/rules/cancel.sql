@@ -16,7 +16,6 @@ END $$;
 CREATE FUNCTION rules.cancel_trees(level bigint[], now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     movements rules.movement[];
-    ended_attempts jsonb;
     parents bigint[];
 BEGIN
     WHILE level <> '{}' LOOP
@@ -44,14 +43,20 @@ BEGIN
             ) AS before
             WHERE live.ctid = place
             RETURNING seq, rules.moved(kind, source, state) AS movement, has_journal, was_parked,
-                cleanup
+                attempt, started_at, cleanup
+        ), recorded AS (
+            -- This is `end_attempts` without its lookups, which a large tree cannot afford.
+            INSERT INTO sluicegate.attempts (seq, number, started_at, ended_at, outcome, cleanup)
+            SELECT seq, attempt, started_at, now, 'cancelled', cleanup FROM changed WHERE was_parked
+        ), forgotten AS (
+            DELETE FROM sluicegate.attempts USING changed
+            WHERE was_parked AND attempt > {KEPT_ATTEMPTS}
+                AND attempts.seq = ANY (ARRAY[changed.seq]) AND number <= attempt - {KEPT_ATTEMPTS}
         )
-        SELECT array_agg(movement), array_agg(seq) FILTER (WHERE has_journal),
-            jsonb_agg(jsonb_build_object('seq', seq, 'outcome', 'cancelled', 'cleanup', cleanup))
-                FILTER (WHERE was_parked)
-        INTO movements, parents, ended_attempts FROM changed;
+        SELECT array_agg(movement), array_agg(seq) FILTER (WHERE has_journal)
+        INTO movements, parents FROM changed;
 
-        PERFORM rules.move(movements), rules.end_attempts(ended_attempts, now);
+        PERFORM rules.move(movements);
         EXIT WHEN parents IS NULL;
         level := rules.abandon_children(parents);
     END LOOP;

@@ -23,7 +23,8 @@ BEGIN
         array(
             SELECT ROW(kind, process, room, head_rank, head_seq)::rules.open_lane
             FROM rules.allowances,
-                least(slots, limit_room, rate_room, CASE WHEN process THEN process_slots END) AS room
+                least(slots, limit_room, rate_room, CASE WHEN process THEN process_slots END)
+                    AS room
             WHERE node = me AND head_seq IS NOT NULL AND room > 0 ORDER BY head_rank, head_seq
         )
     INTO may_claim, suspect, lanes FROM sluicegate.nodes WHERE id = me;
@@ -85,7 +86,8 @@ BEGIN
         FROM unnest(kinds, counts) AS visited (kind, tasks)
         WHERE lane.kind = ANY (ARRAY[visited.kind])
         RETURNING lane.kind, tasks,
-            (SELECT period FROM sluicegate.node_kinds WHERE kind = lane.kind AND node = me) AS period
+            (SELECT period FROM sluicegate.node_kinds WHERE kind = lane.kind AND node = me)
+                AS period
     )
     INSERT INTO sluicegate.starts (kind, first, last, frees_at)
     SELECT kind, before + 1, before + tasks, now + period FROM counted, coalesce((

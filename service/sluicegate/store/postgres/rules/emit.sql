@@ -18,5 +18,7 @@ END $$;
 
 CREATE FUNCTION rules.emit(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN to_json(array(SELECT rules.add_chunk(value) FROM jsonb_array_elements(body -> 'chunks')));
+    RETURN to_json(array(
+        SELECT rules.add_chunk(value) FROM jsonb_array_elements(body -> 'chunks')
+    ));
 END $$;

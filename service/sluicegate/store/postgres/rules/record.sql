@@ -20,16 +20,18 @@ BEGIN
         ended_at, has_failed, value)
     VALUES (
         task, its_name, its_number, its_type, latest, latest,
-        now - trunc(1e6 * (given -> 'seconds_ago')::float8)::bigint, now + (given ->> 'timeout')::bigint,
+        now - trunc(1e6 * (given -> 'seconds_ago')::float8)::bigint,
+        now + (given ->> 'timeout')::bigint,
         CASE WHEN its_type IN ('step', 'undo') OR (
             its_type = 'result' AND (SELECT children FROM sluicegate.journals WHERE seq = task) = 0
         ) THEN now END,
         (given -> 'has_failed')::boolean, given ->> 'value'
     )
     ON CONFLICT (seq, name, number) DO UPDATE SET
-        (type, place, change, started_at, deadline, ended_at, has_failed, is_void, awaited_by, value) = (
-            excluded.type, latest, latest, excluded.started_at, excluded.deadline, excluded.ended_at,
-            excluded.has_failed, false, NULL, excluded.value
+        (type, place, change, started_at, deadline, ended_at, has_failed, is_void, awaited_by,
+            value) = (
+            excluded.type, latest, latest, excluded.started_at, excluded.deadline,
+            excluded.ended_at, excluded.has_failed, false, NULL, excluded.value
         )
     WHERE records.is_void;
     is_new := FOUND;
@@ -45,7 +47,8 @@ BEGIN
 
     IF its_type IN ('receive', 'delay') THEN
         UPDATE sluicegate.records SET has_failed = type = 'receive'
-        WHERE (seq, name, number) = (task, its_name, its_number) AND ended_at IS NULL AND deadline <= now;
+        WHERE (seq, name, number) = (task, its_name, its_number)
+            AND ended_at IS NULL AND deadline <= now;
         IF FOUND THEN
             PERFORM rules.complete(task, its_name, its_number, now);
         END IF;

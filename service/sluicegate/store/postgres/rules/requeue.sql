@@ -9,7 +9,8 @@ DECLARE
 BEGIN
     WITH requeued AS (
         DELETE FROM sluicegate.endings USING sluicegate.tasks
-        WHERE tasks.seq = ANY (seqs) AND endings.seq = ANY (ARRAY[tasks.seq]) AND state <> 'Succeeded'
+        WHERE tasks.seq = ANY (seqs) AND endings.seq = ANY (ARRAY[tasks.seq])
+            AND state <> 'Succeeded'
         RETURNING tasks.seq, id, tasks.kind, state, key, parent, claim, attempt, size, started_at,
             cleanup, CASE WHEN is_child THEN 'QueuedChild' ELSE 'Queued' END AS target,
             -2::bigint * priority - is_child::integer AS rank,
@@ -17,7 +18,8 @@ BEGIN
     ), queued AS (
         INSERT INTO sluicegate.live (seq, kind, state, blockers, rank, key, claim, attempt, size,
             run_at, started_at, parent, has_journal, cleanup)
-        SELECT seq, kind, target, blockers, rank, key, claim, attempt, size, now, started_at, parent,
+        SELECT seq, kind, target, blockers, rank, key, claim, attempt, size, now, started_at,
+            parent,
             (SELECT true FROM sluicegate.journals WHERE seq = requeued.seq) IS TRUE, cleanup
         FROM requeued
     )
@@ -27,7 +29,9 @@ BEGIN
     INTO ids, seqs, movements, keys FROM requeued;
 
     DELETE FROM sluicegate.records
-    WHERE seq = ANY (array(SELECT seq FROM sluicegate.journals WHERE seq = ANY (seqs) AND has_undone));
+    WHERE seq = ANY (array(
+        SELECT seq FROM sluicegate.journals WHERE seq = ANY (seqs) AND has_undone
+    ));
 
     UPDATE sluicegate.journals SET descendants = CASE WHEN has_undone THEN 0 ELSE descendants END,
         worst_cleanup = 0, has_undone = false, tree_has_undone = false
@@ -35,10 +39,13 @@ BEGIN
 
     FOR siblings IN
         SELECT parent, record AS name, count(*) AS tasks
-        FROM (SELECT parent, record FROM sluicegate.tasks WHERE seq = ANY (seqs) OFFSET 0) AS restarted
+        FROM (
+            SELECT parent, record FROM sluicegate.tasks WHERE seq = ANY (seqs) OFFSET 0
+        ) AS restarted
         WHERE parent IS NOT NULL GROUP BY parent, record
     LOOP
-        UPDATE sluicegate.journals SET children = children + siblings.tasks WHERE seq = siblings.parent;
+        UPDATE sluicegate.journals SET children = children + siblings.tasks
+        WHERE seq = siblings.parent;
         UPDATE sluicegate.records SET unfinished = unfinished + siblings.tasks
         WHERE (seq, name, number) = (siblings.parent, siblings.name, 0);
     END LOOP;
@@ -53,6 +60,7 @@ BEGIN
         SELECT seq FROM sluicegate.tasks
         WHERE id = ANY (array(SELECT jsonb_array_elements_text(body -> 'ids'))) AND record IS NULL
             AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
-            AND (root IS NULL OR (SELECT true FROM sluicegate.tasks AS top WHERE top.seq = tasks.root))
+            AND (root IS NULL
+                OR (SELECT true FROM sluicegate.tasks AS top WHERE top.seq = tasks.root))
     ), now);
 END $$;

@@ -83,9 +83,11 @@ BEGIN
     ), stored AS (
         INSERT INTO sluicegate.endings (seq, kind, state, claim, attempt, size, run_at, started_at,
             ended_at, is_child, cleanup, error)
-        SELECT seq, kind, verdict, claim, attempt, size, run_at, started_at, now, parent IS NOT NULL,
+        SELECT seq, kind, verdict, claim, attempt, size, run_at, started_at, now,
+            parent IS NOT NULL,
             (ARRAY['finished', 'killed', 'unknown'])[greatest(
-                {CLEANUP_RANK}, (SELECT worst_cleanup FROM sluicegate.journals WHERE seq = ended.seq)
+                {CLEANUP_RANK},
+                (SELECT worst_cleanup FROM sluicegate.journals WHERE seq = ended.seq)
             )],
             error
         FROM ended

@@ -53,7 +53,8 @@ BEGIN
         RETURNING live.seq, unwinds, has_journal,
             rules.moved(kind, source, live.state, blockers, rank, live.seq) AS movement,
             -- A task that was woken is in the middle of an attempt, so a cancel has one to record.
-            CASE WHEN outcome IS NOT NULL OR (woke AND wanted = 'Cancelled') THEN jsonb_build_object(
+            CASE WHEN outcome IS NOT NULL OR (woke AND wanted = 'Cancelled')
+            THEN jsonb_build_object(
                 'seq', live.seq, 'outcome', coalesce(outcome, 'cancelled'), 'error', given.error,
                 'cleanup', CASE WHEN outcome IS NULL THEN last_cleanup ELSE given.cleanup END,
                 'traceback', traceback

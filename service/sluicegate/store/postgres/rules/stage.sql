@@ -20,7 +20,8 @@ BEGIN
         input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks
     ) INTO answer FROM rules.snapshots WHERE id = submission::jsonb ->> 'id';
     IF answer IS NOT NULL AND answer ->> 4 IS NULL THEN  -- This snapshot has a task but no state.
-        RAISE serialization_failure USING MESSAGE = 'the store was upgraded during this transaction';
+        RAISE serialization_failure
+            USING MESSAGE = 'the store was upgraded during this transaction';
     END IF;
     IF NOT is_new THEN  -- The task that was already there may not be durable yet.
         PERFORM rules.sync();

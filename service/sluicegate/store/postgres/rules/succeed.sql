@@ -19,7 +19,8 @@ BEGIN
         FROM ended
     )
     SELECT array_agg(rules.moved(kind, state, 'Succeeded')),
-        array_agg(key) FILTER (WHERE key IS NOT NULL), array_agg(seq) FILTER (WHERE parent IS NOT NULL)
+        array_agg(key) FILTER (WHERE key IS NOT NULL),
+        array_agg(seq) FILTER (WHERE parent IS NOT NULL)
     INTO movements, keys, children FROM ended;
 
     PERFORM rules.move(movements), rules.pass_keys(keys), rules.tell_parents(children, now);

@@ -1,6 +1,8 @@
 -- The lanes that a claim may take from, each with how many tasks it may give.
-CREATE TEMP TABLE open_lanes (kind TEXT PRIMARY KEY, process, room, head_rank, head_seq) WITHOUT ROWID;
-CREATE TEMP TABLE chosen (rank, seq, kind, state, size, process, PRIMARY KEY (rank, seq)) WITHOUT ROWID;
+CREATE TEMP TABLE open_lanes (kind TEXT PRIMARY KEY, process, room, head_rank, head_seq)
+    WITHOUT ROWID;
+CREATE TEMP TABLE chosen (rank, seq, kind, state, size, process, PRIMARY KEY (rank, seq))
+    WITHOUT ROWID;
 
 -- Chooses the first `slots` ready tasks of the lanes that nothing else limits, and closes those
 -- lanes, if the tasks are all near the first head. In a backlog of many kinds they usually are, and
@@ -21,7 +23,8 @@ END;
 CREATE TEMP VIEW choose_from (kind, process, room) AS SELECT NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER choose_from INSTEAD OF INSERT ON choose_from BEGIN
-    INSERT INTO chosen SELECT rank, seq, kind, state, size, new.process FROM live INDEXED BY live_ready
+    INSERT INTO chosen SELECT rank, seq, kind, state, size, new.process
+    FROM live INDEXED BY live_ready
     WHERE node IS NULL AND blockers = 0 AND kind = new.kind ORDER BY rank, seq LIMIT new.room;
 END;
 
@@ -37,7 +40,8 @@ CREATE TEMP TRIGGER choose INSTEAD OF INSERT ON choose BEGIN
 
     DELETE FROM chosen WHERE (SELECT total(process) FROM open_lanes) > 1 AND process
         AND (rank, seq) >= (
-            SELECT rank, seq FROM chosen WHERE process ORDER BY 1, 2 LIMIT 1 OFFSET new.process_slots
+            SELECT rank, seq FROM chosen WHERE process
+                ORDER BY 1, 2 LIMIT 1 OFFSET new.process_slots
         );
 
     DELETE FROM chosen WHERE (SELECT count(*) FROM chosen) > new.slots

@@ -58,7 +58,8 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
             WHERE seq = tasks.seq AND attempt = coalesce(live.attempt, endings.attempt)),
         (SELECT '{"fraction":' || (1.0 * sum(spawned - unfinished) / sum(total)) || ',"message":"'
                 || sum(spawned - unfinished) || ' of ' || sum(total) || '"}'
-            FROM records INDEXED BY records_of_maps WHERE seq = tasks.seq AND type = 'map' AND total > 0)
+            FROM records INDEXED BY records_of_maps
+            WHERE seq = tasks.seq AND type = 'map' AND total > 0)
     ) AS progress,
     coalesce(live.error, endings.error) AS error, accepted_at,
     coalesce(live.run_at, endings.run_at) AS run_at,

@@ -78,6 +78,7 @@ CREATE TEMP TRIGGER visit_lane INSTEAD OF INSERT ON visit_lane BEGIN
         SELECT kind, period, coalesce(
             (SELECT last FROM starts WHERE kind = new.kind ORDER BY first DESC LIMIT 1), 0
         ) AS before
-        FROM node_kinds WHERE kind = new.kind AND node = new.node AND period IS NOT NULL AND new.tasks > 0
+        FROM node_kinds
+        WHERE kind = new.kind AND node = new.node AND period IS NOT NULL AND new.tasks > 0
     );
 END;

@@ -10,10 +10,10 @@ CREATE TEMP TRIGGER park_one INSTEAD OF INSERT ON park BEGIN
         cleanup = json_extract(new.given, '$.cleanup')
     WHERE seq = new.seq;
 
-    UPDATE records SET awaited_by = json_extract(new.given, '$.claim')
-    WHERE seq = new.seq AND (name, number) IN (
-        SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]')
-        FROM json_each(new.given, '$.awaited')
+    UPDATE records SET awaited_by = json_extract(new.given, '$.claim') WHERE rowid IN (
+        SELECT records.rowid FROM json_each(new.given, '$.awaited') AS awaited CROSS JOIN records
+        WHERE seq = new.seq AND name = json_extract(awaited.value, '$[0]')
+            AND number = json_extract(awaited.value, '$[1]')
     );
 
     -- A record that was done before this commit could wake nobody, so the park itself does.
