@@ -69,6 +69,7 @@ class Context(DurableCalls):
         self.state = state
         self._on_progress = on_progress
         self._open_durable = open_durable
+        self._calls_made = None
         self._meta: str | dict[str, str] | None = meta
         self._progress: _Report | None = None
         self._shields: list[None] = []  # Threads and signal handlers share a list with no lock.

@@ -90,7 +90,10 @@ class Harness:
         )
 
     async def finish(self, task: Task | TaskId) -> Task:
-        """Run a task to its end. A signal that is not sent times out, if it has a timeout."""
+        """Run a task to its end. A signal that is not sent times out, if it has a timeout.
+
+        If it has none, this raises `RuntimeError`, as do `run` and `until_signal`.
+        """
         return await self._advance_until(_id(task), lambda task: task.done)
 
     async def drain(self) -> None:
@@ -109,6 +112,10 @@ class Harness:
                     )
                     if await service.get(task_id) != task or self._skip(seconds):
                         continue
+                    if task.waiting.reason in ("signal", "children", "undo"):
+                        raise RuntimeError(
+                            f"{task.id!r} cannot go on until a signal is sent: {task.waiting}"
+                        )
                 await anext(changes, None)
         return task
 

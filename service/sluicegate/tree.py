@@ -4,8 +4,10 @@ A handler runs from the top each time that it wakes, and a call whose name is re
 was recorded. These classes give the calls their types. `execution/durable.py` carries them out.
 """
 
+import functools
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -15,12 +17,13 @@ from typing import (
     Protocol,
     TypeVar,
     Unpack,
+    cast,
     overload,
 )
 
 from msgspec import UNSET
 
-from sluicegate.errors import TaskCancelled, TaskFailed
+from sluicegate.errors import InvalidCall, TaskCancelled, TaskFailed
 from sluicegate.tasks import Call, ChildOptions, Duration, Task, TaskId
 
 if TYPE_CHECKING:
@@ -29,6 +32,9 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+CALLS_BETWEEN_SWEEPS = 1000
 
 
 class Durable(Protocol):
@@ -72,11 +78,45 @@ class BlockingChild(Generic[R]):
         return task
 
 
+def _not_started(calls: list[Coroutine[Any, Any, Any]]) -> list[Coroutine[Any, Any, Any]]:
+    return [each for each in calls if inspect.getcoroutinestate(each) == inspect.CORO_CREATED]
+
+
+def _must_be_awaited(method: F) -> F:
+    @functools.wraps(method)
+    def make_call(self: "DurableCalls", /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            call = method(self, *args, **kwargs)
+        except TypeError as error:
+            raise InvalidCall(f"{error}; several inputs go in call(handler, ...)") from None
+        calls = self._calls_made = self._calls_made or []
+        calls.append(call)
+        if len(calls) % CALLS_BETWEEN_SWEEPS == 0:
+            calls[:] = _not_started(calls)
+        return call
+
+    return cast(F, make_call)
+
+
 class DurableCalls(ABC):
-    __slots__ = ()
+    __slots__ = ("_calls_made",)
+
+    _calls_made: list[Coroutine[Any, Any, Any]] | None
 
     @abstractmethod
     def _durable(self) -> Durable: ...
+
+    def _check_all_awaited(self) -> None:
+        """A handler that forgot an `await` has skipped the call, so it must not succeed."""
+        skipped = _not_started(self._calls_made or [])
+        for call in skipped:
+            call.close()
+        if skipped:
+            name = getattr(skipped[0], "__name__", "")
+            raise InvalidCall(
+                f"ctx.{name} was called but not awaited: write `await ctx.{name}(...)` or, in a"
+                f" plain def, `ctx.blocking.{name}(...)`"
+            )
 
     @property
     def blocking(self) -> "BlockingCalls":
@@ -93,6 +133,7 @@ class DurableCalls(ABC):
     async def step(
         self, name: str, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
+    @_must_be_awaited
     async def step(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call any function, store its result, and return that as the function's return type.
 
@@ -130,6 +171,7 @@ class DurableCalls(ABC):
     async def spawn(
         self, name: str, handler: "TakesOne[T, R]", input: T, /, **options: Unpack[ChildOptions]
     ) -> Child[R]: ...
+    @_must_be_awaited
     async def spawn(
         self, name: str, handler: Any, input: Any = UNSET, /, **options: Any
     ) -> Child[Any]:
@@ -212,6 +254,7 @@ class DurableCalls(ABC):
         return_errors: bool,
         **options: Unpack[ChildOptions],
     ) -> list[R | TaskFailed | TaskCancelled]: ...
+    @_must_be_awaited
     async def map(
         self,
         name: str,
@@ -237,6 +280,7 @@ class DurableCalls(ABC):
     async def add_undo(self, name: str, handler: str, input: Any = ..., /) -> None: ...
     @overload
     async def add_undo(self, name: str, handler: "TakesOne[T, Any]", input: T, /) -> None: ...
+    @_must_be_awaited
     async def add_undo(self, name: str, handler: Any, input: Any = UNSET, /) -> None:
         """Register a task to run if this one, or one above it, is cancelled or fails for good.
 
@@ -252,16 +296,19 @@ class DurableCalls(ABC):
     async def receive(
         self, name: str, type: Any = ..., /, *, timeout: Duration | None = None
     ) -> Any: ...
+    @_must_be_awaited
     async def receive(
         self, name: str, type: Any = Any, /, *, timeout: Duration | None = None
     ) -> Any:
         """Wait for the next signal of this name, holding no worker. Raises `TimeoutError`."""
         return await self._durable().call("receive", name, type, timeout)
 
+    @_must_be_awaited
     async def delay(self, name: str, duration: Duration) -> None:
         """Wait for that long from the first time that this call was made, holding no worker."""
         await self._durable().call("delay", name, duration)
 
+    @_must_be_awaited
     async def emit(self, value: Any) -> None:
         """Add a value to the task's output, and return once it is stored."""
         await self._durable().call("emit", value)

@@ -133,7 +133,7 @@ class Check(AsyncExitStack):
 
         slots = workload.slots()
         has_work, due_at = await store.peek(*slots)
-        self._compare("the time that peek gives", due_at, model.due_at())
+        self._compare("the time that peek gives", due_at, model.due_at(me))
         if model.has_work(me, *slots):
             self._compare(f"peek{slots} of {me}", has_work, True)
 

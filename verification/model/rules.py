@@ -126,7 +126,7 @@ class Rules(Trees):
         return Polled(
             [(task.seq, task.claim) for task in self.where(node=me, state=TaskState.CANCELLING)],
             [(task.seq, task.claim) for task in self.where(node=me) if command.lists_claims],
-            self.due_at(),
+            self.due_at(me),
         )
 
     # What happens outside a node's commits

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from sluicegate.store.commands import NewTask, NodeKind, Parking, Renew
-from sluicegate.store.constants import BYTE_BUDGET, CRASHES_OF_A_SUSPECT
+from sluicegate.store.constants import BYTE_BUDGET, CRASHES_OF_A_SUSPECT, LOOK_AHEAD
 from sluicegate.tasks import TaskState
 
 
@@ -189,10 +189,16 @@ class State:
         waits = [self.wait_of(each) for each in options if each]
         return next((each for each in ("worker", "rate", "limit") if each in waits), "node")
 
-    def due_at(self):
+    def due_at(self, me):
+        """A node is woken for its own kinds, and at the end of how far it looks past others."""
+        if me not in self.nodes:
+            return None
         times = [0 for _ in self.where(is_staged=True) + self.where(needs_review=True)]
-        times += [task.run_at for task in self.where(is_delayed=True, ended_at=None)]
-        return min(times + [frees_at for _, frees_at in self.starts], default=None)
+        delayed = [(task.kind, task.run_at) for task in self.where(is_delayed=True, ended_at=None)]
+        for due in (delayed, self.starts):
+            times += [time for kind, time in due if self.nodes[me].options(kind)]
+            times += sorted(time for _, time in due)[LOOK_AHEAD:]
+        return min(times, default=None)
 
 
 def within_budget(tasks, size=lambda task: task.size):

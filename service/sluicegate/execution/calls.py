@@ -47,6 +47,8 @@ async def call_async(
             result = await result
         if generation != forks.generation:
             _leave_fork(None)
+        if context._calls_made:
+            context._check_all_awaited()
         return Ending("finished", signature.write_result(result))
     except BaseException as error:  # SystemExit too fails this task and no other.
         return _failed(error, context, generation)
@@ -74,6 +76,8 @@ def call_blocking(
             _leave_fork(None)
         if result is not None and _is_awaitable(result):
             return Unfinished(result, copy_context())
+        if context._calls_made:
+            context._check_all_awaited()
         return Ending("finished", signature.write_result(result))
     except BaseException as error:
         return _failed(error, context, generation)

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
 from functools import lru_cache, partial
 from typing import Any, Protocol
+from uuid import UUID
 
 import msgspec
 
@@ -28,9 +29,7 @@ _WAITS = ("map", "result", "cancel", "receive", "delay")
 
 _step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
 
-# Emits outside steps are counted, so that a replay can pass over those that it has made before. The
-# branches of a `gather` may replay in another order, so each emit is counted under the last durable
-# call of its own branch.
+# It names the last durable call of this branch; see `emits.py`.
 _anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
 
 
@@ -72,9 +71,10 @@ class Calls:
             if name != "receive":
                 return await self._ask(name, *arguments)
             signal, annotation, timeout = arguments
+            codec = _signal_codec(signal, annotation)
             number, text = await self._ask(name, signal, timeout)
             anchor += f" {number}"
-            return _received((signal, number), text, annotation)
+            return _received((signal, number), text, codec)
         finally:
             _anchor.set(anchor)
 
@@ -116,6 +116,8 @@ class Calls:
     ) -> Any:
         if isinstance(function, Call):
             function, args, kwargs = function.handler, function.args, function.kwargs
+        if not isinstance(name, str):
+            raise InvalidCall("a step takes its name first: ctx.step(name, function, ...)")
         if not callable(function):
             if inspect.iscoroutine(function):
                 function.close()
@@ -201,11 +203,21 @@ def _encoded(value: Any) -> str:
         raise InvalidCall(f"this value cannot be emitted: {error}") from None
 
 
-def _received(key: tuple[str, int], text: str | None, annotation: Any) -> Any:
+def _signal_codec(signal: str, annotation: Any) -> Codec:
+    try:
+        return _codec(annotation)
+    except TypeError as error:
+        raise InvalidCall(
+            f"the signal {signal!r} cannot be read as {annotation!r} ({error}):"
+            " write ctx.receive(name, type, timeout=...)"
+        ) from None
+
+
+def _received(key: tuple[str, int], text: str | None, codec: Codec) -> Any:
     if text is None:
         raise blame(TimeoutError(f"no signal {key[0]!r} came in time"), key)
     try:
-        return _codec(annotation).read_result(text.encode())
+        return codec.read_result(text.encode())
     except payloads.Unencodable as error:
         message = f"the signal {key[0]!r} does not fit its type: value{error.path}: {error}"
         raise blame(InvalidRequest(message, "value"), key) from None
@@ -231,6 +243,11 @@ def _result_codec(function: Callable[..., Any]) -> Codec:
     try:
         if isinstance(function, type):
             return _codec(function)
+        # These have no annotations, and are what steps are most often needed for.
+        if inspect.isbuiltin(function) and isinstance(function.__self__, type):
+            return _codec(function.__self__)  # It is a constructor, such as `datetime.now`.
+        if getattr(function, "__module__", None) == "uuid" and function.__name__[:4] == "uuid":
+            return _codec(UUID)
         returns = annotations.signature_of(function).return_annotation
         return _codec(annotations.resolve(returns, function))
     except Exception:  # An annotation is any expression, and a built-in may have no signature.

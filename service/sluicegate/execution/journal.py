@@ -64,7 +64,7 @@ class Journal(Protocol):
     async def get(self, child: TaskId) -> Task: ...
 
     async def emit(self, text: str, anchor: str | None) -> bool:
-        """Returns false if an earlier run of this attempt made this emit; see `durable.py`."""
+        """Returns false if an earlier run of this attempt made this emit; see `emits.py`."""
 
     async def finish_writes(self) -> None: ...
 

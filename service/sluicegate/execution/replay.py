@@ -7,6 +7,7 @@ once that is stored. `Waits` decides when a handler that only waits should leave
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from datetime import timedelta
 from heapq import heappop, heappush
 from typing import Any
 
@@ -307,8 +308,10 @@ def _check_name(name: str) -> None:
 
 def _seconds(what: str, duration: Any) -> float:
     """A duration that is worked out from a time in the past is no error, and is over at once."""
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
     try:
-        is_past = duration <= duration * 0
-        return 0 if is_past else check_seconds(what, duration)
-    except (TypeError, ValueError) as error:
-        raise InvalidCall(f"{what} is not a duration: {error}") from None
+        is_past = isinstance(duration, int | float) and duration < 0
+        return check_seconds(what, 0 if is_past else duration)
+    except ValueError as error:
+        raise InvalidCall(str(error)) from None

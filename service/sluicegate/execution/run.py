@@ -229,7 +229,8 @@ class Run(Generic[W]):
 
     def _end(self, ending: Ending) -> None:
         self._has_ended = True
-        self.context._open_durable = self._job = None  # Each would make a cycle with this run.
+        # Each would make a cycle with this run.
+        self.context._open_durable = self.context._calls_made = self._job = None
         if self._timer:
             self._stop_timeout()
         if self._replay is None:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from sluicegate.errors import OutcomeUnknown, Unavailable
-from sluicegate.store.commands import ORDER, Command
+from sluicegate.store.commands import ORDER, Command, Emit, Record
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import Store
 
@@ -37,9 +37,12 @@ class _Request(NamedTuple):
 class Commit:
     """One commit as it is put together."""
 
-    __slots__ = ("_entries", "failed", "is_probe", "succeeded", "takes_requests")
+    __slots__ = ("_entries", "failed", "is_for_journals", "is_probe", "succeeded", "takes_requests")
 
-    def __init__(self, *, is_probe: bool = False, takes_requests: bool = True) -> None:
+    def __init__(
+        self, *, is_probe: bool = False, takes_requests: bool = True, is_for_journals: bool = False
+    ) -> None:
+        self.is_for_journals = is_for_journals  # Only records and output ask for it.
         self.is_probe = is_probe  # The store has failed, so this one is as small as can be.
         self.takes_requests = takes_requests
         self.succeeded: list[Callable[[int], None]] = []  # These get its time, after the results.
@@ -67,9 +70,13 @@ class Committer:
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._has_work = asyncio.Event()
-        self.wake = self._has_work.set
+        self._is_for_journals = True
         self._requests: dict[Any, deque[_Request]] = {}
         self.has_stopped = False
+
+    def wake(self) -> None:
+        self._is_for_journals = False
+        self._has_work.set()
 
     async def request(self, command: Any, item: object = None, size: int = 0) -> Any:
         """Commits one item of a command that takes a list, even if the caller goes away.
@@ -81,7 +88,7 @@ class Committer:
             raise self.refusal()
         answer = self._loop.create_future()
         self._requests.setdefault(command, deque()).append(_Request(item, size, answer))
-        self.wake()
+        self._has_work.set() if command in (Record, Emit) else self.wake()
         return unless_failed(await answer)
 
     async def flush(self) -> int:
@@ -98,7 +105,8 @@ class Committer:
             while True:
                 await self._has_work.wait()
                 self._has_work.clear()
-                await self._write(Commit())
+                commit, self._is_for_journals = Commit(is_for_journals=self._is_for_journals), True
+                await self._write(commit)
                 while self.fault:
                     await asyncio.sleep(RETRY_INTERVAL)
                     if await self._write(Commit(is_probe=True, takes_requests=False)):

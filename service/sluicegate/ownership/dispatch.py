@@ -87,7 +87,8 @@ class Dispatcher:
         ending = self._unstored.add_to(commit)
         self._workers.asked_for = 0
         self._workers.resume(ending)  # A handler that is in memory goes before any that is not.
-        if not commit.is_probe:
+        # A step makes no task ready, and whatever does asks for a commit itself.
+        if not commit.is_probe and not commit.is_for_journals:
             commit.add(commands.Release(), self._released)
             slots, process_slots = self.free_slots(ending)
             if slots > 0:

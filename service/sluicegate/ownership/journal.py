@@ -1,7 +1,6 @@
 """A running task's records, children and output in the store, for its `Replay`."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,7 +11,8 @@ from msgspec import Raw
 from sluicegate.common.records import RecordKey, RecordType, StoredRecord
 from sluicegate.common.results import no_result
 from sluicegate.common.time import to_micros
-from sluicegate.errors import InvalidCall, SluicegateError, Unavailable
+from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError, Unavailable
+from sluicegate.execution.emits import EarlierEmits, mark
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.committer import RETRY_INTERVAL, Committer
 from sluicegate.ownership.watchers import Watchers
@@ -70,7 +70,7 @@ class StoredJournal:
         self._emitting = asyncio.Lock()
         self._last_emit: asyncio.Task[Any] | None = None
         self._chunks = self._output_bytes = 0
-        self._earlier_emits: Counter[str] | None = None
+        self._earlier_emits: EarlierEmits | None = None
 
     @property
     def on_change(self) -> Callable[[list[RecordKey]], None] | None:
@@ -105,7 +105,7 @@ class StoredJournal:
         return self._write(NewRecord(*claim, *key, type, value, has_failed, seconds_ago, micros))
 
     async def add_undo(self, name: str, handler: Any, input: Any) -> None:
-        draft = self._node.catalog.draft(handler, input)
+        draft = self._checked(TaskRequest(handler, input)).draft
         await self._write(NewRecord(self.task.seq, self.task.claim, name, 0, "undo", undo=draft))
 
     async def spawn(
@@ -182,9 +182,10 @@ class StoredJournal:
             if self._earlier_emits is None:
                 await self._read_output()
             assert self._earlier_emits is not None
-            if anchor is not None and self._earlier_emits[anchor] > 0:
-                self._earlier_emits[anchor] -= 1
-                return False
+            if anchor is not None:
+                if (new := self._earlier_emits.to_store(anchor, text)) is None:
+                    return False
+                text, anchor = new, mark(anchor, new)
             if self._last_emit and not self._last_emit.done():  # Its caller was cancelled.
                 await asyncio.wait([self._last_emit])
             size = self._output_bytes + len(text.encode())
@@ -221,7 +222,7 @@ class StoredJournal:
         if self.task.has_journal:
             found = await self._patiently(self._node.store.emits, self.task.seq, self.task.attempt)
             self._chunks, self._output_bytes, emits = found
-        self._earlier_emits = Counter(emits)
+        self._earlier_emits = EarlierEmits(emits)
 
     def _keep(self, record: StoredRecord) -> None:
         earlier = self.records.get((record.name, record.number))
@@ -282,6 +283,17 @@ class StoredJournal:
         self._node.watchers.anything_changed()
         return bool(verdict == "ok")
 
+    def _checked(self, request: TaskRequest) -> NewTask:
+        try:
+            return self._node.catalog.check(request)
+        except InvalidRequest as error:
+            if error.field != "kind":
+                raise
+            raise InvalidCall(
+                f"a child or an undo needs a handler, declared with @service.task, and any other"
+                f" function can be a step; {error}"
+            ) from None
+
     async def _new_tasks(
         self, work: list[tuple[Any, Any]], options: dict[str, Any]
     ) -> list[NewTask]:
@@ -296,7 +308,7 @@ class StoredJournal:
             }
         tasks = []
         for handler, input in work:
-            tasks.append(self._node.catalog.check(TaskRequest(handler, input, **options)))
+            tasks.append(self._checked(TaskRequest(handler, input, **options)))
             if len(tasks) % CHILDREN_PER_COMMIT == 0:
                 await asyncio.sleep(0)  # A large map must not hold up the loop.
         return tasks

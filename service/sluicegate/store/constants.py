@@ -11,6 +11,7 @@ KEPT_ATTEMPTS = 20
 ATTEMPT_BYTES = 10_000  # A prune reckons this for each attempt, with its traceback.
 ROW_BYTES = 100  # It reckons this for each record, chunk and signal, besides its value.
 RELEASED_AT_ONCE = 2000
+LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
 REACH = 20  # It looks at this many sequence numbers for each slot.
 

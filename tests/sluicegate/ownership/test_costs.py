@@ -34,7 +34,7 @@ async def test_a_node_with_nothing_to_do_commits_only_heartbeats(address, concur
         busy = await stack.enter_async_context(gated.create_service(address))
         commits = record_commits(await stack.enter_async_context(idle))
         for number in range(5):
-            await busy.submit("echo", "x", id=str(number))
+            await busy.submit("echo", "x", id=str(number), delay=0.02 * (number % 2))
             await idle.wait(str(number))
         assert [each for each in commits if not commands_of(Renew, each)] == []
 

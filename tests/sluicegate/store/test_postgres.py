@@ -148,6 +148,18 @@ async def test_a_task_that_someone_has_locked_holds_up_no_claim(node, connection
         assert await node.claim_ids() == ["locked", "free"]
 
 
+@pytest.mark.parametrize("table", ["tasks", "live", "lanes"])
+async def test_a_submission_waits_for_a_lock_on_a_table(node, connection, table):
+    async with connection.transaction():
+        await connection.execute(f"LOCK sluicegate.{table}")
+        adding = asyncio.create_task(node.add(new("x")))
+        waited = f"""SELECT FROM pg_locks WHERE relation = 'sluicegate.{table}'::regclass
+            AND waitstart < clock_timestamp() - interval '50 ms'"""
+        while not (adding.done() or await connection.fetch(waited)):
+            pass
+    assert (await adding).stored == {"x": 0}
+
+
 async def test_a_client_that_never_reads_its_answer_holds_no_lock(node, postgres_address):
     await node.beat()
     await node.add(*(new(str(n), input=QUOTES) for n in range(4)))

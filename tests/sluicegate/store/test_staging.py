@@ -167,3 +167,14 @@ async def test_a_store_that_was_never_migrated_says_so(postgres_address, transac
     with pytest.raises(StoreError, match="run `sluicegate migrate`"):
         async with transaction(postgres_address) as connection:
             await gated.create_service(postgres_address).submit("echo", "x", connection=connection)
+
+
+async def test_serializable_transactions_that_submit_do_not_abort_each_other(postgres_address):
+    service = gated.create_service(postgres_address)
+    await service.migrate()
+    with psycopg.connect(postgres_address) as one, psycopg.connect(postgres_address) as two:
+        for connection in (one, two):
+            connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+            service.submit_blocking("echo", "x", connection=connection)
+    async with service:
+        assert len((await service.list()).tasks) == 2

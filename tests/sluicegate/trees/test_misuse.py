@@ -1,6 +1,7 @@
 """A durable call that could not be replayed fails its task at once, and says what to do."""
 
 import asyncio
+from datetime import datetime
 
 import pytest
 
@@ -51,6 +52,34 @@ async def has_a_blank_name(ctx):
     await ctx.step("", int)
 
 
+async def forgets_to_await(ctx):
+    return bool(ctx.receive("approval"))
+
+
+def forgets_blocking(ctx):
+    ctx.step("skipped", int)
+
+
+async def forgets_the_name(ctx):
+    await ctx.step(abs, 1)
+
+
+async def spawns_a_function(ctx):
+    await ctx.spawn("child", abs, 1)
+
+
+async def spawns_with_two_inputs(ctx):
+    await ctx.spawn("child", "work", 1, 2)
+
+
+async def gives_a_timeout_as_a_type(ctx):
+    await ctx.receive("approval", 60)
+
+
+async def delays_until_a_time(ctx):
+    await ctx.delay("until", datetime.now())
+
+
 async def goes_too_deep(ctx):
     await (await ctx.spawn("deeper", "work")).result()
 
@@ -84,6 +113,13 @@ async def emits_too_much(ctx):
         (blocks_the_loop, "use `await ctx.emit`"),
         (returns_no_json, "cannot be stored"),
         (gives_a_child_a_key, "and not key"),
+        (forgets_to_await, "write `await ctx.receive(...)`"),
+        (forgets_blocking, "`ctx.blocking.step(...)`"),
+        (forgets_the_name, "takes its name first"),
+        (spawns_a_function, "declared with @service.task"),
+        (spawns_with_two_inputs, "call(handler, ...)"),
+        (gives_a_timeout_as_a_type, "timeout=..."),
+        (delays_until_a_time, "seconds or a timedelta"),
         (has_a_blank_name, "must not be blank"),
         (has_too_many_children, "100,000 tasks in a tree"),
         (makes_too_many_calls, "use ctx.map"),

@@ -3,7 +3,8 @@
 import asyncio
 import dataclasses
 import threading
-from datetime import date, timedelta
+import uuid
+from datetime import date, datetime, timedelta
 
 import pytest
 
@@ -379,3 +380,51 @@ async def test_the_harness_skips_days_sends_signals_and_finds_what_a_replay_repe
         task = await harness.finish(task)
     assert (task.result, (task.ended_at - task.started_at).days) == (True, 33)
     assert (mails.count("inside a step"), mails.count("outside a step")) == (1, 8)
+
+
+@pytest.mark.parametrize(
+    ("first_run", "replay", "stored"),
+    [
+        ("12", "132", "123"),
+        ("ab", "xab", "abx"),
+        ("aa", "aaa", "aaa"),
+        ("t1", "u12", "t12"),
+    ],
+    ids=["another order", "an edit", "equal values", "a value that changes"],
+)
+async def test_a_replay_stores_only_the_emits_that_are_new(first_run, replay, stored):
+    service, runs = Service(), [first_run, replay]
+
+    @service.task
+    async def work(ctx: Context):
+        for value in runs.pop(0):
+            await ctx.emit(value)
+        await ctx.delay("pause", 60)
+
+    async with Harness(service) as harness:
+        task = await harness.run(work)
+        assert "".join([chunk.value async for chunk in service.output(task.id)]) == stored
+
+
+async def test_a_time_and_a_uuid_keep_their_types_through_a_step():
+    service = Service()
+
+    @service.task
+    async def work(ctx: Context):
+        made = [datetime.now, date.today, uuid.uuid4]
+        return [type(await ctx.step(str(n), each)).__name__ for n, each in enumerate(made)]
+
+    async with Harness(service, replay=True) as harness:
+        assert (await harness.run(work)).result == ["datetime", "date", "UUID"]
+
+
+async def test_the_harness_says_when_only_a_signal_can_help():
+    service = Service()
+
+    @service.task
+    async def work(ctx: Context):
+        await ctx.receive("approval")
+
+    async with Harness(service) as harness:
+        with pytest.raises(RuntimeError, match="approval"):
+            await harness.until_signal(await harness.start(work), "aproval")

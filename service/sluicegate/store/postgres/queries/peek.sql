@@ -11,5 +11,5 @@ BEGIN
             SELECT FROM rules.claimable_suspects
             WHERE node = me AND least(slots, CASE WHEN process THEN process_slots END) > 0
         ),
-        (SELECT due_at FROM rules.next_due);
+        (SELECT due_at FROM rules.next_due_for WHERE node = me);
 END $$;

@@ -40,6 +40,30 @@ SELECT least(
     (SELECT frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT 1)
 ) AS due_at;
 
+-- When each node may next have something to do, if nothing but time passes.
+CREATE VIEW rules.next_due_for AS
+SELECT id AS node, CASE WHEN due_at > 0 THEN least(
+    coalesce((
+        SELECT run_at FROM (
+            SELECT kind, run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0 ORDER BY run_at LIMIT {LOOK_AHEAD}
+        ) AS soon
+        WHERE (SELECT true FROM sluicegate.node_kinds WHERE kind = soon.kind AND node = nodes.id) LIMIT 1
+    ), (
+        SELECT run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0
+        ORDER BY run_at LIMIT 1 OFFSET {LOOK_AHEAD}
+    )),
+    coalesce((
+        SELECT frees_at FROM (
+            SELECT kind, frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT {LOOK_AHEAD}
+        ) AS soon
+        WHERE (SELECT true FROM sluicegate.node_kinds WHERE kind = soon.kind AND node = nodes.id) LIMIT 1
+    ), (
+        SELECT frees_at FROM sluicegate.starts
+        ORDER BY frees_at LIMIT 1 OFFSET {LOOK_AHEAD}
+    ))
+) ELSE due_at END AS due_at
+FROM sluicegate.nodes, (SELECT * FROM rules.next_due OFFSET 0) AS for_anyone;
+
 -- Each node with each suspect that is light enough to join the ones that it runs.
 CREATE VIEW rules.claimable_suspects AS
 SELECT own.node, seq, process

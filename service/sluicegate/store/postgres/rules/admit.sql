@@ -11,7 +11,9 @@ BEGIN
             FROM sluicegate.lanes
         ),
         coalesce(max(seq) - min(seq) + 1, 0)
-    INTO room, most_staged FROM sluicegate.live WHERE blockers & {STAGED} <> 0;
+    INTO room, most_staged FROM sluicegate.live WHERE blockers & {STAGED} <> 0
+        -- Serializable transactions that read each other's staged tasks would abort each other.
+        AND current_setting('transaction_isolation') <> 'serializable';
     IF most_staged > 0 AND room - most_staged < wanted THEN
         room := room - (SELECT count(*) FROM sluicegate.live WHERE blockers & {STAGED} <> 0);
     END IF;
@@ -74,7 +76,7 @@ END $$;
 -- An id that a caller's open transaction has staged would block the insert, so it is set aside.
 -- Each costs a short wait, and after ten the rest of the tasks are set aside untried.
 CREATE FUNCTION rules.admit(me text, body jsonb, now bigint) RETURNS json
-LANGUAGE plpgsql SET lock_timeout = '10ms' AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     submitted jsonb := body -> 'tasks';
     capacity bigint := body -> 'capacity';
@@ -83,6 +85,9 @@ DECLARE
     stored jsonb := '{}';
     contended text[] := '{}';
 BEGIN
+    -- A lock on a whole table is waited for as usual, so that it is never taken for a staged id.
+    LOCK TABLE sluicegate.tasks, sluicegate.live, sluicegate.lanes IN ROW EXCLUSIVE MODE;
+    SET LOCAL lock_timeout = '10ms';
     BEGIN
         stored := rules.insert_tasks(submitted, capacity, waiting_capacity, 0, now);
     EXCEPTION WHEN lock_not_available THEN
@@ -99,6 +104,8 @@ BEGIN
             END;
         END LOOP;
     END;
+
+    SET LOCAL lock_timeout = '3s';
 
     RETURN json_build_object(
         'stored', stored,

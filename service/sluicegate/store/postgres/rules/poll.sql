@@ -14,6 +14,6 @@ BEGIN
             WHERE (value -> 1)::bigint
                 < (SELECT changes FROM sluicegate.journals WHERE seq = (value -> 0)::bigint)
         ),
-        'due_at', (SELECT due_at FROM rules.next_due)
+        'due_at', (SELECT due_at FROM rules.next_due_for WHERE node = me)
     );
 END $$;

@@ -1,6 +1,8 @@
 -- A tree expires with its root. A task that is pruned leaves its journal behind until its children
 -- have gone too, so a large tree goes a little at a time.
-CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+-- It gives way to any lock at once, as every commit would wait behind it.
+CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json
+LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 DECLARE
     most integer := body -> 'limit';
     expired bigint[] := array((

@@ -9,4 +9,4 @@ SELECT
         SELECT 1 FROM claimable_suspects
         WHERE node = :node AND min(:slots, iif(process, :process_slots, 1)) > 0
     ),
-    (SELECT due_at FROM next_due)
+    (SELECT due_at FROM next_due_for WHERE node = :node)

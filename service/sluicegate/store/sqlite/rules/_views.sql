@@ -26,12 +26,30 @@ UNION ALL SELECT kind, 'Succeeded', succeeded, 0 FROM lanes
 UNION ALL SELECT kind, 'Failed', failed, 0 FROM lanes
 UNION ALL SELECT kind, 'Cancelled', cancelled, 0 FROM lanes;
 
-CREATE TEMP VIEW next_due AS
-SELECT min(due_at) AS due_at FROM (
-    SELECT min(run_at) AS due_at FROM live WHERE blockers & {TIME}
-    UNION ALL SELECT min(frees_at) FROM starts
+-- When each node may next have something to do, if nothing but time passes.
+CREATE TEMP VIEW next_due_for AS
+SELECT id AS node, (SELECT min(due_at) FROM (
+    SELECT coalesce((
+        SELECT run_at FROM (
+            SELECT kind, run_at FROM live WHERE blockers & {TIME} ORDER BY run_at LIMIT {LOOK_AHEAD}
+        ) AS soon
+        WHERE (SELECT true FROM node_kinds WHERE kind = soon.kind AND node = nodes.id) LIMIT 1
+    ), (
+        SELECT run_at FROM live WHERE blockers & {TIME}
+        ORDER BY run_at LIMIT 1 OFFSET {LOOK_AHEAD}
+    )) AS due_at
+    UNION ALL SELECT coalesce((
+        SELECT frees_at FROM (
+            SELECT kind, frees_at FROM starts ORDER BY frees_at LIMIT {LOOK_AHEAD}
+        ) AS soon
+        WHERE (SELECT true FROM node_kinds WHERE kind = soon.kind AND node = nodes.id) LIMIT 1
+    ), (
+        SELECT frees_at FROM starts
+        ORDER BY frees_at LIMIT 1 OFFSET {LOOK_AHEAD}
+    ))
     UNION ALL SELECT 0 WHERE EXISTS (SELECT 1 FROM live WHERE blockers & {REVIEW})
-);
+)) AS due_at
+FROM nodes;
 
 -- Each node with each suspect that is light enough to join the ones that it runs.
 CREATE TEMP VIEW claimable_suspects AS

@@ -12,6 +12,6 @@ CREATE TEMP TRIGGER poll INSTEAD OF INSERT ON command WHEN new.rule = 'poll' BEG
             SELECT json_group_array(seq) FROM json_each(new.body, '$.journals') CROSS JOIN journals
             WHERE seq = json_extract(value, '$[0]') AND changes > json_extract(value, '$[1]')
         )),
-        'due_at', (SELECT due_at FROM next_due)
+        'due_at', (SELECT due_at FROM next_due_for WHERE node = new.node)
     );
 END;

@@ -1,0 +1,40 @@
+"""Tells a replay's emits from new ones, so that a wake repeats no output and swallows none.
+
+Emits outside steps are counted for each attempt. Counting alone would confuse the branches of a
+`gather`, which may replay in another order, so each emit is counted under an anchor: the last
+durable call of its own branch. Within an anchor, equal values are matched first. An emit that
+matches none may be an old one with a new value, such as a time, so it is new only once no old one
+is left for it to be.
+"""
+
+import zlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+
+
+def mark(anchor: str, text: str) -> str:
+    """What is stored with a chunk, for a later run to know it by."""
+    return f"{anchor} {zlib.crc32(text.encode()):08x}"
+
+
+class EarlierEmits:
+    def __init__(self, counts_by_mark: Mapping[str, int]) -> None:
+        self._unmatched = Counter(counts_by_mark)
+        self._left: Counter[str] = Counter()
+        for each, count in counts_by_mark.items():
+            self._left[each.rpartition(" ")[0]] += count
+        self._held: defaultdict[str, deque[str]] = defaultdict(deque)
+
+    def to_store(self, anchor: str, text: str) -> str | None:
+        """Takes an emit, and returns the value that is now known to be new, if there is one."""
+        if not self._left[anchor]:
+            return text
+        held, its_mark = self._held[anchor], mark(anchor, text)
+        if self._unmatched[its_mark]:
+            self._unmatched[its_mark] -= 1
+            self._left[anchor] -= 1
+            return held.popleft() if len(held) > self._left[anchor] else None
+        if len(held) == self._left[anchor]:
+            return text
+        held.append(text)
+        return None
