@@ -1,7 +1,6 @@
 """DBOS's side: `WORK ADDRESS COUNT CONNECTIONS`.
 
-Its workflows are plain functions, which were faster here than its async ones. Children are started
-directly, with no queue to poll, and on SQLite the file is in WAL mode.
+Children are started directly, with no queue to poll, and on SQLite the file is in WAL mode.
 """
 
 import gc

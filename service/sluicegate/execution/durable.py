@@ -14,6 +14,7 @@ from contextvars import ContextVar, copy_context
 from functools import lru_cache, partial
 from typing import Any, Protocol
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -31,6 +32,9 @@ _step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
 
 # It names the last durable call of this branch; see `emits.py`.
 _anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
+
+# Reading a signature would be a third of a step's work. A closure must not be kept alive for that.
+_result_codecs: WeakKeyDictionary[Callable[..., Any], Codec] = WeakKeyDictionary()
 
 
 class Port(Protocol):
@@ -239,6 +243,15 @@ def _read(name: str, codec: Codec, text: str, advice: str) -> Any:
 
 
 def _result_codec(function: Callable[..., Any]) -> Codec:
+    plain = function.__func__ if inspect.ismethod(function) else function
+    if not inspect.isfunction(plain):
+        return _find_result_codec(function)
+    if plain not in _result_codecs:
+        _result_codecs[plain] = _find_result_codec(function)
+    return _result_codecs[plain]
+
+
+def _find_result_codec(function: Callable[..., Any]) -> Codec:
     """A result whose type is unknown at run time, or cannot be read, is any JSON."""
     try:
         if isinstance(function, type):
