@@ -96,10 +96,12 @@ class Reader:
         self._has_news.set()
 
     def _enter(self, task_id, number, kind, node, event, detail, at):
+        attempt = self._latest.get((task_id, number, node))
         if detail is not None:
             self._facts.append(Fact(task_id, number, event, detail, at))
+            if attempt and not attempt.ending:  # It may be the last that is heard before a kill.
+                attempt.last = at
             return
-        attempt = self._latest.get((task_id, number, node))
         if attempt is None or event == "started":
             attempt = Attempt(task_id, number, kind, node, at, at)
             self._latest[task_id, number, node] = attempt
