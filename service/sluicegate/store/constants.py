@@ -2,7 +2,7 @@
 
 from sluicegate.store.commands import Blocker
 
-FORMAT = 2
+FORMAT = 3
 
 BYTE_BUDGET = 4_000_000
 """The payloads that one commit, claim, read or prune handles. The first task always fits."""

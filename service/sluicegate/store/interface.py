@@ -43,6 +43,10 @@ class DiskFull(Unavailable):
     """A commit did not fit, so a prune may help."""
 
 
+class CommitRejected(Unavailable):
+    """The store works, but it refused something in a commit, and wrote none of it."""
+
+
 class Receipt(Struct):
     """The time of a commit, and the result of each of its commands."""
 

@@ -1,0 +1,1 @@
+UPDATE sluicegate.store SET oldest_code = 3;

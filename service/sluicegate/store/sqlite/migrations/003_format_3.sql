@@ -1,0 +1,1 @@
+UPDATE store SET oldest_code = 3;
