@@ -1,4 +1,4 @@
-"""`Hooks`: your own code at three moments of every task."""
+"""`Hooks`: your own code at four moments of every task."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -35,4 +35,11 @@ class Hooks:
 
         `task` is read after that commit, so it may have moved on. If this raises, that is logged,
         and no task is harmed. A node that crashes loses the calls that it had yet to make.
+        """
+
+    def done(self, task: Task) -> None:
+        """Called in a thread, by some node, at least once for each final ending of a task.
+
+        `task` is as it was at that ending. The store keeps the call until it has returned, so a
+        crash repeats it and never loses it. If this raises, that is logged, and it is not repeated.
         """

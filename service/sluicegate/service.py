@@ -101,6 +101,7 @@ class Service(SteeringMethods):
         kill_after: Duration = 5,
         retention: Duration = 7 * 86_400,
         node_timeout: Duration = 12,
+        hang_timeout: Duration = 300,
         token: str | None = None,
         origins: Iterable[str] = (),
         resources: Callable[["Service"], AbstractAsyncContextManager[object]] | None = None,
@@ -120,7 +121,8 @@ class Service(SteeringMethods):
             grace: How long running tasks get to finish at shutdown.
             kill_after: How long an interrupted process gets for its cleanup.
             retention: How long an ended task is kept, and so that its id deduplicates.
-            node_timeout: The silence after which other nodes take this one's tasks.
+            node_timeout: How long after this node dies or is cut off others take its tasks.
+            hang_timeout: How long it keeps them while it is alive, but too busy to say so.
             token: The bearer token that HTTP requests must carry; by default, `SLUICEGATE_TOKEN`.
             origins: Other sites, such as `"https://app.example"`, whose pages may use the API.
             resources: Entered with the service before any task runs, and left after the last.
@@ -139,6 +141,7 @@ class Service(SteeringMethods):
             (os.environ.get("SLUICEGATE_TOKEN") or None) if token is None else token,
             frozenset([origins] if isinstance(origins, str) else origins),
             waiting_capacity,
+            hang_timeout=check_seconds("hang_timeout", hang_timeout),
             group_limit=group_limit,
             group_capacity=group_capacity,
             queues=None if queues is None else queue_names(queues),

@@ -69,8 +69,9 @@ class Progress:
 class Waiting:
     """Why a task is not running. More reasons may come, so expect ones that you do not know.
 
-    `reason` is one of those of `waiting_for`, or `paused`, `group`, `children`, `signal` or `undo`.
-    `detail` is the name of the signal, the delay or the children, or the id that holds the key.
+    `reason` is one of those of `waiting_for`, or `paused`, `group`, `children`, `signal`, `undo` or
+    `code`. `detail` is the name of the signal, the delay or the children, the id that holds the
+    key, or why the code does not fit the task.
     """
 
     reason: str

@@ -57,9 +57,11 @@ def parking(claim, name, number=0):
 
 
 class StoreNode:
-    def __init__(self, store, kinds=None):
+    def __init__(self, store, kinds=None, retention=0):
         self.store = store
-        self.renew = Renew("test", 1, to_micros(TIMEOUT), list(kinds or [NodeKind("a")]))
+        kinds = list(kinds or [NodeKind("a")])
+        declared = {"declared": [each.kind for each in kinds], "retention": to_micros(retention)}
+        self.renew = Renew("test", 1, to_micros(TIMEOUT), kinds, **declared)
 
     def commands(
         self,
@@ -74,7 +76,7 @@ class StoreNode:
         slots=0,
         process_slots=0,
         leaving=False,
-        retention=None,
+        prunes=False,
     ):
         results = [each for each in outcomes if isinstance(each, tuple)]
         setbacks = [each for each in outcomes if isinstance(each, Setback)]
@@ -89,7 +91,7 @@ class StoreNode:
             commands.Release(),
             slots and commands.Claim(slots, process_slots),
             leaving and commands.Leave(),
-            retention is not None and commands.Prune(retention, PRUNE_LIMIT),
+            prunes and commands.Prune(PRUNE_LIMIT),
             commands.Poll(renew),
         ]
         return [each for each in wanted if isinstance(each, commands.Command)]

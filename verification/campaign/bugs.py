@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from sluicegate import Context, QueueFull, Service, Submission, TaskState
 from sluicegate.common.time import system_clock
 from sluicegate.execution.replay import Replay
-from sluicegate.ownership import dispatch
+from sluicegate.ownership import dispatch, lease
 from sluicegate.ownership.bulk import BulkCalls
 from sluicegate.ownership.journal import StoredJournal
 from sluicegate.ownership.operations import Operations
 from sluicegate.store import rows
-from sluicegate.store.commands import Admit, Admitted, Bulk, Prune, Renew, Steer, Succeed, Tick
+from sluicegate.store.commands import Admit, Admitted, Bulk, Renew, Steer, Succeed, Tick
 from sluicegate.store.sqlite.driver import SqliteStore
 from sluicegate.store.sqlite.file import SqliteFile
 
@@ -212,14 +212,9 @@ def cancels_more_than_it_is_asked():
 
 
 def prunes_too_soon():
-    """Prunes at its start, before it knows its retention."""
-    honest_open = SqliteStore.open
-
-    async def open(store):
-        await honest_open(store)
-        await store.commit([Prune(0, 1000)])
-
-    SqliteStore.open = open
+    """Declares a retention of nothing."""
+    honest_renew = lease.Renew
+    lease.Renew = lambda *fields: replace(honest_renew(*fields), retention=0)
 
 
 def submits_outside_the_transaction():

@@ -12,10 +12,10 @@ import msgspec
 from msgspec.structs import replace
 
 from sluicegate.store import is_postgres
-from sluicegate.store.commands import Admit, Claimed, Filter, Polled
+from sluicegate.store.commands import Admit, Announce, Claimed, Filter, Polled
 from sluicegate.store.constants import WAITING_CAPACITY
 from sluicegate.store.postgres import staging
-from sluicegate.store.rows import decoded
+from sluicegate.store.rows import decoded, read_task
 from sluicegate.store.search import Span
 from sluicegate.store.statistics import Period
 from tests.support.clock import Clock
@@ -49,6 +49,8 @@ class Check(AsyncExitStack):
         self._address, self._clock, self._model = address, clock, model
         self._workload = workload
         self._stores = {}
+        self._announced = {}  # By number.
+        model.sees_presence = not is_postgres(address)
         self._started = 0
         self._caller = None
         self._recent = deque(maxlen=5)
@@ -76,10 +78,20 @@ class Check(AsyncExitStack):
         receipt = await store.commit(commands)
         chosen = await self._look_at_commit(store, commands, receipt.results)
         claims = [each for each in receipt.results if isinstance(each, Claimed)]
-        expected = self._model.commit(me, commands, *chosen, claims)
+        expected = self._model.commit(me, list(map(self._for_model, commands)), *chosen, claims)
         self._compare("the time", receipt.now, self._model.now)
         for command, got, wanted in zip(commands, receipt.results, expected, strict=True):
+            if isinstance(command, Announce):
+                got = {number: decoded(read_task(row).task) for number, row in got}
+                self._announced |= got
+                self._workload.announced[me], got = list(got), list(got.values())
             self._compare(type(command).__name__, in_order(got), in_order(wanted))
+
+    def _for_model(self, command):
+        if isinstance(command, Announce):
+            seen = [self._announced.pop(each) for each in command.seen if each in self._announced]
+            return replace(command, seen=seen)
+        return command
 
     async def _look_at_commit(self, store, commands, results):
         """Returns what the store was free to choose: sequence numbers, and the ids of undos."""

@@ -107,6 +107,8 @@ class Model(BulkRules, Schedules, TreeReads):
         return bool(tasks or self.where(node=me, state=TaskState.CANCELLING))
 
     def _waiting(self, task):
+        if task.is_held and not task.ended_at:
+            return Waiting("code", task.hold.detail)
         if task.is_waiting and task.verdict:
             return Waiting("undo" if task.has_undone else "children")
         if task.is_waiting and not task.can_start:

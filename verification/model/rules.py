@@ -36,7 +36,7 @@ class Rules(Sharing):
         node = self.nodes.setdefault(me, ModelNode(command, self.now, 0, 0))
         node.seen_at, node.expires_at = self.now, self.now + command.timeout
 
-        dead = [id for id, n in self.nodes.items() if n.expires_at < self.now or n.is_known_dead]
+        dead = [id for id, each in self.nodes.items() if self._is_dead(each)]
         crashed = [task for task in self.where() if task.node in dead]
         for id in sorted(dead):
             self._remove_node(id)
@@ -44,9 +44,23 @@ class Rules(Sharing):
             Crash(task.new.id, task.kind, task.attempt, "Failed" in (task.state, task.verdict))
             for task in crashed
         ]
-        endings = [task.ended_at for task in self.where(parent=None) if task.ended_at]
-        endings += [sent_at for _, sent_at in self.aliases.values()]
-        return Renewed(crashes, 0 if self.orphans() else min(endings, default=None))
+        self._agree_on_kinds()
+        self._try_holds(node)
+        return Renewed(crashes, bool(self.orphans() or self.expired() or self._stale_aliases()))
+
+    def hold(self, me, command):
+        return [self._hold(new) for new in command.holds]
+
+    def announce(self, me, command):
+        """The store chooses the numbers, so the check passes on the snapshots that were seen."""
+        for seen in command.seen:
+            self.announcements.remove(next(each for each in self.announcements if each[1] == seen))
+        if me in self.nodes and not any(node == me for *_, node in self.announcements):
+            declared = self.nodes[me].renew.declared
+            free = [each for each in self.announcements if each[0] in declared and not each[3]]
+            for each in within_budget(free[: command.limit], lambda each: each[2]):
+                each[3] = me
+        return [snapshot for _, snapshot, _, node in self.announcements if node == me]
 
     def report(self, me, command):
         for seq, claim, progress in command.reports:
@@ -173,18 +187,18 @@ class Rules(Sharing):
     def leave(self, me, command):
         if me in self.nodes:
             self._remove_node(me)
+        self._agree_on_kinds()
 
     def prune(self, me, command):
         def bytes_of(task):
             setbacks = min(task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS)
             return task.size + constants.ATTEMPT_BYTES * setbacks
 
-        expired = self.expired(command.retention) + self.orphans()
+        expired = self.expired() + self.orphans()
         pruned = within_budget(expired[: command.limit], bytes_of)
         for task in pruned:
             del self.tasks[task.new.id]
-        oldest = sorted(self.aliases, key=lambda id: self.aliases[id][1])[: command.limit]
-        stale = [id for id in oldest if self.aliases[id][1] <= self.now - command.retention]
+        stale = self._stale_aliases()[: command.limit]
         for id in stale:
             del self.aliases[id]
         return len(pruned) + len(stale)
@@ -235,11 +249,53 @@ class Rules(Sharing):
         is_over_budget = sum(task.size for task in chosen) > constants.BYTE_BUDGET
         return within_budget(chosen), is_over_budget, False
 
-    def expired(self, retention):
-        kept = [undo.ancestors[-1] for undo in self.where(is_failed_undo=True, ended_at=None)]
-        ended = [task for task in self.where(parent=None) if task.ended_at and task not in kept]
-        ended.sort(key=lambda task: task.ended_at)
-        return [task for task in ended if task.ended_at <= self.now - retention]
+    def expired(self):
+        ended = [task for task in self.where(parent=None) if task.ended_at]
+        return sorted(
+            (
+                task
+                for task in ended
+                if task.kind in self.kinds
+                and task.ended_at <= self.now - self.kinds[task.kind][0]
+                and not self.failed_undos(task)
+            ),
+            key=lambda task: (task.kind, task.ended_at),
+        )
+
+    def _stale_aliases(self):
+        longest = max((retention for retention, _ in self.kinds.values()), default=self.now)
+        oldest = sorted(self.aliases, key=lambda id: self.aliases[id][1])
+        return [id for id in oldest if self.aliases[id][1] <= self.now - longest]
+
+    def _is_dead(self, node):
+        patience = max(node.renew.hang_timeout - node.renew.timeout, 0) * self.sees_presence
+        return node.expires_at + patience < self.now or node.is_known_dead
+
+    def _agree_on_kinds(self):
+        for kind in {kind for node in self.nodes.values() for kind in node.renew.declared}:
+            renews = [node.renew for node in self.nodes.values() if kind in node.renew.declared]
+            values = [(each.retention, each.has_done_hook) for each in renews]
+            if kind in self.kinds and not any(node.options(kind) for node in self.nodes.values()):
+                values.append(self.kinds[kind])
+            self.kinds[kind] = tuple(map(max, zip(*values, strict=True)))
+
+    def _hold(self, new):
+        found = self.where(seq=new.seq, claim=new.claim, is_delayed=True, ended_at=None)
+        if not found or found[0].verdict:
+            return False
+        task = found[0]
+        is_new = task.hold is None or task.hold.claim < task.claim - 1
+        task.hold, task.held_at = new, self.now if is_new else task.held_at
+        so_far = self.now - task.held_at
+        task.run_at = self.now + max(constants.SHORTEST_HOLD, min(so_far, constants.LONGEST_HOLD))
+        return is_new
+
+    def _try_holds(self, node):
+        held = self.where(was_just_held=True, ended_at=None)
+        for task in (new := [task for task in held if task.held_at > node.tried_holds_to]):
+            if task.is_delayed and node.options(task.kind):
+                task.run_at = self.now
+        node.tried_holds_to = max((task.held_at for task in new), default=node.tried_holds_to)
 
     def _turn(self, task):
         return -task.new.priority, task.parent is None, task.seq
@@ -292,6 +348,8 @@ class Rules(Sharing):
 
     def _remove_node(self, id):
         node, tasks = self.nodes.pop(id), self.where(node=id)
+        for each in self.announcements:
+            each[3] = None if each[3] == id else each[3]
         last = constants.CRASHES_TO_FAIL_ALONE if len(tasks) == 1 else constants.CRASHES_TO_FAIL
         setbacks = []
         for task in tasks:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from sluicegate.store.commands import NewTask, NodeKind, Parking, Renew, StoredLimits
+from sluicegate.store.commands import NewHold, NewTask, NodeKind, Parking, Renew, StoredLimits
 from sluicegate.store.constants import BYTE_BUDGET, CRASHES_OF_A_SUSPECT, LOOK_AHEAD, NO_BOUND
 from sluicegate.tasks import TaskState
 
@@ -87,6 +87,16 @@ class ModelTask:
     has_undone: bool = False
     tree_has_undone: bool = False
     is_failed_undo: bool = False  # It stays so during a retry by hand.
+    hold: NewHold | None = None  # The latest.
+    held_at: int | None = None
+
+    @property
+    def was_just_held(self):
+        return self.hold is not None and self.hold.claim == self.claim
+
+    @property
+    def is_held(self):
+        return self.was_just_held and self.is_delayed
 
     @property
     def ancestors(self):
@@ -134,9 +144,9 @@ class ModelTask:
 
     @property
     def can_start(self):
-        is_held = self.is_delayed or self.lacks_key or self.is_staged or self.is_asleep
+        is_blocked = self.is_delayed or self.lacks_key or self.is_staged or self.is_asleep
         is_parked = self.is_waiting and not self.verdict
-        return (self.state == TaskState.QUEUED or is_parked) and not is_held
+        return (self.state == TaskState.QUEUED or is_parked) and not is_blocked
 
 
 @dataclass
@@ -146,6 +156,7 @@ class ModelNode:
     seen_at: int
     expires_at: int
     is_known_dead: bool = False  # Only SQLite can know this before the lease runs out.
+    tried_holds_to: int = 0
 
     def options(self, kind) -> NodeKind | None:
         return next((each for each in self.renew.kinds if each.kind == kind), None)
@@ -161,6 +172,9 @@ class State:
         self.limits = {}  # By whether it is a group, and its name.
         self.aliases = {}  # By id: a task, and when the id was sent.
         self.turns = {}  # By group and kind.
+        self.kinds = {}  # By kind: its retention, and whether it has a `done` hook.
+        self.announcements = []  # Each is a kind, a snapshot, a size and the node that has it.
+        self.sees_presence = False  # SQLite knows that a silent node is alive.
         self.last_seq = self.last_undo = self.last_turn = 0
 
     def where(self, **fields):

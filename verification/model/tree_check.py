@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from sluicegate.store import is_postgres
-from sluicegate.store.commands import Leave, Poll, Prune
+from sluicegate.store.commands import Bulk, Filter, Leave, Poll, Prune
 from sluicegate.store.rows import decoded
 from tests.support.clock import Clock
 
@@ -51,8 +51,11 @@ class TreeCheck(Check):
                 break
         self._invariants.check_all_ended()
         await self._compare_reads(me)
+        deletion = Filter(action="delete", began=model.now)
+        kept = [task.seq for task in model.where(parent=None) if model.failed_undos(task)]
+        await self._commit(me, [Bulk(deletion, kept)])
         while model.tasks:
-            await self._commit(me, [Prune(0, 1000)])
+            await self._commit(me, [Prune(1000)])
         self._invariants.check_all_pruned()
 
     async def _look_at_commit(self, store, commands, results):

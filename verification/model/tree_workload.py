@@ -13,18 +13,17 @@ from sluicegate.store.commands import (
     ORDER,
     NewChildren,
     NewChunk,
+    NewHold,
     NewRecord,
     NewSignal,
     NewTask,
-    NodeKind,
     Parking,
-    Renew,
     Setback,
 )
 from sluicegate.store.constants import TASKS_IN_A_TREE
 from sluicegate.tasks import TaskDraft, TaskState
 
-from .workload import SECOND, Mix, Workload
+from .workload import SECOND, Mix, Workload, holds_for
 
 _TREES = Mix(
     steps=120, nodes=2, kinds=2, capacity=2, batch=8, bounded=0.05, keyed=0.15, delayed=0.1,
@@ -45,6 +44,7 @@ MOST_LIVE_TASKS = 14
 MOST_ANCESTORS = 2
 
 _COMMAND_OF = {
+    NewHold: commands.Hold,
     NewRecord: commands.Record,
     NewChildren: commands.Spawn,
     NewChunk: commands.Emit,
@@ -83,7 +83,7 @@ class TreeWorkload(Workload):
         for task in model.where(is_asleep=True):
             names = [name for name, number in task.parking.awaited if number]
             items += [NewSignal(task.new.id, name, self._new_id(), "0") for name in names]
-        renew = Renew("host", 10, 3600 * SECOND, [NodeKind(kind) for kind in self.kinds])
+        renew = self.lasting_renew()
         free = [
             commands.LimitsChange(*each, False, None, None, None, None) for each in model.limits
         ]
@@ -107,7 +107,8 @@ class TreeWorkload(Workload):
         """A run ends only once its writes are answered, so no commit has both."""
         mix, claim = self.mix, (task.seq, task.claim)
         if claim not in self._started and self.chance(0.08):
-            return [Setback(*claim)]
+            setback = Setback(*claim, delay=self.viewer.choice([0, SECOND]))
+            return [setback, *holds_for([setback])]
         self._started.add(claim)
         is_ending = self.chance(0.6 if task.state == TaskState.CANCELLING else mix.ends)
         if is_ending and self.chance(mix.failures):

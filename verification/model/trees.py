@@ -96,7 +96,7 @@ class Trees(Journals):
         task.state, task.ended_at, task.error = TaskState.QUEUED, None, None
         task.run_at, task.is_delayed = self.now, False
         task.failures = task.crashes = 0
-        task.expires_at = task.first_sent = None
+        task.expires_at = task.first_sent = task.hold = None
         self.enter_lane(task)
         if task.has_undone:
             task.records, task.descendants = {}, 0
@@ -133,6 +133,8 @@ class Trees(Journals):
             task.verdict = wanted
         elif not task.parking:
             task.state, task.is_delayed = TaskState.QUEUED, bool(setback.delay)
+        else:
+            task.is_delayed = bool(setback.delay)
 
     def _end_attempt(self, task, setback):
         task.setbacks.append((task.attempt, task.started_at, self.now, setback))
@@ -184,6 +186,9 @@ class Trees(Journals):
             task.node = task.verdict = task.parking = None
         self.forget_lanes()
         self._pass_keys(tasks)
+        for task in sorted(tasks, key=lambda task: task.seq):
+            if self.kinds.get(task.kind, (0, False))[1]:
+                self.announcements.append([task.kind, self.snapshot(task), task.size, None])
 
         children = sorted((task for task in tasks if task.parent), key=lambda task: task.seq)
         stopped = [sibling for child in children for sibling in self._tell_parent(child)]

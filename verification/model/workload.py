@@ -81,6 +81,7 @@ class Workload:
         self.keys = ["x", "y", "ключ"]
         self._options = {kind: self._node_kind(kind) for kind in self.kinds}
         self._claims = {}  # By node: every claim that it has had, so that some are stale.
+        self.announced = {}  # By node: the numbers that its last Announce gave.
         self._ids = 0
         self._opening = self._pass_every_budget() if mix.large else iter(())
 
@@ -105,22 +106,33 @@ class Workload:
             return [commands.Bulk(self.filter(True, ids=None), seqs)]
         ending = self._some_claims(me, mix.ends)
         results = [each for each in ending if self.chance(mix.gives_up * 0.6)]
+        setbacks = [self._setback(*each) for each in ending if each not in results]
         wanted = [
             self.viewer.random() < 0.4 and commands.RollUp(self.viewer.choice([0, 2, 1000])),
             self.chance(0.5 if me in model.nodes else 0.9) and self._renew(me),
             commands.Report([(*each, self._progress()) for each in self._some_claims(me, 0.2)]),
             commands.Succeed([(*each, self._payload()) for each in results]),
-            commands.Settle([self._setback(*each) for each in ending if each not in results]),
+            commands.Settle(setbacks),
+            commands.Hold(holds_for(setbacks)),
             self.chance(0.15) and commands.Requeue(self.ids(4)),
             self.chance(0.5) and self._admit(),
             self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             mix.steers and self.chance(mix.steers) and commands.Steer(self._limits_changes()),
             self.chance(0.8) and commands.Release(),
             self.chance(mix.claims) and commands.Claim(*self.slots()),
+            self.viewer.random() < 0.4 and self.announce(me),
             self.chance(mix.leaves) and commands.Leave(),
             commands.Poll(pick.choice([False, True])),
         ]
         return [each for each in wanted if each and not _is_empty(each)]
+
+    def announce(self, me):
+        seen = self.announced.get(me, []) if self.viewer.random() < 0.7 else []
+        return commands.Announce(seen, self.viewer.choice([0, 1, 100]))
+
+    def lasting_renew(self):
+        kinds = [NodeKind(kind) for kind in self.kinds]
+        return Renew("host", 10, 3600 * SECOND, kinds, declared=self.kinds)
 
     def slots(self):
         return self.random.randint(0, self.mix.batch), self.random.randint(0, 3)
@@ -192,12 +204,12 @@ class Workload:
     def _pass_every_budget(self):
         """Large payloads are slow, so a run is too short to leave this to chance."""
         draft = TaskDraft(self.kinds[0], json.dumps("x" * (BYTE_BUDGET // 2)))
-        renew = Renew("host", 10, 3600 * SECOND, [NodeKind(kind) for kind in self.kinds])
+        renew = self.lasting_renew()
         yield [renew, commands.Admit([NewTask(id, draft) for id in "abcd"], 4), commands.Claim(4)]
         yield [commands.Claim(4)]
         running = self._model.where(state=TaskState.RUNNING)
         yield [commands.Succeed([(task.seq, task.claim, "0") for task in running])]
-        yield [commands.Prune(0, 1000)]
+        yield [commands.Prune(1000)]
 
     def _admit(self):
         return commands.Admit(
@@ -239,7 +251,12 @@ class Workload:
         ]
         timeout = self.random.choice([3, 6, 12]) * SECOND
         group_limit = self.random.choice([None, None, 2, 4]) if self.mix.steers else None
-        return Renew(f"host of {me}", 10, timeout, kinds, group_limit)
+        pick = self.viewer.choice
+        declared = [
+            kind for kind in self.kinds if kind in [each.kind for each in kinds] or pick([0, 1])
+        ]
+        options = pick([0, 15]) * SECOND, declared, pick([0, 1, 5]) * SECOND, pick([False, True])
+        return Renew(f"host of {me}", 10, timeout, kinds, group_limit, *options)
 
     def _some_claims(self, me, fraction):
         current = [(task.seq, task.claim) for task in self._model.where(node=me)]
@@ -252,7 +269,7 @@ class Workload:
     def _setback(self, seq, claim):
         pick = self.random
         if self.chance(0.1):  # The handler never started.
-            return Setback(seq, claim)
+            return Setback(seq, claim, delay=self.viewer.choice([0, SECOND]))
         outcome = pick.choice(["failed", "failed", "timeout", "shutdown", "lost"])
         outcome = "crashed" if self.chance(self.mix.crashes) else outcome
         error = json.dumps({"type": outcome, "message": f"claim {claim}"})
@@ -262,12 +279,11 @@ class Workload:
         return Setback(seq, claim, TaskState.QUEUED, *ending, self._delay(), self.chance(0.7))
 
     def _prune(self):
-        retention = self.random.choice([0, 1, 5]) * SECOND
-        times = [task.ended_at for task in self._model.expired(retention)]
+        times = [(task.kind, task.ended_at) for task in self._model.expired()]
         # A store may take either of two tasks that ended together, so the limit never parts them.
         limits = [count for count in range(1, len(times)) if times[count - 1] < times[count]]
         limits = [count for count in limits if count >= len(self._model.aliases)]
-        return commands.Prune(retention, self.random.choice([*limits[-2:], 1000]))
+        return commands.Prune(self.random.choice([*limits[-2:], 1000]))
 
     def _delay(self):
         return self.random.randint(1, 4) * SECOND if self.chance(self.mix.delayed) else 0
@@ -281,5 +297,12 @@ class Workload:
         return self.random.choice(["null", "0", '"é"', '{"a":[1,2.5]}', '""'])
 
 
+def holds_for(setbacks):
+    held = [each for each in setbacks if each.delay and not each.outcome]
+    return [commands.NewHold(each.seq, each.claim, f"claim {each.claim}") for each in held]
+
+
 def _is_empty(command):
-    return any(getattr(command, name, None) == [] for name in ("reports", "results", "setbacks"))
+    return any(
+        getattr(command, name, None) == [] for name in ("reports", "results", "setbacks", "holds")
+    )

@@ -41,6 +41,7 @@ class QuickModel(Model):
 class Checker:
     def __init__(self, world):
         self.model = QuickModel(world.wall_clock())
+        self.model.sees_presence = True
         self.commits = 0
         self.runs = []
         self.claims = {}  # By node and id: the last task that it was given, and that claim.

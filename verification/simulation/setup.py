@@ -50,13 +50,16 @@ def some_setup(random, is_gentle):
         "kill_after": 0.1,
         "processes": 1,
     }
+    deaths_are_seen = random.random() < 0.75
+    # Where a death leaves no sign, a lease must run out as soon as it does on PostgreSQL.
+    settings["hang_timeout"] = pick([0, 6]) * deaths_are_seen
     return Setup(
         roles,
         settings,
         calls_end=pick([1, 1.5, 3]),
         seconds=pick([2, 3, 4]),
         pace=pick([0.04, 0.1] if is_gentle else [0.08, 0.2, 0.3]),
-        deaths_are_seen=random.random() < 0.75,
+        deaths_are_seen=deaths_are_seen,
         declares_a_schedule=random.random() < 0.25,
         checks_tables=random.random() < 0.2,
         linger=pick([0, 0.05, 0.05, 0.3]),

@@ -12,7 +12,10 @@ MAX_SECONDS = 100 * 365 * 86_400
 MAX_COUNT = 2**31 - 1
 
 _LEAST_COUNTS = {"capacity": 1, "waiting_capacity": 1, "concurrency": 0, "processes": 1}
-_LEAST_SECONDS = {"linger": 0, "grace": 0, "kill_after": 0, "retention": 0, "node_timeout": 0.1}
+_LEAST_SECONDS = {
+    **dict.fromkeys(("linger", "grace", "kill_after", "retention", "hang_timeout"), 0),
+    "node_timeout": 0.1,
+}
 _NOT_NUMBERS = ("bool", "timedelta64")  # Both pass for integers, NumPy's in a unit of its own.
 
 
@@ -78,6 +81,7 @@ class Settings:
     token: str | None = field(repr=False)
     origins: frozenset[str]
     waiting_capacity: int = 1_000_000
+    hang_timeout: float = 300
     schedules: bool = True
     linger: float = 0.05
     replay: bool = False

@@ -15,7 +15,7 @@ from sluicegate.common import forks
 from sluicegate.common.streams import flush_streams
 from sluicegate.context import Context, current_context
 from sluicegate.errors import InvalidRequest
-from sluicegate.execution.endings import NOT_STARTED, Ending, raised, refused
+from sluicegate.execution.endings import NOT_STARTED, Ending, held, raised, refused
 from sluicegate.handlers import payloads
 from sluicegate.handlers.signature import Signature
 from sluicegate.hooks import Hooks
@@ -113,8 +113,11 @@ def _is_awaitable(value: object) -> bool:
 
 
 def _unreadable(error: InvalidRequest) -> Ending:
-    message = f"the stored input no longer fits the handler: {error}"
-    return refused("InvalidInput", message, "not_started")
+    return held(
+        f"the stored input does not fit this code ({error}): deploy code that takes it, or cancel"
+        " the task",
+        "not_started",
+    )
 
 
 def _failed(error: BaseException, context: Context, generation: int) -> Ending:

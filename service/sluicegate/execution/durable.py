@@ -24,6 +24,7 @@ from sluicegate.errors import InvalidCall, InvalidRequest, StepFailed
 from sluicegate.execution import endings
 from sluicegate.handlers import annotations, callables, payloads
 from sluicegate.handlers.codec import Codec
+from sluicegate.handlers.names import clean_name
 from sluicegate.tasks import Call, TaskError
 
 _WAITS = ("map", "result", "cancel", "receive", "delay")
@@ -68,6 +69,7 @@ class Calls:
             return await self._ask(
                 name, _encoded(*arguments), None if _step.get() else _anchor.get()
             )
+        _check_name(arguments[0], name)  # The name is stored with the next emit, as its anchor.
         anchor = f"{name} {arguments[0]}"
         try:
             if name == "step":
@@ -120,8 +122,6 @@ class Calls:
     ) -> Any:
         if isinstance(function, Call):
             function, args, kwargs = function.handler, function.args, function.kwargs
-        if not isinstance(name, str):
-            raise InvalidCall("a step takes its name first: ctx.step(name, function, ...)")
         if not callable(function):
             if inspect.iscoroutine(function):
                 function.close()
@@ -191,6 +191,16 @@ class Calls:
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
+
+
+def _check_name(name: str, call: str) -> None:
+    if call == "step" and not isinstance(name, str):
+        raise InvalidCall("a step takes its name first: ctx.step(name, function, ...)")
+    try:
+        if clean_name("name", name) != name:
+            raise InvalidRequest("name: must be a string with no space around it")
+    except InvalidRequest as error:
+        raise InvalidCall(f"{name!r:.220} cannot name a durable call; {error}") from None
 
 
 def _is_unwinding() -> bool:

@@ -29,6 +29,7 @@ class Ending(Struct, frozen=True):
     uses_retry: bool = True
     asks_for_retry: bool = False  # It raised nothing but `Retry`, so its children go on.
     failed_records: Sequence[RecordKey] = ()
+    held: str | None = None  # Why the code and the stored task disagree.
     exception: BaseException | None = None  # It is for the log, and stays in its own process.
 
 
@@ -38,6 +39,11 @@ NOT_STARTED = Ending("not_started")
 def refused(name: str, message: str, cleanup: Cleanup) -> Ending:
     """A failure that another attempt would only repeat."""
     return Ending(cleanup, error=_error(name, message), is_permanent=True)
+
+
+def held(detail: str, cleanup: Cleanup) -> Ending:
+    """No failure, since other code may fit the task."""
+    return Ending(cleanup, held=storable_text(detail, MAX_MESSAGE).replace("\0", "?"))
 
 
 def raised(error: BaseException, context: Context) -> Ending:

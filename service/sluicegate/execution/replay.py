@@ -18,11 +18,10 @@ from msgspec.structs import replace
 from sluicegate.common.records import RESULT, RecordKey, RecordType, StoredRecord, blame
 from sluicegate.common.results import no_result
 from sluicegate.common.settings import check_seconds
-from sluicegate.errors import InvalidCall, InvalidRequest, TaskCancelled, TaskFailed
+from sluicegate.errors import InvalidCall, TaskCancelled, TaskFailed
 from sluicegate.execution.endings import NOT_STARTED, Ending
 from sluicegate.execution.journal import Journal, Pause
 from sluicegate.execution.waits import Waits
-from sluicegate.handlers.names import clean_name
 from sluicegate.tasks import Duration, Task, TaskError, TaskId, TaskState
 
 
@@ -117,7 +116,7 @@ class Replay:
             await asyncio.wait(branches)
         await self._journal.finish_writes()
 
-        if ending == NOT_STARTED:
+        if ending == NOT_STARTED or ending.held:
             return ending
         if interruption == "wait" and ending.error is None:
             return Pause(self._waits.awaited, ending.cleanup)
@@ -210,7 +209,6 @@ class Replay:
             await self._replay_if_asked()
 
     async def _receive(self, name: str, timeout: Duration | None) -> tuple[int, str | None]:
-        _check_name(name)
         seconds = None if timeout is None else _seconds("timeout", timeout)
         if given_up := self._given_up.get(name):  # The next signal goes to the oldest of them.
             number = heappop(given_up)
@@ -233,7 +231,6 @@ class Replay:
 
     def _recorded(self, name: str, type: RecordType) -> StoredRecord | None:
         """Takes a name for this run, and returns what an earlier run recorded under it."""
-        _check_name(name)
         if name in self._names:
             raise InvalidCall(
                 f"the name {name!r} is used twice in one run: give each call its own, such as"
@@ -297,14 +294,6 @@ class Replay:
     async def _replay_if_asked(self) -> None:
         if self._replays_every_call and not (self._waits.is_interrupted or self._shielded_calls):
             await self._waits.until_replayed()
-
-
-def _check_name(name: str) -> None:
-    try:
-        if clean_name("name", name) != name:
-            raise InvalidRequest("name: must be a string with no space around it")
-    except InvalidRequest as error:
-        raise InvalidCall(f"{name!r:.220} cannot name a durable call; {error}") from None
 
 
 def _seconds(what: str, duration: Any) -> float:

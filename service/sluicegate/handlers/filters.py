@@ -12,7 +12,7 @@ from sluicegate.store.commands import Filter
 from sluicegate.tasks import GroupName, TaskId, TaskState, WaitingFor
 
 MAX_IDS = 1000
-WAITING_REASONS = (*get_args(WaitingFor), "paused", "group", "children", "signal", "undo")
+WAITING_REASONS = (*get_args(WaitingFor), "paused", "group", "children", "signal", "undo", "code")
 
 
 class Filters(TypedDict, total=False):

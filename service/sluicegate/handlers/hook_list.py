@@ -20,6 +20,7 @@ class HookList:
         self.submitting = _overriding("submitting", given)
         self.running = _overriding("running", given)
         self.ended = _overriding("ended", given)
+        self.done = _overriding("done", given)
 
     def call_submitting(self, request: TaskRequest, new: NewTask) -> NewTask:
         """The task with the hooks' entries in its meta. Each hook sees those of the ones before."""

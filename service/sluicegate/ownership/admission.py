@@ -11,6 +11,7 @@ from msgspec import Struct
 from kchannel import Channel, ChannelClosed
 from sluicegate.common.settings import Settings
 from sluicegate.errors import (
+    InvalidRequest,
     OutcomeUnknown,
     QueueFull,
     SluicegateError,
@@ -23,7 +24,7 @@ from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import rows
 from sluicegate.store.commands import Admit, Admitted, NewTask
 from sluicegate.store.constants import BYTE_BUDGET
-from sluicegate.store.interface import Store
+from sluicegate.store.interface import CommitRejected, Store
 from sluicegate.store.rows import StoredTask
 from sluicegate.tasks import Submission, TaskDraft, TaskId
 
@@ -38,7 +39,7 @@ SameWork = Callable[[NewTask, TaskDraft], bool]
 class _Committed(Struct):
     now: int
     result: Admitted
-    sent: dict[TaskId, NewTask]  # Of several submissions of one id, the first is the one sent.
+    sent: dict[TaskId, NewTask]
 
     def acceptance(self, new: NewTask) -> Submission | None:
         if new.id not in self.result.stored or self.sent[new.id] is not new:
@@ -46,7 +47,8 @@ class _Committed(Struct):
         return Submission(True, rows.admitted_task(new, self.now, self.result))
 
 
-_Request = tuple[Sequence[NewTask], asyncio.Future[_Committed | Unavailable]]
+_Answer = _Committed | Unavailable | InvalidRequest
+_Request = tuple[Sequence[NewTask], asyncio.Future[_Answer]]
 
 
 class Admission:
@@ -76,7 +78,10 @@ class Admission:
         return unless_refused(answer)
 
     async def submit_many(self, tasks: Sequence[NewTask]) -> list[Submission | SluicegateError]:
-        committed = await self._commit(tasks)
+        try:
+            committed = await self._commit(tasks)
+        except InvalidRequest as rejection:
+            return await self._submit_halves(tasks) if len(tasks) > 1 else [copy(rejection)]
         acceptances = [committed.acceptance(new) for new in tasks]
         others = [new for new, accepted in zip(tasks, acceptances, strict=True) if not accepted]
         answers = iter(await self._answer_others(others, committed))
@@ -87,21 +92,18 @@ class Admission:
             commit.failed.append(self._refuse_waiting)
             return
         requests: list[_Request] = []
-        sent: dict[TaskId, NewTask] = {}
-        share, size = self._share_of_inbox(), 0
-        while len(requests) < share and len(sent) < TASKS_PER_COMMIT and size < BYTE_BUDGET:
+        share, tasks, size, debounces = self._share_of_inbox(), 0, 0, False
+        while len(requests) < share and tasks < TASKS_PER_COMMIT and size < BYTE_BUDGET:
             requests.append(self._inbox.try_receive().value)
             for new in requests[-1][0]:
-                sent.setdefault(new.id, new)
+                tasks += 1
                 size += len(new.draft.input)
+                debounces = debounces or new.debounce is not None
         self._last_taken = len(requests)
         if requests:
-            commit.add(
-                Admit(list(sent.values()), *self._capacities),
-                lambda result, now: _answer(requests, _Committed(now, result, sent)),
-            )
+            commit.add_items(requests, self._admit, _answer_admitted, _reject)
             commit.failed.append(partial(_answer, requests))
-            if any(new.debounce for new in sent.values()):  # It may end a task that is watched.
+            if debounces:  # A debounce may end a task that is watched.
                 commit.succeeded.append(lambda _: self._watchers.anything_changed())
         if len(self._inbox):
             self._committer.wake()
@@ -109,8 +111,19 @@ class Admission:
     def close(self) -> None:
         self._inbox.cancel()
 
+    def _admit(self, requests: list[_Request]) -> Admit:
+        return Admit(list(_first_of_each_id(requests).values()), *self._capacities)
+
+    async def _submit_halves(self, tasks: Sequence[NewTask]) -> list[Submission | SluicegateError]:
+        """The store has rejected one of a batch, and the others must not fail with it."""
+        answers = await self.submit_many(tasks[: len(tasks) // 2])
+        try:
+            return answers + await self.submit_many(tasks[len(tasks) // 2 :])
+        except Unavailable as fault:  # The first half is stored.
+            raise OutcomeUnknown(str(fault)) from None
+
     async def _commit(self, tasks: Sequence[NewTask]) -> _Committed:
-        answer: asyncio.Future[_Committed | Unavailable] = self._loop.create_future()
+        answer: asyncio.Future[_Answer] = self._loop.create_future()
         self._committer.wake()
         if not self._inbox.try_send((tasks, answer)).is_success:
             with suppress(ChannelClosed):  # `_refuse` has answered it.
@@ -209,7 +222,23 @@ def _too_large_to_repeat(task_id: TaskId) -> TooLarge:
     )
 
 
-def _answer(requests: list[_Request], answer: _Committed | Unavailable) -> None:
+def _first_of_each_id(requests: list[_Request]) -> dict[TaskId, NewTask]:
+    sent: dict[TaskId, NewTask] = {}
+    for tasks, _ in requests:
+        for new in tasks:
+            sent.setdefault(new.id, new)
+    return sent
+
+
+def _answer_admitted(requests: list[_Request], result: Admitted, now: int) -> None:
+    _answer(requests, _Committed(now, result, _first_of_each_id(requests)))
+
+
+def _reject(request: _Request, rejection: CommitRejected) -> None:
+    _answer([request], InvalidRequest(str(rejection)))
+
+
+def _answer(requests: list[_Request], answer: _Answer) -> None:
     for _, future in requests:
         if not future.done():
             future.set_result(answer)

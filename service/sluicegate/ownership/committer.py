@@ -3,6 +3,9 @@
 A sync costs far more than a row, so everything that the node has to write shares a commit: whatever
 arrives during one goes into a later one, with no timer. Each part of the node adds its commands and
 is told their results. As commits are serial, a part never has to reason about two in flight.
+
+Sharing must not spread a failure. If the store rejects a commit for its content, the commit is
+written again in ever smaller pieces, until the item at fault fails alone.
 """
 
 import asyncio
@@ -12,14 +15,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from sluicegate.errors import OutcomeUnknown, Unavailable
+from sluicegate.errors import InvalidRequest, OutcomeUnknown, Unavailable
 from sluicegate.store.commands import ORDER, Command, Emit, Record
 from sluicegate.store.constants import BYTE_BUDGET
-from sluicegate.store.interface import Store
+from sluicegate.store.interface import CommitRejected, Store
 
 log = logging.getLogger("sluicegate")
 
 R = TypeVar("R")
+T = TypeVar("T")
 
 ITEMS_PER_COMMAND = 500
 RETRY_INTERVAL = 0.2
@@ -32,6 +36,12 @@ class _Request(NamedTuple):
     item: object
     size: int
     answer: asyncio.Future[Any]
+
+
+class _Entry(NamedTuple):
+    command: Command[Any]
+    on_result: Callable[[Any, int], None] | None
+    split: "Callable[[CommitRejected], list[_Entry]]"  # Returns what to write in its place.
 
 
 class Commit:
@@ -47,23 +57,83 @@ class Commit:
         self.takes_requests = takes_requests
         self.succeeded: list[Callable[[int], None]] = []  # These get its time, after the results.
         self.failed: list[Callable[[Unavailable], None]] = []
-        self._entries: list[tuple[Command[Any], Callable[[Any, int], None] | None]] = []
+        self._entries: list[_Entry] = []
 
-    def add(self, command: Command[R], on_result: Callable[[R, int], None] | None = None) -> None:
-        """`on_result` gets the command's result and the commit's time."""
-        self._entries.append((command, on_result))
+    def add(
+        self,
+        command: Command[R],
+        on_result: Callable[[R, int], None] | None = None,
+        *,
+        is_essential: bool = False,
+    ) -> None:
+        """`on_result` gets the command's result and the commit's time.
+
+        A command that the store rejects is left out, or fails the commit if it is essential.
+        """
+        self._entries.append(_Entry(command, on_result, _fail if is_essential else _leave_out))
+
+    def add_items(
+        self,
+        items: list[T],
+        command: Callable[[list[T]], Command[R]],
+        on_result: Callable[[list[T], R, int], None],
+        on_rejected: Callable[[T, CommitRejected], None],
+    ) -> None:
+        """Adds one command for many items. After a rejection, `on_result` gets some at a time."""
+        self._entries.append(_entry_for(items, command, on_result, on_rejected))
 
     def has_only(self, command: type[Command[Any]]) -> bool:
-        return {type(each) for each, _ in self._entries} == {command}
+        return {type(entry.command) for entry in self._entries} == {command}
 
     async def write(self, store: Store) -> None:
-        entries = sorted(self._entries, key=lambda entry: _PLACE[type(entry[0])])
-        receipt = await store.commit([command for command, _ in entries])
-        for (_, on_result), result in zip(entries, receipt.results, strict=True):
-            if on_result:
-                on_result(result, receipt.now)
+        entries = sorted(self._entries, key=lambda entry: _PLACE[type(entry.command)])
+        now = await _write(store, entries)
         for on_success in self.succeeded:
-            on_success(receipt.now)
+            on_success(now)
+
+
+async def _write(store: Store, entries: list[_Entry]) -> int:
+    """Returns the store's time."""
+    try:
+        receipt = await store.commit([entry.command for entry in entries])
+    except CommitRejected as rejection:
+        if not entries:
+            raise
+        pieces = entries if len(entries) > 1 else entries[0].split(rejection)
+    else:
+        for entry, result in zip(entries, receipt.results, strict=True):
+            if entry.on_result:
+                entry.on_result(result, receipt.now)
+        return receipt.now
+    for piece in [[each] for each in pieces] or [[]]:
+        now = await _write(store, piece)
+    return now
+
+
+def _entry_for(
+    items: list[T],
+    command: Callable[[list[T]], Command[R]],
+    on_result: Callable[[list[T], R, int], None],
+    on_rejected: Callable[[T, CommitRejected], None],
+) -> _Entry:
+    def split(rejection: CommitRejected) -> list[_Entry]:
+        if len(items) == 1:
+            log.error("one item was left out of a commit: %s", rejection)
+            on_rejected(items[0], rejection)
+            return []
+        halves = items[: len(items) // 2], items[len(items) // 2 :]
+        return [_entry_for(half, command, on_result, on_rejected) for half in halves]
+
+    return _Entry(command(items), partial(on_result, items), split)
+
+
+def _leave_out(rejection: CommitRejected) -> list[_Entry]:
+    log.error("one command was left out of a commit: %s", rejection)
+    return []
+
+
+def _fail(rejection: CommitRejected) -> list[_Entry]:
+    raise rejection
 
 
 class Committer:
@@ -91,7 +161,8 @@ class Committer:
         """Commits one item of a command that takes a list, even if the caller goes away.
 
         Returns the item's own result if the command has a list of them, and otherwise the whole.
-        Requests share a command, and never wait behind submissions.
+        Requests share a command, and never wait behind submissions. Raises `InvalidRequest` if the
+        store rejects the item.
         """
         if self.has_stopped:
             raise self.refusal()
@@ -161,7 +232,7 @@ class Committer:
                 size += taken[-1].size
             answer = partial(_answer, taken)
             if command:
-                commit.add(command([request.item for request in taken]), answer)
+                commit.add_items(taken, partial(_command_for, command), _answer, _reject)
             else:
                 commit.succeeded.append(answer)
             commit.failed.append(answer)
@@ -174,11 +245,21 @@ class Committer:
             waiting.clear()
 
 
-def unless_failed(answer: R | Unavailable) -> R:
+def unless_failed(answer: R | Unavailable | InvalidRequest) -> R:
+    # Many callers may share a fault, and raising one that a future holds would make a cycle.
     if isinstance(answer, Unavailable):
-        # Many callers share the fault, and raising one that a future holds would make a cycle.
         raise (OutcomeUnknown if isinstance(answer, OutcomeUnknown) else Unavailable)(str(answer))
+    if isinstance(answer, InvalidRequest):
+        raise InvalidRequest(str(answer))
     return answer
+
+
+def _command_for(command: Callable[[list[Any]], Command[R]], taken: list[_Request]) -> Command[R]:
+    return command([request.item for request in taken])
+
+
+def _reject(request: _Request, rejection: CommitRejected) -> None:
+    _answer([request], InvalidRequest(str(rejection)))
 
 
 def _answer(requests: Iterable[_Request], result: object, _now: int = 0) -> None:

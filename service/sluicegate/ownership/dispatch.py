@@ -26,7 +26,7 @@ from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.parking import parking_for
 from sluicegate.ownership.reports import Reports
-from sluicegate.ownership.setbacks import setback_for
+from sluicegate.ownership.setbacks import log_hold, setback_for
 from sluicegate.ownership.unstored import Unstored
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
@@ -192,6 +192,9 @@ class Dispatcher:
             setback = setback_for(run, ending)
             self._unstored.append(((task.seq, task.claim), setback))
             outcome = setback.outcome
+            if ending.held:
+                on_first_hold = partial(log_hold, run.context, ending.held)
+                self._unstored.hold((task.seq, task.claim), ending.held, on_first_hold)
         self._committer.wake()
         if outcome:
             self._on_attempt(task.kind, outcome, self._loop.time() - run.started_at)
@@ -200,7 +203,7 @@ class Dispatcher:
         if not self.is_claiming:
             self.outcomes[outcome] += 1
 
-    def _forget(self, claims: list[ClaimId], *_: object) -> None:
+    def _forget(self, claims: list[ClaimId]) -> None:
         ended = [self._runs.pop(claim, None) for claim in claims]
         if self._outcomes.hooks:
             self._outcomes.stored(claims)

@@ -345,7 +345,10 @@ class StoredJournal:
             ) from None
 
     async def _request(self, command: Any, item: object, size: int) -> Any:
-        verdict = await self._patiently(self._node.committer.request, command, item, size)
+        try:
+            verdict = await self._patiently(self._node.committer.request, command, item, size)
+        except InvalidRequest as rejection:
+            raise InvalidCall(str(rejection)) from None
         if verdict in (False, "refused"):
             self._workers.lose(self.task)  # If a cancel was the cause, it has come first.
             raise asyncio.CancelledError

@@ -1,22 +1,29 @@
 """The node's right to its tasks, which a heartbeat renews.
 
-Other nodes may take the tasks after `node_timeout` of silence. The node gives them up after half of
-that, so that their cleanup has the other half.
+Other nodes may take the tasks after `node_timeout` with no sign of life. The node gives them up
+after half of that, so that their cleanup has the other half.
+
+A heartbeat needs the event loop and the GIL, and a handler can hold either. So the store also has a
+sign of life that needs neither: see `Store.vouch_for_node`. It counts until `hang_timeout` after
+the last heartbeat.
 """
 
 import asyncio
 import logging
+import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from sluicegate.common.settings import Settings
 from sluicegate.common.time import to_micros
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.store.commands import Leave, NodeKind, Renew, Renewed
+from sluicegate.store.interface import Store
 
 log = logging.getLogger("sluicegate")
 
@@ -28,23 +35,31 @@ class Lease:
     def __init__(
         self,
         settings: Settings,
-        handlers: Iterable[Handler],
+        catalog: Catalog,
+        store: Store,
         committer: Committer,
         on_renewed: Callable[[Renewed, int], None],
     ) -> None:
         self._timeout = settings.node_timeout
+        self._hang_timeout = max(settings.hang_timeout, settings.node_timeout)
+        self._store = store
         self._committer = committer
         self._on_renewed = on_renewed
+        handlers = catalog.in_queues(settings.queues) if settings.concurrency else []
         self._renew = Renew(
             f"{socket.gethostname()}:{os.getpid()}",
             settings.concurrency,
             to_micros(settings.node_timeout),
             [_node_kind(handler) for handler in handlers],
             settings.group_limit if settings.concurrency else None,
+            to_micros(self._hang_timeout),
+            list(catalog.handlers),
+            to_micros(settings.retention),
+            bool(catalog.hooks.done),
         )
         self._beat = 0
         self._renewed_at_beat = -1
-        self._ends_at = 0.0
+        self._renewed_at = -math.inf
         self.is_leaving = False
 
     @property
@@ -56,14 +71,19 @@ class Lease:
     def has_lapsed(self) -> bool:
         """Whether its tasks may be another node's by now."""
         # uvloop's clock stands still during a turn of the loop, so it can miss a freeze.
-        return time.monotonic() > self._ends_at
+        now = time.monotonic()
+        if now <= self._renewed_at + self._timeout / 2:
+            return False
+        is_hung = now > self._renewed_at + self._hang_timeout - self._timeout / 2
+        return is_hung or now > self._store.vouched_at() + self._timeout / 2
 
     def renew_early(self) -> None:
         self._beat += 1
 
     def add_to(self, commit: Commit) -> None:
         if self.is_due:
-            commit.add(self._renew, partial(self._renewed, self._beat, time.monotonic()))
+            on_renewed = partial(self._renewed, self._beat, time.monotonic())
+            commit.add(self._renew, on_renewed, is_essential=True)
         if self.is_leaving:
             commit.add(Leave())
 
@@ -79,7 +99,9 @@ class Lease:
 
     def _renewed(self, beat: int, sent_at: float, result: Renewed, now: int) -> None:
         self._renewed_at_beat = beat
-        self._ends_at = sent_at + self._timeout / 2
+        self._renewed_at = sent_at
+        if self._renew.kinds and self._hang_timeout > self._timeout:
+            self._store.vouch_for_node(self._timeout)
         if result.crashes:
             log.warning("tasks recovered from a node that died: %d", len(result.crashes))
         self._on_renewed(result, now)

@@ -20,6 +20,7 @@ from sluicegate.execution.stalls import StallWatch
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.schedule import Schedule
 from sluicegate.ownership.admission import Admission
+from sluicegate.ownership.announcements import Announcements
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.dispatch import AttemptObserver, Dispatcher
 from sluicegate.ownership.journal import Journals
@@ -56,7 +57,6 @@ class Node:
         self.process = os.getpid()
         self.settings = settings
         handlers = catalog.handlers
-        own_handlers = catalog.in_queues(settings.queues) if settings.concurrency else []
         self._hinted = asyncio.Event()
         self._expects_staged_task = False
         store = self.store = create_store(
@@ -69,7 +69,7 @@ class Node:
         self._outcomes = Outcomes(store, catalog.hooks.ended, state)
         committer = self.committer = Committer(store)
         self.watchers = Watchers(store)
-        self.lease = Lease(settings, own_handlers, committer, self._renewed)
+        self.lease = Lease(settings, catalog, store, committer, self._renewed)
         self.admission = Admission(store, committer, self.watchers, settings, catalog.same_work)
         self.operations = Operations(
             store, committer, self.admission, self.watchers, self._outcomes
@@ -92,12 +92,13 @@ class Node:
             self._outcomes,
             None if describe is None else partial(describe, self.settings_elsewhere),
         )
-        self._pruner = Pruner(store, settings.retention)
+        self._pruner = Pruner(store)
+        self._announcements = Announcements(catalog.hooks.done, committer, state)
         committer.parts += [
             part.add_to
             for part in (self.lease, self.dispatcher, self.admission, self.scheduler, self._pruner)
         ]
-        committer.parts.append(RollupKeeper(self.lease).add_to)
+        committer.parts += RollupKeeper(self.lease).add_to, self._announcements.add_to
         self._stalls = StallWatch(handlers, self.dispatcher.idle.is_set)
         self._guards = ExitStack()
         self._loops: list[asyncio.Task[None]] = []
@@ -160,7 +161,7 @@ class Node:
         try:
             try:
                 await self.drained()
-                await self._outcomes.finish()
+                await asyncio.gather(self._outcomes.finish(), self._announcements.finish())
             finally:
                 await self._leave()
         finally:
@@ -175,11 +176,12 @@ class Node:
         self._expects_staged_task = True
         self._hinted.set()
 
-    def _renewed(self, result: Renewed, now: int) -> None:
+    def _renewed(self, result: Renewed, _: int) -> None:
         self.scheduler.note_heartbeat(result)
         for crash in result.crashes:
             self._outcomes.recovered(crash)
-        self._pruner.note_oldest_ending(result.oldest_ended_at, now)
+        if result.should_prune:
+            self._pruner.wake()
         self.watchers.anything_changed()
 
     async def _commit(self) -> None:
@@ -270,4 +272,5 @@ class Node:
             task.cancel()
         await asyncio.wait(self._loops)
         self.dispatcher.close()
+        self._announcements.close()
         await self.store.close()

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 
-from sluicegate.common.time import to_micros
 from sluicegate.errors import Unavailable
 from sluicegate.ownership.committer import Commit
 from sluicegate.store.commands import Prune
@@ -15,14 +14,12 @@ TASKS_PER_PRUNE = 1000
 
 
 class Pruner:
-    def __init__(self, store: Store, retention: float) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._retention = to_micros(retention)
         self._is_due = asyncio.Event()
 
-    def note_oldest_ending(self, ended_at: int | None, now: int) -> None:
-        if ended_at is not None and ended_at <= now - self._retention:
-            self._is_due.set()
+    def wake(self) -> None:
+        self._is_due.set()
 
     def add_to(self, commit: Commit) -> None:
         if commit.is_probe:  # While the disk is full, no heartbeat may get through to say so.
@@ -34,7 +31,7 @@ class Pruner:
             await self._is_due.wait()
             self._is_due.clear()
             try:
-                while (await self._store.commit([Prune(self._retention, limit)])).results[0]:
+                while (await self._store.commit([Prune(limit)])).results[0]:
                     limit, has_warned = min(2 * limit, TASKS_PER_PRUNE), False
             except Unavailable as fault:
                 limit = max(limit // 8, 1)  # A smaller one may fit the disk, or a timeout.

@@ -37,7 +37,10 @@ class Reports:
                 reports.append((*claim, payloads.encode(progress)))
                 ids.append(self._runs[claim].work.id)
         self._reporting.clear()
-        commit.add(Report(reports), lambda *_: self._watchers.changed(ids))
+        if reports:  # One that the store rejects is dropped, as if a later one had overtaken it.
+            commit.add_items(
+                reports, Report, lambda *_: self._watchers.changed(ids), lambda *_: None
+            )
 
     def _ask_for_commit(self) -> None:
         self._timer = None

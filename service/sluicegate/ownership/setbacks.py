@@ -9,6 +9,7 @@ from sluicegate.execution.endings import NOT_STARTED, Ending
 from sluicegate.execution.run import Run
 from sluicegate.handlers import payloads
 from sluicegate.store.commands import ClaimedTask, Setback
+from sluicegate.store.constants import SHORTEST_HOLD
 from sluicegate.tasks import AttemptOutcome, TaskError, TaskState
 
 log = logging.getLogger("sluicegate")
@@ -20,6 +21,8 @@ def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
     claimed, handler, interruption = run.work, run.handler, run.interruption
     if ending == NOT_STARTED:
         return Setback(claimed.seq, claimed.claim)
+    if ending.held:
+        return Setback(claimed.seq, claimed.claim, delay=SHORTEST_HOLD)
 
     # A handler that raises on its way out of memory has failed like any other.
     outcome: AttemptOutcome = (
@@ -59,6 +62,12 @@ def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
         stops_children=has_failed,
         failed_records=ending.failed_records if has_failed or not may_run_again else (),
     )
+
+
+def log_hold(task: Context, detail: str) -> None:
+    labelled = current_context.set(task)
+    log.error("%s %r is held: %s", task.kind, task.id, _CONTROL.sub("?", detail))
+    current_context.reset(labelled)
 
 
 def log_failure(task: Context, level: int, error: TaskError, ending: Ending) -> None:

@@ -67,19 +67,26 @@ class Crash(Struct, frozen=True, array_like=True):
 
 class Renewed(Struct, frozen=True):
     crashes: list[Crash]  # The oldest task's is first.
-    oldest_ended_at: int | None
+    should_prune: int  # Something is past its retention.
     schedules_due_at: int | None = None  # Some node should look at the schedules by then.
     declares: int = 0  # This node's declarations of schedules still stand.
 
 
 class Renew(Command[Renewed]):
-    """Extends this node's lease, joining if it has none, and recovers the tasks of dead nodes."""
+    """Extends this node's lease, joining if it has none, and recovers the tasks of dead nodes.
+
+    It also makes due the held tasks that this node has not tried, since its code may fit them.
+    """
 
     name: str
     concurrency: int
     timeout: int
     kinds: list[NodeKind]
     group_limit: int | None = None
+    hang_timeout: int = 0  # A node that is silent but alive keeps its tasks for this long.
+    declared: list[str] = []  # The kinds of all its handlers. The next two fields apply to them.
+    retention: int = 0
+    has_done_hook: bool = False
 
 
 class Report(Command[None]):
@@ -408,6 +415,21 @@ class Park(Command[None]):
     parkings: list[Parking]
 
 
+class NewHold(Struct, frozen=True):
+    seq: int
+    claim: int
+    detail: str
+
+
+class Hold(Command[list[bool]]):
+    """Marks as held the tasks that this commit gave back with a delay, and sets their backoff.
+
+    Answers for each whether the hold is new, and not a further try of a task that was held.
+    """
+
+    holds: list[NewHold]
+
+
 class NewSignal(Struct, frozen=True):
     id: TaskId
     name: str
@@ -429,12 +451,21 @@ class Leave(Command[None]):
 
 
 class Prune(Command[int]):
-    """Deletes up to `limit` tasks that ended `retention` ago or more, and as many aliases that old.
+    """Deletes up to `limit` tasks that are past their kind's retention, and as many old aliases.
 
-    Answers how many in all.
+    A tree with a failed undo is kept. Answers how many in all.
     """
 
-    retention: int
+    limit: int
+
+
+class Announce(Command[list[tuple[int, list[Any]]]]):
+    """Deletes the announcements that the `done` hooks have `seen`, and takes up to `limit` more.
+
+    Answers the number and the task's row of each that this node now has, oldest first.
+    """
+
+    seen: list[int]
     limit: int
 
 
@@ -488,9 +519,9 @@ class Poll(Command[Polled]):
 
 ORDER: tuple[type[Command[Any]], ...] = (
     RollUp,
-    *(Renew, Report, Record, Spawn, Emit, Succeed, Settle, Park, Requeue, Admit, Signal, Cancel),
-    *(Define, Amend, Withdraw, Tick),
-    *(Steer, Release, Claim, Leave, Bulk, Prune, Poll),
+    *(Renew, Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Admit, Signal),
+    *(Cancel, Define, Amend, Withdraw, Tick),
+    *(Steer, Release, Claim, Announce, Leave, Bulk, Prune, Poll),
 )
 """The order within a commit. It lets one commit end a task, pass its key on and claim the next."""
 

@@ -31,6 +31,7 @@ CRASH_ERROR = (
 )
 
 MINUTE = 60_000_000
+SHORTEST_HOLD, LONGEST_HOLD = 1_000_000, 5 * MINUTE
 ROLLUPS_KEPT = 24 * 60 * MINUTE
 IS_TIMED = "(attempt > 0 AND state <> 'Cancelled')"  # Its last attempt ran to its end.
 LOST_NODES = 100
@@ -77,6 +78,11 @@ CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fail
 # These records become void when their task's children are cancelled. A result that waits for the
 # children is one, or a retry would succeed with it and never run them again.
 IS_CUT_SHORT = "(unfinished > 0 OR type = 'result')"
+
+# A row of the view `snapshots` as `rows.read_task` takes it.
+SNAPSHOT_FIELDS = """true, seq, id, kind, state, blockers, waits_for, priority, key, attempt,
+    cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta,
+    note, input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name"""
 
 IN_RULES: dict[str, object] = {
     **{name: value for name, value in globals().items() if name.isupper()},

@@ -7,6 +7,7 @@ No read shows anything that a crash of the database could undo, except `peek`, w
 import asyncio
 import logging
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
@@ -116,6 +117,16 @@ class Store(ABC):
 
     @abstractmethod
     async def _query(self, name: str, **arguments: Any) -> Sequence[Row]: ...
+
+    def vouch_for_node(self, timeout: float) -> None:  # noqa: B027
+        """Called after each heartbeat. Until the next, the store shows that this process lives.
+
+        It does so with no help from the process, often enough for a lease of `timeout` seconds.
+        """
+
+    def vouched_at(self) -> float:
+        """The latest `time.monotonic()` at which other nodes could see that sign of life."""
+        return time.monotonic()
 
     async def read(
         self, ids: Sequence[TaskId], payloads: Payloads = "all"

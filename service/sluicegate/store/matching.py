@@ -8,16 +8,17 @@ from sluicegate.store.commands import Blocker, Filter
 
 _TIME, _KEY, _STAGED, _TREE = map(int, (Blocker.TIME, Blocker.KEY, Blocker.STAGED, Blocker.TREE))
 
-# These two are spelled as in the index `live_held`. HOLD is the reason for a task's wait, or '' if
-# its own row does not give one.
+# These two are spelled as in the index `live_waiting`. HOLD is the reason for a task's wait, or ''
+# if its own row does not give one.
 IS_HELD = "(blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE"
 HOLD = f"""CASE
+    WHEN blockers & {_TIME} <> 0 AND held_claim = live.claim THEN 'code'
     WHEN blockers & {_TIME | _TREE} <> 0 AND wait_reason IN ('time', 'signal', 'children', 'undo')
         THEN wait_reason
     WHEN blockers & {_KEY | _STAGED} = {_KEY} THEN 'key' WHEN blockers & {_TIME} <> 0 THEN 'time'
     ELSE ''
 END"""
-HOLDS = "VALUES ('time'), ('key'), ('signal'), ('children'), ('undo'), ('')"
+HOLDS = "VALUES ('code'), ('time'), ('key'), ('signal'), ('children'), ('undo'), ('')"
 # Each is a state that callers see, and one that it stands for while no node has the task.
 UNCLAIMED_STATES = """VALUES ('Queued', 'Queued'), ('Queued', 'QueuedChild'),
     ('Running', 'Waiting'), ('Running', 'Sleeping'), ('Running', 'WaitingChild'),

@@ -117,7 +117,7 @@ async def test_a_commit_uses_its_indexes_however_stale_its_plans(
         [claim] = await node.claim(1, submissions=[new(f"{name}-ended", priority=1)])
         batch = node.commands(
             outcomes=[succeeded(claim)], submissions=[new(name)], slots=1,
-            cancels=["x"], retries=["y"], retention=10**12, renew=True,
+            cancels=["x"], retries=["y"], prunes=True, renew=True,
         )  # fmt: skip
         statistics = """
             SELECT sum(pg_stat_get_xact_tuples_returned(oid)),

@@ -111,9 +111,7 @@ async def test_a_commit_does_no_more_work_behind_a_backlog(backlog):
     async def cost_of_a_task(name):
         steps.clear()
         [claim] = await node.claim(1, submissions=[new(name, priority=-(len(backlog) > 0))])
-        await node.commit(
-            outcomes=[succeeded(claim)], cancels=["x"], retries=["y"], retention=10**9
-        )
+        await node.commit(outcomes=[succeeded(claim)], cancels=["x"], retries=["y"], prunes=True)
         await store.page(Filter(), 2**62, 1, "all")
         await store.attempts(name)
         return len(steps)

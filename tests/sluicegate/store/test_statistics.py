@@ -80,7 +80,7 @@ async def test_counts_outlive_their_tasks_for_a_day(join, clock):
     await node.add(new("x"))
     await node.settle(*map(succeeded, await node.claim()))
     await roll_up(node, clock)
-    assert (await node.commit(retention=0)).prune == 1
+    assert (await node.commit(prunes=True)).prune == 1
     await roll_up(node, clock, 23 * HOUR)
     assert sum(await column(node, "succeeded", 96, "day")) == 1
     await roll_up(node, clock, 2 * HOUR)
@@ -91,7 +91,7 @@ async def test_a_task_that_goes_uncounted_hides_no_later_one(join, clock):
     node = await join("one")
     await node.add(new("x"))
     await roll_up(node, clock)
-    await node.commit(cancels=["x"], retention=0)
+    await node.commit(cancels=["x"], prunes=True)
     await roll_up(node, clock)
     await node.add(new("y"))
     await roll_up(node, clock)

@@ -19,10 +19,10 @@ class Cluster:
     def __init__(self, address, clock, stack):
         self._address, self.clock, self._stack = address, clock, stack
 
-    async def join(self, name, *offers):
+    async def join(self, name, *offers, retention=0):
         store = self.clock.create_store(self._address, name, lambda: None)
         await store.open()
-        node = StoreNode(store, offers)
+        node = StoreNode(store, offers, retention)
         self._stack.push_async_callback(store.close)
         self._stack.push_async_callback(node.commit, leaving=True)
         await node.beat()
@@ -239,7 +239,7 @@ async def test_a_silent_nodes_task_runs_elsewhere_and_its_late_writes_are_refuse
 async def test_a_claim_on_a_pruned_task_never_fits_a_new_one_with_its_id(node):
     await node.add(new("x"))
     [old] = await node.claim()
-    await node.commit(outcomes=[succeeded(old)], retention=0)
+    await node.commit(outcomes=[succeeded(old)], prunes=True)
     await node.add(new("x"))
     await node.claim()
     await node.settle(succeeded(old))
@@ -290,12 +290,13 @@ async def test_only_the_last_twenty_unsuccessful_attempts_are_kept(node):
     assert (attempts[0].traceback, attempts[-1].outcome) == ("trace", None)
 
 
-async def test_pruning_takes_only_expired_tasks_a_batch_at_a_time(cluster, node):
+async def test_pruning_takes_only_expired_tasks_a_batch_at_a_time(cluster):
+    node = await cluster.join("one", retention=10)
     ids = [str(n) for n in range(PRUNE_LIMIT + 1)]
     await node.add(new("queued"), new("recent"), *map(new, ids), cancels=ids)
     cluster.clock.advance(10)
     await node.commit(cancels=["recent"])
-    pruned = [(await node.commit(retention=to_micros(10))).prune for _ in range(3)]
+    pruned = [(await node.commit(prunes=True)).prune for _ in range(3)]
     assert pruned == [PRUNE_LIMIT, 1, 0]
     assert sorted((await node.store.summary()).counts) == [
         ("a", "Cancelled", 1),
@@ -368,7 +369,7 @@ async def test_reads_and_prunes_take_large_tasks_a_few_at_a_time(node):
     assert len((await node.store.page(Filter(), 2**62, 50, "none")).tasks) == 6
     stored = await node.store.get(ids)
     assert [bytes(stored[each].task.result).decode() for each in ids] == [MEGABYTE] * 6
-    assert [(await node.commit(retention=0)).prune for _ in range(3)] == [4, 2, 0]
+    assert [(await node.commit(prunes=True)).prune for _ in range(3)] == [4, 2, 0]
 
 
 @pytest.mark.parametrize("culprits", [{"75"}, {"0", "99", "150"}])

@@ -169,7 +169,7 @@ async def cancel_and_prune(node, root, count):
     await node.send(Cancel, root.id)
     await node.review_all()
     pruned = 0
-    while some := (await node.store.commit([Prune(0, 2)])).results[0]:
+    while some := (await node.store.commit([Prune(2)])).results[0]:
         pruned += some
     assert pruned == 1 + 3 * count
 

@@ -149,8 +149,8 @@ async def test_the_deepest_tree_is_cancelled_and_pruned_whole(node, root):
     await node.review_all()
     assert (await node.get(root.id)).state == "Cancelled"
     for _ in range(LEVELS_IN_A_TREE):
-        assert (await node.store.commit([Prune(0, 10)])).results == [1]
-    assert (await node.beat()).renew.oldest_ended_at is None
+        assert (await node.store.commit([Prune(10)])).results == [1]
+    assert not (await node.beat()).renew.should_prune
 
 
 async def test_what_is_left_of_a_tree_that_is_being_pruned_does_not_change(node, root):
@@ -166,7 +166,7 @@ async def test_what_is_left_of_a_tree_that_is_being_pruned_does_not_change(node,
 
     while left:
         assert [await node.get(task.id) for task in left] == left
-        assert (await node.store.commit([Prune(0, 10)])).results == [1]
+        assert (await node.store.commit([Prune(10)])).results == [1]
         assert await node.get(left.pop(0).id) is None
 
 

@@ -158,7 +158,9 @@ SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.
         (SELECT pruned_id FROM sluicegate.journals WHERE seq = tasks.parent)
     ) END AS parent,
     tasks.parent IS NOT NULL AND record IS NULL AS is_undo,
-    CASE WHEN node IS NULL THEN wait_reason END AS wait_reason,
+    CASE WHEN blockers & {TIME} <> 0 AND held_claim = live.claim THEN 'code'
+        WHEN node IS NULL THEN wait_reason
+    END AS wait_reason,
     CASE WHEN blockers & {KEY} <> 0 THEN (SELECT ahead FROM rules.waits WHERE seq = tasks.seq)
         ELSE wait_detail END AS wait_detail,
     (SELECT CASE

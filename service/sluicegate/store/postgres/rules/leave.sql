@@ -16,11 +16,12 @@ BEGIN
 
     PERFORM rules.undeclare(gone);
     DELETE FROM sluicegate.nodes WHERE id = gone;
+    UPDATE sluicegate.announcements SET node = NULL WHERE node = gone;
 END $$;
 
 CREATE FUNCTION rules.leave(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM rules.remove_node(me, now);
-    PERFORM rules.agree_on_group_limit();
+    PERFORM rules.agree_on_group_limit(), rules.agree_on_kinds();
     RETURN 'null';
 END $$;

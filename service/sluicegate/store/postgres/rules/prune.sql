@@ -1,3 +1,18 @@
+-- Some roots that are past their kind's retention. A failed undo is work that someone still has to
+-- do, so it keeps its tree.
+CREATE FUNCTION rules.prunable(now bigint, most integer) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN array(
+        SELECT seq FROM sluicegate.kinds, LATERAL (
+            SELECT seq FROM sluicegate.endings
+            WHERE is_child IS FALSE AND kind = kinds.kind AND ended_at <= now - retention
+                AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
+            ORDER BY ended_at LIMIT most
+        ) AS oldest
+        ORDER BY kinds.kind LIMIT most
+    );
+END $$;
+
 -- A tree expires with its root. A task that is pruned leaves its journal behind until its children
 -- have gone too, so a large tree goes a little at a time. They read their parent's id from it.
 -- It gives way to any lock at once, as every commit would wait behind it.
@@ -5,16 +20,7 @@ CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 DECLARE
     most integer := body -> 'limit';
-    expired bigint[] := array((
-        SELECT seq FROM sluicegate.endings
-        WHERE NOT is_child AND ended_at <= now - (body -> 'retention')::bigint
-            -- An undo that is being retried by hand keeps its tree.
-            AND seq <> ALL (array(
-                SELECT ancestor FROM sluicegate.failed_undos
-                WHERE (SELECT true FROM sluicegate.live WHERE seq = undo)
-            ))
-        ORDER BY ended_at LIMIT most
-    ) UNION ALL (
+    expired bigint[] := array(SELECT unnest(rules.prunable(now, most)) UNION ALL (
         SELECT seq FROM sluicegate.tasks
         WHERE parent = ANY (array(
             SELECT seq FROM sluicegate.journals WHERE pruned_id IS NOT NULL LIMIT most
@@ -35,7 +41,8 @@ BEGIN
     PERFORM rules.remove(expired);
 
     DELETE FROM sluicegate.aliases WHERE ctid = ANY (array(
-        SELECT ctid FROM sluicegate.aliases WHERE sent_at <= now - (body -> 'retention')::bigint
+        SELECT ctid FROM sluicegate.aliases
+        WHERE sent_at <= now - (SELECT max(retention) FROM sluicegate.kinds)
         ORDER BY sent_at LIMIT most
     ));
     GET DIAGNOSTICS aliases = ROW_COUNT;

@@ -2,17 +2,19 @@ CREATE FUNCTION rules.renew(me text, body jsonb, now bigint) RETURNS json LANGUA
 DECLARE
     dead text[];
     crashed bigint[];
+    has_joined boolean;
 BEGIN
     -- If nobody has been heard for a while, the store was out, so everyone gets a fresh lease.
     UPDATE sluicegate.nodes SET expires_at = now + timeout
     WHERE (SELECT max(seen_at + timeout / 3) FROM sluicegate.nodes) < now;
 
     INSERT INTO sluicegate.nodes (id, format, name, concurrency, timeout, started_at, seen_at,
-        expires_at, group_limit)
-    SELECT me, {FORMAT}, name, concurrency, timeout, now, now, now + timeout, group_limit
-    FROM jsonb_to_record(body) AS (name text, concurrency integer, timeout bigint,
-        group_limit integer)
-    ON CONFLICT (id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at;
+        expires_at, group_limit, hang_timeout, declared, retention, has_done_hook)
+    SELECT me, {FORMAT}, name, concurrency, timeout, now, now, now + timeout, group_limit,
+        hang_timeout, declared, retention, has_done_hook
+    FROM jsonb_populate_record(NULL::sluicegate.nodes, body)
+    ON CONFLICT (id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at
+    RETURNING started_at = now INTO has_joined;
 
     INSERT INTO sluicegate.node_kinds (kind, node, process, rerun, max_running, max_starts, period)
     SELECT kind, me, process, rerun, max_running, max_starts, period
@@ -31,7 +33,10 @@ BEGIN
     dead := array(SELECT id FROM sluicegate.nodes WHERE expires_at < now ORDER BY id);
     crashed := array(SELECT seq FROM sluicegate.live WHERE dead <> '{}' AND node = ANY (dead));
     PERFORM rules.remove_node(id, now) FROM unnest(dead) AS id;
-    PERFORM rules.agree_on_group_limit();
+    PERFORM rules.agree_on_group_limit(), rules.try_holds(me, now);
+    IF has_joined OR dead <> '{}' THEN
+        PERFORM rules.agree_on_kinds();
+    END IF;
 
     RETURN json_build_object(
         'crashes', (
@@ -46,12 +51,23 @@ BEGIN
         ),
         'schedules_due_at', rules.schedules_due_at(),
         'declares', EXISTS (SELECT FROM sluicegate.declarers WHERE node = me)::integer,
-        'oldest_ended_at', coalesce(
-            (SELECT 0 FROM sluicegate.journals WHERE pruned_id IS NOT NULL LIMIT 1),
-            least(
-                (SELECT min(ended_at) FROM sluicegate.endings WHERE NOT is_child),
-                (SELECT min(sent_at) FROM sluicegate.aliases)
-            )
-        )
+        'should_prune', (
+            EXISTS (SELECT FROM sluicegate.journals WHERE pruned_id IS NOT NULL)
+            OR rules.prunable(now, 1) <> '{}'
+            OR (SELECT min(sent_at) FROM sluicegate.aliases)
+                <= now - (SELECT max(retention) FROM sluicegate.kinds) IS TRUE
+        )::integer
     );
+END $$;
+
+-- Extends the lease of a node that is alive but too busy to renew it, up to its hang_timeout.
+CREATE FUNCTION rules.vouch_for(node text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    now bigint := rules.clock();
+BEGIN
+    PERFORM pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, 0);
+    UPDATE sluicegate.nodes
+    SET expires_at = greatest(expires_at, least(now + timeout, seen_at + hang_timeout))
+    WHERE id = node;
+    RETURN FOUND;
 END $$;

@@ -103,7 +103,8 @@ BEGIN
         array_agg(seq) FILTER (WHERE parent IS NOT NULL)
     INTO movements, keys, children FROM ended;
 
-    PERFORM rules.move(movements), rules.pass_keys(keys), rules.tell_parents(children, now);
+    PERFORM rules.move(movements), rules.pass_keys(keys), rules.add_announcements(seqs),
+        rules.tell_parents(children, now);
 END $$;
 
 -- Ends tasks that have never started, and so have no children or undos.

@@ -2,6 +2,7 @@ CREATE FUNCTION rules.succeed(me text, body jsonb, now bigint) RETURNS json LANG
 DECLARE
     movements rules.movement[];
     keys text[];
+    seqs bigint[];
     children bigint[];
 BEGIN
     -- A claim that is no longer the task's own matches no row, so the new owner wins.
@@ -20,10 +21,11 @@ BEGIN
     )
     SELECT array_agg(rules.moved(kind, state, 'Succeeded', in_group => group_name)),
         array_agg(key) FILTER (WHERE key IS NOT NULL),
-        array_agg(seq) FILTER (WHERE parent IS NOT NULL)
-    INTO movements, keys, children FROM ended;
+        array_agg(seq), array_agg(seq) FILTER (WHERE parent IS NOT NULL)
+    INTO movements, keys, seqs, children FROM ended;
 
-    PERFORM rules.move(movements), rules.pass_keys(keys), rules.tell_parents(children, now);
+    PERFORM rules.move(movements), rules.pass_keys(keys), rules.add_announcements(seqs),
+        rules.tell_parents(children, now);
 
     -- A cancel that found a child to stop has left a verdict, which beats the result.
     IF coalesce(cardinality(movements), 0) < jsonb_array_length(body -> 'results') THEN

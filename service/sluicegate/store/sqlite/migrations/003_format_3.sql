@@ -1,1 +1,41 @@
 UPDATE store SET oldest_code = 3;
+
+ALTER TABLE nodes ADD hang_timeout INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE nodes ADD declared TEXT NOT NULL DEFAULT '[]';  -- Its kinds in any queue, as JSON.
+ALTER TABLE nodes ADD retention INTEGER;
+ALTER TABLE nodes ADD has_done_hook INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE nodes ADD tried_holds_to INTEGER NOT NULL DEFAULT 0;  -- Compared with `held_at`.
+
+-- What the nodes of each kind have declared. A row outlasts those nodes.
+CREATE TABLE kinds (
+    kind          TEXT PRIMARY KEY,
+    retention     INTEGER NOT NULL,
+    has_done_hook INTEGER NOT NULL
+) WITHOUT ROWID;
+
+-- Final endings that the `done` hooks have yet to see. Each has its own copy of the task, as JSON,
+-- because the task may be retried or deleted first.
+CREATE TABLE announcements (
+    number   INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind     TEXT NOT NULL,
+    node     TEXT,
+    size     INTEGER NOT NULL,
+    snapshot TEXT NOT NULL
+);
+CREATE INDEX announcements_by_node ON announcements (node, number);
+
+-- A task is held while `held_claim` is its latest claim and it waits for its time.
+ALTER TABLE live ADD held_claim INTEGER;
+ALTER TABLE live ADD held_at INTEGER;  -- The start of an unbroken series of held claims.
+
+-- Step: building indexes
+CREATE INDEX endings_by_kind_and_time ON endings (kind, ended_at) WHERE NOT is_child;
+DROP INDEX live_held;
+CREATE INDEX live_held ON live (held_at) WHERE held_claim = claim;
+CREATE INDEX live_waiting ON live (kind, state, CASE
+    WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
+    WHEN blockers & 17 <> 0 AND wait_reason IN ('time', 'signal', 'children', 'undo')
+        THEN wait_reason
+    WHEN blockers & 6 = 2 THEN 'key' WHEN blockers & 1 <> 0 THEN 'time'
+    ELSE ''
+END) WHERE (blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE;

@@ -104,7 +104,7 @@ candidates AS MATERIALIZED (SELECT DISTINCT seq FROM (
         CROSS JOIN ({HOLDS}) AS hold CROSS JOIN live AS newest
     WHERE (reason IS NULL OR hold.column1 IN (reason, ''))
         AND NOT (roots AND states.column2 LIKE '%Child') AND newest.seq IN (
-            SELECT seq FROM live INDEXED BY live_held
+            SELECT seq FROM live INDEXED BY live_waiting
             WHERE {IS_HELD} AND kind = fitting.kind AND state = states.column2
                 AND {HOLD} = hold.column1 AND seq > :live_after AND seq < :before
             ORDER BY seq DESC LIMIT :most

@@ -135,7 +135,9 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
         (SELECT pruned_id FROM journals WHERE seq = tasks.parent)
     ) END AS parent,
     tasks.parent IS NOT NULL AND record IS NULL AS is_undo,
-    CASE WHEN node IS NULL THEN wait_reason END AS wait_reason,
+    CASE WHEN blockers & {TIME} <> 0 AND held_claim = live.claim THEN 'code'
+        WHEN node IS NULL THEN wait_reason
+    END AS wait_reason,
     iif(blockers & {KEY}, (SELECT ahead FROM waits WHERE seq = tasks.seq), wait_detail)
         AS wait_detail,
     (SELECT CASE

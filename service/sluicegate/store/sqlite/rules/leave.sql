@@ -18,11 +18,13 @@ CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN
     INSERT INTO undeclare VALUES (new.id);
     DELETE FROM node_kinds WHERE node = new.id;
     DELETE FROM nodes WHERE id = new.id;
+    UPDATE announcements SET node = NULL WHERE node = new.id;
 END;
 
 CREATE TEMP TRIGGER leave INSTEAD OF INSERT ON leave_command BEGIN
     INSERT INTO remove_node SELECT new.node, new.now, count(*) FROM live WHERE node = new.node;
     INSERT INTO agree_on_group_limit VALUES (NULL);
+    INSERT INTO agree_on_kinds VALUES (NULL);
 
     INSERT INTO results VALUES ('null');
 END;

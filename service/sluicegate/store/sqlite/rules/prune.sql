@@ -2,21 +2,20 @@
 -- have gone too, so a large tree goes a little at a time. They read their parent's id from it.
 CREATE TEMP TABLE removed (seq INTEGER PRIMARY KEY, kind, state, parent);
 
+-- The roots that may go once they are old enough. A failed undo is work that someone still has to do.
+CREATE TEMP VIEW prunable AS
+SELECT seq, ended_at, retention
+FROM kinds CROSS JOIN endings INDEXED BY endings_by_kind_and_time USING (kind)
+WHERE NOT is_child AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = endings.seq);
+
 CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON prune_command BEGIN
     INSERT INTO removed (seq) SELECT seq FROM (
         SELECT seq, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before FROM (
             SELECT seq, ended_at, {ENDING_BYTES} + coalesce(journals.size, 0) AS bytes
             FROM (
                 SELECT * FROM (
-                    SELECT seq FROM endings INDEXED BY endings_by_time
-                    WHERE NOT is_child
-                        AND ended_at <= new.now - json_extract(new.body, '$.retention')
-                        -- An undo that is being retried by hand keeps its tree.
-                        AND NOT EXISTS (
-                            SELECT 1 FROM failed_undos CROSS JOIN live ON live.seq = undo
-                            WHERE ancestor = endings.seq
-                        )
-                    ORDER BY ended_at LIMIT json_extract(new.body, '$.limit')
+                    SELECT seq FROM prunable WHERE ended_at <= new.now - retention
+                    LIMIT json_extract(new.body, '$.limit')
                 )
                 UNION ALL SELECT tasks.seq FROM journals CROSS JOIN tasks ON parent = journals.seq
                 WHERE pruned_id IS NOT NULL LIMIT json_extract(new.body, '$.limit')
@@ -25,7 +24,7 @@ CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON prune_command BEGIN
     ) WHERE bytes_before < {BYTE_BUDGET};
 
     DELETE FROM aliases WHERE id IN (
-        SELECT id FROM aliases WHERE sent_at <= new.now - json_extract(new.body, '$.retention')
+        SELECT id FROM aliases WHERE sent_at <= new.now - (SELECT max(retention) FROM kinds)
         ORDER BY sent_at LIMIT json_extract(new.body, '$.limit')
     );
 

@@ -7,12 +7,14 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
     WHERE (SELECT max(seen_at + timeout / 3) FROM nodes) < new.now;
 
     INSERT INTO nodes (id, format, name, concurrency, timeout, started_at, seen_at, expires_at,
-        group_limit)
+        group_limit, hang_timeout, declared, retention, has_done_hook)
     VALUES (
         new.node, {FORMAT}, json_extract(new.body, '$.name'),
         json_extract(new.body, '$.concurrency'), json_extract(new.body, '$.timeout'),
         new.now, new.now, new.now + json_extract(new.body, '$.timeout'),
-        json_extract(new.body, '$.group_limit')
+        json_extract(new.body, '$.group_limit'), json_extract(new.body, '$.hang_timeout'),
+        json_extract(new.body, '$.declared'), json_extract(new.body, '$.retention'),
+        json_extract(new.body, '$.has_done_hook')
     )
     ON CONFLICT (id) DO UPDATE SET seen_at = new.now, expires_at = excluded.expires_at;
 
@@ -22,9 +24,11 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
         json_extract(value, '$.max_starts'), json_extract(value, '$.period')
     FROM json_each(new.body, '$.kinds');
 
-    -- is_alive asks the kernel, so a node that has died is found without waiting for its lease.
+    -- is_alive asks the kernel. So a dead node is found at once, and one that is only busy keeps its
+    -- tasks until its hang_timeout.
     INSERT INTO dead_nodes SELECT id, (SELECT count(*) FROM live WHERE node = nodes.id) FROM nodes
-    WHERE id <> new.node AND (expires_at < new.now OR NOT is_alive(id));
+    WHERE id <> new.node
+        AND (expires_at + max(hang_timeout - timeout, 0) < new.now OR NOT is_alive(id));
 
     INSERT INTO lost_nodes (id, name, started_at, seen_at, lost_at, tasks)
     SELECT id, name, started_at, seen_at, new.now, tasks FROM dead_nodes JOIN nodes USING (id);
@@ -36,6 +40,16 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
     INSERT INTO crashed SELECT seq, attempt FROM dead_nodes CROSS JOIN live ON node = dead_nodes.id;
     INSERT INTO remove_node SELECT id, new.now, tasks FROM dead_nodes ORDER BY id;
     INSERT INTO agree_on_group_limit VALUES (NULL);
+    INSERT INTO agree_on_kinds SELECT NULL FROM nodes
+    WHERE id = new.node AND (started_at = new.now OR EXISTS (SELECT 1 FROM dead_nodes));
+
+    INSERT INTO try_holds SELECT id, new.now, tried_holds_to, (
+        SELECT max(held_at) FROM (
+            SELECT held_at FROM live INDEXED BY live_held
+            WHERE held_claim = claim AND held_at > tried_holds_to
+            ORDER BY held_at LIMIT {RELEASED_AT_ONCE}
+        )
+    ) FROM nodes WHERE id = new.node;
 
     INSERT INTO results SELECT json_object(
         'crashes', json((
@@ -47,13 +61,11 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
         )),
         'schedules_due_at', (SELECT due_at FROM schedules_due),
         'declares', EXISTS (SELECT 1 FROM declarers WHERE node = new.node),
-        'oldest_ended_at', coalesce(
-            (SELECT 0 FROM journals WHERE pruned_id IS NOT NULL),
-            (SELECT min(time) FROM (
-                SELECT min(ended_at) AS time FROM endings WHERE NOT is_child
-                UNION ALL SELECT min(sent_at) FROM aliases
-            ))
-        )
+        'should_prune', EXISTS (SELECT 1 FROM journals WHERE pruned_id IS NOT NULL)
+            OR EXISTS (SELECT 1 FROM prunable WHERE ended_at <= new.now - retention)
+            OR EXISTS (
+                SELECT 1 FROM aliases WHERE sent_at <= new.now - (SELECT max(retention) FROM kinds)
+            )
     );
     DELETE FROM dead_nodes;
     DELETE FROM crashed;

@@ -74,6 +74,9 @@ CREATE TEMP TRIGGER finish INSTEAD OF INSERT ON finish BEGIN
 
     DELETE FROM live WHERE seq IN (SELECT seq FROM reviewed);
 
+    INSERT INTO add_announcement SELECT seq
+    FROM reviewed CROSS JOIN endings USING (seq) CROSS JOIN kinds USING (kind) WHERE has_done_hook;
+
     INSERT INTO pass_key SELECT key FROM reviewed CROSS JOIN tasks USING (seq)
     WHERE key IS NOT NULL;
 

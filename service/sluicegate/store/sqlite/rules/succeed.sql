@@ -25,6 +25,11 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON succeed_command BEGIN
 
     DELETE FROM live WHERE seq IN (SELECT seq FROM successes);
 
+    INSERT INTO add_announcement SELECT seq FROM successes
+    WHERE EXISTS (SELECT 1 FROM kinds WHERE has_done_hook) AND (
+        SELECT has_done_hook FROM endings CROSS JOIN kinds USING (kind) WHERE seq = successes.seq
+    );
+
     INSERT INTO pass_key SELECT key FROM successes WHERE key IS NOT NULL;
 
     INSERT INTO ended_children SELECT seq, 1, 'finished' FROM successes WHERE parent IS NOT NULL;

@@ -1,0 +1,39 @@
+-- Keeps a copy of each task that has just ended, if its kind has a `done` hook.
+CREATE FUNCTION rules.add_announcements(seqs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    IF EXISTS (SELECT FROM sluicegate.kinds WHERE has_done_hook) THEN
+        INSERT INTO sluicegate.announcements (kind, size, snapshot)
+        SELECT kind, size, json_build_array({SNAPSHOT_FIELDS}) FROM rules.snapshots AS task
+        WHERE seq = ANY (seqs)
+            AND (SELECT has_done_hook FROM sluicegate.kinds WHERE kind = task.kind)
+        ORDER BY seq;
+    END IF;
+END $$;
+
+CREATE FUNCTION rules.announce(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    own_kinds text[] := (SELECT declared FROM sluicegate.nodes WHERE id = me);
+BEGIN
+    DELETE FROM sluicegate.announcements
+    WHERE number = ANY (array(SELECT jsonb_array_elements(body -> 'seen')::bigint));
+
+    -- A node that still has some never got the answer that gave them, and gets those again.
+    IF NOT EXISTS (SELECT FROM sluicegate.announcements WHERE node = me) THEN
+        UPDATE sluicegate.announcements SET node = me WHERE number = ANY (array(
+            SELECT number FROM (
+                SELECT number, sum(size) OVER (ORDER BY number) - size AS bytes_before FROM (
+                    SELECT number, size FROM sluicegate.announcements
+                    WHERE node IS NULL AND kind = ANY (own_kinds)
+                    ORDER BY node, number LIMIT (body -> 'limit')::integer
+                ) AS oldest
+            ) AS summed WHERE bytes_before < {BYTE_BUDGET}
+        ));
+    END IF;
+
+    RETURN (
+        SELECT concat(
+            '[', string_agg(concat('[', number, ',', snapshot, ']'), ',' ORDER BY number), ']'
+        )
+        FROM sluicegate.announcements WHERE node = me
+    );
+END $$;
