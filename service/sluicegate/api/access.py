@@ -1,85 +1,188 @@
-"""Who may ask: the bearer token or, without one, anyone but another site in the user's browser."""
+"""Who may call the API, and what each caller may see.
+
+The right token may do everything. Any other caller gets what `authorize` gives it. With neither
+set, a caller on this machine may do everything. A browser sends cookies, and reaches localhost, for
+any page that asks, so another site's page is refused unless it has the token.
+"""
 
 import hmac
-import ipaddress
-from collections.abc import Collection
-from urllib.parse import urlsplit
+import inspect
+import logging
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any, Literal, TypeAlias
 
-from starlette.datastructures import Headers
-from starlette.middleware import Middleware
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope
 
+from sluicegate.access import Access, Permission
 from sluicegate.api import problems
+from sluicegate.api.local import why_not_local
+from sluicegate.common.protocol import Problem
 from sluicegate.common.settings import Settings
-from sluicegate.errors import AccessDenied
+from sluicegate.errors import AccessDenied, InvalidRequest, TooLarge, Unavailable
+from sluicegate.handlers.payloads import MAX_BYTES
+from sluicegate.tasks import Task
+
+log = logging.getLogger("sluicegate")
+
+Need: TypeAlias = Permission | Literal["any", "nothing"]
+"""What a route asks of its caller: one permission, any `Access` at all, or nothing."""
+
+HOST_APP = "sluicegate.host_app"
+_ACCESS = "sluicegate.access"
+_EVERYTHING = Access()
+_LOCAL_ONLY = (
+    "this service answers only callers on its own machine, and this request {}. To let others in,"
+    " set Service(token=...) or SLUICEGATE_TOKEN, or Service(authorize=...). `sluicegate serve`"
+    " also takes --allow-host and --allow-open"
+)
 
 
-def refusal(scope: Scope, settings: Settings) -> Response | None:
-    """The answer to a request that may not go on."""
-    headers = dict(scope["headers"])
-    if settings.token is not None:
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        matches = hmac.compare_digest(given.strip(), settings.token.encode())
-        if scheme.lower() != b"bearer":
-            return _deny(401, "send the token as `Authorization: Bearer TOKEN`")
-        if not matches:
-            return _deny(401, "the token is wrong")
-    elif scope["method"] not in ("GET", "HEAD") and _is_cross_site(headers, settings.origins):
-        return _deny(403, "a page from another site may not write here; see Service(origins=)")
-    return None
+async def admit(
+    scope: Scope, receive: Receive, settings: Settings, need: Need
+) -> Request | Response:
+    """The request to give to the endpoint, or the answer that refuses it."""
+    if need == "nothing":
+        return Request(scope, receive)
+    headers, access = dict(scope["headers"]), _EVERYTHING
+    fault = settings.token and _fault_in_token(headers, settings.token)
+    if fault or settings.token is None:
+        if settings.authorize is None:
+            if fault:
+                return _deny(401, fault)
+            if reason := why_not_local(scope, headers):
+                return _deny(403, _LOCAL_ONLY.format(reason))
+        if _is_cross_site(scope["method"], headers, settings.origins):
+            return _deny(403, "a page from another site may not call here; see Service(origins=)")
+        if settings.authorize is not None:
+            body = _SharedBody(receive)
+            asked = Request(scope | {"app": scope.get(HOST_APP)}, body.record)
+            if isinstance(answer := await _ask(settings.authorize, asked), Response):
+                return answer
+            access, receive = answer, body.replay
+            if need != "any" and need not in access.can:
+                return lacking(need, "this request")
+    scope[_ACCESS] = access
+    return Request(scope, receive)
 
 
-def cross_origin(settings: Settings) -> list[Middleware]:
-    """Lets pages of the trusted origins use the API. A preflight needs no token."""
-    origins = settings.origins - {"*"}  # The middleware would take that for every site.
-    cors = Middleware(
-        CORSMiddleware,
-        allow_origins=sorted(origins),
+def can(request: Request, permission: Permission) -> bool:
+    return permission in request.scope[_ACCESS].can
+
+
+def lacking(permission: Permission, subject: str) -> Response:
+    return _deny(403, f"{subject} needs the {permission!r} permission, which the caller lacks")
+
+
+def visible(request: Request, task: Task) -> Task:
+    """The task in the answer to a write. Without `read`, it says only what became of the write."""
+    if can(request, "read"):
+        return task
+    return Task(
+        id=task.id,
+        kind=task.kind,
+        state=task.state,
+        done=task.done,
+        cleanup=task.cleanup,
+        undo=task.undo,
+        accepted_at=task.accepted_at,
+        run_at=task.run_at,
+    )
+
+
+def cross_origin(app: ASGIApp, origins: frozenset[str]) -> ASGIApp:
+    """Lets pages of the trusted origins use the API. A preflight needs no credentials."""
+    return CORSMiddleware(
+        app,
+        allow_origins=sorted(origins - {"*"}),  # The middleware would take "*" for every site.
         allow_methods=["*"],
         allow_headers=["*"],
         allow_credentials=True,
         expose_headers=["Location", "Retry-After"],
     )
-    return [cors] if origins else []
 
 
-def _is_cross_site(headers: dict[bytes, bytes], trusted: Collection[str]) -> bool:
+def _fault_in_token(headers: dict[bytes, bytes], token: str) -> str | None:
+    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() != b"bearer":
+        return "send the token as `Authorization: Bearer TOKEN`"
+    return None if hmac.compare_digest(given.strip(), token.encode()) else "the token is wrong"
+
+
+def _is_cross_site(method: str, headers: dict[bytes, bytes], trusted: Collection[str]) -> bool:
     origin, site = headers.get(b"origin"), headers.get(b"sec-fetch-site")
-    if origin is not None and origin.decode("latin-1").lower() in trusted:
+    if origin is None:
+        # A link from another site may be followed. A script that could read the answer, as it can
+        # if the host app allows every origin, always sends Origin.
+        return site not in (None, b"same-origin", b"none") and method not in ("GET", "HEAD")
+    if origin.decode("latin-1").lower() in trusted:
         return False
     if site is not None:
         return site not in (b"same-origin", b"none")
-    # Browsers send Sec-Fetch-Site only over HTTPS and to localhost. Other clients send neither.
-    return origin is not None and origin.partition(b"://")[2] != headers.get(b"host")
+    # Browsers send Sec-Fetch-Site only over HTTPS and to localhost.
+    return origin.partition(b"://")[2] != headers.get(b"host")
 
 
-class KnownHostsOnly:
-    """Stops DNS rebinding, in which another site's name comes to point at this machine."""
+async def _ask(authorize: Callable[[Request], Any], request: Request) -> Access | Response:
+    """Only an `Access` lets the caller in, whatever else the app's function returns or raises."""
+    try:
+        is_async = inspect.iscoroutinefunction(authorize)
+        answer = authorize(request) if is_async else await run_in_threadpool(authorize, request)
+        if inspect.isawaitable(answer):  # A lambda or an object's `__call__` may return one too.
+            answer = await answer
+        if isinstance(answer, Access):
+            return answer
+        if answer is not None:
+            raise TypeError(f"authorize must return an Access or None, not {type(answer).__name__}")
+        # The realm tells the dashboard that a token may not be what is missing.
+        detail = "sign in to the app, or send credentials that it accepts"
+        return _deny(401, detail, {"www-authenticate": 'Bearer realm="app"'})
+    except AccessDenied as error:
+        return _deny(403, str(error))
+    except TooLarge as error:
+        return problems.respond(problems.describe(error))
+    except ClientDisconnect:
+        hung_up = InvalidRequest("body: the client hung up before its end", "body")
+        return problems.respond(problems.describe(hung_up))
+    except Exception as error:
+        if isinstance(error, HTTPException) and error.status_code >= 300:  # never a success
+            return _answer_for(error)
+        log.exception("authorize failed for %s %r", request.method, request.scope["path"])
+        failure = Unavailable("the app's authorize function failed; see the server's log")
+        return problems.respond(problems.describe(failure, 500))
 
-    def __init__(self, app: ASGIApp, names: Collection[str]) -> None:
-        self._app = app
-        self._names = {"localhost", *(name.lower() for name in names)}
-        self._last_allowed = (b"host", b"localhost")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and self._last_allowed not in scope["headers"]:
-            host = Headers(scope=scope).get("host", "")
-            if self._allows(host):
-                self._last_allowed = (b"host", host.encode("latin-1"))
-            else:
-                app = _deny(403, f"the host {host!r:.100} is not this server's; see --allow-host")
-        await app(scope, receive, send)
-
-    def _allows(self, host: str) -> bool:
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-            return name in self._names or bool(ipaddress.ip_address(name))  # no DNS to rebind
-        except ValueError:
-            return False
+def _answer_for(error: HTTPException) -> Response:
+    status, detail = error.status_code, str(error.detail)
+    if status in (401, 403):
+        return _deny(status, detail, dict(error.headers or {}))
+    problem = Problem("about:blank", "The app refused the request", status, detail)
+    return problems.respond(problem, error.headers)
 
 
-def _deny(status: int, detail: str) -> Response:
-    return problems.respond(problems.describe(AccessDenied(detail), status))
+class _SharedBody:
+    """Lets `authorize` read the body, as it must to check a signature, before the endpoint does."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._messages: deque[Message] = deque()
+        self._size = 0
+
+    async def record(self) -> Message:
+        self._messages.append(message := await self._receive())
+        self._size += len(message.get("body", b""))
+        if self._size > MAX_BYTES:
+            raise TooLarge(f"body: is over the limit of {MAX_BYTES:,} bytes", "body")
+        return message
+
+    async def replay(self) -> Message:
+        return self._messages.popleft() if self._messages else await self._receive()
+
+
+def _deny(status: int, detail: str, headers: dict[str, str] | None = None) -> Response:
+    return problems.respond(problems.describe(AccessDenied(detail), status), headers)

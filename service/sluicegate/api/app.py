@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from functools import partial
+from functools import lru_cache, partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -25,98 +25,112 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.node import Node
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+Operation = tuple[access.Need, Endpoint]
+Table = dict[str, dict[str, Operation]]  # by path, then by method
+Lifespan = Callable[[Starlette], AbstractAsyncContextManager[None]]
 
 
 class _Resource:
     """One path: checks access, calls the method's endpoint, and turns errors into problems."""
 
-    def __init__(self, endpoints: dict[str, Endpoint], guard: Settings | None) -> None:
-        self._endpoints = endpoints | ({"HEAD": endpoints["GET"]} if "GET" in endpoints else {})
-        self._guard = guard
+    def __init__(self, operations: dict[str, Operation], settings: Callable[[], Settings]) -> None:
+        self._operations = operations | ({"HEAD": operations["GET"]} if "GET" in operations else {})
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = access.refusal(scope, self._guard) if self._guard else None
-        if response is None:
-            try:
-                response = await self._endpoints[scope["method"]](Request(scope, receive))
-            except SluicegateError as error:
-                response = problems.respond(problems.describe(error))
-                error.__traceback__ = None  # a cycle, if it came through a task or a channel
+        need, endpoint = self._operations[scope["method"]]
+        admitted = await access.admit(scope, receive, self._settings(), need)
+        try:
+            response = admitted if isinstance(admitted, Response) else await endpoint(admitted)
+        except SluicegateError as error:
+            response = problems.respond(problems.describe(error))
+            error.__traceback__ = None  # a cycle, if it came through a task or a channel
         await response(scope, receive, send)
 
 
 class _App(Starlette):
-    """Takes the busiest path straight to its resource, which handles its own errors."""
+    """Reads the settings for each request, so that `configure` reaches an app that is mounted."""
 
-    submissions: _Resource
+    def __init__(self, table: Table, settings: Callable[[], Settings], lifespan: Lifespan) -> None:
+        resources = {path: _Resource(operations, settings) for path, operations in table.items()}
+        routes = [Route(path, each, methods=[*table[path]]) for path, each in resources.items()]
+        super().__init__(
+            routes=[*routes, *dashboard_routes()],
+            exception_handlers={HTTPException: _on_routing_error},
+            lifespan=lifespan,
+        )
+        self._settings = settings
+        self._submissions = resources["/tasks"]
+        self._with_cors = lru_cache(maxsize=1)(partial(access.cross_origin, super().__call__))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_submission = (
+        scope[access.HOST_APP] = scope.get("app", self)  # Starlette is about to replace it.
+        if origins := self._settings().origins:
+            await self._with_cors(origins)(scope, receive, send)
+        elif (
             scope.get("method") == "POST"
             and scope["path"] == scope.get("root_path", "") + "/tasks"
             and not self.user_middleware
-        )
-        await (self.submissions if is_submission else super().__call__)(scope, receive, send)
+        ):  # The busiest path goes straight to its resource, which handles its own errors.
+            await self._submissions(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
 
 
 def create_app(
     catalog: Catalog,
-    settings: Settings,
+    settings: Callable[[], Settings],
     metrics: Metrics,
     node: Callable[[], Node],
-    lifespan: Callable[[Starlette], AbstractAsyncContextManager[None]],
+    lifespan: Lifespan,
 ) -> Starlette:
-    def route(path: str, *, guarded: bool = True, **endpoints: Endpoint) -> Route:
-        resource = _Resource(endpoints, settings if guarded else None)
-        return Route(path, resource, methods=list(endpoints))
+    def need_of(path: str, method: str) -> access.Need:
+        declared = path.replace("signals/{name}", "signals/{name:path}")
+        return table[declared][method.upper()][0]
 
     routes = Routes(catalog, metrics, node)
     views = OverviewRoutes(catalog, node)
     schedules = ScheduleRoutes(catalog, node)
     steering = SteeringRoutes(node)
-    app = _App(
-        routes=[
-            route("/tasks", POST=routes.submit, GET=routes.page),
-            route("/tasks/{id}", GET=routes.get),
-            route("/tasks/{id}/cancel", POST=routes.cancel),
-            route("/tasks/{id}/retry", POST=routes.retry),
-            route("/tasks/{id}/attempts", GET=routes.attempts),
-            route("/tasks/{id}/events", GET=routes.events),
-            route("/tasks/{id}/signals/{name:path}", POST=routes.signal),
-            route("/tasks/{id}/output", GET=routes.output),
-            route("/tasks/{id}/steps", GET=routes.steps),
-            route("/count", GET=routes.count),
-            route("/bulk/retry", POST=partial(routes.bulk, "retry")),
-            route("/bulk/cancel", POST=partial(routes.bulk, "cancel")),
-            route("/bulk/delete", POST=partial(routes.bulk, "delete")),
-            route("/batches", POST=routes.submit_batch),
-            route("/schedules", GET=schedules.page),
-            route("/schedules/{name}", PUT=schedules.set, DELETE=schedules.remove),
-            route("/schedules/{name}/pause", POST=schedules.pause),
-            route("/schedules/{name}/resume", POST=schedules.resume),
-            route("/schedules/{name}/run", POST=schedules.run),
-            route("/pause", POST=steering.pause),
-            route("/resume", POST=steering.resume),
-            route("/limits", GET=steering.limits, PATCH=steering.set_limits),
-            route("/groups", GET=steering.groups),
-            route("/overview", GET=routes.overview),
-            route("/overview/history", GET=views.history),
-            route("/overview/failures", GET=views.failures),
-            route("/overview/holdups", GET=views.holdups),
-            route("/overview/steps", GET=views.steps),
-            route("/overview/form", GET=views.form),
-            route("/metrics", GET=routes.metrics),
-            route("/openapi.json", GET=openapi_endpoint(catalog, settings)),
-            route("/healthz", GET=routes.alive, guarded=False),
-            route("/readyz", GET=routes.ready, guarded=False),
-            *dashboard_routes(),
-        ],
-        exception_handlers={HTTPException: _on_routing_error},
-        middleware=access.cross_origin(settings),
-        lifespan=lifespan,
-    )
-    app.submissions = _Resource({"POST": routes.submit}, settings)
-    return app
+    table: Table = {
+        "/tasks": {"POST": ("submit", routes.submit), "GET": ("read", routes.page)},
+        "/tasks/{id}": {"GET": ("read", routes.get)},
+        "/tasks/{id}/cancel": {"POST": ("cancel", routes.cancel)},
+        "/tasks/{id}/retry": {"POST": ("steer", routes.retry)},
+        "/tasks/{id}/attempts": {"GET": ("read", routes.attempts)},
+        "/tasks/{id}/events": {"GET": ("read", routes.events)},
+        "/tasks/{id}/signals/{name:path}": {"POST": ("signal", routes.signal)},
+        "/tasks/{id}/output": {"GET": ("read", routes.output)},
+        "/tasks/{id}/steps": {"GET": ("read", routes.steps)},
+        "/count": {"GET": ("read", routes.count)},
+        "/bulk/retry": {"POST": ("steer", partial(routes.bulk, "retry"))},
+        "/bulk/cancel": {"POST": ("steer", partial(routes.bulk, "cancel"))},
+        "/bulk/delete": {"POST": ("steer", partial(routes.bulk, "delete"))},
+        "/batches": {"POST": ("submit", routes.submit_batch)},
+        "/schedules": {"GET": ("steer", schedules.page)},
+        "/schedules/{name}": {
+            "PUT": ("steer", schedules.set),
+            "DELETE": ("steer", schedules.remove),
+        },
+        "/schedules/{name}/pause": {"POST": ("steer", schedules.pause)},
+        "/schedules/{name}/resume": {"POST": ("steer", schedules.resume)},
+        "/schedules/{name}/run": {"POST": ("steer", schedules.run)},
+        "/pause": {"POST": ("steer", steering.pause)},
+        "/resume": {"POST": ("steer", steering.resume)},
+        "/limits": {"GET": ("steer", steering.limits), "PATCH": ("steer", steering.set_limits)},
+        "/groups": {"GET": ("steer", steering.groups)},
+        "/overview": {"GET": ("steer", routes.overview)},
+        "/overview/history": {"GET": ("steer", views.history)},
+        "/overview/failures": {"GET": ("steer", views.failures)},
+        "/overview/holdups": {"GET": ("steer", views.holdups)},
+        "/overview/steps": {"GET": ("read", views.steps)},
+        "/overview/form": {"GET": ("submit", views.form)},
+        "/metrics": {"GET": ("steer", routes.metrics)},
+        "/openapi.json": {"GET": ("any", openapi_endpoint(catalog, settings, need_of))},
+        "/healthz": {"GET": ("nothing", routes.alive)},
+        "/readyz": {"GET": ("nothing", routes.ready)},
+    }
+    return _App(table, settings, lifespan)
 
 
 async def _on_routing_error(request: Request, error: Exception) -> Response:

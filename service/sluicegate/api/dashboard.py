@@ -1,4 +1,4 @@
-"""Serves the dashboard's static files. They hold no data, so they need no token."""
+"""Serves the dashboard's static files. They hold no data, so anyone may have them."""
 
 import base64
 import hashlib

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sluicegate.api import problems
+from sluicegate.api.access import Need
 from sluicegate.api.history import SPANS
 from sluicegate.api.requests import MAX_WAIT, OUTPUT_EVENT_ID
 from sluicegate.api.schemas import ID, NAME, Json, describe_bodies, describe_filters, ref
@@ -22,8 +23,9 @@ from sluicegate.ownership.bulk import PAGE_CURSOR
 
 _REFUSALS = {
     400: "The request is not valid. `field` says where.",
-    401: "The token is missing or wrong.",
-    403: "The request came from another site, or names another host.",
+    401: "The token is missing or wrong, or the caller has not signed in.",
+    403: "The caller lacks the permission in `x-permission`, or is another site's page, or is not"
+    " on the machine of a service that has no token and no `authorize`.",
     404: "No task has this id.",
     413: "The request is over 1 MiB.",
     429: "The queue is full, or the group that `group` names is, and nothing was stored.",
@@ -35,36 +37,48 @@ _RETRY_AFTER = {"Retry-After": {"required": True, "schema": {"type": "integer"}}
 
 
 def openapi_endpoint(
-    catalog: Catalog, settings: Settings
+    catalog: Catalog, settings: Callable[[], Settings], need_of: Callable[[str, str], Need]
 ) -> Callable[[Request], Awaitable[Response]]:
-    @functools.lru_cache(maxsize=1)
-    def document(kinds: tuple[str, ...]) -> Json:  # more may be declared after the app is made
-        return _document(catalog, has_token=settings.token is not None)
+    @functools.lru_cache(maxsize=1)  # Kinds and settings may change after the app is made.
+    def document(kinds: tuple[str, ...], has_token: bool, has_authorize: bool) -> Json:
+        return _with_access(_document(catalog), need_of, has_token, has_authorize)
 
     async def openapi(request: Request) -> Response:
+        now = settings()
+        described = document((*catalog.handlers,), now.token is not None, now.authorize is not None)
         servers = [{"url": quote(request.scope.get("root_path") or "/")}]
-        body = msgspec.json.encode(document(tuple(catalog.handlers)) | {"servers": servers})
+        body = msgspec.json.encode(described | {"servers": servers})
         return Response(body, media_type="application/json")
 
     return openapi
 
 
-def _document(catalog: Catalog, *, has_token: bool) -> Json:
-    document: Json = {
+def _document(catalog: Catalog) -> Json:
+    return {
         "openapi": "3.1.0",
         "info": {"title": "Sluicegate", "version": version("sluicegate")},
         "paths": _paths() | _overview_paths([*catalog.handlers]),
         "components": {"schemas": describe_bodies(catalog)},
     }
-    if has_token:
-        document["security"] = [{"token": []}]
+
+
+def _with_access(
+    document: Json, need_of: Callable[[str, str], Need], has_token: bool, has_authorize: bool
+) -> Json:
+    statuses = [403] if has_authorize or not has_token else []
+    if has_token or has_authorize:
+        statuses.append(401)
+        # The empty requirement stands for whatever else `authorize` takes, such as a cookie.
+        document["security"] = [{"token": []}, {}] if has_authorize else [{"token": []}]
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    for path in document["paths"].values():
-        for operation in path.values():
-            if not has_token:
-                operation["responses"]["403"] = _refusal(403)
-            elif "security" not in operation:
-                operation["responses"]["401"] = _refusal(401)
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            if (need := need_of(path, method)) == "nothing":
+                operation["security"] = []
+                continue
+            operation["responses"] |= {str(status): _refusal(status) for status in statuses}
+            if need != "any":
+                operation["x-permission"] = need
     return document
 
 
@@ -193,9 +207,7 @@ def _paths() -> Json:
             )
         },
         "/healthz": {
-            "get": _operation(
-                "alive", "Probe the process.", {200: _answer("It is alive.", probe)}, security=[]
-            )
+            "get": _operation("alive", "Probe the process.", {200: _answer("It is alive.", probe)})
         },
         "/readyz": {
             "get": _operation(
@@ -203,7 +215,6 @@ def _paths() -> Json:
                 "Probe the service.",
                 {200: _answer("It can accept tasks.", probe)},
                 (503,),
-                security=[],
             )
         },
     }

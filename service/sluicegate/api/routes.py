@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import aclosing, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from urllib.parse import quote
 
@@ -11,7 +11,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluicegate.api import metrics, problems, requests
+from sluicegate.api import access, metrics, problems, requests
 from sluicegate.api.events import EventStream, event_id, output_events, snapshot_events
 from sluicegate.api.overview import read_overview
 from sluicegate.api.waits import Waits
@@ -46,7 +46,8 @@ class Routes:
             new = requests.read_submission(
                 await requests.read_body(request), self._catalog, request
             )
-            wait = requests.read_wait(request)
+            if (wait := requests.read_wait(request)) and not access.can(request, "read"):
+                return access.lacking("read", "waiting for a task")
             submission = await operations.submit(new)
         except SluicegateError as error:
             self._metrics.count_refusal(error)
@@ -65,7 +66,7 @@ class Routes:
         except SluicegateError as error:
             self._metrics.count_refusal(error)
             raise
-        return json_response({"outcomes": [self._batch_outcome(answer) for answer in answers]})
+        return json_response({"outcomes": [self._batch_outcome(request, each) for each in answers]})
 
     async def get(self, request: Request) -> Response:
         operations, task_id = self._node().operations, request.path_params["id"]
@@ -79,14 +80,16 @@ class Routes:
         wait = 0 if self._waits.is_full() else wait  # The cancel itself is never refused.
         with self._waits.counted():
             task = await self._node().operations.cancel(request.path_params["id"], wait)
-        return json_response(task, 200 if task.done else 202)
+        return json_response(access.visible(request, task), 200 if task.done else 202)
 
     async def retry(self, request: Request) -> Response:
         task = await self._node().operations.retry(request.path_params["id"])
-        return json_response(task, 202, _location(request, task))
+        return json_response(access.visible(request, task), 202, _location(request, task))
 
     async def attempts(self, request: Request) -> Response:
         attempts = await self._node().operations.attempts(request.path_params["id"])
+        if not access.can(request, "steer"):
+            attempts = [replace(each, traceback=None) for each in attempts]
         return json_response({"attempts": attempts})
 
     async def events(self, request: Request) -> Response:
@@ -166,9 +169,12 @@ class Routes:
         wait = partial(self._node().operations.wait, task_id, seconds)
         return await self._waits.unless_client_leaves(request.receive, wait)
 
-    def _batch_outcome(self, answer: Submission | SluicegateError) -> BatchOutcome:
+    def _batch_outcome(
+        self, request: Request, answer: Submission | SluicegateError
+    ) -> BatchOutcome:
         if isinstance(answer, Submission):
-            return BatchOutcome(_status_of(answer), answer.accepted, task=answer.task)
+            task = access.visible(request, answer.task)
+            return BatchOutcome(_status_of(answer), answer.accepted, task=task)
         self._metrics.count_refusal(answer)
         problem = problems.describe(answer)
         return BatchOutcome(problem.status, False, problem=problem)
@@ -179,6 +185,7 @@ def json_response(answer: object, status: int = 200, location: str | None = None
 
 
 def submission_response(request: Request, task: Task, accepted: bool) -> Response:
+    task = access.visible(request, task)
     body = _encode(task)[:-1] + (b',"accepted":true}' if accepted else b',"accepted":false}')
     return _Json(body, 202 if accepted else 200, _location(request, task))
 

@@ -3,13 +3,14 @@
 import contextlib
 import ipaddress
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 import uvicorn
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sluicegate.api import local
 from sluicegate.common import forks
 
 BACKLOG = 2048
@@ -69,8 +70,18 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def monitoring_only(app: ASGIApp) -> ASGIApp:
+def reached_by(app: ASGIApp, host: str, names: Sequence[str], *, is_open: bool) -> ASGIApp:
+    """The app with the local-only rule lifted as far as the flags say. A token still applies."""
+    named = [*names] if local.is_local_name(host.strip("[]")) else [host, *names]
+    return local.exempting(app, named, addresses=is_open) if named or is_open else app
+
+
+def monitoring_only(app: ASGIApp, host: str, listener: socket.socket) -> ASGIApp:
     """The app's metrics and probes, with no way to read or change a task."""
+    if is_loopback(listener):
+        app = reached_by(app, host, (), is_open=False)
+    else:  # Whoever chose that address wants a scraper on another machine to reach it.
+        app = local.exempting(app, None)
     refusal = PlainTextResponse(f"This port serves only {', '.join(MONITORING_PATHS)}.\n", 404)
 
     async def monitoring(scope: Scope, receive: Receive, send: Send) -> None:

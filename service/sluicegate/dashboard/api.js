@@ -42,8 +42,10 @@ export async function open(path, options) {
   if (response.ok && /^(application\/json|text\/event-stream)/.test(mediaType)) return response;
   if (mediaType.startsWith("application/problem+json")) {
     const { title, detail, type, field } = await response.json().catch(noAnswer);
-    // A 403 is denied too, but a token would not help with it.
-    const name = response.status === 401 ? "needs-token" : type?.split(":").at(-1);
+    // A 403 is denied too, but signing in would not help with it.
+    const wantsToken = response.headers.get("www-authenticate") === "Bearer";
+    const missing = wantsToken ? "needs-token" : "needs-sign-in";
+    const name = response.status === 401 ? missing : type?.split(":").at(-1);
     throw new Problem(`${title}: ${detail}.`, name, field);
   }
   throw new Problem(`Something in front of the service answered HTTP ${response.status}.`);

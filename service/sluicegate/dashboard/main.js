@@ -70,7 +70,7 @@ function frame() {
   const [status, tone] = isFrozen
     ? ["Frozen", "warn"]
     : outage
-      ? ["Offline", "bad"]
+      ? [outage.type === "access-denied" ? "Denied" : "Offline", "bad"]
       : service
         ? ["Live", "good"]
         : ["Connecting"];
@@ -134,7 +134,8 @@ function sectionAnchor(page, found) {
 function outageWords() {
   const { outage, service, visit, isFrozen } = state;
   const age = visit.data && `What you see is from ${moment(service.overview.now)}.`;
-  return [outage.message, age, !isFrozen && "Trying again…"].filter(Boolean).join(" ");
+  const mayPass = !isFrozen && outage.type !== "access-denied";
+  return [outage.message, age, mayPass && "Trying again…"].filter(Boolean).join(" ");
 }
 
 function notice() {

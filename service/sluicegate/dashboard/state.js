@@ -115,6 +115,7 @@ export async function refresh() {
   if (problem?.type === "needs-token") {
     return signOut(api.token.get() && "The service did not accept that token.");
   }
+  if (problem?.type === "needs-sign-in") return signOut(problem.message);
   // A bad filter or an unknown task is its own page's to report.
   const outage = service.reason ?? (problem?.isOutage ? problem : null);
   if (!outage) {

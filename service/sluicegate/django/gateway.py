@@ -24,7 +24,7 @@ from django.http import (
 )
 from django.tasks.backends.base import BaseTaskBackend
 
-from sluicegate import Service, StoreError, Unavailable
+from sluicegate import Access, Service, StoreError, Unavailable
 from sluicegate.common.background_loop import BackgroundLoop
 from sluicegate.django import services
 
@@ -159,13 +159,17 @@ def _scope(request: HttpRequest, route: str) -> _Message:
 
 
 def _service(backend: BaseTaskBackend) -> Service:
-    """A twin of the backend's, with no token, and which takes no write from another site."""
+    """A twin of the backend's, which asks for no token, and refuses another site's page."""
     registry = services.of(backend)
     if (service := _twins.get(registry)) is None:
         store = registry.service.settings.store
         service = services.Registry(backend, store=store, origins=()).discover()
-        service.configure(token=None)
+        service.configure(token=None, authorize=_checked_by_the_view)
     return _twins.setdefault(registry, service)
+
+
+async def _checked_by_the_view(request: object) -> Access:
+    return Access()
 
 
 @cache

@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 from starlette.responses import HTMLResponse, JSONResponse
 from starlette.routing import Mount
 
-from sluicegate import Context, Service
+from sluicegate import Access, Context, Service
 from tests.sluicegate.dashboard.scene import Scene, serving
 from tests.support.browser import SHARED_LOOP, by_name
 from tests.support.outages import Outage
@@ -39,7 +39,7 @@ def behind_a_proxy_that_strips_the_prefix(app):
 
 @pytest.mark.parametrize("host", [mounted, behind_a_proxy_that_strips_the_prefix])
 async def test_it_works_over_plain_http_under_a_prefix_typed_without_its_slash(page, host):
-    scene = Scene(page)
+    scene = Scene(page, authorize=lambda request: Access())
     async with scene.serving(host(scene.service.app)):
         await scene.run("fails_once", id="job")
         url = by_name(scene.url)
@@ -92,6 +92,24 @@ async def test_a_hosts_own_refusal_is_shown_and_no_token_is_asked_for(page):
         await page.goto(scene.url)
         await expect(page.get_by_role("alert")).to_contain_text("No: staff.")
         await expect(page.get_by_label("Token")).to_have_count(0)
+
+
+async def test_it_says_why_a_caller_is_refused(page):
+    scene, alert = Scene(page), page.get_by_role("alert")
+    async with scene.serving():
+        await page.goto(by_name(scene.url))
+        await expect(alert).to_contain_text("set Service(token=...)")
+        await expect(alert).not_to_contain_text("Trying again")
+
+    answers = [None]
+    scene = Scene(page, authorize=lambda request: answers[-1])
+    async with scene.serving():
+        await page.goto(scene.url)
+        await expect(alert).to_contain_text("sign in to the app")
+        answers.append(Access(can={"read"}))
+        await page.reload()
+        await expect(alert).to_contain_text("needs the 'steer' permission")
+        await expect(page.get_by_role("status")).to_have_text("Denied")
 
 
 async def test_it_says_when_the_service_has_not_started_or_does_not_answer(page):

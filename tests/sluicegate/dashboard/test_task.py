@@ -6,7 +6,7 @@ import os
 import pytest
 from playwright.async_api import Error, expect
 
-from sluicegate import Context
+from sluicegate import Access, Context
 from tests.sluicegate.dashboard.scene import MARKUP, Scene, serving
 from tests.support.browser import SHARED_LOOP, by_name
 
@@ -61,7 +61,7 @@ async def test_values_are_shown_as_they_were_written(page):
 
 async def test_only_the_start_of_a_large_result_is_drawn_and_all_of_it_can_be_taken(page):
     rows = [{"city": "東京", "name": f"клиент {number}"} for number in range(8000)]
-    async with serving(page) as scene:
+    async with serving(page, authorize=lambda request: Access()) as scene:
         await scene.run("echo", rows, id="job")
         scene.url = by_name(scene.url)  # There is no `navigator.clipboard` here.
         await scene.open("tasks/job")

@@ -78,6 +78,11 @@ def test_staff_see_the_page_and_the_sites_tasks(users):
     assert http.get("nothing").status_code == 404
 
 
+def test_staff_get_in_from_another_machine(users):
+    proxied = {"x-forwarded-for": "203.0.113.9", "via": "1.1 proxy"}
+    assert users["staff"].get("overview", headers=proxied).status_code == 200
+
+
 def test_staff_can_write_but_not_from_another_sites_page(users):
     http, body = users["staff"], ADD | {"id": "東京 100%"}
     for headers in ({"origin": "http://other.example"}, {"sec-fetch-site": "cross-site"}):
