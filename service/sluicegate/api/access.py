@@ -61,7 +61,7 @@ async def admit(
             return _deny(403, "a page from another site may not call here; see Service(origins=)")
         if settings.authorize is not None:
             body = _SharedBody(receive)
-            asked = Request(scope | {"app": scope.get(HOST_APP)}, body.record)
+            asked = Request({**scope, "app": scope[HOST_APP]}, body.record)
             if isinstance(answer := await _ask(settings.authorize, asked), Response):
                 return answer
             access, receive = answer, body.replay
@@ -81,7 +81,7 @@ def lacking(permission: Permission, subject: str) -> Response:
 
 def visible(request: Request, task: Task) -> Task:
     """The task in the answer to a write. Without `read`, it says only what became of the write."""
-    if can(request, "read"):
+    if "read" in request.scope[_ACCESS].can:
         return task
     return Task(
         id=task.id,

@@ -72,9 +72,10 @@ def is_local_name(name: str) -> bool:
 
 
 def _is_unix_socket(scope: Scope) -> bool:
-    """A TCP peer that has hung up has no address either, but its server has one."""
-    server = scope.get("server")
-    return not server or not server[1] or server[1] == "0"
+    """A TCP peer that has hung up has no address either, but its server has a port."""
+    _, port = scope.get("server") or ("", None)
+    # For a Unix socket, servers give None, 0 or, in gunicorn's case, a letter of the path.
+    return not (str(port).isdecimal() and int(str(port)))
 
 
 @lru_cache(maxsize=64)

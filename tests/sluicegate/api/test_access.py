@@ -116,6 +116,8 @@ REMOTE = ("203.0.113.9", 4000)
         ({"client": ("::ffff:127.0.0.1", 4000)}, {"host": "LOCALHOST.:8000"}, True),
         ({}, {"host": "0.0.0.0:8000"}, True),
         ({"http_version": "1.0"}, {}, True),
+        ({"client": None, "server": None}, {}, True),  # a Unix socket under hypercorn
+        ({"client": None, "server": ("/", "t")}, {}, True),  # and under gunicorn
         ({"client": REMOTE}, {}, False),
         ({"client": REMOTE}, {"host": "testserver", "user-agent": "testclient"}, False),
         ({"client": ("::ffff:203.0.113.9", 123)}, {"host": "localhost"}, False),
