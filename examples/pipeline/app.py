@@ -33,7 +33,7 @@ async def process(ctx: Context, text: str) -> str:
 
 
 app = FastAPI(lifespan=service.lifespan)
-app.mount("/jobs", service.app)
+app.mount("/jobs", service.app)  # With no token or authorize=, it answers only this machine.
 app.mount("/published", StaticFiles(directory=documents.PUBLISHED))
 
 

@@ -3,22 +3,26 @@
 import asyncio
 import calendar
 import csv
+import os
 import random
+import secrets
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import FileResponse
+from fastapi.security import HTTPBasic
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel, Field
 
-from sluicegate import Context, Service
+from sluicegate import Access, Context, Service
 
 REPORTS = Path("reports")
 REPORTS.mkdir(exist_ok=True)
+PASSWORD = os.environ.get("REPORT_PASSWORD", "")
 
 
 class Order(BaseModel):
@@ -44,8 +48,16 @@ def whole_or_nothing(name: str) -> Iterator[TextIO]:
         draft.unlink(missing_ok=True)
 
 
+async def who(request: Request) -> Access:
+    """Stands for your app's sign-in. The browser asks for the password."""
+    user = await HTTPBasic()(request)
+    if not (user and secrets.compare_digest(user.password.encode(), PASSWORD.encode())):
+        raise HTTPException(401, "The password is wrong", {"WWW-Authenticate": "Basic"})
+    return Access(can={"submit", "read", "cancel"})  # The page needs no more.
+
+
 # The sluicegate part starts here.
-service = Service("reports.db")
+service = Service("reports.db", authorize=who if PASSWORD else None)
 
 
 @service.task(retries=2, timeout=600)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from sluicegate import Waiting
+from sluicegate import Access, Waiting
 from sluicegate.client import AsyncClient
 from tests.support.browser import SHARED_LOOP, by_name
 from tests.support.gates import Gate, until
@@ -30,6 +30,8 @@ def load(name, monkeypatch):
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, name, module)
     spec.loader.exec_module(module)
+    if name == "app":  # The browser poses as another machine.
+        module.service.configure(authorize=lambda request: Access())
     return module
 
 

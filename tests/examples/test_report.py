@@ -12,6 +12,7 @@ import httpx2
 import pytest
 from playwright.async_api import expect
 
+from sluicegate import Access
 from tests.support.browser import SHARED_LOOP, by_name
 from tests.support.outages import Outage
 from tests.support.servers import ROOT, Process, listening
@@ -23,9 +24,10 @@ ORDER = {"id": "r-1", "kind": "report", "input": {"year": 2025}}
 
 
 @asynccontextmanager
-async def example_held_in_april(folder, monkeypatch):
+async def example_held_in_april(folder, monkeypatch, password=""):
     """Gives a client, and the gate that stands in for April's slow query."""
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("REPORT_PASSWORD", password)
     spec = importlib.util.spec_from_file_location("report_example", EXAMPLE / "app.py")
     example = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(example)
@@ -37,6 +39,8 @@ async def example_held_in_april(folder, monkeypatch):
         return year
 
     example.sales_in = sales_in
+    if not password:  # The browser poses as another machine.
+        example.service.configure(authorize=lambda request: Access())
     async with listening(example.app, lifespan="on") as http:
         try:
             yield http, april
@@ -86,6 +90,15 @@ async def test_the_draft_is_gone_when_the_cancel_answers(tmp_path, monkeypatch):
 
         task = (await http.post("/jobs/tasks/r-1/cancel")).json()
         assert (task["state"], task["cleanup"], files()) == ("Cancelled", "finished", [])
+
+
+async def test_with_a_password_it_gives_what_the_page_needs_and_no_more(tmp_path, monkeypatch):
+    async with example_held_in_april(tmp_path, monkeypatch, "secret") as (http, _):
+        for auth, status in [(None, 401), (("ann", "guess"), 401), (("ann", "secret"), 202)]:
+            answer = await http.post("/jobs/tasks", json=ORDER, auth=auth)
+            assert answer.status_code == status
+            assert status == 202 or answer.headers["www-authenticate"] == "Basic"
+        assert (await http.get("/jobs/limits", auth=auth)).status_code == 403
 
 
 async def test_a_bad_order_is_refused_by_name(tmp_path, monkeypatch):
