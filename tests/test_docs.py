@@ -130,13 +130,16 @@ async def test_the_fastapi_page_shares_a_client_and_uses_the_hosts_sign_in():
     class ByCookie(AuthenticationBackend):
         async def authenticate(self, connection):
             if "user" in connection.cookies:
-                return AuthCredentials(), SimpleUser(connection.cookies["user"])
+                return AuthCredentials([connection.cookies["user"]]), SimpleUser("ann")
 
     page = run(*blocks("docs/fastapi.md"))
     page.app.add_middleware(AuthenticationMiddleware, backend=ByCookie())
     async with page.lifespan(page.app), listening(page.app) as http:
         assert (await http.get("/jobs/tasks")).status_code == 401
-        assert (await http.get("/jobs/tasks", headers={"cookie": "user=u"})).status_code == 200
+        for role, statuses in {"operator": [200, 200], "support": [200, 403]}.items():
+            http.headers["cookie"] = f"user={role}"
+            answers = [await http.get(f"/jobs/{path}") for path in ("tasks", "limits")]
+            assert [each.status_code for each in answers] == statuses
         assert not page.service.state.http.is_closed
     assert page.service.state.http.is_closed
 

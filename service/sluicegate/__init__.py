@@ -5,6 +5,7 @@ The public API is the names here, and the modules `client`, `testing`, `django` 
 
 from typing import TYPE_CHECKING
 
+from sluicegate.access import Access
 from sluicegate.calls import call
 from sluicegate.context import Context
 from sluicegate.errors import (
@@ -65,6 +66,7 @@ else:
 
 
 __all__ = [
+    "Access",
     "AccessDenied",
     "Attempt",
     "BoundedTaskQueue",

@@ -95,7 +95,7 @@ class OutcomeUnknown(Unavailable):
 
 
 class AccessDenied(SluicegateError):
-    """The token is missing or wrong, or the request came from another site."""
+    """The caller is not known, lacks a permission, or is on another machine or site."""
 
 
 class StoreError(SluicegateError):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,7 +13,9 @@ from typing import Any, Self, TypeVar, Unpack, overload
 from msgspec import UNSET
 from msgspec.json import decode
 from starlette.applications import Starlette
+from starlette.requests import Request
 
+from sluicegate.access import Access
 from sluicegate.api.app import create_app
 from sluicegate.api.metrics import Metrics
 from sluicegate.blocking import Blocking
@@ -102,6 +104,7 @@ class Service(SteeringMethods):
         retention: Duration = 7 * 86_400,
         node_timeout: Duration = 12,
         token: str | None = None,
+        authorize: Callable[[Request], Awaitable[Access | None] | Access | None] | None = None,
         origins: Iterable[str] = (),
         resources: Callable[["Service"], AbstractAsyncContextManager[object]] | None = None,
         hooks: Iterable[Hooks] = (),
@@ -122,6 +125,8 @@ class Service(SteeringMethods):
             retention: How long an ended task is kept, and so that its id deduplicates.
             node_timeout: The silence after which other nodes take this one's tasks.
             token: The bearer token that HTTP requests must carry; by default, `SLUICEGATE_TOKEN`.
+            authorize: Says what an HTTP request without the token may do. None from it is a 401.
+                With neither, the API answers only callers on this machine.
             origins: Other sites, such as `"https://app.example"`, whose pages may use the API.
             resources: Entered with the service before any task runs, and left after the last.
             hooks: Your own code, called as each task is submitted, runs and ends.
@@ -142,6 +147,7 @@ class Service(SteeringMethods):
             group_limit=group_limit,
             group_capacity=group_capacity,
             queues=None if queues is None else queue_names(queues),
+            authorize=authorize,
         )
         self.state: Any = SimpleNamespace()
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
@@ -176,7 +182,6 @@ class Service(SteeringMethods):
         self._check_can_declare()
         hooks = HookList(settings.pop("hooks")) if "hooks" in settings else self._catalog.hooks
         self._settings, self._catalog.hooks = replace(self._settings, **settings), hooks
-        self.__dict__.pop("app", None)
 
     async def migrate(self) -> str:
         """Create or upgrade the store, as starting does. Returns its address, with no password."""
@@ -189,7 +194,7 @@ class Service(SteeringMethods):
     def app(self) -> Starlette:
         """The HTTP API and the dashboard, to serve or to mount under any prefix."""
         return create_app(
-            self._catalog, self._settings, self._metrics, self._running_node, self.lifespan
+            self._catalog, lambda: self._settings, self._metrics, self._running_node, self.lifespan
         )
 
     @cached_property

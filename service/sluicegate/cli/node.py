@@ -18,7 +18,6 @@ from typing import Any
 import click
 
 from sluicegate import Service, StoreError, Unavailable
-from sluicegate.api.access import KnownHostsOnly
 from sluicegate.cli import listeners, reloading
 from sluicegate.cli.logs import LOGS, TextLog
 from sluicegate.cli.target import load_service
@@ -63,8 +62,8 @@ def serve(
     names: Sequence[str],
     is_demo: bool,
 ) -> None:
-    is_open = service.settings.token is None
-    app = KnownHostsOnly(service.app, [host, *names]) if is_open else service.app
+    is_open = service.settings.token is None and service.settings.authorize is None
+    app = listeners.reached_by(service.app, host, names, is_open=allow_open)
     with listeners.listening(host, port, loopback_only=is_open and not allow_open) as listener:
         url = listeners.url_of(listener)
 
@@ -87,9 +86,7 @@ def work(service: Service, output: TextLog, *, host: str, port: int | None) -> N
     with contextlib.ExitStack() as stack:
         if port is not None:
             listener = stack.enter_context(listeners.listening(host, port, loopback_only=False))
-            app = listeners.monitoring_only(service.app)
-            if service.settings.token is None and listeners.is_loopback(listener):
-                app = KnownHostsOnly(app, [host])
+            app = listeners.monitoring_only(service.app, host, listener)
             server = listeners.Server(app, listener)
             details["metrics"] = f"{listeners.url_of(listener)}/metrics"
         _run_node(_until_stopped(service, announce, server))

@@ -60,7 +60,7 @@ _log_format = _option(
 @_reload
 @_log_format
 @_option("token", "Require this bearer token.")
-@_option("allow-open", "Listen beyond loopback with no token.", is_flag=True)
+@_option("allow-open", "Answer other machines with no token.", is_flag=True)
 @_option("allow-host", "With no token, a name that the server is reached by.", multiple=True)
 def serve(
     target: str, host: str, port: int, allow_open: bool, allow_host: tuple[str, ...], **flags: Any

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
 from numbers import Integral, Real
+from typing import Any
 
 MAX_SECONDS = 100 * 365 * 86_400
 MAX_COUNT = 2**31 - 1
@@ -85,6 +86,7 @@ class Settings:
     group_limit: int | None = None
     group_capacity: int | None = None
     queues: frozenset[str] | None = None
+    authorize: Callable[[Any], object] | None = None
 
     def __post_init__(self) -> None:
         for name, least in _LEAST_COUNTS.items():
@@ -100,6 +102,8 @@ class Settings:
         tidy = frozenset(each.strip().rstrip("/").lower() for each in origins)
         object.__setattr__(self, "origins", tidy)
         object.__setattr__(self, "store", os.fspath(self.store))
+        if self.authorize is not None and not callable(self.authorize):
+            raise ValueError("authorize must be a function that takes the request")
         token = self.token
         if token is not None and not (token and all("!" <= char <= "~" for char in token)):
             raise ValueError("token must be ASCII, not empty, with no spaces")
