@@ -2,10 +2,12 @@
 
 import asyncio
 import functools
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,14 +17,16 @@ from sluicegate.common.time import system_clock
 from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.store import formats
 from sluicegate.store.commands import ORDER, Admit, Command, Leave, Renew, Tick
-from sluicegate.store.interface import DiskFull, Receipt, Store
+from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.rows import Row
 from sluicegate.store.sqlite import inherited
 from sluicegate.store.sqlite.file import SqliteFile
+from sluicegate.store.sqlite.space import explain
 from sluicegate.store.sqlite.thread import SqliteThread
 
 POLL_INTERVAL = 0.04
 POLL_INTERVAL_ALONE = 0.5
+LOSS_INTERVAL = 2.0
 
 # A commit pays for the size of every trigger on `command`, so these small ones stand in between.
 CALL_EACH_RULE = "".join(
@@ -37,6 +41,9 @@ for _name in ("get", "page"):
     _QUERIES[_name] += _QUERIES["_snapshots"]
 for _name in ("schedules", "schedules_named"):
     _QUERIES[_name] += _QUERIES["_schedule_rows"]
+
+# SQLite gives these the code of an error in a statement's text, so only the message tells.
+_BAD_VALUE = re.compile(r"\bJSON\b|integer overflow|too big|too complex")
 
 _encode = msgspec.json.Encoder().encode
 
@@ -61,6 +68,7 @@ class SqliteStore(Store):
         self._clock = clock
         self._is_open = False
         self._is_member = False
+        self._lost = asyncio.Event()
         self._data_version = 0
         self._last_news = time.monotonic()
 
@@ -75,7 +83,8 @@ class SqliteStore(Store):
             self._writer.run(self._file.close)
             self._writer.stop()
             if isinstance(error, sqlite3.Error | OSError):
-                raise StoreError(f"cannot open the store {self.description}: {error}") from None
+                cause = self._explain(error)
+                raise StoreError(f"cannot open the store {self.description}: {cause}") from None
             raise
         # With a thread of their own, reads never wait for a commit or a lock.
         self._reader = SqliteThread("sluicegate-reader") if shared else self._writer
@@ -91,16 +100,34 @@ class SqliteStore(Store):
             self._reader.stop()
             self._writer.stop()
 
+    async def raise_when_lost(self) -> None:
+        # A node finds out at its next heartbeat. A process that only submits has to look, or it
+        # would read a file that is gone, and keep new nodes waiting, until its next commit.
+        interval = LOSS_INTERVAL if self._file.is_shared and not self._on_change else None
+        while not self._file.lost_because:
+            try:
+                await asyncio.wait_for(self._lost.wait(), interval)
+            except TimeoutError:
+                await self._writer.run(self._file.look_for_loss)
+        raise Unavailable(self._file.lost_because)
+
     async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
         if not self._is_open:
             raise Unavailable("the service has stopped")
         # The thread does as little as it can, so that it needs the GIL as little as it can.
         types = tuple(map(type, commands))
         values: list[object] = []
-        for command in commands:
-            values += command.__struct_config__.tag, _encode(command).decode()
+        try:
+            for command in commands:
+                values += command.__struct_config__.tag, _encode(command).decode()
+        except (UnicodeError, OverflowError, RecursionError, msgspec.EncodeError) as error:
+            raise CommitRejected(f"the store rejected a value: {error}") from None
         values += [None, None] * (len(ORDER) - len(commands))
-        now, results = await self._writer.run(lambda: self._commit(types, values))
+        try:
+            now, results = await self._writer.run(lambda: self._commit(types, values))
+        finally:
+            if self._file.lost_because:
+                self._lost.set()
         return Receipt.read(now, commands, f"[{results or ''}]")
 
     async def _query(self, name: str, **arguments: Any) -> Sequence[Row]:
@@ -136,11 +163,17 @@ class SqliteStore(Store):
             with self._file.writing(adds_tasks=Admit in types or Tick in types):
                 now = self._clock()
                 self._writing.execute(_statement(len(values) // 2), [self._node, now, *values])
-        except (sqlite3.DatabaseError, OSError) as error:
-            raise _failure_for(error)(f"the store cannot be written: {error}") from None
+        except (sqlite3.DatabaseError, OSError, OverflowError) as error:
+            if _is_about_a_value(error):
+                raise CommitRejected(f"the store rejected a value: {error}") from None
+            cause = self._explain(error)
+            raise _failure_for(error)(f"the store cannot be written: {cause}") from None
         self._is_member = (self._is_member or Renew in types) and Leave not in types
         [(results,)] = self._writing.execute("SELECT group_concat(result) FROM results").fetchall()
         return now, results
+
+    def _explain(self, error: Exception) -> str:
+        return explain(error, Path(self._file.name).parent)
 
     def _notice_others(self) -> float:
         if self._is_open and self._on_change:
@@ -161,6 +194,12 @@ def _statement(slots: int) -> str:
         "INSERT INTO command (rule, node, now, body) SELECT column1, ?1, ?2, column2"
         f" FROM (VALUES ('begin', NULL){rows}) WHERE column1 IS NOT NULL"
     )
+
+
+def _is_about_a_value(error: Exception) -> bool:
+    if getattr(error, "sqlite_errorname", "") == "SQLITE_ERROR":
+        return _BAD_VALUE.search(str(error)) is not None
+    return isinstance(error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError)
 
 
 def _failure_for(error: Exception) -> type[Unavailable]:

@@ -1,26 +1,33 @@
 """A SQLite file that several processes share: whose turn it is to write, and who is alive."""
 
 import fcntl
+import logging
 import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from sluicegate.common import forks
 from sluicegate.errors import OutcomeUnknown, StoreError
 from sluicegate.store import constants, formats
 from sluicegate.store.formats import MustWait
-from sluicegate.store.sqlite import inherited
+from sluicegate.store.sqlite import inherited, permissions, pins
 from sluicegate.store.sqlite.space import Space
-from sluicegate.store.sqlite.upgrade import read_format, upgrade
+from sluicegate.store.sqlite.upgrade import FORMAT_GUARD, is_backup, read_format, upgrade
+
+log = logging.getLogger("sluicegate")
 
 MEMORY = ":memory:"
 LOCK_TIMEOUT = 5.0
+TURN_PATIENCE = 0.5  # A writer that has waited this long goes on without its turn.
+CHECKPOINT_PAGES = 1000
 
-_WRITE_LOCK = "write"
+# The folder of locks has a file for each process that has the store open, and these two.
+_WRITE_LOCK = "write"  # Its holder has the turn. It records the inode of the store.
+_LOG_LOCK = "log"  # Every user of the log shares it. It records the inodes of -wal and -shm.
+_REPLACED = "it or its log was deleted or replaced under running processes; stop those first"
 _SETTINGS = """
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;  -- On macOS, fsync alone is not durable.
@@ -38,30 +45,38 @@ class SqliteFile:
         self._locks = Path(f"{self.name}-locks")
         self.presence = self._locks / node if self.is_shared else None
         self.lost_because: str | None = None
+        self._log, self._index = f"{self.name}-wal", f"{self.name}-shm"
         self._opened = ExitStack()
-        self._write_lock: IO[str] | None = None  # It stays open, as reopening costs half a commit.
+        self._pins = ExitStack()
+        self._write_lock: int | None = None  # It stays open, as reopening costs half a commit.
         self._presence_lock: int | None = None
         self._space: Space | None = None
         self._inodes: dict[str, int] = {}
+        self._is_out_of_turn = False
 
     def open(self) -> sqlite3.Connection:
         """The connection that writes, to a file that is ours and up to date."""
         if sqlite3.sqlite_version_info < (3, 35):
             raise StoreError(f"SQLite 3.35 or later is needed, not {sqlite3.sqlite_version}")
-        format = 0
-        if self._path is not None:
+        if self._path is None:
+            return self._connect_writer()
+        self._has_living_nodes()  # This frees the reserves of dead ones, for a disk that is full.
+        format = self._inspect(self._path)
+        permissions.create_private(self._path)
+        permissions.make_folder_beside(self.name, self._locks)
+        self._write_lock = self._open_lock(_WRITE_LOCK, self._opened)
+        is_ready = format >= constants.FORMAT and not is_backup(self.name)
+        with self._turn(TURN_PATIENCE if is_ready else LOCK_TIMEOUT) as has_turn:
+            if not (has_turn or is_ready):
+                if format:
+                    raise MustWait("another process is writing to it, or upgrading it")
+                raise TimeoutError("another process holds it")
             self._check_not_replaced()
-            format = self._inspect(self._path)
-            self._locks.mkdir(exist_ok=True)
-            self._write_lock = self._opened.enter_context((self._locks / _WRITE_LOCK).open("a"))
-            self._opened.callback(forks.withhold(self._write_lock.fileno()))
-        try:
-            with self._turn():
-                return self._open_in_turn()
-        except TimeoutError:
-            if 0 < format < constants.FORMAT:
-                raise MustWait("another process is writing to it, or upgrading it") from None
-            raise
+            if has_turn:
+                self._set_stale_log_aside()
+            connection = self._connect_writer()
+            self._join(connection)
+            return connection
 
     def connect(self) -> sqlite3.Connection:
         connection = (
@@ -70,10 +85,23 @@ class SqliteFile:
             else sqlite3.connect(MEMORY, isolation_level=None)
         )
         connection.execute("PRAGMA temp_store = MEMORY")
+        connection.create_function(FORMAT_GUARD, 0, int)
         return connection
 
     def connect_until_closed(self) -> sqlite3.Connection:
         return self._opened.enter_context(closing(self.connect()))
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """A brief connection, which changes nothing in the file or beside it."""
+        self._check_not_replaced()
+        # On closing, a writable connection folds a log in, and a read-only one leaves one behind.
+        options = "mode=rw"
+        if os.path.exists(self._log):
+            options = "immutable=1" if is_backup(self.name) else "mode=ro"
+        uri = f"{Path(self.name).as_uri()}?{options}"
+        with closing(sqlite3.connect(uri, uri=True)) as connection:
+            yield connection
 
     @contextmanager
     def writing(self, *, adds_tasks: bool) -> Iterator[None]:
@@ -81,14 +109,18 @@ class SqliteFile:
         if self._space is None:
             yield
             return
-        with self._turn():
-            if self._is_lost([self.name]):  # Each further look would wait for the GIL again.
+        with self._turn(0 if self._is_out_of_turn else TURN_PATIENCE) as has_turn:
+            if self._is_out_of_turn == has_turn:
+                pages = CHECKPOINT_PAGES if has_turn else 0
+                self._connection.execute(f"PRAGMA wal_autocheckpoint = {pages}").fetchall()
+                self._is_out_of_turn = not has_turn
+            if self._is_lost([self.name, self._log]):  # Each look has to wait for the GIL again.
                 raise OSError(self.lost_because)
             self._space.limit_growth(adds_tasks=adds_tasks)
             try:
                 yield
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                if has_turn and error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                     self._space.make_room()
                 raise
             if self._is_lost():
@@ -98,46 +130,87 @@ class SqliteFile:
         """The kernel frees a node's lock when its processes die, so this needs no timeout."""
         presence = self._locks / node
         with suppress(OSError), presence.open("a") as file:  # If we cannot look, its lease decides.
-            if _try_lock(file):
-                presence.unlink()
+            if _try_lock(file.fileno()):
+                presence.unlink(missing_ok=True)
                 return False
         return True
 
+    def look_for_loss(self) -> None:
+        """Sets `lost_because` as a commit would."""
+        with suppress(OSError):
+            if any(_inode(part) != inode for part, inode in self._inodes.items()):
+                with self._turn(TURN_PATIENCE):
+                    self._is_lost()
+
     def close(self, *, handlers_remain: bool = False) -> None:
         """With a handler still running, the node stays alive to others until the process exits."""
-        if self._space:
-            with suppress(OSError), self._turn():
-                self._is_lost()
-        self._opened.close()  # SQLite folds the log in only if no other connection is left.
+        self.look_for_loss()
+        # The last connection to close folds its log in, and deletes whatever has the log's name.
+        # Our own pins prevent that, so they stay if the log may no longer be the store's.
+        if not self.lost_because:
+            self._pins.close()
+        self._opened.close()
+        self._pins.close()
+        pins.close_idle()
         if self.presence and self._presence_lock is not None:
             os.ftruncate(self._presence_lock, 0)
             if not handlers_remain or _inode(self.name) != self._inodes.get(self.name):
                 self.presence.unlink(missing_ok=True)
                 os.close(self._presence_lock)
 
-    def _open_in_turn(self) -> sqlite3.Connection:
-        self._check_not_replaced()
+    def _connect_writer(self) -> sqlite3.Connection:
         connection = self._connection = self.connect_until_closed()
         (journal,) = connection.execute("PRAGMA journal_mode = WAL").fetchone()
         if self.is_shared and journal != "wal":
             raise StoreError(f"{self.name} cannot have a write-ahead log; put it on a local disk")
         connection.executescript(_SETTINGS)
+        format = read_format(connection, self.name)  # The first read makes -wal and -shm.
         if self.is_shared:
+            self._pins.enter_context(pins.pinned(self.name, pins.DATABASE_IN_USE))
+            self._pins.enter_context(pins.pinned(self._index, pins.INDEX_IN_USE))
             self._sync_log(connection)
-        if (format := read_format(connection, self.name)) < constants.FORMAT:
-            if format == 1 and self._has_living_nodes():
+        if format < constants.FORMAT:
+            # A process that only submits is not in `nodes`. The upgrade makes its commits fail.
+            nodes = connection.execute("SELECT id FROM nodes").fetchall() if format > 1 else []
+            is_in_use = any(self.is_alive(node) for (node,) in nodes)
+            if is_in_use or (format == 1 and self._has_living_nodes()):
                 raise MustWait(formats.OLD_NODES_ARE_RUNNING)
             upgrade(connection, self.name, format)
-        if self.presence:
-            self._has_living_nodes()  # This frees the reserves of dead ones.
-            self._presence_lock = os.open(self.presence, os.O_CREAT | os.O_RDWR, 0o666)
-            self._opened.callback(forks.withhold(self._presence_lock))
-            fcntl.flock(self._presence_lock, fcntl.LOCK_SH)
-            self._space = Space(connection, self._presence_lock)
-            parts = (self.name, f"{self.name}-wal", str(self.presence))
-            self._inodes = {part: os.stat(part).st_ino for part in parts}
-            (self._locks / _WRITE_LOCK).write_text(str(self._inodes[self.name]))
         return connection
+
+    def _join(self, connection: sqlite3.Connection) -> None:
+        """Tells other processes that this one is alive, and which files it has open."""
+        assert self.presence and self._write_lock is not None
+        while self._presence_lock is None:
+            lock = permissions.open_beside(self.name, self.presence)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            if os.fstat(lock).st_nlink:
+                self._presence_lock = lock
+            else:  # Another process found the file before it was locked, and took it for dead.
+                os.close(lock)
+        self._opened.callback(forks.withhold(self._presence_lock))
+        parts = (self.name, self._log, self._index, str(self.presence))
+        self._inodes = {part: os.stat(part).st_ino for part in parts}
+        log_lock = self._open_lock(_LOG_LOCK, self._pins)
+        _record(self._write_lock, _inodes_of(self.name))
+        _record(log_lock, _inodes_of(self._log, self._index))
+        fcntl.flock(log_lock, fcntl.LOCK_SH)
+        self._space = Space(connection, self._presence_lock)
+
+    def _open_lock(self, name: str, until: ExitStack) -> int:
+        descriptor = permissions.open_beside(self.name, self._locks / name)
+        until.callback(os.close, descriptor)
+        until.callback(forks.withhold(descriptor))
+        return descriptor
+
+    def _set_stale_log_aside(self) -> None:
+        """SQLite would apply the log of the store that a backup has replaced to that backup."""
+        if os.path.exists(self._log) and is_backup(self.name):
+            if _is_held(self._locks / _LOG_LOCK):
+                raise MustWait(_REPLACED)
+            Path(self._index).unlink(missing_ok=True)
+            os.replace(self._log, stale := f"{self._log}.stale")
+            log.warning("%s is a restored backup, so the old log is now %s", self.name, stale)
 
     def _sync_log(self, connection: sqlite3.Connection) -> None:
         """After a crash, SQLite takes every whole commit in the log for done, synced or not.
@@ -145,45 +218,53 @@ class SqliteFile:
         Linux never tries again to write a page whose sync has failed, so the log is written anew.
         Otherwise a power cut could leave a hole in it, and lose every commit after the hole.
         """
-        path = Path(f"{self.name}-wal")
+        path = Path(self._log)
         if not path.exists() or not path.stat().st_size:
             return
-        with path.open("r+b") as log:  # SQLite has no lock on it that closing this could drop.
+        with path.open("r+b") as file:  # SQLite has no lock on it that closing this could drop.
             if not self._has_living_nodes():
                 connection.execute("BEGIN IMMEDIATE")  # This keeps other programs from the log.
-                while part := log.read(2**20):
-                    log.seek(-len(part), os.SEEK_CUR)
-                    log.write(part)
-                log.flush()
+                while part := file.read(2**20):
+                    file.seek(-len(part), os.SEEK_CUR)
+                    file.write(part)
+                file.flush()
                 connection.execute("ROLLBACK")
-            os.fsync(log)
+            os.fsync(file)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Writers take turns: before 3.51.3, a write during a checkpoint can corrupt a WAL file."""
-        if self._write_lock is None:
-            yield
-            return
-        deadline = time.monotonic() + LOCK_TIMEOUT
+    def _turn(self, patience: float) -> Iterator[bool]:
+        """Waits for the turn to write, and says whether it came.
+
+        SQLite's own lock keeps commits apart. The turn makes waiting cheap, and decides who may
+        checkpoint: before 3.51.3, a checkpoint that follows another process's can corrupt the file
+        if a write meets it. A holder needs the GIL to give the turn back, and a handler may keep
+        that for minutes, so a commit can also go on out of turn, with no checkpoint.
+        """
+        assert self._write_lock is not None
+        deadline = time.monotonic() + patience
         while not _try_lock(self._write_lock):  # flock itself has no timeout.
-            if time.monotonic() > deadline:
-                raise TimeoutError("another process holds it")
+            if time.monotonic() >= deadline:
+                yield False
+                return
             time.sleep(0.0005)
         try:
-            yield
+            yield True
         finally:
             fcntl.flock(self._write_lock, fcntl.LOCK_UN)
 
     def _check_not_replaced(self) -> None:
-        """Nodes of the file that had this name before would share their log with us."""
+        """Processes that have an earlier store or log open would share the other files with us."""
         with suppress(FileNotFoundError, NotADirectoryError):
-            theirs = (self._locks / _WRITE_LOCK).read_text() if self.is_shared else ""
-            if theirs and theirs != str(_inode(self.name)) and self._has_living_nodes():
-                raise MustWait("it was deleted or replaced under running nodes; stop those first")
+            theirs = (self._locks / _WRITE_LOCK).read_text()
+            if theirs and theirs != _inodes_of(self.name) and self._has_living_nodes():
+                raise MustWait(_REPLACED)
+            log_lock = self._locks / _LOG_LOCK
+            if _is_held(log_lock) and log_lock.read_text() != _inodes_of(self._log, self._index):
+                raise MustWait(_REPLACED)
 
     def _has_living_nodes(self) -> bool:
-        nodes = [file.name for file in self._locks.iterdir() if file.name != _WRITE_LOCK]
-        return sum(map(self.is_alive, nodes)) > 0
+        names = os.listdir(self._locks) if self._locks.is_dir() else []
+        return sum(map(self.is_alive, set(names) - {_WRITE_LOCK, _LOG_LOCK})) > 0
 
     def _is_lost(self, parts: Sequence[str] = ()) -> bool:
         """SQLite would go on writing to a file that has been deleted or replaced."""
@@ -192,7 +273,9 @@ class SqliteFile:
             lost = [part for part, inode in self._inodes.items() if _inode(part) != inode]
             if lost:
                 self.lost_because = f"{lost[0]} was deleted or replaced; the node needs a restart"
-            if lost and (self.name not in lost or f"{self.name}-wal" not in lost):
+            # If another program has begun a new log, ours is stale, and would corrupt the file.
+            is_stale = self._log in lost and (self.name in lost or _size(self._log) > 0)
+            if lost and not is_stale:
                 # This moves the log's commits into the file that they were meant for. Left in the
                 # log, they would be lost with it, or would corrupt the file that took its place.
                 with suppress(sqlite3.Error):
@@ -206,10 +289,9 @@ class SqliteFile:
         if path.is_dir():
             raise StoreError(f"cannot open the store {path}: it is a folder")
         if not path.exists():
+            self._check_not_replaced()
             return 0
-        # On closing, a writable connection folds a log in, and a read-only one leaves one behind.
-        mode = "ro" if Path(f"{path}-wal").exists() else "rw"
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True)) as connection:
+        with self.reading() as connection:
             return read_format(connection, self.name)
 
 
@@ -220,9 +302,31 @@ def _inode(path: str) -> int | None:
         return None
 
 
-def _try_lock(file: IO[str]) -> bool:
+def _inodes_of(*paths: str) -> str:
+    return " ".join(str(_inode(path)) for path in paths)
+
+
+def _size(path: str) -> int:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _record(descriptor: int, text: str) -> None:
+    """Writes in place, so that the file needs no new block of a full disk."""
+    os.ftruncate(descriptor, os.pwrite(descriptor, text.encode(), 0))
+
+
+def _is_held(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open() as file:
+        return not _try_lock(file.fileno())
+    return False
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

@@ -9,9 +9,20 @@ import os
 import resource
 import sqlite3
 from contextlib import suppress
+from pathlib import Path
 
 RESERVE = 16 * 2**20  # This covers a full log and the largest commit.
 _NO_LIMIT = 2**32 - 2
+
+
+def explain(error: Exception, folder: Path) -> str:
+    """SQLite reports a full disk as an I/O error, unless it meets it in the middle of a write."""
+    if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN")):
+        with suppress(OSError):
+            disk = os.statvfs(folder)
+            if disk.f_bavail * disk.f_frsize < 2**20 or (disk.f_files and not disk.f_favail):
+                return f"the disk is full ({error})"
+    return str(error)
 
 
 class Space:
@@ -40,7 +51,7 @@ class Space:
         """Follows a write that did not fit."""
         with suppress(sqlite3.Error, OSError):
             os.ftruncate(self._reserve_file, 0)
-            self._pragma("wal_checkpoint(PASSIVE)")
+            self._pragma("wal_checkpoint(FULL)")  # This mode keeps out a writer with no turn.
             if not self._pages_while_full:
                 spare_pages = self._free_bytes() // 2 // self._page_size
                 self._pages_while_full = self._pragma("page_count") + spare_pages
