@@ -16,6 +16,7 @@ from msgspec import UNSET
 from sluicegate.errors import SluicegateError
 from sluicegate.handlers.options import make_request
 from sluicegate.ownership.connection_thread import ConnectionThread, run_on
+from sluicegate.ownership.finding import find_store
 from sluicegate.store.postgres import staging
 from sluicegate.submit_types import ResultBlocking, as_submit_blocking
 from sluicegate.tasks import Submission, SubmitOptions, TaskRequest, Work
@@ -40,7 +41,6 @@ class Blocking:
         self._thread: ConnectionThread | None = None
         blocks, iterates = self._blocks, self._iterates
 
-        self.migrate = blocks(service.migrate)
         self.get = blocks(service.get)
         self.wait = blocks(service.wait)
         self.result = cast(ResultBlocking, blocks(service.result))
@@ -67,6 +67,13 @@ class Blocking:
         self.retry_many = blocks(service.retry_many)
         self.cancel_many = blocks(service.cancel_many)
         self.delete_many = blocks(service.delete_many)
+
+    def migrate(self) -> str:
+        """Create or upgrade the store, as starting does. Returns its address, with no password."""
+        service = self._service
+        # The connection that serves the call would not create the default store.
+        find_store(service._real_settings(), service._catalog, may_create=True)
+        return run_on(self._loop(), service.migrate)
 
     # A submit is prepared by its caller, whose thread its hooks, input and connection may need.
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from sluicegate import Context, Service
 
-service = Service()
+service = Service("sluicegate-demo.db")
 
 
 class WordCount(Struct):

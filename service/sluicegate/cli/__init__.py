@@ -29,6 +29,7 @@ def main() -> None:
 main.add_command(running.serve)
 main.add_command(running.work)
 main.add_command(running.migrate)
+main.add_command(running.backup)
 for command in (
     *commands.COMMANDS,
     *bulk_commands.COMMANDS,

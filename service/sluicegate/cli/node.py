@@ -13,9 +13,11 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from sluicegate import Service, StoreError, Unavailable
 from sluicegate.api.access import KnownHostsOnly
@@ -24,6 +26,8 @@ from sluicegate.cli.logs import LOGS, TextLog
 from sluicegate.cli.target import load_service
 from sluicegate.common import forks
 from sluicegate.common.streams import flush_streams
+from sluicegate.store import address
+from sluicegate.store.sqlite.backup import back_up
 
 log = logging.getLogger("sluicegate")
 
@@ -32,7 +36,7 @@ EXIT_PATIENCE = 1  # A thread that a handler left running may hold up the exit f
 
 def launch(
     start: Callable[[Service, TextLog], None],
-    target: str,
+    target: str | None,
     *,
     reload: bool = False,
     log_format: str = "text",
@@ -46,8 +50,11 @@ def launch(
             output.start()
             return reloading.supervise(settings["grace"])
     try:
+        spares_store = _is_demo(target) and _ignore_store_variable(settings)
         service = _configured(target, settings)
         output.start()
+        if spares_store:
+            log.warning("the demo ignores %s; to use that store, pass --store", address.VARIABLE)
         start(service, output)
     except click.ClickException as error:
         raise output.failure(error) from None
@@ -102,14 +109,30 @@ def migrate(service: Service, output: TextLog) -> None:
     _run(main())
 
 
+def backup(service: Service, output: TextLog, *, file: Path) -> None:
+    settings = service.settings
+    if address.is_postgres(settings.store):
+        raise click.ClickException(
+            "this command copies a SQLite store; for PostgreSQL, use pg_dump --schema sluicegate"
+        )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The partial file is then removed.
+    try:
+        path = address.sqlite_path(address.anchored(settings.store, settings.folder))
+        click.echo(f"{back_up(path, file)} is backed up in {click.format_filename(file)}")
+    except StoreError as error:
+        raise click.ClickException(str(error)) from None
+
+
 async def _until_stopped(
     service: Service, announce: Callable[[str], None], server: listeners.Server | None
 ) -> None:
     """Here the service is its own host, so it acts on a signal."""
     for number in forks.STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # While it starts, there is nothing to drain.
-    store = await service.migrate()
+    # A node that runs no tasks must not create the default store, as migrating would.
+    store = await service.migrate() if service.settings.concurrency else None
     async with service, _serving(service, server) if server else contextlib.nullcontext():
+        store = store or await service.migrate()
         _stop_on_signals(service)
         announce(store)
         await service.stopped()  # Until then, clients can still read and cancel.
@@ -145,9 +168,22 @@ def _stop(service: Service) -> None:
         service.stop()
 
 
-def _configured(target: str, flags: dict[str, Any]) -> Service:
+def _is_demo(target: str | None) -> bool:
+    return target is not None and target.strip().partition(":")[0] == "sluicegate.demo"
+
+
+def _ignore_store_variable(flags: dict[str, Any]) -> bool:
+    """The variable names a real app's store. Returns whether it would have been used."""
+    os.environ.pop(address.VARIABLE, None)
+    if click.get_current_context().get_parameter_source("store") is ParameterSource.ENVIRONMENT:
+        flags["store"] = None
+        return True
+    return False
+
+
+def _configured(target: str | None, flags: dict[str, Any]) -> Service:
     _tune_interpreter()  # This comes first, so that the user's module can overrule it.
-    service = load_service(target)
+    service = Service() if target is None else load_service(target)
     try:
         service.configure(**{name: value for name, value in flags.items() if value is not None})
     except ValueError as error:

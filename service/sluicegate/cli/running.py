@@ -1,10 +1,11 @@
-"""The commands that open the store: serve, work and migrate.
+"""The commands that open the store: serve, work, migrate and backup.
 
 Each imports the server only when it runs, so that the other commands work where it cannot.
 """
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -19,7 +20,6 @@ def _option(name: str, help: str, **details: Any) -> Callable[[F], F]:
     return click.option(f"--{name}", envvar=variable, show_envvar=True, help=help, **details)
 
 
-_target = click.argument("target", default=DEMO, metavar="[MODULE:ATTRIBUTE]")
 _store = _option("store", "A SQLite file, :memory:, or a postgresql:// address.")
 _capacity = _option("capacity", "How many tasks may be Queued.", type=int)
 _waiting_capacity = _option(
@@ -46,7 +46,7 @@ _log_format = _option(
 
 
 @click.command()
-@_target
+@click.argument("target", default=DEMO, metavar="[MODULE:ATTRIBUTE]")
 @_option("host", "The address to listen on.", default="127.0.0.1", show_default=True)
 @_option("port", "0 picks a free one.", default=8000, type=click.IntRange(0, 65535))
 @_store
@@ -67,7 +67,8 @@ def serve(
 ) -> None:
     """Serve the HTTP API and the dashboard, and run tasks.
 
-    With no target, it serves demo handlers. Options override the Service's own settings.
+    With no target, it serves demo handlers from sluicegate-demo.db, or from --store. Options
+    override the Service's own settings.
 
     \b
     Examples:
@@ -118,9 +119,9 @@ def work(target: str, metrics_host: str, metrics_port: int | None, **flags: Any)
 
 
 @click.command()
-@_target
+@click.argument("target", required=False, metavar="[MODULE:ATTRIBUTE]")
 @_store
-def migrate(target: str, store: str | None) -> None:
+def migrate(target: str | None, store: str | None) -> None:
     """Create or upgrade the store's tables. Starting a service also does.
 
     \b
@@ -130,3 +131,22 @@ def migrate(target: str, store: str | None) -> None:
     from sluicegate.cli import node
 
     node.launch(node.migrate, target, store=store)
+
+
+@click.command()
+@click.argument("target", nargs=-1, metavar="[MODULE:ATTRIBUTE]")
+@click.argument("file", type=click.Path(path_type=Path))
+@_store
+def backup(target: tuple[str, ...], file: Path, store: str | None) -> None:
+    """Copy a SQLite store to a new file, while its nodes go on.
+
+    \b
+    Examples:
+      sluicegate backup myapp:service monday.db
+      sluicegate backup --store /data/tasks.db monday.db
+    """
+    from sluicegate.cli import node
+
+    if len(target) > 1:
+        raise click.UsageError("give at most one module, and then the file to write")
+    node.launch(partial(node.backup, file=file), target[0] if target else None, store=store)

@@ -14,6 +14,7 @@ from sluicegate.ownership.node import Node
 from sluicegate.store.commands import Admit
 
 FIRST_POLL, SLOWEST_POLL = 0.005, 0.2
+OPEN_PATIENCE = 10.0  # A node waits for older nodes to stop, but a web request has to be answered.
 
 _IN_MEMORY = (
     "a :memory: store can be reached only through its running node, in that node's own process:"
@@ -33,9 +34,9 @@ class Connection(Node):
     async def open(self) -> None:
         if self.store.description == ":memory:":
             raise StoreError(_IN_MEMORY)
-        await self.store.open()
+        await self.store.open(OPEN_PATIENCE)
         self.has_started = True
-        self._supervise(self._commit(), self._poll_for_watchers())
+        self._supervise(self._commit(), self._poll_for_watchers(), self.store.raise_when_lost())
         self._supervise(self.watchers.refresh(), self.watchers.sweep())
 
     async def stop(self) -> None:

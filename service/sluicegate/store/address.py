@@ -4,15 +4,23 @@ Whatever is not a PostgreSQL address becomes a file's name, and is printed. So t
 some other way to name a database is refused here, and never repeated, as it may hold a password.
 """
 
+import logging
+import os
 import re
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from sluicegate.errors import StoreError
+
+log = logging.getLogger("sluicegate")
+
+VARIABLE = "SLUICEGATE_STORE"
+DEFAULT = "sluicegate.db"
 
 _POSTGRES = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _SQLITE = re.compile(r"sqlite3?(?:\+\w+)?:", re.IGNORECASE)
 _PADDING = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\ufeff"
 MAX_PATH = 4096
+_RAW = "surrogateescape"  # A path may have bytes that are not UTF-8.
 
 _CHOICES = "give a file's path, :memory: or postgresql://user:password@host:port/database"
 _MISTAKES = {
@@ -31,6 +39,27 @@ _MISTAKES = {
 }
 
 
+def named_store(given: str | os.PathLike[str] | None) -> str | None:
+    """The store that the code names, or else the variable's. None stands for the default."""
+    variable = os.environ.get(VARIABLE) or None
+    if given is None:
+        return variable
+    if (address := os.fspath(given)) not in (variable, ":memory:") and variable:
+        log.warning(
+            "%s and Service(store) name different stores. `sluicegate work` and `serve` use the"
+            " first, and other processes the second: leave one out",
+            VARIABLE,
+        )
+    return address
+
+
+def anchored(address: str, folder: str) -> str:
+    """The same store's address, which means the same whatever the current folder is."""
+    if is_postgres(address) or (path := sqlite_path(address)) == ":memory:":
+        return address
+    return "sqlite:///" + quote(os.path.join(folder, os.path.expanduser(path)), errors=_RAW)
+
+
 def is_postgres(address: str) -> bool:
     return _POSTGRES.match(address.strip(_PADDING)) is not None
 
@@ -46,7 +75,7 @@ def sqlite_path(address: str) -> str:
         raise StoreError(f"the store's address is over a path's limit of {MAX_PATH:,} characters")
     if scheme := _SQLITE.match(address):
         if found := re.fullmatch(r"///([^?]+)", address[scheme.end() :]):
-            return _file_name(unquote(found[1]))
+            return _file_name(unquote(found[1], errors=_RAW))
         raise StoreError(
             "write a SQLite address as sqlite:///relative.db or sqlite:////absolute.db, with no"
             " options; or give the file's path, or :memory:"

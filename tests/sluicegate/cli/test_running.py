@@ -38,7 +38,7 @@ def stored(address, task_id="x"):
 def test_the_demo_prints_a_curl_line_that_works_and_ctrl_c_stops_it_cleanly(tmp_path):
     with serve(cwd=tmp_path) as server:
         curl = server.expect(r"(curl .*)\n")[1]
-        assert str(tmp_path.resolve() / "sluicegate.db") in server.output
+        assert str(tmp_path.resolve() / "sluicegate-demo.db") in server.output
         answer = subprocess.run(curl, shell=True, capture_output=True, check=True).stdout
         assert json.loads(answer)["result"]["words"] == 2
         primes = {"id": "primes", "kind": "count_primes", "input": 100}
