@@ -16,6 +16,9 @@ collect_ignore = ["tests/sluicegate/django"] if sys.version_info < (3, 12) else 
 # A shell's background job ignores Ctrl-C, and so would the processes to which tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Some services are made on import, so a fixture would be too late to keep them from a real store.
+os.environ.pop("SLUICEGATE_STORE", None)
+
 if hasattr(CliRunner(), "mix_stderr"):  # Only click 8.1 mixes the two streams by default.
     CliRunner.__init__ = functools.partialmethod(CliRunner.__init__, mix_stderr=False)
 

@@ -37,10 +37,12 @@ from sluicegate.ownership.admission import (
     unless_refused,
 )
 from sluicegate.ownership.connection import Connections
+from sluicegate.ownership.finding import find_store
 from sluicegate.ownership.hosts import following_host
 from sluicegate.ownership.node import Node
 from sluicegate.steering_methods import SteeringMethods
 from sluicegate.store import create_store, is_postgres
+from sluicegate.store.address import DEFAULT, named_store
 from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, decoded_submission
@@ -88,7 +90,7 @@ class Service(SteeringMethods):
 
     def __init__(
         self,
-        store: str | os.PathLike[str] = "sluicegate.db",
+        store: str | os.PathLike[str] | None = None,
         *,
         capacity: int = 10_000,
         waiting_capacity: int = 1_000_000,
@@ -109,7 +111,8 @@ class Service(SteeringMethods):
         """Opens nothing until it is started. A duration is seconds or a `timedelta`.
 
         Args:
-            store: A SQLite file, `":memory:"`, or a `postgresql://` address.
+            store: A SQLite file, `":memory:"`, or a `postgresql://` address. By default it is
+                `SLUICEGATE_STORE`, or else `sluicegate.db` in the current folder.
             capacity: How many tasks may be Queued before new ones are refused.
             waiting_capacity: How many may wait for a signal or a time before new ones are refused.
             group_capacity: How much of `capacity` one group may use.
@@ -127,8 +130,9 @@ class Service(SteeringMethods):
             hooks: Your own code, called as each task is submitted, runs and ends.
         """
         super().__init__()
+        named = named_store(store)
         self._settings = Settings(
-            os.fspath(store),
+            DEFAULT if named is None else named,
             capacity,
             concurrency,
             usable_cores() if processes is None else processes,
@@ -142,6 +146,7 @@ class Service(SteeringMethods):
             group_limit=group_limit,
             group_capacity=group_capacity,
             queues=None if queues is None else queue_names(queues),
+            has_default_store=named is None,
         )
         self.state: Any = SimpleNamespace()
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
@@ -175,12 +180,15 @@ class Service(SteeringMethods):
         """
         self._check_can_declare()
         hooks = HookList(settings.pop("hooks")) if "hooks" in settings else self._catalog.hooks
+        if "store" in settings:
+            settings.setdefault("has_default_store", False)
         self._settings, self._catalog.hooks = replace(self._settings, **settings), hooks
         self.__dict__.pop("app", None)
 
     async def migrate(self) -> str:
         """Create or upgrade the store, as starting does. Returns its address, with no password."""
-        store = create_store(self._real_settings().store, new_id(), lambda: None)
+        address = find_store(self._real_settings(), self._catalog, may_create=True)
+        store = create_store(address, new_id(), lambda: None)
         await store.open()
         await store.close()
         return store.description

@@ -215,8 +215,8 @@ def prunes_too_soon():
     """Prunes at its start, before it knows its retention."""
     honest_open = SqliteStore.open
 
-    async def open(store):
-        await honest_open(store)
+    async def open(store, *patience):
+        await honest_open(store, *patience)
         await store.commit([Prune(0, 1000)])
 
     SqliteStore.open = open
@@ -231,8 +231,8 @@ def upgrades_without_the_results():
     """Carries a task that has ended over to the new format, but not its result."""
     honest_open = SqliteStore.open
 
-    async def open(store):
-        await honest_open(store)
+    async def open(store, *patience):
+        await honest_open(store, *patience)
         with contextlib.closing(sqlite3.connect(store.description)) as database, database:
             database.execute("UPDATE endings SET result = '0' WHERE state = 'Succeeded'")
 

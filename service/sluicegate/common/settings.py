@@ -53,6 +53,12 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def _current_folder() -> str:
+    with suppress(FileNotFoundError):  # It has been deleted.
+        return os.getcwd()
+    return ""
+
+
 def queue_names(queues: Iterable[str]) -> frozenset[str]:
     """One string, as a flag or a variable gives it, may name several with commas."""
     given = [queues] if isinstance(queues, str) else list(queues)
@@ -85,6 +91,8 @@ class Settings:
     group_limit: int | None = None
     group_capacity: int | None = None
     queues: frozenset[str] | None = None
+    folder: str = field(default_factory=_current_folder)  # A relative `store` starts here.
+    has_default_store: bool = False  # Neither the code nor the environment named one.
 
     def __post_init__(self) -> None:
         for name, least in _LEAST_COUNTS.items():

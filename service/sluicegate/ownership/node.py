@@ -22,6 +22,7 @@ from sluicegate.handlers.schedule import Schedule
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.dispatch import AttemptObserver, Dispatcher
+from sluicegate.ownership.finding import find_store
 from sluicegate.ownership.journal import Journals
 from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.operations import Operations
@@ -59,8 +60,9 @@ class Node:
         own_handlers = catalog.in_queues(settings.queues) if settings.concurrency else []
         self._hinted = asyncio.Event()
         self._expects_staged_task = False
+        address = find_store(settings, catalog, may_create=settings.concurrency > 0)
         store = self.store = create_store(
-            settings.store, new_id(), self._hinted.set if self.is_member else None, settings.clock
+            address, new_id(), self._hinted.set if self.is_member else None, settings.clock
         )
         # Another process may be in another folder, so a file is given by its whole path.
         self.settings_elsewhere = (
@@ -120,6 +122,7 @@ class Node:
         self._stalls.start()
         self._supervise(self._commit(), self._follow_hints(), self._pruner.run())
         self._supervise(self.watchers.refresh(), self.watchers.sweep(), self._outcomes.run())
+        self._supervise(self.store.raise_when_lost())
         self._supervise(self.lease.keep_beating(lambda: self.dispatcher.interrupt_all("lost")))
         try:
             await self.committer.flush()
@@ -217,9 +220,12 @@ class Node:
 
     def _on_loop_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
-            log.critical("a part of the service failed; it needs a restart", exc_info=error)
+            reason = "a part of the service failed; it needs a restart"
+            if isinstance(error, Unavailable):
+                reason = str(error)
+            log.critical("%s", reason, exc_info=error)
             self.has_failed = True
-            self._stop_taking_work("a part of the service failed; it needs a restart")
+            self._stop_taking_work(reason)
             self.dispatcher.interrupt_all("lost")
 
     def _stop_taking_work(self, reason: str) -> None:

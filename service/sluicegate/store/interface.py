@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from sluicegate.common.records import StoredRecord
-from sluicegate.errors import Unavailable
+from sluicegate.errors import StoreError, Unavailable
 from sluicegate.limits import Group
 from sluicegate.store import rows
 from sluicegate.store.commands import RESULT_TYPES, Command, Filter, StoredLimits
@@ -93,13 +93,16 @@ class Store(ABC):
     description: str  # It is safe to print.
     presence: Path | None = None  # A shared lock on this file says that the node is alive.
 
-    async def open(self) -> None:
+    async def open(self, patience: float = math.inf) -> None:
         """Connects and migrates, waiting for older nodes if it must, or raises `StoreError`."""
-        said = None
+        said, loop = None, asyncio.get_running_loop()
+        deadline = loop.time() + patience
         while True:
             try:
                 return await self._open()
             except MustWait as reason:
+                if loop.time() >= deadline:
+                    raise StoreError(f"cannot open {self.description} yet: {reason}") from None
                 if said != str(reason):
                     log.warning("waiting for %s: %s", self.description, said := str(reason))
             await asyncio.sleep(OPEN_INTERVAL)
@@ -109,6 +112,10 @@ class Store(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    async def raise_when_lost(self) -> None:
+        """Raises `Unavailable` once the store can be used again only by opening it anew."""
+        await asyncio.Future()
 
     @abstractmethod
     async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
