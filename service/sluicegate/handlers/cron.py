@@ -27,6 +27,7 @@ _CYCLES = [range(60), range(60), range(24), range(1, 32), range(1, 13), range(7)
 _ZONE_PREFIX = re.compile(r"\s*(?:CRON_)?TZ=(\S+)\s(.*)", re.DOTALL)
 _ZONE_NAME = re.compile(r"(?:[A-Za-z][\w+-]*/){0,3}[A-Za-z][\w+-]*")
 _OFFSET = re.compile(r"UTC([+-](?:[01][0-9]|2[0-3]):[0-5][0-9])")
+_WEEKDAY_NUMBER = re.compile(r"(?<![#/0-9])[0-9]+")
 _MINUTE = timedelta(minutes=1)
 
 
@@ -55,14 +56,7 @@ def read_zone(zone: object) -> tzinfo:
 
 def normalise(expression: str) -> str:
     """The six fields, seconds first, that cronsim reads. Raises `ValueError` with the cause."""
-    text = re.sub(r"\s#.*", "", expression, flags=re.DOTALL).strip().strip("\"'").upper()
-    if text.startswith("@") and text not in _NICKNAMES:
-        names = ", ".join(_NICKNAMES).lower()
-        raise ValueError(f"the names are {names}; for an interval, use every=")
-    fields = re.sub(r"\s*,\s*", ",", _NICKNAMES.get(text, text)).split()
-    if len(fields) not in (5, 6):
-        raise ValueError("wrong number of fields: give minute, hour, day, month and weekday")
-    fields = ["*" if each == "?" else each for each in ["0", *fields][-6:]]
+    fields = ["*" if each == "?" else each for each in ["0", *_fields(expression)][-6:]]
     fields[4], fields[5] = _numbered(fields[4], _MONTHS, 1), _numbered(fields[5], _DAYS, 0)
     normal = " ".join(
         ",".join(_unwrapped(term, cycle) for term in field.split(","))
@@ -73,6 +67,25 @@ def normalise(expression: str) -> str:
     except (CronSimError, StopIteration) as error:
         raise ValueError(str(error).lower() or "it never matches") from None
     return normal
+
+
+def check_unambiguous(expression: str) -> None:
+    """Raises `ValueError` if `normalise` might read a valid expression other than as meant."""
+    fields = _fields(expression)
+    *times, day, month, weekday = fields
+    if "?" in (*times, month):
+        raise ValueError("only the day or the weekday can be '?'")
+    if len(fields) == 6 and day == "?" and _WEEKDAY_NUMBER.search(weekday):
+        raise ValueError("weekday 1 is Sunday in Quartz and Monday in Spring; name it, as in MON")
+    if len(fields) == 6 and day[0] not in "*?" and weekday[0] not in "*?":
+        raise ValueError(
+            "with a day and a weekday, cron runs on either and Spring only on both;"
+            " for either, leave out the seconds, and for a first Monday, write MON#1"
+        )
+    for field, cycle in zip(reversed(fields), reversed(_CYCLES), strict=False):
+        for start, step in re.findall(r"([^,]*)/([0-9]+)", field):
+            if int(step) > len(cycle) or start in ("L", "LW"):
+                raise ValueError(f"the step in {field} never repeats; for an interval, use every=")
 
 
 def moments_after(normal: str, start: datetime) -> Iterator[datetime]:
@@ -87,6 +100,32 @@ def moments_after(normal: str, start: datetime) -> Iterator[datetime]:
         while moment != moment.astimezone(UTC).astimezone(start.tzinfo):  # The clocks skip it.
             moment = moment.replace(second=0) + _MINUTE
         yield moment
+
+
+def _fields(expression: str) -> list[str]:
+    """Minute to weekday, after the second if there is one. AWS's and Quartz's year is taken off."""
+    text = re.sub(r"\s#.*", "", expression, flags=re.DOTALL).strip().strip("\"'").upper()
+    if text.startswith(("@", "RATE(")) and text not in _NICKNAMES:
+        names = ", ".join(_NICKNAMES).lower()
+        raise ValueError(f"the names are {names}; for an interval, use every=")
+    wrapped = re.fullmatch(r"CRON\((.*)\)", text, re.DOTALL)
+    fields = re.sub(r"\s*,\s*", ",", wrapped[1] if wrapped else _NICKNAMES.get(text, text)).split()
+    # AWS and Quartz need a '?' for the day or the weekday, so its place shows that a year follows.
+    if len(fields) in (6, 7) and (wrapped or "?" in (fields[-4], fields[-2])):
+        if (year := fields.pop()) != "*":
+            raise ValueError(f"the last field is the year, which must be *, not {year}")
+        fields[-1] = _WEEKDAY_NUMBER.sub(_weekday_name, fields[-1])
+    elif wrapped:
+        raise ValueError("wrong number of fields: AWS's cron(...) has six")
+    if len(fields) not in (5, 6):
+        raise ValueError("wrong number of fields: give minute, hour, day, month and weekday")
+    return fields
+
+
+def _weekday_name(number: re.Match[str]) -> str:
+    if not 1 <= int(number[0]) <= 7:
+        raise ValueError("in AWS and Quartz, weekdays go from 1 for Sunday to 7 for Saturday")
+    return _DAYS[int(number[0]) - 1][:3]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 from itertools import count
 from typing import NamedTuple, Self
@@ -46,6 +46,22 @@ class Timing:
     @classmethod
     def checked(cls, cron: str | None, timezone: str | tzinfo, every: Duration | None) -> Self:
         """Raises `InvalidRequest`, naming the field at fault."""
+        timing = cls.read(cron, timezone, every)
+        if cron is not None:
+            try:
+                crontab.check_unambiguous(crontab.split_zone(cron)[1])
+            except ValueError as error:
+                raise _bad_cron(cron, error) from None
+        elif timing.every and _would_shift(timing.zone, timedelta(seconds=timing.every)):
+            raise invalid(
+                "timezone",
+                "every= counts from 1970 in UTC; for local times, give a cron such as '@daily'",
+            )
+        return timing
+
+    @classmethod
+    def read(cls, cron: str | None, timezone: str | tzinfo, every: Duration | None) -> Self:
+        """Also takes what only earlier releases accepted, since a store may still hold it."""
         if (cron is None) == (every is None):
             raise invalid("cron", "give either cron or every")
         if not isinstance(cron, str | None):
@@ -61,7 +77,7 @@ class Timing:
             try:
                 fields = crontab.normalise(expression)
             except ValueError as error:
-                raise InvalidRequest(f"bad cron {cron!r}: {error}", "cron") from None
+                raise _bad_cron(cron, error) from None
         try:
             zone = crontab.read_zone(timezone)
         except ValueError as error:
@@ -114,4 +130,14 @@ def read_timing(stored: str) -> Timing:
     """Raises `InvalidRequest` if this machine does not know the zone."""
     timing = msgspec.json.decode(stored, type=StoredTiming)
     cron = timing.cron and crontab.split_zone(timing.cron)[1]
-    return Timing.checked(cron, timing.timezone, timing.every)
+    return Timing.read(cron, timing.timezone if cron else "UTC", timing.every)
+
+
+def _would_shift(zone: tzinfo, period: timedelta) -> bool:
+    """Whether an interval's ticks, counted in the zone, differ from UTC's in some season."""
+    seasons = (datetime.now(UTC) + timedelta(days) for days in range(0, 365, 30))
+    return any((each.astimezone(zone).utcoffset() or timedelta()) % period for each in seasons)
+
+
+def _bad_cron(cron: str, error: ValueError) -> InvalidRequest:
+    return InvalidRequest(f"bad cron {cron!r}: {error}", "cron")

@@ -5,7 +5,7 @@ import pytest
 
 from sluicegate import Service
 from sluicegate.common.time import to_datetime, to_timestamp
-from sluicegate.handlers.timing import COUNTED_TICKS, Timing
+from sluicegate.handlers.timing import COUNTED_TICKS, Timing, read_timing
 
 
 def ticks(cron, start, count):
@@ -42,6 +42,8 @@ def test_a_start_inside_the_repeated_hour_does_not_repeat_the_tick(start):
         ({"cron": "0 0 30 2 *"}, "bad cron"),
         ({"cron": "* * * * *", "timezone": "Mars/Olympus"}, "no time zone"),
         ({}, "either cron or every"),
+        ({"every": 86_400, "timezone": "Asia/Tokyo"}, "timezone: every= counts from 1970 in UTC"),
+        ({"every": 3600, "timezone": "Australia/Lord_Howe"}, "timezone: every="),
         ({"every": 0}, "every: must be"),
         ({"every": 5, "input": "text"}, "takes none"),
         ({"every": 5, "catch_up": 10**8}, "retention"),
@@ -55,7 +57,7 @@ def test_a_bad_schedule_fails_when_it_is_declared(options, cause):
 
 @pytest.mark.parametrize("options", [{"every": 7}, {"cron": "*/7 * * * * *"}, {"cron": "@daily"}])
 def test_a_span_agrees_with_the_ticks_one_by_one(options):
-    timing = Timing.checked(options.get("cron"), "Europe/Berlin", options.get("every"))
+    timing = Timing.read(options.get("cron"), "Europe/Berlin", options.get("every"))
     start = to_timestamp(datetime.fromisoformat("2030-03-30T00:00:01Z"))
     every_tick = list(islice(timing.ticks_after(start), 6))
     for until in [start - 1, start, *every_tick[:5], *(tick - 1 for tick in every_tick)]:
@@ -72,3 +74,20 @@ def test_a_long_outage_is_not_walked_tick_by_tick():
     january = 31 * 86_400_000_000
     ends = (january - 2 * second, january - second, year)
     assert Timing.checked("* * * * jan *", "UTC", None).span(0, year // 2)[1:] == ends
+
+
+def test_an_interval_takes_a_zone_in_which_its_ticks_are_the_same():
+    assert next(Timing.checked(None, "Europe/Berlin", 300).ticks_after(0)) == 300_000_000
+
+
+@pytest.mark.parametrize(
+    ("stored", "first"),
+    [
+        ('{"cron":"0 0 9 ? * 1","timezone":"UTC","every":null}', "05 09:00"),
+        ('{"cron":"*/90 * * * *","timezone":"UTC","every":null}', "01 01:00"),
+        ('{"cron":"0 9 * * ? *","timezone":"UTC","every":null}', "01 09:00"),
+        ('{"cron":null,"timezone":"Asia/Tokyo","every":86400.0}', "02 00:00"),
+    ],
+)
+def test_what_an_earlier_release_stored_still_ticks(stored, first):
+    assert f"{to_datetime(next(read_timing(stored).ticks_after(0))):%d %H:%M}" == first
