@@ -30,6 +30,7 @@ class ScheduleStatus:
 
     `held_by` is null, `last_run`, `capacity` or `undeclared`; later releases may add more.
     `next_at` is null while it is paused or undeclared, and in the past while its tick waits.
+    `catch_up` is null if a late tick may run until the next is due.
     """
 
     name: str
@@ -39,7 +40,7 @@ class ScheduleStatus:
     cron: str | None
     timezone: str
     every: float | None
-    catch_up: float
+    catch_up: float | None
     declared: bool
     paused: bool
     held_by: str | None

@@ -30,6 +30,10 @@ class ScheduleWorkload(Workload):
         super().__init__(mix, seed, model)
         self._planned = []
 
+    def pause(self):
+        """Now and then the clock jumps ahead, or steps back."""
+        return self.random.choice([-20, -4, 20]) if self.chance(0.1) else super().pause()
+
     def commit(self, me):
         """Most commits have one shape, as SQLite compiles every rule again for each new one."""
         if self.chance(0.08):
@@ -59,7 +63,7 @@ class ScheduleWorkload(Workload):
             if self.chance(0.8)
             else TaskDraft("x", "0"),
             every=2 if self.chance(0.7) else 5,
-            catch_up=3,
+            catch_up=3 if self.chance(0.7) else None,
             group=GROUPS[self.chance(0.2)],
         )
         return schedule.to_declare() if self.chance(0.5) else schedule.to_set()
@@ -68,8 +72,7 @@ class ScheduleWorkload(Workload):
         model = self._model
         found = model.due_schedules(me, 4, with_held=True)
         self._planned += [
-            next_step(each, read_timing(each.timing).span(each.settled_at, model.now), model.now)
-            for each in found.due + found.held
+            next_step(each, read_timing(each.timing), model.now) for each in found.due + found.held
         ]
         steps = [step for step in self._planned if self.chance(0.75)]
         self._planned = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from sluicegate.store.commands import NewSchedule, Ticked
-from sluicegate.store.constants import SCHEDULE_KEY
+from sluicegate.store.constants import CLOCK_SLACK, SCHEDULE_KEY, UNTIL_NEXT_TICK
 from sluicegate.store.schedules import DueSchedules, ScheduleRow, StoredSchedule
 
 from .statistics import Statistics
@@ -17,6 +17,8 @@ class ModelSchedule:
     new: NewSchedule
     settled_at: int
     due_at: int | None
+    begins_at: int
+    ran: str = "[]"
     next_at: int | None = None
     is_paused: bool = False
     held_by: str | None = None
@@ -29,7 +31,8 @@ class ModelSchedule:
     def stored(self):
         new, draft = self.new, self.new.draft
         definition = (new.name, new.version, new.timing, new.catch_up, self.settled_at)
-        return StoredSchedule(*definition, draft.kind, new.group, draft.is_named, draft.input)
+        work = (draft.kind, new.group, draft.is_named, draft.input)
+        return StoredSchedule(*definition, *work, self.begins_at, self.ran)
 
 
 class Schedules(Statistics):
@@ -39,6 +42,7 @@ class Schedules(Statistics):
         self.declarers = defaultdict(set)  # By a schedule's name: the nodes that declare it.
 
     def renew(self, me, command):
+        self._rewind()
         renewed = super().renew(me, command)
         times = [0 if each.held_by else each.due_at for each in self._ticking()]
         return structs.replace(
@@ -98,6 +102,24 @@ class Schedules(Statistics):
         found = [each for name, each in sorted(self.schedules.items()) if name > after]
         return [self._row(each) for each in found if group in (None, each.new.group)][:most]
 
+    def _rewind(self):
+        now = self.now
+        for each in self._ticking():
+            if each.settled_at > now + CLOCK_SLACK and (each.due_at or 0) > now:
+                each.due_at, each.begins_at = now, min(each.begins_at, now)
+        self.starts = [
+            (whose, frees_at - max(counted_at - now, 0), min(counted_at, now))
+            for whose, frees_at, counted_at in self.starts
+        ]
+        ahead = [node for node in self.nodes.values() if node.expires_at > now + node.renew.timeout]
+        for node in ahead:
+            node.seen_at, node.expires_at = min(node.seen_at, now), now + node.renew.timeout
+        for task in self.where(is_delayed=True, ended_at=None) if ahead else []:
+            since = "started_at" if task.attempt else "first_sent"
+            if not task.wait_reason and (lead := (getattr(task, since) or 0) - now) > 0:
+                task.run_at -= lead
+                setattr(task, since, now)
+
     def _define(self, me, new, most):
         old = self.schedules.get(new.name)
         if new.is_declared and me not in self.nodes:
@@ -106,10 +128,13 @@ class Schedules(Statistics):
             return "declared"
         if not old and not new.is_declared and len(self.schedules) >= most:
             return "too_many"
-        start = self.now - new.catch_up * new.is_declared
-        schedule = self.schedules.setdefault(new.name, ModelSchedule(new, start, start))
+        has_catch_up = new.catch_up != UNTIL_NEXT_TICK
+        start = self.now - new.catch_up * (new.is_declared and has_catch_up)
+        schedule = self.schedules.setdefault(new.name, ModelSchedule(new, start, start, self.now))
         if new.timing != schedule.new.timing:
-            schedule.settled_at = max(schedule.settled_at, start)
+            if new.is_declared and not has_catch_up and schedule.next_at is not None:
+                start = min(start, schedule.next_at - 1)
+            schedule.settled_at, schedule.begins_at = max(schedule.settled_at, start), self.now
             schedule.next_at = schedule.held_by = None
         if new.version != schedule.new.version:
             schedule.due_at = schedule.settled_at
@@ -149,12 +174,14 @@ class Schedules(Statistics):
         if tick.skipped_at is not None:
             reason = schedule.held_by if tick.skipped_at == schedule.next_at else None
             schedule.last_skip = (tick.skipped_at, reason or "late")
-        schedule.skipped += tick.skipped
+        elif (schedule.last_skip[0] or 0) > self.now:
+            schedule.last_skip = (None, schedule.last_skip[1])
+        schedule.skipped = max(schedule.skipped + tick.skipped, 0)
         schedule.tried_at = self.now
         schedule.held_by = outcome if outcome in ("last_run", "capacity") else None
         times = (tick.settled_at, tick.next_at, tick.due_at)
         if outcome in ("submitted", "known"):
-            schedule.last_run = (tick.next_at, tick.task)
+            schedule.last_run, schedule.ran = (tick.next_at, tick.task), tick.ran
             times = (tick.next_at, tick.following, tick.following)
         schedule.settled_at, schedule.next_at, schedule.due_at = times
 

@@ -27,8 +27,8 @@ class Sharing(Trees):
             in_code = [node.options(name) for node in self.nodes.values()]
             period = new.period or max((each.period or 0 for each in in_code if each), default=0)
             self.starts = [
-                (whose, min(frees_at, self.now + period) if whose == name else frees_at)
-                for whose, frees_at in self.starts
+                (whose, min(frees_at, self.now + period) if whose == name else frees_at, at)
+                for whose, frees_at, at in self.starts
             ]
         return new
 
@@ -68,7 +68,7 @@ class Sharing(Trees):
     def room(self, options, slots, process_slots):
         options = self.in_force(options)
         running = sum(task.node is not None for task in self.where(kind=options.kind))
-        started = sum(kind == options.kind for kind, _ in self.starts)
+        started = sum(kind == options.kind for kind, *_ in self.starts)
         return min(
             0 if self.limits_of(False, options.kind).is_paused else slots,
             process_slots if options.process else slots,

@@ -19,6 +19,7 @@ BUGS = {
     "runs pile up": ('"last_run" if self._runs(tick.name) else None', "None"),
     "a full queue loses a tick": ('in ("submitted", "known")', 'in ("submitted", "capacity")'),
     "a new version does not wait": (" and new.version == old.new.version", ""),
+    "a jump silences it": ("        self._rewind()\n", ""),
     "there is no limit": (">= most", "> most"),
     "a resume makes up ticks": ("max(schedule.settled_at, self.now)", "schedule.settled_at"),
 }

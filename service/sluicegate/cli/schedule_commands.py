@@ -45,7 +45,10 @@ def schedules(call: Call, **filters: Any) -> None:
 @click.option("--text-file", metavar="PATH", help="Or a string from a file.")
 @click.option("--group", help="The group of every run.")
 @click.option(
-    "--catch-up", default=60.0, show_default=True, metavar="SECONDS", help="How late a tick may be."
+    "--catch-up",
+    type=float,
+    metavar="SECONDS",
+    help="How late a tick may be. By default, until the next is due.",
 )
 def set_schedule(call: Call, name: str, kind: str | None, **options: Any) -> None:
     """Store a schedule, in place of any with this NAME.

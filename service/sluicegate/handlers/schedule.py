@@ -15,6 +15,7 @@ from sluicegate.handlers.names import clean_group, clean_name, invalid
 from sluicegate.handlers.options import seconds
 from sluicegate.handlers.timing import Timing
 from sluicegate.store.commands import NewSchedule
+from sluicegate.store.constants import UNTIL_NEXT_TICK
 from sluicegate.tasks import Duration, GroupName, TaskDraft
 
 MAX_SCHEDULE_NAME = 150  # A tick's id adds an instant, and has 200 characters at most.
@@ -27,7 +28,7 @@ class ScheduleOptions(TypedDict, total=False):
     cron: str | None
     timezone: str | datetime.tzinfo
     every: Duration | None
-    catch_up: Duration
+    catch_up: Duration | None
     group: GroupName | None
 
 
@@ -36,7 +37,7 @@ class Schedule:
     name: str
     draft: TaskDraft
     timing: Timing
-    catch_up: float
+    catch_up: float | None
     group: str | None
 
     @classmethod
@@ -48,7 +49,7 @@ class Schedule:
         cron: str | None = None,
         timezone: str | datetime.tzinfo = "UTC",
         every: Duration | None = None,
-        catch_up: Duration = 60,
+        catch_up: Duration | None = None,
         group: GroupName | None = None,
     ) -> Self:
         """Raises `InvalidRequest`, naming the field at fault."""
@@ -56,7 +57,7 @@ class Schedule:
             schedule_name(name),
             draft,
             Timing.checked(cron, timezone, every),
-            seconds("catch_up", catch_up, 1),
+            None if catch_up is None else seconds("catch_up", catch_up, 1),
             None if group is None else clean_group(group),
         )
 
@@ -75,7 +76,8 @@ class Schedule:
         return self._stored(Timing(timing.cron, timing.fields, zone, timing.every), False)
 
     def _stored(self, timing: Timing, is_declared: bool) -> NewSchedule:
-        definition = (self.draft, self.group, timing.stored, to_micros(self.catch_up))
+        catch_up = UNTIL_NEXT_TICK if self.catch_up is None else to_micros(self.catch_up)
+        definition = (self.draft, self.group, timing.stored, catch_up)
         version = hashlib.sha256(msgspec.json.encode(definition)).hexdigest()[:24]
         return NewSchedule(self.name, version, *definition, is_declared)
 

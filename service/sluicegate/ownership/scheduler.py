@@ -9,15 +9,17 @@ import asyncio
 import logging
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from sluicegate.common.time import to_micros, to_seconds
 from sluicegate.errors import InvalidRequest, Unavailable
 from sluicegate.handlers.schedule import Schedule
-from sluicegate.handlers.timing import Span, Timing, read_timing
+from sluicegate.handlers.timing import Timing, read_timing
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.schedules import Schedules, Step
+from sluicegate.ownership.tick_history import TickHistory
 from sluicegate.store.commands import Define, NewSchedule, NewTick, Renewed, Withdraw
-from sluicegate.store.constants import BYTE_BUDGET
+from sluicegate.store.constants import BYTE_BUDGET, CLOCK_SLACK
 from sluicegate.store.interface import Store
 from sluicegate.store.schedules import StoredSchedule
 
@@ -28,6 +30,8 @@ LONGEST_SLEEP = 15.0  # With a long `node_timeout`, heartbeats are too rare to b
 SCHEDULES_PER_ROUND = 500
 PLANNING_TIME = 0.05  # A round blocks the loop for about this long at most.
 LOGGED_SKIPS = 10
+
+_span = lru_cache(maxsize=1024)(Timing.span)  # Schedules that fall due together share these.
 
 
 class Scheduler:
@@ -143,7 +147,6 @@ class Scheduler:
     def _plan(self, schedules: list[StoredSchedule], now: int) -> list[Step]:
         """A step for each of the first schedules, as far as the budgets of bytes and time go."""
         steps: list[Step] = []
-        spans: dict[object, Span] = {}  # Schedules that fall due together share these.
         size, deadline = 0, self._loop.time() + PLANNING_TIME
         for schedule in schedules:
             try:
@@ -152,9 +155,7 @@ class Scheduler:
                 log.error("this node cannot read the schedule %r: %s", schedule.name, error)
                 steps.append(_put_off(schedule, now))
                 continue
-            if (key := (schedule.timing, id(timing.zone), schedule.settled_at)) not in spans:
-                spans[key] = timing.span(schedule.settled_at, now)
-            steps.append(next_step(schedule, spans[key], now))
+            steps.append(next_step(schedule, timing, now))
             size += len(schedule.input)
             if size > BYTE_BUDGET or self._loop.time() > deadline:
                 break
@@ -167,31 +168,53 @@ class Scheduler:
         return read_timing(schedule.timing)
 
 
-def next_step(schedule: StoredSchedule, span: Span, now: int) -> Step:
+def next_step(schedule: StoredSchedule, timing: Timing, now: int) -> Step:
     """Of the ticks that are due, only the last can be submitted, and only within `catch_up`."""
-    name, version, seen, tick = schedule.name, schedule.version, schedule.settled_at, span.last
-    if tick is None or now - tick >= schedule.catch_up:
+    name, version, seen = schedule.name, schedule.version, schedule.settled_at
+    history = TickHistory.read(schedule.ran)
+    is_ahead = seen > now + CLOCK_SLACK
+    span = _span(timing, now if is_ahead else seen, now)
+    tick, following = span.last, span.following
+    while following is not None and (end := history.covered_until(following)) is not None:
+        following = _span(timing, end, end).following
+
+    def unrun(after: int, until: int) -> int:
+        """How many ticks between two times have not run."""
+        overlaps = [(max(first - 1, after), min(last, until)) for first, last in history.ranges]
+        ran = sum(_span(timing, start, end).ticks for start, end in overlaps if start < end)
+        return max(_span(timing, after, until).ticks - ran, 0)
+
+    if is_ahead:  # The clock went back, so what it skipped is still to come.
+        skipped = -unrun(now, seen)
+        return Step(NewTick(name, version, None, seen, now, following, following, skipped=skipped))
+    if tick is None:
+        return Step(NewTick(name, version, None, seen, seen, following, following))
+
+    missed = unrun(max(seen, schedule.begins_at), now)
+    if now - tick >= schedule.catch_up or history.covered_until(tick) is not None:
         return Step(
             NewTick(
                 *(name, version, None, seen),
-                settled_at=seen if tick is None else tick,
-                next_at=span.following,
-                due_at=span.following,
-                skipped=span.ticks,
-                skipped_at=tick,
+                settled_at=tick,
+                next_at=following,
+                due_at=following,
+                skipped=missed,
+                skipped_at=tick if missed else None,
             )
         )
     task = schedule.task(schedule.id_of(tick))
     too_late_at = tick + schedule.catch_up
+    skipped = max(missed - 1, 0)
     return Step(
         NewTick(
             *(name, version, task.id, seen),
             settled_at=tick - 1,
             next_at=tick,
-            due_at=min(too_late_at, span.following or too_late_at),
-            following=span.following,
-            skipped=span.ticks - 1,
-            skipped_at=span.before_last,
+            due_at=min(too_late_at, following or too_late_at),
+            following=following,
+            skipped=skipped,
+            skipped_at=span.before_last if skipped else None,
+            ran=history.stored_with(tick, seen if span.ticks == 1 else None),
         ),
         task,
     )

@@ -14,6 +14,7 @@ from sluicegate.errors import (
     ScheduleNotFound,
     ScheduleRefused,
     TaskConflict,
+    Unavailable,
 )
 from sluicegate.handlers.names import clean_group, clean_id, clean_name
 from sluicegate.handlers.schedule import Schedule, schedule_name
@@ -34,6 +35,7 @@ from sluicegate.store.commands import (
     Tick,
     Ticked,
 )
+from sluicegate.store.constants import UNTIL_NEXT_TICK
 from sluicegate.store.interface import Store
 from sluicegate.store.schedules import ScheduleRow
 from sluicegate.tasks import Submission, TaskId
@@ -94,6 +96,8 @@ class Schedules:
                 return Submission(
                     True, await self._operations.after_commit(self._operations.get(task_id))
                 )
+            if task_id in ticked.admitted.contended:
+                raise Unavailable(f"{task_id!r} had to give way to an open transaction; try again")
             if ticked.outcomes.get(name) == "capacity":
                 if new.group and new.group in ticked.admitted.full_groups:
                     raise group_full(new.group, ticked.admitted.full_groups[new.group])
@@ -174,9 +178,9 @@ def _status(row: ScheduleRow) -> ScheduleStatus:
         input=msgspec.Raw(schedule.input),
         group=schedule.group,
         cron=timing.cron,
-        timezone=timing.timezone,
+        timezone=timing.timezone if timing.cron else "UTC",
         every=timing.every,
-        catch_up=to_seconds(schedule.catch_up),
+        catch_up=None if schedule.catch_up == UNTIL_NEXT_TICK else to_seconds(schedule.catch_up),
         declared=row.origin != "set",
         paused=bool(row.is_paused),
         held_by=held_by,

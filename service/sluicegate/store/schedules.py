@@ -22,6 +22,8 @@ class StoredSchedule(Struct, frozen=True, gc=False):
     group: str | None
     is_named: int
     input: str
+    begins_at: int  # Its times were defined then, so an earlier tick is not counted as skipped.
+    ran: str  # A `TickHistory`, as JSON.
 
     @property
     def key(self) -> str:

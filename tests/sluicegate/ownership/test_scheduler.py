@@ -3,6 +3,7 @@
 import asyncio
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
+import asyncpg
 import pytest
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from sluicegate import (
     ScheduleRefused,
     Service,
     TaskConflict,
+    Unavailable,
     call,
 )
 from sluicegate.common.time import to_timestamp
@@ -38,13 +40,13 @@ class Minutes:
         self.gate = Gate()
         self.round_ended = asyncio.Event()
 
-    def service(self, cron="* * * * *", timezone="UTC", **settings):
+    def service(self, cron="* * * * *", timezone="UTC", catch_up=20, **settings):
         service = Service(self.address, **{"node_timeout": 10**6, "grace": 0} | settings)
         service.configure(clock=self.clock.seconds)
         job = service.task(name="job")(self.gate.hold)
         service.task(echo)
         if cron:
-            service.schedule(cron, timezone=timezone, catch_up=20)(job)
+            service.schedule(cron, timezone=timezone, catch_up=catch_up)(job)
         return service
 
     async def move(self, seconds, *services):
@@ -127,10 +129,103 @@ async def test_of_the_ticks_missed_while_down_only_a_recent_one_is_made_up(minut
     assert (found.skipped, found.last_skip.at, found.last_skip.reason) == (4, at(4), "late")
 
 
-async def test_a_newly_declared_schedule_makes_up_a_recent_tick(minutes):
+async def test_a_schedule_newly_declared_with_a_catch_up_makes_up_a_recent_tick(minutes):
     await minutes.move(49)
     async with minutes.service() as service:
         assert (await minutes.ticked(service, 1)).skipped == 0
+
+
+@pytest.mark.parametrize(("catch_up", "made_up"), [(None, 0), (60, 1)])
+async def test_a_new_schedule_skips_nothing_from_before_it_existed(
+    minutes, caplog, catch_up, made_up
+):
+    service = minutes.service(None)
+    service.schedule(every=5, catch_up=catch_up)("job")
+    async with service:
+        await minutes.settled(service)
+        found = await minutes.until(service, next_at=at(0, 35))
+        assert (found.skipped, found.last_skip, found.catch_up) == (0, None, catch_up)
+        assert await service.count() == made_up
+    assert "skipped" not in caplog.text
+
+
+@pytest.mark.parametrize("change", ["nothing", "input", "times", "stored"])
+async def test_a_restart_across_a_monthly_tick_runs_it_once(minutes, change):
+    def deploy(word="a", cron="1 0 1 * *"):
+        service = minutes.service(None)
+        if change != "stored":
+            service.schedule(cron, input={"word": word})(echo)
+        return service
+
+    async with deploy() as service:
+        if change == "stored":
+            await service.set_schedule("echo", echo, {"word": "a"}, cron="1 0 1 * *")
+        await minutes.settled(service)
+    await minutes.move(3 * 86_400)
+    changes = {"input": {"word": "b"}, "times": {"cron": "1 0 1,15 * *"}}.get(change, {})
+    async with deploy(**changes) as service:
+        await minutes.settled(service)
+        assert await service.result("echo@2030-01-01T00:01:00Z") == changes.get("word", "a")
+        assert await service.delete_many(kind="echo") == 1
+    async with deploy(**changes) as service:
+        await minutes.settled(service)
+        assert (await service.count(), (await minutes.until(service, "echo")).skipped) == (0, 0)
+
+
+async def test_by_default_a_tick_waits_for_room_until_the_next_is_due(minutes):
+    async with minutes.service("1 * * * *", catch_up=None, capacity=1, concurrency=0) as service:
+        await service.submit("job", id="filler")
+        await minutes.move(3000, service)
+        await minutes.until(service, held_by="capacity", next_at=at(1))
+        await service.cancel("filler")
+        found = await minutes.until(service, held_by=None)
+        assert (found.last_run.at, found.skipped) == (at(1), 0)
+
+
+async def test_by_default_a_resume_makes_up_no_tick(minutes):
+    async with minutes.service(catch_up=None) as service:
+        await service.pause_schedule("job")
+        await minutes.move(45, service)
+        await service.resume_schedule("job")
+        await minutes.settled(service)
+        assert (await minutes.until(service, next_at=at(2))).last_run is None
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+async def test_a_schedule_goes_on_after_the_clock_was_a_day_ahead(minutes, is_declared):
+    minutes.gate.open()
+    async with minutes.service("* * * * *" if is_declared else None, catch_up=None) as service:
+        if not is_declared:
+            await service.set_schedule("job", "job", every=60)
+        await minutes.move(86_400, service)
+        found = await minutes.until(service, next_at=at(1) + timedelta(days=1))
+        await service.wait(found.last_run.task)
+        assert await service.delete_many(kind="job") == 1
+        await minutes.move(-86_400, service)
+        found = await minutes.until(service, next_at=at(1))
+        assert (found.skipped, found.last_skip) == (0, None)
+        await minutes.move(30, service)
+        await service.wait((await minutes.ticked(service, 1)).last_run.task)
+
+        await minutes.move(86_400 - 30, service)  # The tick that ran early is now the latest.
+        await minutes.until(service, next_at=at(1) + timedelta(days=1))
+        assert (await stored_minutes(service), minutes.gate.arrivals) == ([1], 2)
+
+
+async def test_no_tick_runs_again_after_the_clock_steps_back(minutes):
+    minutes.gate.open()
+    async with minutes.service(catch_up=None) as service:
+        for minute in (1, 2, 3):
+            await minutes.move(60, service)
+            await service.wait((await minutes.ticked(service, minute)).last_run.task)
+        await service.delete_many(kind="job")
+        for seconds in (-180, 60, 60, 60):
+            await minutes.move(seconds, service)
+            await minutes.settled(service)
+            assert (await service.schedules())[0].next_at == at(4)
+        await minutes.move(60, service)
+        assert (await minutes.ticked(service, 4)).skipped == 0
+        assert await stored_minutes(service) == [4]
 
 
 async def test_a_tick_waits_for_the_run_before_and_is_skipped_if_that_takes_too_long(
@@ -286,6 +381,20 @@ async def test_runs_by_hand_never_pile_up_and_move_no_tick(minutes):
         await one.submit("job", id="other")
         with pytest.raises(TaskConflict):
             await one.run_schedule("job", id="other")
+
+
+async def test_a_run_by_hand_says_that_an_open_transaction_holds_its_id(postgres_address):
+    service = Service(postgres_address)
+    service.schedule("@yearly", input={"word": "a"})(service.task(echo))
+    async with (
+        service,
+        asyncpg.create_pool(postgres_address, min_size=1) as pool,
+        pool.acquire() as connection,
+        connection.transaction(),
+    ):
+        await service.submit(echo, {"word": "b"}, id="mine", connection=connection)
+        with pytest.raises(Unavailable, match="open transaction"):
+            await service.run_schedule("echo", id="mine")
 
 
 async def test_in_a_rolling_deploy_the_old_version_holds_until_its_last_node_stops(minutes, caplog):

@@ -57,8 +57,8 @@ BEGIN
     END IF;
 
     IF has_limits THEN
-        INSERT INTO sluicegate.starts (kind, first, last, frees_at)
-        SELECT ' ' || name, before + 1, before + tasks, now + period
+        INSERT INTO sluicegate.starts (kind, first, last, counted_at, frees_at)
+        SELECT ' ' || name, before + 1, before + tasks, now, now + period
         FROM (SELECT group_name, count(*) AS tasks FROM unnest(served) GROUP BY 1) AS groups
             JOIN sluicegate.limits ON is_group AND name = ANY (ARRAY[group_name]),
             coalesce((

@@ -114,8 +114,8 @@ BEGIN
     FROM unnest(kinds, counts) AS visited (kind, tasks) WHERE lane.kind = ANY (ARRAY[visited.kind]);
 
     IF has_rates OR suspect IS NOT NULL THEN
-        INSERT INTO sluicegate.starts (kind, first, last, frees_at)
-        SELECT its_kind, before + 1, before + tasks, now + its_period
+        INSERT INTO sluicegate.starts (kind, first, last, counted_at, frees_at)
+        SELECT its_kind, before + 1, before + tasks, now, now + its_period
         FROM unnest(kinds, counts) AS visited (its_kind, tasks), coalesce(
             (SELECT period FROM sluicegate.limits WHERE NOT is_group AND name = its_kind),
             (SELECT period FROM sluicegate.node_kinds WHERE kind = its_kind AND node = me)

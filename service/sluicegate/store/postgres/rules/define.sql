@@ -3,7 +3,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     is_declared boolean := given -> 'is_declared';
     its_origin text := CASE WHEN is_declared THEN 'declared' ELSE 'set' END;
-    start bigint := now - CASE WHEN is_declared THEN (given -> 'catch_up')::bigint ELSE 0 END;
+    own_catch_up bigint := nullif((given -> 'catch_up')::bigint, {UNTIL_NEXT_TICK});
+    start bigint := now - CASE WHEN is_declared THEN coalesce(own_catch_up, 0) ELSE 0 END;
     stored record;
 BEGIN
     SELECT name, origin, version, timing INTO stored FROM sluicegate.schedules
@@ -22,17 +23,21 @@ BEGIN
         END IF;
     ELSIF stored.timing <> given ->> 'timing' THEN
         -- New times apply from `start`, and never to a time that the old ones have settled.
-        UPDATE sluicegate.schedules SET timing = given ->> 'timing',
-            settled_at = greatest(settled_at, start), next_at = NULL, held_by = NULL
+        -- A tick that the old times missed during a deploy is owed, so the new ones apply from then.
+        UPDATE sluicegate.schedules SET timing = given ->> 'timing', begins_at = now,
+            next_at = NULL, held_by = NULL, settled_at = greatest(settled_at, CASE
+                WHEN is_declared AND next_at <= now AND own_catch_up IS NULL THEN next_at - 1
+                ELSE start
+            END)
         WHERE name = stored.name;
     END IF;
 
     INSERT INTO sluicegate.schedules AS was (name, version, origin, timing, catch_up, settled_at,
-        due_at, kind, group_name, is_named, input)
+        due_at, kind, group_name, is_named, input, begins_at)
     VALUES (
         given ->> 'name', given ->> 'version', its_origin, given ->> 'timing',
         (given -> 'catch_up')::bigint, start, start, given #>> '{draft,kind}', given ->> 'group',
-        given #> '{draft,is_named}' IS NOT DISTINCT FROM 'true', given #>> '{draft,input}'
+        given #> '{draft,is_named}' IS NOT DISTINCT FROM 'true', given #>> '{draft,input}', now
     )
     ON CONFLICT (name) DO UPDATE SET version = excluded.version, origin = its_origin,
         catch_up = excluded.catch_up,

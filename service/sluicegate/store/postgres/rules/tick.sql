@@ -1,6 +1,6 @@
 CREATE TYPE rules.new_tick AS (
     name text, version text, task text, seen bigint, settled_at bigint, next_at bigint,
-    due_at bigint, following bigint, skipped bigint, skipped_at bigint, outcome text
+    due_at bigint, following bigint, skipped bigint, skipped_at bigint, ran text, outcome text
 );
 
 -- Moves a schedule on, or notes what holds its tick up.
@@ -21,8 +21,9 @@ BEGIN
         next_at = CASE WHEN has_run THEN tick.following ELSE tick.next_at END,
         due_at = CASE WHEN has_run THEN tick.following ELSE tick.due_at END,
         held_by = CASE WHEN tick.outcome IN ('last_run', 'capacity') THEN tick.outcome END,
-        tried_at = now, skipped = skipped + tick.skipped,
-        skipped_at = coalesce(tick.skipped_at, skipped_at),
+        tried_at = now, skipped = greatest(skipped + tick.skipped, 0),
+        ran = CASE WHEN has_run THEN tick.ran ELSE ran END,
+        skipped_at = coalesce(tick.skipped_at, CASE WHEN skipped_at <= now THEN skipped_at END),
         skipped_for = CASE
             WHEN tick.skipped_at IS NULL THEN skipped_for
             WHEN tick.skipped_at = next_at THEN coalesce(held_by, 'late')

@@ -36,7 +36,7 @@ CREATE TEMP TRIGGER end_turns INSTEAD OF INSERT ON end_turns WHEN new.slots IS N
         )
     );
 
-    INSERT INTO count_starts SELECT ' ' || name, sum(tasks), new.now + period
+    INSERT INTO count_starts SELECT ' ' || name, sum(tasks), new.now, period
     FROM served CROSS JOIN limits ON is_group = 1 AND name = group_name
     WHERE period IS NOT NULL GROUP BY name;
 

@@ -84,18 +84,19 @@ CREATE TEMP TRIGGER visit_lane INSTEAD OF INSERT ON visit_lane BEGIN
         )
     WHERE kind = new.kind;
 
-    INSERT INTO count_starts VALUES (new.kind, new.tasks, new.now + coalesce(
+    INSERT INTO count_starts VALUES (new.kind, new.tasks, new.now, coalesce(
         (SELECT period FROM limits WHERE is_group = 0 AND name = new.kind),
         (SELECT period FROM node_kinds WHERE kind = new.kind AND node = new.node)
     ));
 END;
 
-CREATE TEMP VIEW count_starts (kind, tasks, frees_at) AS SELECT NULL, NULL, NULL;
+CREATE TEMP VIEW count_starts (kind, tasks, now, period) AS SELECT NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER count_starts INSTEAD OF INSERT ON count_starts
-WHEN new.frees_at IS NOT NULL AND new.tasks > 0 BEGIN
-    INSERT INTO starts (kind, first, last, frees_at)
-    SELECT new.kind, before + 1, before + new.tasks, new.frees_at FROM (SELECT coalesce(
+WHEN new.period IS NOT NULL AND new.tasks > 0 BEGIN
+    INSERT INTO starts (kind, first, last, counted_at, frees_at)
+    SELECT new.kind, before + 1, before + new.tasks, new.now, new.now + new.period
+    FROM (SELECT coalesce(
         (SELECT last FROM starts WHERE kind = new.kind ORDER BY first DESC LIMIT 1), 0
     ) AS before);
 END;

@@ -2,8 +2,9 @@ CREATE TEMP TABLE schedule_verdicts (verdict);
 CREATE TEMP VIEW schedule_is_stored AS
 SELECT verdict = 'stored' AS is_stored FROM schedule_verdicts ORDER BY rowid DESC LIMIT 1;
 CREATE TEMP VIEW define_one (
-    node, most, name, version, timing, catch_up, kind, group_name, is_named, input, origin, start
-) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+    node, most, name, version, timing, catch_up, kind, group_name, is_named, input, origin, now,
+    start
+) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER define_one INSTEAD OF INSERT ON define_one BEGIN
     INSERT INTO schedule_verdicts SELECT CASE
@@ -20,14 +21,18 @@ CREATE TEMP TRIGGER define_one INSTEAD OF INSERT ON define_one BEGIN
         AND NOT EXISTS (SELECT 1 FROM schedules WHERE name = new.name);
 
     -- New times apply from `start`, and never to a time that the old ones have settled.
-    UPDATE schedules SET timing = new.timing, settled_at = max(settled_at, new.start),
-        next_at = NULL, held_by = NULL
+    -- A tick that the old times missed during a deploy is owed, so the new ones apply from then.
+    UPDATE schedules SET timing = new.timing, begins_at = new.now, next_at = NULL, held_by = NULL,
+        settled_at = max(settled_at, iif(
+            new.origin = 'declared' AND next_at <= new.now AND new.catch_up = {UNTIL_NEXT_TICK},
+            next_at - 1, new.start
+        ))
     WHERE name = new.name AND timing <> new.timing AND (SELECT is_stored FROM schedule_is_stored);
 
     INSERT INTO schedules (name, version, origin, timing, catch_up, settled_at, due_at, kind,
-        group_name, is_named, input)
+        group_name, is_named, input, begins_at)
     SELECT new.name, new.version, new.origin, new.timing, new.catch_up, new.start, new.start,
-        new.kind, new.group_name, new.is_named, new.input
+        new.kind, new.group_name, new.is_named, new.input, new.now
     FROM schedule_is_stored WHERE is_stored
     ON CONFLICT (name) DO UPDATE SET version = new.version, origin = new.origin,
         catch_up = new.catch_up, due_at = iif(version = new.version, due_at, settled_at),
@@ -47,8 +52,9 @@ CREATE TEMP TRIGGER define INSTEAD OF INSERT ON define_command BEGIN
         json_extract(value, '$.catch_up'), json_extract(value, '$.draft.kind'),
         json_extract(value, '$.group'), json_extract(value, '$.draft.is_named') IS 1,
         json_extract(value, '$.draft.input'),
-        iif(json_extract(value, '$.is_declared'), 'declared', 'set'),
-        new.now - iif(json_extract(value, '$.is_declared'), json_extract(value, '$.catch_up'), 0)
+        iif(json_extract(value, '$.is_declared'), 'declared', 'set'), new.now,
+        new.now - json_extract(value, '$.is_declared')
+            * coalesce(nullif(json_extract(value, '$.catch_up'), {UNTIL_NEXT_TICK}), 0)
     FROM (SELECT value FROM json_each(new.body, '$.schedules') LIMIT -1 OFFSET 0);
 
     INSERT INTO results SELECT json_group_array(verdict) FROM schedule_verdicts;

@@ -1,6 +1,6 @@
 CREATE TEMP TABLE ticks (
     name TEXT UNIQUE, version, task, seen, settled_at, next_at, due_at, following, skipped,
-    skipped_at, outcome
+    skipped_at, ran, outcome
 );
 
 CREATE TEMP TRIGGER tick INSTEAD OF INSERT ON tick_command BEGIN
@@ -9,7 +9,8 @@ CREATE TEMP TRIGGER tick INSTEAD OF INSERT ON tick_command BEGIN
         json_extract(value, '$.task'), json_extract(value, '$.seen'),
         json_extract(value, '$.settled_at'), json_extract(value, '$.next_at'),
         json_extract(value, '$.due_at'), json_extract(value, '$.following'),
-        json_extract(value, '$.skipped'), json_extract(value, '$.skipped_at'), NULL
+        json_extract(value, '$.skipped'), json_extract(value, '$.skipped_at'),
+        json_extract(value, '$.ran'), NULL
     FROM (SELECT value FROM json_each(new.body, '$.ticks') LIMIT -1 OFFSET 0);
 
     -- A step that was worked out from an older state loses to whatever changed that.
@@ -50,15 +51,19 @@ CREATE TEMP TRIGGER tick INSTEAD OF INSERT ON tick_command BEGIN
     WHERE outcome IN ('submitted', 'known');
 
     UPDATE schedules
-    SET (settled_at, next_at, due_at, held_by, tried_at, skipped, skipped_at, skipped_for) = (
+    SET (settled_at, next_at, due_at, held_by, tried_at, skipped, skipped_at, skipped_for,
+        ran
+    ) = (
         SELECT settled_at, next_at, due_at,
             CASE WHEN outcome IN ('last_run', 'capacity') THEN outcome END, new.now,
-            schedules.skipped + skipped, coalesce(skipped_at, schedules.skipped_at),
+            max(schedules.skipped + skipped, 0),
+            coalesce(skipped_at, iif(schedules.skipped_at <= new.now, schedules.skipped_at, NULL)),
             CASE
                 WHEN skipped_at IS NULL THEN schedules.skipped_for
                 WHEN skipped_at = schedules.next_at THEN coalesce(schedules.held_by, 'late')
                 ELSE 'late'
-            END
+            END,
+            iif(outcome IN ('submitted', 'known'), ran, schedules.ran)
         FROM ticks WHERE name = schedules.name
     )
     WHERE name IN (SELECT name FROM ticks WHERE seen IS NOT NULL);
