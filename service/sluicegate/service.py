@@ -439,7 +439,7 @@ class Service(SteeringMethods):
         raise TimeoutError(f"{task.id!r} is still {task.state}")
 
     def _add_schedule(self, schedule: Schedule) -> None:
-        if schedule.catch_up > self._settings.retention:
+        if (schedule.catch_up or 0) > self._settings.retention:
             raise ValueError("catch_up must not exceed retention, or a tick could run twice")
         super()._add_schedule(schedule)
 

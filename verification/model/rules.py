@@ -151,7 +151,7 @@ class Rules(Sharing):
         expired = self._expire()
         for task in self.tasks.values():
             task.is_delayed &= task.run_at > self.now
-        self.starts = [(kind, frees_at) for kind, frees_at in self.starts if frees_at > self.now]
+        self.starts = [start for start in self.starts if start[1] > self.now]
         self._review(reviewed := self.where(needs_review=True))
         return Released(len(reviewed), {id: self.tasks[id].kind for id in expired})
 
@@ -282,9 +282,9 @@ class Rules(Sharing):
         if not task.parking:
             task.attempt, task.started_at = task.attempt + 1, self.now
         if period := self.in_force(self.nodes[me].options(task.kind)).period:
-            self.starts.append((task.kind, self.now + period))
+            self.starts.append((task.kind, self.now + period, self.now))
         if period := self.limits_of(True, task.bound_by).period:
-            self.starts.append((f" {task.bound_by}", self.now + period))
+            self.starts.append((f" {task.bound_by}", self.now + period, self.now))
         new = task.new
         work = (new.id, task.kind, new.draft.input, int(new.draft.is_named), new.meta)
         in_tree = int(task.parent is not None), int(task.has_journal), new.group

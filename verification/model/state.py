@@ -156,7 +156,7 @@ class State:
         self.now = now
         self.tasks = {}
         self.nodes = {}
-        self.starts = []  # Each is a kind or " GROUP", and when the start stops counting.
+        self.starts = []  # Each is a kind or " GROUP", when it stops counting, and its time.
         self.uncommitted = {}  # These tasks are in a caller's open transaction.
         self.limits = {}  # By whether it is a group, and its name.
         self.aliases = {}  # By id: a task, and when the id was sent.
@@ -205,7 +205,7 @@ class State:
         limits = self.limits_of(True, group)
         usual = min((node.renew.group_limit or NO_BOUND for node in self.nodes.values()), default=0)
         running = sum(task.node is not None for task in self.where(bound_by=group))
-        started = sum(name == f" {group}" for name, _ in self.starts)
+        started = sum(name == f" {group}" for name, *_ in self.starts)
         return (not limits.is_paused) * min(
             (limits.max_running or usual or NO_BOUND) - running,
             (limits.max_starts or NO_BOUND) - started,
@@ -239,7 +239,7 @@ class State:
         """What a ready task waits for, on a node that has these options for its kind."""
         options = self.in_force(options)
         running = sum(task.node is not None for task in self.where(kind=options.kind))
-        started = sum(kind == options.kind for kind, _ in self.starts)
+        started = sum(kind == options.kind for kind, *_ in self.starts)
         if options.max_running is not None and running + also_started >= options.max_running:
             return "limit"
         if options.max_starts is not None and started + also_started >= options.max_starts:
@@ -259,7 +259,7 @@ class State:
         times = [0 for _ in self.where(is_staged=True) + self.where(needs_review=True)]
         times += [task.expires_at for task in self.expiring()]
         delayed = [(task.kind, task.run_at) for task in self.where(is_delayed=True, ended_at=None)]
-        for due in (delayed, self.starts):
+        for due in (delayed, [start[:2] for start in self.starts]):
             times += [time for kind, time in due if self.nodes[me].options(kind) or kind[0] == " "]
             times += sorted(time for _, time in due)[LOOK_AHEAD:]
         return min(times, default=None)

@@ -84,7 +84,7 @@ class Statistics(Rules):
         facts = {task.state.lower(): 1}
         if task.attempt and task.state != TaskState.CANCELLED:
             facts["wait"] = max(task.started_at - task.run_at, 0)
-            facts["run"] = task.ended_at - task.started_at
+            facts["run"] = max(task.ended_at - task.started_at, 0)
         for name, number in facts.items():
             self._facts[name].append((task.kind, task.ended_at // MINUTE, number))
 

@@ -24,7 +24,7 @@ class ScheduleBody(Struct, forbid_unknown_fields=True):
     cron: str | None = None
     timezone: str = "UTC"
     every: float | None = None
-    catch_up: float = 60
+    catch_up: float | None = None
     group: str | int | None = None
 
 

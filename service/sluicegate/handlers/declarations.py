@@ -83,7 +83,7 @@ class Handlers:
         every: Duration | None = None,
         input: Any = UNSET,
         name: str | None = None,
-        catch_up: Duration = 60,
+        catch_up: Duration | None = None,
         group: GroupName | None = None,
     ) -> Callable[[_Work], _Work]:
         """Submit a handler's task on a schedule. Put it above `@service.task`, or give it a `call`.
@@ -93,7 +93,7 @@ class Handlers:
             every: Or an interval, counted from 1970 so that all nodes agree.
             input: The input of every run.
             name: Starts each run's id. The default is the kind; a second schedule needs its own.
-            catch_up: How late a tick may still be submitted.
+            catch_up: How late a tick may still be submitted. By default, until the next is due.
             group: The group of every run.
         """
         if not isinstance(cron, str | None):

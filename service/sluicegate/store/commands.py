@@ -213,7 +213,7 @@ class Define(Command[list[Literal["stored", "declared", "too_many", "not_a_node"
     """Stores schedules, each in place of any with its name, whose pause and history it keeps.
 
     While a live node declares a schedule, every other version of it gets "declared". New times
-    apply from now, or from `catch_up` ago if they are declared. Only those that are not
+    apply from now, or from `catch_up` ago if they are declared with one. Only those that are not
     declared are refused when there are `most`.
     """
 
@@ -256,6 +256,7 @@ class NewTick(Struct, frozen=True, gc=False):
     following: int | None = None
     skipped: int = 0
     skipped_at: int | None = None
+    ran: str | None = None  # The schedule takes this history if the task is stored.
 
 
 class Ticked(Struct, frozen=True):

@@ -3,6 +3,8 @@ DECLARE
     dead text[];
     crashed bigint[];
 BEGIN
+    PERFORM rules.rewind(now);
+
     -- If nobody has been heard for a while, the store was out, so everyone gets a fresh lease.
     UPDATE sluicegate.nodes SET expires_at = now + timeout
     WHERE (SELECT max(seen_at + timeout / 3) FROM sluicegate.nodes) < now;

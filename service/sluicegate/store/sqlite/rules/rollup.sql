@@ -28,13 +28,13 @@ CREATE TEMP TRIGGER rollup INSTEAD OF INSERT ON rollup_command BEGIN
         total_run, max_run)
     SELECT kind, minute, tasks * (state = 'Succeeded'), tasks * (state = 'Failed'),
         tasks * (state = 'Cancelled'), tasks * is_timed, iif(is_timed, total_wait, 0),
-        iif(is_timed, max(max_wait, 0), 0), iif(is_timed, max(total_run, 0), 0),
+        iif(is_timed, max(max_wait, 0), 0), iif(is_timed, total_run, 0),
         iif(is_timed, max(max_run, 0), 0)
     FROM (
         -- This is all that a drain pays for each task, so whatever can wait for the sums does.
         SELECT kind, state, ended_at / {MINUTE} AS minute, {IS_TIMED} AS is_timed,
             count(*) AS tasks, sum(max(started_at - run_at, 0)) AS total_wait,
-            max(started_at - run_at) AS max_wait, sum(ended_at - started_at) AS total_run,
+            max(started_at - run_at) AS max_wait, sum(max(ended_at - started_at, 0)) AS total_run,
             max(ended_at - started_at) AS max_run
         FROM rolling CROSS JOIN endings
         WHERE (NOT is_child AND ended_at > since AND ended_at <= until)
