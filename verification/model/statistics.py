@@ -1,11 +1,11 @@
-"""The rollups, the lost nodes and the groups of failures, which only operators read."""
+"""The rollups, the totals, the lost nodes and the groups of failures, which only operators read."""
 
 import json
 from collections import Counter, defaultdict
 
 from sluicegate.store import constants
 from sluicegate.store.constants import MINUTE
-from sluicegate.store.statistics import LostNode, Period, Rollups, StoredFailures
+from sluicegate.store.statistics import LostNode, Period, Rollups, StoredFailures, Total
 from sluicegate.tasks import TaskState
 
 from .rules import Rules
@@ -17,6 +17,8 @@ class Statistics(Rules):
         self.lost_nodes = {}
         self._rolled_up_to = 0
         self._balances = Counter()
+        self._tallies = {}  # By node: its last number, and when it sent that.
+        self._additions = []
         self._facts = defaultdict(list)  # By name: each is a kind, a minute and a number.
 
     def renew(self, me, command):
@@ -62,6 +64,21 @@ class Statistics(Rules):
         last = self.now // MINUTE // minutes
         numbers = range(last - periods + 1, last + 1)
         return Rollups(self.now, [self._period(kind, minutes, number) for number in numbers])
+
+    def tally(self, me, command):
+        if me not in self._tallies or self._tallies[me][0] < command.number:
+            self._tallies[me] = command.number, self.now
+            self._additions += command.additions
+        oldest = self.now - constants.TALLIES_KEPT
+        self._tallies = {node: last for node, last in self._tallies.items() if last[1] >= oldest}
+
+    def totals(self):
+        events, micros = Counter(), Counter()
+        for each in self._additions:
+            series = each.metric, each.kind, each.label, each.bucket
+            events[series] += each.events
+            micros[series] += each.micros
+        return [Total(*series, events[series], micros[series]) for series in sorted(events)]
 
     def failures(self, kind, since, most):
         groups = defaultdict(list)

@@ -1,48 +1,38 @@
-"""Prometheus metrics. Gauges describe the whole store; counters describe this process."""
+"""Prometheus metrics. All of them are read from the store, so any node can answer a scrape."""
 
-import math
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from sluicegate.common.problem_types import problem_type_of
 from sluicegate.common.protocol import MAX_PAGE_SIZE
 from sluicegate.common.settings import Settings
 from sluicegate.common.time import to_seconds
-from sluicegate.errors import SluicegateError
+from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.ownership.node import Node
+from sluicegate.ownership.totals import BUCKETS
 from sluicegate.store.interface import Summary
-from sluicegate.tasks import AttemptOutcome, TaskState
+from sluicegate.store.statistics import Total
+from sluicegate.tasks import TaskState
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, math.inf)
 
 
-class Metrics:
-    def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        self._attempts = _Attempts()
-        self._registry.register(self._attempts)
-        self.observe_attempt = self._attempts.observe
-        self._refusals = Counter(
-            "sluicegate_refusals",
-            "Submissions over HTTP that were refused, by problem type.",
-            ["reason"],
-            registry=self._registry,
-        )
+def count_refusal(node: Callable[[], Node], error: SluicegateError) -> None:
+    with suppress(Unavailable):  # A service that is not running has no store to count in.
+        node().totals.count_refusal(problem_type_of(error).name)
 
-    def count_refusal(self, error: SluicegateError) -> None:
-        self._refusals.labels(problem_type_of(error).name).inc()
 
-    async def render(self, node: Node, kinds: Iterable[str]) -> bytes:
-        gauges = _Gauges(await node.store.summary(), node.settings, kinds, await _paused(node))
-        return generate_latest(gauges) + generate_latest(self._registry)
+async def render(node: Node, kinds: Iterable[str]) -> bytes:
+    # A count that is only in this node's memory is never shown: the next scrape may reach another.
+    await node.totals.flush()
+    gauges = _Gauges(await node.store.summary(), node.settings, kinds, await _paused(node))
+    return generate_latest(gauges) + generate_latest(_Counters(await node.store.totals()))
 
 
 async def _paused(node: Node) -> set[str]:
@@ -56,30 +46,35 @@ async def _paused(node: Node) -> set[str]:
             return found
 
 
-class _Attempts(Collector):
-    """The library's own histogram takes two locks, and would cost a sixth of a no-op task."""
-
-    def __init__(self) -> None:
-        # Each series is the count in each bucket, and then the sum.
-        self._series: dict[tuple[str, str], list[float]] = defaultdict(
-            lambda: [0.0] * (len(_BUCKETS) + 1)
-        )
-
-    def observe(self, kind: str, outcome: AttemptOutcome, seconds: float) -> None:
-        series = self._series[kind, outcome]
-        series[bisect_left(_BUCKETS, seconds)] += 1
-        series[-1] += seconds
+class _Counters(Collector):
+    def __init__(self, totals: list[Total]) -> None:
+        self._totals = totals
 
     def collect(self) -> Iterator[Metric]:
-        family = HistogramMetricFamily(
+        attempts = HistogramMetricFamily(
             "sluicegate_attempt_seconds",
             "How long attempts ran, by outcome. Its count is the number of each outcome.",
             labels=["kind", "outcome"],
         )
-        for labels, (*counts, total) in self._series.items():
-            buckets = zip(map(floatToGoString, _BUCKETS), accumulate(counts), strict=True)
-            family.add_metric(labels, list(buckets), total)
-        yield family
+        refusals = CounterMetricFamily(
+            "sluicegate_refusals",
+            "Submissions over HTTP that were refused, by problem type.",
+            labels=["reason"],
+        )
+        events: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        micros: Counter[tuple[str, str]] = Counter()
+        for total in self._totals:
+            if total.metric == "attempts":
+                events[total.kind, total.label][total.bucket] = total.events
+                micros[total.kind, total.label] += total.micros
+            elif total.metric == "refusals":
+                refusals.add_metric([total.label], total.events)
+        for labels, by_bucket in events.items():
+            counts = accumulate(by_bucket[bucket] for bucket in BUCKETS)
+            buckets = list(zip(BUCKETS, counts, strict=True))
+            attempts.add_metric(labels, buckets, to_seconds(micros[labels]))
+        yield attempts
+        yield refusals
 
 
 class _Gauges(Collector):

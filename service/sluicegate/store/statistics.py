@@ -1,5 +1,7 @@
 """What a store answers about many tasks at once. Times are microseconds by the store's clock."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 
@@ -22,6 +24,17 @@ class Period(Struct, frozen=True, array_like=True):
 class Rollups(Struct, frozen=True):
     now: int
     periods: list[Period]  # They are in no order, and those with nothing to say are left out.
+
+
+class Total(Struct, frozen=True, array_like=True, order=True):
+    """How often something has happened, and how long that took in all."""
+
+    metric: Literal["attempts", "refusals"]
+    kind: str
+    label: str  # An attempt's outcome, or a refusal's reason.
+    bucket: str  # The upper bound of an attempt's bucket in the histogram, in seconds.
+    events: int
+    micros: int = 0
 
 
 class LostNode(Struct, frozen=True, array_like=True):

@@ -82,7 +82,7 @@ def test_the_reloader_outlives_a_syntax_error_and_sigterm_stops_its_child(tmp_pa
         assert (node.wait(), "stopped: 0 drained" in node.output) == (0, True)
 
 
-def test_the_metrics_port_shows_a_workers_own_attempts_and_no_task(sqlite_address):
+def test_the_metrics_port_shows_the_attempts_and_no_task(sqlite_address):
     with (
         work(GATED, "--store", sqlite_address, "--metrics-port", 0) as node,
         serve(GATED, "--store", sqlite_address, "--concurrency", 0) as server,

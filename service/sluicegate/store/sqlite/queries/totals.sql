@@ -1,0 +1,1 @@
+SELECT metric, kind, label, bucket, events, micros FROM totals
