@@ -5,13 +5,15 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sluicegate.api.waits import Waits
+from sluicegate.common import reconnects
 from sluicegate.common.protocol import END, KEEP_ALIVE_INTERVAL
 from sluicegate.common.time import to_timestamp
-from sluicegate.errors import SluicegateError
+from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.ownership.operations import Operations
 from sluicegate.tasks import Task, TaskId
 
@@ -45,6 +47,17 @@ async def output_events(
             yield b"".join(_event(chunk.number, chunk) for chunk in chunks)
     # The id keeps the place, because a task that is retried by hand emits more.
     yield f"event: {END}\n".encode() + _event(f"{END}-{after}", {})
+
+
+def reconnect(scope: Scope, error: SluicegateError) -> Response | None:
+    """The answer that keeps an `EventSource` trying, if one has asked and the error may pass."""
+    if isinstance(error, Unavailable) and reconnects.is_event_source(
+        scope["method"], scope["path"], Headers(scope=scope).get("accept", "")
+    ):
+        # As with a 503, the connection is closed because the node may be short of sockets.
+        headers = reconnects.HEADERS | {"connection": "close"}
+        return Response(reconnects.try_again(error), headers=headers)
+    return None
 
 
 class EventStream(Response):
