@@ -29,8 +29,8 @@ _propagator = TraceContextTextMapPropagator()
 class Tracing(Hooks):
     """Makes a `send KIND` span for each submit, and a `process KIND` span for each run.
 
-    The first is the parent of the second, which also links to it. The task's `meta` carries the
-    W3C trace context between them.
+    The first lasts until the task is stored or refused. It is the parent of the second, which also
+    links to it. The task's `meta` carries the W3C trace context between them.
     """
 
     def __init__(self, tracer_provider: trace.TracerProvider | None = None) -> None:
@@ -42,7 +42,8 @@ class Tracing(Hooks):
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._provider,)  # A worker process gets a tracer of its own.
 
-    def submitting(self, request: TaskRequest) -> Mapping[str, str]:
+    @contextmanager
+    def submitting(self, request: TaskRequest) -> Iterator[Mapping[str, str]]:
         meta = dict(request.meta or {})
         carried, current = _carried_by(meta), trace.get_current_span()
         # The current span is the nearer one, unless the request names another trace.
@@ -53,11 +54,16 @@ class Tracing(Hooks):
             trace.SpanKind.PRODUCER,
             _attributes("send", str(request.kind), str(request.id)),
         )
-        span.end()
         entries: dict[str, str] = {}
         _propagator.inject(entries, trace.set_span_in_context(span))
         text = json.dumps(meta | entries, ensure_ascii=False, separators=(",", ":"))
-        return entries if len(text.encode()) <= _MAX_META else {}  # A trace refuses no task.
+        try:
+            yield entries if len(text.encode()) <= _MAX_META else {}  # A trace refuses no task.
+        except BaseException as error:
+            _record(span, error, _name_of(error))
+            raise
+        finally:
+            span.end()
 
     @contextmanager
     def running(self, ctx: Context) -> Iterator[None]:
@@ -74,7 +80,11 @@ class Tracing(Hooks):
             with trace.use_span(span, record_exception=False, set_status_on_exception=False):
                 yield
         except BaseException as error:
-            _record(span, error, ctx)
+            # A wait, a cancel or a shutdown stops a handler, but is no error of its own.
+            if ctx.stop_reason == "timeout":
+                _record(span, error, "Timeout")
+            elif not (ctx.stop_reason and isinstance(error, CancelledError)):
+                _record(span, error, _name_of(error))
             raise
         finally:
             if ctx.stop_reason:
@@ -105,14 +115,11 @@ def _attributes(operation: str, kind: str, id: str) -> dict[str, str | int]:
     }
 
 
-def _record(span: trace.Span, error: BaseException, ctx: Context) -> None:
-    """A wait, a cancel or a shutdown stops a handler, but is no error of its own."""
-    if ctx.stop_reason == "timeout":
-        name = "Timeout"
-    elif ctx.stop_reason and isinstance(error, CancelledError):
-        return
-    else:
-        name = f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
+def _name_of(error: BaseException) -> str:
+    return f"{type(error).__module__}.{type(error).__qualname__}".removeprefix("builtins.")
+
+
+def _record(span: trace.Span, error: BaseException, name: str) -> None:
     span.record_exception(error)
     span.set_attribute("error.type", name)
     span.set_status(trace.StatusCode.ERROR, name)

@@ -1,10 +1,13 @@
 """`Tracing`, with the real OpenTelemetry SDK."""
 
+import asyncio
 import json
 import os
 import re
 import signal
+from contextlib import suppress
 
+import asyncpg
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -12,10 +15,13 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import messaging_attributes as messaging
 from opentelemetry.trace import SpanKind, StatusCode
 
-from sluicegate import Context
+from sluicegate import Context, QueueFull, TaskConflict, TaskRequest
+from sluicegate.errors import InvalidCall
 from sluicegate.otel import Tracing
+from sluicegate.store.commands import Admit, Spawn
 from sluicegate.testing import Harness
 from tests.support import gated
+from tests.support.commits import Commits
 from tests.support.gates import Gate
 from tests.support.servers import ROOT, listening, serve
 
@@ -34,6 +40,15 @@ class Traced:
         return [
             each for each in self._exporter.get_finished_spans() if each.name.startswith(prefix)
         ]
+
+    def outcomes(self):
+        """Each `send` span's task, and its error."""
+        outcomes = []
+        for span in sorted(self.spans("send"), key=lambda span: span.start_time):
+            error = span.attributes.get("error.type", "").removeprefix("sluicegate.errors.")
+            assert span.status.status_code is (StatusCode.ERROR if error else StatusCode.UNSET)
+            outcomes.append((span.attributes["messaging.message.id"], error))
+        return outcomes
 
     def paths(self):
         """Each span's name, after those of its ancestors."""
@@ -132,6 +147,76 @@ async def test_an_http_submit_carries_its_trace_and_is_never_refused_for_it(
     for span in traced.spans():
         assert (span.context.trace_id == int(TRACE, 16)) is is_carried
         assert span.context.trace_state.get("vendor") == ("1" if is_carried else None)
+
+
+BATCH = [("a", "x"), ("a", "x"), ("a", "other"), ("b", "x")]
+OUTCOMES = [("a", ""), ("a", ""), ("a", "TaskConflict"), ("b", "QueueFull")]
+
+
+@pytest.mark.parametrize(
+    "way", ["submit", "submit_many", "blocking", "blocking_many", "tasks", "batches"]
+)
+async def test_each_refused_submit_has_its_own_error(traced, way):
+    traced.service.configure(capacity=1, concurrency=0)
+    requests = [TaskRequest("echo", input, id=id) for id, input in BATCH]
+    bodies = [{"id": id, "input": input} for id, input in BATCH]
+    async with traced.service as service, listening(service.app) as http:
+        if way == "submit_many":
+            await service.submit_many(requests)
+        elif way == "blocking_many":
+            await asyncio.to_thread(service.blocking.submit_many, requests)
+        elif way == "batches":
+            await http.post("/batches", json={"tasks": bodies})
+        for body in bodies:
+            with suppress(QueueFull, TaskConflict):
+                if way == "submit":
+                    await service.submit("echo", **body)
+                elif way == "blocking":
+                    await asyncio.to_thread(service.blocking.submit, "echo", **body)
+                elif way == "tasks":
+                    await http.post("/tasks", json=body)
+    assert traced.outcomes() == OUTCOMES
+
+
+async def test_a_refusal_in_a_callers_transaction_has_its_error(traced, postgres_address):
+    traced.service.configure(store=postgres_address, capacity=1)
+    await traced.service.migrate()
+    connection = await asyncpg.connect(postgres_address)
+    try:
+        for id, input in BATCH:
+            with suppress(QueueFull, TaskConflict):
+                await traced.service.submit("echo", input, id=id, connection=connection)
+    finally:
+        await connection.close()
+    assert traced.outcomes() == OUTCOMES
+
+
+async def test_a_send_span_lasts_until_its_commit_has_ended(traced):
+    @traced.service.task
+    async def root(ctx: Context) -> None:
+        await ctx.spawn("child", gated.echo, "x")
+
+    async with traced.service as service:
+        commits = Commits(service)
+        admitting, spawning = commits.hold(Admit), commits.hold(Spawn)
+        submitting = asyncio.create_task(service.submit(root, id="a"))
+        for gate, name in (admitting, "send root"), (spawning, "send echo"):
+            await gate.reached()
+            assert traced.spans(name) == []
+            gate.open()
+        await service.result(await submitting)
+    assert [error for _, error in traced.outcomes()] == ["", ""]
+
+
+async def test_a_child_that_the_store_refuses_has_the_error(traced):
+    @traced.service.task
+    async def deeper(ctx: Context) -> None:
+        with suppress(InvalidCall):
+            await ctx.spawn("child", deeper)
+
+    async with Harness(traced.service) as harness:
+        await harness.run(deeper)
+    assert [error for _, error in traced.outcomes()] == [""] * 32 + ["InvalidCall"]
 
 
 def test_a_process_handlers_spans_are_exported_before_its_worker_is_killed(tmp_path):
