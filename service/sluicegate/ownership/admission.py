@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from kchannel import Channel, ChannelClosed
 from sluicegate.common.settings import Settings
+from sluicegate.common.text import size_of
 from sluicegate.errors import (
     OutcomeUnknown,
     QueueFull,
@@ -93,7 +94,7 @@ class Admission:
             requests.append(self._inbox.try_receive().value)
             for new in requests[-1][0]:
                 sent.setdefault(new.id, new)
-                size += len(new.draft.input)
+                size += size_of(new.draft.input) + size_of(new.note)
         self._last_taken = len(requests)
         if requests:
             commit.add(

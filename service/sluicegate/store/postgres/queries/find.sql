@@ -130,12 +130,13 @@ BEGIN
     );
     WHEN 'error' THEN seqs := array((
         SELECT seq FROM sluicegate.live
-        WHERE error IS NOT NULL AND left(split_part(error, '"', 4), 200) = asked.error
+        WHERE error IS NOT NULL
+            AND sluicegate.error_key(sluicegate.error_type(error)) = sluicegate.error_key(asked.error)
             AND -seq > -before AND -seq < -live_after
         ORDER BY -seq LIMIT most
     ) UNION ALL (
         SELECT seq FROM sluicegate.endings
-        WHERE error IS NOT NULL AND left(split_part(error, '"', 4), 200) = asked.error
+        WHERE error IS NOT NULL AND error_type = sluicegate.error_key(asked.error)
             AND -seq > -before AND -seq < -after
         ORDER BY -seq LIMIT most
     ) ORDER BY seq DESC LIMIT most);
