@@ -81,16 +81,20 @@ class Blocking:
     ) -> Submission:
         """Store a task, and return after the commit. A `connection` is one that blocks."""
         service = self._service
-        new = service._catalog.prepare(make_request(kind, input, options))
-        if connection is None:
-            return run_on(self._loop(), functools.partial(service._submit, new))
-        staged = staging.stage_blocking(connection, new, service._staging_settings())
-        return service._staged(new, staged)
+        with service._catalog.hooks.submits() as submits:
+            new = service._catalog.prepare(make_request(kind, input, options), submits)
+            if connection is None:
+                return run_on(self._loop(), functools.partial(service._submit, new))
+            staged = staging.stage_blocking(connection, new, service._staging_settings())
+            return service._staged(new, staged)
 
     def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
-        prepared = self._service._catalog.prepare_many(requests)
-        return run_on(self._loop(), functools.partial(self._service._submit_many, prepared))
+        with self._service._catalog.hooks.submits() as submits:
+            batch = self._service._catalog.prepare_many(requests, submits)
+            answers = run_on(self._loop(), functools.partial(self._service._submit_many, batch))
+            submits.end(batch, answers)
+            return answers
 
     def close(self) -> None:
         """Close the connection that a call opened, as exiting does. A later call opens another."""

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from sluicegate.context import Context
 from sluicegate.tasks import Attempt, Task, TaskRequest
 
+_Entries = Mapping[str, str] | None
+
 
 class Hooks:
     """Override any of the methods with a plain `def`, and pass an instance: `Service(hooks=[...])`.
@@ -13,12 +15,15 @@ class Hooks:
     Several are called in the order given. A method that is not overridden costs nothing.
     """
 
-    def submitting(self, request: TaskRequest) -> Mapping[str, str] | None:
+    def submitting(self, request: TaskRequest) -> _Entries | AbstractContextManager[_Entries]:
         """Called by the submitter, before the task is stored. Returns entries to set in its `meta`.
 
         The request has passed its checks. Its `kind` is a name, its `input` is the JSON value that
         will be stored, and it has an `id`. If this raises, so does the submit, and nothing is
         stored.
+
+        As a context manager, it yields the entries and surrounds the commit. It then sees the error
+        that refuses the task, and cannot suppress it.
         """
         return None
 

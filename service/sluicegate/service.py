@@ -15,7 +15,6 @@ from msgspec.json import decode
 from starlette.applications import Starlette
 
 from sluicegate.api.app import create_app
-from sluicegate.api.metrics import Metrics
 from sluicegate.blocking import Blocking
 from sluicegate.common.ids import new_id
 from sluicegate.common.protocol import CANCEL_WAIT, PAGE_SIZE
@@ -149,7 +148,6 @@ class Service(SteeringMethods):
         self._catalog.hooks = HookList(hooks)
         self._declared_store = self._settings.store
         self._connections = Connections(self._catalog)
-        self._metrics = Metrics()
         self._node: Node | None = None
         self._exit_stack: AsyncExitStack | None = None
         label_log_records()
@@ -188,9 +186,7 @@ class Service(SteeringMethods):
     @cached_property
     def app(self) -> Starlette:
         """The HTTP API and the dashboard, to serve or to mount under any prefix."""
-        return create_app(
-            self._catalog, self._settings, self._metrics, self._running_node, self.lifespan
-        )
+        return create_app(self._catalog, self._settings, self._running_node, self.lifespan)
 
     @cached_property
     def blocking(self) -> Blocking:
@@ -228,9 +224,7 @@ class Service(SteeringMethods):
                 log.warning(_NO_HANDLERS)
             hooks = self._catalog.hooks.running
             describe = partial(origin.describe, self, self._declared_store, hooks)
-            node = self._node = Node(
-                self._settings, self._catalog, self.state, self._metrics.observe_attempt, describe
-            )
+            node = self._node = Node(self._settings, self._catalog, self.state, describe)
             await node.start([*self._schedules.values()] if self._settings.schedules else [])
             stack.enter_context(following_host(node.begin_stop, node.stopping))
             stack.push_async_callback(node.stop)
@@ -294,10 +288,11 @@ class Service(SteeringMethods):
 
         Raises `InvalidRequest`, `TaskConflict`, `QueueFull` or `Unavailable`.
         """
-        new = self._catalog.prepare(make_request(kind, input, options))
-        if connection is None:
-            return await self._submit(new)
-        return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
+        with self._catalog.hooks.submits() as submits:
+            new = self._catalog.prepare(make_request(kind, input, options), submits)
+            if connection is None:
+                return await self._submit(new)
+            return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
 
     @as_submit_blocking
     def submit_blocking(
@@ -318,7 +313,10 @@ class Service(SteeringMethods):
 
     async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
-        return await self._submit_many(self._catalog.prepare_many(requests))
+        with self._catalog.hooks.submits() as submits:
+            batch = self._catalog.prepare_many(requests, submits)
+            submits.end(batch, answers := await self._submit_many(batch))
+            return answers
 
     async def get(self, id: TaskId) -> Task:
         """The task as it is now. Raises `TaskNotFound`."""

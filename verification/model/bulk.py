@@ -22,7 +22,7 @@ class BulkRules:
         def bytes_of(task):
             setbacks = min(task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS)
             own = task.size + constants.ATTEMPT_BYTES * setbacks if action == "delete" else 0
-            return own + constants.DESCENDANT_BYTES * task.descendants
+            return own + task.journal_size + constants.DESCENDANT_BYTES * task.descendants
 
         taken = within_budget(matched, bytes_of)
         ids = [task.new.id for task in taken]

@@ -155,6 +155,7 @@ class Check(AsyncExitStack):
         self._compare(f"rollups{asked}", _filled(got), _filled(wanted))
         asked = asked[0], workload.viewer.choice([0, model.now - 3_000_000]), 2
         self._compare(f"failures{asked}", await store.failures(*asked), model.failures(*asked))
+        self._compare("totals", await store.totals(), model.totals())
 
         slots = workload.slots()
         has_work, due_at = await store.peek(*slots)

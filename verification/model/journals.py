@@ -19,7 +19,7 @@ class Journals(State):
         tasks = [self.claimed(new.seq, new.claim) for new in command.chunks]
         for task, new in zip(tasks, command.chunks, strict=True):
             if task:
-                task.has_journal = True
+                task.note_change(new.value)
                 task.chunks.setdefault(new.number, (task.attempt, new))
         return [task is not None for task in tasks]
 
@@ -30,7 +30,7 @@ class Journals(State):
         task, key = self.claimed(new.seq, new.claim), (new.name, new.number)
         if task is None or (task.state == TaskState.CANCELLING and new.type != "step"):
             return False
-        task.has_journal = True
+        task.note_change(new.undo.input if new.undo else new.value)
         if key not in task.records or task.records[key].is_void:
             task.records.pop(key, None)  # The new one takes the last place.
             task.records[key] = ModelRecord(
@@ -45,7 +45,7 @@ class Journals(State):
                 task.undos[self.last_undo] = new.undo
                 self.undo_records[self.last_undo] = task.records[key]
             if new.type in ("step", "undo") or (key == RESULT and not self.children(task)):
-                self._complete(task, key)
+                task.records[key].ended_at = self.now
         if new.type == "receive":
             self._deliver(task, new.name)
         record = task.records[key]
@@ -64,7 +64,7 @@ class Journals(State):
         signal = ModelSignal(new.name, new.value, self.now)
         if len(task.mailbox) >= constants.UNREAD_SIGNALS and not self._receive_for(task, signal):
             return "full"
-        task.has_journal = True
+        task.note_change(new.value)
         task.signal_ids.add(new.signal_id)
         task.mailbox.append(signal)
         self._deliver(task, new.name)
@@ -87,6 +87,7 @@ class Journals(State):
         return min(in_time, default=None)
 
     def _complete(self, task, key):
+        task.note_change()
         task.records[key].ended_at = self.now
         if task.parking and key in task.parking.awaited:
             self._wake(task)

@@ -177,7 +177,7 @@ class Rules(Sharing):
     def prune(self, me, command):
         def bytes_of(task):
             setbacks = min(task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS)
-            return task.size + constants.ATTEMPT_BYTES * setbacks
+            return task.size + task.journal_size + constants.ATTEMPT_BYTES * setbacks
 
         expired = self.expired(command.retention) + self.orphans()
         pruned = within_budget(expired[: command.limit], bytes_of)

@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from sluicegate.store.commands import NewTask, NodeKind, Parking, Renew, StoredLimits
-from sluicegate.store.constants import BYTE_BUDGET, CRASHES_OF_A_SUSPECT, LOOK_AHEAD, NO_BOUND
+from sluicegate.store.constants import (
+    BYTE_BUDGET,
+    CRASHES_OF_A_SUSPECT,
+    LOOK_AHEAD,
+    NO_BOUND,
+    ROW_BYTES,
+)
 from sluicegate.tasks import TaskState
 
 
@@ -73,6 +79,7 @@ class ModelTask:
     parent: "ModelTask | None" = None
     record_key: tuple | None = None  # This is its record in its parent. An undo has none.
     has_journal: bool = False
+    journal_size: int = 0
     records: dict = field(default_factory=dict)
     chunks: dict = field(default_factory=dict)  # By number: its attempt and its NewChunk.
     mailbox: list = field(default_factory=list)
@@ -123,6 +130,10 @@ class ModelTask:
     def size(self):
         payloads = (self.new.draft.input, self.new.note, self.result)
         return sum(len(each.encode()) for each in payloads if each)
+
+    def note_change(self, value=None):
+        self.has_journal = True
+        self.journal_size += len((value or "").encode()) + ROW_BYTES
 
     @property
     def lacks_key(self):

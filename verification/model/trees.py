@@ -55,7 +55,6 @@ class Trees(Journals):
             if root.descendants + group.total >= constants.TASKS_IN_A_TREE:
                 return "too_many"
             root.descendants += group.total
-            task.has_journal = True
             task.records[key] = ModelRecord(
                 group.type, self.now, total=group.total, fails_fast=group.fails_fast
             )
@@ -65,6 +64,7 @@ class Trees(Journals):
         if record.is_stopped:
             record.is_void = False
             return "stopped"
+        task.note_change()
         if record.is_void:
             for id in set(group.again) - record.requeued:
                 self._restart(self.tasks[id])

@@ -9,11 +9,13 @@ from msgspec import structs
 from sluicegate.store import commands
 from sluicegate.store.commands import NewTask, NodeKind, Renew, Setback
 from sluicegate.store.constants import BYTE_BUDGET, FEW_LANES
+from sluicegate.store.statistics import Total
 from sluicegate.tasks import TaskDraft, TaskState
 
 from .bulk import some_filter
 
 SECOND = 1_000_000
+ERROR_SUFFIXES = ("", "", "", '"\\é\n.')
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Workload:
     def __init__(self, mix, seed, model):
         self.mix, self.random, self._model = mix, Random(seed), model
         self.viewer = Random(seed)  # It draws for what only operators see, which moves no task.
+        self._counter = Random(seed)
+        self._tallies = 0
         self.kinds = [f"kind{number}" for number in range(mix.kinds)]
         self.groups = [f"grüppe {number}" for number in range(mix.groups)]
         self.keys = ["x", "y", "ключ"]
@@ -107,6 +111,7 @@ class Workload:
         results = [each for each in ending if self.chance(mix.gives_up * 0.6)]
         wanted = [
             self.viewer.random() < 0.4 and commands.RollUp(self.viewer.choice([0, 2, 1000])),
+            self._counter.random() < 0.2 and self._tally(),
             self.chance(0.5 if me in model.nodes else 0.9) and self._renew(me),
             commands.Report([(*each, self._progress()) for each in self._some_claims(me, 0.2)]),
             commands.Succeed([(*each, self._payload()) for each in results]),
@@ -255,11 +260,21 @@ class Workload:
             return Setback(seq, claim)
         outcome = pick.choice(["failed", "failed", "timeout", "shutdown", "lost"])
         outcome = "crashed" if self.chance(self.mix.crashes) else outcome
-        error = json.dumps({"type": outcome, "message": f"claim {claim}"})
+        name = outcome + ERROR_SUFFIXES[seq % len(ERROR_SUFFIXES)]
+        error = json.dumps({"type": name, "message": f"claim {claim}"})
         ending = (outcome, pick.choice(["finished", "killed"]), error, '"a\\ntrace"')
         if self.chance(self.mix.gives_up):
             return Setback(seq, claim, TaskState.FAILED, *ending, uses_retry=True)
         return Setback(seq, claim, TaskState.QUEUED, *ending, self._delay(), self.chance(0.7))
+
+    def _tally(self):
+        """Some numbers are sent twice, and some come late."""
+        pick = self._counter
+        self._tallies += pick.randint(0, 1)
+        series = [("attempts", kind, "failed", "+Inf") for kind in self.kinds]
+        chosen = pick.sample([*series, ("refusals", "", "queue-full", "")], 2)
+        additions = [Total(*each, pick.randint(1, 9), pick.randint(0, 2**40)) for each in chosen]
+        return commands.Tally(self._tallies - pick.randint(0, 1), additions)
 
     def _prune(self):
         retention = self.random.choice([0, 1, 5]) * SECOND

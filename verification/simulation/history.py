@@ -87,7 +87,7 @@ def _tell(command, result, ids):
             return listed("Release", [*reviews, *(f"{id} expired" for id in result.expired)])
         case c.Poll():
             return listed("Poll finds cancelled", (claim(*each) for each in result.cancelling))
-        case c.RollUp():
+        case c.RollUp() | c.Tally():
             return ""
     asked = ", ".join(map(_json, msgspec.structs.astuple(command)))
     return f"{type(command).__name__} {asked}" + ("" if result is None else f" -> {_json(result)}")

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from sluicegate.api import access, problems
 from sluicegate.api.dashboard import dashboard_routes
-from sluicegate.api.metrics import Metrics
+from sluicegate.api.events import reconnect
 from sluicegate.api.openapi import openapi_endpoint
 from sluicegate.api.overview_routes import OverviewRoutes
 from sluicegate.api.routes import Routes
@@ -40,7 +40,7 @@ class _Resource:
             try:
                 response = await self._endpoints[scope["method"]](Request(scope, receive))
             except SluicegateError as error:
-                response = problems.respond(problems.describe(error))
+                response = reconnect(scope, error) or problems.respond(problems.describe(error))
                 error.__traceback__ = None  # a cycle, if it came through a task or a channel
         await response(scope, receive, send)
 
@@ -62,7 +62,6 @@ class _App(Starlette):
 def create_app(
     catalog: Catalog,
     settings: Settings,
-    metrics: Metrics,
     node: Callable[[], Node],
     lifespan: Callable[[Starlette], AbstractAsyncContextManager[None]],
 ) -> Starlette:
@@ -70,7 +69,7 @@ def create_app(
         resource = _Resource(endpoints, settings if guarded else None)
         return Route(path, resource, methods=list(endpoints))
 
-    routes = Routes(catalog, metrics, node)
+    routes = Routes(catalog, node)
     views = OverviewRoutes(catalog, node)
     schedules = ScheduleRoutes(catalog, node)
     steering = SteeringRoutes(node)

@@ -19,6 +19,7 @@ from sluicegate.handlers.filters import MEANINGS, check_filters
 from sluicegate.handlers.names import invalid, trimmed
 from sluicegate.handlers.options import check_batch_size, meta_text, new_task, signal_value
 from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite
+from sluicegate.handlers.submits import Submits
 from sluicegate.store.commands import Filter, NewTask
 from sluicegate.tasks import TaskRequest
 
@@ -85,12 +86,12 @@ async def read_body(request: Request) -> bytes:
     return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
 
 
-def read_submission(data: bytes | msgspec.Raw, catalog: Catalog, request: Request) -> NewTask:
+def read_submission(
+    data: bytes | msgspec.Raw, catalog: Catalog, request: Request, submits: Submits
+) -> NewTask:
     body = decode(_submit_decoder, data)
     new = _checked(body, catalog)
-    if not catalog.hooks.submitting:
-        return new
-    return catalog.hooks.call_submitting(_with_trace(body, request), new)
+    return submits.begin(_with_trace(body, request), new) if submits.hooks else new
 
 
 def _with_trace(body: SubmitBody, request: Request) -> SubmitBody:
@@ -123,10 +124,14 @@ def _checked(body: SubmitBody, catalog: Catalog) -> NewTask:
         raise type(error)("text" + str(error).removeprefix("input"), "text") from None
 
 
-def read_batch(data: bytes, catalog: Catalog, request: Request) -> list[NewTask | InvalidRequest]:
+def read_batch(
+    data: bytes, catalog: Catalog, request: Request, submits: Submits
+) -> list[NewTask | InvalidRequest]:
     items = decode(_batch_decoder, data).tasks
     check_batch_size(len(items))
-    return [caught(InvalidRequest, read_submission, item, catalog, request) for item in items]
+    return [
+        caught(InvalidRequest, read_submission, item, catalog, request, submits) for item in items
+    ]
 
 
 def read_bulk(data: bytes) -> tuple[Filter, bool, str | None]:

@@ -32,24 +32,21 @@ _STATUS_FIELDS = [
 
 
 class Routes:
-    def __init__(
-        self, catalog: Catalog, counters: metrics.Metrics, node: Callable[[], Node]
-    ) -> None:
+    def __init__(self, catalog: Catalog, node: Callable[[], Node]) -> None:
         self._catalog = catalog
-        self._metrics = counters
         self._node = node
         self._waits = Waits()
 
     async def submit(self, request: Request) -> Response:
         try:
             operations = self._node().operations
-            new = requests.read_submission(
-                await requests.read_body(request), self._catalog, request
-            )
-            wait = requests.read_wait(request)
-            submission = await operations.submit(new)
+            body = await requests.read_body(request)
+            with self._catalog.hooks.submits() as submits:
+                new = requests.read_submission(body, self._catalog, request, submits)
+                wait = requests.read_wait(request)
+                submission = await operations.submit(new)
         except SluicegateError as error:
-            self._metrics.count_refusal(error)
+            metrics.count_refusal(self._node, error)
             raise
         task = submission.task
         if wait and not task.done:
@@ -60,10 +57,12 @@ class Routes:
     async def submit_batch(self, request: Request) -> Response:
         try:
             operations = self._node().operations
-            batch = requests.read_batch(await requests.read_body(request), self._catalog, request)
-            answers = await operations.submit_many(batch)
+            body = await requests.read_body(request)
+            with self._catalog.hooks.submits() as submits:
+                batch = requests.read_batch(body, self._catalog, request, submits)
+                submits.end(batch, answers := await operations.submit_many(batch))
         except SluicegateError as error:
-            self._metrics.count_refusal(error)
+            metrics.count_refusal(self._node, error)
             raise
         return json_response({"outcomes": [self._batch_outcome(answer) for answer in answers]})
 
@@ -150,7 +149,7 @@ class Routes:
         return json_response(await read_overview(self._node(), self._catalog))
 
     async def metrics(self, request: Request) -> Response:
-        body = await self._metrics.render(self._node(), self._catalog.handlers)
+        body = await metrics.render(self._node(), self._catalog.handlers)
         return Response(body, media_type=metrics.MEDIA_TYPE)
 
     async def alive(self, request: Request) -> Response:
@@ -169,7 +168,7 @@ class Routes:
     def _batch_outcome(self, answer: Submission | SluicegateError) -> BatchOutcome:
         if isinstance(answer, Submission):
             return BatchOutcome(_status_of(answer), answer.accepted, task=answer.task)
-        self._metrics.count_refusal(answer)
+        metrics.count_refusal(self._node, answer)
         problem = problems.describe(answer)
         return BatchOutcome(problem.status, False, problem=problem)
 

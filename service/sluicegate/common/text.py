@@ -1,4 +1,13 @@
-"""Text from handlers, made fit to store."""
+"""Text from handlers, made fit to store, and its size there."""
+
+MAX_ERROR_TEXT = 2000
+
+
+def size_of(text: str | None) -> int:
+    """The bytes of a text as UTF-8, which is what every stored size and byte budget counts."""
+    if text is None:
+        return 0
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def storable_text(text: str, limit: int) -> str:

@@ -25,6 +25,7 @@ from django.http import (
 from django.tasks.backends.base import BaseTaskBackend
 
 from sluicegate import Service, StoreError, Unavailable
+from sluicegate.common import reconnects
 from sluicegate.common.background_loop import BackgroundLoop
 from sluicegate.django import services
 
@@ -48,6 +49,9 @@ def answer(backend: BaseTaskBackend, request: HttpRequest, route: str) -> HttpRe
     try:
         start, first = exchange.next().result(), exchange.next().result()
     except (StoreError, Unavailable) as error:
+        accept = request.headers.get("accept", "")
+        if reconnects.is_event_source(request.method or "", request.path, accept):
+            return HttpResponse(reconnects.try_again(error), headers=reconnects.HEADERS)
         return problem(503, "Unavailable", str(error))
     headers = {name.decode(): value.decode("latin-1") for name, value in start["headers"]}
     if not first.get("more_body"):

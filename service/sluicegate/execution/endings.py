@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from sluicegate.common.records import RecordKey, blamed_for
-from sluicegate.common.text import storable_text
+from sluicegate.common.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.context import Context
 from sluicegate.errors import DoNotRetry, StepFailed
 from sluicegate.retry import Retry
 from sluicegate.tasks import Cleanup, TaskError
 
-MAX_MESSAGE = 2000
+MAX_MESSAGE = MAX_ERROR_TEXT
 MAX_TRACEBACK = 8000
 
 

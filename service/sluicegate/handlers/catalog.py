@@ -13,6 +13,7 @@ from sluicegate.handlers.hook_list import HookList
 from sluicegate.handlers.names import clean_name, invalid
 from sluicegate.handlers.options import check_requests, new_task
 from sluicegate.handlers.payloads import Unencodable
+from sluicegate.handlers.submits import Submits
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import Call, TaskDraft, TaskRequest, Work
 
@@ -81,14 +82,16 @@ class Catalog:
         """What to store for a request, or `InvalidRequest` naming the field at fault."""
         return new_task(request, self.draft(request.kind, request.input))
 
-    def prepare(self, request: TaskRequest) -> NewTask:
+    def prepare(self, request: TaskRequest, submits: Submits) -> NewTask:
         """`check`, for a request that is being submitted, so the hooks are called."""
         new = self.check(request)
-        return self.hooks.call_submitting(request, new) if self.hooks.submitting else new
+        return submits.begin(request, new) if submits.hooks else new
 
-    def prepare_many(self, requests: Sequence[TaskRequest]) -> list[NewTask | InvalidRequest]:
+    def prepare_many(
+        self, requests: Sequence[TaskRequest], submits: Submits
+    ) -> list[NewTask | InvalidRequest]:
         check_requests(requests)
-        return [caught(InvalidRequest, self.prepare, request) for request in requests]
+        return [caught(InvalidRequest, self.prepare, request, submits) for request in requests]
 
     def same_work(self, new: NewTask, stored: TaskDraft) -> bool:
         """Whether a submission repeats the task that is stored under its id.

@@ -5,8 +5,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict, get_args
 from uuid import UUID
 
+from sluicegate.common.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.common.time import to_timestamp
-from sluicegate.handlers.names import clean_group, clean_name, invalid
+from sluicegate.handlers.names import clean_group, clean_name, invalid, trimmed
 from sluicegate.handlers.options import seconds
 from sluicegate.store.commands import Filter
 from sluicegate.tasks import GroupName, TaskId, TaskState, WaitingFor
@@ -68,7 +69,9 @@ def as_text(filters: Mapping[str, object]) -> dict[str, str]:
             value = value.__name__
         if name == "group" and value is not None:
             value = clean_group(value)
-        if value is not None:
+        if name == "error" and value is not None:
+            texts[name] = _error_type(value)
+        elif value is not None:
             texts[name] = (
                 _moment(name, value).isoformat() if name in TIMES else str(clean_name(name, value))
             )
@@ -110,6 +113,13 @@ def _check_ids(ids: Iterable[TaskId]) -> list[TaskId]:
     if len(checked) > MAX_IDS:
         raise invalid("ids", f"has {len(checked):,} ids, over the limit of {MAX_IDS:,}")
     return checked
+
+
+def _error_type(value: object) -> str:
+    """A class can have nearly any name, so this takes more than `clean_name` does."""
+    if "\0" in (text := trimmed("error", value)):
+        raise invalid("error", "must not contain the control character U+0000")
+    return storable_text(text, MAX_ERROR_TEXT)  # A failure's type was stored in the same way.
 
 
 def _moment(name: str, value: object) -> datetime:

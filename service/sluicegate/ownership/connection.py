@@ -27,20 +27,23 @@ class Connection(Node):
     is_member = False
 
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
-        super().__init__(replace(settings, concurrency=0), catalog, None, lambda *_: None, None)
-        self.committer.parts[1:] = self.admission.add_to, self._unwind
+        super().__init__(replace(settings, concurrency=0), catalog, None, None)
+        self.committer.parts[1:] = self.admission.add_to, self._unwind, self.totals.add_to
 
     async def open(self) -> None:
         if self.store.description == ":memory:":
             raise StoreError(_IN_MEMORY)
         await self.store.open()
         self.has_started = True
-        self._supervise(self._commit(), self._poll_for_watchers())
+        self._supervise(self._commit(), self._poll_for_watchers(), self.totals.keep_flushing())
         self._supervise(self.watchers.refresh(), self.watchers.sweep())
 
     async def stop(self) -> None:
         self._stop_taking_work("the connection to the store was closed")
-        await self._close()
+        try:
+            await self.totals.flush()
+        finally:
+            await self._close()
 
     def _unwind(self, commit: Commit) -> None:
         """A cancelled tree must end even if no node runs. A submit leaves other tasks alone."""

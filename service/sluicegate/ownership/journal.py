@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,10 +11,12 @@ from msgspec import Raw
 
 from sluicegate.common.records import RecordKey, RecordType, StoredRecord
 from sluicegate.common.results import no_result
+from sluicegate.common.text import size_of
 from sluicegate.common.time import to_micros
 from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError, Unavailable
 from sluicegate.execution.emits import EarlierEmits, mark
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.submits import Submits
 from sluicegate.ownership.committer import RETRY_INTERVAL, Committer
 from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.watchers import Watchers
@@ -139,12 +142,11 @@ class StoredJournal:
             )
         if total >= constants.TASKS_IN_A_TREE:
             raise InvalidCall(f"{name!r} {_REFUSALS['too_many']}")
-        tasks = await self._new_tasks(work[first:total], options)
         again = []
         if record and record.is_void:
             again = [id async for id, _, state, _ in self._children(record) if state != "Succeeded"]
 
-        def groups() -> Iterator[NewChildren]:
+        def groups(tasks: list[NewTask]) -> Iterator[NewChildren]:
             head = (self.task.seq, self.task.claim, name, type, total)
             tail = (fails_fast, "priority" not in options)
             for start in range(0, len(again), CHILDREN_PER_COMMIT):
@@ -155,9 +157,13 @@ class StoredJournal:
                 yield NewChildren(*head, sent, part, *tail)
                 sent += len(part)
 
-        for group in groups():
-            if not await asyncio.shield(self._in_background(self._add_children(group))):
-                break
+        with self._node.catalog.hooks.submits() as submits:
+            tasks = await self._new_tasks(work[first:total], options, submits)
+            for group in groups(tasks):
+                if not await asyncio.shield(self._in_background(self._add_children(group))):
+                    submits.end(tasks, repeat(asyncio.CancelledError("a sibling has failed")))
+                    break
+                submits.end(group.tasks, repeat(None))
         await self.refresh()
 
     async def results(self, record: StoredRecord) -> list[Any]:
@@ -168,7 +174,7 @@ class StoredJournal:
             if state != TaskState.SUCCEEDED:
                 unsuccessful[task_id] = len(results)
                 results.append(None)
-            elif (size := size + len(text)) > MAX_RECORD_BYTES:
+            elif (size := size + size_of(text)) > MAX_RECORD_BYTES:
                 raise InvalidCall(f"the results of {record.name!r} are over 64 MiB: {_SPLIT_IT}")
             else:
                 results.append(self._result(record.name, kind, text))
@@ -199,7 +205,7 @@ class StoredJournal:
                 text, anchor = new, mark(anchor, new)
             if self._last_emit and not self._last_emit.done():  # Its caller was cancelled.
                 await asyncio.wait([self._last_emit])
-            size = self._output_bytes + len(text.encode())
+            size = self._output_bytes + size_of(text)
             if size > MAX_OUTPUT_BYTES:
                 raise InvalidCall(f"the task's output would be over 16 MiB: {_SPLIT_IT}")
             self._chunks, self._output_bytes = self._chunks + 1, size
@@ -237,7 +243,7 @@ class StoredJournal:
 
     def _keep(self, record: StoredRecord) -> None:
         earlier = self.records.get((record.name, record.number))
-        self._record_bytes += len(record.value or "") - len((earlier and earlier.value) or "")
+        self._record_bytes += size_of(record.value) - size_of(earlier.value if earlier else None)
         self.records[record.name, record.number] = record
 
     def _check_room(self, name: str, size: int) -> None:
@@ -251,7 +257,7 @@ class StoredJournal:
 
     def _write(self, new: NewRecord) -> Awaitable[None]:
         earlier = self.records.get((new.name, new.number))
-        size = len(new.undo.input if new.undo else new.value or "")
+        size = size_of(new.undo.input if new.undo else new.value)
         if earlier is None and new.type != "result":
             self._check_room(new.name, size)
 
@@ -276,12 +282,12 @@ class StoredJournal:
         return asyncio.shield(self._in_background(write()))
 
     async def _add_chunk(self, chunk: NewChunk) -> None:
-        await self._request(commands.Emit, chunk, len(chunk.value))
+        await self._request(commands.Emit, chunk, size_of(chunk.value))
         self._node.watchers.changed([self.task.id])
 
     async def _add_children(self, group: NewChildren) -> bool:
         """Returns false if a failure has stopped the map."""
-        size = sum(len(each.draft.input) for each in group.tasks)
+        size = sum(size_of(each.draft.input) for each in group.tasks)
         # A commit takes only so many children, however small they are.
         size += (len(group.tasks) + len(group.again)) * constants.BYTE_BUDGET // CHILDREN_PER_COMMIT
         verdict = await self._request(commands.Spawn, group, size)
@@ -294,10 +300,10 @@ class StoredJournal:
         self._node.watchers.anything_changed()
         return bool(verdict == "ok")
 
-    def _checked(self, request: TaskRequest, *, is_child: bool = False) -> NewTask:
+    def _checked(self, request: TaskRequest, submits: Submits | None = None) -> NewTask:
         catalog = self._node.catalog
         try:
-            return catalog.prepare(request) if is_child else catalog.check(request)
+            return catalog.prepare(request, submits) if submits else catalog.check(request)
         except InvalidRequest as error:
             if error.field != "kind":
                 raise
@@ -307,7 +313,7 @@ class StoredJournal:
             ) from None
 
     async def _new_tasks(
-        self, work: list[tuple[Any, Any]], options: dict[str, Any]
+        self, work: list[tuple[Any, Any]], options: dict[str, Any], submits: Submits
     ) -> list[NewTask]:
         for name in options.keys() - ChildOptions.__annotations__:
             raise InvalidCall(
@@ -320,7 +326,7 @@ class StoredJournal:
             }
         tasks = []
         for handler, input in work:
-            tasks.append(self._checked(TaskRequest(handler, input, **options), is_child=True))
+            tasks.append(self._checked(TaskRequest(handler, input, **options), submits))
             if len(tasks) % CHILDREN_PER_COMMIT == 0:
                 await asyncio.sleep(0)  # A large map must not hold up the loop.
         return tasks
@@ -376,5 +382,5 @@ def _within_budget(tasks: list[NewTask]) -> Iterator[list[NewTask]]:
             yield part
             part, size = [], 0
         part.append(task)
-        size += len(task.draft.input)
+        size += size_of(task.draft.input)
     yield part

@@ -21,7 +21,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.schedule import Schedule
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.committer import Committer
-from sluicegate.ownership.dispatch import AttemptObserver, Dispatcher
+from sluicegate.ownership.dispatch import Dispatcher
 from sluicegate.ownership.journal import Journals
 from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.operations import Operations
@@ -31,6 +31,7 @@ from sluicegate.ownership.rollups import RollupKeeper
 from sluicegate.ownership.scheduler import Scheduler
 from sluicegate.ownership.schedules import Schedules
 from sluicegate.ownership.steering import Steering
+from sluicegate.ownership.totals import Totals
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.commands import Renewed
@@ -49,7 +50,6 @@ class Node:
         settings: Settings,
         catalog: Catalog,
         state: Any,
-        on_attempt: AttemptObserver,
         describe: Describe | None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
@@ -68,6 +68,7 @@ class Node:
         )
         self._outcomes = Outcomes(store, catalog.hooks.ended, state)
         committer = self.committer = Committer(store)
+        self.totals = Totals(committer)
         self.watchers = Watchers(store)
         self.lease = Lease(settings, own_handlers, committer, self._renewed)
         self.admission = Admission(store, committer, self.watchers, settings, catalog.same_work)
@@ -88,7 +89,7 @@ class Node:
             committer,
             self.lease,
             self._journals,
-            on_attempt,
+            self.totals.count_attempt,
             self._outcomes,
             None if describe is None else partial(describe, self.settings_elsewhere),
         )
@@ -97,7 +98,7 @@ class Node:
             part.add_to
             for part in (self.lease, self.dispatcher, self.admission, self.scheduler, self._pruner)
         ]
-        committer.parts.append(RollupKeeper(self.lease).add_to)
+        committer.parts += RollupKeeper(self.lease, self.totals).add_to, self.totals.add_to
         self._stalls = StallWatch(handlers, self.dispatcher.idle.is_set)
         self._guards = ExitStack()
         self._loops: list[asyncio.Task[None]] = []
@@ -256,6 +257,7 @@ class Node:
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(STORE_PATIENCE):
                 await self.poll()  # A last heartbeat finds any claim whose answer was lost.
+                await self.totals.flush()
                 await self.committer.flush()
                 # A handler that still runs keeps its claim: handing it on would run the task twice.
                 self.lease.is_leaving = not self.dispatcher

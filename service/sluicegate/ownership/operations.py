@@ -15,6 +15,7 @@ from kchannel import Channel, ChannelClosed
 from sluicegate.common.ids import new_id
 from sluicegate.common.protocol import MAX_PAGE_SIZE
 from sluicegate.common.results import not_found
+from sluicegate.common.text import size_of
 from sluicegate.context import current_context
 from sluicegate.errors import (
     InvalidRequest,
@@ -144,7 +145,7 @@ class Operations:
         task_id = _lookup_id(task_id)
         signal_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
         signal = NewSignal(task_id, clean_name("name", name), signal_id, value)
-        verdict = await self._committer.request(Signal, signal, len(value))
+        verdict = await self._committer.request(Signal, signal, size_of(value))
         if verdict == "unknown":
             raise not_found(task_id)
         if verdict == "ended":

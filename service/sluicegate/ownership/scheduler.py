@@ -10,6 +10,7 @@ import logging
 from collections.abc import Container, Sequence
 from contextlib import suppress
 
+from sluicegate.common.text import size_of
 from sluicegate.common.time import to_micros, to_seconds
 from sluicegate.errors import InvalidRequest, Unavailable
 from sluicegate.handlers.schedule import Schedule
@@ -104,7 +105,7 @@ class Scheduler:
             return
         sent = self._to_declare
         verdicts = await asyncio.gather(
-            *(self._committer.request(Define, each, len(each.draft.input)) for each in sent)
+            *(self._committer.request(Define, each, size_of(each.draft.input)) for each in sent)
         )
         self._declare_at = self._loop.time() + RETRY_INTERVAL
         self._to_declare = [
@@ -155,7 +156,7 @@ class Scheduler:
             if (key := (schedule.timing, id(timing.zone), schedule.settled_at)) not in spans:
                 spans[key] = timing.span(schedule.settled_at, now)
             steps.append(next_step(schedule, spans[key], now))
-            size += len(schedule.input)
+            size += size_of(schedule.input)
             if size > BYTE_BUDGET or self._loop.time() > deadline:
                 break
         return steps

@@ -8,6 +8,7 @@ import msgspec
 
 from sluicegate.common.ids import new_id
 from sluicegate.common.settings import Settings
+from sluicegate.common.text import size_of
 from sluicegate.common.time import to_datetime, to_seconds
 from sluicegate.errors import (
     InvalidRequest,
@@ -58,7 +59,7 @@ class Schedules:
 
     async def set(self, schedule: Schedule) -> ScheduleStatus:
         new = schedule.to_set()
-        verdict = await self._committer.request(Define, new, len(new.draft.input))
+        verdict = await self._committer.request(Define, new, size_of(new.draft.input))
         if verdict == "declared":
             raise _declared(new.name)
         if verdict == "too_many":
@@ -114,7 +115,7 @@ class Schedules:
         return [_status(row) for row in rows]
 
     async def commit(self, steps: Sequence[Step]) -> Ticked:
-        size = sum(len(step.task.draft.input) for step in steps if step.task)
+        size = sum(size_of(step.task.draft.input) for step in steps if step.task)
         ticked: Ticked = await self._committer.request(self._tick, steps, size)
         return ticked
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from sluicegate.common.text import size_of
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.store import commands
 from sluicegate.store.commands import ClaimId, Parking, Setback
@@ -64,4 +65,4 @@ class Unstored:
 
 def _size(ended: _Ended) -> int:
     end = ended[1]
-    return len(end if isinstance(end, str) else getattr(end, "traceback", None) or "")
+    return size_of(end if isinstance(end, str) else getattr(end, "traceback", None))

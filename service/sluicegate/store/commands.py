@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 from msgspec import UNSET, Struct, UnsetType
 
 from sluicegate.common.records import RecordKey, RecordType
+from sluicegate.store.statistics import Total
 from sluicegate.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState
 
 R = TypeVar("R")
@@ -54,6 +55,16 @@ class RollUp(Command[bool]):
     """
 
     limit: int
+
+
+class Tally(Command[None]):
+    """Adds to the totals, unless this node has already sent this number or a higher one.
+
+    The store remembers a node's last number for `TALLIES_KEPT`. No two additions share a series.
+    """
+
+    number: int
+    additions: list[Total]
 
 
 class Crash(Struct, frozen=True, array_like=True):
@@ -488,6 +499,7 @@ class Poll(Command[Polled]):
 
 ORDER: tuple[type[Command[Any]], ...] = (
     RollUp,
+    Tally,
     *(Renew, Report, Record, Spawn, Emit, Succeed, Settle, Park, Requeue, Admit, Signal, Cancel),
     *(Define, Amend, Withdraw, Tick),
     *(Steer, Release, Claim, Leave, Bulk, Prune, Poll),

@@ -32,6 +32,7 @@ CRASH_ERROR = (
 
 MINUTE = 60_000_000
 ROLLUPS_KEPT = 24 * 60 * MINUTE
+TALLIES_KEPT = 7 * 24 * 60 * MINUTE  # An outage must be shorter, or a resend could count twice.
 IS_TIMED = "(attempt > 0 AND state <> 'Cancelled')"  # Its last attempt ran to its end.
 LOST_NODES = 100
 LOST_NODES_KEPT = 60 * MINUTE

@@ -24,7 +24,7 @@ from sluicegate.store.formats import MustWait
 from sluicegate.store.rows import Row, StoredTask
 from sluicegate.store.schedules import DueSchedules, ScheduleRow, read_schedules
 from sluicegate.store.search import Search, Span
-from sluicegate.store.statistics import FailureGroups, LostNode, Rollups
+from sluicegate.store.statistics import FailureGroups, LostNode, Rollups, Total
 from sluicegate.store.steps import read_steps
 from sluicegate.tasks import Attempt, Chunk, Step, TaskId, TaskPage, TaskState
 
@@ -236,6 +236,9 @@ class Store(ABC):
             "rollups", of_kind=kind or "", minutes=minutes, periods=periods
         )
         return msgspec.json.decode(rollups, type=Rollups)
+
+    async def totals(self) -> list[Total]:
+        return sorted(Total(*row) for row in await self._query("totals"))
 
     async def failures(self, kind: str | None, since: int, most: int) -> FailureGroups:
         [(groups,)] = await self._query("failures", of_kind=kind, since=since, most=most)

@@ -8,7 +8,7 @@ CREATE VIEW rules.findable AS
 SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS state,
     (blockers & {STAGED} <> 0) IS TRUE AS is_staged, ltrim(tasks.key) AS key, tasks.parent,
     tasks.group_name, accepted_at, ended_at, retried_at,
-    left(split_part(coalesce(live.error, endings.error), '"', 4), 200) AS error_type,
+    sluicegate.error_type(coalesce(live.error, endings.error)) AS error_type,
     (SELECT id FROM sluicegate.tasks AS above WHERE above.seq = tasks.parent) AS parent_id,
     CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN coalesce(
         nullif({HOLD}, ''), (SELECT reason FROM rules.waits WHERE seq = tasks.seq), 'node'

@@ -95,7 +95,7 @@ BEGIN
                 {CLEANUP_RANK},
                 (SELECT worst_cleanup FROM sluicegate.journals WHERE seq = ended.seq)
             )],
-            error, left(split_part(error, '"', 4), 200)
+            error, sluicegate.error_key(sluicegate.error_type(error))
         FROM ended
     )
     SELECT array_agg(rules.moved(kind, state, verdict, in_group => group_name)),

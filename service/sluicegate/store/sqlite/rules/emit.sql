@@ -5,7 +5,8 @@ CREATE TEMP TRIGGER emit INSTEAD OF INSERT ON emit_command BEGIN
     FROM json_each(new.body, '$.chunks') LEFT JOIN live ON seq = json_extract(value, '$.seq')
         AND claim = json_extract(value, '$.claim') AND node IS NOT NULL;
 
-    INSERT INTO note_change SELECT seq, length(given) FROM emitted WHERE seq IS NOT NULL;
+    INSERT INTO note_change SELECT seq, length(CAST(json_extract(given, '$.value') AS BLOB))
+    FROM emitted WHERE seq IS NOT NULL;
 
     INSERT OR IGNORE INTO chunks (seq, number, attempt, anchor, bytes, value)
     SELECT seq, json_extract(given, '$.number'), attempt, json_extract(given, '$.anchor'),

@@ -11,7 +11,9 @@ CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
         SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number)
     );
 
-    INSERT INTO note_change VALUES (new.seq, length(new.given));
+    INSERT INTO note_change VALUES (new.seq, length(CAST(coalesce(
+        json_extract(new.given, '$.value'), json_extract(new.given, '$.undo.input'), ''
+    ) AS BLOB)));
 
     INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, deadline,
         ended_at, has_failed, value)

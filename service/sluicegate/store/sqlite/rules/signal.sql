@@ -48,7 +48,8 @@ CREATE TEMP TRIGGER add_signal INSTEAD OF INSERT ON add_signal BEGIN
     SELECT seq, new.name, new.signal_id, new.now, new.value FROM last_signal
     WHERE verdict = 'stored';
 
-    INSERT INTO note_change SELECT seq, length(new.value) FROM last_signal WHERE verdict = 'stored';
+    INSERT INTO note_change SELECT seq, length(CAST(new.value AS BLOB))
+    FROM last_signal WHERE verdict = 'stored';
     UPDATE journals SET unread = unread + 1
     WHERE seq = (SELECT seq FROM last_signal WHERE verdict = 'stored');
     INSERT INTO deliver SELECT seq, new.name, new.now FROM last_signal WHERE verdict = 'stored';
