@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from sluicegate.api import access, problems
 from sluicegate.api.dashboard import dashboard_routes
-from sluicegate.api.metrics import Metrics
+from sluicegate.api.events import reconnect
 from sluicegate.api.openapi import openapi_endpoint
 from sluicegate.api.overview_routes import OverviewRoutes
 from sluicegate.api.routes import Routes
@@ -43,7 +43,7 @@ class _Resource:
         try:
             response = admitted if isinstance(admitted, Response) else await endpoint(admitted)
         except SluicegateError as error:
-            response = problems.respond(problems.describe(error))
+            response = reconnect(scope, error) or problems.respond(problems.describe(error))
             error.__traceback__ = None  # a cycle, if it came through a task or a channel
         await response(scope, receive, send)
 
@@ -80,7 +80,6 @@ class _App(Starlette):
 def create_app(
     catalog: Catalog,
     settings: Callable[[], Settings],
-    metrics: Metrics,
     node: Callable[[], Node],
     lifespan: Lifespan,
 ) -> Starlette:
@@ -88,7 +87,7 @@ def create_app(
         declared = path.replace("signals/{name}", "signals/{name:path}")
         return table[declared][method.upper()][0]
 
-    routes = Routes(catalog, metrics, node)
+    routes = Routes(catalog, node)
     views = OverviewRoutes(catalog, node)
     schedules = ScheduleRoutes(catalog, node)
     steering = SteeringRoutes(node)

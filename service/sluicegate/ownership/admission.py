@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from kchannel import Channel, ChannelClosed
 from sluicegate.common.settings import Settings
+from sluicegate.common.text import size_of
 from sluicegate.errors import (
     InvalidRequest,
     OutcomeUnknown,
@@ -97,7 +98,7 @@ class Admission:
             requests.append(self._inbox.try_receive().value)
             for new in requests[-1][0]:
                 tasks += 1
-                size += len(new.draft.input)
+                size += size_of(new.draft.input) + size_of(new.note)
                 debounces = debounces or new.debounce is not None
         self._last_taken = len(requests)
         if requests:

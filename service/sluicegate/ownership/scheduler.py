@@ -11,6 +11,7 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
+from sluicegate.common.text import size_of
 from sluicegate.common.time import to_micros, to_seconds
 from sluicegate.errors import InvalidRequest, Unavailable
 from sluicegate.handlers.schedule import Schedule
@@ -108,7 +109,7 @@ class Scheduler:
             return
         sent = self._to_declare
         verdicts = await asyncio.gather(
-            *(self._committer.request(Define, each, len(each.draft.input)) for each in sent)
+            *(self._committer.request(Define, each, size_of(each.draft.input)) for each in sent)
         )
         self._declare_at = self._loop.time() + RETRY_INTERVAL
         self._to_declare = [
@@ -156,7 +157,7 @@ class Scheduler:
                 steps.append(_put_off(schedule, now))
                 continue
             steps.append(next_step(schedule, timing, now))
-            size += len(schedule.input)
+            size += size_of(schedule.input)
             if size > BYTE_BUDGET or self._loop.time() > deadline:
                 break
         return steps

@@ -58,3 +58,21 @@ CREATE INDEX live_waiting ON live (kind, state, CASE
     WHEN blockers & 6 = 2 THEN 'key' WHEN blockers & 1 <> 0 THEN 'time'
     ELSE ''
 END) WHERE (blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE;
+-- What all nodes have ever counted, for /metrics.
+CREATE TABLE totals (
+    metric TEXT NOT NULL,
+    kind   TEXT NOT NULL,
+    label  TEXT NOT NULL,
+    bucket TEXT NOT NULL,
+    events INTEGER NOT NULL,
+    micros INTEGER NOT NULL,
+    PRIMARY KEY (metric, kind, label, bucket)
+) WITHOUT ROWID;
+
+-- Each node's last addition to the totals. A row outlives its node's lease, as a resend may.
+CREATE TABLE tallies (
+    node    TEXT PRIMARY KEY,
+    number  INTEGER NOT NULL,
+    sent_at INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX tallies_by_time ON tallies (sent_at);
