@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import UNSET, Raw
+from msgspec import UNSET, Raw, structs
 
 from sluicegate.common.caught import caught
 from sluicegate.errors import InvalidRequest, SluicegateError
@@ -76,6 +76,18 @@ class Catalog:
         if type(input) is Raw:
             return TaskDraft(handler.kind, *handler.signature.accept_input(input))
         return TaskDraft(handler.kind, *handler.signature.write_input(input))
+
+    def for_schedule(self, draft: TaskDraft) -> TaskDraft:
+        """A draft with nothing from default factories, which each run calls for itself."""
+        signature = self.handlers[draft.kind].signature
+        return structs.replace(draft, input=signature.without_made(draft.input, draft.is_named))
+
+    def for_run(self, draft: TaskDraft) -> TaskDraft:
+        """A schedule's draft for one of its runs. Without the handler here, it stays as it is."""
+        if (handler := self.handlers.get(draft.kind)) is None:
+            return draft
+        text = caught(Unencodable, handler.signature.with_made, draft.input, draft.is_named)
+        return structs.replace(draft, input=text) if isinstance(text, str) else draft
 
     def check(self, request: TaskRequest) -> NewTask:
         """What to store for a request, or `InvalidRequest` naming the field at fault."""

@@ -1,26 +1,39 @@
 """The one way that values of an annotation are written as JSON and read back.
 
 Pydantic reads an annotation that names one of its types, and msgspec reads any other that it can.
-Either way, a value is written for that reader, and is read back before it is accepted.
+Either way, a value is written for that reader, and is read back before it is accepted. What `write`
+and `accept` give, and `read` takes, is a line of JSON and a line of notes: see `notes.py`.
 """
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime, time, tzinfo
 from decimal import Decimal
-from functools import cached_property
-from typing import Annotated, Any
+from functools import cached_property, partial
+from typing import Annotated, Any, get_origin
 
 import msgspec
 from msgspec import Raw, inspect
 
-from sluicegate.handlers import likeness, payloads, places, pydantic_types, rules, standard_types
+from sluicegate.handlers import (
+    layouts,
+    likeness,
+    payloads,
+    places,
+    pydantic_types,
+    rules,
+    standard_types,
+    zones,
+)
+from sluicegate.handlers.note_keeper import NoteKeeper
 from sluicegate.handlers.payloads import Unencodable
 from sluicegate.handlers.places import Place, Rewrite
 
 _Reader = Callable[[str | bytes], Any]
 
 _decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
 _decode_keeping_fractions = msgspec.json.Decoder(float_hook=Raw).decode
 _may_have_fraction = re.compile(rb"\d[.eE][-+\d]").search
 _has_many_digits = re.compile(rb"\d{15}").search
@@ -46,29 +59,43 @@ class Codec:
         else:
             pydantic_types.check_readable(self.adapter)
 
-    def read(self, text: str | bytes) -> Any:
-        try:
-            return self._read(text)
-        except Exception as error:  # The type's own validation may raise anything.
-            raise _misfit(error) from None
+    def read(self, stored: str) -> Any:
+        """Refuses a field that the type does not know, unless that only holds its default."""
+        text, is_format_3, line = stored.partition("\n")
+        # Formats 1 and 2 also stored the fields that they had ignored when they took the value.
+        if not is_format_3 or not (line or self._has_records):
+            return self._read_json(text)
+        if not self._takes_any_key and 'zones":' not in line and '"made":' not in line:
+            try:  # A value that is written as the text that it was read from has lost nothing.
+                if _encode(value := self._read(text)).decode() == text:
+                    return value
+            except Exception:  # The full reading below says what is wrong.
+                pass
+        return self.notes.read(text, line)
 
     def write(self, value: Any) -> str:
-        """The canonical text of a value, or of the plain data for one."""
+        """The text to store for a value, or for the plain data of one."""
         foreign = payloads.foreign_types(value)
-        data = payloads.plain(self._for_the_reader(value, foreign)) if foreign else value
-        text, read = self._checked(data, None)
+        data = payloads.plain(self._for_the_reader(value, foreign), foreign) if foreign else value
+        has_zones = tzinfo in foreign
+        if self._has_times and zones.may_be_named(payloads.text_of(data).encode()):
+            data, has_zones = zones.mark_suffixes(data), True
+        stored, read = self._checked(data, None, has_zones)
         if foreign:
             likeness.check_arrival(value, read, self._classes)
-        return text
+        return stored
 
     def accept(self, json: Raw | bytes) -> str:
-        """The canonical text of JSON that came from elsewhere."""
+        """The text to store for JSON that came from elsewhere."""
         try:
             data = _decode(json)
         except msgspec.DecodeError as error:
             raise _misfit(error) from None
         except RecursionError:
             raise Unencodable(payloads.TOO_DEEP) from None
+        if self._has_times and zones.may_be_named(json):
+            payloads.text_of(data)  # It checks the depth.
+            return self._checked(zones.mark_suffixes(data), json, True)[0]
         return self._checked(data, json)[0]
 
     def write_result(self, value: Any) -> str:
@@ -83,20 +110,44 @@ class Codec:
             json = msgspec.json.encode(self._output_as_input(_decode_keeping_fractions(json)))
         if self._exact_numbers and _may_have_fraction(json):
             json = msgspec.json.encode(self._with_exact_numbers(json))
-        return self.read(bytes(json))
+        return self._read_json(bytes(json))
 
-    def _checked(self, data: Any, json: Raw | bytes | None) -> tuple[str, Any]:
-        """The canonical text of plain data, and what it reads as. `json` has all its digits."""
-        text = payloads.canonical(data)
-        if not (self._may_be_rounded and json and self._may_be_rounded(json)):
+    def _read_json(self, text: str | bytes) -> Any:
+        try:
+            return self._read(text)
+        except Exception as error:  # The type's own validation may raise anything.
+            raise _misfit(error) from None
+
+    def _checked(
+        self, data: Any, json: Raw | bytes | None, has_zones: bool = False
+    ) -> tuple[str, Any]:
+        """The text to store for plain data, and what it reads as. `json` has all its digits."""
+        text = payloads.text_of(data)
+        is_exact = not (self._may_be_rounded and json and self._may_be_rounded(json))
+        if is_exact:
             try:
-                return text, self._read(text)
+                value = self._read(text)
             except Exception as error:  # The type's own validation may raise anything.
-                json = json or text.encode()
+                json, is_exact = json or text.encode(), False
                 if not (self._exact_numbers and _may_have_fraction(json)):
                     raise _misfit(error) from None
-        text = payloads.canonical(self._with_exact_numbers(json))
-        return text, self.read(text)
+        if not is_exact:
+            assert json is not None
+            data = _with_numbers_of(self._with_exact_numbers(json), data)
+            value = self._read_json(text := payloads.text_of(data))
+        if has_zones or self._has_records:
+            return self.notes.write(text, data, value, has_zones)
+        return text + "\n", value
+
+    def _read_zoned(self, data: Any) -> Any:
+        try:
+            if self.adapter:
+                return pydantic_types.load_with_zones(self.adapter, data)
+            data = self._constrain(data) if self._constrain else data
+            hook = partial(_load, has_zones=True)
+            return msgspec.convert(data, self.annotation, str_keys=True, dec_hook=hook)
+        except Exception as error:  # The type's own validation may raise anything.
+            raise _misfit(error) from None
 
     def _choose_reader(self) -> _Reader:
         """A dataclass may hold a union of models or an `EmailStr`, which only Pydantic reads."""
@@ -108,7 +159,7 @@ class Codec:
             raise TypeError(str(error)) from None
         if any(map(pydantic_types.is_marker, self._classes)) and self._hand_to_pydantic():
             return self._pydantic_reader()
-        if constrain := self._rewriter(_pydantic_constraints):
+        if constrain := self._constrain:
             return lambda text: _convert(constrain(_decode(text)), self.annotation)
         return decode
 
@@ -134,6 +185,40 @@ class Codec:
     def _with_exact_numbers(self, json: Raw | bytes) -> Any:
         assert self._exact_numbers is not None
         return _decode(msgspec.json.encode(self._exact_numbers(_decode_keeping_fractions(json))))
+
+    @cached_property
+    def notes(self) -> NoteKeeper:
+        facts = self._has_records, self._typed_dicts, self._takes_any_key
+        return NoteKeeper(self._read_json, self._read_zoned, *facts)
+
+    @cached_property
+    def _constrain(self) -> Rewrite | None:
+        return self._rewriter(_pydantic_constraints)
+
+    @cached_property
+    def _typed_dicts(self) -> list[frozenset[str]]:
+        found = [each for each in self._origins if hasattr(each, "__required_keys__")]
+        return [frozenset(each.__annotations__) for each in found]
+
+    @cached_property
+    def _has_records(self) -> bool:
+        return bool(self._typed_dicts) or any(map(layouts.of, self._origins))
+
+    @cached_property
+    def _has_times(self) -> bool:
+        """Pydantic has classes such as `AwareDatetime`, whose values are plain datetimes."""
+        return any(
+            issubclass(c, datetime | time) or "Datetime" in c.__name__ for c in self._origins
+        )
+
+    @cached_property
+    def _takes_any_key(self) -> bool:
+        return self.adapter is not None or self._has_pydantic
+
+    @cached_property
+    def _origins(self) -> set[Any]:
+        found = (get_origin(each) or each for each in self._mentioned)
+        return {each for each in found if isinstance(each, type)}
 
     @cached_property
     def _exact_numbers(self) -> Rewrite | None:
@@ -172,9 +257,20 @@ class Codec:
         return places.rewriter(self.annotation, rule, is_pydantics=self.adapter is not None)
 
 
-def _load(cls: Any, data: Any) -> Any:
+def _with_numbers_of(exact: Any, marked: Any) -> Any:
+    """The marked data, with each of its floats as the exact data has it."""
+    if isinstance(marked, dict):
+        return dict(
+            zip(marked, map(_with_numbers_of, exact.values(), marked.values()), strict=True)
+        )
+    if isinstance(marked, list):
+        return [*map(_with_numbers_of, exact, marked)]
+    return exact if isinstance(marked, float) else marked
+
+
+def _load(cls: Any, data: Any, has_zones: bool = False) -> Any:
     if pydantic_types.owns(cls):
-        return pydantic_types.load(cls, data)
+        return pydantic_types.load(cls, data, has_zones)
     cls = getattr(cls, "__origin__", cls)
     if not standard_types.can_load(cls):
         raise TypeError(f"{cls.__name__} cannot be read from JSON")

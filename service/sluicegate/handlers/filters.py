@@ -6,7 +6,7 @@ from typing import Any, TypedDict, get_args
 from uuid import UUID
 
 from sluicegate.common.time import to_timestamp
-from sluicegate.handlers.names import clean_group, clean_name, invalid
+from sluicegate.handlers.names import clean_label, clean_name, invalid
 from sluicegate.handlers.options import seconds
 from sluicegate.store.commands import Filter
 from sluicegate.tasks import GroupName, TaskId, TaskState, WaitingFor
@@ -22,7 +22,7 @@ class Filters(TypedDict, total=False):
     waiting: str | None
     kind: str | Callable[..., Any] | None
     group: GroupName | None
-    key: str | UUID | None
+    key: str | int | UUID | None
     parent: TaskId | None
     error: str | type[BaseException] | None
     id_prefix: str | None
@@ -66,8 +66,8 @@ def as_text(filters: Mapping[str, object]) -> dict[str, str]:
             raise TypeError(f"{name!r} is not one of the filters: {', '.join(MEANINGS)}")
         if name == "error" and isinstance(value, type):
             value = value.__name__
-        if name == "group" and value is not None:
-            value = clean_group(value)
+        if name in ("group", "key") and value is not None:
+            value = clean_label(name, value)
         if value is not None:
             texts[name] = (
                 _moment(name, value).isoformat() if name in TIMES else str(clean_name(name, value))

@@ -1,15 +1,17 @@
 """Whether a handler could tell one value from another."""
 
 import base64
+from collections import deque
 from collections.abc import Collection, Mapping
 from datetime import datetime, time, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from sluicegate.handlers import records
 from sluicegate.handlers.payloads import Unencodable
 
 _MINUTE = timedelta(minutes=1)
+_SCALARS = frozenset([str, int, float, bool, type(None)])
 
 
 def check_arrival(
@@ -19,8 +21,10 @@ def check_arrival(
 
     Plain data is yet to be converted, so it may change. What `is_built` has been inside a record.
     """
-    own, other = records.fields(given), records.fields(read)
     cls = type(given)
+    if cls in _SCALARS and given == read:
+        return
+    own, other = records.fields(given), records.fields(read)
     if own is not None and other is not None:
         if not isinstance(read, cls) and (cls in declared or isinstance(given, type(read))):
             cause = f"this {cls.__name__} would reach the handler as a {type(read).__name__}"
@@ -35,6 +39,8 @@ def check_arrival(
         for key in given.keys() & found.keys():
             check_arrival(given[key], found[key], declared, f"{path}.{key}", is_built)
     elif isinstance(given, list | tuple):
+        if _SCALARS.issuperset(map(type, given)) and given == read:
+            return
         if isinstance(read, list | tuple) and len(read) == len(given):
             for index, pair in enumerate(zip(given, read, strict=True)):
                 check_arrival(*pair, declared, f"{path}[{index}]", is_built)
@@ -57,34 +63,61 @@ def _changed(path: str) -> Unencodable:
     )
 
 
-def repeats(new: Any, stored: Any) -> bool:
-    """Whether two values that one codec has read stand for the same submission.
+class Released(NamedTuple):
+    """Says that a stored value is of format 1 or 2, which kept less of what they were sent.
 
-    Version 0.1 stored every field of a model, rounded a Decimal that came as a number, and gave
-    Pydantic its bytes as base64. What it stored is still repeated by what it was sent.
+    Format 1 stored every field of a model, gave Pydantic its bytes as
+    base64, and stored a Decimal that came as a JSON number as a float.
     """
+
+    rounded: Collection[Decimal]  # The stored numbers that have as many digits as a float can.
+
+
+def same(new: Any, stored: Any, released: Released | None = None) -> bool:
+    """Whether two values that one codec has read are the same work. Order does not count."""
     if type(new) is not type(stored):
         return False
+    if records.is_model(type(new)):
+        return _same_model(new, stored, released)
     if (own := records.fields(new)) is not None:
-        other = records.fields(stored) or {}
-        if records.is_model(type(new)):
-            given = stored.model_fields_set
-            if given != new.model_fields_set and not given >= other.keys():
-                return False
-            if not given >= other.keys():  # What is unset in both may come from a factory.
-                own, other = ({k: getattr(each, k) for k in given} for each in (new, stored))
-            elif any(getattr(new, k) != getattr(stored, k) for k in given - other.keys()):
-                return False  # They differ in a field that is excluded from output.
-        return repeats(own, other)
-    if isinstance(new, dict):
-        return new.keys() == stored.keys() and all(repeats(new[key], stored[key]) for key in new)
-    if isinstance(new, list | tuple):
-        return len(new) == len(stored) and all(map(repeats, new, stored))
-    if isinstance(new, Decimal) and new.is_finite():
-        return stored in (new, Decimal(repr(float(new))))
-    if isinstance(new, bytes):
+        return same(own, records.fields(stored), released)
+    if isinstance(new, Mapping):
+        return _same_members(new, stored, released) and all(
+            key in stored and same(new[key], stored[key], released) for key in new
+        )
+    if isinstance(new, set | frozenset):
+        return _same_members(new, stored, released)
+    if isinstance(new, list | tuple | deque):
+        pairs = zip(new, stored, strict=False)
+        return len(new) == len(stored) and all(same(*pair, released) for pair in pairs)
+    if isinstance(new, datetime | time):
+        zone, other = (getattr(each.tzinfo, "key", None) for each in (new, stored))
+        is_same_pass = new.tzinfo is not None or new.fold == stored.fold
+        return _equal(new, stored) and zone == other and is_same_pass
+    if released and isinstance(new, Decimal) and new.is_finite() and stored in released.rounded:
+        return float(new) == float(stored)
+    if released and isinstance(new, bytes):
         return stored in (new, base64.b64encode(new))
     return _equal(new, stored)
+
+
+def _same_model(new: Any, stored: Any, released: Released | None) -> bool:
+    """What is unset in both is not compared, as it may come from a factory."""
+    given = stored.model_fields_set
+    is_whole = released is not None and given >= (records.fields(stored) or {}).keys()
+    if given != new.model_fields_set and not is_whole:
+        return False
+    own, other = (vars(each) | (each.__pydantic_extra__ or {}) for each in (new, stored))
+    names = given | new.model_fields_set
+    return all(same(own.get(name), other.get(name), released) for name in names)
+
+
+def _same_members(new: Collection[Any], stored: Collection[Any], released: Released | None) -> bool:
+    """`==` alone would take 1 for True, and one instant for the same in another zone."""
+    twins = {each: each for each in stored}
+    return len(new) == len(stored) and all(
+        each in twins and same(each, twins[each], released) for each in new
+    )
 
 
 def _equal(one: Any, other: Any) -> bool:

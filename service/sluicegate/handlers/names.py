@@ -38,10 +38,14 @@ def clean_name(field: str, text: object) -> str:
     return text
 
 
+def clean_label(field: str, label: object) -> str:
+    """A key or a group. What it stands for, such as a tenant, is often known by a number."""
+    number = None if type(label) is str else whole_number(label)
+    return clean_name(field, label if number is None or abs(number) > 2**128 else str(number))
+
+
 def clean_group(group: object) -> str:
-    """A tenant is often known by a number."""
-    number = None if type(group) is str else whole_number(group)
-    return clean_name("group", group if number is None or abs(number) > 2**128 else str(number))
+    return clean_label("group", group)
 
 
 def clean_id(text: object) -> TaskId:

@@ -8,7 +8,7 @@ from sluicegate.common.settings import MAX_COUNT, check_seconds, whole_number
 from sluicegate.common.time import to_micros, to_timestamp
 from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.handlers import payloads
-from sluicegate.handlers.names import clean_group, clean_id, clean_name, invalid
+from sluicegate.handlers.names import clean_group, clean_id, clean_label, invalid
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import SubmitOptions, TaskDraft, TaskRequest, Work
 
@@ -52,7 +52,7 @@ def new_task(request: TaskRequest, draft: TaskDraft) -> NewTask:
         draft,
         None if request.note is None else _note(request.note),
         _priority(request.priority),
-        None if request.key is None else clean_name("key", request.key),
+        None if request.key is None else clean_label("key", request.key),
         0 if request.delay is None else to_micros(seconds("delay", request.delay)),
         None if request.run_at is None else _run_at(request.run_at),
         None if request.meta is None else meta_text(request.meta),

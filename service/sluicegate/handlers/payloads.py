@@ -1,7 +1,9 @@
 """Values of any type as JSON text, within the limits that every store and reader can hold."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import datetime, time, timezone, tzinfo
 from decimal import Decimal
 from math import isfinite
 from pathlib import PurePath
@@ -9,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from sluicegate.handlers import pydantic_types, records, standard_types
+from sluicegate.handlers import marks, pydantic_types, records, standard_types, zones
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
@@ -44,41 +46,47 @@ _dump = _hook(pydantic_types.dump)
 _dump_faithfully = _hook(pydantic_types.dump_faithfully)
 _as_given = msgspec.json.Encoder(enc_hook=_dump)
 _as_input = msgspec.json.Encoder(enc_hook=_dump_faithfully)
-_as_sorted_input = msgspec.json.Encoder(enc_hook=_dump_faithfully, order="deterministic")
-_key_sorted = msgspec.json.Encoder(order="sorted")
+_as_data = msgspec.json.Encoder(enc_hook=str.__str__)  # A mark is a subclass of `str`.
 
 
 def encode(value: Any) -> str:
     """Any supported Python value as JSON that is known to read back."""
     if value is None:
         return "null"
-    if foreign_types(value):
-        return _round_trip(value, _as_given)[0].decode()
+    if foreign := foreign_types(value):
+        json, read_back = _round_trip(value, _as_given)
+        if OrderedDict in foreign and msgspec.Raw not in foreign:
+            return text_of(marks.add(read_back, value))
+        return json.decode()
     data = _encode_plain(value, _as_given)
-    _check_size(len(data))
+    check_size(len(data))
     return data.decode()
 
 
 def as_input(value: Any) -> msgspec.Raw:
     """Any supported input as JSON, for a reader whose annotation is not known."""
-    foreign_types(value)
-    return msgspec.Raw(_write_input(value)[0])
+    foreign = foreign_types(value)
+    json, data = _round_trip(value, _as_input)
+    if marks.are_needed(foreign) and msgspec.Raw not in foreign:  # A `Raw` has digits to keep.
+        json = _as_data.encode(zones.with_suffixes(marks.add(data, value)))
+    return msgspec.Raw(json)
 
 
-def plain(value: Any) -> Any:
-    """An input that has passed `foreign_types`, as the values that its JSON reads back as."""
-    return _write_input(value)[1]
+def plain(value: Any, foreign: set[type]) -> Any:
+    """An input and its `foreign_types`, as the data that its JSON reads back as, with marks."""
+    data = _round_trip(value, _as_input)[1]
+    return marks.add(data, value) if marks.are_needed(foreign) else data
 
 
-def canonical(value: Any) -> str:
-    """A plain value as the one JSON text that all its spellings share."""
-    data = _encode_plain(value, _key_sorted)
-    if len(data) > MAX_DEPTH:
+def text_of(value: Any) -> str:
+    """Plain data as JSON, in its own order."""
+    data = _encode_plain(value, _as_data)
+    if len(data) > 2 * MAX_DEPTH:
         _check_limits(data, value)
     return data.decode()
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MAX_BYTES:
         raise Oversized(f"{size:,} bytes as JSON, over the limit of {MAX_BYTES:,}")
 
@@ -103,6 +111,8 @@ def _not_finite(data: Any, path: str) -> Iterator[Unencodable]:
 
 def foreign_types(value: Any) -> set[type]:
     """The types in a value that JSON does not have. With none, the value is plain.
+
+    `tzinfo` is among them if a time may have a zone that is more than an offset.
 
     This also refuses a value that is sure to pass a limit. An encoder cannot be stopped midway, and
     a small value whose parts are shared can have more JSON than there is memory.
@@ -155,21 +165,20 @@ def _inside(item: Any, found: set[type]) -> Collection[Any]:
     kind = type(item)
     if isinstance(item, dict):
         if kind is not dict or not _ONLY_STR.issuperset(map(type, item)):
-            found.add(dict)
+            found.add(OrderedDict if isinstance(item, OrderedDict) else dict)
         return [*item, *item.values()]
     found.add(kind)
+    if isinstance(item, datetime | time):
+        if type(item.tzinfo) is not timezone and (item.tzinfo is not None or item.fold):
+            found.add(tzinfo)
+        return ()
     if isinstance(item, msgspec.Struct):
         return msgspec.structs.astuple(item)
     if records.is_model(kind):
+        if item.__pydantic_decorators__.field_serializers:  # Their fields are not looked into.
+            found.add(tzinfo)
         return pydantic_types.parts_written_as_they_are(item)
     return records.parts(item)
-
-
-def _write_input(value: Any) -> tuple[bytes, Any]:
-    try:
-        return _round_trip(value, _as_sorted_input)  # One set is then always one draft.
-    except Unencodable:
-        return _round_trip(value, _as_input)  # msgspec cannot sort keys that are not strings.
 
 
 def _encode_plain(value: Any, encoder: msgspec.json.Encoder) -> bytes:
@@ -191,13 +200,14 @@ def _round_trip(value: Any, encoder: msgspec.json.Encoder) -> tuple[bytes, Any]:
         raise Unencodable(TOO_DEEP) from None
     except Exception as error:  # A model's own serialiser may raise anything.
         raise Unencodable(str(error)) from None
-    check_finite(builtins)
+    if builtins is not None:
+        check_finite(builtins)
     _check_limits(data, read_back)
     return data, read_back
 
 
 def _check_limits(data: bytes, value: Any) -> None:
-    _check_size(len(data))
+    check_size(len(data))
     if data.count(b"[") + data.count(b"{") > MAX_DEPTH and _too_deep(value):
         raise Unencodable(TOO_DEEP)
 

@@ -18,6 +18,7 @@ def owns(thing: Any) -> bool:
         hasattr(thing, "__get_pydantic_core_schema__")
         or hasattr(thing, "__pydantic_validator__")
         or type(thing).__module__.partition(".")[0] in ("pydantic", "annotated_types")
+        or type(thing).__module__ == "fastapi.params"  # `Query` and `Body` are Pydantic fields.
     ) and not is_version_1(thing)
 
 
@@ -88,13 +89,23 @@ def describe(error: Exception) -> tuple[str, str] | None:
     return path, first["msg"]
 
 
-def load(cls: Any, data: Any) -> Any:
+def load(cls: Any, data: Any, has_zones: bool = False) -> Any:
     if isinstance(data, cls):
         return data
     try:
+        if has_zones:
+            return load_with_zones(_adapter_for_class(cls), data)
         return _adapter_for_class(cls).validate_json(msgspec.json.encode(data))
     except ValueError as error:
         raise ValueError(": ".join(describe(error) or [str(error)]).lstrip(".: ")) from None
+
+
+def load_with_zones(adapter: Any, data: Any) -> Any:
+    """Reads JSON data that has `datetime` objects in it, as Pydantic's JSON has no zones.
+
+    Strict mode would want every other value as an object too. It has checked the JSON already.
+    """
+    return adapter.validate_python(data, strict=False)
 
 
 def dump(value: Any) -> Any:
@@ -111,7 +122,7 @@ def dump_faithfully(value: Any) -> Any:
                 marked, mode="json", by_alias=by_alias, round_trip=True, exclude_unset=True
             )
             with suppress(ValueError):
-                if adapter.validate_json(msgspec.json.encode(dumped)) == value:
+                if records.equal(adapter.validate_json(msgspec.json.encode(dumped)), value):
                     return dumped
     raise ValueError(
         f"this {type(value).__name__} would not reach the handler as it is, because of a secret,"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections import deque
 from collections.abc import Collection
+from datetime import datetime
 from typing import Any
 
 from msgspec import UNSET, Struct
@@ -38,6 +39,23 @@ def fields(value: Any) -> dict[str, Any] | None:
         return None
     found = {name: each for name in names if (each := getattr(value, name, UNSET)) is not UNSET}
     return found | (value.__pydantic_extra__ or {}) if _is_model(cls) else found
+
+
+def equal(one: Any, other: Any) -> bool:
+    """`==`, except that a time in a repeated hour equals its own offset's, which `==` denies."""
+    if one == other:
+        return True
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, datetime):
+        return bool(one.isoformat() == other.isoformat())
+    if is_model(type(one)):
+        state = ("__dict__", "__pydantic_extra__", "__pydantic_private__")
+        return all(equal(getattr(one, name), getattr(other, name)) for name in state)
+    if isinstance(one, dict) and one.keys() != other.keys():
+        return False
+    own, others = parts(one), parts(other)
+    return 0 < len(own) == len(others) and all(map(equal, own, others))
 
 
 def parts(value: Any) -> Collection[Any]:

@@ -1,7 +1,8 @@
 """How to call a handler's function: its inputs, its context and its result.
 
 One input is stored as its bare value, and several as an object by name. The store records which,
-so a stored task outlives a change in the number of inputs.
+so a stored task outlives a change in the number of inputs. An input that the caller left out is
+not stored, so code that lacks it can still run the task.
 """
 
 import functools
@@ -13,18 +14,20 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw
 
+from sluicegate.common.caught import caught
 from sluicegate.context import Context
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.handlers import annotations, callables, likeness, payloads
+from sluicegate.handlers import annotations, callables, likeness, markers, notes, payloads
 from sluicegate.handlers.codec import Codec
 from sluicegate.handlers.names import invalid
 from sluicegate.handlers.payloads import Unencodable
 
 Written = tuple[str, bool]
-"""An input's canonical JSON, and whether that is an object by parameter name."""
+"""An input's JSON and its notes, and whether they are objects by parameter name."""
 
 _split = msgspec.json.Decoder(dict[str, Raw]).decode
 _REQUIRED = inspect.Parameter.empty
+_NOTHING: Written = ("null\n", True)  # A bare null would be a value for the first input.
 
 
 class Input:
@@ -39,16 +42,58 @@ class Input:
 
     @cached_property
     def default_text(self) -> str | None:
+        """The default as JSON, for those who describe the input."""
+        return self._stored_default and self._stored_default.partition("\n")[0]
+
+    @cached_property
+    def stores_default(self) -> bool:
+        """Whether JSON keeps the default as it is. It would not keep a sentinel."""
+        text = self._stored_default
+        return text is not None and (self.codec.read(text) == self.default) is True
+
+    @cached_property
+    def takes_null(self) -> bool:
+        return not isinstance(caught(Unencodable, self.codec.read, "null"), Unencodable)
+
+    def left_out(self) -> Any:
+        """The default. Each run gets its own copy, so that one cannot change it for the next."""
+        if self._stored_default is None or not self._copies_default:
+            return self.default
+        return self.codec.read(self._stored_default)
+
+    @cached_property
+    def _copies_default(self) -> bool:
+        return not isinstance(self.default, str | int | float | None) and self.stores_default
+
+    def repeats(self, new: str | None, stored: str | None) -> bool:
+        """`None` is an input that was left out, which is the same as one that has its default."""
+        if new is not None and stored is not None:
+            return new == stored or self.codec.notes.repeats(new, stored)
+        if (given := new or stored) is None or _is_default(given):
+            return True
+        if self._stored_default is not None and self.stores_default:
+            return self.codec.notes.repeats(
+                new or self._stored_default, stored or self._stored_default
+            )
+        return likeness.same(self.codec.read(given), self.default)
+
+    def with_default_noted(self, stored: str) -> str:
+        """Notes a value that is the default, so that code which lacks the input may run it."""
+        return self._noted_default if stored == self._stored_default else stored
+
+    @cached_property
+    def _noted_default(self) -> str:
+        text, _, line = (self._stored_default or "").partition("\n")
+        noted = notes.read(line)
+        noted.defaults.append(())
+        return notes.attach(text, noted)
+
+    @cached_property
+    def _stored_default(self) -> str | None:
         try:
             return None if self.is_required else self.codec.write(self.default)
         except Unencodable:
             return None
-
-    @cached_property
-    def stores_default(self) -> bool:
-        """A default that JSON would change is left out of the draft, and the function's is used."""
-        text = self.default_text
-        return text is not None and (self.codec.read(text) == self.default) is True
 
 
 class Signature:
@@ -74,6 +119,8 @@ class Signature:
             inputs = [each for each in inputs if each.name not in function.keywords]
         self.inputs = [self._input(each) for each in inputs]
         self._by_name = {each.name: each for each in self.inputs}
+        self._names_taken = frozenset(self._by_name)
+        self._required = frozenset(each.name for each in self.inputs if each.is_required)
         self._only = self.inputs[0] if len(self.inputs) == 1 else None
         self._context_positions = [
             parameters.index(each) for each in contexts if each.kind is not each.KEYWORD_ONLY
@@ -110,16 +157,18 @@ class Signature:
     def write_input(self, value: Any) -> Written:
         """Takes the value of the only input, or a mapping of several by name, or `UNSET`."""
         if only := self._only:
-            if value is UNSET or (value is only.default and only.default_text is None):
-                return self._write_default(only)
+            if value is UNSET or (value is only.default and not only.stores_default):
+                if only.is_required:
+                    raise invalid("input", f"is required by {self._name!r}")
+                return _NOTHING
             try:
-                return only.codec.write(value), False
+                return only.with_default_noted(only.codec.write(value)), False
             except Unencodable as error:
                 raise _refusal("input", error) from None
         if not self.inputs:
             if value is not UNSET and value is not None:
                 raise invalid("input", f"{self._name!r} takes none")
-            return "null", False
+            return _NOTHING
         if value is not UNSET and not isinstance(value, Mapping):
             raise self._not_an_object()
         return self._write_named({} if value is UNSET else value, Codec.write)
@@ -128,7 +177,7 @@ class Signature:
         """`write_input` for JSON that came over HTTP."""
         if only := self._only:
             try:
-                return only.codec.accept(json), False
+                return only.with_default_noted(only.codec.accept(json)), False
             except Unencodable as error:
                 raise _refusal("input", error) from None
         if not self.inputs:
@@ -143,32 +192,61 @@ class Signature:
 
     def read_input(self, text: str, is_named: bool = False) -> list[Any]:
         """The value of each input, in order, for `call`."""
-        if (only := self._only) and not is_named:
+        if (only := self._only) and not is_named and text != "null":
             try:
                 return [only.codec.read(text)]
             except Unencodable as error:
                 raise _refusal("input", error) from None
-        given: Mapping[str, str | Raw]
-        if is_named:
-            given = _split(text)
-        elif self.inputs:
-            given = {self.inputs[0].name: text}
-        elif text == "null":
-            return []
-        else:
-            raise invalid("input", f"{self._name!r} takes none")
-        self._check_names(given)
+        given = self._stored_inputs(text, is_named)
         return [
-            _read(each, given[each.name]) if each.name in given else each.default
+            _read(each, given[each.name]) if each.name in given else each.left_out()
             for each in self.inputs
         ]
 
     def repeats(self, new: Written, stored: Written) -> bool:
         """Whether the handler would get the same arguments from both."""
         try:
-            return likeness.repeats(self.read_input(*new), self.read_input(*stored))
+            own, other = self._stored_inputs(*new), self._stored_inputs(*stored)
+            return all(
+                each.repeats(own.get(each.name), other.get(each.name)) for each in self.inputs
+            )
         except Exception:  # The stored one no longer fits, or a type's own `==` has raised.
             return False
+
+    def without_made(self, text: str, is_named: bool) -> str:
+        """A stored input without what default factories gave, for a schedule to keep."""
+        if '"made":' not in text:
+            return text
+        if not is_named:
+            return notes.without_made(text)
+        return _join({k: notes.without_made(v) for k, v in _separate(text).items()})
+
+    def with_made(self, text: str, is_named: bool) -> str:
+        """A schedule's input with new values from its default factories, for one of its runs."""
+        if not is_named:
+            return self.inputs[0].codec.notes.with_made(text) if self.inputs else text
+        if not (given := _separate(text)):
+            return text
+        for name in given.keys() & self._by_name.keys():
+            given[name] = self._by_name[name].codec.notes.with_made(given[name])
+        return _join(given)
+
+    def _stored_inputs(self, text: str, is_named: bool) -> dict[str, str]:
+        """The stored text of each input that was given."""
+        if is_named:
+            given = _separate(text)
+        elif text == "null" and not (self.inputs and self.inputs[0].takes_null):
+            given = {}  # Formats 1 and 2 stored this for a handler that had no input.
+        elif self.inputs:
+            given = {self.inputs[0].name: text}
+        elif _is_default(text):
+            given = {}
+        else:
+            raise invalid("input", f"{self._name!r} takes none")
+        if not given.keys() <= self._by_name.keys():
+            given = {k: v for k, v in given.items() if k in self._by_name or not _is_default(v)}
+        self._check_names(given)
+        return given
 
     def call(self, values: list[Any], context: Context) -> Any:
         positional = values[: self._positional]
@@ -184,8 +262,12 @@ class Signature:
         return "null" if value is None else self.result.write_result(value)
 
     def _input(self, parameter: inspect.Parameter) -> Input:
+        where = f"the parameter {parameter.name!r} of {self._name}"
+        markers.check_default(where, parameter.default)
         try:
-            return Input(parameter, annotations.resolve(parameter.annotation, self.function))
+            annotation = annotations.resolve(parameter.annotation, self.function)
+            if not (marker := markers.in_annotation(annotation)):
+                return Input(parameter, annotation)
         except NameError as error:
             raise TypeError(
                 f"cannot read the types of {self._name}: {error}; the type of an input must exist"
@@ -195,30 +277,26 @@ class Signature:
             raise TypeError(
                 f"the input {parameter.name!r} of {self._name} cannot be read from JSON: {error}"
             ) from None
-
-    def _write_default(self, only: Input) -> Written:
-        if only.is_required:
-            raise invalid("input", f"is required by {self._name!r}")
-        return ("{}", True) if only.default_text is None else (only.default_text, False)
+        raise markers.refusal(where, marker)
 
     def _write_named(self, given: Mapping[str, Any], write: Callable[[Codec, Any], str]) -> Written:
         self._check_names(given)
         texts = {}
         for each in self.inputs:
-            value = given.get(each.name, each.default)
-            if value is not each.default:
+            value = given.get(each.name, UNSET)
+            if each.name in given and (value is not each.default or each.stores_default):
                 try:
-                    texts[each.name] = Raw(write(each.codec, value))
+                    texts[each.name] = each.with_default_noted(write(each.codec, value))
                 except Unencodable as error:
                     raise _refusal(f"input.{each.name}", error) from None
-            elif each.default_text and each.stores_default:
-                texts[each.name] = Raw(each.default_text)
         try:
-            return payloads.canonical(texts), True
+            return _join(texts), True
         except Unencodable as error:
             raise _refusal("input", error) from None
 
     def _check_names(self, given: Mapping[str, Any]) -> None:
+        if self._required <= given.keys() <= self._names_taken:
+            return
         for name in given:
             if name not in self._by_name:
                 cause = f"is not an input of {self._name!r}, which takes {self._names()}"
@@ -234,9 +312,34 @@ class Signature:
         return ", ".join(self._by_name) or "none"
 
 
-def _read(one: Input, text: str | Raw) -> Any:
+def _join(inputs: Mapping[str, str]) -> str:
+    """Several stored inputs as one: an object of their JSON, and an object of their notes."""
+    texts, lines = {}, {}
+    for name, stored in inputs.items():
+        text, _, line = stored.partition("\n")
+        texts[name] = Raw(text)
+        if line:
+            lines[name] = Raw(line)
+    return f"{payloads.text_of(texts)}\n{payloads.text_of(lines) if lines else ''}"
+
+
+def _separate(stored: str) -> dict[str, str]:
+    text, line_break, line = stored.partition("\n")
+    if text == "null":
+        return {}
+    inputs = {name: str(each, "utf-8") + line_break for name, each in _split(text).items()}
+    for name, each in _split(line).items() if line else ():
+        inputs[name] += str(each, "utf-8")
+    return inputs
+
+
+def _is_default(stored: str) -> bool:
+    return () in notes.read(stored.partition("\n")[2]).defaults
+
+
+def _read(one: Input, text: str) -> Any:
     try:
-        return one.codec.read(text if isinstance(text, str) else bytes(text))
+        return one.codec.read(text)
     except Unencodable as error:
         raise _refusal(f"input.{one.name}", error) from None
 

@@ -1,11 +1,16 @@
 """What version 0.1 stored still runs, and is still repeated by what it was sent."""
 
 import json
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 
 from sluicegate import TaskConflict
+from sluicegate.handlers.signature import Signature
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import TaskDraft
 from tests.support import released_inputs
@@ -26,6 +31,31 @@ async def test_a_stored_task_runs_and_its_resubmission_is_a_duplicate(name):
         assert not await released_inputs.submit(service, name)
     if name in ("text", "int_keys", "models", "model_bytes", "struct", "dataclass", "typed_dict"):
         assert received == [CASES[name][1]]
+
+
+@dataclass
+class Visit:
+    at: datetime
+    price: Decimal = Decimal(0)
+
+
+def visit(input: Visit): ...
+
+
+def test_a_released_input_has_no_zone_and_keeps_the_fields_that_it_ignored():
+    signature = Signature(visit)
+    stored = '{"at":"2030-01-01T09:00:00+01:00","price":0.1,"ignored":1}', False
+    sent = Visit(datetime(2030, 1, 1, 9, tzinfo=ZoneInfo("Europe/Berlin")), Decimal("0.1"))
+    assert signature.read_input(*stored) == [sent]
+    assert signature.repeats(signature.write_input(sent), stored)
+    sent.price = Decimal("0.100000000000000000001")
+    assert not signature.repeats(signature.write_input(sent), stored)
+
+
+def test_a_released_task_with_no_input_outlives_a_first_one():
+    def ping(count: int = 3): ...
+
+    assert Signature(ping).read_input("null") == [3]
 
 
 @pytest.mark.parametrize(

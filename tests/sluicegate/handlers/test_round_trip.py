@@ -135,5 +135,5 @@ def test_a_value_and_its_loose_data_both_read_back_as_the_value(seed):
         text = codec.write(value)
         assert seen(codec.read(text)) == seen(value), annotation
         assert seen(codec.read(codec.write(loose))) == seen(value), annotation
-        assert codec.accept(text.encode()) == text
+        assert codec.accept(text.partition("\n")[0].encode()) == text
         assert codec.read_result(codec.write_result(value).encode()) == value, annotation

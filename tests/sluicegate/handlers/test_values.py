@@ -291,7 +291,7 @@ async def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
         (Tree, Tree(1, [Tree(0)]), "input.children[0].size", "greater than 0"),
         (Upload, {"body": b"\xff"}, "input.body", "not UTF-8"),
         (list[str], [b"hello"], "input[0]", "got `bytes`"),
-        (Line, LongLine(1), "input", "as a Line"),
+        (Line, LongLine(1), "input.extra", "not a field"),
         (list[Change], [Twin()], "input[0]", "as a Change"),
         (Change | Twin, Twin(), "input", "as a Change"),
         (InCents, InCents(1), "input.amount", "__post_init__"),
