@@ -30,7 +30,7 @@ from sluicegate.handlers.note_keeper import NoteKeeper
 from sluicegate.handlers.payloads import Unencodable
 from sluicegate.handlers.places import Place, Rewrite
 
-_Reader = Callable[[str | bytes], Any]
+_Reader = Callable[[Any], Any]
 
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
@@ -63,8 +63,8 @@ class Codec:
         """Refuses a field that the type does not know, unless that only holds its default."""
         text, is_format_3, line = stored.partition("\n")
         # Formats 1 and 2 also stored the fields that they had ignored when they took the value.
-        if not is_format_3 or not (line or self._has_records):
-            return self._read_json(text)
+        if not is_format_3 or not (line or self.has_records):
+            return self.read_json(text)
         if not self._takes_any_key and 'zones":' not in line and '"made":' not in line:
             try:  # A value that is written as the text that it was read from has lost nothing.
                 if _encode(value := self._read(text)).decode() == text:
@@ -110,9 +110,10 @@ class Codec:
             json = msgspec.json.encode(self._output_as_input(_decode_keeping_fractions(json)))
         if self._exact_numbers and _may_have_fraction(json):
             json = msgspec.json.encode(self._with_exact_numbers(json))
-        return self._read_json(bytes(json))
+        return self.read_json(bytes(json))
 
-    def _read_json(self, text: str | bytes) -> Any:
+    def read_json(self, text: str | bytes | Raw) -> Any:
+        """Reads JSON that has no notes, and passes over unknown fields."""
         try:
             return self._read(text)
         except Exception as error:  # The type's own validation may raise anything.
@@ -134,8 +135,8 @@ class Codec:
         if not is_exact:
             assert json is not None
             data = _with_numbers_of(self._with_exact_numbers(json), data)
-            value = self._read_json(text := payloads.text_of(data))
-        if has_zones or self._has_records:
+            value = self.read_json(text := payloads.text_of(data))
+        if has_zones or self.has_records:
             return self.notes.write(text, data, value, has_zones)
         return text + "\n", value
 
@@ -188,8 +189,8 @@ class Codec:
 
     @cached_property
     def notes(self) -> NoteKeeper:
-        facts = self._has_records, self._typed_dicts, self._takes_any_key
-        return NoteKeeper(self._read_json, self._read_zoned, *facts)
+        facts = self.has_records, self._typed_dicts, self._takes_any_key
+        return NoteKeeper(self.read_json, self._read_zoned, *facts)
 
     @cached_property
     def _constrain(self) -> Rewrite | None:
@@ -201,7 +202,7 @@ class Codec:
         return [frozenset(each.__annotations__) for each in found]
 
     @cached_property
-    def _has_records(self) -> bool:
+    def has_records(self) -> bool:
         return bool(self._typed_dicts) or any(map(layouts.of, self._origins))
 
     @cached_property

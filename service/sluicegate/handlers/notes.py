@@ -17,7 +17,12 @@ Path = tuple[str | int | None, ...]
 
 class Notes(msgspec.Struct, omit_defaults=True):
     defaults: list[Path] = []
-    """The fields that only hold their defaults, so code that lacks them may leave them out."""
+    """The fields that only hold their defaults, so code that lacks them may leave them out.
+
+    An empty path is the whole value.
+    """
+    is_left_out: bool = False
+    """Whether the whole value is the default of a parameter that the caller did not give."""
     made: list[tuple[Path, Any]] = []
     """What default factories gave for fields that were left out, so each attempt gets the same."""
     zones: list[tuple[Path, str]] = []

@@ -1,13 +1,14 @@
 """How to call a handler's function: its inputs, its context and its result.
 
 One input is stored as its bare value, and several as an object by name. The store records which,
-so a stored task outlives a change in the number of inputs. An input that the caller left out is
-not stored, so code that lacks it can still run the task.
+so a stored task outlives a change in the number of inputs. A default is stored with a note that
+says so, and code that lacks that input can still run the task.
 """
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -55,37 +56,41 @@ class Input:
     def takes_null(self) -> bool:
         return not isinstance(caught(Unencodable, self.codec.read, "null"), Unencodable)
 
-    def left_out(self) -> Any:
-        """The default. Each run gets its own copy, so that one cannot change it for the next."""
-        if self._stored_default is None or not self._copies_default:
-            return self.default
-        return self.codec.read(self._stored_default)
-
-    @cached_property
-    def _copies_default(self) -> bool:
-        return not isinstance(self.default, str | int | float | None) and self.stores_default
+    def read(self, stored: str | None) -> Any:
+        """Raises `Unencodable`. A default that no longer fits gives way to this code's own."""
+        if stored is not None:
+            try:
+                return self.codec.read(stored)
+            except Unencodable:
+                if self.is_required or not _notes_of(stored).is_left_out:
+                    raise
+        # Each run gets its own copy, so that one cannot change the default for the next.
+        return self.codec.read(self.left_out) if self.left_out else self.default
 
     def repeats(self, new: str | None, stored: str | None) -> bool:
-        """`None` is an input that was left out, which is the same as one that has its default."""
+        """`None` is an input that the code which wrote it lacked, or whose default has no JSON."""
         if new is not None and stored is not None:
+            if _notes_of(new).is_left_out and _is_default(stored):  # The default may have changed.
+                return True
             return new == stored or self.codec.notes.repeats(new, stored)
         if (given := new or stored) is None or _is_default(given):
             return True
-        if self._stored_default is not None and self.stores_default:
-            return self.codec.notes.repeats(
-                new or self._stored_default, stored or self._stored_default
-            )
         return likeness.same(self.codec.read(given), self.default)
 
     def with_default_noted(self, stored: str) -> str:
         """Notes a value that is the default, so that code which lacks the input may run it."""
-        return self._noted_default if stored == self._stored_default else stored
+        return self._noted_default(False) if stored == self._stored_default else stored
 
     @cached_property
-    def _noted_default(self) -> str:
+    def left_out(self) -> str | None:
+        """What is stored when the caller gives no value."""
+        return self._noted_default(True) if self.stores_default else None
+
+    def _noted_default(self, is_left_out: bool) -> str:
         text, _, line = (self._stored_default or "").partition("\n")
         noted = notes.read(line)
         noted.defaults.append(())
+        noted.is_left_out = is_left_out
         return notes.attach(text, noted)
 
     @cached_property
@@ -139,6 +144,10 @@ class Signature:
             return Codec(Any)
         return codec
 
+    @cached_property
+    def _are_plain(self) -> bool:
+        return not any(each.codec.has_records or each.codec.adapter for each in self.inputs)
+
     def write_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Written:
         """Binds arguments as Python would, with the context left out."""
         if len(args) > self._positional:
@@ -160,7 +169,7 @@ class Signature:
             if value is UNSET or (value is only.default and not only.stores_default):
                 if only.is_required:
                     raise invalid("input", f"is required by {self._name!r}")
-                return _NOTHING
+                return (only.left_out, False) if only.left_out else _NOTHING
             try:
                 return only.with_default_noted(only.codec.write(value)), False
             except Unencodable as error:
@@ -194,14 +203,16 @@ class Signature:
         """The value of each input, in order, for `call`."""
         if (only := self._only) and not is_named and text != "null":
             try:
-                return [only.codec.read(text)]
+                return [only.read(text)]
             except Unencodable as error:
                 raise _refusal("input", error) from None
+        if is_named and self._are_plain and 'zones":' not in text:
+            with suppress(Unencodable, KeyError, msgspec.ValidationError):
+                parts = _split(text.partition("\n")[0])
+                if len(parts) == len(self.inputs):  # Then no note is needed, which is faster.
+                    return [each.codec.read_json(parts[each.name]) for each in self.inputs]
         given = self._stored_inputs(text, is_named)
-        return [
-            _read(each, given[each.name]) if each.name in given else each.left_out()
-            for each in self.inputs
-        ]
+        return [_read(each, given.get(each.name)) for each in self.inputs]
 
     def repeats(self, new: Written, stored: Written) -> bool:
         """Whether the handler would get the same arguments from both."""
@@ -289,6 +300,8 @@ class Signature:
                     texts[each.name] = each.with_default_noted(write(each.codec, value))
                 except Unencodable as error:
                     raise _refusal(f"input.{each.name}", error) from None
+            elif each.left_out:
+                texts[each.name] = each.left_out
         try:
             return _join(texts), True
         except Unencodable as error:
@@ -333,13 +346,17 @@ def _separate(stored: str) -> dict[str, str]:
     return inputs
 
 
+def _notes_of(stored: str) -> notes.Notes:
+    return notes.read(stored.partition("\n")[2])
+
+
 def _is_default(stored: str) -> bool:
-    return () in notes.read(stored.partition("\n")[2]).defaults
+    return () in _notes_of(stored).defaults
 
 
-def _read(one: Input, text: str) -> Any:
+def _read(one: Input, text: str | None) -> Any:
     try:
-        return one.codec.read(text)
+        return one.read(text)
     except Unencodable as error:
         raise _refusal(f"input.{one.name}", error) from None
 

@@ -155,19 +155,28 @@ def test_a_new_parameter_stops_old_code_only_if_it_was_given(old, new, args, def
     assert not new.repeats(new.write_call(args, other), from_old)
 
 
-def test_a_changed_default_applies_only_to_what_was_left_out():
+def test_a_task_keeps_the_default_that_it_was_submitted_with():
     before, after = Signature(mail_2), Signature(mail_3)
-    left_out, given = before.write_call(["a"], {}), before.write_call(["a", ""], {})
-    assert (after.read_input(*left_out), after.read_input(*given)) == (["a", "boss"], ["a", ""])
-    assert after.repeats(after.write_call(["a"], {}), left_out)
-    assert not after.repeats(after.write_call(["a", "boss"], {}), given)
+    for stored in (before.write_call(["a"], {}), before.write_call(["a", ""], {})):
+        assert after.read_input(*stored) == ["a", ""]
+        assert after.repeats(after.write_call(["a"], {}), stored)
+        assert not after.repeats(after.write_call(["a", "boss"], {}), stored)
+
+
+def test_a_new_default_that_old_code_cannot_read_stops_it_only_if_it_was_given():
+    def old(size: Literal["s"] = "s"): ...
+    def new(size: Literal["s", "m"] = "m"): ...
+
+    assert Signature(old).read_input(*Signature(new).write_call([], {})) == ["s"]
+    with pytest.raises(InvalidRequest):
+        Signature(old).read_input(*Signature(new).write_call(["m"], {}))
 
 
 def test_a_run_cannot_change_a_default_for_the_next():
     def collect(found: list[int] = []): ...  # noqa: B006
 
     signature = Signature(collect)
-    stored = signature.write_call([], {})
+    stored = Signature(mail_0).write_call([], {})
     signature.read_input(*stored)[0].append(1)
     assert signature.read_input(*stored) == [[]]
 
@@ -218,7 +227,7 @@ async def test_each_run_of_a_schedule_calls_the_factory_once():
 
     async with service:
         status = await service.set_schedule("r", call(report, {"amount": 1}), cron="0 0 1 1 *")
-        assert status.input == {"order": {"amount": 1}}
+        assert status.input == {"order": {"amount": 1}, "copies": 1}
         for _ in range(2):
             await service.result(await service.run_schedule("r"))
     assert seen[0] == seen[1] != seen[2] == seen[3]

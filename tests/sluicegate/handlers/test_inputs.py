@@ -42,7 +42,7 @@ async def service():
 
 async def test_the_same_arguments_are_one_task_however_they_are_spelled(service):
     first = await service.submit(call(send, "a"), id="x")
-    assert first.task.input == {"to": "a"}
+    assert first.task.input == {"to": "a", "subject": "Hello", "day": None}
     spellings = [
         (call(send, to="a"),),
         (call("send", "a", "Hello", day=None),),
@@ -62,7 +62,6 @@ async def test_the_same_arguments_are_one_task_however_they_are_spelled(service)
 async def test_one_input_stays_a_bare_value(service):
     for work in (call(one, "x"), call(one, text="x"), call(one), one):
         assert (await service.submit(work, id="x")).task.input == "x"
-    assert (await service.submit(one)).task.input is None
 
 
 @pytest.mark.parametrize("options", [{}, {"process": True}])
