@@ -8,7 +8,6 @@ says so, and code that lacks that input can still run the task.
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -207,10 +206,12 @@ class Signature:
             except Unencodable as error:
                 raise _refusal("input", error) from None
         if is_named and self._are_plain and 'zones":' not in text:
-            with suppress(Unencodable, KeyError, msgspec.ValidationError):
+            try:
                 parts = _split(text.partition("\n")[0])
                 if len(parts) == len(self.inputs):  # Then no note is needed, which is faster.
                     return [each.codec.read_json(parts[each.name]) for each in self.inputs]
+            except (Unencodable, KeyError, msgspec.ValidationError):
+                pass  # The full reading below finds the cause, or a way round it.
         given = self._stored_inputs(text, is_named)
         return [_read(each, given.get(each.name)) for each in self.inputs]
 
@@ -327,13 +328,15 @@ class Signature:
 
 def _join(inputs: Mapping[str, str]) -> str:
     """Several stored inputs as one: an object of their JSON, and an object of their notes."""
-    texts, lines = {}, {}
-    for name, stored in inputs.items():
+    texts, lines = [], []
+    for name, stored in inputs.items():  # A parameter's name needs no escaping.
         text, _, line = stored.partition("\n")
-        texts[name] = Raw(text)
+        texts.append(f'"{name}":{text}')
         if line:
-            lines[name] = Raw(line)
-    return f"{payloads.text_of(texts)}\n{payloads.text_of(lines) if lines else ''}"
+            lines.append(f'"{name}":{line}')
+    json, line = f"{{{','.join(texts)}}}", f"{{{','.join(lines)}}}" if lines else ""
+    payloads.check_size(max(len(json.encode()), len(line)))
+    return f"{json}\n{line}"
 
 
 def _separate(stored: str) -> dict[str, str]:
