@@ -75,8 +75,10 @@ class NoteKeeper:
         )
         noted, old_noted = notes.read(line), notes.read(old_line)
         data, old_data = _decode(text), _decode(old_text)
-        _copy_defaults(data, old_data, noted)
-        _copy_defaults(old_data, data, old_noted)
+        for pattern in filter(None, noted.defaults):
+            _copy_default(data, old_data, pattern)
+        for pattern in filter(None, old_noted.defaults):
+            _copy_default(old_data, data, pattern)
         noted.defaults += old_noted.defaults  # This code may not know what was just copied.
         # The factories of a resend have given other values than the first time.
         made = [*old_noted.made, *noted.made]
@@ -246,24 +248,19 @@ def _with_zones(data: Any, noted: Notes) -> Any:
     return holder[0]
 
 
-def _copy_defaults(source: Any, target: Any, noted: Notes) -> None:
-    """Gives `target` each field that it leaves out, and that only holds its default in `source`."""
-
-    def copy(source: Any, target: Any, pattern: Path) -> None:
-        step, rest = pattern[0], pattern[1:]
-        if step is None:
-            if isinstance(source, list) and isinstance(target, list):
-                for pair in zip(source, target, strict=False):
-                    copy(*pair, rest)
-        elif notes.has(source, step) and type(source) is type(target):
-            if notes.has(target, step):
-                if rest:
-                    copy(source[step], target[step], rest)
-            elif not rest and isinstance(step, str):
-                target[step] = source[step]
-
-    for pattern in filter(None, noted.defaults):
-        copy(source, target, pattern)
+def _copy_default(source: Any, target: Any, pattern: Path) -> None:
+    """Gives `target` a field that it leaves out, and that only holds its default in `source`."""
+    step, rest = pattern[0], pattern[1:]
+    if type(source) is not type(target):
+        return
+    if step is None:
+        for own, other in zip(source, target, strict=False) if isinstance(source, list) else ():
+            _copy_default(own, other, rest)
+    elif notes.has(source, step):
+        if rest and notes.has(target, step):
+            _copy_default(source[step], target[step], rest)
+        elif not rest and isinstance(step, str):
+            target.setdefault(step, source[step])
 
 
 def _long_floats(text: str) -> set[Decimal]:
