@@ -73,7 +73,8 @@ class SteeringMethods(Handlers, ABC):
         `kind` is a handler, its name or a `call`, and the options are those of `schedule`.
         Raises `InvalidRequest` or `ScheduleRefused`.
         """
-        schedule = Schedule.checked(name, self._catalog.draft(kind, input), **options)
+        draft = self._catalog.for_schedule(self._catalog.draft(kind, input))
+        schedule = Schedule.checked(name, draft, **options)
         return _with_input(await self._node_on_this_loop().schedules.set(schedule))
 
     async def remove_schedule(self, name: str) -> bool:

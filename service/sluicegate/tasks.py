@@ -45,8 +45,13 @@ class TaskDraft(Struct, frozen=True, omit_defaults=True, gc=False):
     """The work asked for. Two submissions of one id agree when their drafts are equal."""
 
     kind: str
-    input: str  # It is canonical JSON.
+    input: str  # A line of JSON, then a line of notes: see handlers/notes.py.
     is_named: bool = False  # The input is an object by parameter name, and not one bare value.
+
+    @property
+    def json(self) -> str:
+        """The input as answers show it."""
+        return self.input.partition("\n")[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,7 +145,7 @@ class SubmitOptions(ChildOptions, total=False):
     """What every way to submit takes by keyword. Each is a field of `TaskRequest`."""
 
     id: TaskId | UUID | None
-    key: str | UUID | None
+    key: str | int | UUID | None
     group: GroupName | None
     expires: Duration | None
     debounce: Duration | None
@@ -157,7 +162,7 @@ class TaskRequest(Struct, frozen=True):
     priority: int = 0
     delay: Duration | None = None
     run_at: datetime | None = None
-    key: str | UUID | None = None
+    key: str | int | UUID | None = None
     meta: Mapping[str, str] | None = None
     group: GroupName | None = None
     expires: Duration | None = None

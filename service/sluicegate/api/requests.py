@@ -36,7 +36,7 @@ class SubmitBody(TaskRequest, frozen=True, forbid_unknown_fields=True):
     id: str = UNSET  # type: ignore[assignment]
     priority: int | float = 0  # type: ignore[assignment]
     delay: float | None = None
-    key: str | None = None
+    key: str | int | None = None
     group: str | int | None = None
     expires: float | None = None
     debounce: float | None = None
@@ -47,10 +47,11 @@ class BatchBody(Struct, forbid_unknown_fields=True):
     tasks: list[msgspec.Raw]
 
 
+_FILTER_TYPES = dict.fromkeys(("group", "key"), str | int | None)
 BulkBody = msgspec.defstruct(
     "BulkBody",
     [
-        *((name, str | None, None) for name in (*MEANINGS, "cursor")),
+        *((name, _FILTER_TYPES.get(name, str | None), None) for name in (*MEANINGS, "cursor")),
         ("ids", list[str] | None, None),
         ("dry_run", bool, False),
     ],

@@ -56,6 +56,7 @@ class ScheduleRoutes:
             draft = self._catalog.draft(options.pop("kind"), options.pop("input"))
         except UnicodeDecodeError:
             raise invalid("body", "is not valid UTF-8") from None
+        draft = self._catalog.for_schedule(draft)
         schedule = Schedule.checked(request.path_params["name"], draft, **options)
         return json_response(await self._node().schedules.set(schedule))
 

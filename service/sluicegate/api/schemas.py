@@ -59,7 +59,7 @@ _LIMITS: dict[str, Json] = {
         "pattern": "^(19[7-9]|[2-8]|9[0-8]|99[0-8]|999[0-8])",
         "description": "With an offset, in the years 1970 to 9998. Not with `delay`.",
     },
-    "key": {"anyOf": [NAME, _NULL]},
+    "key": _GROUP,
     "group": _GROUP | {"description": "Whose work it is. Groups take turns. A number is its text."},
     "expires": _SPAN | {"description": "Seconds within which it must start, once it is due."},
     "debounce": _SPAN
@@ -231,7 +231,7 @@ def _clashes() -> list[Json]:
     """Rules out the options that cannot go together. Each may also be null, which is none."""
     delay, run_at = _object(delay={"type": "number"}), _object(run_at={"type": "string"})
     debounce, unique = _object(debounce={"type": "number"}), _object(unique={"const": True})
-    no_key = {"not": _object(key={"type": "string"})}
+    no_key = {"not": _object(key={"type": ["string", "integer"]})}
     pairs = [(delay, run_at), (unique, no_key)]
     pairs += [(debounce, other) for other in (delay, run_at, unique, no_key)]
     return [{"not": {"anyOf": [{"allOf": [*pair]} for pair in pairs]}}]
@@ -265,6 +265,11 @@ def _describe(
     """The schema of a handler's type. Those that it refers to are added to `schemas`."""
     models: dict[int, int] = {}
 
+    def closed(schema: Json) -> Json:
+        """An input's record takes no field that it lacks."""
+        is_record = mode == "validation" and "properties" in schema
+        return {"additionalProperties": False} | schema if is_record else schema
+
     def describe_model(model: Any, adapter: Any = None) -> Json:
         if (adapter := adapter or pydantic_types.adapter_for(model)) is None:
             if name := standard_types.json_type(model):
@@ -272,8 +277,9 @@ def _describe(
             return {"description": f"{model.__name__} has no schema."}
         within = f"{scope}.model{models.setdefault(id(model), len(models) + 1)}"
         schema: Json = adapter.json_schema(mode=mode, ref_template=f"{_HERE}{within}.{{model}}")
-        schemas.update({f"{within}.{name}": each for name, each in schema.pop("$defs", {}).items()})
-        return schema
+        parts = schema.pop("$defs", {})
+        schemas.update({f"{within}.{name}": closed(each) for name, each in parts.items()})
+        return closed(schema)
 
     try:
         if adapter := codec.adapter or pydantic_types.adapter_for(codec.annotation):
@@ -283,7 +289,7 @@ def _describe(
         )
     except Exception:  # any annotation may be a result's, and a model's own code may raise
         return {}
-    schemas.update({f"{scope}.{name}": each for name, each in parts.items()})
+    schemas.update({f"{scope}.{name}": closed(each) for name, each in parts.items()})
     return schema
 
 

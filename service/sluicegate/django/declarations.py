@@ -58,7 +58,7 @@ class EnqueueOptions(TypedDict, total=False):
     """These belong to one enqueue, so `using` takes them too."""
 
     id: str | UUID | None
-    key: str | UUID | None
+    key: str | int | UUID | None
     group: str | int | UUID | None
     note: str | None
     meta: Mapping[str, str] | None
@@ -85,7 +85,7 @@ class Task(_Base[P, R]):
     limit: int | None = None
     rate: tuple[int, float | timedelta] | None = None
     id: str | UUID | None = None
-    key: str | UUID | None = None
+    key: str | int | UUID | None = None
     group: str | int | UUID | None = None
     note: str | None = None
     meta: Mapping[str, str] | None = None

@@ -1,18 +1,21 @@
 """Runs a Django task as a handler, with its signals, and cleans up as a request does."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypedDict, cast
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django import db
 from django.core.cache import caches
 from django.tasks import TaskContext, signals
 from django.tasks.exceptions import TaskResultDoesNotExist
+from msgspec import Meta
 
 import sluicegate
 from sluicegate import Attempt, Context, DoNotRetry, Hooks, Retry, Unavailable
 from sluicegate.django import options, results
+from sluicegate.django.declarations import AnyTask
 from sluicegate.django.results import Result
 
 MAX_EXCEPTIONS = 100
@@ -88,23 +91,65 @@ class Runner(Hooks):
             self._exceptions[ctx.id, ctx.attempt] = error
 
 
+class Takes(NamedTuple):
+    """The arguments that a task's function can take. `None` is any."""
+
+    most: int | None
+    names: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, task: AnyTask) -> "Takes":
+        code = getattr(task.func, "__code__", None)
+        if code is None:
+            return cls(None, None)
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return cls(
+            None if code.co_flags & inspect.CO_VARARGS else code.co_argcount - task.takes_context,
+            None if code.co_flags & inspect.CO_VARKEYWORDS else names,
+        )
+
+
+class _Typed:
+    """Types the input by the function, so a worker holds a task with an argument that it lacks."""
+
+    takes: Takes
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        most, names = self.takes
+        args: Any = Annotated[list[Any], Meta(max_length=most)]
+        keys = dict.fromkeys(names or (), Any)
+        kwargs = (
+            dict[str, Any] if names is None else cast(Any, TypedDict)("Kwargs", keys, total=False)
+        )
+        signature = inspect.signature(self.__call__)  # type: ignore[operator]
+        ctx, *inputs = signature.parameters.values()
+        typed = [
+            old.replace(annotation=new) for old, new in zip(inputs, (args, kwargs), strict=True)
+        ]
+        return signature.replace(parameters=[ctx, *typed])
+
+
 @dataclass(frozen=True)
-class Handler:
+class Handler(_Typed):
     """Its parameters give the input its shape. The runner reads them with the rest of the task."""
 
     runner: Runner
     reduce: Callable[[], tuple[Any, ...]]  # This is how a worker process gets one of its own.
+    takes: Takes
 
     def __call__(self, ctx: Context, args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
         return self.runner.call(ctx)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.reduce()
+        function, arguments = self.reduce()
+        return function, (*arguments, self.takes)
 
 
 @dataclass(frozen=True)
-class AsyncHandler:
+class AsyncHandler(_Typed):
     runner: Runner
+    takes: Takes
 
     async def __call__(
         self,

@@ -23,7 +23,7 @@ from sluicegate import Handlers, InvalidRequest, TaskNotFound
 from sluicegate.django import declarations, options, results
 from sluicegate.django.declarations import AnyTask, HandlerOptions, options_of
 from sluicegate.django.results import Result
-from sluicegate.django.running import AsyncHandler, Handler, Runner
+from sluicegate.django.running import AsyncHandler, Handler, Runner, Takes
 
 MAX_KIND = 100
 
@@ -106,9 +106,9 @@ class Registry:
             return kind
         task = replace(declared, backend=alias, queue_name=queue or declared.queue_name)
         handler = (
-            AsyncHandler(self.runner)
+            AsyncHandler(self.runner, Takes.of(task))
             if inspect.iscoroutinefunction(task.func)
-            else Handler(self.runner, self._reduce)
+            else Handler(self.runner, self._reduce, Takes.of(task))
         )
         with _lock:
             try:
@@ -156,13 +156,13 @@ def _kind(alias: str, path: str, queue: str | None) -> str:
     return f"{hashlib.sha256(kind.encode()).hexdigest()[:12]}-{plain[13 - MAX_KIND :]}"
 
 
-def _handler_in_process(alias: str, store: str) -> Handler:
+def _handler_in_process(alias: str, store: str, takes: Takes) -> Handler:
     if not apps.ready:
         django.setup()
     registry = of(task_backends[alias])
     registry.discover().configure(store=store)
     registry.runner.keeps_exceptions = False  # The node ends the task, and cannot reach them.
-    return Handler(registry.runner, registry._reduce)
+    return Handler(registry.runner, registry._reduce, takes)
 
 
 _lock = threading.RLock()

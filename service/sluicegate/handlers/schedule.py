@@ -66,7 +66,7 @@ class Schedule:
 
     def to_set(self) -> NewSchedule:
         """Any node may tick it, and has only the store to go by."""
-        if (size := len(self.draft.input.encode())) > MAX_INPUT:
+        if (size := len(self.draft.json.encode())) > MAX_INPUT:
             raise TooLarge(
                 f"input: has {size:,} bytes, over a schedule's limit of {MAX_INPUT:,}", "input"
             )

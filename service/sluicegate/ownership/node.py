@@ -74,7 +74,7 @@ class Node:
         self.operations = Operations(
             store, committer, self.admission, self.watchers, self._outcomes
         )
-        self.schedules = Schedules(store, committer, self.operations, settings)
+        self.schedules = Schedules(store, committer, self.operations, settings, catalog.for_run)
         self.scheduler = Scheduler(self.schedules, store, committer)
         self.steering = Steering(store, committer, catalog, self.watchers)
         self._journals = Journals(

@@ -36,7 +36,7 @@ from sluicegate.store.commands import (
 )
 from sluicegate.store.interface import Store
 from sluicegate.store.schedules import ScheduleRow
-from sluicegate.tasks import Submission, TaskId
+from sluicegate.tasks import Submission, TaskDraft, TaskId
 
 
 class Step(NamedTuple):
@@ -48,8 +48,14 @@ class Step(NamedTuple):
 
 class Schedules:
     def __init__(
-        self, store: Store, committer: Committer, operations: Operations, settings: Settings
+        self,
+        store: Store,
+        committer: Committer,
+        operations: Operations,
+        settings: Settings,
+        for_run: Callable[[TaskDraft], TaskDraft],
     ) -> None:
+        self._for_run = for_run
         self._store = store
         self._committer = committer
         self._operations = operations
@@ -114,6 +120,10 @@ class Schedules:
         return [_status(row) for row in rows]
 
     async def commit(self, steps: Sequence[Step]) -> Ticked:
+        steps = [
+            Step(tick, task and msgspec.structs.replace(task, draft=self._for_run(task.draft)))
+            for tick, task in steps
+        ]
         size = sum(len(step.task.draft.input) for step in steps if step.task)
         ticked: Ticked = await self._committer.request(self._tick, steps, size)
         return ticked
@@ -171,7 +181,7 @@ def _status(row: ScheduleRow) -> ScheduleStatus:
     return ScheduleStatus(
         name=schedule.name,
         kind=schedule.kind,
-        input=msgspec.Raw(schedule.input),
+        input=msgspec.Raw(schedule.input.partition("\n")[0]),
         group=schedule.group,
         cron=timing.cron,
         timezone=timing.timezone,

@@ -45,10 +45,11 @@ class StoredTask(Struct, gc=False):
     is_named: bool
     size: int
     chunks: int
+    input: str = ""  # With its notes, which `task.input` leaves out.
 
     @property
     def draft(self) -> TaskDraft:
-        return TaskDraft(self.task.kind, bytes(self.task.input).decode(), self.is_named)
+        return TaskDraft(self.task.kind, self.input, self.is_named)
 
 
 def fits(row: Row) -> bool:
@@ -93,7 +94,7 @@ def read_task(row: Row) -> StoredTask:
         kind=kind,
         state=TaskState(state),
         done=done,
-        input=input and Raw(input),
+        input=input and Raw(input.partition("\n")[0]),
         note=note and Raw(note),  # type: ignore[arg-type]
         result=result and Raw(result),
         error=error and _decode_error(error),
@@ -114,7 +115,7 @@ def read_task(row: Row) -> StoredTask:
         undo=undo,
         group=group,
     )
-    return StoredTask(seq, task, bool(is_named), size, chunks or 0)
+    return StoredTask(seq, task, bool(is_named), size, chunks or 0, input)
 
 
 def admitted_task(new: NewTask, now: int, admitted: Admitted) -> Task:
@@ -132,7 +133,7 @@ def admitted_task(new: NewTask, now: int, admitted: Admitted) -> Task:
         id=new.id,
         kind=new.draft.kind,
         state=TaskState.QUEUED,
-        input=Raw(new.draft.input),
+        input=Raw(new.draft.json),
         note=new.note and Raw(new.note),  # type: ignore[arg-type]
         waiting_for=_waiting_for(reason),
         priority=new.priority,

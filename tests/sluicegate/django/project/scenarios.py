@@ -62,6 +62,15 @@ def enqueued_signals():
     task_enqueued.disconnect(record)
 
 
+def an_argument_that_the_function_lacks_is_refused_and_order_is_kept():
+    with pytest.raises(InvalidRequest, match=r"input\.kwargs\.currency"):
+        tasks.add.enqueue(1, currency="JPY")
+    with pytest.raises(InvalidRequest, match=r"input\.args"):
+        tasks.add.enqueue(1, 2, 3)
+    result = finished(tasks.echo.using(key=42).enqueue(payer="ann", payee="bob"))
+    assert [*result.kwargs] == ["payer", "payee"]
+
+
 def a_result_goes_from_ready_to_successful():
     result = tasks.add.using(priority=7).enqueue(1, b=2)
     assert (result.status, result.attempts, result.started_at) == ("READY", 0, None)
