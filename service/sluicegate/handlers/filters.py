@@ -7,7 +7,7 @@ from uuid import UUID
 
 from sluicegate.common.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.common.time import to_timestamp
-from sluicegate.handlers.names import clean_group, clean_name, invalid, trimmed
+from sluicegate.handlers.names import clean_label, clean_name, invalid, trimmed
 from sluicegate.handlers.options import seconds
 from sluicegate.store.commands import Filter
 from sluicegate.tasks import GroupName, TaskId, TaskState, WaitingFor
@@ -23,7 +23,7 @@ class Filters(TypedDict, total=False):
     waiting: str | None
     kind: str | Callable[..., Any] | None
     group: GroupName | None
-    key: str | UUID | None
+    key: str | int | UUID | None
     parent: TaskId | None
     error: str | type[BaseException] | None
     id_prefix: str | None
@@ -67,8 +67,8 @@ def as_text(filters: Mapping[str, object]) -> dict[str, str]:
             raise TypeError(f"{name!r} is not one of the filters: {', '.join(MEANINGS)}")
         if name == "error" and isinstance(value, type):
             value = value.__name__
-        if name == "group" and value is not None:
-            value = clean_group(value)
+        if name in ("group", "key") and value is not None:
+            value = clean_label(name, value)
         if name == "error" and value is not None:
             texts[name] = _error_type(value)
         elif value is not None:

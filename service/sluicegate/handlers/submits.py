@@ -39,7 +39,7 @@ class Submits:
     def begin(self, request: TaskRequest, new: NewTask) -> NewTask:
         """The task with the hooks' entries in its meta. Each hook sees those of the ones before."""
         options = {name: getattr(request, name) for name in TaskRequest.__struct_fields__}
-        options.update(kind=new.draft.kind, input=msgspec.json.decode(new.draft.input), id=new.id)
+        options.update(kind=new.draft.kind, input=msgspec.json.decode(new.draft.json), id=new.id)
         shown, meta = TaskRequest(**options), dict(request.meta or {})
         entered: _Entered = []
         try:
