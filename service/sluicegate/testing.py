@@ -100,13 +100,13 @@ class Harness:
         """Run a task to its end. A signal that is not sent times out, if it has a timeout.
 
         If it has none, this raises `RuntimeError`, as do `run` and `until_signal`. They also do
-        for a task that is paused.
+        for a task that is paused, and as soon as any task is held.
         """
         return await self._advance_until(_id(task), lambda task: task.done)
 
     async def drain(self) -> None:
         """Run every task that can run, and those that they submit, to its end."""
-        while self._skip(await self._service.poll(until_idle=True)):
+        while await self._skip(await self._service.poll(until_idle=True)):
             pass
 
     async def _advance_until(self, task_id: TaskId, reached: Callable[[Task], bool]) -> Task:
@@ -118,7 +118,7 @@ class Harness:
                     seconds = await service.poll(
                         until_idle=task.waiting_for not in ("time", "rate")
                     )
-                    if await service.get(task_id) != task or self._skip(seconds):
+                    if await service.get(task_id) != task or await self._skip(seconds):
                         continue
                     if remedy := _REMEDIES.get(task.waiting.reason):
                         raise RuntimeError(
@@ -127,7 +127,9 @@ class Harness:
                 await anext(changes, None)
         return task
 
-    def _skip(self, seconds: float | None) -> bool:
+    async def _skip(self, seconds: float | None) -> bool:
+        for task in (await self._service.list(waiting="code", limit=1)).tasks:
+            raise RuntimeError(f"{task.id!r} is held: {task.waiting and task.waiting.detail}")
         self._skipped += seconds or 0
         return seconds is not None
 

@@ -21,7 +21,6 @@ class Database:
     def __init__(self):
         self._world = None
         self.connection = connection = SqliteFile(MEMORY, "").open()
-        connection.create_function("is_alive", 1, lambda node: self._world.seems_alive(node))
         connection.create_function("randomblob", 1, lambda size: self._world.random.randbytes(size))
         connection.executescript("".join(driver._RULES.values()))
 
@@ -96,7 +95,9 @@ class SimulatedStore(driver.SqliteStore):
         super().__init__(MEMORY, process.name, on_change, world.wall_clock)
         self.description = "simulated"
         self._process = process
-        self._file = SimpleNamespace(writing=self._surround_commit, lost_because=None)
+        self._file = SimpleNamespace(
+            writing=self._surround_commit, is_alive=world.seems_alive, lost_because=None
+        )
         self._writing = self._reading = world.database.connection
         self._writer = process.writer = Thread(process, world.setup.commit_time)
         self._reader = Thread(process, world.setup.read_time, world.faults.before_read)

@@ -66,9 +66,9 @@ async def test_done_sees_endings_from_while_no_node_ran_though_they_were_retried
     async with service:
         await service.submit_many([TaskRequest("echo", id, id=id) for id in ("retried", "deleted")])
     async with create_service(address, None).connect() as script:
-        await script.cancel_all(kind="echo")
+        await script.cancel_many(kind="echo")
         await script.retry("retried")
-        await script.delete_all(state="Cancelled")
+        await script.delete_many(state="Cancelled")
     async with service:
         seen = [(task.input, task.state) for task in await hook.next(2)]
     assert seen == [("retried", "Cancelled"), ("deleted", "Cancelled")]

@@ -147,7 +147,6 @@ class SqliteStore(Store):
 
     def _connect(self) -> None:
         self._writing = self._file.open()
-        self._writing.create_function("is_alive", 1, self._file.is_alive)
         self._writing.executescript("".join(_RULES.values()))
         self._reading = self._connect_reader() if self._file.is_shared else self._writing
 
@@ -161,6 +160,8 @@ class SqliteStore(Store):
     ) -> tuple[int, str]:
         try:
             with self._file.writing(adds_tasks=Admit in types or Tick in types):
+                if Renew in types:
+                    self._find_departed()
                 now = self._clock()
                 self._writing.execute(_statement(len(values) // 2), [self._node, now, *values])
         except (sqlite3.DatabaseError, OSError, OverflowError) as error:
@@ -171,6 +172,12 @@ class SqliteStore(Store):
         self._is_member = (self._is_member or Renew in types) and Leave not in types
         [(results,)] = self._writing.execute("SELECT group_concat(result) FROM results").fetchall()
         return now, results
+
+    def _find_departed(self) -> None:
+        """A callback from the commit would need the GIL while SQLite's write lock is held."""
+        for (node,) in self._writing.execute("SELECT id FROM nodes").fetchall():
+            if node != self._node and not self._file.is_alive(node):
+                self._writing.execute("INSERT OR IGNORE INTO departed VALUES (?)", [node])
 
     def _explain(self, error: Exception) -> str:
         return explain(error, Path(self._file.name).parent)

@@ -67,7 +67,7 @@ BEGIN
             ), 0) AS before
         WHERE period IS NOT NULL;
 
-        PERFORM rules.hold(array_agg(group_name)) FROM unnest(served) WHERE group_name IS NOT NULL;
+        PERFORM rules.hold_groups(array_agg(group_name)) FROM unnest(served) WHERE group_name IS NOT NULL;
     END IF;
 
     UPDATE sluicegate.lanes AS lane SET (first_level, first_turn) = (

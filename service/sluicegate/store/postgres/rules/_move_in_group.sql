@@ -76,7 +76,7 @@ BEGIN
         ) FROM (SELECT DISTINCT group_name, kind FROM unnest(movements)) AS moved
         WHERE lane.group_name = ANY (ARRAY[moved.group_name]) AND lane.kind = moved.kind;
     END IF;
-    PERFORM rules.open(opened), rules.hold(to_hold);
+    PERFORM rules.open(opened), rules.hold_groups(to_hold);
 END $$;
 
 -- Makes sure that a claim's search for each kind's lanes begins no later than at these.
@@ -93,7 +93,7 @@ BEGIN
 END $$;
 
 -- Takes the groups' lanes out of the claims' way while they have no room, and puts them back after.
-CREATE FUNCTION rules.hold(names text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+CREATE FUNCTION rules.hold_groups(names text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     most integer := (SELECT group_limit FROM sluicegate.store WHERE is_only_row);
     opened rules.opened[];
@@ -124,7 +124,7 @@ BEGIN
     UPDATE sluicegate.store SET group_limit = lowest
     WHERE is_only_row AND group_limit IS DISTINCT FROM lowest;
     IF FOUND THEN
-        PERFORM rules.hold(array_agg(group_name)) FROM sluicegate.live
+        PERFORM rules.hold_groups(array_agg(group_name)) FROM sluicegate.live
         WHERE node IS NOT NULL AND group_name IS NOT NULL;
     END IF;
 END $$;

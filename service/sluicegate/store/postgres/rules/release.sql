@@ -26,7 +26,7 @@ BEGIN
         WITH forgotten AS (DELETE FROM sluicegate.starts WHERE frees_at <= now RETURNING kind)
         SELECT array_agg(DISTINCT substr(kind, 2)) INTO freed FROM forgotten
         WHERE starts_with(kind, ' ');
-        PERFORM rules.hold(freed);
+        PERFORM rules.hold_groups(freed);
 
         reviewed := array(
             SELECT seq FROM sluicegate.live WHERE blockers & {REVIEW} <> 0

@@ -23,7 +23,7 @@ BEGIN
             its.period, (SELECT max(period) FROM sluicegate.node_kinds WHERE kind = starts_name), 0
         )) WHERE kind = starts_name AND given ? 'period';
 
-        PERFORM rules.hold(ARRAY[its.name]) WHERE its.is_group;
+        PERFORM rules.hold_groups(ARRAY[its.name]) WHERE its.is_group;
         answers := answers || json_build_array(
             its.is_group::integer, its.name, its.is_paused::integer, its.max_running,
             its.max_starts, its.period, its.capacity

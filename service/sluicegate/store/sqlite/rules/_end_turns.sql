@@ -40,7 +40,7 @@ CREATE TEMP TRIGGER end_turns INSTEAD OF INSERT ON end_turns WHEN new.slots IS N
     FROM served CROSS JOIN limits ON is_group = 1 AND name = group_name
     WHERE period IS NOT NULL GROUP BY name;
 
-    INSERT INTO hold SELECT DISTINCT group_name FROM served
+    INSERT INTO hold_group SELECT DISTINCT group_name FROM served
     WHERE (SELECT group_limit FROM store) IS NOT NULL
         OR EXISTS (SELECT 1 FROM limits WHERE is_group = 1 AND name = group_name);
 

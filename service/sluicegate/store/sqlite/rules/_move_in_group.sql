@@ -27,7 +27,7 @@ CREATE TEMP TRIGGER change_lane INSTEAD OF INSERT ON change_lane BEGIN
     DELETE FROM group_lanes WHERE (group_name, kind) = (new.group_name, new.kind) AND tasks = 0;
 
     -- A task that leaves its node can only free a group, so one that is not held is not looked at.
-    INSERT INTO hold VALUES (CASE WHEN new.running < 0 THEN (
+    INSERT INTO hold_group VALUES (CASE WHEN new.running < 0 THEN (
         SELECT iif(is_held, group_name, NULL) FROM group_lanes WHERE group_name = new.group_name
     ) END);
 END;
@@ -43,13 +43,13 @@ CREATE TEMP TRIGGER add_lane INSTEAD OF INSERT ON add_lane WHEN new.tasks > 0 AN
     INSERT INTO group_lanes (group_name, kind, turn)
     VALUES (new.group_name, new.kind, (SELECT turns FROM store));
 
-    INSERT INTO hold VALUES (new.group_name);
+    INSERT INTO hold_group VALUES (new.group_name);
 END;
 
 -- Takes a group's lanes out of the claims' way while it has no room, and puts them back after.
-CREATE TEMP VIEW hold (group_name) AS SELECT NULL;
+CREATE TEMP VIEW hold_group (group_name) AS SELECT NULL;
 
-CREATE TEMP TRIGGER hold INSTEAD OF INSERT ON hold WHEN new.group_name IS NOT NULL BEGIN
+CREATE TEMP TRIGGER hold_group INSTEAD OF INSERT ON hold_group WHEN new.group_name IS NOT NULL BEGIN
     UPDATE group_lanes SET is_held = NOT is_held WHERE group_name = new.group_name
         AND is_held <> (SELECT room <= 0 FROM group_rooms WHERE group_name = new.group_name);
 END;
@@ -70,6 +70,6 @@ CREATE TEMP VIEW agree_on_group_limit (unused) AS SELECT NULL;
 CREATE TEMP TRIGGER agree_on_group_limit INSTEAD OF INSERT ON agree_on_group_limit
 WHEN (SELECT group_limit FROM store) IS NOT (SELECT min(group_limit) FROM nodes) BEGIN
     UPDATE store SET group_limit = (SELECT min(group_limit) FROM nodes);
-    INSERT INTO hold SELECT DISTINCT group_name FROM live INDEXED BY live_by_node
+    INSERT INTO hold_group SELECT DISTINCT group_name FROM live INDEXED BY live_by_node
     WHERE node IS NOT NULL AND group_name IS NOT NULL;
 END;

@@ -20,7 +20,7 @@ BEGIN
     INSERT INTO freed_groups SELECT DISTINCT substr(kind, 2) FROM starts INDEXED BY starts_by_expiry
     WHERE frees_at <= new.now AND kind GLOB ' *';
     DELETE FROM starts WHERE frees_at <= new.now;
-    INSERT INTO hold SELECT name FROM freed_groups;
+    INSERT INTO hold_group SELECT name FROM freed_groups;
     DELETE FROM freed_groups;
 END;
 

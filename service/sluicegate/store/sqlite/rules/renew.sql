@@ -1,3 +1,4 @@
+CREATE TEMP TABLE departed (id TEXT PRIMARY KEY);  -- The driver lists nodes whose lock is free.
 CREATE TEMP TABLE dead_nodes (id, tasks);
 CREATE TEMP TABLE crashed (seq INTEGER PRIMARY KEY, attempt);
 
@@ -26,11 +27,10 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
         json_extract(value, '$.max_starts'), json_extract(value, '$.period')
     FROM json_each(new.body, '$.kinds');
 
-    -- is_alive asks the kernel. So a dead node is found at once, and one that is only busy keeps its
-    -- tasks until its hang_timeout.
+    -- The kernel shows a death at once, so a node that is only silent has until its hang_timeout.
     INSERT INTO dead_nodes SELECT id, (SELECT count(*) FROM live WHERE node = nodes.id) FROM nodes
     WHERE id <> new.node
-        AND (expires_at + max(hang_timeout - timeout, 0) < new.now OR NOT is_alive(id));
+        AND (expires_at + max(hang_timeout - timeout, 0) < new.now OR id IN departed);
 
     INSERT INTO lost_nodes (id, name, started_at, seen_at, lost_at, tasks)
     SELECT id, name, started_at, seen_at, new.now, tasks FROM dead_nodes JOIN nodes USING (id);
@@ -69,6 +69,7 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
                 SELECT 1 FROM aliases WHERE sent_at <= new.now - (SELECT max(retention) FROM kinds)
             )
     );
+    DELETE FROM departed;
     DELETE FROM dead_nodes;
     DELETE FROM crashed;
 END;

@@ -29,7 +29,7 @@ CREATE TEMP TRIGGER change_limits INSTEAD OF INSERT ON change_limits BEGIN
     DELETE FROM limits WHERE (is_group, name) = (new.is_group, new.name) AND NOT is_paused
         AND coalesce(max_running, max_starts, capacity) IS NULL;
 
-    INSERT INTO hold SELECT new.name WHERE new.is_group;
+    INSERT INTO hold_group SELECT new.name WHERE new.is_group;
 END;
 
 CREATE TEMP TRIGGER steer INSTEAD OF INSERT ON steer_command BEGIN
