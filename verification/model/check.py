@@ -82,9 +82,9 @@ class Check(AsyncExitStack):
         self._compare("the time", receipt.now, self._model.now)
         for command, got, wanted in zip(commands, receipt.results, expected, strict=True):
             if isinstance(command, Announce):
-                got = {number: decoded(read_task(row).task) for number, row in got}
-                self._announced |= got
-                self._workload.announced[me], got = list(got), list(got.values())
+                numbers = self._workload.announced[me] = [number for number, _ in got]
+                self._announced.update(zip(numbers, wanted, strict=False))
+                got = [decoded(read_task(row).task) for _, row in got]
             self._compare(type(command).__name__, in_order(got), in_order(wanted))
 
     def _for_model(self, command):

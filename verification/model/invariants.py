@@ -118,7 +118,7 @@ class Invariants:
             if row.node is None and row.verdict:
                 _require(self._children[row.seq] or row.blockers & Blocker.REVIEW, promise, row)
             elif "Queued" not in row.state and row.blockers & (Blocker.TIME | Blocker.TREE):
-                awaited = {(row.seq, *key) for key in self._awaited[row.seq, row.claim]}
+                awaited = {(row.seq, *key) for key in self._awaited.get((row.seq, row.claim), ())}
                 _require(not awaited & done, promise, row)
 
         unread = [row for row in self._tables.signals if not row.is_read]

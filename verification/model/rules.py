@@ -53,8 +53,8 @@ class Rules(Sharing):
 
     def announce(self, me, command):
         """The store chooses the numbers, so the check passes on the snapshots that were seen."""
-        for seen in command.seen:
-            self.announcements.remove(next(each for each in self.announcements if each[1] == seen))
+        seen = set(map(id, command.seen))
+        self.announcements = [each for each in self.announcements if id(each[1]) not in seen]
         if me in self.nodes and not any(node == me for *_, node in self.announcements):
             declared = self.nodes[me].renew.declared
             free = [each for each in self.announcements if each[0] in declared and not each[3]]

@@ -28,8 +28,6 @@ SECONDS_PER_PART = 1.0
 PAGE_CURSOR = "^[0-9]{1,18}$"
 BULK_CURSOR = r"^([0-9]{1,18})\.([0-9]{1,18})\.([0-9]{1,18})$"
 
-_FOR_EVER = 2**60  # With this retention, a prune takes only what is left of deleted trees.
-
 
 class BulkCalls:
     """A method that runs out of time answers a cursor to go on from."""
@@ -107,7 +105,7 @@ class BulkCalls:
         # A retry starts with the oldest, so that each key's tasks keep their order. A cancel starts
         # with the newest, so that it never frees a key for a task that it is about to cancel.
         find = search.oldest if action == "retry" else search.newest
-        prune = Prune(_FOR_EVER, TASKS_PER_PRUNE)
+        prune = Prune(TASKS_PER_PRUNE)
         try:
             while True:
                 if action == "delete" and await self._commit(prune) > 0:

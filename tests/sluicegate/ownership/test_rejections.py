@@ -7,7 +7,8 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from sluicegate import Context, InvalidCall, InvalidRequest, Service, Submission, TaskRequest
+from sluicegate import Context, InvalidRequest, Service, Submission, TaskRequest
+from sluicegate.errors import InvalidCall
 from sluicegate.store import is_postgres
 from tests.support.gates import Gate
 
