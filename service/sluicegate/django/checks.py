@@ -28,9 +28,9 @@ def problems(backend: BaseTaskBackend) -> Iterator[Error]:
     except (ImproperlyConfigured, ImportError, TypeError, ValueError) as error:
         yield Error(f"OPTIONS is not valid: {error}", obj=setting, id="sluicegate.E002")
         return
-    if store.startswith(("postgres://", "postgresql://")) and not find_spec("asyncpg"):
+    if store.startswith(("postgres://", "postgresql://")) and not find_spec("psycopg"):
         yield Error(
-            "A PostgreSQL store needs asyncpg.",
+            "A PostgreSQL store needs psycopg 3.",
             hint="Install sluicegate[django,postgres].",
             obj=setting,
             id="sluicegate.E003",

@@ -24,7 +24,7 @@ import sluicegate
 # Each running task may hold a connection, and PostgreSQL allows 100 in all by default.
 CONCURRENCY = 10
 
-_OWN = ("database", "imports", "pooler")
+_OWN = ("database", "imports", "pooler")  # "pooler" has no effect, but settings may have it.
 _PARTS = {"USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port", "NAME": "dbname"}
 # Django and psycopg read these entries of a database's OPTIONS. The rest are libpq's.
 _NOT_LIBPQS = (
@@ -66,7 +66,7 @@ def service_arguments(backend: BaseTaskBackend) -> dict[str, Any]:
     if is_testing():
         # No test may reach a real worker. One task at a time suits an in-memory database.
         store = _test_folder(os.getpid()) / f"{uuid.uuid4().hex}.db"
-        arguments |= {"store": store, "concurrency": 1, "queues": None}
+        arguments |= {"store": store, "schema": "sluicegate", "concurrency": 1, "queues": None}
     elif not arguments.get("store"):  # It may come from a variable that is not set.
         arguments["store"] = postgres_address(backend) or _file(backend)
     elif str(arguments["store"]).strip() == ":memory:":
@@ -99,8 +99,6 @@ def postgres_address(backend: BaseTaskBackend) -> str | None:
     if role := given["OPTIONS"].get("assume_role"):
         escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
         query["options"] = f"{query.get('options', '')} -c role={escaped}".strip()
-    if pooler := backend.options.get("pooler"):
-        query["pooler"] = pooler
     login = quote(user, safe="") + (f":{quote(password, safe='')}" if password else "")
     place = _place(query)
     path = f"/{quote(name, safe='')}" if name else ""

@@ -123,7 +123,8 @@ class Registry:
         return kind
 
     def _reduce(self) -> tuple[Any, ...]:
-        return _handler_in_process, (self._backend.alias, self.service.settings.store)
+        settings = self.service.settings
+        return _handler_in_process, (self._backend.alias, settings.store, settings.schema)
 
 
 def check_options(task: AnyTask) -> None:
@@ -156,11 +157,11 @@ def _kind(alias: str, path: str, queue: str | None) -> str:
     return f"{hashlib.sha256(kind.encode()).hexdigest()[:12]}-{plain[13 - MAX_KIND :]}"
 
 
-def _handler_in_process(alias: str, store: str) -> Handler:
+def _handler_in_process(alias: str, store: str, schema: str) -> Handler:
     if not apps.ready:
         django.setup()
     registry = of(task_backends[alias])
-    registry.discover().configure(store=store)
+    registry.discover().configure(store=store, schema=schema)
     registry.runner.keeps_exceptions = False  # The node ends the task, and cannot reach them.
     return Handler(registry.runner, registry._reduce)
 

@@ -7,6 +7,7 @@ from sluicegate.errors import StoreError
 from sluicegate.store.address import is_postgres as is_postgres
 from sluicegate.store.address import postgres_url, sqlite_path
 from sluicegate.store.interface import Store
+from sluicegate.store.postgres.schema import DEFAULT_SCHEMA
 
 
 def create_store(
@@ -14,6 +15,7 @@ def create_store(
     node: str,
     on_change: Callable[[], None] | None,
     clock: Callable[[], float] | None = None,
+    schema: str = DEFAULT_SCHEMA,
 ) -> Store:
     """The store at an address, not yet open. `on_change` hints that another node has written.
 
@@ -24,16 +26,22 @@ def create_store(
         try:
             from sluicegate.store.postgres.driver import PostgresStore
         except ModuleNotFoundError as error:
-            if error.name != "asyncpg":
+            if error.name != "psycopg":
                 raise
             raise StoreError(
-                "PostgreSQL needs asyncpg: install Sluicegate with its [postgres] extra"
+                "PostgreSQL needs psycopg: install Sluicegate with its [postgres] extra"
             ) from None
-        return PostgresStore(postgres_url(address), node, on_change)
+        return PostgresStore(postgres_url(address), node, on_change, schema)
     from sluicegate.store.sqlite.driver import SqliteStore
 
+    path = sqlite_path(address)
+    if schema != DEFAULT_SCHEMA and path != ":memory:":  # Two apps would share the file unawares.
+        raise StoreError(
+            f"a SQLite file holds one store, so it has no schema {schema!r}: leave the schema out,"
+            " and give each app its own file"
+        )
     return SqliteStore(
-        sqlite_path(address),
+        path,
         node,
         on_change,
         (lambda: to_micros(clock())) if clock else system_clock,

@@ -1,6 +1,6 @@
 """A store's SQL files: migrations, which make its tables, and rules, which use them.
 
-A released migration never changes. Rules belong to the code, and change with it.
+What a released migration makes never changes. Rules belong to the code, and change with it.
 """
 
 import logging

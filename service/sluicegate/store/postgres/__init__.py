@@ -1,1 +1,1 @@
-"""The store for several machines. `address` and `staging` work without asyncpg."""
+"""The store for several machines. `schema` and `staging` work without psycopg."""

@@ -3,113 +3,161 @@
 import asyncio
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from contextlib import closing, suppress
+from typing import Any, NoReturn
 
 import msgspec
+import psycopg
 
-from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
+from sluicegate.errors import InvalidRequest, OutcomeUnknown, StoreError, Unavailable
 from sluicegate.store.commands import Command
-from sluicegate.store.interface import Receipt, Store
+from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.postgres.address import PostgresAddress
-from sluicegate.store.postgres.connections import FAULTS, TIMEOUT, Connections, connect, why
-from sluicegate.store.postgres.upgrade import upgrade, versioned
+from sluicegate.store.postgres.connection import (
+    FAULTS,
+    Connection,
+    NotReplicated,
+    SilenceLimit,
+    why,
+)
+from sluicegate.store.postgres.connections import TIMEOUT, Connections
+from sluicegate.store.postgres.upgrade import VERSION, upgrade, versioned
 from sluicegate.store.rows import Row
 
 POLL_INTERVAL = 0.1
 READERS = 4
 
-_COMMIT = versioned("CALL rules.commit($1, $2, NULL, NULL, NULL)")
-_PEEK = versioned("SELECT * FROM rules.peek($1, $2, $3)")
+# These are classes of SQLSTATE: what a value, a constraint or a trigger can cause, and what the
+# server can find wrong with a call before it begins.
+_CAUSED_BY_DATA = ("20", "21", "22", "23", "27", "2F", "38", "39", "44", "54", "P0")
+_BAD_CALL = ("22", "3F", "42", "54")
 
 
 class PostgresStore(Store):
-    def __init__(self, address: str, node: str, on_change: Callable[[], None] | None) -> None:
-        self._address = PostgresAddress(address)
-        self.description = self._address.description
+    def __init__(
+        self, address: str, node: str, on_change: Callable[[], None] | None, schema: str
+    ) -> None:
+        parsed = PostgresAddress(address)
+        self.description = parsed.description
+        self.conninfo = parsed.conninfo  # It may hold the password.
+        self._schema = schema
         self._node = node
         self._on_change = on_change
-        self._options: dict[str, Any] = {
-            "dsn": self._address.dsn,
-            "timeout": TIMEOUT,
-            "server_settings": {"application_name": self._address.application_name},
-            "statement_cache_size": 0 if self._address.behind_pooler else 100,
-            "socket_options": self._address.socket_options,
-        }
         # They are apart, so that no number of reads delays a commit.
-        self._writer = Connections(1, self._options, OutcomeUnknown)
-        self._readers = Connections(READERS if on_change else 1, self._options, Unavailable)
+        self._writer = Connections(1, self.conninfo)
+        self._readers = Connections(READERS if on_change else 1, self.conninfo)
+        self._commit = self.sql("CALL rules.commit($1, $2, NULL, NULL, NULL)")
+        self._peek = self.sql("SELECT * FROM rules.peek($1, $2, $3)")
         self._durable_commits = 0
         self._hints: asyncio.Task[None] | None = None
 
+    def sql(self, text: str) -> str:
+        """Gives each `rules.NAME` and `sluicegate.NAME` the name that it has in this store."""
+        return versioned(text, self._schema)
+
     async def _open(self) -> None:
         try:
-            connection = await connect(self._options)
-            try:
-                await upgrade(connection, self.description)
-            finally:
-                await connection.close(timeout=TIMEOUT)
-        except (*FAULTS, ValueError) as error:
-            cause = why(error) + self._address.advice(error)
-            raise StoreError(f"cannot open the store {self.description}: {cause}") from None
+            with closing(await Connection.open(self.conninfo, TIMEOUT)) as connection:
+                await upgrade(connection, self._schema, self.description)
+        except (*FAULTS, UnicodeError) as error:  # A host's name may have no IDNA form.
+            raise StoreError(f"cannot open the store {self.description}: {why(error)}") from None
         if self._on_change:
             watching = self._watch_for_changes(self._on_change)
             self._hints = asyncio.create_task(watching, name="sluicegate-hints")
 
     async def close(self) -> None:
+        self._writer.close()
+        self._readers.close()
         if self._hints:
             self._hints.cancel()
             await asyncio.wait([self._hints])
-        await self._writer.close()
-        await self._readers.close()
 
     async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
-        encoded = msgspec.json.encode(commands).decode()
-        [(now, commits, results)] = await self._writer.fetch(_COMMIT, self._node, encoded)
+        try:
+            encoded = msgspec.json.encode(commands).decode()
+        except UnicodeError as error:
+            raise CommitRejected(f"the store rejected a commit: {error}") from None
+        try:
+            [(now, commits, results)] = await self._writer.fetch(self._commit, self._node, encoded)
+        except FAULTS as error:
+            raise _failed_commit(error) from None
         self._durable_commits = commits
         return Receipt.read(now, commands, results)
 
     async def _query(self, name: str, **arguments: Any) -> Sequence[Row]:
-        if name == "peek":  # It is only a hint, so it need not wait for a sync.
-            return await self._readers.fetch(_PEEK, self._node, *arguments.values())
-        sql = _statement(name, *arguments)
-        found = await self._readers.fetch(sql, self._durable_commits, *arguments.values())
+        if "ids" in arguments:  # psycopg would send a tuple as a record.
+            arguments["ids"] = list(arguments["ids"])
+        try:
+            if name == "peek":  # It is only a hint, so it need not wait for a sync.
+                return await self._readers.fetch(self._peek, self._node, *arguments.values())
+            sql = _statement(self._schema, name, *arguments)
+            found = await self._readers.fetch(sql, self._durable_commits, *arguments.values())
+        except FAULTS as error:
+            raise _failed_read(error) from None
         self._durable_commits = max(self._durable_commits, found[0][0])
         return [row[1:-1] for row in found if row[-1] is not None]
 
     async def _watch_for_changes(self, on_change: Callable[[], None]) -> None:
         """Listens where it can, and polls where it cannot. Heartbeats poll behind both."""
         while True:
-            if not self._address.behind_pooler:
-                with suppress(*FAULTS):
-                    await self._listen(on_change)
-            await asyncio.sleep(POLL_INTERVAL if self._address.behind_pooler else 0.5)
+            with suppress(*FAULTS):
+                with closing(await Connection.open(self.conninfo, TIMEOUT)) as connection:
+                    if not await _is_pooled(connection):
+                        await self._listen(connection, on_change)
+                break
+            await asyncio.sleep(0.5)
             on_change()
+        while True:
+            on_change()
+            await asyncio.sleep(POLL_INTERVAL)
 
-    async def _listen(self, on_change: Callable[[], None]) -> None:
-        def on_notification(_connection: object, _pid: int, _channel: str, sender: object) -> None:
-            if sender != self._node:
-                on_change()
+    async def _listen(self, connection: Connection, on_change: Callable[[], None]) -> NoReturn:
+        connection.on_notification = lambda sender: None if sender == self._node else on_change()
+        async with SilenceLimit(TIMEOUT):
+            await connection.fetch(f'LISTEN "{self._schema}"')
+        on_change()  # Something may have been written while nobody listened.
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(30):
+                    await connection.closed.wait()
+            async with SilenceLimit(TIMEOUT):
+                await connection.fetch("SELECT")  # This finds a silent cut.
 
-        connection = await connect(self._options)
-        try:
-            closed = asyncio.Event()
-            connection.add_termination_listener(lambda _: closed.set())
-            async with asyncio.timeout(TIMEOUT):
-                await connection.add_listener("sluicegate", on_notification)
-            on_change()  # Something may have been written while nobody listened.
-            while not closed.is_set():
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(30):
-                        await closed.wait()
-                async with asyncio.timeout(TIMEOUT):
-                    await connection.execute("SELECT")  # This finds a silent cut.
-        finally:
-            connection.terminate()
+
+async def _is_pooled(connection: Connection) -> bool:
+    """A pooler makes up the process id that it greets a client with.
+
+    `LISTEN` must not go through one: it would stay on a session that other clients get next.
+    """
+    greeted_with = connection.info.backend_pid
+    async with SilenceLimit(TIMEOUT):
+        return await connection.fetch("SELECT pg_backend_pid()") != [(greeted_with,)]
+
+
+def _failed_commit(error: Exception) -> Unavailable:
+    """`rules.commit` goes on after its writes are committed, so what counts is where it failed."""
+    if isinstance(error, psycopg.Error) and (code := error.sqlstate):
+        stack = error.diag.context or ""
+        had_begun = f"commit_{VERSION}" in stack
+        if f"apply_{VERSION}" in stack or (code.startswith(_BAD_CALL) and not had_begun):
+            if code.startswith(_CAUSED_BY_DATA):
+                return CommitRejected(f"the store rejected a commit: {why(error)}")
+            failure = DiskFull if isinstance(error, psycopg.errors.DiskFull) else Unavailable
+            return failure(f"the store could not commit: {why(error)}")
+    return OutcomeUnknown(f"the store did not confirm a commit: {why(error)}")
+
+
+def _failed_read(error: Exception) -> Exception:
+    if isinstance(error, NotReplicated):
+        return OutcomeUnknown(f"the store did not confirm what it read: {why(error)}")
+    # A failure inside the query is not the caller's doing.
+    if isinstance(error, psycopg.DataError) and VERSION not in (error.diag.context or ""):
+        return InvalidRequest(f"the store cannot look for such a value: {why(error)}")
+    return Unavailable(f"the store did not answer: {why(error)}")
 
 
 @functools.cache
-def _statement(query: str, *parameters: str) -> str:
+def _statement(schema: str, query: str, *parameters: str) -> str:
     """The read and its sync are one transaction, so the answer cannot outlive a crash between them.
 
     Each row is the number of commits seen, the query's columns, and its place, if it has any.
@@ -117,5 +165,6 @@ def _statement(query: str, *parameters: str) -> str:
     arguments = ", ".join(f"{name} => ${number}" for number, name in enumerate(parameters, start=2))
     return versioned(
         f"""SELECT * FROM rules.sync_after($1)
-        LEFT JOIN rules.{query}({arguments}) WITH ORDINALITY ON true"""
+        LEFT JOIN rules.{query}({arguments}) WITH ORDINALITY ON true""",
+        schema,
     )

@@ -15,9 +15,9 @@ from sluicegate.common.settings import Settings
 from sluicegate.errors import InvalidRequest, StoreError
 from sluicegate.store import rows
 from sluicegate.store.commands import NewTask
+from sluicegate.store.postgres.schema import in_schema
 
 _SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, or a session"
-_STATEMENT = "SELECT sluicegate.stage_task(%s, %s)"
 
 _NO_SUCH_SCHEMA_OR_FUNCTION = ("3F000", "42883")
 
@@ -34,12 +34,11 @@ async def stage(connection: Any, new: NewTask, settings: Settings) -> Staged:
         raise TypeError("this connection blocks: use service.blocking.submit")
     with _naming_a_missing_store():
         if driver == "asyncpg":
-            sql = "SELECT sluicegate.stage_task($1, $2)"
-            return _read(await connection.fetchval(sql, *arguments))
+            return _read(await connection.fetchval(_statement(settings, "$1, $2"), *arguments))
         if driver == "sqlalchemy":
-            return _read(await connection.scalar(_sqlalchemy_statement(*arguments)))
+            return _read(await connection.scalar(_sqlalchemy_statement(settings, *arguments)))
         async with _cursor(driver, connection) as cursor:
-            await cursor.execute(_STATEMENT, arguments)
+            await cursor.execute(_statement(settings, "%s, %s"), arguments)
             return _read((await cursor.fetchone())[0])
 
 
@@ -49,9 +48,9 @@ def stage_blocking(connection: Any, new: NewTask, settings: Settings) -> Staged:
         raise TypeError("this connection is asynchronous: use await submit")
     with _naming_a_missing_store():
         if driver == "sqlalchemy":
-            return _read(connection.scalar(_sqlalchemy_statement(*arguments)))
+            return _read(connection.scalar(_sqlalchemy_statement(settings, *arguments)))
         with _cursor(driver, connection) as cursor:
-            cursor.execute(_STATEMENT, arguments)
+            cursor.execute(_statement(settings, "%s, %s"), arguments)
             return _read(cursor.fetchone()[0])
 
 
@@ -114,10 +113,14 @@ def _cursor(driver: str, connection: Any) -> Any:
     return cursor(connection.connection, row_factory=psycopg.rows.tuple_row)
 
 
-def _sqlalchemy_statement(submission: str, capacity: int) -> Any:
+def _statement(settings: Settings, placeholders: str) -> str:
+    return in_schema(f"SELECT sluicegate.stage_task({placeholders})", settings.schema)
+
+
+def _sqlalchemy_statement(settings: Settings, submission: str, capacity: int) -> Any:
     from sqlalchemy import text
 
-    sql = text("SELECT sluicegate.stage_task(:submission, :capacity)")
+    sql = text(_statement(settings, ":submission, :capacity"))
     return sql.bindparams(submission=submission, capacity=capacity)
 
 

@@ -5,16 +5,16 @@ All of it is one transaction, so a kill loses nothing.
 
 import hashlib
 import re
-from typing import Any
+import zlib
 
-import asyncpg
+from psycopg import errors
 
 from sluicegate.errors import StoreError
 from sluicegate.store import constants, formats
 from sluicegate.store.commands import ORDER
 from sluicegate.store.formats import MustWait
-
-_UPGRADE_LOCK = int.from_bytes(b"sluicega")
+from sluicegate.store.postgres.connection import Connection, Rows, why
+from sluicegate.store.postgres.schema import DEFAULT_SCHEMA, in_schema
 
 # Plans are kept for as long as a connection lasts, and a queue's statistics are always out of date.
 # These settings leave the planner only the index lookups that the statements were written for.
@@ -34,27 +34,34 @@ _SCRIPTS = {
         "postgres", folder, PLANNER=_PLANNER, CALL_EACH_RULE=_CALL_EACH_RULE
     ).items()
 }
-_VERSION = hashlib.sha256("".join(_SCRIPTS.values()).encode()).hexdigest()[:8]
+VERSION = hashlib.sha256("".join(_SCRIPTS.values()).encode()).hexdigest()[:8]
 
-# It is well below PostgreSQL's deadlock_timeout. So when an upgrade and a caller's transaction wait
+# The timeout is well below deadlock_timeout. So when an upgrade and a caller's transaction wait
 # for each other, the upgrade gives way before the server would abort the caller.
-_LIMIT_LOCK_WAITS = "SET LOCAL lock_timeout = '200ms'"
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '200ms'"
 
-# Programs with no node call `stage` in their own transactions. From here on it first waits for any
-# upgrade, so that it never begins under one format and goes on under another.
-_MAKE_STAGE_WAIT = """
-    ALTER FUNCTION sluicegate.stage RENAME TO stage_format_1;
-    CREATE FUNCTION sluicegate.stage(submission text, capacity bigint) RETURNS text
-    LANGUAGE plpgsql AS $$ BEGIN
-        LOCK TABLE sluicegate.migrations IN ACCESS SHARE MODE;
-        RETURN sluicegate.stage_format_1(submission, capacity);
-    END $$
-"""
-_REFUSE_FORMAT_1_NODES = """
-    CREATE OR REPLACE PROCEDURE sluicegate.commit_batch(me text, batch jsonb, OUT receipt json)
-    LANGUAGE plpgsql AS $$ BEGIN
-        RAISE 'it has been upgraded, and this node is too old for it: upgrade Sluicegate';
-    END $$
+# No rule of an earlier format is right for the new tables. A process that still calls one fails,
+# and the procedure that it commits through is left in place to say why.
+_RETIRE_RULES = """
+    WITH routine AS (SELECT * FROM pg_proc WHERE pronamespace = 'sluicegate'::regnamespace),
+    relation AS (
+        SELECT * FROM pg_class
+        WHERE relnamespace = 'sluicegate'::regnamespace AND relname ~ '_[0-9a-f]{8}$'
+    )
+    SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ') || ' CASCADE' FROM routine
+    WHERE prokind = 'f' AND proname ~ '_[0-9a-f]{8}$|^stage(_task|_format_1)?$' HAVING count(*) > 0
+    UNION ALL
+    SELECT format(
+        'DROP %s IF EXISTS %s CASCADE', CASE relkind WHEN 'v' THEN 'VIEW' ELSE 'TYPE' END,
+        oid::regclass
+    ) FROM relation WHERE relkind IN ('v', 'c')
+    UNION ALL
+    SELECT format(
+        $sql$ CREATE OR REPLACE PROCEDURE sluicegate.%I(%s) LANGUAGE plpgsql AS $$ BEGIN
+            RAISE 'it has been upgraded, and this node is too old for it: upgrade Sluicegate';
+        END $$ $sql$,
+        proname, pg_get_function_arguments(oid)
+    ) FROM routine WHERE prokind = 'p' AND proname ~ '^commit_(batch|[0-9a-f]{8})$'
 """
 # Whoever could use the tasks can use the new tables and views too.
 _COPY_GRANTS = """
@@ -68,118 +75,117 @@ _COPY_GRANTS = """
 """
 
 
-def versioned(sql: str) -> str:
-    """Gives each `rules.NAME` the name that it is installed under."""
-    return re.sub(r"\brules\.(\w+)", rf"sluicegate.\1_{_VERSION}", sql)
+def versioned(sql: str, schema: str = DEFAULT_SCHEMA) -> str:
+    """Gives each `rules.NAME` and `sluicegate.NAME` the name that it is installed under."""
+    return in_schema(re.sub(r"\brules\.(\w+)", rf"sluicegate.\1_{VERSION}", sql), schema)
 
 
-async def upgrade(connection: Any, name: str) -> None:
-    if connection.get_server_version().major < 14:
+async def upgrade(connection: Connection, schema: str, name: str) -> None:
+    """After a failure the caller must close the connection, which rolls everything back."""
+    if connection.info.server_version < 140_000:
         raise StoreError(f"{name} is older than PostgreSQL 14")
-    if connection.get_settings().server_encoding not in ("UTF8", "SQL_ASCII"):
+    if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
         raise StoreError(f"{name} cannot hold every id: its encoding must be UTF8")
     try:
-        # With nothing to do, a role that may not create anything can still run the service.
-        while not await _is_up_to_date(connection, name):
-            async with connection.transaction(isolation="read_committed"):
-                await _advance(connection, name)
-    except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+        await _Upgrade(connection, schema, name).run()
+    except (errors.LockNotAvailable, errors.DeadlockDetected):
         raise MustWait("an open transaction is using it, or another node is upgrading it") from None
-    except asyncpg.InsufficientPrivilegeError as error:
+    except errors.InsufficientPrivilege as error:
         raise StoreError(
-            f"cannot use {name}: {error}; run `sluicegate migrate` as the owner of its tables"
+            f"cannot use {name}: {why(error)}; run `sluicegate migrate` as the owner of its tables"
         ) from None
 
 
-async def _is_up_to_date(connection: Any, name: str) -> bool:
-    async with connection.transaction(isolation="read_committed"):
-        await connection.execute(_LIMIT_LOCK_WAITS)
-        return await _read_format(connection, name) >= constants.FORMAT and await _has_routine(
-            connection, "rules.commit"
+class _Upgrade:
+    def __init__(self, connection: Connection, schema: str, name: str) -> None:
+        self._connection = connection
+        self._schema = schema
+        self._name = name
+
+    async def run(self) -> None:
+        await self._fetch(_BEGIN)
+        # With nothing to do, a role that may not create anything can still run the service.
+        if await self._read_format() < constants.FORMAT or not await self._has_rules():
+            # The look above locked a table, which would hold up whoever is upgrading already.
+            await self._fetch(
+                f"""COMMIT; {_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = '60s';
+                SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock({self._lock()})"""
+            )
+            if (format := await self._read_format()) < constants.FORMAT:
+                await self._migrate(format)
+            if not await self._has_rules():
+                await self._fetch("".join(_SCRIPTS.values()))
+                await self._run_each(_COPY_GRANTS)
+        await self._fetch("COMMIT")
+
+    def _lock(self) -> int:
+        """Each schema has its own. The default schema's is the one that every release takes."""
+        own, default = zlib.crc32(self._schema.encode()), zlib.crc32(DEFAULT_SCHEMA.encode())
+        return int.from_bytes(b"sluicega") ^ own ^ default
+
+    async def _migrate(self, format: int) -> None:
+        await (self._shut_out_old_code() if format else self._create_schema())
+        steps = formats.steps_from("postgres", format)
+        for index, step in enumerate(steps):
+            if format:
+                formats.show_progress(self._name, steps, index)
+            await self._fetch(step.sql)
+        if not format:  # The first migration makes these, and nobody is left to call them.
+            await self._fetch("DROP ROUTINE sluicegate.stage, sluicegate.commit_batch")
+        await self._fetch(
+            "INSERT INTO sluicegate.migrations SELECT generate_series($1::int + 1, $2)",
+            format,
+            constants.FORMAT,
         )
 
-
-async def _advance(connection: Any, name: str) -> None:
-    """Does the next thing that needs a transaction of its own."""
-    await connection.execute(
-        f"""SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL statement_timeout = 0;
-        {_LIMIT_LOCK_WAITS}; SELECT pg_advisory_xact_lock({_UPGRADE_LOCK})"""
-    )
-    format = await _read_format(connection, name)
-    if format == 1 and not await _has_routine(connection, "sluicegate.stage_format_1"):
-        await connection.execute(_MAKE_STAGE_WAIT)
-        return
-    if format < constants.FORMAT:
-        await _migrate(connection, name, format)
-    if not await _has_routine(connection, "rules.commit"):
-        await _install_rules(connection, format)
-
-
-async def _install_rules(connection: Any, format: int) -> None:
-    scripts = dict(_SCRIPTS)
-    if format > constants.FORMAT:  # All releases share these functions, so the later one's stay.
-        del scripts["rules/stage"]
-    await connection.execute(versioned("".join(scripts.values())))
-    for (grant,) in await connection.fetch(_COPY_GRANTS):
-        await connection.execute(grant)
-
-
-async def _migrate(connection: Any, name: str, format: int) -> None:
-    if format == 0:
-        await _create_schema(connection)
-    else:
+    async def _shut_out_old_code(self) -> None:
         # Commits take this lock too, so none holds a table that we need, and no old node can join.
-        await connection.execute(
+        await self._fetch(
             "SELECT pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, 0)"
         )
-    if format == 1 and await connection.fetch(
-        "SELECT FROM sluicegate.nodes WHERE expires_at >= sluicegate.clock()"
-    ):
-        raise MustWait(formats.OLD_NODES_ARE_RUNNING)
-    await connection.execute("LOCK TABLE sluicegate.migrations")
-    steps = formats.steps_from("postgres", format)
-    for index, step in enumerate(steps):
-        if format:
-            formats.show_progress(name, steps, index)
-        await connection.execute(step.sql)
-    if format == 0:
-        await connection.execute(_MAKE_STAGE_WAIT)
-    if format <= 1:
-        await connection.execute(_REFUSE_FORMAT_1_NODES)
-    await connection.execute(
-        "INSERT INTO sluicegate.migrations SELECT generate_series($1::int + 1, $2)",
-        format,
-        constants.FORMAT,
-    )
+        if await self._fetch(
+            """SELECT id FROM sluicegate.nodes
+            WHERE expires_at >= extract(epoch FROM clock_timestamp()) * 1000000"""
+        ):
+            raise MustWait(formats.OLD_NODES_ARE_RUNNING)
+        # A transaction that has staged a task holds one of these, and has to end first.
+        await self._fetch("LOCK TABLE sluicegate.migrations, sluicegate.tasks")
+        # Any node that is left has died. With this timeout, even a fresh lease has run out.
+        await self._fetch("UPDATE sluicegate.nodes SET timeout = -1, expires_at = 0")
+        await self._run_each(_RETIRE_RULES)
 
+    async def _create_schema(self) -> None:
+        # IF NOT EXISTS would need the right to create schemas even where one was made for us.
+        if not await self._fetch("SELECT oid FROM pg_namespace WHERE nspname = 'sluicegate'"):
+            await self._fetch("CREATE SCHEMA sluicegate")
+        await self._fetch("CREATE TABLE sluicegate.migrations (version integer PRIMARY KEY)")
 
-async def _create_schema(connection: Any) -> None:
-    # IF NOT EXISTS would need the right to create schemas even where one was made for us.
-    if not await connection.fetch("SELECT FROM pg_namespace WHERE nspname = 'sluicegate'"):
-        await connection.execute("CREATE SCHEMA sluicegate")
-    await connection.execute("CREATE TABLE sluicegate.migrations (version integer PRIMARY KEY)")
-
-
-async def _read_format(connection: Any, name: str) -> int:
-    """The store's format, which is 0 if there is none. Refuses one that this code may not use."""
-    tables = await connection.fetchval(
-        "SELECT array(SELECT tablename::text FROM pg_tables WHERE schemaname = 'sluicegate')"
-    )
-    if not tables:
-        return 0
-    if "migrations" not in tables:
-        raise StoreError(f"the schema sluicegate in {name} is another program's")
-    format: int = await connection.fetchval("SELECT max(version) FROM sluicegate.migrations")
-    if format > constants.FORMAT:
-        oldest_code = await connection.fetchval("SELECT oldest_code FROM sluicegate.store")
-        formats.check_usable(name, format, oldest_code)
-    return format
-
-
-async def _has_routine(connection: Any, name: str) -> bool:
-    return bool(
-        await connection.fetch(
-            "SELECT FROM pg_proc WHERE pronamespace = 'sluicegate'::regnamespace AND proname = $1",
-            versioned(name).removeprefix("sluicegate."),
+    async def _read_format(self) -> int:
+        """The store's format, which is 0 if there is none. Refuses one that this code cannot use."""
+        tables = await self._fetch(
+            "SELECT tablename FROM pg_tables WHERE schemaname = 'sluicegate'"
         )
-    )
+        if not tables:
+            return 0
+        if not {"migrations", "tasks", "nodes"} <= {table for (table,) in tables}:
+            raise StoreError(f"the schema {self._schema} in {self._name} is another program's")
+        [(format,)] = await self._fetch("SELECT max(version) FROM sluicegate.migrations")
+        formats.check_usable(self._name, format, oldest_code=format)
+        return int(format)
+
+    async def _has_rules(self) -> bool:
+        return bool(
+            await self._fetch(
+                """SELECT oid FROM pg_proc
+                WHERE pronamespace = 'sluicegate'::regnamespace AND proname = $1""",
+                f"commit_{VERSION}",
+            )
+        )
+
+    async def _run_each(self, query: str) -> None:
+        """Runs the statements that a query gives, which already have their true names."""
+        for (statement,) in await self._fetch(query):
+            await self._connection.fetch(statement)
+
+    async def _fetch(self, sql: str, *arguments: object) -> Rows:
+        return await self._connection.fetch(versioned(sql, self._schema), *arguments)

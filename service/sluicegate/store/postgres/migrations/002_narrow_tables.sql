@@ -328,6 +328,9 @@ SELECT seq, kind, state,
     octet_length(input) + coalesce(octet_length(note), 0), run_at, started_at, cleanup, error
 FROM sluicegate.tasks WHERE ended_at IS NULL;
 
+-- A table that is in a publication cannot be updated until it has its key.
+ALTER TABLE sluicegate.live ADD PRIMARY KEY (seq);
+
 -- Where a caller had used a schedule's key, there are now two keys, and each needs a holder.
 UPDATE sluicegate.live SET blockers = blockers & ~2 WHERE seq IN (
     SELECT min(seq) FROM sluicegate.live WHERE key IS NOT NULL
@@ -369,7 +372,6 @@ ALTER TABLE sluicegate.tasks
     ADD record text;  -- This is its name in its parent. An undo has none.
 
 -- Step: building indexes
-ALTER TABLE sluicegate.live ADD PRIMARY KEY (seq);
 ALTER TABLE sluicegate.endings ADD PRIMARY KEY (seq);
 -- A blocked task is not in live_ready, so a claim never walks past it.
 CREATE INDEX live_ready ON sluicegate.live (kind, rank, seq)

@@ -14,6 +14,10 @@ BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
+    -- A cancelled wait for a replica is only a warning, which the driver has to see.
+    IF current_setting('client_min_messages') = 'error' THEN
+        SET LOCAL client_min_messages = warning;
+    END IF;
     INSERT INTO sluicegate.syncs DEFAULT VALUES RETURNING ctid INTO place;
     DELETE FROM sluicegate.syncs WHERE ctid = place;
 END $$;

@@ -1,6 +1,6 @@
 -- Stores one task in the caller's transaction, taking no lock but its id's. The first commit after
--- that transaction's counts the task and gives it its place. Programs call these two functions
--- with no node, so their names carry no version, and their answers only ever grow at the end.
+-- that transaction's counts the task and gives it its place. Programs call this function with
+-- no node, so its name carries no version, and its answer only ever grows at the end.
 
 CREATE OR REPLACE FUNCTION sluicegate.stage_task(submission text, capacity bigint) RETURNS text
 LANGUAGE plpgsql {PLANNER} AS $$
@@ -34,26 +34,5 @@ BEGIN
         SELECT own.capacity
         FROM rules.group_capacity(task ->> 'group', (task ->> 'group_capacity')::integer) AS own
         WHERE room <= 0
-    ) END);
-END $$;
-
--- This is what `sluicegate.stage` calls, for programs written against format 1.
-CREATE OR REPLACE FUNCTION sluicegate.stage_format_1(submission text, capacity bigint) RETURNS text
-LANGUAGE plpgsql AS $$
-DECLARE
-    answer json := sluicegate.stage_task(submission, capacity);
-    task json := answer -> 1;
-    blockers integer := task ->> 5;
-BEGIN
-    RETURN json_build_array(answer -> 0, CASE WHEN json_typeof(task) = 'array' THEN json_build_array(
-        task -> 1, task -> 2, task -> 3, task -> 4,
-        CASE
-            WHEN blockers & ({KEY} | {STAGED}) = {KEY} THEN 2
-            WHEN blockers & {TIME} <> 0 THEN 1
-            ELSE 0
-        END,
-        CASE WHEN task ->> 6 IN ('paused', 'group') THEN 'limit' ELSE task ->> 6 END,
-        task -> 7, ltrim(task ->> 8), task -> 9, task -> 10, task -> 11, task -> 12,
-        task -> 13, task -> 14, task -> 15, task -> 16, task -> 20, task -> 21, task -> 22
     ) END);
 END $$;

@@ -1,0 +1,187 @@
+"""One connection to PostgreSQL, driven by the event loop through psycopg's libpq wrapper.
+
+psycopg's cursors are not used, for three reasons. A cancelled call there waits for the server,
+which may be the reason for the cancel. Nothing there watches an idle connection, so the next commit
+would be the first to learn that it was closed, and could not tell whether it had been applied. And
+they do not show when bytes arrive, which is what tells a long answer from silence.
+
+No statement is prepared, and no setting outlasts its transaction, so any pooler may stand between.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import AdaptersMap, PyFormat, Transformer
+from psycopg.pq.abc import PGresult
+from psycopg.types.string import TextLoader
+
+from sluicegate.common import forks
+
+TICK = 0.1
+
+FAULTS = (OSError, psycopg.Error)
+
+Rows = list[tuple[Any, ...]]
+
+_ADAPTERS = AdaptersMap(psycopg.adapters)
+_ADAPTERS.register_loader("json", TextLoader)
+_ADAPTERS.register_loader("jsonb", TextLoader)
+
+
+class NotReplicated(psycopg.OperationalError):
+    """The server committed, but stopped waiting for its synchronous replica."""
+
+
+class SilenceLimit:
+    """Like `asyncio.timeout`, but counts only the time in which this process could have heard.
+
+    The time is counted in ticks. However late a blocked loop or a held GIL makes a tick, it counts
+    as one, and the loop looks at its sockets before the next.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._silence = 0.0
+        self._timeout = asyncio.timeout(None)
+
+    def reset(self) -> None:
+        self._silence = 0.0
+
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
+        self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(*exception)
+
+    def _tick(self) -> None:
+        self._silence += TICK
+        if self._silence >= self._seconds:
+            self._timeout.reschedule(0)
+        else:
+            self._timer = asyncio.get_running_loop().call_later(TICK, self._tick)
+
+
+class Connection:
+    """Runs one statement at a time. No forked child keeps it open."""
+
+    def __init__(self, opened: psycopg.AsyncConnection[Any]) -> None:
+        self.info = opened.info
+        self.on_traffic: Callable[[], object] = lambda: None
+        self.on_notification: Callable[[str], object] = lambda _payload: None
+        self.closed = asyncio.Event()
+        self._opened = opened  # psycopg warns if this is collected while it is open.
+        self._libpq = opened.pgconn
+        self._libpq.notice_handler = self._on_notice
+        self._socket = self._libpq.socket
+        self._release = forks.withhold(self._socket)
+        self._values = Transformer(_ADAPTERS)
+        self._answered: asyncio.Future[None] | None = None
+        self._result: PGresult | None = None
+        self._error: psycopg.Error | None = None
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket, self._receive)
+
+    @classmethod
+    async def open(cls, conninfo: str, timeout: float) -> Self:
+        async with SilenceLimit(timeout):
+            return cls(await psycopg.AsyncConnection.connect(conninfo))
+
+    async def fetch(self, sql: str, *arguments: object) -> Rows:
+        """The rows of the last statement. Only `sql` with no arguments may hold several.
+
+        An error that the server reports leaves the connection usable. A cancel closes it.
+        """
+        values = self._dump(arguments)
+        self._result = self._error = None
+        try:
+            if values:
+                self._libpq.send_query_params(sql.encode(), values)
+            else:
+                self._libpq.send_query(sql.encode())
+            self._answered = self._loop.create_future()
+            if self._libpq.flush():
+                self._loop.add_writer(self._socket, self._send_more)
+            await self._answered
+        except BaseException:
+            self.close()
+            raise
+        return self._rows()
+
+    def close(self) -> None:
+        """Never waits for the server."""
+        if self.closed.is_set():
+            return
+        self.closed.set()
+        for stop_watching in (self._loop.remove_writer, self._loop.remove_reader):
+            with suppress(OSError):  # libpq closes a socket as soon as it fails.
+                stop_watching(self._socket)
+        self._libpq.finish()
+        self._release()
+
+    def _dump(self, arguments: Sequence[object]) -> Sequence[Any]:
+        try:
+            return self._values.dump_sequence(arguments, [PyFormat.TEXT] * len(arguments))
+        except UnicodeEncodeError as error:
+            raise psycopg.DataError(str(error)) from None
+
+    def _rows(self) -> Rows:
+        result, self._result = self._result, None
+        if self._error:
+            raise self._error
+        if result is None or not result.ntuples:
+            return []
+        self._values.set_pgresult(result)
+        rows = self._values.load_rows(0, result.ntuples, tuple)
+        self._values.set_pgresult(None)  # Otherwise an idle connection would keep a large answer.
+        return rows
+
+    def _send_more(self) -> None:
+        self.on_traffic()
+        try:
+            if not self._libpq.flush():
+                self._loop.remove_writer(self._socket)
+        except psycopg.Error as error:
+            self._fail(error)
+
+    def _receive(self) -> None:
+        self.on_traffic()
+        try:
+            self._libpq.consume_input()
+        except psycopg.Error as error:
+            return self._fail(error)
+        while self._answered and not self._libpq.is_busy():
+            if (result := self._libpq.get_result()) is None:
+                self._wake()
+            elif result.status == pq.ExecStatus.FATAL_ERROR:
+                self._error = self._error or psycopg.errors.error_from_result(result)
+            else:
+                self._result = result
+        while notification := self._libpq.notifies():
+            self.on_notification(notification.extra.decode())
+
+    def _on_notice(self, notice: PGresult) -> None:
+        # The warning has no code of its own, and its text depends on lc_messages.
+        if notice.error_field(pq.DiagnosticField.SOURCE_FUNCTION) == b"SyncRepWaitForLSN":
+            self._error = NotReplicated("the wait for a synchronous replica was cancelled")
+
+    def _fail(self, error: psycopg.Error) -> None:
+        self._error = self._error or error  # The server may have said why it would hang up.
+        self.close()
+        self._wake()
+
+    def _wake(self) -> None:
+        answered, self._answered = self._answered, None
+        if answered and not answered.done():
+            answered.set_result(None)
+
+
+def why(error: BaseException) -> str:
+    """One line. The server's later lines may quote a task's data."""
+    return "timed out" if isinstance(error, TimeoutError) else str(error).partition("\n")[0]
