@@ -65,18 +65,15 @@ MISTAKES = {
     "postgresql://127.0.0.1:{port}/db&password=hunter2": "not valid",
     "postgresql://127.0.0.1:{port}/db password=hunter2": "not valid",
     "postgresql://127.0.0.1:{port}/db?user=me;password=hunter2": "not valid",
-    f"{URL}?sslmode=require&channel_binding=require": "channel_binding in the store's address",
-    f"{URL}?gssencmode=require": "sslmode=verify-full",
-    f"{URL}?require_auth=scram-sha-256": "cannot honour require_auth",
-    f"{URL}?sslaccept=strict": "cannot honour sslaccept",
-    f"{URL}?sslcrldir=/etc/crl": "cannot honour sslcrldir",
-    f"{URL}?hostaddr=127.0.0.1": "as the host",
+    f"{URL}?sslaccept=strict": "no option sslaccept",
+    f"{URL}?channelbinding=require": "no option channelbinding",
+    "postgresql://me:hunter2%00@127.0.0.1:{port}/db": "not valid",
+    "postgresql://me:hunter2%ff@127.0.0.1:{port}/db": "not valid",
+    "postgresql://me:hunter2 100%@127.0.0.1:{port}/db": "refused",
     f"{URL}?ssl=true&sslmode=disable": "disagree",
     f"{URL}?ssl=verify-full&sslmode=require": "disagree",
-    f"{URL}?ssl=yes": "must be one of",
+    f"{URL}?ssl=yes": "invalid sslmode",
     f"{URL}?sslrootcert=system&sslmode=require": "needs sslmode=verify-full",
-    f"{URL}?sslmode=verify-full&sslrootcert=missing.pem": "sslrootcert names no file",
-    f"{URL}?keepalives_idle=30s": "keepalives_idle in the store's address must be a whole number",
 }
 
 
@@ -136,9 +133,9 @@ async def ask(address, question):
     await store.open()
     try:
         [(answer,)] = await store._writer.fetch(question)
-        wire = store._writer._idle[0]._transport.get_extra_info("socket")
         options = (socket.SOL_SOCKET, socket.SO_KEEPALIVE), (socket.IPPROTO_TCP, socket.TCP_KEEPCNT)
-        return answer, [wire.getsockopt(*each) for each in options]
+        with socket.socket(fileno=os.dup(store._writer._idle[0]._socket)) as wire:
+            return answer, [wire.getsockopt(*each) for each in options]
     finally:
         await store.close()
 
@@ -159,7 +156,7 @@ async def test_other_tools_ways_to_ask_for_tls_work(tls, options, is_encrypted):
 
 @pytest.mark.parametrize("options", ["ssl=require", "ssl=true", "requiressl=1"])
 async def test_a_server_without_tls_is_refused_when_it_is_asked_for(postgres_address, options):
-    assert "rejected SSL" in await refusal(f"{postgres_address}?{options}")
+    assert "does not support SSL" in await refusal(f"{postgres_address}?{options}")
 
 
 async def test_the_systems_certificates_are_used_and_the_name_is_checked(tls, monkeypatch):
@@ -168,30 +165,35 @@ async def test_the_systems_certificates_are_used_and_the_name_is_checked(tls, mo
     assert "certificate verify failed" in await refusal(by_name)
     monkeypatch.setenv("SSL_CERT_FILE", str(tls.certificate))
     assert await Service(by_name).migrate()
-    assert "mismatch" in await refusal(by_number)
+    assert "does not match" in await refusal(by_number)
 
 
 async def test_keepalives_names_and_settings_reach_the_connection(postgres_address):
     options = (
         "keepalives=1&keepalives_idle=30&keepalives_count=3&tcp_user_timeout=9000&pgbouncer=true"
         "&application_name=billing&client_encoding=LATIN1&options=-c%20work_mem%3D7MB"
+        "&search_path=a,%20b&pooler=transaction"
     )
-    names = "'{application_name, client_encoding, work_mem}'::text[]"
+    names = "'{application_name, client_encoding, work_mem, search_path}'::text[]"
     question = f"SELECT array_agg(current_setting(name)) FROM unnest({names}) AS name"
     answer = await ask(f"{postgres_address}?{options}", question)
-    assert answer == (["billing", "UTF8", "7MB"], [1, 3])
+    assert answer == (["billing", "UTF8", "7MB", "a, b"], [1, 3])
 
 
-async def test_an_option_that_nobody_knows_is_refused_with_advice(postgres_address):
-    assert "so remove it" in await refusal(f"{postgres_address}?pool_size=5")
+async def test_an_option_that_nobody_knows_is_refused_by_name(postgres_address):
+    assert 'parameter "pool_size"' in await refusal(f"{postgres_address}?pool_size=5")
 
 
-async def test_a_protection_that_the_environment_asks_for_is_not_dropped_silently(
-    postgres_address, monkeypatch, caplog
-):
+async def test_channel_binding_works_and_refuses_a_login_that_is_not_bound(tls, monkeypatch):
+    postgres.execute(tls.address, "CREATE ROLE bound SUPERUSER LOGIN PASSWORD 'hunter2'")
+    tls.require_password_of("bound")
+    address = tls.address.replace("postgres@", "bound:hunter2@")
+    options = "?sslmode=require&channel_binding=require"
+    assert (await ask(address + options, "SELECT current_user"))[0] == "bound"
+
+    assert "without channel binding" in await refusal(tls.address + options)
     monkeypatch.setenv("PGCHANNELBINDING", "require")
-    await Service(postgres_address).migrate()
-    assert "PGCHANNELBINDING is ignored" in caplog.text
+    assert "channel binding" in await refusal(f"{address}?sslmode=disable")
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,13 @@ from urllib.parse import urlsplit
 
 import asyncpg
 import msgspec
+import psycopg
 import pytest
 
 from sluicegate import Service, StoreError, TaskNotFound, Unavailable
 from sluicegate.store import create_store
 from sluicegate.store.commands import NodeKind
+from sluicegate.store.constants import FORMAT
 from sluicegate.store.postgres.driver import READERS
 from sluicegate.store.postgres.upgrade import versioned
 from tests.support import gated, postgres
@@ -53,7 +55,7 @@ async def test_nodes_that_start_at_once_migrate_once_into_their_own_schema(
         "SELECT DISTINCT schemaname FROM pg_tables WHERE schemaname !~ '^(pg_|information)'"
     )
     assert [row[0] for row in schemas] == ["sluicegate"]
-    assert await connection.fetchval("SELECT count(*) FROM sluicegate.migrations") == 2
+    assert await connection.fetchval("SELECT count(*) FROM sluicegate.migrations") == FORMAT
 
 
 async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_address, connection):
@@ -222,7 +224,7 @@ def pooled_address(postgres_address):
         command = [pgbouncer, f"{folder}/ini"]
         with subprocess.Popen(command, user=user, stderr=subprocess.PIPE, text=True) as pooler:
             assert any("process up" in line for line in pooler.stderr)
-            yield f"postgresql://any@/db?host={folder}&port=6432&pooler=transaction"
+            yield f"postgresql://any@/db?host={folder}&port=6432"
             pooler.kill()
 
 
@@ -270,7 +272,7 @@ async def test_a_prune_that_fails_stops_no_start_and_no_heartbeat(
         await connection.execute("DROP FUNCTION refuse CASCADE")
         while (await service.list()).tasks:
             await service.poll()
-    assert "did not answer" in caplog.text and "ERROR" not in caplog.text
+    assert "could not commit" in caplog.text and "ERROR" not in caplog.text
 
 
 async def test_nodes_work_through_a_transaction_pooler(pooled_address):
@@ -280,6 +282,11 @@ async def test_nodes_work_through_a_transaction_pooler(pooled_address):
         await asyncio.gather(*(web.submit("echo", str(n), id=str(n)) for n in range(20)))
         tasks = await asyncio.gather(*(web.wait(str(n)) for n in range(20)))
     assert [task.result for task in tasks] == [str(n) for n in range(20)]
+
+    left = "SELECT pg_listening_channels() UNION SELECT name FROM pg_prepared_statements"
+    async with await psycopg.AsyncConnection.connect(pooled_address, autocommit=True) as other:
+        for _ in range(3):  # The pooler hands out its sessions in turn.
+            assert await (await other.execute(left)).fetchall() == []
 
 
 @pytest.mark.parametrize(
@@ -309,8 +316,8 @@ async def test_a_bad_address_gets_one_line_with_no_password(pattern):
 
 
 async def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "asyncpg", None)
-    for name in ("driver", "connections"):
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    for name in ("driver", "address", "connection"):
         monkeypatch.delitem(sys.modules, f"sluicegate.store.postgres.{name}", raising=False)
     with pytest.raises(StoreError, match=r"\[postgres\] extra"):
         create_store("postgresql://127.0.0.1/db", "one", lambda: None)

@@ -5,13 +5,14 @@ which may be the reason for the cancel. Nothing there watches an idle connection
 would be the first to learn that it was closed, and could not tell whether it had been applied. And
 they do not show when bytes arrive, which is what tells a long answer from silence.
 
-No statement is prepared, and no setting outlasts its transaction, so any pooler may stand between.
+Behind a pooler, each transaction may get another session, so nothing is prepared there. No setting
+outlasts its transaction anywhere.
 """
 
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVarTuple
 
 import psycopg
 from psycopg import pq
@@ -26,6 +27,7 @@ TICK = 0.1
 FAULTS = (OSError, psycopg.Error)
 
 Rows = list[tuple[Any, ...]]
+_Message = TypeVarTuple("_Message")
 
 _ADAPTERS = AdaptersMap(psycopg.adapters)
 _ADAPTERS.register_loader("json", TextLoader)
@@ -73,6 +75,7 @@ class Connection:
 
     def __init__(self, opened: psycopg.AsyncConnection[Any]) -> None:
         self.info = opened.info
+        self.is_pooled = True
         self.on_traffic: Callable[[], object] = lambda: None
         self.on_notification: Callable[[str], object] = lambda _payload: None
         self.closed = asyncio.Event()
@@ -82,6 +85,7 @@ class Connection:
         self._socket = self._libpq.socket
         self._release = forks.withhold(self._socket)
         self._values = Transformer(_ADAPTERS)
+        self._prepared: dict[str, bytes] = {}
         self._answered: asyncio.Future[None] | None = None
         self._result: PGresult | None = None
         self._error: psycopg.Error | None = None
@@ -91,28 +95,31 @@ class Connection:
     @classmethod
     async def open(cls, conninfo: str, timeout: float) -> Self:
         async with SilenceLimit(timeout):
-            return cls(await psycopg.AsyncConnection.connect(conninfo))
+            self = cls(await psycopg.AsyncConnection.connect(conninfo))
+            # A pooler makes up the process id that it greets a client with.
+            greeted_with = self.info.backend_pid
+            try:
+                self.is_pooled = await self.fetch("SELECT pg_backend_pid()") != [(greeted_with,)]
+            except psycopg.Error:
+                self.close()
+                raise
+        return self
 
     async def fetch(self, sql: str, *arguments: object) -> Rows:
         """The rows of the last statement. Only `sql` with no arguments may hold several.
 
         An error that the server reports leaves the connection usable. A cancel closes it.
         """
+        if not arguments:
+            return await self._exchange(self._libpq.send_query, sql.encode())
         values = self._dump(arguments)
-        self._result = self._error = None
-        try:
-            if values:
-                self._libpq.send_query_params(sql.encode(), values)
-            else:
-                self._libpq.send_query(sql.encode())
-            self._answered = self._loop.create_future()
-            if self._libpq.flush():
-                self._loop.add_writer(self._socket, self._send_more)
-            await self._answered
-        except BaseException:
-            self.close()
-            raise
-        return self._rows()
+        if self.is_pooled:
+            return await self._exchange(self._libpq.send_query_params, sql.encode(), values)
+        if (name := self._prepared.get(sql)) is None:
+            name = b"sluicegate_%d" % len(self._prepared)
+            await self._exchange(self._libpq.send_prepare, name, sql.encode())
+            self._prepared[sql] = name
+        return await self._exchange(self._libpq.send_query_prepared, name, values)
 
     def close(self) -> None:
         """Never waits for the server."""
@@ -124,6 +131,19 @@ class Connection:
                 stop_watching(self._socket)
         self._libpq.finish()
         self._release()
+
+    async def _exchange(self, send: Callable[[*_Message], None], *message: *_Message) -> Rows:
+        self._result = self._error = None
+        try:
+            send(*message)
+            self._answered = self._loop.create_future()
+            if self._libpq.flush():
+                self._loop.add_writer(self._socket, self._send_more)
+            await self._answered
+        except BaseException:
+            self.close()
+            raise
+        return self._rows()
 
     def _dump(self, arguments: Sequence[object]) -> Sequence[Any]:
         try:

@@ -102,7 +102,8 @@ class PostgresStore(Store):
         while True:
             with suppress(*FAULTS):
                 with closing(await Connection.open(self.conninfo, TIMEOUT)) as connection:
-                    if not await _is_pooled(connection):
+                    # Through a pooler, LISTEN would stay on a session that other clients get next.
+                    if not connection.is_pooled:
                         await self._listen(connection, on_change)
                 break
             await asyncio.sleep(0.5)
@@ -122,16 +123,6 @@ class PostgresStore(Store):
                     await connection.closed.wait()
             async with SilenceLimit(TIMEOUT):
                 await connection.fetch("SELECT")  # This finds a silent cut.
-
-
-async def _is_pooled(connection: Connection) -> bool:
-    """A pooler makes up the process id that it greets a client with.
-
-    `LISTEN` must not go through one: it would stay on a session that other clients get next.
-    """
-    greeted_with = connection.info.backend_pid
-    async with SilenceLimit(TIMEOUT):
-        return await connection.fetch("SELECT pg_backend_pid()") != [(greeted_with,)]
 
 
 def _failed_commit(error: Exception) -> Unavailable:

@@ -161,7 +161,7 @@ class _Upgrade:
         await self._fetch("CREATE TABLE sluicegate.migrations (version integer PRIMARY KEY)")
 
     async def _read_format(self) -> int:
-        """The store's format, which is 0 if there is none. Refuses one that this code cannot use."""
+        """The store's format, which is 0 if there is none. Refuses a later one."""
         tables = await self._fetch(
             "SELECT tablename FROM pg_tables WHERE schemaname = 'sluicegate'"
         )
