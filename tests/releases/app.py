@@ -52,3 +52,22 @@ scheduled = create_service()
 @scheduled.task
 async def tick(ctx: Context):
     return await hold(None, ctx)
+
+
+# Only releases from format 2 on can run these.
+trees = create_service()
+
+
+@trees.task
+async def branch(does: str, ctx: Context):
+    first_run_by = await ctx.step("pid", os.getpid)
+    if does == "sleep":
+        await ctx.delay("rest", 86_400)
+    return [first_run_by, await ctx.receive("go")]
+
+
+@trees.task
+async def root(does: list[str], ctx: Context):
+    await ctx.add_undo("undo", pid, "undone")
+    await ctx.emit("begun")
+    return await ctx.map("branches", branch, does)

@@ -21,6 +21,7 @@ def fill(released, program, address):
         program.call("stage", "staged", kind="confirm", priority=3)
         program.call("stage", "staged_behind", kind="confirm", key="k")
         program.call("stage", "staged_later", kind="confirm", delay=3600)
+        program.call("disconnect")  # A database that is to be copied must have no sessions.
 
 
 def end_leases(address, seconds=0):

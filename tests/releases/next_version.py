@@ -1,14 +1,12 @@
 """Makes a release that does not exist: today's package, with the sorts of change that one may have.
 
-It has format 3, whose migration adds a column. Its rule for new tasks is changed: one with the
-note "needs approval" gets a new blocker, which only its own Release takes off, once the new column
-says so. It also answers `stage_task` with one more field.
+It has today's format. Its rule for new tasks is changed: one with the note "needs approval" gets a
+new blocker, which only its own Release takes off, once that note is gone.
 """
 
 import re
 import shutil
 
-from sluicegate.store.constants import FORMAT
 from tests.support.releases import TODAY, Release
 
 NEEDS_APPROVAL = "needs approval"
@@ -23,7 +21,7 @@ END;
 
 CREATE TEMP TRIGGER release_approved INSTEAD OF INSERT ON command WHEN new.rule = 'release' BEGIN
     INSERT INTO unblock (seq, blocker) SELECT seq, {APPROVAL} FROM live
-    WHERE blockers & {APPROVAL} AND is_approved;
+    WHERE blockers & {APPROVAL} AND (SELECT note FROM tasks WHERE seq = live.seq) IS NULL;
 END;
 """
 _POSTGRES_RULES = f"""
@@ -40,7 +38,8 @@ END $$;
 CREATE FUNCTION rules.release(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM rules.unblock(array(
-        SELECT seq FROM sluicegate.live WHERE blockers & {APPROVAL} <> 0 AND is_approved = 1
+        SELECT seq FROM sluicegate.live JOIN sluicegate.tasks USING (seq)
+        WHERE blockers & {APPROVAL} <> 0 AND note IS NULL
     ), {APPROVAL});
     RETURN rules.release_as_before(me, body, now);
 END $$;
@@ -51,19 +50,11 @@ def build(folder):
     release = Release(folder)
     shutil.copytree(TODAY.package, release.package)
     store = release.package / "store"
-    _replace(store / "constants.py", rf"(?m)^FORMAT = {FORMAT}$", f"FORMAT = {FORMAT + 1}")
-    for dialect, schema, rules in [
-        ("sqlite", "", _SQLITE_RULES),
-        ("postgres", "sluicegate.", _POSTGRES_RULES),
-    ]:
-        (store / dialect / f"migrations/{FORMAT + 1:03}_approval.sql").write_text(
-            f"ALTER TABLE {schema}live ADD COLUMN is_approved integer NOT NULL DEFAULT 0;\n"
-        )
+    for dialect, rules in [("sqlite", _SQLITE_RULES), ("postgres", _POSTGRES_RULES)]:
         (store / dialect / "rules/with_approval.sql").write_text(rules)
     for rule in ("admit", "release"):
         path = store / f"postgres/rules/{rule}.sql"
         _replace(path, rf"FUNCTION rules\.{rule}\(", f"FUNCTION rules.{rule}_as_before(")
-    _replace(store / "postgres/rules/stage.sql", r"\s*\) INTO answer", ", 'more') INTO answer")
     return release
 
 

@@ -28,9 +28,15 @@ async def describe_surface():
 
 
 async def connect(address):
-    if _caller:
-        await _caller["connection"].close()
+    await disconnect()
     _caller.update(address=address, connection=await asyncpg.connect(address))
+
+
+async def disconnect():
+    if connection := _caller.pop("connection", None):
+        await connection.close()
+    if service := _caller.pop("service", None):
+        await asyncio.to_thread(service.blocking.close)
 
 
 async def execute(sql):
@@ -68,6 +74,27 @@ async def read_format_1(address):
         }
     finally:
         await store.close()
+
+
+async def read_trees(address):
+    """Every task with its attempts and steps. It starts no node."""
+    async with app.create_service(address).connect() as service:
+        tasks = (await service.list(limit=200)).tasks
+        return {
+            "tasks": {task.id: await service.get(task.id) for task in tasks},
+            "attempts": {task.id: await service.attempts(task.id) for task in tasks},
+            "steps": {task.id: await service.steps(task.id) for task in tasks},
+        }
+
+
+async def submit_as_a_connected_program(id):
+    """Its connection to the store stays open between calls. It answers with any error."""
+    if "service" not in _caller:
+        _caller["service"] = app.create_service(_caller["address"])
+    try:
+        return await asyncio.to_thread(_caller["service"].blocking.submit, "echo", 1, id=id)
+    except SluicegateError as error:
+        return str(error)
 
 
 async def prune_the_newest_of_format_1(address):

@@ -151,16 +151,17 @@ def limited_address(old_postgres):
     postgres.execute(old_postgres, f"DROP OWNED BY {role}; DROP ROLE {role}")
 
 
+@pytest.mark.parametrize("format", [1, 2])
 async def test_a_role_with_the_documented_grants_works_after_the_upgrade(
-    old_postgres, limited_address, shared_old_program
+    old_postgres, limited_address, program_2
 ):
     with TODAY.node(limited_address) as node:
         assert node.wait() == 1
         assert "run `sluicegate migrate` as the owner" in node.output
     async with opened(old_postgres):
         pass
-    shared_old_program.call("connect", limited_address)
-    answers = [shared_old_program.call("stage", "by_old_program") for _ in range(2)]
+    program_2.call("connect", limited_address)
+    answers = [program_2.call("stage", "by_old_program") for _ in range(2)]
     assert [answer["accepted"] for answer in answers] == [True, False]
     with TODAY.serve(limited_address) as node:
         submit(node, "by_new_node", "fail")

@@ -1,15 +1,13 @@
-"""A release runs beside the one before it, and can be rolled back."""
+"""A release runs beside another of its format, and can be rolled back."""
 
-import json
 import signal
 import sqlite3
 from contextlib import ExitStack, closing
 
-import psycopg
 import pytest
 
 from sluicegate.store import is_postgres
-from tests.releases import app, next_version
+from tests.releases import next_version
 from tests.releases.format_1 import HELD, end_leases
 from tests.releases.next_version import NEEDS_APPROVAL
 from tests.support import postgres
@@ -23,10 +21,10 @@ def later(tmp_path_factory):
 
 def approve_all(address):
     if is_postgres(address):
-        postgres.execute(address, "UPDATE sluicegate.live SET is_approved = 1")
+        postgres.execute(address, "UPDATE sluicegate.tasks SET note = NULL")
     else:
         with closing(sqlite3.connect(address, timeout=30, isolation_level=None)) as connection:
-            connection.execute("UPDATE live SET is_approved = 1")
+            connection.execute("UPDATE tasks SET note = NULL")
 
 
 def stop(node):
@@ -37,12 +35,11 @@ def stop(node):
 
 def test_the_next_release_runs_beside_this_one_and_is_rolled_back(later, address):
     with ExitStack() as nodes:
-        # Today's node has its one worker in a task while the next release upgrades the store.
+        # Today's node has its one worker in a task while the next release installs its rules.
         today = nodes.enter_context(TODAY.serve(address, "--concurrency=1"))
         submit(today, "held", "limited", key="k")
         task_when(today, "held", progress=HELD)
         newer = nodes.enter_context(later.serve(address))
-        assert "upgrading" in newer.output
 
         # They share tasks, keys and limits, and each admits by its own rule.
         submit(today, "for_newer", "pid", note=NEEDS_APPROVAL)
@@ -84,15 +81,3 @@ def test_the_next_release_runs_beside_this_one_and_is_rolled_back(later, address
         assert task_when(newer, "unapproved", done=True)["result"] == again.pid
         stop(newer)
         stop(again)
-
-
-def test_an_earlier_release_leaves_the_later_ones_stage_function(later, postgres_address):
-    for release in (later, TODAY):
-        with release.python("-m", "sluicegate", "migrate", "--store", postgres_address) as migrator:
-            assert migrator.wait() == 0, migrator.output
-    service = app.create_service(postgres_address)
-    with psycopg.connect(postgres_address) as connection:
-        assert service.submit_blocking("echo", 1, id="x", connection=connection).accepted
-        task = json.dumps({"id": "y", "draft": {"kind": "echo", "input": "1"}})
-        [(answer,)] = connection.execute("SELECT sluicegate.stage_task(%s, 10)", [task])
-    assert json.loads(answer)[1][-1] == "more"

@@ -1,4 +1,4 @@
-"""A released program that submits with `connection=` works before, during and after the upgrade."""
+"""An earlier release's program that only submits gets a true answer or an error, never a loss."""
 
 import os
 import signal
@@ -12,9 +12,16 @@ from tests.support.releases import TODAY, eventually, task_when
 
 
 @pytest.fixture
-def program(shared_old_program, old_postgres):
-    shared_old_program.call("connect", old_postgres)
-    return shared_old_program
+def format():
+    return 2
+
+
+@pytest.fixture
+def program(format, shared_old_program, program_2, old_postgres):
+    program = {1: shared_old_program, 2: program_2}[format]
+    program.call("connect", old_postgres)
+    yield program
+    program.call("disconnect")
 
 
 def migrate(address):
@@ -69,6 +76,7 @@ def test_its_answers_are_the_same_after_the_upgrade(program, old_postgres):
     assert timeless(answers_of(program)) == timeless(before)
 
 
+@pytest.mark.parametrize("format", [1, 2])
 def test_the_upgrade_waits_for_its_open_transaction(program, old_postgres):
     program.call("execute", "BEGIN")
     assert program.call("stage", "first")["accepted"]
@@ -82,38 +90,33 @@ def test_the_upgrade_waits_for_its_open_transaction(program, old_postgres):
         task_when(node, "second", state="Succeeded")
 
 
-def test_when_they_wait_for_each_other_the_upgrade_gives_way(program, old_postgres):
-    program.call("execute", "BEGIN")
-    assert program.call("stage", "first")["accepted"]
+@pytest.mark.parametrize(("format", "is_stored"), [(1, True), (2, False)])
+def test_a_call_that_arrives_during_the_upgrade_gets_a_true_answer(
+    program, old_postgres, is_stored
+):
+    """A call of format 1 holds a table that the upgrade needs, so the upgrade gives way to it."""
+    assert program.call("stage", "before")["accepted"]  # Its statement is now prepared.
     with frozen_upgrade(old_postgres, step=1) as migrator:
-        program.call("execute", "CREATE TEMP TABLE orders ()")  # This renews its cached plans.
-        program.send("stage", "second")
+        program.send("stage", "during")
         wait_until_a_call_is_blocked(old_postgres)
         migrator.signal(signal.SIGCONT)
         answer = program.receive()
-        assert answer != "DeadlockDetectedError"
-        assert answer["accepted"]
-        program.call("execute", "COMMIT")
-        assert migrator.wait() == 0
-
-
-def test_a_call_that_arrives_during_the_upgrade_waits_and_is_answered(program, old_postgres):
-    assert program.call("stage", "before")["accepted"]  # Its statement is now prepared.
-    with frozen_upgrade(old_postgres, step=3) as migrator:
-        program.send("stage", "during", "its input")
-        wait_until_a_call_is_blocked(old_postgres)
-        migrator.signal(signal.SIGCONT)
-        assert program.receive()["accepted"]
+        assert answer["accepted"] if is_stored else answer == "StoreError"
         assert migrator.wait() == 0
     with TODAY.serve(old_postgres) as node:
-        task_when(node, "during", result="its input")
+        task_when(node, "before", state="Succeeded")
+        assert node.http.get("/tasks/during").status_code == (200 if is_stored else 404)
 
 
-def test_a_snapshot_from_before_the_upgrade_is_told_to_try_again(program, old_postgres):
-    program.call("execute", "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+@pytest.mark.parametrize("format", [1])
+def test_a_program_of_format_1_fails_after_the_upgrade(program, old_postgres):
     with migrate(old_postgres) as migrator:
         assert migrator.wait() == 0
-    assert program.call("stage", "new")["accepted"]
-    assert program.call("stage", "plain") == "SerializationError"
-    program.call("execute", "ROLLBACK")
-    assert not program.call("stage", "plain")["accepted"]
+    assert program.call("stage", "late").endswith("Error")
+
+
+def test_a_connected_program_is_told_to_upgrade(program, old_postgres):
+    assert program.call("submit_as_a_connected_program", "before")["accepted"]
+    with migrate(old_postgres) as migrator:
+        assert migrator.wait() == 0
+    assert "upgrade Sluicegate" in program.call("submit_as_a_connected_program", "after")

@@ -1,4 +1,4 @@
-"""Nodes of format 1 and of today never work on one store at the same time."""
+"""Nodes of an earlier format and of today never work on one store at the same time."""
 
 import signal
 
@@ -10,9 +10,14 @@ from tests.support.releases import TODAY, eventually, ready, submit, task_when
 WAITING = "waiting for .*nodes of an earlier release are using it"
 
 
+@pytest.fixture(params=["released", "released_2"])
+def earlier(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
-def test_a_new_node_waits_for_the_old_and_then_takes_over(released, address, ending):
-    with released.serve(address) as old, TODAY.node(address) as new:
+def test_a_new_node_waits_for_the_old_and_then_takes_over(earlier, address, ending):
+    with earlier.serve(address) as old, TODAY.node(address) as new:
         new.expect(WAITING)
         submit(old, "before", "pid")
         assert task_when(old, "before", done=True)["result"] == old.pid
@@ -33,8 +38,8 @@ def test_a_new_node_waits_for_the_old_and_then_takes_over(released, address, end
                 task_when(new, "held", state="Succeeded", attempt=2)
 
 
-def test_a_new_node_can_be_stopped_while_it_waits(released, address):
-    with released.serve(address) as old, TODAY.node(address) as new:
+def test_a_new_node_can_be_stopped_while_it_waits(earlier, address):
+    with earlier.serve(address) as old, TODAY.node(address) as new:
         new.expect(WAITING)
         new.signal(signal.SIGTERM)
         assert new.wait() in (0, -signal.SIGTERM)
@@ -43,16 +48,16 @@ def test_a_new_node_can_be_stopped_while_it_waits(released, address):
         task_when(old, "after", state="Succeeded")
 
 
-def test_an_old_node_refuses_to_start_on_format_2(released, address):
+def test_an_old_node_refuses_to_start_on_the_new_format(earlier, address):
     with TODAY.python("-m", "sluicegate", "migrate", "--store", address) as migrator:
         assert migrator.wait() == 0
-    with released.node(address) as old:
+    with earlier.node(address) as old:
         assert old.wait() == 1
     assert "upgrade Sluicegate" in old.output
 
 
-def test_an_old_node_that_wakes_on_format_2_fails_loudly(released, postgres_address):
-    with released.serve(postgres_address) as old:
+def test_an_old_node_that_wakes_on_the_new_format_fails_loudly(earlier, postgres_address):
+    with earlier.serve(postgres_address) as old:
         submit(old, "held", "hold")
         task_when(old, "held", progress=HELD)
         old.signal(signal.SIGSTOP)

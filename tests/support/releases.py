@@ -14,6 +14,7 @@ import httpx2
 from tests.support.servers import ROOT, Process, environment
 
 FORMAT_1_COMMIT = "26c18bd"
+FORMAT_2_COMMIT = "c7a65ec"
 
 
 class Release:

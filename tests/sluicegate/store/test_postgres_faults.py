@@ -123,9 +123,11 @@ async def test_a_session_that_is_ended_before_its_writes_is_unavailable(node, ad
     assert (await node.add(new("x"))).stored
 
 
-async def test_a_connection_that_was_closed_while_idle_fails_no_commit(node, admin):
-    await admin.execute("SELECT pg_terminate_backend($1)", await session_of(node.store._writer))
-    await node.store._writer._idle[0].closed.wait()
+async def test_a_connection_that_was_closed_behind_a_blocked_loop_fails_no_commit(
+    node, postgres_address
+):
+    pid = await session_of(node.store._writer)
+    postgres.execute(postgres_address, f"SELECT pg_terminate_backend({pid}, 30000)")
     assert (await node.add(new("x"))).stored
 
 

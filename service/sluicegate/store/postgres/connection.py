@@ -121,6 +121,13 @@ class Connection:
             self._prepared[sql] = name
         return await self._exchange(self._libpq.send_query_prepared, name, values)
 
+    def is_open(self) -> bool:
+        """Looks at the socket, since a blocked loop may not have seen the server hang up."""
+        for _ in range(2):  # The server's last message comes before the end of the stream.
+            if not self.closed.is_set():
+                self._receive()
+        return not self.closed.is_set()
+
     def close(self) -> None:
         """Never waits for the server."""
         if self.closed.is_set():

@@ -43,7 +43,7 @@ class Connections:
 
     async def _take(self) -> Connection:
         while self._idle:
-            if not (connection := self._idle.pop()).closed.is_set():
+            if (connection := self._idle.pop()).is_open():
                 return connection
         try:
             return await Connection.open(self._conninfo, TIMEOUT)
