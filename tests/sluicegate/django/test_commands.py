@@ -221,12 +221,12 @@ def test_the_checks_name_what_is_wrong(lite):
         lite.settings["TASKS"][f"t{index}"] = {"BACKEND": BACKEND, "OPTIONS": options}
     lite.settings["TASKS"]["pg"] = {"BACKEND": BACKEND, "OPTIONS": {"store": "postgresql:///x"}}
     with open(lite.folder / "shop/models.py", "a") as models:  # The import registers the checks.
-        models.write("import django.tasks, sys; sys.modules['asyncpg'] = None")
+        models.write("import django.tasks, sys; sys.modules['psycopg'] = None")
     output = lite.manage("check", code=1)
     for expected in (
         "sluicegate.E001",
         "'concurency' is not an option",
-        "needs asyncpg",
+        "needs psycopg",
         *mistakes,
     ):
         assert expected in output
@@ -249,3 +249,15 @@ print(views.dashboard(request, "tasks/a/attempts").status_code, records.get(time
     output = lite.shell(script)
     assert output.startswith("500 the dashboard failed to answer '/tasks/a/attempts'")
     assert output.endswith("ZeroDivisionError: division by zero")
+
+
+def test_migrate_enqueues_and_processes_follow_the_schema_option(postgres_address, tmp_path):
+    project = Project(tmp_path, on_postgres(postgres_address))
+    project.configure(schema="staging")
+    project.manage("migrate")
+    with project.worker() as worker, project.scenarios(worker) as run:
+        assert run("a_process_uses_the_orm_and_enqueues") is None
+        assert project.shell(ADD_IN_A_TRANSACTION) == "3"
+    with psycopg.connect(postgres_address) as connection:
+        found = connection.execute("SELECT schemaname FROM pg_tables WHERE tablename = 'tasks'")
+        assert found.fetchall() == [("staging",)]
