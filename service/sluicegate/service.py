@@ -90,6 +90,7 @@ class Service(SteeringMethods):
         self,
         store: str | os.PathLike[str] = "sluicegate.db",
         *,
+        schema: str | None = None,
         capacity: int = 10_000,
         waiting_capacity: int = 1_000_000,
         group_capacity: int | None = None,
@@ -110,6 +111,7 @@ class Service(SteeringMethods):
 
         Args:
             store: A SQLite file, `":memory:"`, or a `postgresql://` address.
+            schema: The store's PostgreSQL schema; by default, `SLUICEGATE_SCHEMA` or "sluicegate".
             capacity: How many tasks may be Queued before new ones are refused.
             waiting_capacity: How many may wait for a signal or a time before new ones are refused.
             group_capacity: How much of `capacity` one group may use.
@@ -142,12 +144,13 @@ class Service(SteeringMethods):
             group_limit=group_limit,
             group_capacity=group_capacity,
             queues=None if queues is None else queue_names(queues),
+            schema=(os.getenv("SLUICEGATE_SCHEMA") or "sluicegate") if schema is None else schema,
         )
         self.state: Any = SimpleNamespace()
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
         self._resources = resources
         self._catalog.hooks = HookList(hooks)
-        self._declared_store = self._settings.store
+        self._declared_store = self._settings.store, self._settings.schema
         self._connections = Connections(self._catalog)
         self._metrics = Metrics()
         self._node: Node | None = None
@@ -180,7 +183,8 @@ class Service(SteeringMethods):
 
     async def migrate(self) -> str:
         """Create or upgrade the store, as starting does. Returns its address, with no password."""
-        store = create_store(self._real_settings().store, new_id(), lambda: None)
+        settings = self._real_settings()
+        store = create_store(settings.store, new_id(), lambda: None, schema=settings.schema)
         await store.open()
         await store.close()
         return store.description
@@ -471,7 +475,7 @@ class Service(SteeringMethods):
         """In a fork or a worker process they are the node's, whatever the module declared."""
         if node := self._node:
             return node.settings_elsewhere
-        if origin.current and origin.current.is_for(self, self._settings.store):
+        if origin.current and origin.current.is_for(self, self._settings):
             return origin.current.settings
         return self._settings
 

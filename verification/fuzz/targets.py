@@ -39,7 +39,7 @@ def address(random):
     async def parse(text, _service):
         try:
             if is_postgres(text):
-                PostgresAddress(postgres_url(text)).dsn.encode()
+                PostgresAddress(postgres_url(text)).conninfo.encode()
             else:
                 assert b"\0" not in os.fsencode(sqlite_path(text)), "no file can have this name"
         except StoreError as error:

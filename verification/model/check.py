@@ -100,6 +100,7 @@ class Check(AsyncExitStack):
             settings = SimpleNamespace(
                 capacity=capacity, waiting_capacity=WAITING_CAPACITY, group_capacity=in_group
             )
+            settings.schema = "sluicegate"
             is_new, stored, _ = await staging.stage(self._caller, new, settings)
             seq = stored and stored.seq
             self._compare("stage", is_new, model.stage(new, capacity, in_group, seq))

@@ -43,7 +43,7 @@ def installed(world):
         (asyncio, "Task", loop.Task),
         (journal.StoredJournal, "__hash__", loop.serial_hash),
         (watchers, "_Watch", _Watch),
-        (node, "create_store", lambda _, __, hint, ___: store.SimulatedStore(world.current, hint)),
+        (node, "create_store", lambda _, __, hint, *___: store.SimulatedStore(world.current, hint)),
         # A world has no forks, signals or threads.
         (node, "withhold_from_forks", lambda _: nullcontext()),
         (service, "following_host", lambda *_: nullcontext()),

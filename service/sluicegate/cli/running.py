@@ -21,6 +21,7 @@ def _option(name: str, help: str, **details: Any) -> Callable[[F], F]:
 
 _target = click.argument("target", default=DEMO, metavar="[MODULE:ATTRIBUTE]")
 _store = _option("store", "A SQLite file, :memory:, or a postgresql:// address.")
+_schema = _option("schema", "The PostgreSQL schema that holds the store.")
 _capacity = _option("capacity", "How many tasks may be Queued.", type=int)
 _waiting_capacity = _option(
     "waiting-capacity", "How many may wait for a signal or a time.", type=int
@@ -50,6 +51,7 @@ _log_format = _option(
 @_option("host", "The address to listen on.", default="127.0.0.1", show_default=True)
 @_option("port", "0 picks a free one.", default=8000, type=click.IntRange(0, 65535))
 @_store
+@_schema
 @_capacity
 @_group_capacity
 @_waiting_capacity
@@ -91,6 +93,7 @@ def serve(
 @click.command()
 @click.argument("target", metavar="MODULE:ATTRIBUTE")
 @_store
+@_schema
 @_capacity
 @_group_capacity
 @_waiting_capacity
@@ -120,7 +123,8 @@ def work(target: str, metrics_host: str, metrics_port: int | None, **flags: Any)
 @click.command()
 @_target
 @_store
-def migrate(target: str, store: str | None) -> None:
+@_schema
+def migrate(target: str, store: str | None, schema: str | None) -> None:
     """Create or upgrade the store's tables. Starting a service also does.
 
     \b
@@ -129,4 +133,4 @@ def migrate(target: str, store: str | None) -> None:
     """
     from sluicegate.cli import node
 
-    node.launch(node.migrate, target, store=store)
+    node.launch(node.migrate, target, store=store, schema=schema)

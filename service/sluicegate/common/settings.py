@@ -1,6 +1,7 @@
 """A service's settings, and the checks on numbers that callers choose."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -63,6 +64,18 @@ def queue_names(queues: Iterable[str]) -> frozenset[str]:
     return names
 
 
+def check_schema(schema: object) -> str:
+    """The name goes into SQL between quotes, with nothing escaped. PostgreSQL keeps 63 bytes."""
+    name = schema.strip() if isinstance(schema, str) else ""
+    if not re.fullmatch(r"[\w-]+", name) or len(name.encode()) > 63:
+        raise ValueError(
+            f"schema must be 1 to 63 bytes of letters, digits, _ and -, not {schema!r}"
+        )
+    if name.startswith("pg_") or name in ("public", "information_schema"):
+        raise ValueError(f"schema must be the store's alone, and {name!r} is not: choose another")
+    return name
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     """See `Service` and `Service.configure` for what each means."""
@@ -85,6 +98,7 @@ class Settings:
     group_limit: int | None = None
     group_capacity: int | None = None
     queues: frozenset[str] | None = None
+    schema: str = "sluicegate"
 
     def __post_init__(self) -> None:
         for name, least in _LEAST_COUNTS.items():
@@ -100,6 +114,7 @@ class Settings:
         tidy = frozenset(each.strip().rstrip("/").lower() for each in origins)
         object.__setattr__(self, "origins", tidy)
         object.__setattr__(self, "store", os.fspath(self.store))
+        object.__setattr__(self, "schema", check_schema(self.schema))
         token = self.token
         if token is not None and not (token and all("!" <= char <= "~" for char in token)):
             raise ValueError("token must be ASCII, not empty, with no spaces")

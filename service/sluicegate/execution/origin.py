@@ -22,7 +22,7 @@ from sluicegate.hooks import Hooks
 @dataclass(frozen=True, slots=True)
 class Origin:
     settings: Settings
-    declared_store: str
+    declared_store: tuple[str, str]  # It is an address and a schema.
     home: tuple[str, str] | None  # It is a module's name, and that of the global.
     hook_names: list[str]  # These are the classes of the hooks that have `running`.
     hooks: bytes | str  # It is their pickle, or why there is none.
@@ -45,8 +45,9 @@ class Origin:
         copies: Sequence[Hooks] = pickle.loads(self.hooks)
         return copies
 
-    def is_for(self, service: object, store: str) -> bool:
+    def is_for(self, service: object, settings: Settings) -> bool:
         copy = self._copy()
+        store = settings.store, settings.schema
         return store == self.declared_store if copy is None else service is copy
 
     def _copy(self) -> Any:
@@ -61,7 +62,7 @@ current: Origin | None = None
 
 
 def describe(
-    service: object, declared_store: str, hooks: Sequence[Hooks], settings: Settings
+    service: object, declared_store: tuple[str, str], hooks: Sequence[Hooks], settings: Settings
 ) -> Origin:
     pickled: bytes | str
     try:

@@ -60,7 +60,11 @@ class Node:
         self._hinted = asyncio.Event()
         self._expects_staged_task = False
         store = self.store = create_store(
-            settings.store, new_id(), self._hinted.set if self.is_member else None, settings.clock
+            settings.store,
+            new_id(),
+            self._hinted.set if self.is_member else None,
+            settings.clock,
+            settings.schema,
         )
         # Another process may be in another folder, so a file is given by its whole path.
         self.settings_elsewhere = (
