@@ -21,6 +21,7 @@ def _option(name: str, help: str, **details: Any) -> Callable[[F], F]:
 
 
 _store = _option("store", "A SQLite file, :memory:, or a postgresql:// address.")
+_schema = _option("schema", "The PostgreSQL schema that holds the store.")
 _capacity = _option("capacity", "How many tasks may be Queued.", type=int)
 _waiting_capacity = _option(
     "waiting-capacity", "How many may wait for a signal or a time.", type=int
@@ -50,6 +51,7 @@ _log_format = _option(
 @_option("host", "The address to listen on.", default="127.0.0.1", show_default=True)
 @_option("port", "0 picks a free one.", default=8000, type=click.IntRange(0, 65535))
 @_store
+@_schema
 @_capacity
 @_group_capacity
 @_waiting_capacity
@@ -92,6 +94,7 @@ def serve(
 @click.command()
 @click.argument("target", metavar="MODULE:ATTRIBUTE")
 @_store
+@_schema
 @_capacity
 @_group_capacity
 @_waiting_capacity
@@ -121,7 +124,8 @@ def work(target: str, metrics_host: str, metrics_port: int | None, **flags: Any)
 @click.command()
 @click.argument("target", required=False, metavar="[MODULE:ATTRIBUTE]")
 @_store
-def migrate(target: str | None, store: str | None) -> None:
+@_schema
+def migrate(target: str | None, store: str | None, schema: str | None) -> None:
     """Create or upgrade the store's tables. Starting a service also does.
 
     \b
@@ -130,7 +134,7 @@ def migrate(target: str | None, store: str | None) -> None:
     """
     from sluicegate.cli import node
 
-    node.launch(node.migrate, target, store=store)
+    node.launch(node.migrate, target, store=store, schema=schema)
 
 
 @click.command()

@@ -1,6 +1,7 @@
 """A service's settings, and the checks on numbers that callers choose."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -73,6 +74,18 @@ def queue_names(queues: Iterable[str]) -> frozenset[str]:
     return names
 
 
+def check_schema(schema: object) -> str:
+    """The name goes into SQL between quotes, with nothing escaped. PostgreSQL keeps 63 bytes."""
+    name = schema.strip() if isinstance(schema, str) else ""
+    if not re.fullmatch(r"[\w-]+", name) or len(name.encode()) > 63:
+        raise ValueError(
+            f"schema must be 1 to 63 bytes of letters, digits, _ and -, not {schema!r}"
+        )
+    if name.startswith("pg_") or name in ("public", "information_schema"):
+        raise ValueError(f"schema must be the store's alone, and {name!r} is not: choose another")
+    return name
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     """See `Service` and `Service.configure` for what each means."""
@@ -99,6 +112,7 @@ class Settings:
     authorize: Callable[[Any], object] | None = None
     folder: str = field(default_factory=_current_folder)  # A relative `store` starts here.
     has_default_store: bool = False  # Neither the code nor the environment named one.
+    schema: str = "sluicegate"
 
     def __post_init__(self) -> None:
         for name, least in _LEAST_COUNTS.items():
@@ -116,6 +130,7 @@ class Settings:
         object.__setattr__(self, "store", os.fspath(self.store))
         if self.authorize is not None and not callable(self.authorize):
             raise ValueError("authorize must be a function that takes the request")
+        object.__setattr__(self, "schema", check_schema(self.schema))
         token = self.token
         if token is not None and not (token and all("!" <= char <= "~" for char in token)):
             raise ValueError("token must be ASCII, not empty, with no spaces")

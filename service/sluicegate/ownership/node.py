@@ -62,7 +62,7 @@ class Node:
         self._expects_staged_task = False
         address = find_store(settings, catalog, may_create=settings.concurrency > 0)
         store = self.store = create_store(
-            address, new_id(), self._hinted.set if self.is_member else None, settings.clock
+            address, new_id(), self._hinted.set if self.is_member else None, settings.clock, settings.schema
         )
         # Another process may be in another folder, so a file is given by its whole path.
         self.settings_elsewhere = (
