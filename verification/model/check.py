@@ -187,7 +187,6 @@ class Check(AsyncExitStack):
     async def _kill(self, name):
         self._recent.append(("kill", name))
         store = self._stores.pop(name)
-        store._is_member = False  # A SQLite store then frees its lock, as the kernel would.
         await store.close()
         if store.presence and name in self._model.nodes:
             self._model.nodes[name].is_known_dead = True

@@ -107,7 +107,7 @@ class SimulatedStore(driver.SqliteStore):
     async def _open(self):
         self._is_open = True
 
-    async def close(self):
+    async def close(self, **_):
         self._is_open = False
         await self._writer.run(nullcontext)
 

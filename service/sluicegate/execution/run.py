@@ -50,7 +50,6 @@ class Run(Generic[W]):
 
     __slots__ = (
         "_cancellation",
-        "_has_ended",
         "_is_awaiting",
         "_job",
         "_replay",
@@ -60,6 +59,7 @@ class Run(Generic[W]):
         "_waits",
         "context",
         "handler",
+        "has_ended",
         "interruption",
         "is_lost",
         "started_at",
@@ -87,7 +87,7 @@ class Run(Generic[W]):
             work.group,
         )
         self._runner = runner
-        self._has_ended = False
+        self.has_ended = False
         self._is_awaiting = False
         self._cancellation: Cancellation | None = None
         self._job: Job | None = None
@@ -128,7 +128,7 @@ class Run(Generic[W]):
 
     def _open_replay(self) -> Replay:
         if self._replay is None:
-            if self._has_ended:
+            if self.has_ended:
                 raise asyncio.CancelledError
             runner = self._runner
             journal = runner.open_journal(self.work)
@@ -178,7 +178,7 @@ class Run(Generic[W]):
 
     def interrupt(self, why: StopReason) -> None:
         """Asks the handler to stop. The first reason wins, so a handler is interrupted once."""
-        if self.interruption is None and not self._has_ended:
+        if self.interruption is None and not self.has_ended:
             self.interruption = why
             if self._is_awaiting:
                 self._cancel_task(why)
@@ -240,7 +240,7 @@ class Run(Generic[W]):
             self._on_loop(*outcome)
 
     def _start_timeout(self) -> None:
-        if self.handler.timeout is not None and not self._has_ended:
+        if self.handler.timeout is not None and not self.has_ended:
             loop = self._runner.loop
             self._timer = loop.call_later(self.handler.timeout, self.interrupt, "timeout")
 
@@ -250,7 +250,7 @@ class Run(Generic[W]):
             self._timer = None
 
     def _end(self, ending: Ending) -> None:
-        self._has_ended = True
+        self.has_ended = True
         # Each would make a cycle with this run.
         self.context._open_durable = self.context._calls_made = self._job = None
         if self._timer:

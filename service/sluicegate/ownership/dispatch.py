@@ -89,6 +89,10 @@ class Dispatcher:
     def __len__(self) -> int:
         return len(self._runs)
 
+    @property
+    def has_running_handlers(self) -> bool:
+        return not all(run.has_ended for run in self._runs.values())
+
     def add_to(self, commit: Commit) -> None:
         self._reports.add_to(commit)
         ending = self._unstored.add_to(commit)

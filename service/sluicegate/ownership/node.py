@@ -62,7 +62,11 @@ class Node:
         self._expects_staged_task = False
         address = find_store(settings, catalog, may_create=settings.concurrency > 0)
         store = self.store = create_store(
-            address, new_id(), self._hinted.set if self.is_member else None, settings.clock, settings.schema
+            address,
+            new_id(),
+            self._hinted.set if self.is_member else None,
+            settings.clock,
+            settings.schema,
         )
         # Another process may be in another folder, so a file is given by its whole path.
         self.settings_elsewhere = (
@@ -282,4 +286,4 @@ class Node:
         await asyncio.wait(self._loops)
         self.dispatcher.close()
         self._announcements.close()
-        await self.store.close()
+        await self.store.close(handlers_remain=self.dispatcher.has_running_handlers)

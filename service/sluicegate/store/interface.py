@@ -7,7 +7,6 @@ No read shows anything that a crash of the database could undo, except `peek`, w
 import asyncio
 import logging
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
@@ -112,7 +111,8 @@ class Store(ABC):
     async def _open(self) -> None: ...
 
     @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self, *, handlers_remain: bool = False) -> None:
+        """With a handler still running, the node stays alive to others until the process exits."""
 
     async def raise_when_lost(self) -> None:
         """Raises `Unavailable` once the store can be used again only by opening it anew."""
@@ -125,15 +125,16 @@ class Store(ABC):
     @abstractmethod
     async def _query(self, name: str, **arguments: Any) -> Sequence[Row]: ...
 
-    def vouch_for_node(self, timeout: float) -> None:  # noqa: B027
+    @abstractmethod
+    def vouch_for_node(self, timeout: float) -> None:
         """Called after each heartbeat. Until the next, the store shows that this process lives.
 
         It does so with no help from the process, often enough for a lease of `timeout` seconds.
         """
 
+    @abstractmethod
     def vouched_at(self) -> float:
         """The latest `time.monotonic()` at which other nodes could see that sign of life."""
-        return time.monotonic()
 
     async def read(
         self, ids: Sequence[TaskId], payloads: Payloads = "all"

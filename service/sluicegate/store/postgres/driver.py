@@ -21,6 +21,7 @@ from sluicegate.store.postgres.connection import (
     why,
 )
 from sluicegate.store.postgres.connections import TIMEOUT, Connections
+from sluicegate.store.postgres.keeper import Keeper
 from sluicegate.store.postgres.upgrade import VERSION, upgrade, versioned
 from sluicegate.store.rows import Row
 
@@ -48,6 +49,7 @@ class PostgresStore(Store):
         self._readers = Connections(READERS if on_change else 1, self.conninfo)
         self._commit = self.sql("CALL rules.commit($1, $2, NULL, NULL, NULL)")
         self._peek = self.sql("SELECT * FROM rules.peek($1, $2, $3)")
+        self._keeper = Keeper(self.conninfo, self.sql("SELECT rules.vouch_for(%s)"), node)
         self._durable_commits = 0
         self._hints: asyncio.Task[None] | None = None
 
@@ -65,12 +67,19 @@ class PostgresStore(Store):
             watching = self._watch_for_changes(self._on_change)
             self._hints = asyncio.create_task(watching, name="sluicegate-hints")
 
-    async def close(self) -> None:
+    async def close(self, *, handlers_remain: bool = False) -> None:
+        self._keeper.leave_running() if handlers_remain else self._keeper.stop()
         self._writer.close()
         self._readers.close()
         if self._hints:
             self._hints.cancel()
             await asyncio.wait([self._hints])
+
+    def vouch_for_node(self, timeout: float) -> None:
+        self._keeper.note_heartbeat(timeout)
+
+    def vouched_at(self) -> float:
+        return self._keeper.vouched_at()
 
     async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
         try:

@@ -1,64 +1,86 @@
-"""A small process that keeps a busy node's lease.
-
-A handler that holds the GIL stops every thread of its node, so only another process can speak for
-the node meanwhile. An open session could not do that: a pooler or a proxy keeps a session open
-after the node's machine has gone.
-
-The node sends a byte after each heartbeat, and the kernel closes that socket when the node dies.
-While the socket is open and silent, the keeper extends the lease, and tells the node when it did.
-Until then it has imported next to nothing, and has no connection to the database.
-"""
+"""Starts the process that keeps a busy node's lease, and hears from it. See `keeper_process.py`."""
 
 import json
+import logging
 import math
-import select
+import os
 import signal
 import socket
-import struct
 import sys
-import time
+from collections.abc import Callable
 from contextlib import suppress
 
-TIME = struct.Struct("d")
-TRIES_PER_TIMEOUT = 6
+from sluicegate.common import forks
+from sluicegate.store.postgres import keeper_process
+from sluicegate.store.postgres.keeper_process import TIME
+
+log = logging.getLogger("sluicegate")
 
 
-def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A draining node still needs it.
-        signal.signal(number, signal.SIG_IGN)
-    node = socket.socket(fileno=0)
-    with node.makefile("rb", buffering=0) as lines:
-        given = json.loads(lines.readline())
-    sys.path[:] = given["path"]
-    while True:
-        if select.select([node], [], [], given["timeout"] / TRIES_PER_TIMEOUT)[0]:
-            with suppress(ConnectionError):
-                if node.recv(4096):
-                    continue
-            return
-        asked_at = time.monotonic()
-        if _vouch(given["conninfo"], given["statement"], given["node"], given["timeout"]):
-            with suppress(OSError):  # A node that is stuck reads none of these.
-                node.send(TIME.pack(asked_at), socket.MSG_DONTWAIT)
+class Keeper:
+    _pid: int
+    _release: Callable[[], object]
 
+    def __init__(self, conninfo: str, statement: str, node: str) -> None:
+        self._orders = {"conninfo": conninfo, "statement": statement, "node": node}
+        self._socket: socket.socket | None = None
+        self._vouched_at = -math.inf
+        self._has_warned = False
 
-def _vouch(conninfo: str, statement: str, node: str, timeout: float) -> bool:
-    import psycopg
+    def note_heartbeat(self, timeout: float) -> None:
+        """Starts the process the first time, and again if it has died."""
+        try:
+            if self._socket is None:
+                self._start(timeout)
+            else:
+                self._socket.send(b".")
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.stop()
+            if not self._has_warned:
+                log.warning("the process that keeps a busy node's lease has failed: %s", error)
+            self._has_warned = True
 
-    patience = math.ceil(timeout / 3)
-    with (
-        suppress(psycopg.Error),
-        psycopg.connect(
-            conninfo,
-            autocommit=True,
-            prepare_threshold=None,
-            connect_timeout=patience,
-            tcp_user_timeout=1000 * patience,
-        ) as connection,
-    ):
-        return connection.execute(statement, [node]).fetchone() == (True,)
-    return False
+    def vouched_at(self) -> float:
+        with suppress(OSError):
+            while self._socket and (times := self._socket.recv(100 * TIME.size)):
+                (self._vouched_at,) = TIME.unpack(times[-TIME.size :])
+        return self._vouched_at
 
+    def stop(self) -> None:
+        if self._socket:
+            self._release()
+            self._socket.close()
+            self._socket = None
+            with suppress(ChildProcessError):  # The host may reap every child itself.
+                if not os.waitpid(self._pid, os.WNOHANG)[0]:
+                    os.kill(self._pid, signal.SIGKILL)
+                    os.waitpid(self._pid, 0)
 
-if __name__ == "__main__":
-    main()
+    def leave_running(self) -> None:
+        """The keeper then ends with this process."""
+        if self._socket:
+            self._socket.detach()
+            self._socket = None
+
+    def _start(self, timeout: float) -> None:
+        with forks.postponed():
+            ours, theirs = socket.socketpair()
+            with theirs:
+                try:
+                    self._pid = os.posix_spawn(
+                        sys.executable,
+                        [sys.executable, "-S", "-P", keeper_process.__file__],
+                        os.environ,
+                        file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
+                        setpgroup=0,  # A signal to the node's group is not meant for it.
+                    )
+                except OSError:
+                    ours.close()
+                    raise
+            self._socket, self._release = ours, forks.withhold(ours.fileno())
+        # The address may hold a password, so it is no argument.
+        orders = self._orders | {"timeout": timeout, "path": [*map(str, sys.path)]}
+        ours.sendall(json.dumps(orders).encode() + b"\n")
+        ours.setblocking(False)

@@ -16,7 +16,7 @@ from sluicegate.common.threads import tell
 from sluicegate.common.time import system_clock
 from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.store import formats
-from sluicegate.store.commands import ORDER, Admit, Command, Leave, Renew, Tick
+from sluicegate.store.commands import ORDER, Admit, Command, Renew, Tick
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.rows import Row
 from sluicegate.store.sqlite import inherited
@@ -67,7 +67,6 @@ class SqliteStore(Store):
         self._on_change = on_change
         self._clock = clock
         self._is_open = False
-        self._is_member = False
         self._lost = asyncio.Event()
         self._data_version = 0
         self._last_news = time.monotonic()
@@ -90,12 +89,12 @@ class SqliteStore(Store):
         self._reader = SqliteThread("sluicegate-reader") if shared else self._writer
         self._is_open = True
 
-    async def close(self) -> None:
+    async def close(self, *, handlers_remain: bool = False) -> None:
         self._is_open = False
         try:
             if self._reader is not self._writer:
                 await self._reader.run(self._reading.close)
-            await self._writer.run(lambda: self._file.close(handlers_remain=self._is_member))
+            await self._writer.run(lambda: self._file.close(handlers_remain=handlers_remain))
         finally:
             self._reader.stop()
             self._writer.stop()
@@ -110,6 +109,12 @@ class SqliteStore(Store):
             except TimeoutError:
                 await self._writer.run(self._file.look_for_loss)
         raise Unavailable(self._file.lost_because)
+
+    def vouch_for_node(self, timeout: float) -> None:
+        """The presence lock is held from the start."""
+
+    def vouched_at(self) -> float:
+        return time.monotonic()
 
     async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
         if not self._is_open:
@@ -169,7 +174,6 @@ class SqliteStore(Store):
                 raise CommitRejected(f"the store rejected a value: {error}") from None
             cause = self._explain(error)
             raise _failure_for(error)(f"the store cannot be written: {cause}") from None
-        self._is_member = (self._is_member or Renew in types) and Leave not in types
         [(results,)] = self._writing.execute("SELECT group_concat(result) FROM results").fetchall()
         return now, results
 

@@ -63,10 +63,12 @@ BEGIN
 END $$;
 
 -- Extends the lease of a node that is alive but too busy to renew it, up to its hang_timeout.
-CREATE FUNCTION rules.vouch_for(node text) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION rules.vouch_for(node text) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '3s' AS $$
 DECLARE
     now bigint := rules.clock();
 BEGIN
+    SET LOCAL synchronous_commit = off;  -- The lock must not be held while a replica is waited for.
     PERFORM pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, 0);
     UPDATE sluicegate.nodes
     SET expires_at = greatest(expires_at, least(now + timeout, seen_at + hang_timeout))
