@@ -106,6 +106,7 @@ class Service(SteeringMethods):
         retention: Duration = 7 * 86_400,
         node_timeout: Duration = 12,
         hang_timeout: Duration = 300,
+        version: str | None = None,
         token: str | None = None,
         authorize: Callable[[Request], Awaitable[Access | None] | Access | None] | None = None,
         origins: Iterable[str] = (),
@@ -130,6 +131,8 @@ class Service(SteeringMethods):
             retention: How long an ended task is kept, and so that its id deduplicates.
             node_timeout: How long after this node dies or is cut off others take its tasks.
             hang_timeout: How long it keeps them while it is alive, but too busy to say so.
+            version: Names this release of your code; by default, `SLUICEGATE_VERSION`, or else a
+                digest of the source of each handler's module.
             token: The bearer token that HTTP requests must carry; by default, `SLUICEGATE_TOKEN`.
             authorize: Says what an HTTP request without the token may do. None from it is a 401.
                 With neither, the API answers only callers on this machine.
@@ -156,6 +159,7 @@ class Service(SteeringMethods):
             group_capacity=group_capacity,
             queues=None if queues is None else queue_names(queues),
             authorize=authorize,
+            version=(os.getenv("SLUICEGATE_VERSION") or None) if version is None else version,
             schema=(os.getenv("SLUICEGATE_SCHEMA") or "sluicegate") if schema is None else schema,
             has_default_store=named is None,
         )

@@ -7,7 +7,12 @@ from msgspec import Struct
 RecordKey = tuple[str, int]
 """A record's name, and 0. A receive has the signal's name, and which receive it is, from 1."""
 
-RecordType = Literal["step", "spawn", "map", "undo", "receive", "delay", "result"]
+RecordType = Literal[
+    "step", "spawn", "map", "undo", "receive", "delay", "result", "turn", "timeout", "submits"
+]
+"""The last four are the replay's own, and callers never see them."""
+
+RecordAction = Literal["write", "give_up", "set_aside"]
 
 RESULT: RecordKey = ("", 0)
 """This record keeps a handler's result while its children finish. No caller can use its name."""
@@ -31,6 +36,19 @@ class StoredRecord(Struct, gc=False):
     first_child: int | None = None
     first_failure: str | None = None
     value: str | None = None
+    digest: str | None = None  # Of the call's arguments. A record of format 2 has none.
+    version: str | None = None  # Of the code that made the call.
+    is_given_up: bool = False  # The caller of a receive or a delay stopped waiting for it.
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its call has nothing left to store. A map may have been stored in part."""
+        is_stopped = self.has_failed and self.fails_fast
+        return not self.is_void and (self.spawned == self.total or is_stopped)
+
+
+class Held(Exception):
+    """The code and the task's records disagree. The message names the call and the way out."""
 
 
 def blame(error: BaseException, key: RecordKey) -> BaseException:

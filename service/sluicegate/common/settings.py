@@ -52,6 +52,13 @@ def check_rate(rate: object) -> tuple[int, float]:
     return check_count("rate's starts", rate[0], 1), check_seconds("rate's period", rate[1], 0.001)
 
 
+def check_version(version: object) -> str:
+    text = str(version).strip() if type(version) in (str, int) else ""
+    if not (0 < len(text) <= 200 and text.isprintable()):
+        raise ValueError(f"version must be one line of up to 200 characters, not {version!r}")
+    return text
+
+
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):  # macOS has no affinity.
         return len(os.sched_getaffinity(0))
@@ -113,6 +120,7 @@ class Settings:
     folder: str = field(default_factory=_current_folder)  # A relative `store` starts here.
     has_default_store: bool = False  # Neither the code nor the environment named one.
     schema: str = "sluicegate"
+    version: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in _LEAST_COUNTS.items():
@@ -131,6 +139,8 @@ class Settings:
         if self.authorize is not None and not callable(self.authorize):
             raise ValueError("authorize must be a function that takes the request")
         object.__setattr__(self, "schema", check_schema(self.schema))
+        if self.version is not None:
+            object.__setattr__(self, "version", check_version(self.version))
         token = self.token
         if token is not None and not (token and all("!" <= char <= "~" for char in token)):
             raise ValueError("token must be ASCII, not empty, with no spaces")

@@ -47,9 +47,23 @@ class Journal(Protocol):
     ) -> Awaitable[None]:
         """The write begins at once, whether or not it is awaited."""
 
-    async def add_undo(self, name: str, handler: Any, input: Any) -> None: ...
+    async def emit(self, text: str, anchor: str | None) -> bool:
+        """Returns false if an earlier run of this attempt made this emit; see `emits.py`."""
 
-    async def spawn(
+    async def finish_writes(self) -> None: ...
+
+    def free_worker(self) -> None: ...
+
+    async def take_worker(self) -> None: ...
+
+
+class Children(Protocol):
+    """A task's children and undos. A method raises `Held` if its record does not fit the call."""
+
+    async def add_undo(self, name: str, handler: Any, input: Any) -> None:
+        """Registers the undo, unless it is recorded."""
+
+    async def add(
         self,
         name: str,
         type: RecordType,
@@ -59,19 +73,10 @@ class Journal(Protocol):
     ) -> None:
         """Stores the children that are missing. Of a void record, it queues the failed again."""
 
-    async def results(self, record: StoredRecord) -> list[Any]:
-        """Each child's result or error, in order."""
+    async def results(self, name: str) -> list[Any]:
+        """The result or error for each of the `work` that `add` was given, once all have ended."""
 
     async def cancel(self, child: TaskId) -> None:
-        """It does nothing if the task is another node's, and a heartbeat then stops the run."""
+        """Does nothing if the task is another node's, and a heartbeat then stops the run."""
 
     async def get(self, child: TaskId) -> Task: ...
-
-    async def emit(self, text: str, anchor: str | None) -> bool:
-        """Returns false if an earlier run of this attempt made this emit; see `emits.py`."""
-
-    async def finish_writes(self) -> None: ...
-
-    def free_worker(self) -> None: ...
-
-    async def take_worker(self) -> None: ...

@@ -20,14 +20,17 @@ from sluicegate.common.results import no_result
 from sluicegate.common.settings import check_seconds
 from sluicegate.errors import InvalidCall, TaskCancelled, TaskFailed
 from sluicegate.execution.endings import NOT_STARTED, Ending
-from sluicegate.execution.journal import Journal, Pause
+from sluicegate.execution.journal import Children, Journal, Pause
 from sluicegate.execution.waits import Waits
 from sluicegate.tasks import Duration, Task, TaskError, TaskId, TaskState
 
 
 class Replay:
-    def __init__(self, journal: Journal, waits: Waits, *, replays_every_call: bool) -> None:
+    def __init__(
+        self, journal: Journal, children: Children, waits: Waits, *, replays_every_call: bool
+    ) -> None:
         self._journal = journal
+        self._children = children
         self._waits = waits
         self._replays_every_call = replays_every_call
         self._names: set[str] = set()
@@ -142,7 +145,7 @@ class Replay:
         for record in children:
             is_news = record.type == "spawn" and record.name not in self._asked_about
             if is_news and record.first_failure and not record.is_void:
-                task = await journal.get(record.first_failure)
+                task = await self._children.get(record.first_failure)
                 if task.state is TaskState.FAILED:
                     error = TaskError("TaskFailed", f"the child {record.name!r}: {no_result(task)}")
                     return Ending(error=error, failed_records=[(record.name, 0), RESULT])
@@ -190,9 +193,9 @@ class Replay:
     async def _cancel(self, name: str) -> Task:
         self._asked_about.add(name)
         if self._journal.records[name, 0].ended_at is None:
-            await self._journal.cancel(self._child(name))
+            await self._children.cancel(self._child(name))
             await self._until_done((name, 0))
-        return await self._journal.get(self._child(name))
+        return await self._children.get(self._child(name))
 
     async def _map(
         self, name: str, work: list[tuple[Any, Any]], return_errors: bool, options: dict[str, Any]
@@ -200,12 +203,13 @@ class Replay:
         await self._add_children(name, "map", work, options, fails_fast=not return_errors)
         record = await self._until_done((name, 0))
         if record.first_failure and (record.fails_fast or not return_errors):
-            raise blame(no_result(await self._journal.get(record.first_failure)), (name, 0))
+            raise blame(no_result(await self._children.get(record.first_failure)), (name, 0))
         return await self._results(name)
 
     async def _add_undo(self, name: str, handler: Any, input: Any) -> None:
-        if not self._recorded(name, "undo"):
-            await self._journal.add_undo(name, handler, input)
+        record = self._recorded(name, "undo")
+        await self._children.add_undo(name, handler, input)
+        if not record:
             await self._replay_if_asked()
 
     async def _receive(self, name: str, timeout: Duration | None) -> tuple[int, str | None]:
@@ -257,13 +261,14 @@ class Replay:
         fails_fast: bool,
     ) -> None:
         record = self._recorded(name, type)
-        is_stopped = record and record.has_failed and record.fails_fast
-        if not record or record.is_void or (record.spawned != record.total and not is_stopped):
-            await self._journal.spawn(name, type, work, options, fails_fast)
+        is_whole = record and record.is_whole
+        await self._children.add(name, type, work, options, fails_fast)
+        if not is_whole:
             await self._replay_if_asked()
 
     async def _results(self, name: str) -> list[Any]:
-        results = await self._journal.results(await self._until_done((name, 0)))
+        await self._until_done((name, 0))
+        results = await self._children.results(name)
         for each in results:
             if isinstance(each, TaskFailed | TaskCancelled):
                 blame(each, (name, 0))

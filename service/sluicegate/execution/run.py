@@ -14,7 +14,7 @@ from sluicegate.execution.cancellation import Cancellation
 from sluicegate.execution.durable import Calls
 from sluicegate.execution.endings import NOT_STARTED, Ending, raised
 from sluicegate.execution.exits import TaskFactory
-from sluicegate.execution.journal import Journal, Pause
+from sluicegate.execution.journal import Children, Journal, Pause
 from sluicegate.execution.ports import NodePort
 from sluicegate.execution.processes import Job, ProcessPool
 from sluicegate.execution.relay import Relay
@@ -39,7 +39,7 @@ class Runner(Generic[W]):
     state: Any
     on_progress: Callable[[W], None]
     on_end: "Callable[[Run[W], Ending | Pause], None]"
-    open_journal: Callable[[W], Journal]
+    open_journal: Callable[[W], tuple[Journal, Children]]
     linger: float
     replays_every_call: bool
     hooks: Sequence[Hooks]  # These have `running`.
@@ -131,14 +131,14 @@ class Run(Generic[W]):
             if self.has_ended:
                 raise asyncio.CancelledError
             runner = self._runner
-            journal = runner.open_journal(self.work)
+            journal, children = runner.open_journal(self.work)
             is_shielded, park = (
                 partial(bool, self.context._shields),
                 partial(self.interrupt, "wait"),
             )
             self._waits = Waits(journal, runner.linger, is_shielded, self._rest, park)
             self._replay = Replay(
-                journal, self._waits, replays_every_call=runner.replays_every_call
+                journal, children, self._waits, replays_every_call=runner.replays_every_call
             )
             if self.interruption:
                 self._replay.interrupt()

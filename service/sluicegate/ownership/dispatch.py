@@ -20,6 +20,7 @@ from sluicegate.execution.processes import ProcessPool
 from sluicegate.execution.run import Run, Runner
 from sluicegate.execution.threads import ThreadPool
 from sluicegate.handlers.handler import Handler
+from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.journal import Journals, StoredJournal
 from sluicegate.ownership.lease import Lease
@@ -71,7 +72,7 @@ class Dispatcher:
             state,
             self._reports.note,
             self._end,
-            partial(StoredJournal, journals, self._workers),
+            self._open_journal,
             settings.linger,
             settings.replay,
             journals.catalog.hooks.running,
@@ -149,6 +150,10 @@ class Dispatcher:
         self.wake_at(None, 0)
         self._runner.processes.close()
         self._runner.threads.close()
+
+    def _open_journal(self, task: ClaimedTask) -> tuple[StoredJournal, StoredChildren]:
+        journal = StoredJournal(self._journals, self._workers, task)
+        return journal, StoredChildren(self._journals, journal)
 
     def _released(self, released: Released, _: int) -> None:
         self._outcomes.report_expired(released)

@@ -19,6 +19,7 @@ from sluicegate.execution.origin import Describe
 from sluicegate.execution.stalls import StallWatch
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.schedule import Schedule
+from sluicegate.handlers.versions import source_digest
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.announcements import Announcements
 from sluicegate.ownership.committer import Committer
@@ -84,8 +85,19 @@ class Node:
         self.schedules = Schedules(store, committer, self.operations, settings, catalog.for_run)
         self.scheduler = Scheduler(self.schedules, store, committer)
         self.steering = Steering(store, committer, catalog, self.watchers)
+        versions = {
+            kind: settings.version or source_digest(handler.signature.function)
+            for kind, handler in handlers.items()
+        }
         self._journals = Journals(
-            store, committer, self.lease, catalog, self.watchers, self.scheduler.now, set()
+            store,
+            committer,
+            self.lease,
+            catalog,
+            self.watchers,
+            self.scheduler.now,
+            versions,
+            set(),
         )
         self.dispatcher = Dispatcher(
             handlers,

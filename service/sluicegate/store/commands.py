@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import UNSET, Struct, UnsetType
 
-from sluicegate.common.records import RecordKey, RecordType
+from sluicegate.common.records import RecordAction, RecordKey, RecordType
 from sluicegate.store.statistics import Total
 from sluicegate.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState
 
@@ -355,6 +355,9 @@ class NewRecord(Struct, frozen=True, gc=False):
     seconds_ago: float = 0  # This is when a step began.
     timeout: int | None = None  # A delay or a receive is over after this long.
     undo: TaskDraft | None = None
+    digest: str | None = None
+    version: str | None = None
+    action: RecordAction = "write"
 
 
 class Record(Command[list[bool]]):
