@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test compat compat-newest compat-lowest lint verify campaign power fuzz simulate bench-channel bench-service
+.PHONY: run test compat compat-newest compat-lowest lint verify campaign power fuzz simulate replay bench-channel bench-service
 
 run: $(VENV)/.product
 	@$(BIN)/sluicegate serve $(ARGS)
@@ -43,6 +43,10 @@ campaign: $(VENV)/.group-test
 # Nodes under simulated faults. make simulate ARGS="--seed 1 --seconds 60"
 simulate: $(VENV)/.group-test
 	@$(BIN)/python -m verification.simulation $(ARGS)
+
+# 10,000 random handlers under parks and crashes. make replay ARGS="--seed 1 --programs 500"
+replay: $(VENV)/.group-test
+	@$(BIN)/python -m verification.replay $(ARGS)
 
 # 200 power cuts. For the other store: make power ARGS="--store postgres"
 power: $(VENV)/.group-test

@@ -1,0 +1,9 @@
+import pytest
+
+from verification.simulation.store import Database
+
+
+@pytest.fixture(scope="session")
+def database():
+    with Database() as database:
+        yield database

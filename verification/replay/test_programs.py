@@ -1,0 +1,58 @@
+"""A short run of the oracle. `make replay` makes a long one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from sluicegate import Context
+from verification.replay import __main__ as command
+from verification.replay.programs import BLOCKS, CALLS, generate
+from verification.replay.trial import judge
+
+PROGRAMS = 150
+
+
+def test_no_rule_is_broken_by_random_handlers():
+    result = CliRunner().invoke(command.main, f"--programs {PROGRAMS} --no-shrink")
+    assert result.exit_code == 0, f"{result.output}\n{result.exception}"
+    for reached in ("parks", "crashes", "shutdowns", "retries", "in memory", "on a real loop"):
+        assert f" {reached}\n" in result.stdout
+
+
+def test_those_handlers_have_every_kind_of_statement():
+    programs = [generate(seed) for seed in range(1, PROGRAMS + 1)]
+    kinds = {each.kind for program in programs for each in program.statements()}
+    assert kinds == {*CALLS, *BLOCKS}
+    assert any("ctx.blocking" in program.source() for program in programs)
+
+
+def test_a_seed_gives_one_history_whatever_the_hash_seed_and_the_programs_before(database):
+    judge(generate(1), 1, database)
+    told = "\n".join(judge(generate(9), 9, database).history)
+    assert "(again)" in told
+    other = subprocess.run(
+        [sys.executable, "-m", "verification.replay", "--seed=9", "--programs=1", "--history"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "7"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert told in other.stdout
+
+
+def test_a_violation_exits_with_a_small_program_its_history_and_its_seed(monkeypatch):
+    right = Context.map
+
+    async def reversed_map(*arguments, **options):
+        return (await right(*arguments, **options))[::-1]
+
+    monkeypatch.setattr(Context, "map", reversed_map)
+    result = CliRunner().invoke(command.main, "--programs 40")
+    assert result.exit_code == 1
+    assert result.stdout.count("await ") == 1
+    assert "BREAKS the rule that each result of a map belongs to its input" in result.stdout
+    assert 'make replay ARGS="--seed ' in str(result.exception)
