@@ -15,8 +15,10 @@ from msgspec import UNSET
 
 from sluicegate.errors import SluicegateError
 from sluicegate.handlers.options import make_request
+from sluicegate.ownership.admission import unless_refused
 from sluicegate.ownership.connection_thread import ConnectionThread, run_on
 from sluicegate.ownership.finding import find_store
+from sluicegate.ownership.resubmits import Batch, calling_handler, submit_once_blocking
 from sluicegate.store.postgres import staging
 from sluicegate.submit_types import ResultBlocking, as_submit_blocking
 from sluicegate.tasks import Submission, SubmitOptions, TaskRequest, Work
@@ -90,6 +92,8 @@ class Blocking:
         service = self._service
         with service._catalog.hooks.submits() as submits:
             new = service._catalog.prepare(make_request(kind, input, options), submits)
+            if connection is None and calling_handler():
+                return unless_refused(self._submit_many([new])[0])
             if connection is None:
                 return run_on(self._loop(), functools.partial(service._submit, new))
             staged = staging.stage_blocking(connection, new, service._staging_settings())
@@ -99,14 +103,22 @@ class Blocking:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
         with self._service._catalog.hooks.submits() as submits:
             batch = self._service._catalog.prepare_many(requests, submits)
-            answers = run_on(self._loop(), functools.partial(self._service._submit_many, batch))
-            submits.end(batch, answers)
+            submits.end(batch, answers := self._submit_many(batch))
             return answers
 
     def close(self) -> None:
         """Close the connection that a call opened, as exiting does. A later call opens another."""
         if thread := self._thread:
             thread.close()
+
+    def _submit_many(self, batch: Batch) -> _Answers:
+        loop = self._loop()
+
+        def send(batch: Batch) -> _Answers:
+            return run_on(loop, functools.partial(self._service._submit_many, batch))
+
+        handler = calling_handler()
+        return submit_once_blocking(handler, batch, send) if handler else send(batch)
 
     def _blocks(self, operation: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, R]:
         @functools.wraps(operation)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
+from sluicegate.common import forks, interpreter
 from sluicegate.common.text import storable_text
-from sluicegate.errors import InvalidCall
+from sluicegate.errors import InvalidCall, Suspended
 from sluicegate.tasks import Progress, TaskId
 from sluicegate.tree import Durable, DurableCalls
 
@@ -34,17 +36,34 @@ class Interrupter(Protocol):
         """The context is about to raise `CancelledError` itself, in the calling task or thread."""
 
 
+class Running(Protocol):
+    """The run that a context belongs to, until its handler has ended."""
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether a task that the handler started is still running."""
+
+    def durable(self) -> Durable: ...
+
+    def branches_on(self, loop: object) -> Any:
+        """Its `Branches`, if the handler is a coroutine on this loop."""
+
+
 class Context(DurableCalls):
     """Passed to a handler that has a parameter of this type."""
 
     __slots__ = (
+        "_cleanup_ends_at",
+        "_generation",
         "_interrupter",
         "_meta",
         "_on_progress",
-        "_open_durable",
         "_progress",
+        "_run",
         "_shields",
         "_stop_reason",
+        "_thread",
+        "_was_cut",
         "attempt",
         "group",
         "id",
@@ -52,7 +71,10 @@ class Context(DurableCalls):
         "state",
     )
 
-    _interrupter: Interrupter | None  # It is set with `_stop_reason`, so most tasks never set it.
+    # These are set with `_stop_reason`, so most tasks never set them.
+    _interrupter: Interrupter | None
+    _cleanup_ends_at: float
+    _was_cut: bool  # An interruption had to strike inside a cleanup.
 
     def __init__(
         self,
@@ -62,7 +84,7 @@ class Context(DurableCalls):
         state: Any,
         on_progress: Callable[[], object],
         meta: str | None = None,
-        open_durable: Callable[[], Durable] | None = None,
+        run: Running | None = None,
         group: str | None = None,
     ) -> None:
         self.id = id
@@ -71,11 +93,14 @@ class Context(DurableCalls):
         self.group = group
         self.state = state
         self._on_progress = on_progress
-        self._open_durable = open_durable
+        self._run = run
+        self._generation = forks.generation
+        self._thread = 0  # That of a plain def.
         self._calls_made = None
         self._meta: str | dict[str, str] | None = meta
         self._progress: _Report | None = None
-        self._shields: list[None] = []  # Threads and signal handlers share a list with no lock.
+        # The task of each open shield. Threads and signal handlers share a list with no lock.
+        self._shields: list[object] = []
         self._stop_reason: StopReason | None = None
 
     @staticmethod
@@ -102,11 +127,15 @@ class Context(DurableCalls):
         return self._stop_reason is not None
 
     def raise_if_cancelled(self) -> None:
-        """Raise `asyncio.CancelledError` if asked to stop, unless a shield is open."""
+        """Raise `asyncio.CancelledError` if asked to stop, unless in a shield or a cleanup."""
         if self._stop_reason and not self._shields:
+            if interpreter.is_cleaning_up(interpreter.stack_of(sys._getframe(1))):
+                if time.monotonic() < self._cleanup_ends_at:
+                    return
+                self._was_cut = True
             if self._interrupter:
                 self._interrupter.on_raised()
-            raise asyncio.CancelledError
+            raise Suspended if self._stop_reason == "wait" else asyncio.CancelledError
 
     def shield(self) -> AbstractContextManager[None, None]:
         """Hold a cancel, a timeout or a shutdown back until the `with` block ends.
@@ -127,6 +156,8 @@ class Context(DurableCalls):
         try:
             self.raise_if_cancelled()
             while (left := deadline - time.monotonic()) > 0:
+                if self._stop_reason and not self._shields:  # This is a cleanup, which may be cut.
+                    left = min(left, max(self._cleanup_ends_at - time.monotonic(), 0))
                 with suppress(Empty):
                     wakeups.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
                 self.raise_if_cancelled()
@@ -152,9 +183,9 @@ class Context(DurableCalls):
         return shield is not None
 
     def _durable(self) -> Durable:
-        if (open_durable := self._open_durable) is None:
+        if (run := self._run) is None:
             raise InvalidCall("the handler has ended, so its context can make no durable call")
-        return open_durable()
+        return run.durable()
 
     def _take_progress(self) -> Progress | None:
         report = self._progress
@@ -166,8 +197,12 @@ class Context(DurableCalls):
             min(max(fraction, 0.0), 1.0), message and storable_text(message, MAX_PROGRESS_MESSAGE)
         )
 
-    def _stop(self, reason: StopReason, interrupter: Interrupter | None = None) -> None:
-        """It takes no lock, so a signal handler may call it."""
+    def _stop(
+        self, reason: StopReason, kill_after: float, interrupter: Interrupter | None = None
+    ) -> None:
+        """Takes no lock, so a signal handler may call it."""
+        if self._stop_reason is None:
+            self._cleanup_ends_at, self._was_cut = time.monotonic() + kill_after, False
         self._interrupter = interrupter
         self._stop_reason = reason
         self._wake_sleepers()
@@ -184,7 +219,7 @@ class _Report:
 
 
 class _Shield:
-    __slots__ = ("context", "is_open", "outer")
+    __slots__ = ("context", "is_open", "outer", "task")
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -192,14 +227,16 @@ class _Shield:
         self.outer = _innermost_shield.get()
 
     def __enter__(self) -> None:
-        self.context._shields.append(None)
+        self.task = asyncio._get_running_loop() and asyncio.current_task()
+        self.context._shields.append(self.task)
         self.is_open = True
         _innermost_shield.set(self)
 
     def __exit__(self, *exception: object) -> None:
         context, self.is_open = self.context, False
         _innermost_shield.set(self.outer)
-        context._shields.pop()
+        context._shields.remove(self.task)
+        del self.task  # The task's variables hold this shield.
         if context._stop_reason and not context._shields:
             context._wake_sleepers()
             if context._interrupter:

@@ -102,6 +102,10 @@ class StoreError(SluicegateError):
     """The store cannot be opened."""
 
 
+class Suspended(BaseException):
+    """Unwinds a handler that leaves memory to wait. It runs again from the top when it wakes."""
+
+
 class DoNotRetry(Exception):
     """Raise this from a handler to fail the task at once, whatever retries are left."""
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from sluicegate.context import Context
+from sluicegate.errors import Suspended
 from sluicegate.hooks import Hooks
 from sluicegate.tasks import TaskRequest
 
@@ -83,7 +84,7 @@ class Tracing(Hooks):
             # A wait, a cancel or a shutdown stops a handler, but is no error of its own.
             if ctx.stop_reason == "timeout":
                 _record(span, error, "Timeout")
-            elif not (ctx.stop_reason and isinstance(error, CancelledError)):
+            elif not (ctx.stop_reason and isinstance(error, CancelledError | Suspended)):
                 _record(span, error, _name_of(error))
             raise
         finally:

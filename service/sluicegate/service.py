@@ -41,6 +41,7 @@ from sluicegate.ownership.connection import Connections
 from sluicegate.ownership.finding import find_store
 from sluicegate.ownership.hosts import following_host
 from sluicegate.ownership.node import Node
+from sluicegate.ownership.resubmits import calling_handler, submit_once
 from sluicegate.steering_methods import SteeringMethods
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.address import DEFAULT, named_store
@@ -286,10 +287,10 @@ class Service(SteeringMethods):
         """
         node = self._node_on_this_loop()
         now = await node.poll()
-        while until_idle and node.dispatcher:
-            await node.dispatcher.idle.wait()
+        while until_idle and not node.dispatcher.is_at_rest:
+            await node.dispatcher.until_at_rest()
             now = await node.poll()
-        due_at = node.dispatcher.due_at
+        due_at = node.dispatcher.next_due_at
         return None if due_at is None else to_seconds(max(due_at - now, 0))
 
     # Tasks
@@ -313,6 +314,8 @@ class Service(SteeringMethods):
         """
         with self._catalog.hooks.submits() as submits:
             new = self._catalog.prepare(make_request(kind, input, options), submits)
+            if connection is None and (handler := calling_handler()):
+                return unless_refused((await submit_once(handler, [new], self._submit_many))[0])
             if connection is None:
                 return await self._submit(new)
             return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
@@ -338,7 +341,9 @@ class Service(SteeringMethods):
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
         with self._catalog.hooks.submits() as submits:
             batch = self._catalog.prepare_many(requests, submits)
-            submits.end(batch, answers := await self._submit_many(batch))
+            handler, send = calling_handler(), self._submit_many
+            answers = await (submit_once(handler, batch, send) if handler else send(batch))
+            submits.end(batch, answers)
             return answers
 
     async def get(self, id: TaskId) -> Task:

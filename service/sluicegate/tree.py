@@ -23,6 +23,7 @@ from typing import (
 
 from msgspec import UNSET
 
+from sluicegate.common.records import RecordKey
 from sluicegate.errors import InvalidCall, TaskCancelled, TaskFailed
 from sluicegate.tasks import Call, ChildOptions, Duration, Task, TaskId
 
@@ -38,10 +39,27 @@ CALLS_BETWEEN_SWEEPS = 1000
 
 
 class Durable(Protocol):
-    """Each method takes the name of a call, and that call's arguments."""
+    """Carries the calls out. `block` runs one of the others in a thread that cannot `await`."""
 
-    async def call(self, name: str, *arguments: Any) -> Any: ...
-    def call_blocking(self, name: str, *arguments: Any) -> Any: ...
+    def block(self, call: Callable[[Any], Coroutine[Any, Any, R]]) -> R: ...
+    async def step(
+        self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
+    async def spawn(
+        self, name: str, handler: Any, input: Any, options: dict[str, Any]
+    ) -> TaskId: ...
+    async def map(
+        self, name: str, work: list[tuple[Any, Any]], return_errors: bool, options: dict[str, Any]
+    ) -> list[Any]: ...
+    async def result(self, name: str) -> Any: ...
+    async def cancel(self, name: str) -> Task: ...
+    async def add_undo(self, name: str, handler: Any, input: Any) -> None: ...
+    async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any: ...
+    async def delay(self, name: str, duration: Duration) -> None: ...
+    async def emit(self, value: Any) -> None: ...
+    async def submit(
+        self, kinds: str, digest: str, send: Callable[[], Awaitable[tuple[str, bool]]]
+    ) -> tuple[str, RecordKey | None]: ...
 
 
 class Child(Generic[R]):
@@ -53,12 +71,12 @@ class Child(Generic[R]):
 
     async def result(self) -> R:
         """Wait for it, holding no worker. Raises `TaskFailed` or `TaskCancelled`."""
-        result: R = await self._durable.call("result", self._name)
+        result: R = await self._durable.result(self._name)
         return result
 
     async def cancel(self) -> Task:
         """Cancel it, and return it once it has ended and been cleaned up."""
-        task: Task = await self._durable.call("cancel", self._name)
+        task: Task = await self._durable.cancel(self._name)
         return task
 
 
@@ -70,11 +88,11 @@ class BlockingChild(Generic[R]):
         self.id = id
 
     def result(self) -> R:
-        result: R = self._durable.call_blocking("result", self._name)
+        result: R = self._durable.block(lambda calls: calls.result(self._name))
         return result
 
     def cancel(self) -> Task:
-        task: Task = self._durable.call_blocking("cancel", self._name)
+        task: Task = self._durable.block(lambda calls: calls.cancel(self._name))
         return task
 
 
@@ -140,7 +158,7 @@ class DurableCalls(ABC):
         Once the result is stored, the function never runs again. If it raises, that is stored too,
         and raised as `StepFailed`. A blocking function runs in a thread, which a cancel waits for.
         """
-        return await self._durable().call("step", name, function, args, kwargs)
+        return await self._durable().step(name, function, args, kwargs)
 
     @overload
     async def spawn(
@@ -176,7 +194,7 @@ class DurableCalls(ABC):
         self, name: str, handler: Any, input: Any = UNSET, /, **options: Any
     ) -> Child[Any]:
         """Start a child, which any node may run, and return once it is stored."""
-        task_id = await self._durable().call("spawn", name, handler, input, options)
+        task_id = await self._durable().spawn(name, handler, input, options)
         return Child(self._durable(), name, task_id)
 
     @overload
@@ -270,9 +288,7 @@ class DurableCalls(ABC):
         If one does not succeed, the rest are cancelled and waited for, and its error is raised.
         With `return_errors`, all go on, and each error stands in the place of its result.
         """
-        return await self._durable().call(
-            "map", name, _pairs(handler, inputs), return_errors, options
-        )
+        return await self._durable().map(name, _pairs(handler, inputs), return_errors, options)
 
     @overload
     async def add_undo(self, name: str, handler: "Call[Any] | TakesNone[Any]", /) -> None: ...
@@ -286,7 +302,7 @@ class DurableCalls(ABC):
 
         Register it before the work that it undoes. Undos run one at a time, newest first.
         """
-        await self._durable().call("add_undo", name, handler, input)
+        await self._durable().add_undo(name, handler, input)
 
     @overload
     async def receive(
@@ -301,17 +317,17 @@ class DurableCalls(ABC):
         self, name: str, type: Any = Any, /, *, timeout: Duration | None = None
     ) -> Any:
         """Wait for the next signal of this name, holding no worker. Raises `TimeoutError`."""
-        return await self._durable().call("receive", name, type, timeout)
+        return await self._durable().receive(name, type, timeout)
 
     @_must_be_awaited
     async def delay(self, name: str, duration: Duration) -> None:
         """Wait for that long from the first time that this call was made, holding no worker."""
-        await self._durable().call("delay", name, duration)
+        await self._durable().delay(name, duration)
 
     @_must_be_awaited
     async def emit(self, value: Any) -> None:
         """Add a value to the task's output, and return once it is stored."""
-        await self._durable().call("emit", value)
+        await self._durable().emit(value)
 
 
 class BlockingCalls:
@@ -331,7 +347,7 @@ class BlockingCalls:
         self, name: str, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
     def step(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._durable.call_blocking("step", name, function, args, kwargs)
+        return self._durable.block(lambda calls: calls.step(name, function, args, kwargs))
 
     @overload
     def spawn(
@@ -365,7 +381,7 @@ class BlockingCalls:
     def spawn(
         self, name: str, handler: Any, input: Any = UNSET, /, **options: Any
     ) -> BlockingChild[Any]:
-        task_id = self._durable.call_blocking("spawn", name, handler, input, options)
+        task_id = self._durable.block(lambda calls: calls.spawn(name, handler, input, options))
         return BlockingChild(self._durable, name, task_id)
 
     @overload
@@ -453,8 +469,8 @@ class BlockingCalls:
         return_errors: bool = False,
         **options: Any,
     ) -> Any:
-        return self._durable.call_blocking(
-            "map", name, _pairs(handler, inputs), return_errors, options
+        return self._durable.block(
+            lambda calls: calls.map(name, _pairs(handler, inputs), return_errors, options)
         )
 
     @overload
@@ -464,20 +480,20 @@ class BlockingCalls:
     @overload
     def add_undo(self, name: str, handler: "TakesOne[T, Any]", input: T, /) -> None: ...
     def add_undo(self, name: str, handler: Any, input: Any = UNSET, /) -> None:
-        self._durable.call_blocking("add_undo", name, handler, input)
+        self._durable.block(lambda calls: calls.add_undo(name, handler, input))
 
     @overload
     def receive(self, name: str, type: type[T], /, *, timeout: Duration | None = None) -> T: ...
     @overload
     def receive(self, name: str, type: Any = ..., /, *, timeout: Duration | None = None) -> Any: ...
     def receive(self, name: str, type: Any = Any, /, *, timeout: Duration | None = None) -> Any:
-        return self._durable.call_blocking("receive", name, type, timeout)
+        return self._durable.block(lambda calls: calls.receive(name, type, timeout))
 
     def delay(self, name: str, duration: Duration) -> None:
-        self._durable.call_blocking("delay", name, duration)
+        self._durable.block(lambda calls: calls.delay(name, duration))
 
     def emit(self, value: Any) -> None:
-        self._durable.call_blocking("emit", value)
+        self._durable.block(lambda calls: calls.emit(value))
 
 
 def _pairs(handler: Any, inputs: Any) -> list[tuple[Any, Any]]:

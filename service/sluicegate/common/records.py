@@ -57,15 +57,6 @@ def blame(error: BaseException, key: RecordKey) -> BaseException:
     return error
 
 
-def blamed_for(error: BaseException) -> list[RecordKey]:
-    """The records behind an error, its chain and the members of any group in it."""
-    keys, seen = [], set()
-    pending: list[BaseException | None] = [error]
-    while pending:
-        if (each := pending.pop()) is not None and id(each) not in seen:
-            seen.add(id(each))
-            pending += [each.__cause__, each.__context__]
-            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-            if key := vars(each).get("_sluicegate_record"):
-                keys.append(key)
-    return keys
+def blamed(error: BaseException) -> RecordKey | None:
+    key: RecordKey | None = vars(error).get("_sluicegate_record")
+    return key

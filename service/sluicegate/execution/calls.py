@@ -1,8 +1,10 @@
 """Calls a handler with its stored input. Whatever the user's code raises becomes an `Ending`."""
 
+import asyncio
 import inspect
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -16,6 +18,7 @@ from sluicegate.common.streams import flush_streams
 from sluicegate.context import Context, current_context
 from sluicegate.errors import InvalidRequest
 from sluicegate.execution.endings import NOT_STARTED, Ending, held, raised, refused
+from sluicegate.execution.order import QUIET_TURNS
 from sluicegate.handlers import payloads
 from sluicegate.handlers.signature import Signature
 from sluicegate.hooks import Hooks
@@ -53,6 +56,9 @@ async def call_async(
                 result = await result
             if generation != forks.generation:
                 _leave_fork(None)
+            if context._run and context._run.has_branches:
+                for _ in range(QUIET_TURNS):  # A task that was never awaited may start a step.
+                    await asyncio.sleep(0)
             if context._calls_made:
                 context._check_all_awaited()
             return Ending("finished", signature.write_result(result))
@@ -70,7 +76,7 @@ def call_blocking(
 ) -> Ending | Unfinished:
     """`call` stands in for `signature.call`."""
     current_context.set(context)
-    generation = forks.generation
+    generation, context._thread = forks.generation, threading.get_ident()
     try:
         try:
             value = signature.read_input(text, is_named)

@@ -1,43 +1,116 @@
-"""Interrupts a handler that is a coroutine: once, and only while no shield is open."""
+"""Interrupts a handler that is a coroutine, without cutting a shield or a cleanup short.
+
+asyncio passes a cancel from task to task over several turns of the loop, and a task may enter its
+cleanup in between. So each task's own `cancel` is guarded, and holds the cancel until it is out.
+"""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+from contextvars import Context as Variables
+from functools import partial
 
+from sluicegate.common import interpreter
 from sluicegate.common.threads import tell
 from sluicegate.context import Context
+from sluicegate.execution.branches import Branch, Branches
 
 
 class Cancellation:
-    """The `Interrupter` of a context whose handler runs in `task`."""
+    """The `Interrupter` of a context whose handler runs in `main`."""
 
-    def __init__(self, task: asyncio.Task[Any], context: Context) -> None:
-        self._task = task
+    def __init__(
+        self, main: Branch, branches: Branches, context: Context, kill_after: float
+    ) -> None:
+        self._main = main
+        self._branches = branches
         self._context = context
+        self._loop = branches.loop
         self._is_due = True
-        self._after_shields: Callable[[], object] | None = None
+        self._is_delivering = False
+        self._suspended: set[Branch] = set()
+        self._deadline: asyncio.TimerHandle | None = self._loop.call_later(
+            kill_after, self._cut, context=Variables()
+        )
+        self._changed = asyncio.Event()
+        branches.on_step.append(self._stepped)
 
     def deliver(self) -> None:
-        """Call it on the loop, while the task is suspended."""
-        if self._context._shields:
+        """Call it on the loop, while the handler's tasks are suspended."""
+        self._changed.set()
+        if not self._is_due or self._context._shields:
             return
-        if self._is_due:
-            self._is_due = False
-            self._task.cancel()
-        if callback := self._after_shields:
-            self._after_shields = self._context._interrupter = None  # Both are reference cycles.
-            callback()
+        self._is_due = False
+        branches = list(self._branches.live.values())
+        for branch in branches:
+            branch.task.cancel = partial(self._cancel, branch)  # type: ignore[method-assign]
+        # `Suspended` is no cancel, so asyncio would not pass it on to the other branches.
+        if self._context.stop_reason == "wait":
+            waiting = [each for each in branches if each.turn or self._branches.awaited_by(each)]
+            targets = [each for each in reversed(waiting) if not each.is_in_step]
+        else:
+            targets = []
+        for branch in (*targets, self._main):
+            self._deliver_to(branch)
 
-    def after_shields(self, callback: Callable[[], object]) -> None:
+    async def until_unwound(self) -> None:
         """A cancelled `gather` returns with its first child, while others may still clean up."""
         self._is_due = False
-        self._after_shields = callback
-        self.deliver()
+        while self._context._shields or any(
+            each.is_cancel_due or task.cancelling()
+            for task, each in self._branches.live.items()
+            if each is not self._main and "cancel" in vars(task)
+        ):
+            self._changed.clear()
+            await self._changed.wait()
+        if self._deadline:
+            self._deadline.cancel()
+        self._context._interrupter = None  # It is a reference cycle.
 
     def on_unshielded(self) -> None:
         # A cancel from inside the task would strike its next await, even one in another shield.
-        tell(self._task.get_loop(), self.deliver)
+        tell(self._loop, self.deliver)
 
     def on_raised(self) -> None:
-        if asyncio._get_running_loop() and asyncio.current_task() is self._task:
-            self._is_due = False  # The handler has had its interruption, and is now cleaning up.
+        if asyncio._get_running_loop() is self._loop and (branch := self._branches.current):
+            # It has had its interruption, and is now cleaning up.
+            branch.is_cancel_due = False
+            self._is_due = self._is_due and branch is not self._main
+
+    def _deliver_to(self, branch: Branch) -> None:
+        if branch.branches:
+            self._is_delivering = True
+            try:
+                self._cancel(branch)
+            finally:
+                self._is_delivering = False
+
+    def _cancel(self, branch: Branch, msg: object = None) -> bool:
+        task = branch.task
+        # The handler's own timeout is a callback of the loop, and may bound a cleanup.
+        if not task.done() and (self._is_delivering or asyncio.current_task() not in (None, task)):
+            if branch in self._suspended:
+                return True
+            is_cleaning_up = interpreter.is_cleaning_up(interpreter.frames_of(branch.coroutine))
+            branch.is_cancel_due = task in self._context._shields or (
+                is_cleaning_up and self._deadline is not None
+            )
+            if branch.is_cancel_due:
+                return True
+            self._context._was_cut |= is_cleaning_up
+            if self._context.stop_reason == "wait":
+                self._suspended.add(branch)
+                branch.is_suspension_due = True
+        return type(task).cancel(task, msg)
+
+    def _stepped(self, branch: Branch | None) -> None:
+        self._changed.set()
+        if branch and branch.is_cancel_due:
+            self._loop.call_soon(self._deliver_if_due, branch)
+
+    def _deliver_if_due(self, branch: Branch) -> None:
+        if branch.is_cancel_due:
+            self._deliver_to(branch)
+
+    def _cut(self) -> None:
+        self._deadline = None
+        for branch in list(self._branches.live.values()):
+            self._deliver_if_due(branch)

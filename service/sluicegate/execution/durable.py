@@ -1,49 +1,47 @@
 """The handler's side of the durable calls, which runs in its own task, thread or process.
 
 It runs steps, reads values as their types, and refuses calls that could not be replayed. All else
-is asked of the run's `Replay`, which lives on the node's loop.
+is a request to the run's `Replay`, which lives on the node's loop.
 """
 
 import asyncio
-import concurrent.futures
 import inspect
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar, copy_context
-from functools import lru_cache, partial
-from typing import Any, Protocol
-from uuid import UUID
-from weakref import WeakKeyDictionary
+from datetime import timedelta
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-import msgspec
-
-from sluicegate.common.records import blame
+from sluicegate.common.records import RecordKey, blame
+from sluicegate.common.settings import check_seconds
 from sluicegate.context import Context
-from sluicegate.errors import InvalidCall, InvalidRequest, StepFailed
-from sluicegate.execution import endings
-from sluicegate.handlers import annotations, callables, payloads
-from sluicegate.handlers.codec import Codec
+from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
+from sluicegate.execution import requests
+from sluicegate.execution.branches import in_durable_call
+from sluicegate.execution.requests import Outcome, Request
+from sluicegate.execution.step_errors import read_failure, write_failure
+from sluicegate.handlers import callables, payloads, results
 from sluicegate.handlers.names import clean_name
-from sluicegate.tasks import Call, TaskError
+from sluicegate.handlers.signature import context_parameter
+from sluicegate.tasks import Call, Duration, Task, TaskId
 
-_WAITS = ("map", "result", "cancel", "receive", "delay")
+A = TypeVar("A")
 
 _step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
 
 # It names the last durable call of this branch; see `emits.py`.
-_anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
+anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
 
-# Reading a signature would be a third of a step's work. A closure must not be kept alive for that.
-_result_codecs: WeakKeyDictionary[Callable[..., Any], Codec] = WeakKeyDictionary()
+_STOPS = (asyncio.CancelledError, Suspended)
 
 
 class Port(Protocol):
-    """The way to the methods of a `Replay`."""
+    """The way to a `Replay`. If the run is interrupted, a call raises `CancelledError`."""
 
-    async def ask(self, method: str, arguments: tuple[Any, ...], is_shielded: bool) -> Any: ...
-
-    def ask_blocking(self, method: str, arguments: tuple[Any, ...], is_shielded: bool) -> Any: ...
+    async def ask(self, request: Request[A], context: Context, *, blocks: bool) -> A:
+        """With `blocks`, it blocks the thread, and never suspends."""
 
     def in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]: ...
 
@@ -56,72 +54,23 @@ class Calls:
         self._context = context
         self._blocks = blocks
 
-    def call_blocking(self, name: str, *arguments: Any) -> Any:
+    def block(self, call: Callable[["Calls"], Coroutine[Any, Any, A]]) -> A:
         # A blocking call never suspends, so one `send` runs it to its end.
         try:
-            Calls(self._port, self._context, blocks=True).call(name, *arguments).send(None)
+            call(Calls(self._port, self._context, blocks=True)).send(None)
         except StopIteration as returned:
-            return returned.value
+            answer: A = returned.value
+        return answer
 
-    async def call(self, name: str, *arguments: Any) -> Any:
-        self._check_allowed(name)
-        if name == "emit":
-            return await self._ask(
-                name, _encoded(*arguments), None if _step.get() else _anchor.get()
-            )
-        _check_name(arguments[0], name)  # The name is stored with the next emit, as its anchor.
-        anchor = f"{name} {arguments[0]}"
-        try:
-            if name == "step":
-                return await self._step(*arguments)
-            if name != "receive":
-                return await self._ask(name, *arguments)
-            signal, annotation, timeout = arguments
-            codec = _signal_codec(signal, annotation)
-            number, text = await self._ask(name, signal, timeout)
-            anchor += f" {number}"
-            return _received((signal, number), text, codec)
-        finally:
-            _anchor.set(anchor)
-
-    def _check_allowed(self, name: str) -> None:
-        context = self._context
-        if self._blocks and asyncio._get_running_loop():
-            raise InvalidCall(f"ctx.blocking would block the event loop: use `await ctx.{name}`")
-        if (step := _step.get()) and name != "emit":
-            raise InvalidCall(
-                f"{name} was called inside the step {step!r}, which a replay skips:"
-                " make the call in the handler, before or after the step"
-            )
-        if context.cancelled and _is_unwinding():
-            raise InvalidCall(
-                f"{name} was called while the handler was being stopped ({context.stop_reason})."
-                " `finally` also runs each time that a task starts to wait, so keep it for local"
-                " resources, and use ctx.add_undo for the outside world"
-            )
-        if name in _WAITS and context._is_caller_shielded():
-            raise InvalidCall(
-                f"{name} may wait, and a task cannot leave memory under ctx.shield():"
-                " move the call out of the block"
-            )
-        context.raise_if_cancelled()
-
-    async def _ask(self, method: str, *arguments: Any) -> Any:
-        is_shielded = bool(self._context._shields) and method not in _WAITS
-        try:
-            if self._blocks:
-                return self._port.ask_blocking(method, arguments, is_shielded)
-            return await self._port.ask(method, arguments, is_shielded)
-        except concurrent.futures.CancelledError:
-            pass
-        self._context.raise_if_cancelled()
-        raise asyncio.CancelledError
-
-    async def _step(
+    async def step(
         self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if not isinstance(name, str):
+            raise InvalidCall("a step takes its name first: ctx.step(name, function, ...)")
+        self._check("step", name)
         if isinstance(function, Call):
-            function, args, kwargs = function.handler, function.args, function.kwargs
+            args, kwargs = _arguments_of(function, self._context)
+            function = function.handler
         if not callable(function):
             if inspect.iscoroutine(function):
                 function.close()
@@ -129,46 +78,163 @@ class Calls:
                 f"the step {name!r} needs a function, and its arguments after it:"
                 f" ctx.step({name!r}, function, ...), not ctx.step({name!r}, function(...))"
             )
-        codec = _result_codec(function)
+        codec, original = results.for_function(function), None
         try:
-            recorded = await self._ask("begin_step", name)
-        except asyncio.CancelledError:  # Its answer may be on the way, and the step begun.
-            await self._ask("end_step", name, None, 0, False)
-            raise
-        if recorded is not None:
-            has_failed, text = recorded
-            if has_failed:
-                raise _failure(name, text)
-            return _read(name, codec, text, "give the step a new name, or restore its type")
-
-        began, outcome, was_cancelled = time.monotonic(), None, False
-        try:
-            try:
-                value, was_cancelled = await self._run(name, partial(function, *args, **kwargs))
-            except Exception as error:
-                # A failure that an interruption caused must not be replayed as the step's own.
-                if self._context.cancelled or endings.is_control(error):
-                    raise
-                ending = endings.raised(error, self._context)
-                outcome = True, payloads.encode([ending.error, ending.traceback])
-                raise _failure(name, outcome[1]) from error
-            try:
-                text = codec.write_result(value)
-            except payloads.Unencodable as error:
-                raise InvalidCall(
-                    f"the result of the step {name!r} cannot be stored: {error}"
-                ) from None
-            value = _read(name, codec, text, "correct the function, or its return type")
-            outcome = False, text
+            outcome = await self._begin(
+                requests.BeginStep(name, results.digest(args, kwargs)), name
+            )
+            if outcome is None:
+                run = partial(self._run, name, partial(function, *args, **kwargs), codec)
+                outcome, original = await self._perform(name, run)
         finally:
-            await self._ask("end_step", name, outcome, time.monotonic() - began, was_cancelled)
-        if was_cancelled:
-            raise asyncio.CancelledError
-        return value
+            anchor.set(f"step {name}")
+        if outcome.has_failed:
+            raise read_failure(name, outcome.text, original)
+        try:
+            return codec.read(outcome.text)
+        except payloads.Unencodable as error:
+            detail = (
+                f"the stored result of the step {name!r} does not fit (result{error.path}: {error})"
+            )
+        await self._ask(requests.Hold(f"{detail}: restore its type, or give the step a new name"))
 
-    async def _run(self, name: str, function: Callable[[], Any]) -> tuple[Any, bool]:
-        """Also returns whether a cancel was held back while a thread finished."""
+    async def submit(
+        self, kinds: str, digest: str, send: Callable[[], Awaitable[tuple[str, bool]]]
+    ) -> tuple[str, RecordKey | None]:
+        """Calls `send`, unless an earlier run of the handler made the same submit.
+
+        `send` returns its answer, and whether that is a refusal. This returns the answer that
+        stands, and the record to blame if the handler fails for it.
+        """
+        if _step.get() or self._context.cancelled:
+            return (await send())[0], None
+
+        async def run() -> tuple[Outcome, None, bool]:
+            return Outcome(*await send()), None, False
+
+        key, outcome = await self._ask(requests.BeginSubmit(kinds, anchor.get(), digest))
+        if outcome is None:
+            outcome, _ = await self._perform(f"{key[0]} {key[1]}", run)
+        return outcome.text, key
+
+    async def spawn(self, name: str, handler: Any, input: Any, options: dict[str, Any]) -> TaskId:
+        return await self._named("spawn", name, requests.Spawn(name, handler, input, options))
+
+    async def map(
+        self, name: str, work: list[tuple[Any, Any]], return_errors: bool, options: dict[str, Any]
+    ) -> list[Any]:
+        return await self._named("map", name, requests.Map(name, work, return_errors, options))
+
+    async def result(self, name: str) -> Any:
+        return await self._named("result", name, requests.Result(name))
+
+    async def cancel(self, name: str) -> Task:
+        return await self._named("cancel", name, requests.CancelChild(name))
+
+    async def add_undo(self, name: str, handler: Any, input: Any) -> None:
+        await self._named("add_undo", name, requests.AddUndo(name, handler, input))
+
+    async def delay(self, name: str, duration: Duration) -> None:
+        await self._named("delay", name, requests.Delay(name, _seconds("a delay", duration)))
+
+    async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
+        seconds = None if timeout is None else _seconds("timeout", timeout)
+        codec, unfit = _signal_codec(name, annotation), None
+        while True:
+            received = await self._named("receive", name, requests.Receive(name, seconds, unfit))
+            anchor.set(f"receive {name} {received.number}")
+            if received.text is None:
+                raise blame(
+                    TimeoutError(f"no signal {name!r} came in time"), (name, received.number)
+                )
+            try:
+                return codec.read(received.text)
+            except payloads.Unencodable as error:
+                unfit, cause = received.number, f"value{error.path}: {error}"
+            if received.was_taken:
+                detail = f"the signal {name!r} that was received no longer fits ({cause})"
+                await self._ask(requests.Hold(f"{detail}: restore its type"))
+
+    async def emit(self, value: Any) -> None:
+        self._check("emit", None)
+        try:
+            text = payloads.encode(value)
+        except payloads.Unencodable as error:
+            raise InvalidCall(f"this value cannot be emitted: {error}") from None
+        await self._ask(requests.Emit(text, None if _step.get() else anchor.get()))
+
+    async def _named(self, call: str, name: str, request: Request[A]) -> A:
+        self._check(call, name)
+        if isinstance(request, requests.WAITS) and self._context._is_caller_shielded():
+            raise InvalidCall(
+                f"{call} may wait, and a task cannot leave memory under ctx.shield():"
+                " move the call out of the block"
+            )
+        try:
+            return await self._ask(request)
+        finally:
+            anchor.set(f"{call} {name}")
+
+    def _check(self, call: str, name: str | None) -> None:
+        context = self._context
+        if self._blocks and asyncio._get_running_loop():
+            raise InvalidCall(f"ctx.blocking would block the event loop: use `await ctx.{call}`")
+        if call != "emit":
+            _check_name(name)
+            if step := _step.get():
+                raise InvalidCall(
+                    f"{call} was called inside the step {step!r}, which a replay skips:"
+                    " make the call in the handler, before or after the step"
+                )
+        if context.cancelled and _is_unwinding():
+            raise InvalidCall(
+                f"{call} was called while the handler was being stopped ({context.stop_reason})."
+                " `finally` also runs each time that a task starts to wait, so keep it for local"
+                " resources, and use ctx.add_undo for the outside world"
+            )
+        context.raise_if_cancelled()
+
+    async def _ask(self, request: Request[A]) -> A:
+        entered = in_durable_call.set(True)
+        try:
+            return await self._port.ask(request, self._context, blocks=self._blocks)
+        except asyncio.CancelledError:
+            if self._context.stop_reason != "wait":
+                raise
+        finally:
+            in_durable_call.reset(entered)
+        raise Suspended
+
+    async def _begin(self, request: Request[A], name: str) -> A:
+        try:
+            return await self._ask(request)
+        except _STOPS:  # Its answer may be on the way, and the step begun.
+            await self._ask(requests.EndStep(name, None, was_cancelled=True))
+            raise
+
+    async def _perform(
+        self, name: str, run: Callable[[], Awaitable[tuple[Outcome, BaseException | None, bool]]]
+    ) -> tuple[Outcome, BaseException | None]:
+        """Runs what a request has begun, and stores how that ended."""
+        began, entered = time.monotonic(), in_durable_call.set(True)
+        try:
+            outcome, original, was_cancelled = await run()
+        except BaseException as error:
+            end = requests.EndStep(name, None, was_cancelled=isinstance(error, _STOPS))
+            await self._ask(end)
+            raise
+        finally:
+            in_durable_call.reset(entered)
+        end = requests.EndStep(name, outcome, time.monotonic() - began, was_cancelled)
+        return await self._ask(end) or outcome, original
+
+    async def _run(
+        self, name: str, function: Callable[[], Any], codec: results.ResultCodec
+    ) -> tuple[Outcome, BaseException | None, bool]:
+        """Also returns what it raised, and whether a cancel was held back for its thread."""
         entered, was_cancelled = _step.set(name), False
+        task = None if self._blocks else asyncio.current_task()
+        cancels = task.cancelling() if task else 0
         try:
             if self._blocks or callables.is_async(function):
                 value = function()
@@ -179,23 +245,44 @@ class Calls:
                         await asyncio.wait([running])
                     except asyncio.CancelledError:
                         was_cancelled = True
-                if was_cancelled and running.exception():
-                    raise asyncio.CancelledError from running.exception()
                 value = running.result()
             if inspect.isawaitable(value):
                 value = asyncio.run(_awaited(value)) if self._blocks else await value
-            return value, was_cancelled
+        except BaseException as error:
+            # A failure that a stop or a cancel caused must not be replayed as the step's own.
+            if self._context.cancelled or isinstance(error, GeneratorExit):
+                raise
+            if was_cancelled or (task and task.cancelling() > cancels):
+                if isinstance(error, asyncio.CancelledError):
+                    raise
+                was_cancelled = True
+            return write_failure(error), error, was_cancelled
         finally:
             _step.reset(entered)
+        try:
+            return Outcome(codec.write(value)), None, was_cancelled
+        except payloads.Unencodable as error:
+            cause = f"result{error.path}: {error}" if error.path else str(error)
+            refusal = InvalidCall(f"the result of the step {name!r} cannot be stored: {cause}")
+            return write_failure(refusal), None, was_cancelled
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
     return await awaitable
 
 
-def _check_name(name: str, call: str) -> None:
-    if call == "step" and not isinstance(name, str):
-        raise InvalidCall("a step takes its name first: ctx.step(name, function, ...)")
+def _arguments_of(call: Call[Any], context: Context) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A `call` leaves a handler's context out, so it goes back in its place."""
+    args, kwargs = call.args, call.kwargs
+    if isinstance(call.handler, str) or not (found := context_parameter(call.handler)):
+        return args, kwargs
+    position, name = found
+    if position is not None and position <= len(args):
+        return (*args[:position], context, *args[position:]), kwargs
+    return args, {**kwargs, name: context}
+
+
+def _check_name(name: object) -> None:
     try:
         if clean_name("name", name) != name:
             raise InvalidRequest("name: must be a string with no space around it")
@@ -205,80 +292,27 @@ def _check_name(name: str, call: str) -> None:
 
 def _is_unwinding() -> bool:
     error = sys.exception()
-    while error is not None and not isinstance(error, asyncio.CancelledError):
+    while error is not None and not isinstance(error, _STOPS):
         error = error.__context__
     return error is not None
 
 
-def _encoded(value: Any) -> str:
+def _seconds(what: str, duration: Any) -> float:
+    """A duration that is worked out from a time in the past is no error, and is over at once."""
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
     try:
-        return payloads.encode(value)
-    except payloads.Unencodable as error:
-        raise InvalidCall(f"this value cannot be emitted: {error}") from None
+        is_past = isinstance(duration, int | float) and duration < 0
+        return check_seconds(what, 0 if is_past else duration)
+    except ValueError as error:
+        raise InvalidCall(str(error)) from None
 
 
-def _signal_codec(signal: str, annotation: Any) -> Codec:
+def _signal_codec(signal: str, annotation: Any) -> results.ResultCodec:
     try:
-        return _codec(annotation)
+        return results.for_type(annotation)
     except TypeError as error:
         raise InvalidCall(
             f"the signal {signal!r} cannot be read as {annotation!r} ({error}):"
             " write ctx.receive(name, type, timeout=...)"
         ) from None
-
-
-def _received(key: tuple[str, int], text: str | None, codec: Codec) -> Any:
-    if text is None:
-        raise blame(TimeoutError(f"no signal {key[0]!r} came in time"), key)
-    try:
-        return codec.read_result(text.encode())
-    except payloads.Unencodable as error:
-        message = f"the signal {key[0]!r} does not fit its type: value{error.path}: {error}"
-        raise blame(InvalidRequest(message, "value"), key) from None
-
-
-def _failure(name: str, text: str) -> BaseException:
-    error, trace = msgspec.json.decode(text, type=tuple[TaskError, str | None])
-    return blame(StepFailed(name, error, trace), (name, 0))
-
-
-def _read(name: str, codec: Codec, text: str, advice: str) -> Any:
-    try:
-        return codec.read_result(text.encode())
-    except payloads.Unencodable as error:
-        raise InvalidCall(
-            f"the result of the step {name!r} does not fit the function's return type"
-            f" (result{error.path}: {error}): {advice}"
-        ) from None
-
-
-def _result_codec(function: Callable[..., Any]) -> Codec:
-    plain = function.__func__ if inspect.ismethod(function) else function
-    if not inspect.isfunction(plain):
-        return _find_result_codec(function)
-    if plain not in _result_codecs:
-        _result_codecs[plain] = _find_result_codec(function)
-    return _result_codecs[plain]
-
-
-def _find_result_codec(function: Callable[..., Any]) -> Codec:
-    """A result whose type is unknown at run time, or cannot be read, is any JSON."""
-    try:
-        if isinstance(function, type):
-            return _codec(function)
-        # These have no annotations, and are what steps are most often needed for.
-        if inspect.isbuiltin(function) and isinstance(function.__self__, type):
-            return _codec(function.__self__)  # It is a constructor, such as `datetime.now`.
-        if getattr(function, "__module__", None) == "uuid" and function.__name__[:4] == "uuid":
-            return _codec(UUID)
-        returns = annotations.signature_of(function).return_annotation
-        return _codec(annotations.resolve(returns, function))
-    except Exception:  # An annotation is any expression, and a built-in may have no signature.
-        return _codec(Any)
-
-
-@lru_cache(maxsize=1024)
-def _codec(annotation: Any) -> Codec:
-    codec = Codec(annotation)
-    codec.check_can_be_given()
-    return codec

@@ -4,7 +4,8 @@ Emits outside steps are counted for each attempt. Counting alone would confuse t
 `gather`, which may replay in another order, so each emit is counted under an anchor: the last
 durable call of its own branch. Within an anchor, equal values are matched first. An emit that
 matches none may be an old one with a new value, such as a time, so it is new only once no old one
-is left for it to be.
+is left for it to be. A deploy may add or remove a call before an emit, and so move its anchor. So an
+equal value that is still unmatched under another anchor counts too.
 """
 
 import zlib
@@ -21,12 +22,20 @@ class EarlierEmits:
     def __init__(self, counts_by_mark: Mapping[str, int]) -> None:
         self._unmatched = Counter(counts_by_mark)
         self._left: Counter[str] = Counter()
+        self._anchors: defaultdict[str, deque[str]] = defaultdict(deque)  # By value's checksum.
         for each, count in counts_by_mark.items():
-            self._left[each.rpartition(" ")[0]] += count
+            anchor, _, checksum = each.rpartition(" ")
+            self._left[anchor] += count
+            self._anchors[checksum].append(anchor)
         self._held: defaultdict[str, deque[str]] = defaultdict(deque)
 
     def to_store(self, anchor: str, text: str) -> str | None:
         """Takes an emit, and returns the value that is now known to be new, if there is one."""
+        if self._anchors and not self._unmatched[mark(anchor, text)]:
+            others = self._anchors.get(mark("", text).lstrip(), ())
+            while others and not self._unmatched[mark(others[0], text)]:
+                others.popleft()
+            anchor = others[0] if others and not self._left[anchor] else anchor
         if not self._left[anchor]:
             return text
         held, its_mark = self._held[anchor], mark(anchor, text)

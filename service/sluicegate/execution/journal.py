@@ -1,39 +1,50 @@
 """What a replay needs from its node, which keeps the task's records in the store."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from msgspec import Struct
 
-from sluicegate.common.records import RecordKey, RecordType, StoredRecord
+from sluicegate.common.records import RecordAction, RecordKey, RecordType, StoredRecord
 from sluicegate.tasks import Cleanup, Task, TaskId
 
 
 class Pause(Struct, frozen=True):
-    """The handler has left memory. It runs again when one of these is done, or at once if none."""
+    """The handler has left memory. It runs again when one of these is done, or at `until`.
+
+    With neither, it runs again at once.
+    """
 
     awaited: list[StoredRecord]
+    until: int | None = None
+    held: str | None = None  # Why the code and the task's records disagree.
     cleanup: Cleanup = "finished"
 
 
 class Journal(Protocol):
     """A call goes on trying while the store is out.
 
-    A write is made even if its caller is cancelled. If the task is no longer the node's to write
-    to, the run is interrupted, and the write raises `CancelledError`.
+    A write begins at once, and is made even if its caller is cancelled. If the task is no longer
+    the node's to write to, the run is interrupted, and the write raises `CancelledError`.
     """
 
     records: dict[RecordKey, StoredRecord]
-    on_change: Callable[[list[RecordKey]], None] | None
-    """While this is set, `records` follows the store."""
+    version: str
 
     def now(self) -> int:
         """The store's time."""
+
+    def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
+        """While there is a callback, `records` follows the store, and it gets what has changed."""
 
     async def refresh(self) -> None: ...
 
     async def confirm_claim(self) -> None:
         """Raises `CancelledError` if the task is another node's. In doubt, it asks the store."""
+
+    def check_room(self, name: str, size: int = 0, *, at_work: int = 0) -> None:
+        """Raises `InvalidCall` if another record, beside so many more, would pass a limit."""
 
     def write(
         self,
@@ -44,17 +55,40 @@ class Journal(Protocol):
         has_failed: bool = False,
         seconds_ago: float = 0,
         timeout: float | None = None,
-    ) -> Awaitable[None]:
-        """The write begins at once, whether or not it is awaited."""
+        digest: str | None = None,
+        action: RecordAction = "write",
+    ) -> asyncio.Future[None]: ...
 
-    async def emit(self, text: str, anchor: str | None) -> bool:
-        """Returns false if an earlier run of this attempt made this emit; see `emits.py`."""
+    def defer(
+        self,
+        key: RecordKey,
+        type: RecordType,
+        value: str,
+        has_failed: bool = False,
+        digest: str | None = None,
+    ) -> None:
+        """Keeps a record until `flush`. If none comes, it is never stored."""
+
+    def flush(self) -> Awaitable[object] | None: ...
+
+    def emit(self, text: str, anchor: str | None) -> Awaitable[bool]:
+        """Gives false if an earlier run of this attempt made this emit; see `emits.py`."""
 
     async def finish_writes(self) -> None: ...
 
     def free_worker(self) -> None: ...
 
     async def take_worker(self) -> None: ...
+
+    @property
+    def lacks_worker(self) -> bool:
+        """Whether a call could go on if there were a free worker."""
+
+    def note_long_stay(self, until: int | None) -> None:
+        """The handler waits in memory, and only a signal, a child or this time will move it."""
+
+    def holds_others_back(self) -> bool:
+        """Whether the last look found tasks waiting for a limit that this one counts against."""
 
 
 class Children(Protocol):

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from sluicegate.context import StopReason
 from sluicegate.execution.endings import Ending
+from sluicegate.execution.requests import Caller
 from sluicegate.tasks import Progress, TaskId
 
 INTERRUPT = signal.SIGUSR1
@@ -31,6 +32,7 @@ class Perform(Struct, frozen=True):
     meta: str | None
     group: str | None
     log_levels: dict[str, int]
+    kill_after: float
 
 
 class Started(Struct, frozen=True):
@@ -52,10 +54,8 @@ class Ask(Struct, frozen=True):
     """A durable call, which the service answers with an `Answer` of the same number."""
 
     number: int
-    method: str
-    arguments: bytes  # It is a pickle.
-    is_shielded: bool
-    says_quiet: bool  # A `Quiet` follows it, and another follows its answer.
+    request: Any  # A `Request`, or from a process, its pickle.
+    caller: Caller
 
 
 class GivenUp(Struct, frozen=True):
@@ -70,7 +70,7 @@ class Quiet(Struct, frozen=True):
 
 class Answer(Struct, frozen=True):
     number: int
-    outcome: bytes | None  # It is a pickle of whether it raised and what, or none if interrupted.
+    outcome: Any  # Whether it raised and what, pickled for a process. `None` if it was cancelled.
 
 
 ToWorker: TypeAlias = Perform | Answer

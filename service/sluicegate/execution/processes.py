@@ -248,6 +248,7 @@ class Job:
                 work.meta,
                 work.group,
                 worker_logs.levels(),
+                self._pool.kill_after,
             )
         )
         while True:

@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from msgspec.structs import replace
+
 from sluicegate.common.threads import tell
 from sluicegate.context import Context, StopReason
+from sluicegate.execution.branches import Branch, Branches, MainBranch, TaskFactory
 from sluicegate.execution.calls import Unfinished, call_async, call_blocking
 from sluicegate.execution.cancellation import Cancellation
 from sluicegate.execution.durable import Calls
 from sluicegate.execution.endings import NOT_STARTED, Ending, raised
-from sluicegate.execution.exits import TaskFactory
 from sluicegate.execution.journal import Children, Journal, Pause
+from sluicegate.execution.messages import Answer, FromHandler
 from sluicegate.execution.ports import NodePort
 from sluicegate.execution.processes import Job, ProcessPool
 from sluicegate.execution.relay import Relay
 from sluicegate.execution.replay import Replay
 from sluicegate.execution.threads import ThreadPool
-from sluicegate.execution.waits import Waits
 from sluicegate.execution.work import Work
 from sluicegate.handlers.handler import Handler
 from sluicegate.hooks import Hooks
@@ -41,6 +43,7 @@ class Runner(Generic[W]):
     on_end: "Callable[[Run[W], Ending | Pause], None]"
     open_journal: Callable[[W], tuple[Journal, Children]]
     linger: float
+    kill_after: float
     replays_every_call: bool
     hooks: Sequence[Hooks]  # These have `running`.
 
@@ -49,14 +52,16 @@ class Run(Generic[W]):
     """Once started, it calls `on_end` exactly once, when the handler and its cleanup are done."""
 
     __slots__ = (
+        "_branches",
+        "_calls",
         "_cancellation",
-        "_is_awaiting",
+        "_has_returned",
         "_job",
+        "_main",
         "_replay",
         "_runner",
         "_task",
         "_timer",
-        "_waits",
         "context",
         "handler",
         "has_ended",
@@ -67,7 +72,6 @@ class Run(Generic[W]):
     )
 
     _task: asyncio.Task[None]
-    _waits: Waits  # It is set with `_replay`.
 
     def __init__(self, runner: Runner[W], handler: Handler, work: W) -> None:
         self.work = work
@@ -83,12 +87,15 @@ class Run(Generic[W]):
             runner.state,
             on_progress,
             work.meta,
-            self._open_durable,
+            self,
             work.group,
         )
         self._runner = runner
         self.has_ended = False
-        self._is_awaiting = False
+        self._has_returned = False
+        self._main: Branch | None = None  # It is set once the handler runs on the loop.
+        self._branches: Branches | None = None
+        self._calls: Calls | None = None
         self._cancellation: Cancellation | None = None
         self._job: Job | None = None
         self._replay: Replay | None = None
@@ -108,7 +115,27 @@ class Run(Generic[W]):
     def hurry(self) -> None:
         """The node is stopping, so the handler leaves memory as soon as it only waits."""
         if self._replay:
-            self._waits.hurry()
+            self._replay.hurry()
+
+    @property
+    def has_branches(self) -> bool:
+        return self._branches is not None and self._branches.own > 1
+
+    def branches_on(self, loop: object) -> Branches | None:
+        return self._open_branches() if self._main and loop is self._runner.loop else None
+
+    def durable(self) -> Calls:
+        if self._calls is None:
+            runner = self._runner
+            port = NodePort(runner.loop, runner.threads, self._open_replay)
+            self._calls = Calls(port, self.context)
+        return self._calls
+
+    def rest(self, is_resting: bool) -> None:
+        """The timeout covers each stretch of running."""
+        self._stop_timeout()
+        if not is_resting:
+            self._start_timeout()
 
     async def _load_and_call(self) -> None:
         replay = self._open_replay()
@@ -122,33 +149,26 @@ class Run(Generic[W]):
         else:
             self._call()
 
-    def _open_durable(self) -> Calls:
-        runner = self._runner
-        return Calls(NodePort(runner.loop, runner.threads, self._open_replay), self.context)
+    def _open_branches(self) -> Branches:
+        if self._branches is None:
+            self._branches = Branches(self._runner.loop, self._main)
+        return self._branches
 
     def _open_replay(self) -> Replay:
+        if self.context._run is None:
+            raise asyncio.CancelledError
         if self._replay is None:
-            if self.has_ended:
-                raise asyncio.CancelledError
             runner = self._runner
-            journal, children = runner.open_journal(self.work)
-            is_shielded, park = (
-                partial(bool, self.context._shields),
-                partial(self.interrupt, "wait"),
-            )
-            self._waits = Waits(journal, runner.linger, is_shielded, self._rest, park)
             self._replay = Replay(
-                journal, children, self._waits, replays_every_call=runner.replays_every_call
+                self,
+                *runner.open_journal(self.work),
+                self._open_branches(),
+                linger=runner.linger,
+                replays_every_call=runner.replays_every_call,
             )
             if self.interruption:
                 self._replay.interrupt()
         return self._replay
-
-    def _rest(self, is_resting: bool) -> None:
-        """The timeout covers each stretch of running."""
-        self._stop_timeout()
-        if not is_resting:
-            self._start_timeout()
 
     def _call(self) -> None:
         handler = self.handler
@@ -156,8 +176,9 @@ class Run(Generic[W]):
             self._end(NOT_STARTED)
         elif handler.process:
             runner = self._runner
-            relay = Relay(runner.loop, runner.threads, self._open_replay)
-            job = self._job = Job(runner.processes, handler, self.work, self.context, relay.take)
+            relay = Relay(runner.loop, self._open_replay)
+            take = partial(_relay_from_process, relay, runner.threads)
+            job = self._job = Job(runner.processes, handler, self.work, self.context, take)
             # Starting a process is not the handler's time.
             self._in_thread(job.perform, partial(tell, runner.loop, self._start_timeout))
         else:
@@ -178,12 +199,14 @@ class Run(Generic[W]):
 
     def interrupt(self, why: StopReason) -> None:
         """Asks the handler to stop. The first reason wins, so a handler is interrupted once."""
-        if self.interruption is None and not self.has_ended:
+        if self.interruption is None and not self._has_returned:
+            if why == "shutdown" and self._replay and self._replay.is_resting:
+                why = "wait"  # It stayed in memory to wait, and another node takes that over.
             self.interruption = why
-            if self._is_awaiting:
+            if self._main:
                 self._cancel_task(why)
             else:
-                self.context._stop(why)
+                self.context._stop(why, self._runner.kill_after)
                 if self._job:
                     self._job.interrupt(why)
             if self._replay:
@@ -195,25 +218,34 @@ class Run(Generic[W]):
         self.interrupt("lost")
 
     def _cancel_task(self, why: StopReason) -> None:
-        self._cancellation = Cancellation(self._task, self.context)
-        self.context._stop(why, self._cancellation)
-        self._cancellation.deliver()
+        if self._main and not self._has_returned:
+            kill_after, branches = self._runner.kill_after, self._open_branches()
+            self._cancellation = Cancellation(self._main, branches, self.context, kill_after)
+            self.context._stop(why, kill_after, self._cancellation)
+            self._cancellation.deliver()
 
     def _on_loop(self, awaitable: Awaitable[Any] | None, variables: Variables | None) -> None:
         loop, name = self._runner.loop, f"sluicegate:{self.work.id}"
-        coroutine, factory = self._await(awaitable), loop.get_task_factory()
-        if type(factory) is TaskFactory and factory.previous is None:  # It would do only this.
-            self._task = asyncio.Task(coroutine, loop=loop, name=name, context=variables)
+        main, factory = MainBranch(None), loop.get_task_factory()
+        main.coroutine = self._await(main, awaitable)
+        if type(factory) is not TaskFactory:  # Another factory has wrapped ours.
+            self._task = Variables().run(loop.create_task, main, name=name, context=variables)
+        elif factory.previous is None:
+            self._task = asyncio.Task(main, loop=loop, name=name, context=variables)
         else:
-            self._task = loop.create_task(coroutine, name=name, context=variables)
+            self._task = factory.create(loop, main, context=variables)
+            self._task.set_name(name)
 
-    async def _await(self, awaitable: Awaitable[Any] | None) -> None:
+    async def _await(self, main: Branch, awaitable: Awaitable[Any] | None) -> None:
         # Cancelling a task before its first step would skip all of it, so it is asked here instead.
         if self.interruption:
             if awaitable is None:
                 return self._end(NOT_STARTED)
             self._runner.loop.call_soon(self._cancel_task, self.interruption)
-        work, self._is_awaiting = self.work, True
+        work, self._main = self.work, main
+        main.task = asyncio.current_task()  # type: ignore[assignment]
+        if self._branches:
+            self._branches.add(main, main.task)
         ending = await call_async(
             self.handler.signature,
             work.input,
@@ -222,10 +254,7 @@ class Run(Generic[W]):
             self._runner.hooks,
             awaitable,
         )
-        if self._cancellation:
-            self._cancellation.after_shields(partial(self._end, ending))
-        else:
-            self._end(ending)
+        self._end(ending)
 
     def _in_thread(self, function: Callable[..., Ending | Unfinished], *arguments: Any) -> None:
         try:
@@ -240,9 +269,10 @@ class Run(Generic[W]):
             self._on_loop(*outcome)
 
     def _start_timeout(self) -> None:
-        if self.handler.timeout is not None and not self.has_ended:
+        if self.handler.timeout is not None and not self._has_returned:
             loop = self._runner.loop
-            self._timer = loop.call_later(self.handler.timeout, self.interrupt, "timeout")
+            seconds, variables = self.handler.timeout, Variables()  # It is not the handler's own.
+            self._timer = loop.call_later(seconds, self.interrupt, "timeout", context=variables)
 
     def _stop_timeout(self) -> None:
         if self._timer:
@@ -250,19 +280,55 @@ class Run(Generic[W]):
             self._timer = None
 
     def _end(self, ending: Ending) -> None:
+        if self._branches is None:
+            self._has_returned = True
+            self._finish(self._as_stopped(ending) if self.interruption else ending)
+        else:
+            self._task = asyncio.Task(self._conclude(self._branches, ending), context=Variables())
+
+    async def _conclude(self, branches: Branches, ending: Ending) -> None:
+        """The handler has returned, but the run lasts until all that it started has stopped."""
+        replay = self._replay
+        if replay and ending.result is not None and not self.interruption:
+            await replay.until_idle()
+            if self.interruption and replay.has_steps_at_work:
+                ending = Ending()
+        self._has_returned = True
+        self._stop_timeout()
+        if replay := self._replay:
+            await replay.close()
+        if self._cancellation:
+            await self._cancellation.until_unwound()
+        await branches.until_threads_end()
+        self.context._run = None
+        branches.close()
+        outcome: Ending | Pause = self._as_stopped(ending) if self.interruption else ending
+        if replay := self._replay:
+            try:
+                outcome = await replay.conclude(self._as_stopped(ending))
+            except Exception as error:  # The attempt fails, or the run would never end.
+                outcome = raised(error, self.context)
+        self._finish(outcome)
+
+    def _as_stopped(self, ending: Ending) -> Ending:
+        was_cut = self.context.cancelled and self.context._was_cut
+        return replace(ending, cleanup="killed") if was_cut and ending.result is None else ending
+
+    def _finish(self, outcome: Ending | Pause) -> None:
         self.has_ended = True
-        # Each would make a cycle with this run.
-        self.context._open_durable = self.context._calls_made = self._job = None
         if self._timer:
             self._stop_timeout()
-        if self._replay is None:
-            self._runner.on_end(self, ending)
-        else:
-            self._task = asyncio.Task(self._conclude(self._replay, ending), context=Variables())
-
-    async def _conclude(self, replay: Replay, ending: Ending) -> None:
-        try:
-            outcome = await replay.conclude(ending, self.interruption)
-        except Exception as error:  # The attempt fails, or the run would never end.
-            outcome = raised(error, self.context)
+        # Each would make a cycle with this run.
+        self.context._run = self.context._calls_made = None
+        self._job = self._calls = self._cancellation = None
+        if main := self._main:
+            self._main = None
+            vars(main).pop("task", None)
         self._runner.on_end(self, outcome)
+
+
+def _relay_from_process(
+    relay: Relay, threads: ThreadPool, message: FromHandler, send: Callable[[Answer], None]
+) -> None:
+    """Writing to the pipe may block, so each answer goes from a thread."""
+    relay.take(message, lambda answer: threads.run(send, (answer,), lambda _: None))

@@ -1,181 +1,182 @@
 """Decides when a handler that only waits gives up its worker, and when it leaves memory.
 
-It gives up its worker as soon as a durable wait is pending and no other durable call is at work. It
-then lingers in memory for a moment, so that a loop of short waits does not replay its whole past
-for each. If the wait outlasts that, the run is interrupted, and its task is parked in the store.
+It gives up its worker as soon as all its durable calls are waits. It then lingers for a moment, so
+that a loop of short waits does not replay its whole past for each. After that it is suspended and
+its task is parked, unless that would lose something, such as a timer or a thread. Then it stays.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextvars import Context as Variables
+from typing import Protocol
 
 from sluicegate.common.records import RecordKey, StoredRecord
 from sluicegate.common.time import to_seconds
-from sluicegate.execution.journal import Journal
+from sluicegate.execution.journal import Journal, Pause
 
 RECORDS_THAT_DOUBLE_THE_LINGER = 500  # A longer past costs more to replay.
-QUIET_TURNS = 20  # A branch between two calls needs a few turns of the loop to reach the next.
-SHIELD_INTERVAL = 0.05  # Any thread may close a shield, and it tells nobody.
+
+# Nothing reports that a shield has closed or a thread has gone, so a handler that stays is looked
+# at again, at intervals between these in seconds.
+FIRST_LOOK, SLOWEST_LOOK = 0.01, 1.0
+LONG_STAY = 1.0
+
+
+class Sleeper(Protocol):
+    """The run whose waits these are."""
+
+    def only_waits(self) -> bool:
+        """Whether the handler is quiet, and none of its durable calls is at work."""
+
+    def may_leave(self) -> bool: ...
+
+    def rest(self, is_resting: bool) -> None:
+        """The handler has given up its worker, or has one again."""
+
+    def suspend(self) -> None: ...
 
 
 class Waits:
-    def __init__(
-        self,
-        journal: Journal,
-        linger: float,
-        is_shielded: Callable[[], bool],
-        on_rest: Callable[[bool], None],
-        on_park: Callable[[], None],
-    ) -> None:
-        """`on_rest` is told when the handler gives up its worker, and when it has one again."""
+    def __init__(self, journal: Journal, linger: float, sleeper: Sleeper) -> None:
         self._journal = journal
         self._linger = linger
-        self._is_shielded = is_shielded
-        self._on_rest = on_rest
-        self._on_park = on_park
+        self._sleeper: Sleeper | None = sleeper
         self._loop = asyncio.get_running_loop()
-        self._pending: dict[RecordKey | None, set[asyncio.Future[None]]] = {}
-        self._at_work = 0
-        self._without_worker = 0  # This many calls could go on if there were one.
-        self._is_resting = False
-        self._is_closed = False
-        self._next: asyncio.Handle | None = None
-        self.is_interrupted = False
-        self.awaited: list[StoredRecord] = []
+        self._records: dict[asyncio.Future[None], RecordKey] = {}
+        self._by_record: dict[RecordKey, list[asyncio.Future[None]]] = {}
+        self._deadlines: dict[asyncio.Future[None], int] = {}
+        self._replays: list[asyncio.Future[None]] = []
+        self._rested_at: float | None = None
+        self._next_look: asyncio.TimerHandle | None = None
+        self._pause = Pause([])
+        self.held: str | None = None
 
-    def begin_work(self) -> None:
-        self._at_work += 1
-        self._cancel_next()
+    @property
+    def is_resting(self) -> bool:
+        return self._rested_at is not None
 
-    def end_work(self) -> None:
-        self._at_work -= 1
-        if self._pending and not self._at_work and not self.is_interrupted:
-            self._next = self._loop.call_soon(self._rest)
-
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        self.begin_work()
-        try:
-            yield
-        finally:
-            self.end_work()
+    @property
+    def pause(self) -> Pause:
+        """What the task waits for, once it has been suspended."""
+        return Pause([], self._journal.now() + 1, self.held) if self.held else self._pause
 
     async def take_worker(self) -> None:
-        """The linger goes on meanwhile, so a handler that finds no free worker is parked."""
-        if self._is_resting and not self.is_interrupted:
-            self._without_worker += 1
-            try:
-                await self._journal.take_worker()
-            finally:
-                self._without_worker -= 1
-            if self._is_resting:
-                self._is_resting = False
-                self._on_rest(False)
+        if self._rested_at is not None and self._sleeper:
+            await self._journal.take_worker()
+            if self._rested_at is not None and self._sleeper:
+                self._rested_at = None
+                self._stop_looking()
+                self._sleeper.rest(False)
 
-    async def until_changed(self, key: RecordKey) -> None:
-        """Returns when the record is done or its deadline has come. Call it while at work."""
+    async def until_changed(
+        self, key: RecordKey | None, deadline: int | None, on_wait: Callable[[], None]
+    ) -> None:
+        """Returns when the record is done, or the deadline has come."""
         journal, changed = self._journal, self._loop.create_future()
-        self._pending.setdefault(key, set()).add(changed)
-        timer = None
+        journal.follow(self._on_poll)
+        if key:
+            self._records[changed] = key
+            self._by_record.setdefault(key, []).append(changed)
         try:
-            if journal.on_change is None:
-                journal.on_change = self._on_change
-            await journal.refresh()
-            if (record := journal.records[key]).ended_at is not None:
-                return
-            if record.deadline is not None:
-                seconds = max(to_seconds(record.deadline - journal.now()), 0.001)
+            if key:
+                await journal.refresh()
+                if (record := journal.records[key]).ended_at is not None:
+                    return
+                deadline = record.deadline
+            if deadline is not None:
+                self._deadlines[changed] = deadline
+                seconds = max(to_seconds(deadline - journal.now()), 0.001)
                 timer = self._loop.call_later(seconds, _resolve, changed)
-            await self._wait(changed)
+                changed.add_done_callback(lambda _: timer.cancel())
+            on_wait()
+            await changed
         finally:
-            if timer:
-                timer.cancel()
-            self._forget(key, changed)
+            self._deadlines.pop(changed, None)
+            if key:
+                del self._records[changed]
+                self._by_record[key].remove(changed)
+                if not self._by_record[key]:
+                    del self._by_record[key]
+            if not (self._records or self._deadlines):
+                journal.follow(None)
 
     async def until_replayed(self) -> None:
-        never = self._loop.create_future()
-        self._pending.setdefault(None, set()).add(never)
+        """Returns only if the handler cannot leave memory. A held task always does leave."""
+        self._replays.append(never := self._loop.create_future())
         try:
-            await self._wait(never)
+            await never
         finally:
-            self._forget(None, never)
+            self._replays.remove(never)
+
+    def settle(self) -> None:
+        """Called whenever the handler has gone quiet."""
+        if not (self._sleeper and (self._records or self._replays) and self._sleeper.only_waits()):
+            return
+        if self._rested_at is None:
+            self._rested_at = self._loop.time()
+            self._journal.free_worker()
+            self._sleeper.rest(True)
+        if self._next_look is None or self._replays:
+            past = len(self._journal.records) / RECORDS_THAT_DOUBLE_THE_LINGER
+            self._look_in(0 if self._replays else self._linger * (1 + past))
 
     def hurry(self) -> None:
         """The node is stopping, so a handler that waits is parked at once."""
         self._linger = 0
-        if self._is_resting and not (self._at_work or self.is_interrupted):
-            self._cancel_next()
-            self._park_if_quiet(QUIET_TURNS)
+        if self._next_look:
+            self._look_in(0)
 
     def interrupt(self) -> None:
-        self.is_interrupted = True
-        self._on_rest = self._on_park = _ignore  # They would make a cycle with the run.
-        self._cancel_next()
+        self._sleeper = None  # It would make a cycle with the run.
+        self._stop_looking()
+        for never in self._replays:
+            never.cancel()
 
-    def close(self) -> None:
-        """The handler has ended, so every wait of its branches raises `CancelledError`."""
-        self.interrupt()
-        self._is_closed = True
-        for futures in self._pending.values():
-            for future in futures:
-                future.cancel()
-
-    async def _wait(self, future: asyncio.Future[None]) -> None:
-        if self._is_closed:
-            raise asyncio.CancelledError
-        self.end_work()
-        try:
-            try:
-                await future
-            except asyncio.CancelledError:  # A handler that gives up a wait goes on running.
-                await self.take_worker()
-                raise
-            await self.take_worker()
-        finally:
-            self.begin_work()
-
-    def _forget(self, key: RecordKey | None, future: asyncio.Future[None]) -> None:
-        self._pending[key].remove(future)
-        if not self._pending[key]:
-            del self._pending[key]
-        if not self._pending:
-            self._journal.on_change = None
-
-    def _on_change(self, keys: list[RecordKey]) -> None:
-        for key in keys:
-            if key in self._pending and self._journal.records[key].ended_at is not None:
-                for future in self._pending[key]:
+    def _on_poll(self, changed: list[RecordKey]) -> None:
+        for key in changed:
+            if self._journal.records[key].ended_at is not None:
+                for future in self._by_record.get(key, ()):
                     _resolve(future)
+        now = self._journal.now()  # The store's clock may have run ahead of this machine's.
+        for future, deadline in self._deadlines.items():
+            if deadline <= now:
+                _resolve(future)
 
-    def _rest(self) -> None:
-        if self._is_shielded():  # A shielded branch is at work, and could not be stopped.
-            self._next = self._loop.call_later(SHIELD_INTERVAL, self._rest)
+    def _look_in(self, seconds: float) -> None:
+        self._stop_looking()
+        self._next_look = self._loop.call_later(seconds, self._look, context=Variables())
+
+    def _stop_looking(self) -> None:
+        if self._next_look:
+            self._next_look.cancel()
+            self._next_look = None
+
+    def _look(self) -> None:
+        assert self._sleeper and self._rested_at is not None
+        stay = self._loop.time() - self._rested_at
+        self._look_in(min(max(stay / 2, FIRST_LOOK), SLOWEST_LOOK))
+        if not self._sleeper.only_waits():
             return
-        self._is_resting = True
-        self._journal.free_worker()
-        self._on_rest(True)
-        linger = self._linger * (1 + len(self._journal.records) / RECORDS_THAT_DOUBLE_THE_LINGER)
-        self._next = self._loop.call_later(linger, self._park_if_quiet, QUIET_TURNS)
+        records = [self._journal.records[key] for key in self._by_record]
+        until = min(self._deadlines.values(), default=None)
+        if self.held or self._sleeper.may_leave() or self._blocks_its_children(records, stay):
+            # A call that lacks only a worker may be what the waits depend on, so the task is ready.
+            is_ready = self._replays or any(
+                each.done() for each in (*self._records, *self._deadlines)
+            )
+            self._pause = (
+                Pause([]) if is_ready or self._journal.lacks_worker else Pause(records, until)
+            )
+            return self._sleeper.suspend()
+        for never in self._replays:
+            _resolve(never)
+        if stay >= LONG_STAY:
+            self._journal.note_long_stay(until)
 
-    def _park_if_quiet(self, turns: int) -> None:
-        if turns:
-            self._next = self._loop.call_soon(self._park_if_quiet, turns - 1)
-            return
-        if self._is_shielded():
-            return self._rest()
-        # A call that lacks only a worker may be what the waits depend on, so the task stays ready.
-        if None not in self._pending and not self._without_worker:
-            self.awaited = [self._journal.records[key] for key in self._pending if key]
-        self._on_park()
-
-    def _cancel_next(self) -> None:
-        if self._next:
-            self._next.cancel()
-            self._next = None
-
-
-def _ignore(*_: object) -> None:
-    pass
+    def _blocks_its_children(self, records: list[StoredRecord], stay: float) -> bool:
+        """In memory, it counts against limits. Waiting on for its children could be a deadlock."""
+        has_children = any(each.type not in ("receive", "delay") for each in records)
+        return has_children and stay >= LONG_STAY and self._journal.holds_others_back()
 
 
 def _resolve(future: asyncio.Future[None]) -> None:

@@ -24,8 +24,9 @@ from msgspec.structs import replace
 
 from sluicegate.common import forks
 from sluicegate.common.streams import flush_streams
-from sluicegate.context import Context, label_log_records
+from sluicegate.context import Context, StopReason, label_log_records
 from sluicegate.execution import calls, endings, origin, worker_logs
+from sluicegate.execution.branches import Branches, MainBranch, following_handlers
 from sluicegate.execution.cancellation import Cancellation
 from sluicegate.execution.durable import Calls
 from sluicegate.execution.endings import Ending
@@ -38,7 +39,7 @@ from sluicegate.execution.messages import (
     ToService,
     ToWorker,
 )
-from sluicegate.execution.ports import WorkerPort
+from sluicegate.execution.ports import RelayedPort
 from sluicegate.execution.worker_state import WorkerState
 from sluicegate.handlers.signature import Signature
 from sluicegate.hooks import Hooks
@@ -88,7 +89,7 @@ class _NoState:
 
 
 class _Worker:
-    """It is also the `Interrupter` of its job's context."""
+    """It is also the `Interrupter` and the `Running` of its job's context."""
 
     def __init__(self, pipe: Connection, stop_flag: StopFlag) -> None:
         self._pipe = pipe
@@ -99,11 +100,18 @@ class _Worker:
         self._signatures: dict[bytes, Signature] = {}
         self._hooks: Sequence[Hooks] = ()
         self._jobs: SimpleQueue[Perform | None] = SimpleQueue()
-        self._port = WorkerPort(self.send, self._look_for_interruption)
+        self._port = RelayedPort(
+            lambda message, _: self.send(message),
+            pickles=True,
+            look_for_interruption=self._look_for_interruption,
+        )
         self._job = 0
         self._context: Context | None = None
         self._is_interruptible = False  # The main thread is in the handler, not yet interrupted.
         self._main_is_sending = 0
+        self._kill_after = 0.0
+        self._main: MainBranch | None = None  # The handler has returned an awaitable.
+        self._branches: Branches | None = None
         self._cancellation: Cancellation | None = None
 
     def serve(self) -> None:
@@ -143,25 +151,35 @@ class _Worker:
             signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
 
     def on_raised(self) -> None:
-        if self._cancellation:
-            self._cancellation.on_raised()
-        elif threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
             self._is_interruptible = False
+
+    @property
+    def has_branches(self) -> bool:
+        return self._branches is not None and self._branches.own > 1
+
+    def branches_on(self, loop: object) -> Branches | None:
+        return self._branches if self._branches and self._branches.loop is loop else None
+
+    def durable(self) -> Calls:
+        assert self._context is not None
+        return Calls(self._port, self._context)
 
     def _serve_one(self, job: Perform) -> None:
         report = partial(self._reported.put, None)
         context = Context(
-            job.id, job.kind, job.attempt, _NoState(), report, job.meta, group=job.group
+            job.id, job.kind, job.attempt, _NoState(), report, job.meta, self, job.group
         )
-        context._open_durable = partial(Calls, self._port, context)
-        self._job, self._context = job.job, context
+        self._job, self._context, self._kill_after = job.job, context, job.kill_after
         ending = self._perform(job, context)
-        context._open_durable = None
+        context._run = None
+        if context.cancelled and context._was_cut and ending.result is None:
+            ending = replace(ending, cleanup="killed")
         flush_streams()
         is_reusable = self._state.restore()
         with self._sending:
             self._send_report()
-            self._context = self._cancellation = None
+            self._context = self._cancellation = self._main = self._branches = None
             self._pipe.send(Ended(replace(ending, exception=None), is_reusable))
 
     def _perform(self, job: Perform, context: Context) -> Ending:
@@ -204,16 +222,29 @@ class _Worker:
             self._is_interruptible = False
 
     async def _cancellably(self, finish: Callable[[], Any], context: Context) -> Ending:
-        task, unshielded = asyncio.current_task(), asyncio.Event()
-        assert task is not None
-        cancellation = self._cancellation = Cancellation(task, context)
-        self._port.follow_loop(partial(bool, context._shields))
-        self._interrupt_if_asked()
-        ending: Ending = await finish()
-        if context.cancelled:
-            cancellation.after_shields(unshielded.set)
-            await unshielded.wait()
+        loop = asyncio.get_running_loop()
+        main = MainBranch(finish())
+        with following_handlers(loop):
+            main.task = asyncio.Task(main)
+            branches = self._branches = Branches(loop, main)
+            await asyncio.sleep(0)  # A cancel before its first step would skip all of the handler.
+            self._main = main
+            self._interrupt_if_asked()
+            ending: Ending = await main.task
+            self._main = None
+            if self._cancellation:
+                await self._cancellation.until_unwound()
+            await branches.until_threads_end()
         return ending
+
+    def _cancel_main(self, context: Context, reason: StopReason) -> None:
+        if self._main and self._branches:
+            if self._cancellation is None:
+                self._cancellation = Cancellation(
+                    self._main, self._branches, context, self._kill_after
+                )
+            context._stop(reason, self._kill_after, self._cancellation)
+            self._cancellation.deliver()
 
     def _on_signal(self, number: int, _: object) -> None:
         if number == INTERRUPT:  # The others are ignored: the service decides when its work stops.
@@ -224,13 +255,19 @@ class _Worker:
         context, reason = self._context, self._stop_flag.reason_for(self._job)
         if context is None or reason is None or self._main_is_sending:
             return
-        self._stop_flag.acknowledge(self._job)
-        if self._cancellation:
-            context._stop(reason, self)
-            self._cancellation.on_unshielded()
-        elif self._is_interruptible:
-            context._stop(reason, self)
-            context.raise_if_cancelled()
+        if self._branches:
+            self._stop_flag.acknowledge(self._job)
+            cancel = partial(self._cancel_main, context, reason)
+            self._branches.loop.call_soon_threadsafe(cancel, context=contextvars.Context())
+            return
+        try:
+            if self._is_interruptible:
+                context._stop(reason, self._kill_after, self)
+                context.raise_if_cancelled()
+        finally:
+            # While the handler is in a cleanup, the node goes on sending the signal.
+            if context._shields or not self._is_interruptible:
+                self._stop_flag.acknowledge(self._job)
 
     def _look_for_interruption(self) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -367,3 +367,15 @@ def _read(one: Input, text: str | None) -> Any:
 def _refusal(field: str, error: Unencodable) -> InvalidRequest:
     kind = TooLarge if isinstance(error, payloads.Oversized) else InvalidRequest
     return kind(f"{field}{error.path}: {error}", field + error.path)
+
+
+def context_parameter(function: Callable[..., Any]) -> tuple[int | None, str] | None:
+    """The position, if it can be passed by one, and the name of a function's `Context`."""
+    try:
+        parameters = annotations.signature_of(function).parameters.values()
+    except (TypeError, ValueError):  # A built-in may have no signature.
+        return None
+    for position, each in enumerate(parameters):
+        if annotations.is_context(each, function):
+            return None if each.kind is each.KEYWORD_ONLY else position, each.name
+    return None

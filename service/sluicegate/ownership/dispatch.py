@@ -74,6 +74,7 @@ class Dispatcher:
             self._end,
             self._open_journal,
             settings.linger,
+            settings.kill_after,
             settings.replay,
             journals.catalog.hooks.running,
         )
@@ -85,6 +86,7 @@ class Dispatcher:
         self.due_at: int | None = None
         self.idle = asyncio.Event()  # It is set while nothing is claimed.
         self.idle.set()
+        self._has_rested = asyncio.Event()
         self.outcomes: Counter[AttemptOutcome | None] = Counter()  # These ended while stopping.
 
     def __len__(self) -> int:
@@ -93,6 +95,20 @@ class Dispatcher:
     @property
     def has_running_handlers(self) -> bool:
         return not all(run.has_ended for run in self._runs.values())
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether every task that it has only waits in memory, and has for a while."""
+        return len(self._runs) == len(self._workers.staying)
+
+    @property
+    def next_due_at(self) -> int | None:
+        times = [self.due_at, *self._workers.staying.values()]
+        return min((each for each in times if each is not None), default=None)
+
+    async def until_at_rest(self) -> None:
+        self._has_rested.clear()
+        await self._has_rested.wait()
 
     def add_to(self, commit: Commit) -> None:
         self._reports.add_to(commit)
@@ -118,7 +134,9 @@ class Dispatcher:
         """How many tasks to claim, and how many for processes, once these claims have ended."""
         if not self.is_claiming:
             return 0, 0
-        busy_processes = self._in_processes and self._in_processes.difference(ending)
+        busy_processes = self._in_processes and self._in_processes.difference(
+            ending, self._workers.staying
+        )
         return (
             min(self._workers.free(ending), self._claims_per_commit),
             self._settings.processes - len(busy_processes),
@@ -201,9 +219,9 @@ class Dispatcher:
             setback = setback_for(run, ending)
             self._unstored.append(((task.seq, task.claim), setback))
             outcome = setback.outcome
-            if ending.held:
-                on_first_hold = partial(log_hold, run.context, ending.held)
-                self._unstored.hold((task.seq, task.claim), ending.held, on_first_hold)
+        if ending.held:
+            on_first_hold = partial(log_hold, run.context, ending.held)
+            self._unstored.hold((task.seq, task.claim), ending.held, on_first_hold)
         self._committer.wake()
         if outcome:
             self._on_attempt(task.kind, outcome, self._loop.time() - run.started_at)
@@ -218,6 +236,8 @@ class Dispatcher:
             self._outcomes.stored(claims)
         self._in_processes.difference_update(claims if self._in_processes else ())
         self._workers.resting.difference_update(claims if self._workers.resting else ())
+        for claim in claims if self._workers.staying else ():
+            self._workers.staying.pop(claim, None)
         if self._watchers:
             self._watchers.changed(run.work.id for run in ended if run)
             if any(run and (run.work.is_child or run.has_replay) for run in ended):
@@ -228,10 +248,13 @@ class Dispatcher:
     ) -> None:
         if self._journals.following:
             changed = set(polled.changed)
-            for journal in self._journals.following:
+            for journal in list(self._journals.following):
                 # One that began to follow during this commit may have read the store before it.
                 if journal.task.seq in changed or journal not in followed:
+                    self._workers.staying.pop((journal.task.seq, journal.task.claim), None)
                     journal.refresh_soon()
+                else:
+                    journal.note_poll()
         for claim in polled.cancelling:
             if run := self._runs.get(claim):
                 run.interrupt("cancelled")
@@ -240,6 +263,8 @@ class Dispatcher:
         self.wake_at(polled.due_at, now)
         if not self._runs:
             self.idle.set()
+        if self.is_at_rest:
+            self._has_rested.set()
 
     def _reconcile(self, stored: set[ClaimId]) -> None:
         """Commits are serial, so a difference from the store's list is never one in flight."""

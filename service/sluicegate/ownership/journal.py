@@ -1,11 +1,13 @@
-"""A running task's records, children and output in the store, for its `Replay`."""
+"""A running task's records and output in the store, for its `Replay`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from contextvars import Context as Variables
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sluicegate.common.records import RecordKey, RecordType, StoredRecord
+from sluicegate.common.records import RecordAction, RecordKey, RecordType, StoredRecord
 from sluicegate.common.text import size_of
 from sluicegate.common.time import to_micros
 from sluicegate.errors import InvalidCall, InvalidRequest, Unavailable
@@ -16,7 +18,7 @@ from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
-from sluicegate.store.commands import ClaimedTask, NewChunk, NewRecord
+from sluicegate.store.commands import ClaimedTask, Filter, NewChunk, NewRecord
 from sluicegate.store.interface import Store
 
 T = TypeVar("T")
@@ -25,6 +27,7 @@ MAX_RECORDS = 10_000
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_OUTPUT_BYTES = 16 * 2**20
 
+_OURS = ("result", "turn", "timeout", "submits")  # These do not count as calls.
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
 
 
@@ -55,23 +58,25 @@ class StoredJournal:
         self._workers = workers
         self._on_change: Callable[[list[RecordKey]], None] | None = None
         self._record_bytes = 0
-        self._new_records = 0  # These are on their way to the store.
+        self._calls: set[RecordKey] = set()  # The user's records, those on their way included.
+        self._deferred: list[NewRecord] = []
+        self._lacking_workers = 0
+        self._look_at_limits: asyncio.Task[bool] | None = None
         self._writes: set[asyncio.Task[Any]] = set()
         self._next_read: asyncio.Task[None] | None = None
         self._reading = asyncio.Lock()
         self._emitting = asyncio.Lock()
-        self._last_emit: asyncio.Task[Any] | None = None
         self._chunks = self._output_bytes = 0
         self._earlier_emits: EarlierEmits | None = None
 
-    @property
-    def on_change(self) -> Callable[[list[RecordKey]], None] | None:
-        return self._on_change
+    def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
+        self._on_change = on_poll
+        (self._node.following.add if on_poll else self._node.following.discard)(self)
 
-    @on_change.setter
-    def on_change(self, callback: Callable[[list[RecordKey]], None] | None) -> None:
-        self._on_change = callback
-        (self._node.following.add if callback else self._node.following.discard)(self)
+    def note_poll(self) -> None:
+        """No record has changed, but time has passed."""
+        if self._on_change:
+            self._on_change([])
 
     async def refresh(self) -> None:
         await asyncio.shield(self.refresh_soon())
@@ -99,14 +104,32 @@ class StoredJournal:
         has_failed: bool = False,
         seconds_ago: float = 0,
         timeout: float | None = None,
-    ) -> Awaitable[None]:
+        digest: str | None = None,
+        action: RecordAction = "write",
+    ) -> asyncio.Future[None]:
         micros = None if timeout is None else to_micros(timeout)
-        claim = self.task.seq, self.task.claim
-        return self.write_record(
-            NewRecord(*claim, *key, type, value, has_failed, seconds_ago, micros)
-        )
+        outcome = value, has_failed, seconds_ago, micros
+        return self.write_record(self._record(key, type, outcome, digest, action))
 
-    async def emit(self, text: str, anchor: str | None) -> bool:
+    def defer(
+        self,
+        key: RecordKey,
+        type: RecordType,
+        value: str,
+        has_failed: bool = False,
+        digest: str | None = None,
+    ) -> None:
+        self._deferred.append(self._record(key, type, (value, has_failed, 0, None), digest))
+
+    def flush(self) -> Awaitable[object] | None:
+        deferred, self._deferred = self._deferred, []
+        writes = list(map(self.write_record, deferred))
+        return asyncio.gather(*writes, return_exceptions=True) if writes else None
+
+    def emit(self, text: str, anchor: str | None) -> Awaitable[bool]:
+        return asyncio.shield(self.in_background(self._emit(text, anchor)))
+
+    async def _emit(self, text: str, anchor: str | None) -> bool:
         # Chunks are stored one after another, so that a reader never sees a gap.
         async with self._emitting:
             if self._earlier_emits is None:
@@ -116,15 +139,13 @@ class StoredJournal:
                 if (new := self._earlier_emits.to_store(anchor, text)) is None:
                     return False
                 text, anchor = new, mark(anchor, new)
-            if self._last_emit and not self._last_emit.done():  # Its caller was cancelled.
-                await asyncio.wait([self._last_emit])
             size = self._output_bytes + size_of(text)
             if size > MAX_OUTPUT_BYTES:
                 raise InvalidCall(f"the task's output would be over 16 MiB: {SPLIT_IT}")
-            self._chunks, self._output_bytes = self._chunks + 1, size
-            chunk = NewChunk(self.task.seq, self.task.claim, self._chunks, anchor, size, text)
-            self._last_emit = self.in_background(self._add_chunk(chunk))
-            await asyncio.shield(self._last_emit)
+            chunk = NewChunk(self.task.seq, self.task.claim, self._chunks + 1, anchor, size, text)
+            await self.request(commands.Emit, chunk, size_of(text))
+            self._chunks, self._output_bytes = chunk.number, size
+        self._node.watchers.changed([self.task.id])
         return True
 
     async def finish_writes(self) -> None:
@@ -135,7 +156,44 @@ class StoredJournal:
         self._workers.free_worker(self.task)
 
     async def take_worker(self) -> None:
-        await self._workers.take_worker(self.task)
+        self._lacking_workers += 1
+        try:
+            await self._workers.take_worker(self.task)
+        finally:
+            self._lacking_workers -= 1
+
+    @property
+    def lacks_worker(self) -> bool:
+        return self._lacking_workers > 0
+
+    def note_long_stay(self, until: int | None) -> None:
+        self._workers.note_long_stay(self.task, until)
+
+    def holds_others_back(self) -> bool:
+        last = self._look_at_limits
+        if last is None or last.done():
+            self._look_at_limits = self.in_background(self._has_tasks_at_a_limit())
+        return last is not None and last.done() and last.result()
+
+    async def _has_tasks_at_a_limit(self) -> bool:
+        filters = [Filter(kind=self.task.kind, waiting="limit")]
+        filters += [Filter(group=self.task.group, waiting="group")] if self.task.group else []
+        with suppress(Unavailable):
+            for each in filters:
+                if (await self._node.store.page(each, 2**62, 1, "none")).tasks:
+                    return True
+        return False
+
+    def _record(
+        self,
+        key: RecordKey,
+        type: RecordType,
+        outcome: tuple[str | None, bool, float, int | None],
+        digest: str | None,
+        action: RecordAction = "write",
+    ) -> NewRecord:
+        claim = self.task.seq, self.task.claim
+        return NewRecord(*claim, *key, type, *outcome, None, digest, self.version, action)
 
     async def _read(self) -> None:
         async with self._reading:
@@ -158,45 +216,41 @@ class StoredJournal:
         earlier = self.records.get((record.name, record.number))
         self._record_bytes += size_of(record.value) - size_of(earlier.value if earlier else None)
         self.records[record.name, record.number] = record
+        if record.type not in _OURS:
+            self._calls.add((record.name, record.number))
 
-    def check_room(self, name: str, size: int) -> None:
-        if len(self.records) + self._new_records >= MAX_RECORDS:
+    def check_room(self, name: str, size: int = 0, *, at_work: int = 0) -> None:
+        is_new = (name, 0) not in self._calls
+        if is_new and len(self._calls) + at_work >= MAX_RECORDS:
             raise InvalidCall(
                 f"{name!r} would pass the limit of {MAX_RECORDS:,} durable calls in a task:"
                 " use ctx.map, which counts as one, or split the work among children"
             )
-        if self._record_bytes + size > MAX_RECORD_BYTES:
+        if size and self._record_bytes + size > MAX_RECORD_BYTES:
             raise InvalidCall(f"{name!r} would pass the limit of 64 MiB for a task: {SPLIT_IT}")
 
-    def write_record(self, new: NewRecord) -> Awaitable[None]:
-        earlier = self.records.get((new.name, new.number))
-        size = size_of(new.undo.input if new.undo else new.value)
-        if earlier is None and new.type != "result":
-            self.check_room(new.name, size)
+    def write_record(self, new: NewRecord) -> asyncio.Future[None]:
+        key, size = (new.name, new.number), size_of(new.undo.input if new.undo else new.value)
+        earlier = self.records.get(key)
+        if new.action == "write" and new.type not in _OURS and (not earlier or earlier.is_void):
+            if new.type == "step":  # It had its place before it ran.
+                self._calls.add(key)
+            if key not in self._calls or new.type == "step":
+                self.check_room(new.name, 0 if new.has_failed else size)
+            self._calls.add(key)
 
         async def write() -> None:
             try:
                 await self.request(commands.Record, new, size)
             finally:
-                self._new_records -= earlier is None
                 self._record_bytes -= 0 if new.undo else size
             # A read may have found it first, and then knows more.
-            if self.records.get((new.name, new.number)) is earlier and (
-                not earlier or earlier.is_void
-            ):
-                is_done = new.type in ("step", "undo")
-                ended_at = self.now() if is_done else None
-                self._keep(
-                    StoredRecord(new.name, new.number, new.type, ended_at=ended_at, value=new.value)
-                )
+            is_unread = self.records.get(key) is earlier and (not earlier or earlier.is_void)
+            if is_unread and new.action == "write":
+                self._keep(_as_stored(new, self.now()))
 
-        self._new_records += earlier is None
         self._record_bytes += size
         return asyncio.shield(self.in_background(write()))
-
-    async def _add_chunk(self, chunk: NewChunk) -> None:
-        await self.request(commands.Emit, chunk, size_of(chunk.value))
-        self._node.watchers.changed([self.task.id])
 
     async def request(self, command: Any, item: object, size: int) -> Any:
         try:
@@ -218,7 +272,17 @@ class StoredJournal:
         raise asyncio.CancelledError
 
     def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.Task(work)
+        task = asyncio.Task(work, context=Variables())
         self._writes.add(task)
         task.add_done_callback(self._writes.discard)
         return task
+
+
+def _as_stored(new: NewRecord, now: int) -> StoredRecord:
+    record = StoredRecord(new.name, new.number, new.type, value=new.value)
+    record.digest, record.version = new.digest, new.version
+    if new.type not in ("receive", "delay", "result"):
+        record.ended_at = now
+    if new.type == "timeout":
+        record.deadline = now + (new.timeout or 0)
+    return record

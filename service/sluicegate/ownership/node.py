@@ -13,7 +13,7 @@ from typing import Any
 from sluicegate.common.ids import new_id
 from sluicegate.common.settings import Settings
 from sluicegate.errors import StoreError, Unavailable
-from sluicegate.execution.exits import contain_exits
+from sluicegate.execution.branches import following_handlers
 from sluicegate.execution.host import withhold_from_forks
 from sluicegate.execution.origin import Describe
 from sluicegate.execution.stalls import StallWatch
@@ -137,7 +137,7 @@ class Node:
         await self.store.open()
         self.has_started = True  # This comes before the first claim, as its handler may submit.
         self._guards.enter_context(withhold_from_forks(self.loop))
-        self._guards.enter_context(contain_exits(self.loop))
+        self._guards.enter_context(following_handlers(self.loop))
         self._stalls.start()
         self._supervise(self._commit(), self._follow_hints(), self._pruner.run())
         self._supervise(self.watchers.refresh(), self.watchers.sweep(), self._outcomes.run())

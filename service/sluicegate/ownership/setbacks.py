@@ -60,7 +60,7 @@ def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
         delay=to_micros(delay) if may_run_again and delay else 0,
         uses_retry=uses_retry,
         stops_children=has_failed,
-        failed_records=ending.failed_records if has_failed or not may_run_again else (),
+        failed_records=ending.failed_records if is_failure or not may_run_again else (),
     )
 
 

@@ -19,6 +19,9 @@ class Workers:
         self._loop = asyncio.get_running_loop()
         self._resuming: deque[tuple[ClaimId, asyncio.Future[None]]] = deque()
         self.resting: set[ClaimId] = set()
+        self.staying: dict[
+            ClaimId, int | None
+        ] = {}  # These have rested long. Each has its deadline.
         self.asked_for = 0  # The commit in flight may bring tasks for this many.
 
     def lose(self, task: ClaimedTask) -> None:
@@ -35,7 +38,13 @@ class Workers:
         if was_full:
             self._committer.wake()
 
+    def note_long_stay(self, task: ClaimedTask, until: int | None) -> None:
+        if (task.seq, task.claim) not in self.staying:
+            self._committer.wake()
+        self.staying[task.seq, task.claim] = until
+
     async def take_worker(self, task: ClaimedTask) -> None:
+        self.staying.pop((task.seq, task.claim), None)
         turn = self._loop.create_future()
         self._resuming.append(((task.seq, task.claim), turn))
         self.resume([])

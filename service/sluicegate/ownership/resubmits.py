@@ -1,0 +1,123 @@
+"""Makes a submit from a handler one of its durable calls, so that a wake does not repeat it."""
+
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from sluicegate import errors
+from sluicegate.common import forks
+from sluicegate.common.records import blame
+from sluicegate.context import current_context
+from sluicegate.errors import InvalidRequest, SluicegateError
+from sluicegate.handlers import results
+from sluicegate.store.commands import NewTask
+from sluicegate.tasks import Submission
+from sluicegate.tree import Durable
+
+Batch = Sequence[NewTask | InvalidRequest]
+Answers = list[Submission | SluicegateError]
+
+
+class _Refusal(msgspec.Struct, array_like=True):
+    type: str
+    message: str
+    attributes: dict[str, Any]
+
+
+class _Recorded(msgspec.Struct):
+    answers: list[tuple[str, Submission | _Refusal]] = []  # Each has its task's digest.
+    raised: _Refusal | None = None
+
+
+def calling_handler() -> Durable | None:
+    context = current_context.get()
+    if context is None or context._run is None or context._generation != forks.generation:
+        return None
+    return context._run.durable()
+
+
+async def submit_once(
+    handler: Durable, batch: Batch, send: Callable[[Batch], Awaitable[Answers]]
+) -> Answers:
+    inputs = [_input(each) for each in batch]
+    digests = [results.digest([each], {}) for each in inputs]
+    fresh: list[Answers | SluicegateError] = []
+
+    async def send_and_record() -> tuple[str, bool]:
+        try:
+            fresh.append(answers := await send(batch))
+        except SluicegateError as error:
+            fresh.append(error)
+            return msgspec.json.encode(_Recorded(raised=_to_record(error))).decode(), True
+        recorded = _Recorded(list(zip(digests, map(_to_record, answers), strict=True)))
+        return msgspec.json.encode(recorded).decode(), False
+
+    kinds = ", ".join(sorted({each.draft.kind for each in batch if isinstance(each, NewTask)}))
+    text, key = await handler.submit(kinds, results.digest(sorted(digests), {}), send_and_record)
+    outcome = fresh.pop() if fresh else _from_record(text, digests, inputs)
+    for each in outcome if isinstance(outcome, list) else [outcome]:
+        if key and isinstance(each, SluicegateError):
+            blame(each, key)
+    if isinstance(outcome, SluicegateError):
+        try:
+            raise outcome
+        finally:
+            del outcome, each  # Its traceback holds this frame.
+    return outcome
+
+
+def submit_once_blocking(
+    handler: Durable, batch: Batch, send: Callable[[Batch], Answers]
+) -> Answers:
+    async def send_now(batch: Batch) -> Answers:
+        return send(batch)
+
+    def submit(calls: Durable) -> Coroutine[Any, Any, Answers]:
+        return submit_once(calls, batch, send_now)
+
+    return handler.block(submit)
+
+
+def _input(item: NewTask | InvalidRequest) -> tuple[str, Any]:
+    if isinstance(item, NewTask):
+        return item.draft.kind, msgspec.json.decode(item.draft.json)
+    return "", str(item)
+
+
+def _to_record(answer: Any) -> Any:
+    if isinstance(answer, Submission):
+        return replace(answer, task=replace(answer.task, input=None))
+    attributes = {name: each for name, each in vars(answer).items() if name[0] != "_"}
+    return _Refusal(type(answer).__name__, str(answer), attributes)
+
+
+def _from_record(
+    text: str, digests: list[str], inputs: list[tuple[str, Any]]
+) -> Answers | SluicegateError:
+    recorded = msgspec.json.decode(text, type=_Recorded)
+    if recorded.raised:
+        return _error(recorded.raised)
+    # A batch may be in another order, or under new code, have other inputs.
+    by_digest: defaultdict[str, deque[Submission | _Refusal]] = defaultdict(deque)
+    wanted = set(digests)
+    for digest, answer in recorded.answers:
+        by_digest[digest if digest in wanted else ""].append(answer)
+    answers: Answers = []
+    for digest, (_, input) in zip(digests, inputs, strict=True):
+        found = by_digest[digest] or by_digest[""]
+        if not found:
+            answers.append(InvalidRequest("an earlier run of this handler sent a smaller batch"))
+        elif isinstance(answer := found.popleft(), _Refusal):
+            answers.append(_error(answer))
+        else:
+            answers.append(replace(answer, task=replace(answer.task, input=input)))
+    return answers
+
+
+def _error(refusal: _Refusal) -> SluicegateError:
+    error: SluicegateError = getattr(errors, refusal.type, errors.Unavailable)(refusal.message)
+    vars(error).update(refusal.attributes)
+    return error
