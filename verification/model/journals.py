@@ -6,6 +6,8 @@ from sluicegate.tasks import TaskState
 
 from .state import ModelRecord, ModelSignal, State
 
+FACTS = ("step", "turn", "timeout", "submits")
+
 
 class Journals(State):
     def __init__(self, now):
@@ -28,7 +30,11 @@ class Journals(State):
 
     def _add_record(self, new):
         task, key = self.claimed(new.seq, new.claim), (new.name, new.number)
-        if task is None or (task.state == TaskState.CANCELLING and new.type != "step"):
+        if task and new.action != "write":
+            if key in task.records:
+                {"give_up": self._give_up, "set_aside": self._set_aside}[new.action](task, key)
+            return True
+        if task is None or (task.state == TaskState.CANCELLING and new.type not in FACTS):
             return False
         task.note_change(new.undo.input if new.undo else new.value)
         if key not in task.records or task.records[key].is_void:
@@ -39,12 +45,15 @@ class Journals(State):
                 deadline=None if new.timeout is None else self.now + new.timeout,
                 has_failed=new.has_failed,
                 value=new.value,
+                digest=new.digest,
+                version=new.version,
             )
+            task.crashes = 0
             if new.undo:
                 self.last_undo += 1
                 task.undos[self.last_undo] = new.undo
                 self.undo_records[self.last_undo] = task.records[key]
-            if new.type in ("step", "undo") or (key == RESULT and not self.children(task)):
+            if new.type in (*FACTS, "undo") or (key == RESULT and not self.children(task)):
                 task.records[key].ended_at = self.now
         if new.type == "receive":
             self._deliver(task, new.name)
@@ -54,6 +63,22 @@ class Journals(State):
             self._complete(task, key)
         return True
 
+    def _give_up(self, task, key):
+        record = task.records[key]
+        if record.type in ("receive", "delay") and not record.is_given_up:
+            record.is_given_up = True
+            self._complete(task, key)
+            if record.signal:
+                task.mailbox = sorted([record.signal, *task.mailbox], key=lambda each: each.number)
+                record.signal = record.value = None
+                self._deliver(task, key[0])
+
+    def _set_aside(self, task, key):
+        record = task.records[key]
+        if record.signal:
+            record.has_failed, record.signal = True, None
+            self._complete(task, key)
+
     def _add_signal(self, new):
         if (task := self.tasks.get(new.id)) is None:
             return "unknown"
@@ -61,7 +86,7 @@ class Journals(State):
             return "duplicate"
         if task.ended_at:
             return "ended"
-        signal = ModelSignal(new.name, new.value, self.now)
+        signal = ModelSignal(new.name, new.value, self.now, len(task.signal_ids))
         if len(task.mailbox) >= constants.UNREAD_SIGNALS and not self._receive_for(task, signal):
             return "full"
         task.note_change(new.value)
@@ -74,7 +99,7 @@ class Journals(State):
         for signal in [each for each in task.mailbox if each.name == name]:
             if key := self._receive_for(task, signal):
                 task.mailbox.remove(signal)
-                task.records[key].value = signal.value
+                task.records[key].value, task.records[key].signal = signal.value, signal
                 self._complete(task, key)
 
     def _receive_for(self, task, signal):

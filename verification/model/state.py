@@ -20,6 +20,7 @@ class ModelSignal:
     name: str
     value: str
     sent_at: int
+    number: int
 
 
 @dataclass
@@ -31,6 +32,10 @@ class ModelRecord:
     has_failed: bool = False
     is_void: bool = False
     value: str | None = None
+    digest: str | None = None
+    version: str | None = None
+    is_given_up: bool = False
+    signal: ModelSignal | None = None  # A receive has taken it, and may yet give it back.
     total: int | None = None
     fails_fast: bool = False
     children: list = field(default_factory=list)

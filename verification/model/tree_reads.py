@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec import Raw
 
-from sluicegate.common.records import StoredRecord
+from sluicegate.common.records import HIDDEN_TYPES, StoredRecord
 from sluicegate.store.steps import step_of
 from sluicegate.tasks import Chunk, Progress, TaskState
 
@@ -25,7 +25,7 @@ class TreeReads(Rules):
             )
             states = dict(Counter(child.state for child in children))
             states = None if record.total is None and not record.undo else states
-            if record.type != "result":
+            if record.type not in HIDDEN_TYPES:
                 stored = self._stored(key, record)
                 steps.append(step_of(stored, states, is_over=is_over))
         return sorted(steps, key=lambda step: step.started_at)
@@ -76,4 +76,7 @@ class TreeReads(Rules):
             first_child=first and first.seq,
             first_failure=failure and failure.new.id,
             value=record.value,
+            digest=record.digest,
+            version=record.version,
+            is_given_up=record.is_given_up,
         )

@@ -23,19 +23,23 @@ from sluicegate.store.commands import (
 from sluicegate.store.constants import TASKS_IN_A_TREE
 from sluicegate.tasks import TaskDraft, TaskState
 
+from .journals import FACTS
 from .workload import SECOND, Mix, Workload, holds_for
 
 _TREES = Mix(
     steps=120, nodes=2, kinds=2, capacity=2, batch=8, bounded=0.05, keyed=0.15, delayed=0.1,
     claims=0.9, ends=0.3, gives_up=0.4, cancels=0.08, leaves=0.02, pauses=0.15, stages=0.04,
-    calls=("step", "undo", "undo", "spawn", "map", "map", "receive", "delay", "emit"),
+    calls=("step", "undo", "undo", "spawn", "map", "map", "receive", "delay", "emit", "fact",
+           "action"),
 )  # fmt: skip
 
 TREE_MIXES = {
     "trees": _TREES,
     "undos": replace_mix(_TREES, gives_up=0.9, cancels=0.15, calls=("undo", "undo", "spawn")),
     "maps": replace_mix(_TREES, nodes=1, gives_up=0.3, failures=0.6, calls=("map",)),
-    "waits": replace_mix(_TREES, failures=0.1, pauses=0.3, calls=("receive", "receive", "delay")),
+    "waits": replace_mix(
+        _TREES, failures=0.1, pauses=0.3, calls=("receive", "receive", "delay", "action")
+    ),
     "tenants": replace_mix(_TREES, groups=3, steers=0.15, repeats=0.2, capacity=4),
     "crashing_trees": replace_mix(_TREES, nodes=3, gives_up=0.1, crashes=0.7, leaves=0.1),
 }
@@ -117,6 +121,8 @@ class TreeWorkload(Workload):
             return part
         if _holds_result(task):
             return self._return(task)
+        if is_ending and self.chance(0.15):
+            return self._sleep(task)
         if is_ending:
             return (self.chance(0.7) and self._wait(task)) or self._return(task)
         calls = dict.fromkeys(self.random.choices(mix.calls, k=2))
@@ -133,10 +139,16 @@ class TreeWorkload(Workload):
 
     def _wait(self, task):
         records = [each for each in self._model.records(task) if not each.is_void]
-        waits = [each for each in records if each.type not in ("step", "undo")]
+        waits = [each for each in records if each.type not in (*FACTS, "undo")]
         # A record may have become done since the node last read it.
         awaited = [each for each in waits if self.chance(0.15 if each.ended_at else 0.8)]
         return [parking_for(task, Pause(awaited))] if awaited or self.chance(0.05) else []
+
+    def _sleep(self, task):
+        """The task parks until a time, for a timeout or because it is held."""
+        claim, until = (task.seq, task.claim), self._model.now + SECOND
+        holds = [NewHold(*claim, f"claim {task.claim}")] * self.chance(0.6)
+        return [Parking(*claim, [], "time", None, until, self.chance(0.3)), *holds]
 
     def _return(self, task):
         has_children = any(record.unfinished for record in task.records.values())
@@ -150,7 +162,19 @@ class TreeWorkload(Workload):
     def _call_step(self, task):
         name, fails = self._name("step"), self.chance(0.3)
         value, seconds = _FAILED_STEP if fails else self._payload(), self.random.choice([0, 0.5])
-        return [NewRecord(task.seq, task.claim, name, 0, "step", value, fails, seconds)]
+        new = NewRecord(task.seq, task.claim, name, 0, "step", value, fails, seconds)
+        return [replace(new, digest=self._new_id(), version=self._name("version"))]
+
+    def _call_fact(self, task):
+        type = self.random.choice(FACTS[1:])
+        timeout = self.random.randint(0, 1) * SECOND if type == "timeout" else None
+        return [NewRecord(task.seq, task.claim, f" {self._name(type)}", 0, type, timeout=timeout)]
+
+    def _call_action(self, task):
+        with_signals = [key for key, record in task.records.items() if record.signal]
+        key = self.random.choice([("a", 1), *task.records, *with_signals * 5])
+        action = self.random.choice(["give_up", "give_up", "set_aside"])
+        return [NewRecord(task.seq, task.claim, *key, "receive", action=action)]
 
     def _call_undo(self, task):
         name = self._name("undo")

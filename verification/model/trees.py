@@ -40,7 +40,7 @@ class Trees(Journals):
                 task.is_asleep, task.is_delayed = not parking.until, bool(parking.until)
                 task.run_at = parking.until or task.run_at
                 awaited = [task.records[key] for key in parking.awaited]
-                if not awaited or any(record.ended_at for record in awaited):
+                if not (awaited or parking.until) or any(record.ended_at for record in awaited):
                     self._wake(task)
         self._set_back(beaten)
 
@@ -58,9 +58,11 @@ class Trees(Journals):
             task.records[key] = ModelRecord(
                 group.type, self.now, total=group.total, fails_fast=group.fails_fast
             )
+            task.crashes = 0
         record = task.records[key]
         if record.is_void and record.requeued is None:
             record.has_failed, record.first_failure, record.requeued = False, None, set()
+            task.crashes = 0
         if record.is_stopped:
             record.is_void = False
             return "stopped"
@@ -75,6 +77,7 @@ class Trees(Journals):
                 priority = task.new.priority if group.inherits_priority else new.priority
                 record.children.append(self._add_child(task, replace(new, priority=priority), key))
                 record.value = new.id if group.type == "spawn" else None
+                task.crashes = 0
         self._complete_if_over(task, key)
         return "ok"
 

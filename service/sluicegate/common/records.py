@@ -10,7 +10,9 @@ RecordKey = tuple[str, int]
 RecordType = Literal[
     "step", "spawn", "map", "undo", "receive", "delay", "result", "turn", "timeout", "submits"
 ]
-"""The last four are the replay's own, and callers never see them."""
+
+HIDDEN_TYPES = frozenset({"result", "turn", "timeout", "submits"})
+"""These records are the replay's own, and callers never see them."""
 
 RecordAction = Literal["write", "give_up", "set_aside"]
 

@@ -364,7 +364,11 @@ class Record(Command[list[bool]]):
     """Writes records, and answers for each whether its claim allowed it.
 
     A record that exists stays as it is, unless it is void. Sent again after its deadline, a delay
-    becomes done, and a receive fails. A Cancelling task may record nothing but a step.
+    becomes done, and a receive fails. A new record resets the task's count of crashes.
+
+    "give_up" ends a receive or a delay, and puts a receive's signal back in the mailbox.
+    "set_aside" fails a receive that has a signal, which then stays with it, even if it is given up.
+    A Cancelling task may do these two, and write nothing but `constants.FACTS`.
     """
 
     records: list[NewRecord]
@@ -424,7 +428,8 @@ class Parking(Struct, frozen=True):
 class Park(Command[None]):
     """Takes tasks from this node until one of their awaited records is done, or the time comes.
 
-    If one is done already, the task is ready at once, so no wake-up is lost.
+    If one is done already, the task is ready at once, so no wake-up is lost. So is one that awaits
+    neither a record nor a time.
     """
 
     parkings: list[Parking]
@@ -437,7 +442,7 @@ class NewHold(Struct, frozen=True):
 
 
 class Hold(Command[list[bool]]):
-    """Marks as held the tasks that this commit gave back with a delay, and sets their backoff.
+    """Marks as held the tasks that this commit left waiting for a time, and sets their backoff.
 
     Answers for each whether the hold is new, and not a further try of a task that was held.
     """

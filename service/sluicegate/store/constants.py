@@ -77,6 +77,8 @@ IS_CLAIMED = f"live.state IN {CLAIMED}"
 CLEANUP_RANK = (
     "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
 )
+# These records tell of what has happened, so each is done at once and a cancel does not refuse it.
+FACTS = "('step', 'turn', 'timeout', 'submits')"
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
 # These records become void when their task's children are cancelled. A result that waits for the
 # children is one, or a retry would succeed with it and never run them again.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
-from sluicegate.common.records import StoredRecord
+from sluicegate.common.records import HIDDEN_TYPES, StoredRecord
 from sluicegate.common.time import to_datetime
 from sluicegate.store.rows import Row
 from sluicegate.tasks import Step, TaskError, TaskState
@@ -18,7 +18,7 @@ def read_steps(found: Sequence[Row]) -> list[Step]:
     """`found` is an outer join from the task, so it may have one row with no record."""
     steps = []
     for *fields, child_states, is_over in found:
-        if fields[0] is not None and (record := StoredRecord(*fields)).type != "result":
+        if fields[0] is not None and (record := StoredRecord(*fields)).type not in HIDDEN_TYPES:
             states = child_states and _decode_states(child_states)
             step = step_of(record, states, is_over=is_over)
             steps.append((record.started_at, record.place, step))
@@ -34,6 +34,7 @@ def step_of(
     """`is_over` says that the task's handler waits for no more."""
     has_children = record.total is not None
     has_error = record.type == "step" and record.has_failed
+    json = (record.value or "").partition("\n")[0]  # Notes may follow on a second line.
     return Step(
         name=record.name,
         type=record.type,
@@ -41,8 +42,8 @@ def step_of(
         started_at=to_datetime(record.started_at),
         ended_at=None if record.ended_at is None else to_datetime(record.ended_at),
         deadline=None if record.deadline is None else to_datetime(record.deadline),
-        result=Raw(record.value) if record.value and not has_children and not has_error else None,
-        error=TaskError(**msgspec.json.decode(record.value or "")[0]) if has_error else None,
+        result=Raw(json) if json and not has_children and not has_error else None,
+        error=TaskError(**msgspec.json.decode(json)[0]) if has_error else None,
         child=record.value if record.type == "spawn" else record.first_failure,
         children=record.total,
         children_ended=(record.spawned or 0) - (record.unfinished or 0) if has_children else None,
@@ -54,6 +55,10 @@ def _state(record: StoredRecord, child_states: dict[TaskState, int], is_over: bo
     if record.type == "undo":
         states = [_UNDO_STATES.get(state, "waiting") for state in child_states]
         return states[0] if states else "registered"
+    if record.type == "receive" and record.has_failed and record.value is not None:
+        return "set_aside"
+    if record.is_given_up:
+        return "cancelled"
     if record.ended_at is None and (record.unfinished or not is_over):
         return "waiting"
     if record.ended_at is not None and not record.has_failed:

@@ -43,6 +43,24 @@ ALTER TABLE sluicegate.live
     ADD held_claim integer,
     ADD held_at bigint;  -- The start of an unbroken series of held claims.
 
+ALTER TABLE sluicegate.records ADD digest text;  -- Of the call's arguments.
+ALTER TABLE sluicegate.records ADD version text;  -- Of the code that made the call.
+ALTER TABLE sluicegate.records ADD is_given_up boolean NOT NULL DEFAULT false;
+ALTER TABLE sluicegate.records ADD signal bigint;  -- The row in `signals` that a receive has taken.
+
+-- Format 2 kept no such link. Receives took their signals in order, so they pair up from the newest.
+UPDATE sluicegate.records SET signal = pair.signal FROM (
+    SELECT seq, name, receives.number, taken.number AS signal FROM (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM sluicegate.records WHERE type = 'receive' AND value IS NOT NULL
+    ) AS receives JOIN (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM sluicegate.signals WHERE is_read
+    ) AS taken USING (seq, name, age)
+) AS pair WHERE (records.seq, records.name, records.number) = (pair.seq, pair.name, pair.number);
+
 -- Step: building indexes
 CREATE INDEX endings_by_kind_and_time ON sluicegate.endings (kind, ended_at)
     WITH (deduplicate_items = off) WHERE is_child IS FALSE;  -- Spelled unlike `endings_by_time`.

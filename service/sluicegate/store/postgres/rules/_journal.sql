@@ -13,6 +13,13 @@ BEGIN
     RETURN coalesce(change, 1);
 END $$;
 
+-- A task that has made progress since its node last died is unlikely to have been the cause.
+CREATE FUNCTION rules.forget_crashes(task bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE sluicegate.live SET crashes = 0, blockers = blockers & ~{SUSPECT}
+    WHERE seq = task AND crashes > 0;
+END $$;
+
 -- Makes a record done, and wakes its task if that was parked to wait for it.
 CREATE FUNCTION rules.complete(task bigint, its_name text, its_number integer, now bigint)
 RETURNS void LANGUAGE plpgsql AS $$

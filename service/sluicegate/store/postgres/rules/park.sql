@@ -32,7 +32,7 @@ BEGIN
         END IF;
         movements := movements || movement;
 
-        is_over := given -> 'awaited' = '[]';
+        is_over := given -> 'awaited' = '[]' AND given ->> 'until' IS NULL;
         FOR awaited IN SELECT jsonb_array_elements(given -> 'awaited') LOOP
             UPDATE sluicegate.records SET awaited_by = its_claim
             WHERE (seq, name, number) = (task, awaited ->> 0, (awaited -> 1)::integer)

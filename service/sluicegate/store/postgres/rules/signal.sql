@@ -24,7 +24,7 @@ BEGIN
     END IF;
     receive := rules.waiting_receive(task, its_name, oldest.sent_at);
     IF receive IS NOT NULL THEN
-        UPDATE sluicegate.records SET value = oldest.value
+        UPDATE sluicegate.records SET value = oldest.value, signal = oldest.number
         WHERE (seq, name, number) = (task, its_name, receive);
         UPDATE sluicegate.signals SET is_read = true, value = NULL WHERE number = oldest.number;
         UPDATE sluicegate.journals SET unread = unread - 1 WHERE seq = task;

@@ -117,6 +117,10 @@ BEGIN
         );
     END IF;
 
+    IF before.starts_over IS NOT FALSE OR added > 0 THEN  -- With no record before, it is null.
+        PERFORM rules.forget_crashes(task);
+    END IF;
+
     UPDATE sluicegate.records SET spawned = spawned + added, unfinished = unfinished + added,
         first_child = coalesce(first_child, first_seq), last_child = coalesce(last_seq, last_child),
         change = latest

@@ -47,6 +47,24 @@ CREATE INDEX announcements_by_node ON announcements (node, number);
 ALTER TABLE live ADD held_claim INTEGER;
 ALTER TABLE live ADD held_at INTEGER;  -- The start of an unbroken series of held claims.
 
+ALTER TABLE records ADD digest TEXT;  -- Of the call's arguments.
+ALTER TABLE records ADD version TEXT;  -- Of the code that made the call.
+ALTER TABLE records ADD is_given_up INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE records ADD signal INTEGER;  -- The row in `signals` that a receive has taken.
+
+-- Format 2 kept no such link. Receives took their signals in order, so they pair up from the newest.
+UPDATE records SET signal = pair.signal FROM (
+    SELECT seq, name, receives.number, taken.number AS signal FROM (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM records WHERE type = 'receive' AND value IS NOT NULL
+    ) AS receives JOIN (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM signals WHERE is_read
+    ) AS taken USING (seq, name, age)
+) AS pair WHERE (records.seq, records.name, records.number) = (pair.seq, pair.name, pair.number);
+
 -- Step: building indexes
 CREATE INDEX endings_by_kind_and_time ON endings (kind, ended_at) WHERE NOT is_child;
 DROP INDEX live_held;

@@ -6,6 +6,7 @@ SELECT name, number, type, change, place, started_at, deadline, ended_at, has_fa
     (SELECT id FROM tasks AS child WHERE child.seq = first_failure),
     CASE WHEN sum(length(CAST(value AS BLOB))) OVER (ORDER BY place) <= {BYTE_BUDGET}
         OR has_failed OR type = 'spawn' THEN value END,
+    digest, version, is_given_up,
     CASE
         WHEN spawned > 0 AND NOT (has_failed OR is_void OR unfinished > 0)
             THEN json_object('Succeeded', spawned)

@@ -8,6 +8,14 @@ CREATE TEMP TRIGGER note_change INSTEAD OF INSERT ON note_change BEGIN
     UPDATE live SET has_journal = 1 WHERE seq = new.seq AND NOT has_journal;
 END;
 
+-- A task that has made progress since its node last died is unlikely to have been the cause.
+CREATE TEMP VIEW forget_crashes (seq) AS SELECT NULL;
+
+CREATE TEMP TRIGGER forget_crashes INSTEAD OF INSERT ON forget_crashes BEGIN
+    UPDATE live SET crashes = 0, blockers = blockers & ~{SUSPECT}
+    WHERE seq = new.seq AND crashes > 0;
+END;
+
 -- Makes a record done, and wakes its task if that was parked to wait for it.
 CREATE TEMP VIEW complete (seq, name, number, now) AS SELECT NULL, NULL, NULL, NULL;
 

@@ -19,7 +19,7 @@ CREATE TEMP TRIGGER park_one INSTEAD OF INSERT ON park BEGIN
 
     -- A record that was done before this commit could wake nobody, so the park itself does.
     INSERT INTO wake SELECT new.seq, new.now
-    WHERE json_array_length(new.given, '$.awaited') = 0 OR EXISTS (
+    WHERE (json_array_length(new.given, '$.awaited') = 0 AND new.until IS NULL) OR EXISTS (
         SELECT 1 FROM json_each(new.given, '$.awaited') AS awaited CROSS JOIN records
         WHERE seq = new.seq AND name = json_extract(awaited.value, '$[0]')
             AND number = json_extract(awaited.value, '$[1]') AND ended_at IS NOT NULL

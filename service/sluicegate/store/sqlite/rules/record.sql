@@ -4,6 +4,10 @@ SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
     DELETE FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number) AND is_void;
 
+    INSERT INTO forget_crashes SELECT new.seq WHERE NOT EXISTS (
+        SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number)
+    );
+
     INSERT INTO undos (owner, added_by, added_as, kind, is_named, input)
     SELECT new.seq, new.seq, new.name, json_extract(new.given, '$.undo.kind'),
         json_extract(new.given, '$.undo.is_named') IS 1, json_extract(new.given, '$.undo.input')
@@ -16,12 +20,14 @@ CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
     ) AS BLOB)));
 
     INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, deadline,
-        ended_at, has_failed, value)
+        ended_at, has_failed, value, digest, version)
     SELECT seq, new.name, new.number, new.type, changes, changes,
         new.now - CAST(1e6 * json_extract(new.given, '$.seconds_ago') AS INTEGER),
         new.now + json_extract(new.given, '$.timeout'),
-        iif(new.type IN ('step', 'undo') OR (new.type = 'result' AND children = 0), new.now, NULL),
-        json_extract(new.given, '$.has_failed'), json_extract(new.given, '$.value')
+        CASE WHEN new.type IN {FACTS} OR new.type = 'undo' OR (new.type = 'result' AND children = 0)
+            THEN new.now END,
+        json_extract(new.given, '$.has_failed'), json_extract(new.given, '$.value'),
+        json_extract(new.given, '$.digest'), json_extract(new.given, '$.version')
     FROM journals WHERE seq = new.seq;
 
     -- A signal that is already here beats the deadline.
@@ -40,19 +46,62 @@ CREATE TEMP TRIGGER time_out INSTEAD OF INSERT ON time_out BEGIN
     INSERT INTO complete VALUES (new.seq, new.name, new.number, new.now);
 END;
 
+-- Ends a wait that its caller has left. A signal that the caller never saw goes back to the mailbox,
+-- where its number puts it before those that were sent later.
+CREATE TEMP VIEW give_up (now, seq, name, number, signal) AS SELECT NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER give_up INSTEAD OF INSERT ON give_up BEGIN
+    UPDATE signals SET is_read = 0, value = (
+        SELECT value FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number)
+    ) WHERE number = new.signal;
+    UPDATE journals SET unread = unread + 1 WHERE seq = new.seq AND new.signal IS NOT NULL;
+
+    UPDATE records SET is_given_up = 1, signal = NULL, value = iif(has_failed, value, NULL)
+    WHERE (seq, name, number) = (new.seq, new.name, new.number);
+    INSERT INTO complete VALUES (new.seq, new.name, new.number, new.now);
+    INSERT INTO deliver SELECT new.seq, new.name, new.now WHERE new.signal IS NOT NULL;
+END;
+
+-- A receive keeps a signal of the wrong type for good, so that no other receive gets it.
+CREATE TEMP VIEW set_aside (now, seq, name, number) AS SELECT NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER set_aside INSTEAD OF INSERT ON set_aside BEGIN
+    UPDATE records SET has_failed = 1, signal = NULL
+    WHERE (seq, name, number) = (new.seq, new.name, new.number);
+    INSERT INTO complete VALUES (new.seq, new.name, new.number, new.now);
+END;
+
+CREATE TEMP VIEW apply_record (now, seq, name, number, action, given) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER apply_record INSTEAD OF INSERT ON apply_record BEGIN
+    INSERT INTO add_record
+    SELECT new.now, new.seq, new.name, new.number, json_extract(new.given, '$.type'), new.given
+    WHERE new.action = 'write';
+
+    INSERT INTO give_up SELECT new.now, seq, name, number, signal FROM records
+    WHERE new.action = 'give_up' AND (seq, name, number) = (new.seq, new.name, new.number)
+        AND type IN ('receive', 'delay') AND NOT is_given_up;
+
+    INSERT INTO set_aside SELECT new.now, seq, name, number FROM records
+    WHERE new.action = 'set_aside' AND (seq, name, number) = (new.seq, new.name, new.number)
+        AND signal IS NOT NULL;
+END;
+
 CREATE TEMP TABLE offered (is_allowed, given);
 
 CREATE TEMP TRIGGER record INSTEAD OF INSERT ON record_command BEGIN
     INSERT INTO offered SELECT EXISTS (
         SELECT 1 FROM live WHERE seq = json_extract(value, '$.seq')
             AND claim = json_extract(value, '$.claim') AND node IS NOT NULL
-            AND (state = 'Running' OR json_extract(value, '$.type') = 'step')
+            AND (state = 'Running' OR json_extract(value, '$.type') IN {FACTS}
+                OR json_extract(value, '$.action') <> 'write')
     ), value
     FROM json_each(new.body, '$.records');
 
-    INSERT INTO add_record SELECT new.now, json_extract(given, '$.seq'),
+    INSERT INTO apply_record SELECT new.now, json_extract(given, '$.seq'),
         json_extract(given, '$.name'), json_extract(given, '$.number'),
-        json_extract(given, '$.type'), given
+        json_extract(given, '$.action'), given
     FROM offered WHERE is_allowed;
 
     INSERT INTO results SELECT json_group_array(json(iif(is_allowed, 'true', 'false')))

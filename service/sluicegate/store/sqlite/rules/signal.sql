@@ -12,8 +12,8 @@ CREATE TEMP TRIGGER deliver INSTEAD OF INSERT ON deliver BEGIN
         AND min(sent_at, new.now) <= coalesce(deadline, new.now)
     ORDER BY records.number LIMIT 1;
 
-    UPDATE records
-    SET value = (SELECT value FROM signals WHERE number = (SELECT signal FROM delivery))
+    UPDATE records SET signal = (SELECT signal FROM delivery),
+        value = (SELECT value FROM signals WHERE number = (SELECT signal FROM delivery))
     WHERE (seq, name, number) = (new.seq, new.name, (SELECT receive FROM delivery));
 
     UPDATE signals SET is_read = 1, value = NULL WHERE number = (SELECT signal FROM delivery);

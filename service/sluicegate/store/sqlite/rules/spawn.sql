@@ -27,6 +27,12 @@ SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 CREATE TEMP TRIGGER add_children INSTEAD OF INSERT ON add_children BEGIN
     INSERT INTO note_change VALUES (new.seq, 0);
 
+    INSERT INTO forget_crashes SELECT new.seq WHERE coalesce((
+        SELECT (is_void AND requeued_to IS NULL)
+            OR (spawned = json_extract(new.given, '$.first') AND new.tasks <> '[]')
+        FROM records WHERE (seq, name, number) = (new.seq, new.name, 0)
+    ), true);
+
     UPDATE journals SET descendants = descendants + new.total
     WHERE seq = (SELECT coalesce(root, seq) FROM tasks WHERE seq = new.seq)
         AND NOT EXISTS (SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, 0));
