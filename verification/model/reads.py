@@ -113,6 +113,8 @@ class Model(BulkRules, Schedules, TreeReads):
             return Waiting("undo" if task.has_undone else "children")
         if task.is_waiting and not task.can_start:
             return Waiting(task.parking.reason, task.parking.detail)
+        if task.node and task.state == TaskState.RUNNING:
+            return self._waiting_in_memory(task)
         is_queued = task.is_waiting or task.state == TaskState.QUEUED
         return Waiting(self._waiting_for(task), self.ahead_of(task)) if is_queued else None
 

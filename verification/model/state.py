@@ -41,7 +41,7 @@ class ModelRecord:
     children: list = field(default_factory=list)
     first_failure: "ModelTask | None" = None
     undo: "ModelTask | None" = None  # It is the task that a registered undo became.
-    requeued: set | None = None  # These children were queued again since it became void.
+    requeued: int | None = None  # Children up to this one were queued again since it became void.
 
     @property
     def unfinished(self):
@@ -83,6 +83,7 @@ class ModelTask:
 
     parent: "ModelTask | None" = None
     record_key: tuple | None = None  # This is its record in its parent. An undo has none.
+    is_dropped: bool = False
     has_journal: bool = False
     journal_size: int = 0
     records: dict = field(default_factory=dict)

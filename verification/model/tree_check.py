@@ -122,6 +122,8 @@ class TreeCheck(Check):
                 rows = await store.children(task.seq, name, record.children[0].seq)
                 ended = self._model.ended_children(record)
                 self._compare(f"children {name} of {id}", list(map(tuple, rows)), ended)
+                inputs = await store.child_inputs(task.seq, name, record.children[0].seq)
+                self._compare(f"inputs {name} of {id}", inputs, self._model.child_inputs(record))
 
     async def _compare_output(self, store, task):
         model, after = self._model, self._workload.random.randint(0, 2)

@@ -3,10 +3,12 @@
 from collections import Counter
 
 from msgspec import Raw
+from msgspec.structs import astuple
 
 from sluicegate.common.records import HIDDEN_TYPES, StoredRecord
+from sluicegate.store.rows import StoredChild
 from sluicegate.store.steps import step_of
-from sluicegate.tasks import Chunk, Progress, TaskState
+from sluicegate.tasks import Chunk, Progress, TaskState, Waiting
 
 from .rules import Rules
 
@@ -34,6 +36,17 @@ class TreeReads(Rules):
         ended = [child for child in record.children if child.ended_at]
         return [(each.seq, each.new.id, each.kind, each.state, each.result) for each in ended]
 
+    def child_inputs(self, record):
+        return [
+            StoredChild(
+                *(each.seq, each.new.id, *astuple(each.new.draft)),
+                each.state if each.ended_at else None,
+                bool(self.failed_undos(each)),
+            )
+            for each in record.children
+            if not each.is_dropped
+        ]
+
     def output(self, task, after):
         return [
             Chunk(number, attempt, Raw(new.value))
@@ -45,6 +58,13 @@ class TreeReads(Rules):
         anchors = Counter(new.anchor for of, new in task.chunks.values() if of == attempt)
         del anchors[None]
         return len(task.chunks), sum(len(new.value) for _, new in task.chunks.values()), anchors
+
+    def _waiting_in_memory(self, task):
+        for type, reason in {"receive": "signal", "map": "children", "delay": "time"}.items():
+            for (name, _), record in task.records.items():
+                if record.type == type and not record.ended_at and not record.is_void:
+                    return Waiting(reason, name)
+        return None
 
     def _map_progress(self, task):
         maps = [record for record in task.records.values() if record.type == "map"]

@@ -211,9 +211,12 @@ class TreeWorkload(Workload):
 
     def _begin_children(self, task, name, type, total):
         is_full = len(self._model.where(ended_at=None)) > MOST_LIVE_TASKS
-        if (name, 0) in task.records or is_full or len(task.ancestors) >= MOST_ANCESTORS:
+        if is_full or len(task.ancestors) >= MOST_ANCESTORS:
             return []
-        self._plan(task, name, type, total, type == "map" and self.chance(0.6))
+        if (name, 0) not in task.records:
+            self._plan(task, name, type, total, type == "map" and self.chance(0.6))
+        elif type == "map":
+            self._revise(task, name)
         return self._next_part(task)
 
     def _next_part(self, task):
@@ -226,19 +229,39 @@ class TreeWorkload(Workload):
                 self._plan(task, name, record.type, record.total, record.fails_fast)
         return [unsent.pop(0)] if unsent else []
 
-    def _plan(self, task, name, type, total, fails_fast):
-        """These are the parts that `StoredJournal.spawn` sends, but much smaller."""
+    def _plan(self, task, name, type, total, fails_fast, dropped=()):
+        """These are the parts that `StoredChildren.add` sends, but much smaller."""
         record, size = task.records.get((name, 0)), self.random.choice([1, 2, 4])
-        first = len(record.children) if record else 0
-        ended = self._model.ended_children(record) if record and record.is_void else []
-        again = [id for _, id, _, state, _ in ended if state != TaskState.SUCCEEDED]
+        first, is_void = (len(record.children), record.is_void) if record else (0, False)
+        kept = self._model.child_inputs(record) if is_void else []
+        again = [each for each in kept if each.ending not in (None, TaskState.SUCCEEDED)]
+        draft = None
+        if again and type == "spawn" and self.chance(0.5):
+            draft = TaskDraft(again[0].kind, self._payload(), self.chance(0.2))
+        again = [each.id for each in again if each.id not in dropped]
         tasks, unsent = self._children(total - first), self._unsent[task.seq, task.claim]
-        head, tail = (task.seq, task.claim, name, type, total), (fails_fast, self.chance(0.8))
+        part = NewChildren(
+            *(task.seq, task.claim, name, type, total, first, [], fails_fast, self.chance(0.8)),
+            delay=self.random.choice([0, 0, SECOND]),
+            run_at=self._model.now + SECOND if self.chance(0.1) else None,
+            digest=self._new_id(),
+            version=self._name("version"),
+        )
+        if dropped:
+            unsent.append(replace(part, dropped=dropped, is_void=is_void))
         for start in range(0, len(again), size):
-            part, is_void = again[start : start + size], start + size < len(again)
-            unsent.append(NewChildren(*head, first, [], *tail, part, is_void))
+            ids, has_more = again[start : start + size], start + size < len(again)
+            unsent.append(replace(part, again=ids, is_void=has_more, draft=draft))
         for start in range(0, len(tasks) or 1, size):
-            unsent.append(NewChildren(*head, first + start, tasks[start : start + size], *tail))
+            unsent.append(replace(part, first=first + start, tasks=tasks[start : start + size]))
+
+    def _revise(self, task, name):
+        """New code gives a map other inputs."""
+        record = task.records[name, 0]
+        kept = self._model.child_inputs(record)
+        dropped = self.some([each.id for each in kept if each.ending != TaskState.SUCCEEDED], 2)
+        total = len(record.children) + self.random.randint(0, 2)
+        self._plan(task, name, "map", total, record.fails_fast, dropped)
 
     def _children(self, count):
         shared = replace(self.new_task(), key=None)

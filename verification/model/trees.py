@@ -48,30 +48,32 @@ class Trees(Journals):
         task, key = self.claimed(group.seq, group.claim), (group.name, 0)
         if task is None or task.state == TaskState.CANCELLING:
             return "refused"
-        if key not in task.records:
-            *_, root = line = [task, *task.ancestors]
-            if len(line) >= constants.LEVELS_IN_A_TREE and group.total:
-                return "too_deep"
-            if root.descendants + group.total >= constants.TASKS_IN_A_TREE:
-                return "too_many"
-            root.descendants += group.total
-            task.records[key] = ModelRecord(
-                group.type, self.now, total=group.total, fails_fast=group.fails_fast
-            )
-            task.crashes = 0
-        record = task.records[key]
-        if record.is_void and record.requeued is None:
-            record.has_failed, record.first_failure, record.requeued = False, None, set()
-            task.crashes = 0
-        if record.is_stopped:
+        record = task.records.get(key)
+        starts_over = record is None or (record.is_void and record.requeued is None)
+        if not starts_over and record.is_stopped:
             record.is_void = False
             return "stopped"
+        *_, root = line = [task, *task.ancestors]
+        growth = group.total - (record.total if record else 0)
+        if growth > 0 and len(line) >= constants.LEVELS_IN_A_TREE:
+            return "too_deep"
+        if growth > 0 and root.descendants + growth >= constants.TASKS_IN_A_TREE:
+            return "too_many"
+        root.descendants += growth
+        new_record = ModelRecord(group.type, self.now, fails_fast=group.fails_fast)
+        record = task.records.setdefault(key, new_record)
+        record.total, record.digest, record.version = group.total, group.digest, group.version
+        record.ended_at = None if growth > 0 else record.ended_at
+        if starts_over:
+            record.has_failed, record.first_failure, record.requeued = False, None, 0
+            task.crashes = 0
         task.note_change()
+        for child in map(self.tasks.get, group.dropped):
+            child.is_dropped = True
+            if not child.ended_at:
+                self._cancel(child)
         if record.is_void:
-            for id in set(group.again) - record.requeued:
-                self._restart(self.tasks[id])
-            record.requeued |= set(group.again)
-            record.is_void, record.ended_at = group.is_void, None
+            self._reopen(record, group)
         if len(record.children) == group.first:
             for new in group.tasks:
                 priority = task.new.priority if group.inherits_priority else new.priority
@@ -80,6 +82,27 @@ class Trees(Journals):
                 task.crashes = 0
         self._complete_if_over(task, key)
         return "ok"
+
+    def _reopen(self, record, group):
+        failed = [
+            child
+            for child in record.children
+            if child.ended_at and child.state != TaskState.SUCCEEDED and not child.is_dropped
+        ]
+        stuck = [child for child in failed if self.failed_undos(child)]
+        if stuck:
+            record.has_failed, record.first_failure = True, record.first_failure or stuck[0]
+        for child in map(self.tasks.get, group.again):
+            may_run = child in failed and child not in stuck and not record.is_stopped
+            if may_run and child.seq > record.requeued:
+                if group.draft:
+                    child.new = replace(child.new, draft=group.draft)
+                    child.records = {}
+                self._restart(child)
+                child.run_at = max(self.now + group.delay, group.run_at or 0)
+                child.is_delayed = child.run_at > self.now
+            record.requeued = max(record.requeued, child.seq)
+        record.is_void, record.ended_at = group.is_void, None
 
     def _add_child(self, parent, new, key):
         child = self.tasks[new.id] = self._create(
@@ -209,7 +232,7 @@ class Trees(Journals):
             record = parent.records[child.record_key]
             if not has_failed:
                 parent.undos, child.undos = parent.undos | child.undos, {}
-            elif not record.has_failed:
+            elif not record.has_failed and not child.is_dropped:
                 record.has_failed, record.first_failure = True, child
                 stopped = record.unfinished if record.fails_fast else []
             self._complete_if_over(parent, child.record_key)

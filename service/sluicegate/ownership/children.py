@@ -1,23 +1,33 @@
-"""A running task's children and undos in the store, for its `Replay`."""
+"""A running task's children and undos in the store, for its `Replay`.
+
+A replay may give a map its inputs in another order, and new code may give it other inputs. So the
+digest of a spawn or a map has two parts: one of its inputs in any order, and one of them in the
+order of its children. While the whole digest agrees, places say which child is whose. Otherwise the
+children's inputs are read and paired with the call's.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
-from sluicegate.common.records import RecordType, StoredRecord
+from sluicegate.common.records import Held, RecordType, StoredRecord
 from sluicegate.common.results import no_result
 from sluicegate.common.text import size_of
 from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError
+from sluicegate.handlers.input_keys import digest, given_key, paced, pair
+from sluicegate.handlers.options import new_task
 from sluicegate.handlers.submits import Submits
 from sluicegate.ownership.journal import MAX_RECORD_BYTES, SPLIT_IT, Journals, StoredJournal
 from sluicegate.store import commands, constants
 from sluicegate.store.commands import NewChildren, NewRecord, NewTask
-from sluicegate.store.rows import decoded
-from sluicegate.tasks import ChildOptions, Task, TaskId, TaskRequest, TaskState
+from sluicegate.store.rows import StoredChild, decoded
+from sluicegate.tasks import ChildOptions, Task, TaskDraft, TaskId, TaskRequest, TaskState
 
 CHILDREN_PER_COMMIT = 1000
 
@@ -29,20 +39,38 @@ _REFUSALS = {
 }
 
 
+@dataclass(slots=True)
+class _Plan:
+    """What a spawn or a map has to change in the store."""
+
+    new: list[int]  # The places of the inputs that have no child.
+    digest: str
+    paired: dict[int, TaskId] | None = None  # By place, unless the children are in that order.
+    again: list[TaskId] = field(default_factory=list)
+    dropped: list[TaskId] = field(default_factory=list)
+    draft: TaskDraft | None = None  # A spawn's child runs again with this other input.
+
+
 class StoredChildren:
     """See `execution.journal.Children` for what each method promises."""
 
     def __init__(self, node: Journals, journal: StoredJournal) -> None:
         self._node = node
         self._journal = journal
+        self._paired: dict[str, dict[int, TaskId]] = {}  # By name: see `_Plan.paired`.
 
     async def add_undo(self, name: str, handler: Any, input: Any) -> None:
-        if (name, 0) in self._journal.records:
+        journal = self._journal
+        record = journal.records.get((name, 0))
+        if record and not self._is_of_this_code(record):
             return
-        draft = self._checked(TaskRequest(handler, input)).draft
-        await self._journal.write_record(
-            NewRecord(self._journal.task.seq, self._journal.task.claim, name, 0, "undo", undo=draft)
-        )
+        draft = self._draft(handler, input)
+        own = digest([given_key(self._node.catalog, draft)])
+        if record is None:
+            new = NewRecord(journal.task.seq, journal.task.claim, name, 0, "undo", undo=draft)
+            await journal.write_record(replace(new, digest=own, version=journal.version))
+        elif record.digest != own:
+            raise _conflict(record)
 
     async def add(
         self,
@@ -53,65 +81,71 @@ class StoredChildren:
         fails_fast: bool,
     ) -> None:
         assert type in ("spawn", "map")
-        record = self._journal.records.get((name, 0))
-        if record and record.is_whole:
-            return
+        journal = self._journal
+        record = journal.records.get((name, 0))
         if record is None:
-            self._journal.check_room(name, 0)
-        total = len(work) if record is None else record.total or 0
-        first = 0 if record is None else record.spawned or 0
-        if first < total != len(work):
-            raise InvalidCall(
-                f"the map {name!r} began with {total:,} inputs, and now has {len(work):,}:"
-                " make its inputs in a step, so that a replay gets the same"
-            )
-        if total >= constants.TASKS_IN_A_TREE:
+            journal.check_room(name, 0)
+        elif (type == "spawn" and record.is_whole) or _is_stopped(record):
+            if not self._is_of_this_code(record):
+                return
+        if len(work) >= constants.TASKS_IN_A_TREE:
             raise InvalidCall(f"{name!r} {_REFUSALS['too_many']}")
-        again = []
-        if record and record.is_void:
-            again = [id async for id, _, state, _ in self._children(record) if state != "Succeeded"]
+        drafts = [self._draft(*each) async for each in paced(work)]
+        plan = await self._plan(record, drafts)
+        if plan.paired is not None:
+            self._paired[name] = plan.paired
+        if record and record.is_whole and not (plan.new or plan.dropped):
+            return
 
-        def groups(tasks: list[NewTask]) -> Iterator[NewChildren]:
-            head = (self._journal.task.seq, self._journal.task.claim, name, type, total)
-            tail = (fails_fast, "priority" not in options)
-            for start in range(0, len(again), CHILDREN_PER_COMMIT):
-                end = start + CHILDREN_PER_COMMIT
-                yield NewChildren(*head, first, [], *tail, again[start:end], end < len(again))
-            sent = first
-            for part in _within_budget(tasks):
-                yield NewChildren(*head, sent, part, *tail)
-                sent += len(part)
-
+        options = self._child_options(options)
+        first = (record.spawned or 0) if record else 0
+        part = NewChildren(
+            *(journal.task.seq, journal.task.claim, name, type, first + len(plan.new), first, []),
+            fails_fast=fails_fast,
+            inherits_priority="priority" not in options,
+            digest=plan.digest,
+            version=journal.version,
+        )
+        if plan.again:
+            timed = new_task(TaskRequest(*work[0], **options), drafts[0])
+            part = replace(part, delay=timed.delay, run_at=timed.run_at)
         with self._node.catalog.hooks.submits() as submits:
-            tasks = await self._new_tasks(work[first:total], options, submits)
-            for group in groups(tasks):
-                if not await asyncio.shield(self._journal.in_background(self._add_children(group))):
+            tasks = [
+                _new_child(TaskRequest(*work[place], **options), drafts[place], submits)
+                async for place in paced(plan.new)
+            ]
+            if plan.paired is not None:
+                plan.paired.update(zip(plan.new, (task.id for task in tasks), strict=True))
+            for group in _parts(part, plan, tasks, is_void=bool(record and record.is_void)):
+                if not await asyncio.shield(journal.in_background(self._add_children(group))):
                     submits.end(tasks, repeat(asyncio.CancelledError("a sibling has failed")))
                     break
                 submits.end(group.tasks, repeat(None))
-        await self._journal.refresh()
+        await journal.refresh()
 
     async def results(self, name: str) -> list[Any]:
         record = self._journal.records[name, 0]
-        results: list[Any] = []
-        unsuccessful: dict[TaskId, int] = {}
+        paired = {0: record.value or ""} if record.type == "spawn" else self._paired.get(name)
+        wanted = None if paired is None else set(paired.values())
+        results: dict[TaskId, Any] = {}
+        unsuccessful = []
         size = 0
         async for task_id, kind, state, text in self._children(record):
+            if wanted is not None and task_id not in wanted:
+                continue
             if state != TaskState.SUCCEEDED:
-                unsuccessful[task_id] = len(results)
-                results.append(None)
+                unsuccessful.append(task_id)
+                results[task_id] = None
             elif (size := size + size_of(text)) > MAX_RECORD_BYTES:
                 raise InvalidCall(f"the results of {record.name!r} are over 64 MiB: {SPLIT_IT}")
             else:
-                results.append(self._result(record.name, kind, text))
-        ids = list(unsuccessful)
-        for start in range(0, len(ids), CHILDREN_PER_COMMIT):
-            found = await self._journal.patiently(
-                self._node.store.get, ids[start:][:CHILDREN_PER_COMMIT]
-            )
-            for task_id, stored in found.items():
-                results[unsuccessful[task_id]] = no_result(decoded(stored.task))
-        return results
+                results[task_id] = self._result(record, kind, text)
+        for ids in _batches(unsuccessful):
+            found = await self._journal.patiently(self._node.store.get, ids)
+            results |= {id: no_result(decoded(stored.task)) for id, stored in found.items()}
+        if paired is None:
+            return list(results.values())
+        return [results[paired[place]] for place in range(len(paired))]
 
     async def cancel(self, child: TaskId) -> None:
         by_parent = child, self._journal.task.seq, self._journal.task.claim
@@ -121,11 +155,64 @@ class StoredChildren:
     async def get(self, child: TaskId) -> Task:
         return decoded((await self._journal.patiently(self._node.store.get, [child]))[child].task)
 
+    def _is_of_this_code(self, record: StoredRecord) -> bool:
+        return record.digest is not None and record.version == self._journal.version
+
+    async def _plan(self, record: StoredRecord | None, drafts: list[TaskDraft]) -> _Plan:
+        catalog, places = self._node.catalog, range(len(drafts))
+        keys = [given_key(catalog, draft) async for draft in paced(drafts)]
+        any_order = digest(sorted(keys))
+        in_order = f"{any_order} {digest(keys)}"
+        if record is None:
+            return _Plan(list(places), in_order)
+        if record.digest == in_order and not record.is_void:
+            return _Plan([] if record.is_whole else list(places[record.spawned :]), in_order)
+
+        children = await self._child_inputs(record)
+        pairs = await pair(catalog, drafts, [child.draft for child in children])
+        taken = set(pairs.values())
+        left_over = [child for index, child in enumerate(children) if index not in taken]
+        new = [place for place in places if place not in pairs]
+
+        if self._is_of_this_code(record) and not (record.digest or "").startswith(any_order):
+            if record.is_void:  # A retry may correct what failed, but repeats nothing that did not.
+                conflicts = any(child.ending == TaskState.SUCCEEDED for child in left_over)
+            else:
+                conflicts = bool(left_over or new) or len(drafts) != record.total
+            if conflicts:
+                raise _conflict(record)
+        if _is_stopped(record):
+            return _Plan([], in_order)
+
+        is_in_order = len(children) == record.spawned and all(
+            pairs.get(index) == index for index in range(len(children))
+        )
+        paired = {place: children[index].id for place, index in pairs.items()}
+        plan = _Plan(new, in_order if is_in_order else any_order, paired)
+        if record.type == "spawn" and left_over:
+            # Only a child of another kind has to be replaced by a new task.
+            [child], [draft] = left_over, drafts
+            has_failed = child.ending not in (None, TaskState.SUCCEEDED)
+            if child.kind == draft.kind or child.has_failed_undo or not has_failed:
+                again = [child.id] if has_failed else []
+                return _Plan([], in_order, again=again, draft=draft)
+        plan.dropped = [
+            child.id
+            for child in left_over
+            if child.ending != TaskState.SUCCEEDED and not (child.ending and child.has_failed_undo)
+        ]
+        if record.is_void:
+            ended = (children[index] for index in sorted(taken) if children[index].ending)
+            plan.again = [child.id for child in ended if child.ending != TaskState.SUCCEEDED]
+        return plan
+
     async def _add_children(self, group: NewChildren) -> bool:
         """Returns false if a failure has stopped the map."""
         size = sum(size_of(each.draft.input) for each in group.tasks)
+        size += size_of(group.draft.input) if group.draft else 0
         # A commit takes only so many children, however small they are.
-        size += (len(group.tasks) + len(group.again)) * constants.BYTE_BUDGET // CHILDREN_PER_COMMIT
+        count = len(group.tasks) + len(group.again) + len(group.dropped)
+        size += count * constants.BYTE_BUDGET // CHILDREN_PER_COMMIT
         verdict = await self._journal.request(commands.Spawn, group, size)
         if verdict in _REFUSALS:
             raise InvalidCall(f"{group.name!r} {_REFUSALS[verdict]}")
@@ -133,15 +220,15 @@ class StoredChildren:
         known = self._journal.records.setdefault(
             (group.name, 0), StoredRecord(group.name, 0, group.type)
         )
-        if known.is_void and verdict == "ok":
+        has_grown = group.total > (known.total or 0)
+        if (known.is_void or has_grown) and verdict == "ok":
             known.ended_at = None
         self._node.watchers.anything_changed()
         return bool(verdict == "ok")
 
-    def _checked(self, request: TaskRequest, submits: Submits | None = None) -> NewTask:
-        catalog = self._node.catalog
+    def _draft(self, handler: Any, input: Any) -> TaskDraft:
         try:
-            return catalog.prepare(request, submits) if submits else catalog.check(request)
+            return self._node.catalog.draft(handler, input)
         except InvalidRequest as error:
             if error.field != "kind":
                 raise
@@ -150,9 +237,7 @@ class StoredChildren:
                 f" function can be a step; {error}"
             ) from None
 
-    async def _new_tasks(
-        self, work: list[tuple[Any, Any]], options: dict[str, Any], submits: Submits
-    ) -> list[NewTask]:
+    def _child_options(self, options: dict[str, Any]) -> dict[str, Any]:
         for name in options.keys() - ChildOptions.__annotations__:
             raise InvalidCall(
                 f"a child takes {', '.join(ChildOptions.__annotations__)}, and not {name}:"
@@ -163,12 +248,18 @@ class StoredChildren:
                 "meta": msgspec.json.decode(self._journal.task.meta)
                 | dict(options.get("meta") or {})
             }
-        tasks = []
-        for handler, input in work:
-            tasks.append(self._checked(TaskRequest(handler, input, **options), submits))
-            if len(tasks) % CHILDREN_PER_COMMIT == 0:
-                await asyncio.sleep(0)  # A large map must not hold up the loop.
-        return tasks
+        return options
+
+    async def _child_inputs(self, record: StoredRecord) -> list[StoredChild]:
+        children: list[StoredChild] = []
+        first = record.first_child
+        while first is not None and len(children) != record.spawned:
+            found = await self._journal.patiently(
+                self._node.store.child_inputs, self._journal.task.seq, record.name, first
+            )
+            children += found
+            first = found[-1].seq + 1 if found else None
+        return children
 
     async def _children(self, record: StoredRecord) -> AsyncIterator[Any]:
         first = record.first_child
@@ -181,13 +272,51 @@ class StoredChildren:
             is_all = not rows or len(rows) == record.spawned
             first = None if is_all else rows[-1][0] + 1
 
-    def _result(self, name: str, kind: str, text: str) -> Any:
+    def _result(self, record: StoredRecord, kind: str, text: str) -> Any:
         try:
             return self._node.catalog.read_result(kind, Raw(text))
         except SluicegateError as error:
-            raise InvalidCall(
-                f"in {name!r}, {error}: use a new name, or restore that type"
+            raise Held(
+                f"in the {record.type} {record.name!r}, {error}: restore that type, or give the"
+                " call a new name to run it again"
             ) from None
+
+
+def _is_stopped(record: StoredRecord) -> bool:
+    return record.has_failed and record.fails_fast and not record.is_void
+
+
+def _conflict(record: StoredRecord) -> Held:
+    return Held(
+        f"the {record.type} {record.name!r} was recorded with other inputs: make its inputs in a"
+        " step, so that a replay gets the same, or deploy another version if the change is meant"
+    )
+
+
+def _new_child(request: TaskRequest, draft: TaskDraft, submits: Submits) -> NewTask:
+    new = new_task(request, draft)
+    return submits.begin(request, new) if submits.hooks else new
+
+
+def _parts(
+    part: NewChildren, plan: _Plan, tasks: list[NewTask], *, is_void: bool
+) -> Iterator[NewChildren]:
+    """A void record is reopened in a part with no new children, since that part may stop it."""
+    for ids in _batches(plan.dropped):
+        yield replace(part, dropped=ids, is_void=is_void)
+    if is_void:
+        batches = _batches(plan.again) or [[]]
+        for ids in batches:
+            yield replace(part, again=ids, is_void=ids is not batches[-1], draft=plan.draft)
+    sent = part.first
+    for some in _within_budget(tasks):
+        yield replace(part, first=sent, tasks=some)
+        sent += len(some)
+
+
+def _batches(ids: list[TaskId]) -> list[list[TaskId]]:
+    starts = range(0, len(ids), CHILDREN_PER_COMMIT)
+    return [ids[start : start + CHILDREN_PER_COMMIT] for start in starts]
 
 
 def _within_budget(tasks: list[NewTask]) -> Iterator[list[NewTask]]:

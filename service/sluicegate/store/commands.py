@@ -375,7 +375,10 @@ class Record(Command[list[bool]]):
 
 
 class NewChildren(Struct, frozen=True):
-    """Some of the `total` children under one name. Sending them twice is harmless."""
+    """Some of the `total` children under one name. Sending them twice is harmless.
+
+    The record takes this `total`, `digest` and `version`. Dropped children count in the total.
+    """
 
     seq: int
     claim: int
@@ -388,13 +391,25 @@ class NewChildren(Struct, frozen=True):
     inherits_priority: bool = True
     again: list[TaskId] = []  # These children of a void record are queued again, oldest first.
     is_void: bool = False  # More of those are to come.
+    delay: int = 0  # This and `run_at` say when those are due.
+    run_at: int | None = None
+    draft: TaskDraft | None = (
+        None  # Those take this input, of their own kind, and lose their records.
+    )
+    dropped: list[TaskId] = []  # These are cancelled, and their endings do not fail the record.
+    digest: str | None = None
+    version: str | None = None
 
 
 SpawnVerdict = Literal["ok", "refused", "stopped", "too_many", "too_deep"]
 
 
 class Spawn(Command[list[SpawnVerdict]]):
-    """Adds children. A cancel or a lost claim gives "refused", and a failed map "stopped"."""
+    """Adds children. A cancel or a lost claim gives "refused", and a failed map "stopped".
+
+    A child with a failed undo at or below it is not queued again, and fails its record once more.
+    If that record fails fast, none of its children is queued again.
+    """
 
     groups: list[NewChildren]
 

@@ -84,6 +84,13 @@ CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fail
 # children is one, or a retry would succeed with it and never run them again.
 IS_CUT_SHORT = "(unfinished > 0 OR type = 'result')"
 
+# No park says what a claimed task waits for, so its pending records do. They are ranked as in
+# `ownership/parking.py`, and chosen as in the index `records_pending`.
+MAY_WAIT_IN_MEMORY = "live.state = 'Running' AND has_journal"
+FIRST_WAIT = """WHERE seq = tasks.seq AND ended_at IS NULL AND type IN ('receive', 'map', 'delay')
+    AND NOT is_void ORDER BY type <> 'receive', type <> 'map', place LIMIT 1"""
+RECORD_REASON = "CASE type WHEN 'receive' THEN 'signal' WHEN 'map' THEN 'children' ELSE 'time' END"
+
 # A row of the view `snapshots` as `rows.read_task` takes it.
 SNAPSHOT_FIELDS = """true, seq, id, kind, state, blockers, waits_for, priority, key, attempt,
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta,

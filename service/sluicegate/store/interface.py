@@ -21,7 +21,7 @@ from sluicegate.limits import Group
 from sluicegate.store import rows
 from sluicegate.store.commands import RESULT_TYPES, Command, Filter, StoredLimits
 from sluicegate.store.formats import MustWait
-from sluicegate.store.rows import Row, StoredTask
+from sluicegate.store.rows import Row, StoredChild, StoredTask
 from sluicegate.store.schedules import DueSchedules, ScheduleRow, read_schedules
 from sluicegate.store.search import Search, Span
 from sluicegate.store.statistics import FailureGroups, LostNode, Rollups, Total
@@ -192,6 +192,13 @@ class Store(ABC):
             "children", task=seq, of_record=record, first=first, most=ROWS_PER_READ
         )
         return sorted(found, key=lambda row: row[0])
+
+    async def child_inputs(self, seq: int, record: str, first: int) -> list[StoredChild]:
+        """Some of a record's children that have not been dropped, oldest first."""
+        found = await self._query(
+            "child_inputs", task=seq, of_record=record, first=first, most=ROWS_PER_READ
+        )
+        return sorted((StoredChild(*row) for row in found), key=lambda child: child.seq)
 
     async def output(self, seq: int, after: int) -> list[Chunk]:
         """Some of the chunks whose numbers are above `after`, in order."""

@@ -52,6 +52,20 @@ class StoredTask(Struct, gc=False):
         return TaskDraft(self.task.kind, self.input, self.is_named)
 
 
+class StoredChild(Struct, gc=False):
+    seq: int
+    id: TaskId
+    kind: str
+    input: str
+    is_named: bool
+    ending: str | None  # Its state, once it has ended.
+    has_failed_undo: bool
+
+    @property
+    def draft(self) -> TaskDraft:
+        return TaskDraft(self.kind, self.input, bool(self.is_named))
+
+
 def fits(row: Row) -> bool:
     """A row that did not fit into its read's byte budget has no payloads."""
     return bool(row[0])

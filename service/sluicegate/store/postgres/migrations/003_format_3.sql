@@ -48,7 +48,11 @@ ALTER TABLE sluicegate.records ADD version text;  -- Of the code that made the c
 ALTER TABLE sluicegate.records ADD is_given_up boolean NOT NULL DEFAULT false;
 ALTER TABLE sluicegate.records ADD signal bigint;  -- The row in `signals` that a receive has taken.
 
--- Format 2 kept no such link. Receives took their signals in order, so they pair up from the newest.
+-- A dropped child is one that its parent's code no longer asks for. Its ending fails no record.
+ALTER TABLE sluicegate.tasks ADD is_dropped boolean NOT NULL DEFAULT false;
+ALTER TABLE sluicegate.records ADD has_dropped boolean NOT NULL DEFAULT false;
+
+-- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
 UPDATE sluicegate.records SET signal = pair.signal FROM (
     SELECT seq, name, receives.number, taken.number AS signal FROM (
         SELECT seq, name, number,
@@ -64,6 +68,8 @@ UPDATE sluicegate.records SET signal = pair.signal FROM (
 -- Step: building indexes
 CREATE INDEX endings_by_kind_and_time ON sluicegate.endings (kind, ended_at)
     WITH (deduplicate_items = off) WHERE is_child IS FALSE;  -- Spelled unlike `endings_by_time`.
+CREATE INDEX records_pending ON sluicegate.records (seq)
+    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
 DROP INDEX sluicegate.live_held;
 CREATE INDEX live_held ON sluicegate.live (held_at) WHERE held_claim = claim;
 CREATE INDEX live_waiting ON sluicegate.live (kind, state, (CASE

@@ -47,9 +47,9 @@ BEGIN
             ) AS newest
         UNION
         SELECT seq FROM (
-            SELECT seq, kind, state FROM sluicegate.live WHERE node IS NOT NULL OFFSET 0
+            SELECT seq, kind, state, has_journal FROM sluicegate.live WHERE node IS NOT NULL OFFSET 0
         ) AS claimed
-        WHERE asked.waiting IS NULL AND seq > live_after AND seq < before
+        WHERE (asked.waiting IS NULL OR has_journal) AND seq > live_after AND seq < before
             AND ((kind, state) IN (SELECT * FROM fitting)) IS TRUE
         UNION
         SELECT seq FROM ranks, LATERAL (

@@ -14,7 +14,7 @@ CREATE FUNCTION rules.steps(task_id text) RETURNS TABLE (
             OR has_failed OR type = 'spawn' THEN value END,
         digest, version, is_given_up,
         CASE
-            WHEN spawned > 0 AND NOT (has_failed OR is_void OR unfinished > 0)
+            WHEN spawned > 0 AND NOT (has_failed OR is_void OR has_dropped OR unfinished > 0)
                 THEN json_build_object('Succeeded', spawned)
             WHEN type = 'undo' THEN (
                 SELECT json_object_agg(state, 1) FROM (

@@ -10,11 +10,12 @@ BEGIN
     FOR ended IN
         SELECT parent, record AS name, array_agg(seq) AS seqs,
             array_agg(seq) FILTER (WHERE state = 'Succeeded') AS succeeded,
-            min(seq) FILTER (WHERE state <> 'Succeeded') AS first_failure,
+            min(seq) FILTER (WHERE state <> 'Succeeded' AND NOT is_dropped) AS first_failure,
             max(greatest({CLEANUP_RANK}, worst_cleanup)) AS cleanup,
             bool_or(tree_has_undone) IS TRUE AS has_undone
         FROM (
-            SELECT tasks.seq, parent, record, state, cleanup, worst_cleanup, tree_has_undone
+            SELECT tasks.seq, parent, record, is_dropped, state, cleanup, worst_cleanup,
+                tree_has_undone
             FROM sluicegate.tasks
                 JOIN sluicegate.endings ON endings.seq = ANY (ARRAY[tasks.seq])
                 LEFT JOIN sluicegate.journals ON journals.seq = ANY (ARRAY[tasks.seq])

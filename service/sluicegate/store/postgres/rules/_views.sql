@@ -136,7 +136,8 @@ WHERE least(limit_room, rate_room, 1) > 0
 
 CREATE VIEW rules.snapshots AS
 SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS state,
-    blockers,
+    -- A task that waits in memory is shown as one that is parked.
+    CASE WHEN {MAY_WAIT_IN_MEMORY} THEN blockers | {TREE} ELSE blockers END AS blockers,
     CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN
         (SELECT reason FROM rules.waits WHERE seq = tasks.seq)
     END AS waits_for,
@@ -160,8 +161,10 @@ SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.
     tasks.parent IS NOT NULL AND record IS NULL AS is_undo,
     CASE WHEN blockers & {TIME} <> 0 AND held_claim = live.claim THEN 'code'
         WHEN node IS NULL THEN wait_reason
+        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM sluicegate.records {FIRST_WAIT})
     END AS wait_reason,
     CASE WHEN blockers & {KEY} <> 0 THEN (SELECT ahead FROM rules.waits WHERE seq = tasks.seq)
+        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT name FROM sluicegate.records {FIRST_WAIT})
         ELSE wait_detail END AS wait_detail,
     (SELECT CASE
         WHEN EXISTS (SELECT 1 FROM sluicegate.failed_undos WHERE ancestor = tasks.seq) THEN 'failed'

@@ -12,7 +12,8 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
     (SELECT id FROM sluicegate.tasks AS above WHERE above.seq = tasks.parent) AS parent_id,
     CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN coalesce(
         nullif({HOLD}, ''), (SELECT reason FROM rules.waits WHERE seq = tasks.seq), 'node'
-    ) END AS waiting,
+    ) WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM sluicegate.records {FIRST_WAIT})
+    END AS waiting,
     greatest(live.started_at, (SELECT max(ended_at) FROM sluicegate.attempts WHERE seq = tasks.seq))
         AS moved_at,
     (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = tasks.seq) IS NOT NULL

@@ -1,6 +1,7 @@
 -- Queues those of the tasks again that ended without success, and returns their ids. A task's
 -- records stand, unless its undos have taken their work back.
-CREATE FUNCTION rules.restart(seqs bigint[], now bigint) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION rules.restart(seqs bigint[], due bigint, now bigint) RETURNS json
+LANGUAGE plpgsql AS $$
 DECLARE
     ids json;
     movements rules.movement[];
@@ -14,7 +15,8 @@ BEGIN
         RETURNING tasks.seq, id, tasks.kind, state, key, parent, claim, attempt, size, started_at,
             cleanup, CASE WHEN is_child THEN 'QueuedChild' ELSE 'Queued' END AS target,
             -2::bigint * priority - is_child::integer AS rank,
-            CASE WHEN key IS NULL THEN 0 ELSE {KEY} END AS blockers,
+            CASE WHEN key IS NULL THEN 0 ELSE {KEY} END
+                | CASE WHEN due > now THEN {TIME} ELSE 0 END AS blockers,
             CASE
                 WHEN NOT is_child THEN group_name
                 WHEN record IS NOT NULL
@@ -23,7 +25,7 @@ BEGIN
     ), queued AS (
         INSERT INTO sluicegate.live (seq, kind, state, blockers, rank, key, claim, attempt, size,
             run_at, started_at, parent, has_journal, retried_at, cleanup, group_name)
-        SELECT seq, kind, target, blockers, rank, key, claim, attempt, size, now, started_at,
+        SELECT seq, kind, target, blockers, rank, key, claim, attempt, size, due, started_at,
             parent,
             (SELECT true FROM sluicegate.journals WHERE seq = requeued.seq) IS TRUE, now, cleanup,
             group_name
@@ -68,5 +70,5 @@ BEGIN
             AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
             AND (root IS NULL
                 OR (SELECT true FROM sluicegate.tasks AS top WHERE top.seq = tasks.root))
-    ), now);
+    ), now, now);
 END $$;

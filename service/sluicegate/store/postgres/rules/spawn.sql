@@ -42,6 +42,65 @@ BEGIN
     PERFORM rules.move(movements);
 END $$;
 
+-- Gives ended tasks another input. Their records were made for the old one, so they start afresh,
+-- as tasks do whose work has been undone.
+CREATE FUNCTION rules.replace_input(seqs bigint[], new_input text, its_is_named boolean)
+RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    UPDATE sluicegate.endings SET size = size + octet_length(new_input)
+        - (SELECT octet_length(input) FROM sluicegate.tasks WHERE seq = endings.seq)
+    WHERE seq = ANY (seqs);
+    UPDATE sluicegate.tasks SET input = new_input, is_named = its_is_named WHERE seq = ANY (seqs);
+    UPDATE sluicegate.journals SET has_undone = true WHERE seq = ANY (seqs);
+END $$;
+
+-- Queues some children of a void record again. Only the first part forgets the old failures, and a
+-- part that is sent twice queues nothing the second time. A child whose undo has failed would do
+-- its work twice, so its failure stands. `stuck` is the first such child.
+CREATE FUNCTION rules.reopen(task bigint, its_name text, given jsonb, now bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    before record;
+    stuck bigint;
+    named bigint[] := array(
+        SELECT seq FROM sluicegate.tasks
+        WHERE id = ANY (array(SELECT jsonb_array_elements_text(given -> 'again')))
+    );
+    again bigint[];
+BEGIN
+    SELECT requeued_to, fails_fast, first_child INTO before FROM sluicegate.records
+    WHERE (seq, name, number) = (task, its_name, 0);
+
+    SELECT min(seq) INTO stuck FROM (
+        SELECT seq, parent, record, is_dropped FROM sluicegate.tasks WHERE seq = ANY (array(
+            SELECT ancestor FROM sluicegate.failed_undos
+            WHERE undo = ANY (array(SELECT undo FROM sluicegate.failed_undos WHERE ancestor = task))
+        )) OFFSET 0
+    ) AS child
+    WHERE parent = task AND record = its_name AND seq >= before.first_child AND NOT is_dropped
+        AND (SELECT state FROM sluicegate.endings WHERE seq = child.seq) <> 'Succeeded';
+
+    again := array(
+        SELECT each FROM unnest(named) AS each
+        WHERE each > coalesce(before.requeued_to, 0)
+            AND NOT (before.fails_fast AND stuck IS NOT NULL)
+            AND (SELECT state FROM sluicegate.endings WHERE seq = each) <> 'Succeeded'
+            AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = each) IS NULL
+    );
+    PERFORM rules.replace_input(
+        again, given #>> '{draft,input}', given #> '{draft,is_named}' IS NOT DISTINCT FROM 'true'
+    );
+    PERFORM rules.restart(
+        again, greatest(now + (given -> 'delay')::bigint, (given ->> 'run_at')::bigint), now
+    );
+
+    UPDATE sluicegate.records SET ended_at = NULL, is_void = (given -> 'is_void')::boolean,
+        has_failed = (has_failed AND requeued_to IS NOT NULL) OR stuck IS NOT NULL,
+        first_failure = coalesce(CASE WHEN requeued_to IS NOT NULL THEN first_failure END, stuck),
+        requeued_to = greatest(requeued_to, (SELECT max(each) FROM unnest(named) AS each), 0)
+    WHERE (seq, name, number) = (task, its_name, 0);
+END $$;
+
 CREATE FUNCTION rules.try_to_spawn(given jsonb, now bigint) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     task bigint := given -> 'seq';
@@ -53,7 +112,8 @@ DECLARE
     latest bigint;
     first_seq bigint;
     last_seq bigint;
-    again bigint[];
+    growth integer;
+    dropped bigint[];
     is_done boolean;
 BEGIN
     SELECT coalesce(root, seq) AS root, level INTO above FROM sluicegate.tasks
@@ -65,48 +125,47 @@ BEGIN
         RETURN 'refused';
     END IF;
 
-    SELECT spawned, is_void, requeued_to, is_void AND requeued_to IS NULL AS starts_over,
+    SELECT total, spawned, is_void, is_void AND requeued_to IS NULL AS starts_over,
         has_failed AND fails_fast AS is_stopped
     INTO before FROM sluicegate.records WHERE (seq, name, number) = (task, its_name, 0);
-    IF FOUND THEN
-        IF before.is_stopped AND NOT before.starts_over THEN
-            UPDATE sluicegate.records SET is_void = false
-            WHERE (seq, name, number) = (task, its_name, 0) AND is_void;
-            RETURN 'stopped';
-        END IF;
-        latest := rules.note_change(task, 0);
-    ELSIF above.level >= {LEVELS_IN_A_TREE} AND its_total > 0 THEN
+    growth := its_total - coalesce(before.total, 0);
+    IF before.is_stopped AND NOT before.starts_over THEN
+        UPDATE sluicegate.records SET is_void = false
+        WHERE (seq, name, number) = (task, its_name, 0) AND is_void;
+        RETURN 'stopped';
+    ELSIF growth > 0 AND above.level >= {LEVELS_IN_A_TREE} THEN
         RETURN 'too_deep';
-    ELSIF its_total
+    ELSIF growth > 0 AND growth
         + coalesce((SELECT descendants FROM sluicegate.journals WHERE seq = above.root), 0)
         >= {TASKS_IN_A_TREE}
     THEN
         RETURN 'too_many';
-    ELSE
-        latest := rules.note_change(task, 0);
-        UPDATE sluicegate.journals SET descendants = descendants + its_total WHERE seq = above.root;
-        INSERT INTO sluicegate.records (seq, name, number, type, place, change, started_at, total,
-            spawned, unfinished, fails_fast, value)
-        VALUES (task, its_name, 0, given ->> 'type', latest, latest, now, its_total, 0, 0,
-            (given -> 'fails_fast')::boolean,
-            CASE given ->> 'type' WHEN 'spawn' THEN given #>> '{tasks,0,id}' END);
     END IF;
 
-    -- Only the first part of a void record forgets the old failures, and a part that is sent twice
-    -- queues nothing the second time.
-    IF before.is_void THEN
-        again := array(
-            SELECT seq FROM sluicegate.tasks
-            WHERE id = ANY (array(SELECT jsonb_array_elements_text(given -> 'again')))
-                AND seq + 0 > coalesce(before.requeued_to, 0)
-        );
-        PERFORM rules.restart(again, now);
+    latest := rules.note_change(task, 0);
+    IF growth <> 0 THEN
+        UPDATE sluicegate.journals SET descendants = descendants + growth WHERE seq = above.root;
+    END IF;
+    IF before.total IS NULL THEN
+        INSERT INTO sluicegate.records (seq, name, number, type, place, change, started_at, total,
+            spawned, unfinished, fails_fast)
+        VALUES (task, its_name, 0, given ->> 'type', latest, latest, now, its_total, 0, 0,
+            (given -> 'fails_fast')::boolean);
+    END IF;
 
-        UPDATE sluicegate.records SET ended_at = NULL, is_void = (given -> 'is_void')::boolean,
-            has_failed = has_failed AND NOT before.starts_over,
-            first_failure = CASE WHEN NOT before.starts_over THEN first_failure END,
-            requeued_to = greatest(requeued_to, (SELECT max(each) FROM unnest(again) AS each), 0)
+    IF given -> 'dropped' <> '[]' THEN
+        UPDATE sluicegate.records SET has_dropped = true
         WHERE (seq, name, number) = (task, its_name, 0);
+        WITH marked AS (
+            UPDATE sluicegate.tasks SET is_dropped = true
+            WHERE id = ANY (array(SELECT jsonb_array_elements_text(given -> 'dropped')))
+            RETURNING seq
+        )
+        SELECT array_agg(seq) INTO dropped FROM marked;
+        PERFORM rules.cancel_trees(dropped, now);
+    END IF;
+    IF before.is_void THEN
+        PERFORM rules.reopen(task, its_name, given, now);
     END IF;
 
     -- Children that were stored by a commit whose answer was lost are not stored again.
@@ -123,7 +182,9 @@ BEGIN
 
     UPDATE sluicegate.records SET spawned = spawned + added, unfinished = unfinished + added,
         first_child = coalesce(first_child, first_seq), last_child = coalesce(last_seq, last_child),
-        change = latest
+        change = latest, total = its_total, ended_at = CASE WHEN growth <= 0 THEN ended_at END,
+        digest = given ->> 'digest', version = given ->> 'version',
+        value = CASE WHEN type = 'spawn' AND added > 0 THEN given #>> '{tasks,0,id}' ELSE value END
     WHERE (seq, name, number) = (task, its_name, 0)
     RETURNING ended_at IS NULL AND {CHILDREN_ARE_DONE} INTO is_done;
 

@@ -52,7 +52,11 @@ ALTER TABLE records ADD version TEXT;  -- Of the code that made the call.
 ALTER TABLE records ADD is_given_up INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE records ADD signal INTEGER;  -- The row in `signals` that a receive has taken.
 
--- Format 2 kept no such link. Receives took their signals in order, so they pair up from the newest.
+-- A dropped child is one that its parent's code no longer asks for. Its ending fails no record.
+ALTER TABLE tasks ADD is_dropped INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE records ADD has_dropped INTEGER NOT NULL DEFAULT 0;
+
+-- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
 UPDATE records SET signal = pair.signal FROM (
     SELECT seq, name, receives.number, taken.number AS signal FROM (
         SELECT seq, name, number,
@@ -67,6 +71,8 @@ UPDATE records SET signal = pair.signal FROM (
 
 -- Step: building indexes
 CREATE INDEX endings_by_kind_and_time ON endings (kind, ended_at) WHERE NOT is_child;
+CREATE INDEX records_pending ON records (seq)
+    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
 DROP INDEX live_held;
 CREATE INDEX live_held ON live (held_at) WHERE held_claim = claim;
 CREATE INDEX live_waiting ON live (kind, state, CASE

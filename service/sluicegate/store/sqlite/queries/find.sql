@@ -112,7 +112,8 @@ candidates AS MATERIALIZED (SELECT DISTINCT seq FROM (
     UNION ALL
     SELECT seq FROM live INDEXED BY live_by_node
     WHERE :source = 'counts' AND node IS NOT NULL AND seq > :live_after AND seq < :before
-        AND (+kind, +state) IN (SELECT kind, state FROM fitting WHERE reason IS NULL)
+        AND (+kind, +state) IN (SELECT kind, state FROM fitting)
+        AND (has_journal OR (SELECT waiting FROM asked) IS NULL)
     UNION ALL
     SELECT newest.seq FROM ranks CROSS JOIN live AS newest
     WHERE NOT (roots AND ranks.rank & 1) AND newest.seq IN (

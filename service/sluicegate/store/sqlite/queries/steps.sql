@@ -8,7 +8,7 @@ SELECT name, number, type, change, place, started_at, deadline, ended_at, has_fa
         OR has_failed OR type = 'spawn' THEN value END,
     digest, version, is_given_up,
     CASE
-        WHEN spawned > 0 AND NOT (has_failed OR is_void OR unfinished > 0)
+        WHEN spawned > 0 AND NOT (has_failed OR is_void OR has_dropped OR unfinished > 0)
             THEN json_object('Succeeded', spawned)
         WHEN type = 'undo' THEN (
             SELECT json_group_object(state, 1) FROM (

@@ -14,7 +14,7 @@ WHEN EXISTS (SELECT 1 FROM ended_children) BEGIN
     FROM ended_children CROSS JOIN tasks USING (seq) WHERE record IS NULL;
 
     INSERT INTO tell_parent
-    SELECT parent, record, count(*), min(seq) FILTER (WHERE NOT has_succeeded),
+    SELECT parent, record, count(*), min(seq) FILTER (WHERE NOT (has_succeeded OR is_dropped)),
         max(max(coalesce(worst_cleanup, 0), {CLEANUP_RANK})),
         max(tree_has_undone IS 1), new.now
     FROM ended_children CROSS JOIN tasks USING (seq) LEFT JOIN journals USING (seq)

@@ -112,7 +112,8 @@ WHERE blockers & {SUSPECT} AND live.node IS NULL AND blockers = {SUSPECT}
 
 CREATE TEMP VIEW snapshots AS
 SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS state,
-    blockers,
+    -- A task that waits in memory is shown as one that is parked.
+    CASE WHEN {MAY_WAIT_IN_MEMORY} THEN blockers | {TREE} ELSE blockers END AS blockers,
     CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN
         (SELECT reason FROM waits WHERE seq = tasks.seq)
     END AS waits_for,
@@ -137,9 +138,11 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
     tasks.parent IS NOT NULL AND record IS NULL AS is_undo,
     CASE WHEN blockers & {TIME} <> 0 AND held_claim = live.claim THEN 'code'
         WHEN node IS NULL THEN wait_reason
+        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM records {FIRST_WAIT})
     END AS wait_reason,
-    iif(blockers & {KEY}, (SELECT ahead FROM waits WHERE seq = tasks.seq), wait_detail)
-        AS wait_detail,
+    CASE WHEN blockers & {KEY} THEN (SELECT ahead FROM waits WHERE seq = tasks.seq)
+        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT name FROM records {FIRST_WAIT})
+        ELSE wait_detail END AS wait_detail,
     (SELECT CASE
         WHEN EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = tasks.seq) THEN 'failed'
         WHEN tree_has_undone AND endings.state <> 'Succeeded' THEN 'finished'

@@ -7,7 +7,8 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
     (SELECT id FROM tasks AS above WHERE above.seq = tasks.parent) AS parent_id,
     CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN coalesce(
         nullif({HOLD}, ''), (SELECT reason FROM waits WHERE seq = tasks.seq), 'node'
-    ) END AS waiting,
+    ) WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM records {FIRST_WAIT})
+    END AS waiting,
     max(live.started_at, coalesce((SELECT max(ended_at) FROM attempts WHERE seq = tasks.seq), 0))
         AS moved_at,
     EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = tasks.seq) AS has_failed_undo,

@@ -1,14 +1,15 @@
 -- Queues the ended tasks in `requeued` again. A task's records stand, unless its undos have taken
 -- their work back.
-CREATE TEMP TABLE requeued (seq INTEGER PRIMARY KEY, id);
+CREATE TEMP TABLE requeued (seq INTEGER PRIMARY KEY, id, due);
 CREATE TEMP VIEW restart (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER restart INSTEAD OF INSERT ON restart BEGIN
     INSERT INTO live (seq, kind, state, blockers, rank, key, claim, attempt, size, run_at,
         started_at, parent, has_journal, retried_at, cleanup, group_name)
-    SELECT seq, tasks.kind, iif(is_child, 'QueuedChild', 'Queued'), iif(key IS NULL, 0, {KEY}),
-        -2 * priority - is_child, key, claim, attempt, size, new.now, started_at, parent,
-        EXISTS (SELECT 1 FROM journals WHERE seq = tasks.seq), new.now, cleanup,
+    SELECT seq, tasks.kind, iif(is_child, 'QueuedChild', 'Queued'),
+        iif(key IS NULL, 0, {KEY}) | iif(due > new.now, {TIME}, 0),
+        -2 * priority - is_child, key, claim, attempt, size, coalesce(due, new.now), started_at,
+        parent, EXISTS (SELECT 1 FROM journals WHERE seq = tasks.seq), new.now, cleanup,
         CASE
             WHEN NOT is_child THEN group_name
             WHEN record IS NOT NULL THEN (SELECT group_name FROM live WHERE seq = tasks.parent)
@@ -45,7 +46,7 @@ CREATE TEMP TRIGGER count_restarted INSTEAD OF INSERT ON count_restarted BEGIN
 END;
 
 CREATE TEMP TRIGGER requeue INSTEAD OF INSERT ON requeue_command BEGIN
-    INSERT INTO requeued SELECT seq, id FROM tasks CROSS JOIN endings USING (seq)
+    INSERT INTO requeued (seq, id) SELECT seq, id FROM tasks CROSS JOIN endings USING (seq)
     WHERE id IN (SELECT value FROM json_each(new.body, '$.ids')) AND +state <> 'Succeeded'
         AND record IS NULL AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = seq)
         AND (root IS NULL OR EXISTS (SELECT 1 FROM tasks AS top WHERE top.seq = tasks.root));

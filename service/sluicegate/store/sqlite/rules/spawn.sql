@@ -33,9 +33,9 @@ CREATE TEMP TRIGGER add_children INSTEAD OF INSERT ON add_children BEGIN
         FROM records WHERE (seq, name, number) = (new.seq, new.name, 0)
     ), true);
 
-    UPDATE journals SET descendants = descendants + new.total
-    WHERE seq = (SELECT coalesce(root, seq) FROM tasks WHERE seq = new.seq)
-        AND NOT EXISTS (SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, 0));
+    UPDATE journals SET descendants = descendants + new.total - coalesce(
+        (SELECT total FROM records WHERE (seq, name, number) = (new.seq, new.name, 0)), 0
+    ) WHERE seq = (SELECT coalesce(root, seq) FROM tasks WHERE seq = new.seq);
 
     INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, total,
         spawned, unfinished, fails_fast)
@@ -43,10 +43,22 @@ CREATE TEMP TRIGGER add_children INSTEAD OF INSERT ON add_children BEGIN
         new.total, 0, 0, json_extract(new.given, '$.fails_fast')
     FROM journals WHERE seq = new.seq;
 
-    INSERT INTO reopen SELECT new.now, seq, name, requeued_to, new.given FROM records
+    INSERT INTO drop_children SELECT new.now, new.seq, new.name, new.given
+    WHERE json_array_length(new.given, '$.dropped') > 0;
+
+    INSERT INTO reopen SELECT new.now, seq, name, requeued_to, fails_fast, (
+        SELECT min(child.seq) FROM failed_undos AS own
+            CROSS JOIN failed_undos AS below ON below.undo = own.undo
+            CROSS JOIN tasks AS child ON child.seq = below.ancestor
+            CROSS JOIN endings ON endings.seq = child.seq
+        WHERE own.ancestor = new.seq AND child.parent = new.seq AND record = new.name
+            AND child.seq >= first_child AND NOT is_dropped AND state <> 'Succeeded'
+    ), new.given FROM records
     WHERE (seq, name, number) = (new.seq, new.name, 0) AND is_void;
 
-    UPDATE records SET change = (SELECT changes FROM journals WHERE seq = new.seq)
+    UPDATE records SET change = (SELECT changes FROM journals WHERE seq = new.seq),
+        ended_at = iif(new.total > total, NULL, ended_at), total = new.total,
+        digest = json_extract(new.given, '$.digest'), version = json_extract(new.given, '$.version')
     WHERE (seq, name, number) = (new.seq, new.name, 0);
 
     -- Children that were stored by a commit whose answer was lost are not stored again.
@@ -59,19 +71,54 @@ CREATE TEMP TRIGGER add_children INSTEAD OF INSERT ON add_children BEGIN
         AND {CHILDREN_ARE_DONE};
 END;
 
+CREATE TEMP VIEW drop_children (now, seq, name, given) AS SELECT NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER drop_children INSTEAD OF INSERT ON drop_children BEGIN
+    UPDATE records SET has_dropped = 1 WHERE (seq, name, number) = (new.seq, new.name, 0);
+    UPDATE tasks SET is_dropped = 1
+    WHERE id IN (SELECT value FROM json_each(new.given, '$.dropped'));
+
+    INSERT INTO targets SELECT seq FROM tasks CROSS JOIN live USING (seq)
+    WHERE id IN (SELECT value FROM json_each(new.given, '$.dropped'));
+    INSERT INTO cancel_targets VALUES (new.now);
+END;
+
+-- Gives the tasks in `requeued` another input. Their records were made for the old one, so they
+-- start afresh, as tasks do whose work has been undone.
+CREATE TEMP VIEW replace_input (input, is_named) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER replace_input INSTEAD OF INSERT ON replace_input BEGIN
+    UPDATE endings SET size = size + length(CAST(new.input AS BLOB))
+        - (SELECT length(CAST(input AS BLOB)) FROM tasks WHERE seq = endings.seq)
+    WHERE seq IN (SELECT seq FROM requeued);
+    UPDATE tasks SET input = new.input, is_named = new.is_named
+    WHERE seq IN (SELECT seq FROM requeued);
+    UPDATE journals SET has_undone = 1 WHERE seq IN (SELECT seq FROM requeued);
+END;
+
 -- Queues some children of a void record again. Only the first part forgets the old failures, and a
--- part that is sent twice queues nothing the second time.
-CREATE TEMP VIEW reopen (now, seq, name, requeued_to, given) AS SELECT NULL, NULL, NULL, NULL, NULL;
+-- part that is sent twice queues nothing the second time. A child whose undo has failed would do
+-- its work twice, so its failure stands. `stuck` is the first such child.
+CREATE TEMP VIEW reopen (now, seq, name, requeued_to, fails_fast, stuck, given) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER reopen INSTEAD OF INSERT ON reopen BEGIN
-    INSERT INTO requeued (seq) SELECT seq FROM tasks CROSS JOIN endings USING (seq)
+    INSERT INTO requeued (seq, due) SELECT seq, (SELECT max(
+        new.now + json_extract(new.given, '$.delay'),
+        coalesce(json_extract(new.given, '$.run_at'), 0)
+    )) FROM tasks CROSS JOIN endings USING (seq)
     WHERE id IN (SELECT value FROM json_each(new.given, '$.again')) AND +state <> 'Succeeded'
-        AND +seq > coalesce(new.requeued_to, 0);
+        AND +seq > coalesce(new.requeued_to, 0) AND NOT (new.fails_fast AND new.stuck IS NOT NULL)
+        AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = seq);
+
+    INSERT INTO replace_input SELECT json_extract(new.given, '$.draft.input'),
+        json_extract(new.given, '$.draft.is_named') IS 1
+    WHERE json_type(new.given, '$.draft') = 'object';
     INSERT INTO restart VALUES (new.now);
 
     UPDATE records SET ended_at = NULL, is_void = json_extract(new.given, '$.is_void'),
-        has_failed = has_failed AND requeued_to IS NOT NULL,
-        first_failure = iif(requeued_to IS NULL, NULL, first_failure),
+        has_failed = (has_failed AND requeued_to IS NOT NULL) OR new.stuck IS NOT NULL,
+        first_failure = coalesce(iif(requeued_to IS NULL, NULL, first_failure), new.stuck),
         requeued_to = max(coalesce(requeued_to, 0), coalesce(
             (SELECT seq FROM tasks WHERE id = json_extract(new.given, '$.again[#-1]')), 0
         ))
@@ -101,7 +148,7 @@ CREATE TEMP TRIGGER add_tasks INSTEAD OF INSERT ON add_tasks BEGIN
             first_child, (SELECT max(seq) FROM tasks) - json_array_length(new.tasks) + 1
         ),
         last_child = (SELECT max(seq) FROM tasks),
-        value = coalesce(value, iif(type = 'spawn', json_extract(new.tasks, '$[0].id'), NULL))
+        value = iif(type = 'spawn', json_extract(new.tasks, '$[0].id'), NULL)
     WHERE (seq, name, number) = (new.seq, new.name, 0);
 END;
 
@@ -112,9 +159,9 @@ CREATE TEMP TRIGGER try_to_spawn INSTEAD OF INSERT ON try_to_spawn BEGIN
     INSERT INTO spawn_verdicts SELECT coalesce((
         SELECT CASE
             WHEN has_failed AND fails_fast AND NOT (is_void AND requeued_to IS NULL) THEN 'stopped'
-            WHEN records.seq IS NOT NULL THEN 'ok'
-            WHEN level >= {LEVELS_IN_A_TREE} AND new.total > 0 THEN 'too_deep'
-            WHEN new.total + coalesce((
+            WHEN new.total <= coalesce(total, 0) THEN 'ok'
+            WHEN level >= {LEVELS_IN_A_TREE} THEN 'too_deep'
+            WHEN new.total - coalesce(total, 0) + coalesce((
                 SELECT descendants FROM journals WHERE seq = coalesce(root, new.seq)
             ), 0) >= {TASKS_IN_A_TREE} THEN 'too_many'
             ELSE 'ok'
