@@ -85,9 +85,8 @@ class StoredChildren:
         record = journal.records.get((name, 0))
         if record is None:
             journal.check_room(name, 0)
-        elif (type == "spawn" and record.is_whole) or _is_stopped(record):
-            if not self._is_of_this_code(record):
-                return
+        elif _is_final(record) and not self._is_of_this_code(record):
+            return
         if len(work) >= constants.TASKS_IN_A_TREE:
             raise InvalidCall(f"{name!r} {_REFUSALS['too_many']}")
         drafts = [self._draft(*each) async for each in paced(work)]
@@ -181,7 +180,7 @@ class StoredChildren:
                 conflicts = bool(left_over or new) or len(drafts) != record.total
             if conflicts:
                 raise _conflict(record)
-        if _is_stopped(record):
+        if _is_final(record):
             return _Plan([], in_order)
 
         is_in_order = len(children) == record.spawned and all(
@@ -282,8 +281,10 @@ class StoredChildren:
             ) from None
 
 
-def _is_stopped(record: StoredRecord) -> bool:
-    return record.has_failed and record.fails_fast and not record.is_void
+def _is_final(record: StoredRecord) -> bool:
+    """Whether other inputs cannot change the record: it is a spawn, or a map that has stopped."""
+    is_stopped = record.has_failed and record.fails_fast
+    return not record.is_void and (record.type == "spawn" or is_stopped)
 
 
 def _conflict(record: StoredRecord) -> Held:

@@ -393,9 +393,7 @@ class NewChildren(Struct, frozen=True):
     is_void: bool = False  # More of those are to come.
     delay: int = 0  # This and `run_at` say when those are due.
     run_at: int | None = None
-    draft: TaskDraft | None = (
-        None  # Those take this input, of their own kind, and lose their records.
-    )
+    draft: TaskDraft | None = None  # Those take this input for their kind, and start afresh.
     dropped: list[TaskId] = []  # These are cancelled, and their endings do not fail the record.
     digest: str | None = None
     version: str | None = None

@@ -354,6 +354,8 @@ async def test_a_tree_takes_one_slot_and_its_children_go_before_younger_roots(pa
     async with parking:
         await parking.submit(parent, id="x")
         assert (await waiting(parking, "x", "children")).waiting == Waiting("children", "all")
+        while not (await parking._node.store.summary()).waiting.get("parent"):  # It is not parked.
+            await parking.poll()
         with pytest.raises(QueueFull):
             await parking.submit(note, "refused")
         gate.open()
