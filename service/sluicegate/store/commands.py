@@ -364,14 +364,21 @@ class Record(Command[list[bool]]):
     """Writes records, and answers for each whether its claim allowed it.
 
     A record that exists stays as it is, unless it is void. Sent again after its deadline, a delay
-    becomes done, and a receive fails. A Cancelling task may record nothing but a step.
+    becomes done, and a receive fails. A new record resets the task's count of crashes.
+
+    "give_up" ends a receive or a delay, and puts a receive's signal back in the mailbox.
+    "set_aside" fails a receive that has a signal, which then stays with it, even if it is given up.
+    A Cancelling task may do these two, and write nothing but `constants.FACTS`.
     """
 
     records: list[NewRecord]
 
 
 class NewChildren(Struct, frozen=True):
-    """Some of the `total` children under one name. Sending them twice is harmless."""
+    """Some of the `total` children under one name. Sending them twice is harmless.
+
+    The record takes this `total`, `digest` and `version`. Dropped children count in the total.
+    """
 
     seq: int
     claim: int
@@ -384,13 +391,23 @@ class NewChildren(Struct, frozen=True):
     inherits_priority: bool = True
     again: list[TaskId] = []  # These children of a void record are queued again, oldest first.
     is_void: bool = False  # More of those are to come.
+    delay: int = 0  # This and `run_at` say when those are due.
+    run_at: int | None = None
+    draft: TaskDraft | None = None  # Those take this input for their kind, and start afresh.
+    dropped: list[TaskId] = []  # These are cancelled, and their endings do not fail the record.
+    digest: str | None = None
+    version: str | None = None
 
 
 SpawnVerdict = Literal["ok", "refused", "stopped", "too_many", "too_deep"]
 
 
 class Spawn(Command[list[SpawnVerdict]]):
-    """Adds children. A cancel or a lost claim gives "refused", and a failed map "stopped"."""
+    """Adds children. A cancel or a lost claim gives "refused", and a failed map "stopped".
+
+    A child with a failed undo at or below it is not queued again, and fails its record once more.
+    If that record fails fast, none of its children is queued again.
+    """
 
     groups: list[NewChildren]
 
@@ -424,7 +441,8 @@ class Parking(Struct, frozen=True):
 class Park(Command[None]):
     """Takes tasks from this node until one of their awaited records is done, or the time comes.
 
-    If one is done already, the task is ready at once, so no wake-up is lost.
+    If one is done already, the task is ready at once, so no wake-up is lost. So is one that awaits
+    neither a record nor a time.
     """
 
     parkings: list[Parking]
@@ -437,7 +455,7 @@ class NewHold(Struct, frozen=True):
 
 
 class Hold(Command[list[bool]]):
-    """Marks as held the tasks that this commit gave back with a delay, and sets their backoff.
+    """Marks as held the tasks that this commit left waiting for a time, and sets their backoff.
 
     Answers for each whether the hold is new, and not a further try of a task that was held.
     """

@@ -77,10 +77,19 @@ IS_CLAIMED = f"live.state IN {CLAIMED}"
 CLEANUP_RANK = (
     "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
 )
+# These records tell of what has happened, so each is done at once and a cancel does not refuse it.
+FACTS = "('step', 'turn', 'timeout', 'submits')"
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
 # These records become void when their task's children are cancelled. A result that waits for the
 # children is one, or a retry would succeed with it and never run them again.
 IS_CUT_SHORT = "(unfinished > 0 OR type = 'result')"
+
+# No park says what a claimed task waits for, so its pending records do. They are ranked as in
+# `ownership/parking.py`, and chosen as in the index `records_pending`.
+MAY_WAIT_IN_MEMORY = "live.state = 'Running' AND has_journal"
+FIRST_WAIT = """WHERE seq = tasks.seq AND ended_at IS NULL AND type IN ('receive', 'map', 'delay')
+    AND NOT is_void ORDER BY type <> 'receive', type <> 'map', place LIMIT 1"""
+RECORD_REASON = "CASE type WHEN 'receive' THEN 'signal' WHEN 'map' THEN 'children' ELSE 'time' END"
 
 # A row of the view `snapshots` as `rows.read_task` takes it.
 SNAPSHOT_FIELDS = """true, seq, id, kind, state, blockers, waits_for, priority, key, attempt,
