@@ -2,11 +2,13 @@
 
 The commit that ends a task also keeps an announcement of it. A node takes a batch of those, calls
 the hooks in a thread, and only then deletes them. If it dies in between, another node takes the
-batch, so a hook may be called twice and is never skipped.
+batch, so a hook may be called twice and is never skipped. A batch of slow calls is cut short, and
+the store gives the rest again, so that a crash repeats few of them.
 """
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +24,7 @@ from sluicegate.store.commands import Announce
 log = logging.getLogger("sluicegate")
 
 BATCH_SIZE = 100
+SECONDS_PER_BATCH = 1.0
 STOP_PATIENCE = 5.0
 
 _Batch = list[tuple[int, list[Any]]]
@@ -33,14 +36,18 @@ class Announcements:
         self._committer = committer
         self._state = state
         self._thread = ThreadPool(asyncio.get_running_loop())
-        self._seen: list[int] = []
-        self._limit = BATCH_SIZE
+        self._seen: list[int] = []  # The thread adds to it as each call returns.
+        self._has_stopped = False
         self._idle = asyncio.Event()
         self._idle.set()
 
     def add_to(self, commit: Commit) -> None:
-        if self._hooks and self._idle.is_set() and not (commit.is_probe or commit.is_for_journals):
-            commit.add(Announce(self._seen, self._limit), self._take)
+        if not self._hooks or commit.is_probe or commit.is_for_journals:
+            return
+        if self._has_stopped:
+            commit.add(Announce(self._seen.copy(), 0))
+        elif self._idle.is_set():
+            commit.add(Announce(self._seen, BATCH_SIZE), self._take)
 
     async def finish(self) -> None:
         """Makes the calls that are due, for a while. The store keeps the rest for another node."""
@@ -51,9 +58,10 @@ class Announcements:
                     await self._committer.flush()
                     if self._idle.is_set() and not self._seen:
                         break
-        self._limit = 0
+        self._has_stopped = True
 
     def close(self) -> None:
+        self._has_stopped = True
         self._thread.close()
 
     def _take(self, batch: _Batch, _: int) -> None:
@@ -63,13 +71,15 @@ class Announcements:
                 self._thread.run(self._call_hooks, (batch,), self._called)
                 self._idle.clear()
 
-    def _called(self, numbers: list[int]) -> None:
-        self._seen = numbers
+    def _called(self, _: None) -> None:
         self._idle.set()
         self._committer.wake()
 
-    def _call_hooks(self, batch: _Batch) -> list[int]:
-        for _, row in batch:
+    def _call_hooks(self, batch: _Batch) -> None:
+        deadline = time.monotonic() + SECONDS_PER_BATCH
+        for number, row in batch:
+            if self._has_stopped:  # The app's resources are closing, and another node has the rest.
+                return
             task = rows.read_task(row).task
             # With a context, a hook's records are labelled, and it may still submit during a drain.
             context = Context(task.id, task.kind, task.attempt, self._state, lambda: None)
@@ -79,4 +89,6 @@ class Announcements:
                     each.done(rows.decoded(task))
                 except BaseException:
                     log.exception("%s.done failed for %r", type(each).__name__, task.id)
-        return [number for number, _ in batch]
+            self._seen.append(number)
+            if time.monotonic() >= deadline:
+                return

@@ -6,6 +6,7 @@ import sys
 import threading
 
 from sluicegate import Context, Hooks, Service, TaskRequest
+from sluicegate.ownership import announcements
 from tests.support.servers import Process
 
 
@@ -92,22 +93,50 @@ async def test_a_stop_waits_for_the_calls_that_are_due_and_a_failing_hook_harms_
     assert "Fails.done failed for '0'" in caplog.text
 
 
+async def test_a_stop_that_runs_out_of_patience_hands_on_only_the_unfinished_calls(
+    address, monkeypatch
+):
+    class Stalls(Hooks):
+        def done(self, task):
+            calls.append(task.id)
+            if task.id == "b":
+                threads.append(threading.current_thread())
+                entered.set()
+                release.wait(60)
+
+    calls, threads, entered, release = [], [], threading.Event(), threading.Event()
+    async with create_service(address, Stalls(), concurrency=0) as service:
+        await service.submit_many([TaskRequest("echo", id=id) for id in "abc"])
+        await service.cancel_many(kind="echo")
+        await service.poll()
+        assert await asyncio.to_thread(entered.wait, 60)
+        monkeypatch.setattr(announcements, "STOP_PATIENCE", 0)
+    release.set()
+    await asyncio.to_thread(threads[0].join)
+    async with create_service(address, hook := Done()):
+        handed_on = [task.id for task in await hook.next(2)]
+    assert (calls, handed_on) == (["a", "b"], ["b", "c"])
+
+
 class Dies(Hooks):
     def done(self, task):
-        os._exit(9)
+        if task.id == "t":
+            os._exit(9)
 
 
 async def die_in_the_hook(address):
+    announcements.SECONDS_PER_BATCH = 0  # Every call is then a slow one.
     async with create_service(address, Dies(), node_timeout=0.5) as service:
-        await service.submit("echo", id="t")
+        await service.submit_many([TaskRequest("echo", id=id) for id in "sty"])
         await asyncio.Event().wait()
 
 
-async def test_a_call_that_a_crash_cut_short_is_made_again(address):
+async def test_a_crash_repeats_the_call_that_it_cut_short_and_no_slow_one_before_it(address):
     with Process(__file__, address) as node:
         assert await asyncio.to_thread(node.wait) == 9, node.output
     async with create_service(address, hook := Done(), node_timeout=0.5):
-        assert [(task.id, task.state) for task in await hook.next(1)] == [("t", "Succeeded")]
+        seen = {(task.id, task.state) for task in await hook.next(2)}
+    assert seen == {("t", "Succeeded"), ("y", "Succeeded")}
 
 
 async def test_nothing_is_kept_with_no_hook(address):
