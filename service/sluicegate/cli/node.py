@@ -83,6 +83,10 @@ def serve(
 
 
 def work(service: Service, output: TextLog, *, host: str, port: int | None) -> None:
+    if not service.settings.concurrency and click.get_current_context().params["concurrency"] != 0:
+        raise click.ClickException(
+            "the service has concurrency=0, so this worker would run no task: pass --concurrency"
+        )
     server = None
     details: dict[str, str] = {}
 
@@ -110,7 +114,8 @@ def backup(service: Service, output: TextLog, *, file: Path) -> None:
     settings = service.settings
     if address.is_postgres(settings.store):
         raise click.ClickException(
-            "this command copies a SQLite store; for PostgreSQL, use pg_dump --schema sluicegate"
+            "this command copies a SQLite store;"
+            f" for PostgreSQL, use pg_dump --schema {settings.schema}"
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The partial file is then removed.
     try:

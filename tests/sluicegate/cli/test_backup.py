@@ -115,3 +115,11 @@ def test_a_store_that_cannot_be_copied_gets_one_clear_line(tmp_path, arguments, 
     code, output = command(*arguments, "copy.db", cwd=tmp_path)
     assert (code, output.count("\n"), list(tmp_path.iterdir())) == (1, 1, [])
     assert cause in output
+
+
+def test_the_advice_for_postgresql_names_the_services_own_schema(tmp_path):
+    (tmp_path / "app.py").write_text(
+        "from sluicegate import Service\n"
+        "service = Service('postgres://127.0.0.1/x', schema='staging')\n"
+    )
+    assert "pg_dump --schema staging" in command("app:service", "copy.db", cwd=tmp_path)[1]

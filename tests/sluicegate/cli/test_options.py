@@ -99,6 +99,15 @@ def test_the_metrics_port_shows_the_attempts_and_no_task(sqlite_address):
         assert node.wait() == 0
 
 
+def test_work_refuses_to_idle_because_the_code_keeps_tasks_out_of_the_web_process(tmp_path):
+    (tmp_path / "app.py").write_text(APP.format(kind="a").replace("grace=600", "concurrency=0"))
+    with work("app:service", cwd=tmp_path) as node:
+        node.expect("would run no task.*--concurrency")
+        assert node.wait() == 1
+    with work("app:service", "--concurrency", 0, cwd=tmp_path) as node:
+        node.expect("Sluicegate is running")
+
+
 def test_with_a_token_the_metrics_need_it_and_the_probes_do_not():
     with (
         work(GATED, SLUICEGATE_METRICS_PORT="0", SLUICEGATE_TOKEN="t0ken") as node,
