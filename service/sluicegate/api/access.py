@@ -10,6 +10,7 @@ import inspect
 import logging
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 from starlette.concurrency import run_in_threadpool
@@ -25,6 +26,7 @@ from sluicegate.api.local import why_not_local
 from sluicegate.common.protocol import Problem
 from sluicegate.common.settings import Settings
 from sluicegate.errors import AccessDenied, InvalidRequest, TooLarge, Unavailable
+from sluicegate.handlers import annotations, markers
 from sluicegate.handlers.payloads import MAX_BYTES
 from sluicegate.tasks import Task
 
@@ -36,6 +38,7 @@ Need: TypeAlias = Permission | Literal["any", "nothing"]
 HOST_APP = "sluicegate.host_app"
 _ACCESS = "sluicegate.access"
 _EVERYTHING = Access()
+_NOTHING = Access(can=())
 _LOCAL_ONLY = (
     "this service answers only callers on its own machine, and this request {}. To let others in,"
     " set Service(token=...) or SLUICEGATE_TOKEN, or Service(authorize=...). `sluicegate serve`"
@@ -43,15 +46,35 @@ _LOCAL_ONLY = (
 )
 
 
+def check_authorize(authorize: object) -> None:
+    """Refuses a function that is written as a FastAPI dependency.
+
+    Nothing would run its `Depends(current_user)`, so it would take every caller for signed in.
+    """
+    if not callable(authorize):
+        return
+    for name, parameter in inspect.signature(authorize).parameters.items():
+        marker = parameter.default if markers.is_marker(parameter.default) else None
+        with suppress(NameError):  # The name is imported only for a type checker.
+            annotation = annotations.resolve(parameter.annotation, authorize)
+            marker = marker or markers.in_annotation(annotation)
+        if marker:
+            raise TypeError(
+                f"authorize's parameter {name!r} uses {type(marker).__name__}(), which nothing"
+                " fills in. authorize gets only the request: find the caller from the request"
+            )
+
+
 async def admit(
     scope: Scope, receive: Receive, settings: Settings, need: Need
 ) -> Request | Response:
     """The request to give to the endpoint, or the answer that refuses it."""
-    if need == "nothing":
-        return Request(scope, receive)
     headers, access = dict(scope["headers"]), _EVERYTHING
     fault = settings.token and _fault_in_token(headers, settings.token)
-    if fault or settings.token is None:
+    if need == "nothing":  # A probe never waits for `authorize`, whose database may be away.
+        if fault or (not settings.token and (settings.authorize or why_not_local(scope, headers))):
+            access = _NOTHING
+    elif fault or settings.token is None:
         if settings.authorize is None:
             if fault:
                 return _deny(401, fault)

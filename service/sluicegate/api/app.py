@@ -20,7 +20,7 @@ from sluicegate.api.routes import Routes
 from sluicegate.api.schedule_routes import ScheduleRoutes
 from sluicegate.api.steering_routes import SteeringRoutes
 from sluicegate.common.settings import Settings
-from sluicegate.errors import SluicegateError
+from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.node import Node
 
@@ -41,7 +41,13 @@ class _Resource:
         need, endpoint = self._operations[scope["method"]]
         admitted = await access.admit(scope, receive, self._settings(), need)
         try:
-            response = admitted if isinstance(admitted, Response) else await endpoint(admitted)
+            if isinstance(admitted, Request):
+                response = await endpoint(admitted)
+            elif admitted.status_code >= 500 or admitted.status_code == 429:
+                # The sign-in often shares the store's database, and so its outages.
+                response = reconnect(scope, Unavailable("the app's sign-in failed")) or admitted
+            else:
+                response = admitted
         except SluicegateError as error:
             response = reconnect(scope, error) or problems.respond(problems.describe(error))
             error.__traceback__ = None  # a cycle, if it came through a task or a channel

@@ -159,9 +159,14 @@ class Routes:
         return _Json(b'{"status":"alive"}')
 
     async def ready(self, request: Request) -> Response:
-        if reason := self._node().not_ready_because:
-            raise Unavailable(reason)
-        return _Json(b'{"status":"ready"}')
+        node = self._node()
+        if not (cause := node.not_ready_because):
+            return _Json(b'{"status":"ready"}')
+        if access.can(request, "steer"):
+            raise Unavailable(cause)
+        # Anyone may probe, and the cause can name the store's path, host and user.
+        state = "needs a restart" if node.has_failed else "cannot accept tasks now"
+        raise Unavailable(f"the service {state}; see its log")
 
     async def _wait(self, request: Request, task_id: TaskId, seconds: float) -> Task | None:
         self._waits.check_room()
@@ -206,6 +211,7 @@ class _Json(Response):
         self.raw_headers = [
             (b"content-type", b"application/json"),
             (b"content-length", b"%d" % len(body)),
+            (b"cache-control", b"no-store"),  # A cookie does not stop a CDN from sharing an answer.
         ]
         if location:
             self.raw_headers.append((b"location", location.encode()))

@@ -3,15 +3,16 @@ import os
 import socket
 import threading
 from functools import partial
+from typing import Annotated
 
 import httpx2
 import pytest
 import uvicorn
-from fastapi import FastAPI, HTTPException
+from fastapi import Depends, FastAPI, Header, HTTPException, Query, Security
 from starlette.middleware.cors import CORSMiddleware
 from starlette.testclient import TestClient
 
-from sluicegate import Access, AccessDenied, Unavailable
+from sluicegate import Access, AccessDenied, Service, Unavailable
 from sluicegate.cli.listeners import monitoring_only
 from sluicegate.client import AsyncClient
 from sluicegate.testing import Harness
@@ -336,6 +337,63 @@ async def test_nothing_but_an_access_lets_a_caller_in(outcome, status, words, ca
     for name, value in (getattr(outcome, "headers", None) or {}).items():
         assert answer.headers[name] == value
     caplog.clear()
+
+
+def signed_in():
+    raise HTTPException(401)
+
+
+User = Annotated[str, Depends(signed_in)]
+
+
+def by_default(request, user=Depends(signed_in)): ...  # noqa: B008
+def by_scopes(request, *, user=Security(signed_in)): ...  # noqa: B008
+def by_annotation(user: User): ...
+def by_string(request: "NotImported", user: "User | None" = None): ...  # noqa: F821
+def by_api_key(key: Annotated[str, Header()]): ...
+def by_query(request, key=Query()): ...  # noqa: B008
+
+
+@pytest.mark.parametrize(
+    "who", [by_default, by_scopes, by_annotation, by_string, by_api_key, by_query]
+)
+def test_an_authorize_that_counts_on_fastapis_injection_is_refused(who):
+    with pytest.raises(TypeError, match=r"authorize's parameter '(user|key)' uses \w+\(\)"):
+        Service(authorize=who)
+    service = Service()
+    with pytest.raises(TypeError, match="from the request"):
+        service.configure(authorize=partial(who))
+    assert service.settings.authorize is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "scope", "headers", "is_told"),
+    [
+        ({}, {}, {}, True),
+        ({}, {"client": REMOTE}, {}, False),
+        ({"token": "s3cret"}, {}, {}, False),
+        ({"token": "s3cret"}, {"client": REMOTE}, {"authorization": "Bearer s3cret"}, True),
+        ({"authorize": by_header}, {}, {}, False),
+    ],
+)
+async def test_the_open_probe_tells_no_stranger_about_the_store(
+    sqlite_address, settings, scope, headers, is_told
+):
+    service = gated.create_service(sqlite_address, **settings)
+    async with service, listening(arriving(service.app, **scope)) as http:
+        os.unlink(sqlite_address)
+        with pytest.raises(Unavailable):
+            await service.stopped()
+        answer = await http.get("/readyz", headers=headers)
+    assert (answer.status_code, "was deleted" in answer.text) == (503, is_told)
+    assert is_told or "needs a restart" in answer.text
+
+
+async def test_no_shared_cache_may_keep_a_task(service):
+    await service.submit("echo", "private", id="invoice.pdf")  # A CDN goes by the extension.
+    async with listening(service.app) as http:
+        for path in ("/tasks/invoice.pdf", "/tasks"):
+            assert (await http.get(path)).headers["cache-control"] == "no-store"
 
 
 async def test_a_plain_authorize_does_not_block_the_loop():

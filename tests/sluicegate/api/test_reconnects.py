@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, contextmanager
 from urllib.parse import urlsplit
 
 import pytest
+from starlette.exceptions import HTTPException
 
 from sluicegate import Context, Service, Unavailable
 from sluicegate.client import AsyncClient
@@ -109,3 +110,26 @@ async def test_every_other_caller_is_told_that_the_service_is_unavailable(stream
                 )
         async with service:
             assert (await http.get(f"/tasks/x/{stream}", headers=as_a_browser)).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "for_a_browser"),
+    [
+        (ConnectionError("private"), 500, 200),
+        (HTTPException(503), 503, 200),
+        (HTTPException(429), 429, 200),
+        (HTTPException(401), 401, 401),
+    ],
+)
+async def test_a_browser_keeps_trying_while_the_sign_in_is_away(
+    error, status, for_a_browser, caplog
+):
+    async def who(request):
+        raise error
+
+    async with Service(":memory:", authorize=who) as service, listening(service.app) as http:
+        assert (await http.get("/tasks/x/events")).status_code == status
+        answer = await http.get("/tasks/x/events", headers={"accept": "text/event-stream"})
+    assert answer.status_code == for_a_browser and "private" not in answer.text
+    assert answer.text.endswith("retry: 1000\n") == (for_a_browser == 200)
+    caplog.clear()
