@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 
 from sluicegate.access import Access
+from sluicegate.api.access import check_authorize
 from sluicegate.api.app import create_app
 from sluicegate.blocking import Blocking
 from sluicegate.common.ids import new_id
@@ -138,6 +139,7 @@ class Service(SteeringMethods):
             hooks: Your own code, called as each task is submitted, runs and ends.
         """
         super().__init__()
+        check_authorize(authorize)
         named = named_store(store)
         self._settings = Settings(
             DEFAULT if named is None else named,
@@ -189,6 +191,7 @@ class Service(SteeringMethods):
         task that waits stays in memory, and `replay=True` replays after every durable call.
         """
         self._check_can_declare()
+        check_authorize(settings.get("authorize"))
         hooks = HookList(settings.pop("hooks")) if "hooks" in settings else self._catalog.hooks
         if "store" in settings:
             settings.setdefault("has_default_store", False)

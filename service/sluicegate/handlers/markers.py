@@ -29,8 +29,12 @@ _DESCRIPTIONS = {
 }
 
 
+def is_marker(default: object) -> bool:
+    return _is_one_of(_INJECTED, default) or _is_one_of(_DESCRIPTIONS, default)
+
+
 def check_default(where: str, default: object) -> None:
-    if _is_one_of(_INJECTED, default) or _is_one_of(_DESCRIPTIONS, default):
+    if is_marker(default):
         raise refusal(where, default)
 
 
