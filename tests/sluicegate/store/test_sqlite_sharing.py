@@ -10,6 +10,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -224,6 +225,43 @@ async def test_a_process_that_is_stuck_with_the_turn_holds_nobody_up(sqlite_addr
             fcntl.flock(turn, fcntl.LOCK_UN)
             await service.submit("echo", "x")
             assert os.path.getsize(sqlite_address) > size
+
+
+IMPATIENT_SUBMIT = """
+from sluicegate.store.sqlite import file
+file.LOCK_TIMEOUT = 3 * file.TURN_PATIENCE
+"""
+
+
+@linux_only
+@pytest.mark.parametrize("another_is_stuck", [False, True])
+async def test_nobody_writes_over_a_slow_commit_whose_process_reads_the_stores_files(
+    sqlite_address, another_is_stuck
+):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def slow_disk():
+        has_begun.set()
+        may_end.wait()
+
+    store = driver.SqliteStore(sqlite_address, "slow", None)
+    await store.open()
+    trigger = "CREATE TEMP TRIGGER slow AFTER INSERT ON tasks BEGIN SELECT slow_disk(); END"
+    await store._writer.run(lambda: store._writing.create_function("slow_disk", 0, slow_disk))
+    await store._writer.run(lambda: store._writing.execute(trigger))
+    with open(f"{sqlite_address}-locks/write") as turn:
+        if another_is_stuck:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+        commit = asyncio.create_task(store.commit([admit("slow")]))
+        await asyncio.to_thread(has_begun.wait)
+        Path(f"{sqlite_address}-shm").read_bytes()  # SQLite's write lock goes with the close.
+        with Process("-c", IMPATIENT_SUBMIT + SUBMIT, sqlite_address, "other") as other:
+            other.wait()
+        may_end.set()
+        await commit
+    await store.close()
+    assert "another process holds it" in other.output
+    assert await ids(sqlite_address) == {"slow"}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import fcntl
 import logging
 import os
 import sqlite3
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -15,13 +14,14 @@ from sluicegate.store import constants, formats
 from sluicegate.store.formats import MustWait
 from sluicegate.store.sqlite import inherited, permissions, pins
 from sluicegate.store.sqlite.space import Space
+from sluicegate.store.sqlite.turns import Holder, Turn, try_lock
 from sluicegate.store.sqlite.upgrade import FORMAT_GUARD, is_backup, read_format, upgrade
 
 log = logging.getLogger("sluicegate")
 
 MEMORY = ":memory:"
 LOCK_TIMEOUT = 5.0
-TURN_PATIENCE = 0.5  # A writer that has waited this long goes on without its turn.
+TURN_PATIENCE = 0.5  # A holder of the turn that gives no sign of life for this long is stuck.
 CHECKPOINT_PAGES = 1000
 
 # The folder of locks has a file for each process that has the store open, and these two.
@@ -49,6 +49,7 @@ class SqliteFile:
         self._opened = ExitStack()
         self._pins = ExitStack()
         self._write_lock: int | None = None  # It stays open, as reopening costs half a commit.
+        self._turns: list[Turn] = []
         self._presence_lock: int | None = None
         self._space: Space | None = None
         self._inodes: dict[str, int] = {}
@@ -65,8 +66,13 @@ class SqliteFile:
         permissions.create_private(self._path)
         permissions.make_folder_beside(self.name, self._locks)
         self._write_lock = self._open_lock(_WRITE_LOCK, self._opened)
+        folder = _keep(os.open(self._locks, os.O_RDONLY), self._opened)
+        for lock in (self._write_lock, folder):
+            self._turns.append(self._opened.enter_context(closing(Turn(lock))))
         is_ready = format >= constants.FORMAT and not is_backup(self.name)
-        with self._turn(TURN_PATIENCE if is_ready else LOCK_TIMEOUT) as has_turn:
+        patience = TURN_PATIENCE if is_ready else LOCK_TIMEOUT
+        with self._turns[0].take(patience, LOCK_TIMEOUT) as holder:
+            has_turn = holder is Holder.WE
             if not (has_turn or is_ready):
                 if format:
                     raise MustWait("another process is writing to it, or upgrading it")
@@ -109,7 +115,7 @@ class SqliteFile:
         if self._space is None:
             yield
             return
-        with self._turn(0 if self._is_out_of_turn else TURN_PATIENCE) as has_turn:
+        with self._turn() as has_turn:
             if self._is_out_of_turn == has_turn:
                 pages = CHECKPOINT_PAGES if has_turn else 0
                 self._connection.execute(f"PRAGMA wal_autocheckpoint = {pages}").fetchall()
@@ -130,7 +136,7 @@ class SqliteFile:
         """The kernel frees a node's lock when its processes die, so this needs no timeout."""
         presence = self._locks / node
         with suppress(OSError), presence.open("a") as file:  # If we cannot look, its lease decides.
-            if _try_lock(file.fileno()):
+            if try_lock(file.fileno()):
                 presence.unlink(missing_ok=True)
                 return False
         return True
@@ -139,7 +145,7 @@ class SqliteFile:
         """Sets `lost_because` as a commit would."""
         with suppress(OSError):
             if any(_inode(part) != inode for part, inode in self._inodes.items()):
-                with self._turn(TURN_PATIENCE):
+                with self._turn():
                     self._is_lost()
 
     def close(self, *, handlers_remain: bool = False) -> None:
@@ -198,10 +204,7 @@ class SqliteFile:
         self._space = Space(connection, self._presence_lock)
 
     def _open_lock(self, name: str, until: ExitStack) -> int:
-        descriptor = permissions.open_beside(self.name, self._locks / name)
-        until.callback(os.close, descriptor)
-        until.callback(forks.withhold(descriptor))
-        return descriptor
+        return _keep(permissions.open_beside(self.name, self._locks / name), until)
 
     def _set_stale_log_aside(self) -> None:
         """SQLite would apply the log of the store that a backup has replaced to that backup."""
@@ -232,25 +235,21 @@ class SqliteFile:
             os.fsync(file)
 
     @contextmanager
-    def _turn(self, patience: float) -> Iterator[bool]:
-        """Waits for the turn to write, and says whether it came.
+    def _turn(self) -> Iterator[bool]:
+        """Waits until this process may write, and says whether it may checkpoint too.
 
-        SQLite's own lock keeps commits apart. The turn makes waiting cheap, and decides who may
-        checkpoint: before 3.51.3, a checkpoint that follows another process's can corrupt the file
-        if a write meets it. A holder needs the GIL to give the turn back, and a handler may keep
-        that for minutes, so a commit can also go on out of turn, with no checkpoint.
+        While the holder of the first turn is stuck, the others share a spare one. Only the first
+        allows a checkpoint: before 3.51.3, a checkpoint that follows another process's can corrupt
+        the file if a write meets it.
         """
-        assert self._write_lock is not None
-        deadline = time.monotonic() + patience
-        while not _try_lock(self._write_lock):  # flock itself has no timeout.
-            if time.monotonic() >= deadline:
-                yield False
-                return
-            time.sleep(0.0005)
-        try:
-            yield True
-        finally:
-            fcntl.flock(self._write_lock, fcntl.LOCK_UN)
+        for turn in self._turns:
+            with turn.take(TURN_PATIENCE, LOCK_TIMEOUT) as holder:
+                if holder is Holder.SLOW:
+                    raise TimeoutError("another process holds it")
+                if holder is Holder.WE:
+                    yield turn is self._turns[0]
+                    return
+        yield False
 
     def _check_not_replaced(self) -> None:
         """Processes that have an earlier store or log open would share the other files with us."""
@@ -320,13 +319,11 @@ def _record(descriptor: int, text: str) -> None:
 
 def _is_held(path: Path) -> bool:
     with suppress(FileNotFoundError), path.open() as file:
-        return not _try_lock(file.fileno())
+        return not try_lock(file.fileno())
     return False
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _keep(descriptor: int, until: ExitStack) -> int:
+    until.callback(os.close, descriptor)
+    until.callback(forks.withhold(descriptor))
+    return descriptor

@@ -22,6 +22,8 @@ from sluicegate.common import forks
 DATABASE_IN_USE = 2**30 + 2, 510  # Whoever can lock these for writing may delete the log.
 INDEX_IN_USE = 128, 1  # Whoever can lock this byte of the -shm file for writing resets that file.
 
+_LINUX_LOCK = struct.Struct("hhqqi0q")
+
 _lock = threading.Lock()
 _idle: dict[int, Callable[[], object]] = {}  # By descriptor: what ends its withholding from forks.
 os.register_at_fork(after_in_child=_idle.clear)
@@ -62,9 +64,24 @@ def close_idle() -> None:
             os.close(descriptor)
 
 
+def mark_time(descriptor: int, seconds: float) -> None:
+    """Shows a time to other processes as the length of a lock, which never waits for the disk."""
+    if sys.platform == "linux":  # Elsewhere this lock would conflict with a `flock` of the file.
+        _set_lock(descriptor, fcntl.F_RDLCK, 0, int(seconds * 1000) + 1)
+
+
+def has_mark_since(descriptor: int, seconds: float) -> bool:
+    if sys.platform == "linux":
+        request = _LINUX_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, int(seconds * 1000), 0, 0)
+        with suppress(OSError):
+            kind: int = _LINUX_LOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, request))[0]
+            return kind != fcntl.F_UNLCK
+    return False
+
+
 def _set_lock(descriptor: int, kind: int, start: int, length: int) -> None:
     if sys.platform == "linux":
-        request = struct.pack("hhqqi0q", kind, os.SEEK_SET, start, length, 0)
+        request = _LINUX_LOCK.pack(kind, os.SEEK_SET, start, length, 0)
     else:
         request = struct.pack("qqihh", start, length, 0, kind, os.SEEK_SET)
     with suppress(AttributeError, OSError):  # A system that lacks these locks has only SQLite's.
