@@ -20,6 +20,7 @@ _MALFORMED = (
     " and percent-encode any @ / ? # [ ] in the password"
 )
 _LIBPQ_OPTIONS = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
+_FILES = {"passfile", "sslcert", "sslcrl", "sslcrldir", "sslkey", "sslrootcert"}
 _ENCRYPTED = ("require", "verify-ca", "verify-full")
 # We have our own timeouts, number of connections and schema, and need no word of a pooler.
 _NOT_NEEDED = (
@@ -55,6 +56,10 @@ class PostgresAddress:
             options.setdefault("dbname", database)
         _translate_tls(options)
         _gather_settings(options)
+        for name in options.keys() & _FILES:  # libpq reads these anew for each connection.
+            options[name] = os.path.abspath(options[name])
+        if "," in options.get("host", hosts):  # A silent host must leave time for the next one.
+            options["connect_timeout"] = "2"
         options.setdefault("fallback_application_name", "sluicegate")
         options["client_encoding"] = "UTF8"
         # libpq refuses a space or a lone %, which other drivers take as they are.

@@ -9,6 +9,9 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+
+import psycopg
 
 from sluicegate.common import forks
 from sluicegate.store.postgres import keeper_process
@@ -33,6 +36,7 @@ class Keeper:
             if self._socket is None:
                 self._start(timeout)
             else:
+                self.vouched_at()  # Unread times would fill the socket, and keep newer ones out.
                 self._socket.send(b".")
         except BlockingIOError:
             pass
@@ -73,14 +77,20 @@ class Keeper:
                         sys.executable,
                         [sys.executable, "-S", "-P", keeper_process.__file__],
                         os.environ,
-                        file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
+                        file_actions=[
+                            (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                            (os.POSIX_SPAWN_DUP2, 1, 2),
+                        ],
                         setpgroup=0,  # A signal to the node's group is not meant for it.
                     )
                 except OSError:
                     ours.close()
                     raise
             self._socket, self._release = ours, forks.withhold(ours.fileno())
+        # A relative entry of sys.path may have led to psycopg from another folder.
+        path = [*map(str, sys.path), str(Path(psycopg.__file__).parents[1])]
         # The address may hold a password, so it is no argument.
-        orders = self._orders | {"timeout": timeout, "path": [*map(str, sys.path)]}
+        orders = self._orders | {"timeout": timeout, "path": path}
         ours.sendall(json.dumps(orders).encode() + b"\n")
         ours.setblocking(False)
