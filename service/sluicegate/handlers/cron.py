@@ -114,7 +114,9 @@ def _fields(expression: str) -> list[str]:
     if len(fields) in (6, 7) and (wrapped or "?" in (fields[-4], fields[-2])):
         if (year := fields.pop()) != "*":
             raise ValueError(f"the last field is the year, which must be *, not {year}")
-        fields[-1] = _WEEKDAY_NUMBER.sub(_weekday_name, fields[-1])
+        weekdays = _WEEKDAY_NUMBER.sub(_weekday_name, fields[-1])
+        # Their week ends on Saturday, but cronsim would count an open step on to Sunday.
+        fields[-1] = re.sub(r"(?<![^,])([A-Z]+)/", r"\1-SAT/", weekdays)
     elif wrapped:
         raise ValueError("wrong number of fields: AWS's cron(...) has six")
     if len(fields) not in (5, 6):
