@@ -2,6 +2,7 @@
 
 Keeping them apart leaves `task.input` as the plain JSON that its schema describes. Every input of
 format 3 has the line break, even with no notes after it. Those of formats 1 and 2 have none.
+`signature.py` adds a third line to a handler's only input.
 """
 
 from collections.abc import Collection, Iterator

@@ -1,8 +1,9 @@
 """How to call a handler's function: its inputs, its context and its result.
 
 One input is stored as its bare value, and several as an object by name. The store records which,
-so a stored task outlives a change in the number of inputs. A default is stored with a note that
-says so, and code that lacks that input can still run the task.
+and a bare value has its parameter's name on a third line, so a stored task outlives a change in the
+number or the order of inputs. A default is stored with a note that says so, and code that lacks
+that input can still run the task.
 """
 
 import functools
@@ -33,6 +34,7 @@ _NOTHING: Written = ("null\n", True)  # A bare null would be a value for the fir
 class Input:
     def __init__(self, parameter: inspect.Parameter, annotation: Any) -> None:
         self.name = parameter.name
+        self.name_line = f"\n{parameter.name}"
         self.default = parameter.default
         self.is_required = parameter.default is _REQUIRED
         self.is_keyword_only = parameter.kind is parameter.KEYWORD_ONLY
@@ -168,9 +170,9 @@ class Signature:
             if value is UNSET or (value is only.default and not only.stores_default):
                 if only.is_required:
                     raise invalid("input", f"is required by {self._name!r}")
-                return (only.left_out, False) if only.left_out else _NOTHING
+                return (only.left_out + only.name_line, False) if only.left_out else _NOTHING
             try:
-                return only.with_default_noted(only.codec.write(value)), False
+                return only.with_default_noted(only.codec.write(value)) + only.name_line, False
             except Unencodable as error:
                 raise _refusal("input", error) from None
         if not self.inputs:
@@ -185,7 +187,7 @@ class Signature:
         """`write_input` for JSON that came over HTTP."""
         if only := self._only:
             try:
-                return only.with_default_noted(only.codec.accept(json)), False
+                return only.with_default_noted(only.codec.accept(json)) + only.name_line, False
             except Unencodable as error:
                 raise _refusal("input", error) from None
         if not self.inputs:
@@ -201,8 +203,9 @@ class Signature:
     def read_input(self, text: str, is_named: bool = False) -> list[Any]:
         """The value of each input, in order, for `call`."""
         if (only := self._only) and not is_named and text != "null":
+            is_own = text.endswith(only.name_line)
             try:
-                return [only.read(text)]
+                return [only.read(text.removesuffix(only.name_line) if is_own else _bare(text)[0])]
             except Unencodable as error:
                 raise _refusal("input", error) from None
         if is_named and self._are_plain and 'zones":' not in text:
@@ -230,13 +233,16 @@ class Signature:
         if '"made":' not in text:
             return text
         if not is_named:
-            return notes.without_made(text)
+            stored, name = _bare(text)
+            return f"{notes.without_made(stored)}\n{name}"
         return _join({k: notes.without_made(v) for k, v in _separate(text).items()})
 
     def with_made(self, text: str, is_named: bool) -> str:
         """A schedule's input with new values from its default factories, for one of its runs."""
         if not is_named:
-            return self.inputs[0].codec.notes.with_made(text) if self.inputs else text
+            stored, name = _bare(text)
+            taker = self._only or self._by_name.get(name)
+            return f"{taker.codec.notes.with_made(stored)}\n{name}" if taker and name else text
         if not (given := _separate(text)):
             return text
         for name in given.keys() & self._by_name.keys():
@@ -250,8 +256,10 @@ class Signature:
         elif text == "null" and not (self.inputs and self.inputs[0].takes_null):
             given = {}  # Formats 1 and 2 stored this for a handler that had no input.
         elif self.inputs:
-            given = {self.inputs[0].name: text}
-        elif _is_default(text):
+            stored, name = _bare(text)
+            # An only input may have been renamed. Formats 1 and 2 kept no name.
+            given = {name if name and not self._only else self.inputs[0].name: stored}
+        elif _is_default(_bare(text)[0]):
             given = {}
         else:
             raise invalid("input", f"{self._name!r} takes none")
@@ -347,6 +355,12 @@ def _separate(stored: str) -> dict[str, str]:
     for name, each in _split(line).items() if line else ():
         inputs[name] += str(each, "utf-8")
     return inputs
+
+
+def _bare(text: str) -> tuple[str, str]:
+    """A bare value with its notes, and its parameter's name."""
+    stored, _, name = text.rpartition("\n")
+    return (stored, name) if "\n" in stored else (text, "")
 
 
 def _notes_of(stored: str) -> notes.Notes:

@@ -155,6 +155,41 @@ def test_a_new_parameter_stops_old_code_only_if_it_was_given(old, new, args, def
     assert not new.repeats(new.write_call(args, other), from_old)
 
 
+def test_an_only_input_goes_to_its_own_parameter_wherever_others_are_added():
+    def old(days: int = 7): ...
+    def new(limit: int = 100, days: int = 7): ...
+
+    old, new = Signature(old), Signature(new)
+    for stored in (old.write_call([30], {}), old.accept_input(Raw(b"30"))):
+        assert new.read_input(*stored) == [100, 30]
+        assert new.repeats(new.write_call([], {"days": 30}), stored)
+        assert not new.repeats(new.write_call([30], {}), stored)
+    assert new.read_input(*old.write_call([], {})) == [100, 7]
+
+
+def test_an_only_input_may_be_renamed_but_is_not_guessed_among_several():
+    def old(days: int): ...
+    def renamed(window: int): ...
+    def widened(limit: int = 100, window: int = 7): ...
+
+    stored = Signature(old).write_input(30)
+    assert Signature(renamed).read_input(*stored) == [30]
+    assert Signature(renamed).repeats(Signature(renamed).write_input(30), stored)
+    with pytest.raises(InvalidRequest, match=r"input\.days"):
+        Signature(widened).read_input(*stored)
+
+
+def test_a_schedules_only_input_gets_the_factories_of_its_own_parameter():
+    cls = stamped("dataclass")
+
+    def old(order: cls): ...
+    def new(*, copies: int = 1, order: cls): ...
+
+    old, new = Signature(old), Signature(new)
+    run = new.with_made(old.without_made(*old.write_input({"amount": 1})), False)
+    assert new.read_input(run, False) == new.read_input(run, False)
+
+
 def test_a_task_keeps_the_default_that_it_was_submitted_with():
     before, after = Signature(mail_2), Signature(mail_3)
     for stored in (before.write_call(["a"], {}), before.write_call(["a", ""], {})):
