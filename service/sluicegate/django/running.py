@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ContextDecorator
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypedDict, cast
 
@@ -13,12 +14,14 @@ from django.tasks.exceptions import TaskResultDoesNotExist
 from msgspec import Meta
 
 import sluicegate
-from sluicegate import Attempt, Context, DoNotRetry, Hooks, Retry, Unavailable
+from sluicegate import Attempt, Context, DoNotRetry, Hooks, InvalidRequest, Retry, Unavailable
 from sluicegate.django import options, results
 from sluicegate.django.declarations import AnyTask
 from sluicegate.django.results import Result
 
 MAX_EXCEPTIONS = 100
+# A decorator may change its function's arguments. One like `transaction.atomic` is known not to.
+_PASSES_THROUGH = ContextDecorator()(print).__code__
 
 
 class Runner(Hooks):
@@ -94,29 +97,45 @@ class Runner(Hooks):
 class Takes(NamedTuple):
     """The arguments that a task's function can take. `None` is any."""
 
-    most: int | None
-    names: tuple[str, ...] | None
+    most: int | None = None
+    names: tuple[str, ...] | None = None
+    by_position: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, task: AnyTask) -> "Takes":
-        code = getattr(task.func, "__code__", None)
-        if code is None:
-            return cls(None, None)
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        """Reads the code, because `inspect.signature` evaluates annotations that may not exist."""
+        function: Any = inspect.unwrap(
+            task.func, stop=lambda each: getattr(each, "__code__", None) is not _PASSES_THROUGH
+        )
+        if not inspect.isfunction(function):
+            return cls()
+        code = function.__code__
+        first, end = int(task.takes_context), code.co_argcount
+        every = code.co_varnames[: end + code.co_kwonlyargcount]
         return cls(
-            None if code.co_flags & inspect.CO_VARARGS else code.co_argcount - task.takes_context,
-            None if code.co_flags & inspect.CO_VARKEYWORDS else names,
+            None if code.co_flags & inspect.CO_VARARGS else end - first,
+            None if code.co_flags & inspect.CO_VARKEYWORDS else every[first:],
+            every[first:end],
+            every[first : max(end - len(function.__defaults__ or ()), 0)]
+            + tuple(name for name in every[end:] if name not in (function.__kwdefaults__ or ())),
         )
 
 
 class _Typed:
-    """Types the input by the function, so a worker holds a task with an argument that it lacks."""
+    """Types the input by the function, so a worker holds a task whose arguments do not fit."""
 
     takes: Takes
 
+    def __check__(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        given = self.takes.by_position[: len(args)]
+        for name in self.takes.required:
+            if name not in given and name not in kwargs:
+                raise InvalidRequest(f"input.kwargs.{name}: is required", f"input.kwargs.{name}")
+
     @property
     def __signature__(self) -> inspect.Signature:
-        most, names = self.takes
+        most, names = self.takes.most, self.takes.names
         args: Any = Annotated[list[Any], Meta(max_length=most)]
         keys = dict.fromkeys(names or (), Any)
         kwargs = (

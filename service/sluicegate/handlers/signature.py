@@ -134,6 +134,8 @@ class Signature:
         self._context_names = [each.name for each in contexts if each.kind is each.KEYWORD_ONLY]
         self._keywords = [each.name for each in self.inputs if each.is_keyword_only]
         self._positional = len(self.inputs) - len(self._keywords)
+        # An adapter, such as Django's, has rules that span its inputs and that no type can state.
+        self._check_together: Callable[..., None] | None = getattr(function, "__check__", None)
 
     @cached_property
     def result(self) -> Codec:
@@ -147,7 +149,8 @@ class Signature:
 
     @cached_property
     def _are_plain(self) -> bool:
-        return not any(each.codec.has_records or each.codec.adapter for each in self.inputs)
+        has_records = any(each.codec.has_records or each.codec.adapter for each in self.inputs)
+        return not (has_records or self._check_together)
 
     def write_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Written:
         """Binds arguments as Python would, with the context left out."""
@@ -216,7 +219,10 @@ class Signature:
             except (Unencodable, KeyError, msgspec.ValidationError):
                 pass  # The full reading below finds the cause, or a way round it.
         given = self._stored_inputs(text, is_named)
-        return [_read(each, given.get(each.name)) for each in self.inputs]
+        values = [_read(each, given.get(each.name)) for each in self.inputs]
+        if self._check_together:
+            self._check_together(*values)
+        return values
 
     def repeats(self, new: Written, stored: Written) -> bool:
         """Whether the handler would get the same arguments from both."""
@@ -312,9 +318,12 @@ class Signature:
             elif each.left_out:
                 texts[each.name] = each.left_out
         try:
-            return _join(texts), True
+            stored = _join(texts)
         except Unencodable as error:
             raise _refusal("input", error) from None
+        if self._check_together:
+            self.read_input(stored, True)
+        return stored, True
 
     def _check_names(self, given: Mapping[str, Any]) -> None:
         if self._required <= given.keys() <= self._names_taken:

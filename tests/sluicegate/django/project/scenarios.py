@@ -71,6 +71,33 @@ def an_argument_that_the_function_lacks_is_refused_and_order_is_kept():
     assert [*result.kwargs] == ["payer", "payee"]
 
 
+def an_argument_that_the_function_needs_is_refused_when_missing_even_under_atomic():
+    for args, kwargs, name in [
+        ([], {"to": "bob"}, "amount"),
+        ([5], {}, "to"),
+        ([5], {"to": "bob", "currency": "JPY"}, "currency"),
+    ]:
+        with pytest.raises(InvalidRequest, match=rf"input\.kwargs\.{name}"):
+            tasks.transfer.enqueue(*args, **kwargs)
+    assert finished(tasks.transfer.enqueue(to="bob", amount=5)).return_value == [5, "bob"]
+
+
+def a_task_from_code_that_needs_fewer_arguments_is_held():
+    other = sluicegate.Service(backend.service.settings.store)
+
+    @other.task(name="shop.tasks.transfer")
+    def transfer(args: list, kwargs: dict): ...
+
+    other.blocking.submit(transfer, {"args": [5], "kwargs": {}}, id="fewer")
+    for seen in other.blocking.watch("fewer"):
+        assert not seen.done
+        if seen.waiting and seen.waiting.reason == "code":
+            break
+    assert "input.kwargs.to: is required" in seen.waiting.detail
+    other.blocking.cancel("fewer")
+    other.blocking.close()
+
+
 def a_result_goes_from_ready_to_successful():
     result = tasks.add.using(priority=7).enqueue(1, b=2)
     assert (result.status, result.attempts, result.started_at) == ("READY", 0, None)
@@ -237,7 +264,7 @@ def an_error_has_its_class_and_traceback():
         [error] = result.errors
         assert (result.status, error.exception_class) == ("FAILED", tasks.Declined)
         assert "raise Declined(message)" in error.traceback
-    assert finished(tasks.add.enqueue()).errors[0].exception_class is TypeError
+    assert finished(tasks.add.enqueue(None)).errors[0].exception_class is TypeError
     [error] = finished(tasks.bad_query.enqueue()).errors
     assert issubclass(error.exception_class, django.db.DatabaseError)
 

@@ -25,6 +25,12 @@ def add(a, b=0):
     return a + b
 
 
+@tasks.task(takes_context=True)
+@transaction.atomic
+def transfer(context, amount, memo="", *, to, fee=0):
+    return [amount, to]
+
+
 @tasks.task
 def echo(*args, **kwargs):
     return [args, kwargs]
