@@ -13,7 +13,16 @@ from sluicegate.api import problems
 from sluicegate.api.access import Need
 from sluicegate.api.history import SPANS
 from sluicegate.api.requests import MAX_WAIT, OUTPUT_EVENT_ID
-from sluicegate.api.schemas import ID, NAME, Json, describe_bodies, describe_filters, ref
+from sluicegate.api.schemas import (
+    ID,
+    NAME,
+    Json,
+    describe_bodies,
+    describe_filters,
+    escaped,
+    ref,
+    signal_schema,
+)
 from sluicegate.common.protocol import CANCEL_WAIT, MAX_CHUNK, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.common.settings import Settings
 from sluicegate.handlers.catalog import Catalog
@@ -32,6 +41,7 @@ _REFUSALS = {
     503: "The service is stopping, or cannot use its store. With the type `outcome-unknown`, a"
     " write may have happened.",
 }
+_SIGNAL = "/tasks/{id}/signals/{name}"
 _LOCATION = {"Location": {"required": True, "schema": {"type": "string"}}}
 _RETRY_AFTER = {"Retry-After": {"required": True, "schema": {"type": "integer"}}}
 
@@ -41,7 +51,9 @@ def openapi_endpoint(
 ) -> Callable[[Request], Awaitable[Response]]:
     @functools.lru_cache(maxsize=1)  # Kinds and settings may change after the app is made.
     def document(kinds: tuple[str, ...], has_token: bool, has_authorize: bool) -> Json:
-        return _with_access(_document(catalog), need_of, has_token, has_authorize)
+        described = _with_access(_document(catalog), need_of, has_token, has_authorize)
+        described["paths"] |= _signal_paths(catalog, described["paths"][_SIGNAL]["post"])
+        return described
 
     async def openapi(request: Request) -> Response:
         now = settings()
@@ -388,7 +400,7 @@ def _tree_paths(task_id: Json) -> Json:
     after = {"type": "integer", "minimum": 0, "maximum": MAX_CHUNK, "default": 0}
     last = {"type": "string", "pattern": OUTPUT_EVENT_ID}
     return {
-        "/tasks/{id}/signals/{name}": {
+        _SIGNAL: {
             "post": _operation(
                 "signal",
                 "Send a task a value. An empty body is null.",
@@ -437,6 +449,25 @@ def _tree_paths(task_id: Json) -> Json:
             )
         },
     }
+
+
+def _signal_paths(catalog: Catalog, general: Json) -> Json:
+    """The general operation again for each declared signal, with the type of its value."""
+    kinds_by_name: dict[str, list[str]] = {}
+    for handler in catalog.handlers.values():
+        for name in handler.signals or ():
+            kinds_by_name.setdefault(name, []).append(handler.kind)
+    paths = {}
+    for name, kinds in kinds_by_name.items():
+        values = [ref(signal_schema(kind, name)) for kind in kinds]
+        operation = general | {
+            "operationId": f"signal_{escaped(name)}",
+            "summary": f"Send the signal `{name}` to a task of: {', '.join(kinds)}.",
+            "parameters": [each for each in general["parameters"] if each["name"] != "name"],
+            "requestBody": _body({"anyOf": values} if values[1:] else values[0]),
+        }
+        paths[_SIGNAL.replace("{name}", quote(name, safe=""))] = {"post": operation}
+    return paths
 
 
 def _bulk_paths() -> Json:

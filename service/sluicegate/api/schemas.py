@@ -23,7 +23,7 @@ from sluicegate.common.protocol import (
     SignalOutcome,
 )
 from sluicegate.common.settings import MAX_COUNT, MAX_SECONDS
-from sluicegate.handlers import pydantic_types, standard_types
+from sluicegate.handlers import pydantic_types, results, standard_types
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.codec import Codec
 from sluicegate.handlers.filters import MAX_IDS, MEANINGS, WAITING_REASONS
@@ -93,6 +93,15 @@ def ref(name: str) -> Json:
     return {"$ref": _HERE + name}
 
 
+def escaped(name: str) -> str:
+    """A user's name, in the characters that a schema's or an operation's may have."""
+    return re.sub(r"[^a-zA-Z0-9_]", lambda found: f"-{ord(found[0]):x}-", name)
+
+
+def signal_schema(kind: str, name: str) -> str:
+    return f"{escaped(kind)}.signal.{escaped(name)}"
+
+
 def describe_filters() -> dict[str, Json]:
     moment = {"type": "string", "format": "date-time"}
     return dict.fromkeys(MEANINGS, NAME) | {
@@ -137,13 +146,16 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
     requests, tasks = [], []
     theirs: dict[str, Json] = {}
     for handler in catalog.handlers.values():
-        scope = re.sub(r"[^a-zA-Z0-9_]", lambda found: f"-{ord(found[0]):x}-", handler.kind)
+        scope = escaped(handler.kind)
         signature = handler.signature
         takes = describe_inputs(signature, f"{scope}.input", theirs)
-        gives = _describe(signature.result, f"{scope}.result", "serialization", theirs)
+        gives = _describe(signature.result.codec, f"{scope}.result", "serialization", theirs)
         theirs[f"{scope}.Request"] = _request(handler, takes, common)
         result = {"anyOf": [gives, _NULL]} if gives else {}
         theirs |= _answers(f"{scope}.", kind={"const": handler.kind}, result=result)
+        for name, annotation in (handler.signals or {}).items():
+            signal, codec = signal_schema(handler.kind, name), results.for_type(annotation).codec
+            theirs[signal] = _describe(codec, signal, "validation", theirs)
         requests.append(ref(f"{scope}.Request"))
         tasks.append(f"{scope}.")
     # The store may also hold kinds that only other nodes have.

@@ -7,12 +7,14 @@ import msgspec
 from msgspec import UNSET, Raw, structs
 
 from sluicegate.common.caught import caught
+from sluicegate.common.notes import shown
 from sluicegate.errors import InvalidRequest, SluicegateError
 from sluicegate.handlers.handler import DEFAULT_QUEUE, Handler
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.handlers.names import clean_name, invalid
 from sluicegate.handlers.options import check_requests, new_task
 from sluicegate.handlers.payloads import Unencodable
+from sluicegate.handlers.results import Inexact
 from sluicegate.handlers.submits import Submits
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import Call, TaskDraft, TaskRequest, Work
@@ -23,6 +25,7 @@ class Catalog:
         self.handlers: dict[str, Handler] = {}
         self.default: Handler | None = None
         self.hooks = HookList()
+        self.declares_signals = False
 
     def add(self, handler: Handler) -> None:
         if handler.kind in self.handlers:
@@ -32,6 +35,7 @@ class Catalog:
                 raise ValueError(f"{self.default.kind!r} is already the default handler")
             self.default = handler
         self.handlers[handler.kind] = handler
+        self.declares_signals |= handler.signals is not None
 
     def find(self, kind: str | Callable[..., Any] | None) -> Handler:
         if type(kind) is str and (handler := self.handlers.get(kind)):
@@ -118,16 +122,25 @@ class Catalog:
             (draft.input, draft.is_named), (stored.input, stored.is_named)
         )
 
-    def read_result(self, kind: str, json: Raw) -> Any:
-        """A stored result as its handler's return type, or as plain JSON if that is not here."""
+    def read_result(self, kind: str, stored: Raw | str) -> Any:
+        """What a handler returned, or its plain JSON if the handler is not here.
+
+        Raises `SluicegateError`. Its cause is an `Inexact` if no other code could read it either.
+        """
+        text = stored if isinstance(stored, str) else str(stored, "utf-8")
         if (handler := self.handlers.get(kind)) is None:
-            return msgspec.json.decode(json)
+            return msgspec.json.decode(shown(text))
         try:
-            return handler.signature.result.read_result(json)
+            return handler.signature.result.read(text)
+        except Inexact as error:
+            raise SluicegateError(
+                f"the result does not fit the return type of {kind!r}, or could not be stored as"
+                f" it was: result{error.path}: {error}; task.result has its JSON"
+            ) from error
         except Unencodable as error:
             raise SluicegateError(
                 f"the result does not fit the return type of {kind!r}: result{error.path}: {error}"
-            ) from None
+            ) from error
 
     def _kinds(self) -> str:
         return f"the kinds are: {', '.join(self.handlers) or '(none)'}"

@@ -1,6 +1,6 @@
 """`Handlers`: the decorators that declare handlers and schedules. A `Service` has them too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import tzinfo
 from typing import Any, TypedDict, TypeVar, Unpack, overload
@@ -30,6 +30,7 @@ class TaskOptions(TypedDict, total=False):
     limit: int | None
     rate: tuple[int, Duration] | None
     queue: str
+    signals: Mapping[str, Any] | None
 
 
 class Handlers:
@@ -60,6 +61,7 @@ class Handlers:
             limit: How many may run at once, across all nodes.
             rate: `(starts, period)`: how many may start in any such period, across all nodes.
             queue: Only nodes of this queue run it. The default is `"default"`.
+            signals: The type of each signal, by name. The sender of any other is refused.
         """
         for unknown in options.keys() - TaskOptions.__annotations__.keys():
             raise TypeError(f"task() got an unexpected keyword argument {unknown!r}")

@@ -2,10 +2,16 @@
 
 import random
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from sluicegate.common.settings import check_count, check_rate, check_seconds
+from sluicegate.errors import InvalidRequest
+from sluicegate.handlers import results
+from sluicegate.handlers.names import clean_name, invalid
+from sluicegate.handlers.payloads import Unencodable
 from sluicegate.handlers.signature import Signature
 
 DEFAULT_QUEUE = "default"
@@ -34,6 +40,7 @@ class Handler:
     limit: int | None = None
     rate: tuple[int, float] | None = None
     queue: str = DEFAULT_QUEUE
+    signals: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         keep = partial(object.__setattr__, self)  # A duration is kept as its seconds.
@@ -47,13 +54,44 @@ class Handler:
             keep("limit", check_count("limit", self.limit, 1))
         if self.rate is not None:
             keep("rate", check_rate(self.rate))
+        if self.signals is not None:
+            keep("signals", _checked_signals(self.kind, self.signals))
         if self.process and self.signature.is_async:
             raise TypeError(f"{self.kind}: process=True needs a plain def, not an async def")
         if self.process and "<" in getattr(self.signature.function, "__qualname__", ""):
             raise TypeError(f"{self.kind}: process=True needs a function at a module's top level")
+
+    def check_signal(self, name: str, text: str) -> None:
+        """Raises `InvalidRequest` for a signal that the declared ones rule out."""
+        if self.signals is None:
+            return
+        if name not in self.signals:
+            names = ", ".join(self.signals) or "none"
+            raise invalid("name", f"{name!r} is not a signal of {self.kind!r}, which takes {names}")
+        try:
+            results.for_type(self.signals[name]).read(text)
+        except Unencodable as error:
+            raise results.signal_refusal(error) from None
 
     def retry_delay(self, failures: int) -> float:
         """Seconds to wait after that many failures: doubling, jittered upwards, and capped."""
         doubled: float = self.backoff * 2 ** min(failures - 1, 64)
         ceiling = max(MAX_BACKOFF, self.backoff)
         return min(doubled, ceiling) * random.uniform(1, 1.25)
+
+
+def _checked_signals(kind: str, signals: object) -> dict[str, Any]:
+    if not isinstance(signals, Mapping):
+        raise TypeError(f'{kind}: signals takes a type for each name, as in {{"approval": bool}}')
+    checked = {}
+    for name, annotation in signals.items():
+        try:
+            results.for_type(annotation)
+            checked[clean_name("name", name)] = annotation
+        except InvalidRequest as error:
+            raise ValueError(f"{kind}: {name!r:.220} cannot name a signal; {error}") from None
+        except TypeError as error:
+            raise TypeError(
+                f"{kind}: the signal {name!r} cannot be read from JSON: {error}"
+            ) from None
+    return checked

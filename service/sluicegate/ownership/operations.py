@@ -13,6 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from kchannel import Channel, ChannelClosed
 from sluicegate.common.ids import new_id
+from sluicegate.common.notes import NOTES
 from sluicegate.common.protocol import MAX_PAGE_SIZE
 from sluicegate.common.results import not_found
 from sluicegate.common.text import size_of
@@ -28,6 +29,7 @@ from sluicegate.errors import (
     TooLarge,
     Unavailable,
 )
+from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.names import clean_id, clean_name, invalid
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
@@ -70,7 +72,9 @@ class Operations:
         admission: Admission,
         watchers: Watchers,
         outcomes: Outcomes,
+        catalog: Catalog,
     ) -> None:
+        self._catalog = catalog
         self._store = store
         self._committer = committer
         self._watchers = watchers
@@ -99,6 +103,17 @@ class Operations:
         if stored := (await self._store.get([task_id])).get(task_id):
             return stored.task
         raise not_found(task_id)
+
+    async def result(self, succeeded: Task) -> Any:
+        """What a task's handler returned. Its JSON ends with a line break if it has notes."""
+        if (text := str(succeeded.result, "utf-8")).endswith("\n"):
+            stored = (await self._store.get([succeeded.id])).get(succeeded.id)
+            if (
+                not stored or stored.task.ended_at != succeeded.ended_at
+            ):  # It was just deleted.
+                raise not_found(succeeded.id)
+            text = stored.result
+        return self._catalog.read_result(succeeded.kind, text)
 
     async def own_id(self, task_id: TaskId) -> TaskId:
         [own_id] = await self._store.own_ids([_lookup_id(task_id)])
@@ -140,11 +155,17 @@ class Operations:
 
     @_follows_aliases
     async def signal(self, task_id: TaskId, name: str, value: str, signal_id: str | None) -> bool:
-        """Returns false if a signal with this id was there already."""
+        """Takes JSON, or a `signal_text`. Returns false if this id was there already."""
         self.check_accepting()
         task_id = _lookup_id(task_id)
         signal_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
-        signal = NewSignal(task_id, clean_name("name", name), signal_id, value)
+        name, value = clean_name("name", name), value if NOTES in value else value + NOTES
+        if self._catalog.declares_signals:
+            if not (stored := (await self._store.get([task_id], "none")).get(task_id)):
+                raise not_found(task_id)
+            if handler := self._catalog.handlers.get(stored.task.kind):
+                handler.check_signal(name, value)
+        signal = NewSignal(task_id, name, signal_id, value)
         verdict = await self._committer.request(Signal, signal, size_of(value))
         if verdict == "unknown":
             raise not_found(task_id)

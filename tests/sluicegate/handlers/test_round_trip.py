@@ -5,12 +5,13 @@ import enum
 import itertools
 import random
 import sys
+import types
 import typing
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 from uuid import UUID
 
 import msgspec
@@ -19,6 +20,8 @@ import pytest
 import typing_extensions
 from typing_extensions import TypedDict
 
+from sluicegate.common.notes import shown
+from sluicegate.handlers import exact, records, results
 from sluicegate.handlers.codec import Codec
 
 TypeAliasType = getattr(typing, "TypeAliasType", typing_extensions.TypeAliasType)
@@ -137,3 +140,33 @@ def test_a_value_and_its_loose_data_both_read_back_as_the_value(seed):
         assert seen(codec.read(codec.write(loose))) == seen(value), annotation
         assert codec.accept(text.partition("\n")[0].encode()) == text
         assert codec.read_result(codec.write_result(value).encode()) == value, annotation
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_result_and_a_signal_read_back_as_the_value(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setitem(sys.modules, "generated", module := types.ModuleType("generated"))
+    for _ in range(40):
+        annotation, make = shape(rng, 4)
+        value, _ = make()
+        typed, untyped = results.for_type(annotation), results.for_type(Any)
+        text = typed.write(value)
+        assert seen(typed.read(text)) == seen(value), annotation
+        assert shown(text).strip() == typed.codec.write_result(value)
+        assert seen(typed.read(results.signal_text(value))) == seen(value), annotation
+
+        publish(value, module)
+        for text in (untyped.write(value), results.signal_text(value)):
+            assert seen(untyped.read(text)) == seen(value), annotation
+            assert seen(typed.read(text)) == seen(value), annotation
+
+
+def publish(value, module):
+    """Puts the value's generated classes at the top level of a module."""
+    cls = type(value)
+    if hasattr(value, "a"):
+        cls.__module__ = module.__name__
+        setattr(module, cls.__name__, cls)
+        exact._class.cache_clear()
+    for part in records.parts(value):
+        publish(part, module)
