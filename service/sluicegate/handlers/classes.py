@@ -74,7 +74,7 @@ def finder(declared: Iterable[type]) -> Callable[[Name], type]:
     return find
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     if records.field_names(cls) is not None:
         for each in cls.__subclasses__():
             yield each
@@ -112,7 +112,8 @@ def is_of(value: Any, annotation: Any) -> bool:
         is_whole = isinstance(value, dict) and cls.__required_keys__ <= value.keys()
         return is_whole and all(is_of(each, fields.get(key, Any)) for key, each in value.items())
     try:
-        if not isinstance(value, int | float if cls is float else cls):
+        accepted: Any = int | float if cls is float else cls
+        if not isinstance(value, accepted):
             return pydantic_types.is_marker(cls)
     except TypeError:  # `Any`, a type variable or a protocol rules nothing out.
         return True

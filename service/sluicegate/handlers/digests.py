@@ -109,7 +109,8 @@ def _fields(record: Any) -> dict[str, Any]:
     if records.is_model(cls := type(record)):
         for name in fields.keys() - record.__pydantic_fields_set__:
             is_made = cls.__pydantic_fields__[name].default_factory is not None
-            if is_made and _form(type(fields[name])) not in ("dict", "list", "set", "record"):
+            kind: Any = type(fields[name])
+            if is_made and not (issubclass(kind, dict | list | set) or records.field_names(kind)):
                 del fields[name]
     return fields
 

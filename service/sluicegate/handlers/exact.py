@@ -34,7 +34,8 @@ _Convert = Callable[[Any], Any]
 
 _AS_THEY_ARE = frozenset([str, int, bool, type(None)])
 _BASES = {cls.__name__: cls for cls in (str, int, float, tuple, frozenset, list, set, dict)}
-_FACTORIES = {None: None, **_BASES}
+_FACTORIES: dict[str | None, Any] = {None: None} | _BASES
+_NUMPY_SCALARS = ("number", "bool", "bool_", "str_", "datetime64")
 _ADDRESSES = [f"IPv{v}{form}" for v in (4, 6) for form in ("Address", "Network", "Interface")]
 _TEXTS = [Decimal, UUID, Fraction, PurePosixPath, PureWindowsPath, type(Path())]
 _TEXTS += [getattr(ipaddress, name) for name in _ADDRESSES]
@@ -58,6 +59,13 @@ def _defaultdict_parts(value: defaultdict[Any, Any]) -> list[Any]:
         if value.default_factory is factory:
             return [name, _pairs(value)]
     raise Unencodable("the factory of this defaultdict cannot be stored; use dict() of it")
+
+
+def _numpy_arguments(scalar: Any) -> list[Any]:
+    if scalar.dtype.kind in "mM":  # A time is a count of some unit, as in `datetime64[ns]`.
+        return [int(scalar.astype("int64")), str(scalar.dtype).partition("[")[2][:-1] or "generic"]
+    item = scalar.item()
+    return [str(scalar) if type(item) is type(scalar) else item]  # No float holds a long double.
 
 
 def _pairs(value: Any) -> list[list[Any]]:
@@ -124,7 +132,7 @@ class _Class:
             case "secret":
                 return fields, value.get_secret_value()
             case "numpy":
-                return fields, value.item()
+                return fields, _numpy_arguments(value)
             case "pydantic":
                 data = pydantic_types.dump(value)
                 if type(read := self.make({}, data)) is not self.cls or read != value:
@@ -137,8 +145,10 @@ class _Class:
     def make(self, fields: dict[str, Any], rest: Any) -> Any:
         cls = self.cls
         match self.kind:
-            case "enum" | "secret" | "numpy":
+            case "enum" | "secret":
                 return cls(rest)
+            case "numpy":
+                return cls(*rest)
             case "pydantic":
                 return pydantic_types.load(cls, rest)
             case "model":
@@ -236,7 +246,7 @@ def _kind_of(cls: Any) -> str:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return "namedtuple"
     if cls.__module__ == "numpy":
-        if cls.__name__.rstrip("_0123456789") in ("bool", "int", "uint", "float", "str"):
+        if any(each.__name__ in _NUMPY_SCALARS for each in cls.__mro__):
             return "numpy"
     elif not issubclass(cls, OrderedDict | defaultdict):  # They have state that `dict` lacks.
         for name, base in _BASES.items():

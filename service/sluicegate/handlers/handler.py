@@ -61,15 +61,15 @@ class Handler:
         if self.process and "<" in getattr(self.signature.function, "__qualname__", ""):
             raise TypeError(f"{self.kind}: process=True needs a function at a module's top level")
 
-    def check_signal(self, name: str, text: str) -> None:
-        """Raises `InvalidRequest` for a signal that the declared ones rule out."""
+    def check_signal(self, name: str, text: str) -> str:
+        """The text to store for a signal, or `InvalidRequest` if the declared ones rule it out."""
         if self.signals is None:
-            return
+            return text
         if name not in self.signals:
             names = ", ".join(self.signals) or "none"
             raise invalid("name", f"{name!r} is not a signal of {self.kind!r}, which takes {names}")
         try:
-            results.for_type(self.signals[name]).read(text)
+            return results.for_type(self.signals[name]).settle(text)
         except Unencodable as error:
             raise results.signal_refusal(error) from None
 

@@ -58,6 +58,8 @@ class ResultCodec:
         self.codec = codec
         self._annotation = annotation
         self._takes_anything = codec.annotation is Any
+        # Every plain value of this type reads back as it is.
+        self._plain_type = dict if annotation == dict[str, Any] else annotation
         self._fingerprint = classes.fingerprint(annotation)
 
     def write(self, value: Any, *, or_json: bool = False) -> str:
@@ -67,7 +69,7 @@ class ResultCodec:
         """
         is_plain = not payloads.foreign_types(value)
         json = payloads.text_of(value) if is_plain else self.codec.write_result(value)
-        if is_plain and (self._takes_anything or type(value) is self._annotation):
+        if is_plain and (self._takes_anything or type(value) is self._plain_type):
             return json
         try:
             if is_plain:
@@ -96,6 +98,15 @@ class ResultCodec:
         if notes.annotation != self._fingerprint and not classes.is_of(value, self._annotation):
             raise Unencodable(f"the stored {type(value).__name__} is not of the declared type")
         return value
+
+    def settle(self, signal: str) -> str:
+        """Checks a signal. What default factories add is stored too, as each run would differ."""
+        value = self.read(signal)
+        json = signal.partition(NOTES)[0]
+        with suppress(Unencodable):  # The JSON of an object that was sent need not be readable.
+            if self.codec.has_records and '"made":' in self.codec.accept(json.encode()):
+                return self.write(value)
+        return signal
 
     def _accept(self, json: str) -> Any:
         if self._takes_anything:

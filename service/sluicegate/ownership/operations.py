@@ -108,9 +108,7 @@ class Operations:
         """What a task's handler returned. Its JSON ends with a line break if it has notes."""
         if (text := str(succeeded.result, "utf-8")).endswith("\n"):
             stored = (await self._store.get([succeeded.id])).get(succeeded.id)
-            if (
-                not stored or stored.task.ended_at != succeeded.ended_at
-            ):  # It was just deleted.
+            if not stored or stored.task.ended_at != succeeded.ended_at:  # It was just deleted.
                 raise not_found(succeeded.id)
             text = stored.result
         return self._catalog.read_result(succeeded.kind, text)
@@ -164,7 +162,7 @@ class Operations:
             if not (stored := (await self._store.get([task_id], "none")).get(task_id)):
                 raise not_found(task_id)
             if handler := self._catalog.handlers.get(stored.task.kind):
-                handler.check_signal(name, value)
+                value = handler.check_signal(name, value)
         signal = NewSignal(task_id, name, signal_id, value)
         verdict = await self._committer.request(Signal, signal, size_of(value))
         if verdict == "unknown":

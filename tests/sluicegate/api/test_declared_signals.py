@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from uuid import UUID, uuid4
 
 import pydantic
 import pytest
@@ -14,6 +15,7 @@ from tests.support.servers import listening
 
 class Note(pydantic.BaseModel):
     text: str
+    id: UUID = pydantic.Field(default_factory=uuid4)
 
 
 WRONG = [
@@ -54,7 +56,11 @@ async def test_python_and_the_harness_are_refused(address):
 
 async def test_a_client_and_the_command_line_are_refused_and_openapi_has_each_signal():
     service = declare(Service(":memory:"))
-    async with service, listening(service.app) as http, AsyncClient(url := str(http.base_url)) as client:
+    async with (
+        service,
+        listening(service.app) as http,
+        AsyncClient(url := str(http.base_url)) as client,
+    ):
         await client.submit("book", id="b")
         await client.submit("free", id="f")
         for name, value, field in WRONG:
@@ -81,6 +87,21 @@ async def test_a_client_and_the_command_line_are_refused_and_openapi_has_each_si
     name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
     assert document["components"]["schemas"][name] == {"type": "boolean"}
     assert "/tasks/{id}/signals/note" in document["paths"]
+
+
+async def test_a_default_factory_gives_a_declared_signal_one_value_for_all_runs():
+    service, seen = Service(), []
+
+    @service.task(signals={"note": Note})
+    async def work(ctx: Context):
+        seen.append(await ctx.receive("note", Note))
+        await ctx.delay("pause", 3600)
+
+    async with Harness(service) as harness:
+        task = (await service.submit(work)).task
+        await harness.signal(task, "note", {"text": "a"})
+        await harness.finish(task)
+    assert seen[0] == seen[1]
 
 
 @pytest.mark.parametrize("signals", [["approval"], {"": bool}, {"approval": Service}])

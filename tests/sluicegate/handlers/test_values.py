@@ -354,7 +354,9 @@ async def test_a_result_may_be_whatever_json_dumps_takes(value):
 async def test_a_result_may_have_numpys_scalars():
     day = numpy.datetime64("2030-01-02", "ns")
     value = {numpy.int64(1): [numpy.bool_(True), numpy.longdouble(0.5), numpy.uint8(7), day]}
-    assert (await returning(value))[1] == {"1": [True, 0.5, 7, "2030-01-02T00:00:00"]}
+    task, result = await returning(value)
+    assert task.result == {"1": [True, 0.5, 7, "2030-01-02T00:00:00"]}
+    assert repr(result) == repr(value)
 
 
 def doubled(wrap):
@@ -400,16 +402,14 @@ class Shown(BaseModel, extra="forbid"):
     ("annotation", "value", "stored", "expected"),
     [
         (list[Shown], [Shown(size=2)], [{"Size": 2, "double": 4}], [Shown(size=2)]),
-        (Upload, {"body": b"hi"}, {"body": "hi"}, Upload(body=b"hi")),
+        (Upload, {"body": b"hi"}, {"body": "hi"}, {"body": b"hi"}),
         (tuple[Path, bytes], (Path("a"), b"hi"), ["a", "aGk="], (Path("a"), b"hi")),
-        (int, 7.0, 7.0, 7),
+        (int, 7.0, 7.0, 7.0),
         (Opaque, [1], [1], [1]),
         ("OnlyForTheChecker", [1], [1], [1]),
     ],
 )
-async def test_a_result_is_stored_as_json_and_given_as_its_type(
-    annotation, value, stored, expected
-):
+async def test_a_result_is_stored_as_json_and_given_as_it_was(annotation, value, stored, expected):
     task, result = await returning(value, annotation)
     assert (task.result, repr(result)) == (stored, repr(expected))
 
