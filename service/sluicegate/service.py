@@ -28,7 +28,8 @@ from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
 from sluicegate.execution import origin
 from sluicegate.handlers.filters import Filters
 from sluicegate.handlers.hook_list import HookList
-from sluicegate.handlers.options import make_request, signal_value
+from sluicegate.handlers.options import make_request
+from sluicegate.handlers.results import signal_text
 from sluicegate.handlers.schedule import Schedule
 from sluicegate.hooks import Hooks
 from sluicegate.ownership.admission import (
@@ -361,10 +362,11 @@ class Service(SteeringMethods):
 
         Raises `TaskFailed` or `TaskCancelled`, and whatever `wait` does.
         """
+        operations = self._node_on_this_loop().operations
         task = await self._wait(id_of(id), timeout)
         if task.state is not TaskState.SUCCEEDED:
             raise no_result(decoded(task))
-        return self._catalog.read_result(task.kind, task.result)
+        return await operations.result(task)
 
     async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
         """The task as it is now, then as it changes, until it is done.
@@ -405,7 +407,7 @@ class Service(SteeringMethods):
         `TaskEnded` or `MailboxFull`.
         """
         return await self._node_on_this_loop().operations.signal(
-            id, name, signal_value(value), signal_id
+            id, name, signal_text(value), signal_id
         )
 
     async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:

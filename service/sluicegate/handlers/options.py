@@ -81,7 +81,7 @@ def _span(field: str, duration: object) -> int:
 
 def signal_value(value: object) -> str:
     try:
-        return payloads.encode(value)
+        return str(payloads.as_input(value), "utf-8")
     except payloads.Unencodable as error:
         kind = TooLarge if isinstance(error, payloads.Oversized) else InvalidRequest
         raise kind(f"value: {error}", "value") from None

@@ -17,7 +17,7 @@ from msgspec import UNSET, Raw
 from sluicegate.common.caught import caught
 from sluicegate.context import Context
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.handlers import annotations, callables, likeness, markers, notes, payloads
+from sluicegate.handlers import annotations, callables, likeness, markers, notes, payloads, results
 from sluicegate.handlers.codec import Codec
 from sluicegate.handlers.names import invalid
 from sluicegate.handlers.payloads import Unencodable
@@ -134,14 +134,8 @@ class Signature:
         self._positional = len(self.inputs) - len(self._keywords)
 
     @cached_property
-    def result(self) -> Codec:
-        """A result whose type is unknown at run time, or cannot be read, is any JSON."""
-        try:
-            codec = Codec(annotations.resolve(self._returns, self.function))
-            codec.check_can_be_given()
-        except Exception:  # An annotation is any expression, and a result's need not be a type.
-            return Codec(Any)
-        return codec
+    def result(self) -> results.ResultCodec:
+        return results.for_return(self._returns, self.function)
 
     @cached_property
     def _are_plain(self) -> bool:
@@ -271,7 +265,7 @@ class Signature:
 
     def write_result(self, value: Any) -> str:
         """Raises `payloads.Unencodable`."""
-        return "null" if value is None else self.result.write_result(value)
+        return "null" if value is None else self.result.write(value, or_json=True)
 
     def _input(self, parameter: inspect.Parameter) -> Input:
         where = f"the parameter {parameter.name!r} of {self._name}"

@@ -80,7 +80,7 @@ class Node:
         self.lease = Lease(settings, catalog, store, committer, self._renewed)
         self.admission = Admission(store, committer, self.watchers, settings, catalog.same_work)
         self.operations = Operations(
-            store, committer, self.admission, self.watchers, self._outcomes
+            store, committer, self.admission, self.watchers, self._outcomes, catalog
         )
         self.schedules = Schedules(store, committer, self.operations, settings, catalog.for_run)
         self.scheduler = Scheduler(self.schedules, store, committer)

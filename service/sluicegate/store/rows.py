@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from sluicegate.common.notes import shown
 from sluicegate.common.records import StoredRecord
 from sluicegate.common.time import to_datetime
 from sluicegate.store.commands import Admitted, Blocker, NewTask
@@ -46,6 +47,7 @@ class StoredTask(Struct, gc=False):
     size: int
     chunks: int
     input: str = ""  # With its notes, which `task.input` leaves out.
+    result: str = ""  # The same.
 
     @property
     def draft(self) -> TaskDraft:
@@ -96,7 +98,7 @@ def read_task(row: Row) -> StoredTask:
         done=done,
         input=input and Raw(input.partition("\n")[0]),
         note=note and Raw(note),  # type: ignore[arg-type]
-        result=result and Raw(result),
+        result=result and Raw(shown(result)),
         error=error and _decode_error(error),
         progress=_decode_progress(progress) if progress and not queued else None,
         attempt=attempt,
@@ -115,7 +117,7 @@ def read_task(row: Row) -> StoredTask:
         undo=undo,
         group=group,
     )
-    return StoredTask(seq, task, bool(is_named), size, chunks or 0, input)
+    return StoredTask(seq, task, bool(is_named), size, chunks or 0, input, result)
 
 
 def admitted_task(new: NewTask, now: int, admitted: Admitted) -> Task:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
+from sluicegate.common.notes import shown
 from sluicegate.common.records import StoredRecord
 from sluicegate.common.time import to_datetime
 from sluicegate.store.rows import Row
@@ -34,6 +35,7 @@ def step_of(
     """`is_over` says that the task's handler waits for no more."""
     has_children = record.total is not None
     has_error = record.type == "step" and record.has_failed
+    value = record.value
     return Step(
         name=record.name,
         type=record.type,
@@ -41,7 +43,7 @@ def step_of(
         started_at=to_datetime(record.started_at),
         ended_at=None if record.ended_at is None else to_datetime(record.ended_at),
         deadline=None if record.deadline is None else to_datetime(record.deadline),
-        result=Raw(record.value) if record.value and not has_children and not has_error else None,
+        result=Raw(shown(value)) if value and not has_children and not has_error else None,
         error=TaskError(**msgspec.json.decode(record.value or "")[0]) if has_error else None,
         child=record.value if record.type == "spawn" else record.first_failure,
         children=record.total,

@@ -37,7 +37,7 @@ async def test_a_step_runs_once_and_returns_the_same_value_on_every_run(parking)
 
     def read(number: int) -> Page:
         calls.append(threading.current_thread())
-        return Page(date(2030, 1, number), ["a"])
+        return Page(date(2030, 1, number), ("a",))
 
     @parking.task
     async def work(ctx: Context):
