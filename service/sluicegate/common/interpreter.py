@@ -12,6 +12,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -74,7 +75,7 @@ def awaited_by(
     if isinstance(owner := local.get("self"), _LOCKS):
         return owner
     if isinstance(owner, asyncio.TaskGroup):
-        return list(owner._tasks)  # type: ignore[attr-defined]
+        return list(owner._tasks)
     if names and waiter is local.get("waiter"):  # This is `wait`, or `wait_for` before 3.12.
         return [task for each in local.get("fs") or [local["fut"]] for task in _parts(each)]
     return list(_parts(waiter))
@@ -164,7 +165,7 @@ def _finally_lines(code: CodeType) -> frozenset[int | None]:
     handler_at = {at: each.target for each in entries for at in range(each.start, each.end, 2)}
     handlers = {  # Each handler is known by the one that restores the exception state after it.
         handler_at.get(each.offset)
-        for each, following in zip(instructions, instructions[1:], strict=False)
+        for each, following in pairwise(instructions)
         if each.opname == "PUSH_EXC_INFO"
         and following.opname not in ("WITH_EXCEPT_START", "POP_TOP")
     }

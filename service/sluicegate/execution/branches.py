@@ -1,4 +1,4 @@
-"""A handler's branches: its own asyncio task and those that it starts, with their timers and threads.
+"""A handler's branches: its asyncio task and those that it starts, with their timers and threads.
 
 To stop a handler cleanly, or to take it out of memory, the service has to know all that it has
 going. So it wraps the loop's ways to start a task, a timer and a thread. Outside a handler, each
@@ -312,7 +312,7 @@ def _restore(attributes: dict[str, Any], name: str, ours: object, previous: obje
 
 
 def _branches_of(context: Context, loop: object) -> Branches | None:
-    branches: Branches | None = context._run and context._run.branches_on(loop)
+    branches: Branches | None = context._run.branches_on(loop) if context._run else None
     return branches
 
 

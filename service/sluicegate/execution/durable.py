@@ -148,7 +148,7 @@ class Calls:
                     TimeoutError(f"no signal {name!r} came in time"), (name, received.number)
                 )
             try:
-                return codec.read(received.text)
+                return codec.read(await self._settled(name, received, codec))
             except payloads.Unencodable as error:
                 unfit, cause = received.number, f"value{error.path}: {error}"
             if received.was_taken:
@@ -162,6 +162,20 @@ class Calls:
         except payloads.Unencodable as error:
             raise InvalidCall(f"this value cannot be emitted: {error}") from None
         await self._ask(requests.Emit(text, None if _step.get() else anchor.get()))
+
+    async def _settled(
+        self, name: str, signal: requests.Received, codec: results.ResultCodec
+    ) -> str:
+        """What a signal's type made up for it, such as an id, is recorded as a submit's answer is."""
+        text = codec.settle(signal.text or "")
+        if text is signal.text:
+            return text
+
+        async def send() -> tuple[str, bool]:
+            return text, False
+
+        digest = results.digest([name, signal.number], {})
+        return (await self.submit(f"the signal {name!r}", digest, send))[0]
 
     async def _named(self, call: str, name: str, request: Request[A]) -> A:
         self._check(call, name)

@@ -4,8 +4,8 @@ Emits outside steps are counted for each attempt. Counting alone would confuse t
 `gather`, which may replay in another order, so each emit is counted under an anchor: the last
 durable call of its own branch. Within an anchor, equal values are matched first. An emit that
 matches none may be an old one with a new value, such as a time, so it is new only once no old one
-is left for it to be. A deploy may add or remove a call before an emit, and so move its anchor. So an
-equal value that is still unmatched under another anchor counts too.
+is left for it to be. A deploy may add or remove a call before an emit, and so move its anchor. So
+an equal value that is still unmatched under another anchor counts too.
 """
 
 import zlib

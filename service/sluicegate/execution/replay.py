@@ -1,8 +1,8 @@
 """Answers one run's durable calls from its task's journal, on the node's loop.
 
 A call whose name is recorded returns what was recorded. Any other call does its work, and returns
-once that is stored. `Order` decides which call returns next, and `Waits` decides when a handler that
-only waits leaves memory.
+once that is stored. `Order` decides which call returns next, and `Waits` decides when a handler
+that only waits leaves memory.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from sluicegate.common import interpreter
+from sluicegate.common.notes import NOTES
 from sluicegate.common.records import RESULT, Held, RecordKey, RecordType, StoredRecord, blame
 from sluicegate.common.results import no_result
 from sluicegate.common.time import to_seconds
@@ -119,7 +120,7 @@ class Replay:
             return None
         result, asked_about, *notes = msgspec.json.decode(record.value, type=list[Raw])
         self._asked_about = msgspec.json.decode(asked_about, type=set[str])
-        return Ending(result="\n".join([bytes(result).decode(), *map(msgspec.json.decode, notes)]))
+        return Ending(result=NOTES.join([bytes(result).decode(), *map(msgspec.json.decode, notes)]))
 
     @property
     def is_resting(self) -> bool:
@@ -148,7 +149,7 @@ class Replay:
             await self._idle
 
     async def close(self) -> None:
-        """Cancels the calls that are left. A `gather` that raises returns before its branches do."""
+        """Cancels the calls that are left, as a `gather` that raises leaves its branches."""
         self._is_over = True
         self._waits.interrupt()
         self._timeouts.close()
@@ -346,7 +347,7 @@ class Replay:
                 journal.write((name, unfit.number), "receive", action="set_aside")
             if unfit.deadline is not None:
                 seconds = max(to_seconds(unfit.deadline - journal.now()), 0)
-        # A signal stays with the branch that took it, even if the branches now ask in another order.
+        # A signal stays with the branch that took it, even if the branches ask in another order.
         unreceived = self._unreceived.get(name, {})
         number = next((n for n, each in unreceived.items() if each.digest == origin.path), None)
         if number is None:
@@ -685,7 +686,7 @@ class Replay:
             children = [journal.records[each.name, 0] for each in children]
         # A map that was given up while it was being stored never ends, though its children do.
         if any(each.unfinished and each.ended_at is None for each in children) and not is_cancelled:
-            result, *notes = (ending.result or "").split("\n", 1)
+            result, *notes = (ending.result or "").split(NOTES, 1)
             kept = msgspec.json.encode([Raw(result), self._asked_about, *notes]).decode()
             try:
                 await journal.write(RESULT, "result", kept)

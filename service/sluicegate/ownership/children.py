@@ -22,6 +22,7 @@ from sluicegate.common.text import size_of
 from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError
 from sluicegate.handlers.input_keys import digest, given_key, paced, pair
 from sluicegate.handlers.options import new_task
+from sluicegate.handlers.results import Inexact
 from sluicegate.handlers.submits import Submits
 from sluicegate.ownership.journal import MAX_RECORD_BYTES, SPLIT_IT, Journals, StoredJournal
 from sluicegate.store import commands, constants
@@ -275,6 +276,8 @@ class StoredChildren:
         try:
             return self._node.catalog.read_result(kind, Raw(text))
         except SluicegateError as error:
+            if isinstance(error.__cause__, Inexact):  # No deploy could mend what was stored.
+                raise InvalidCall(f"in the {record.type} {record.name!r}, {error}") from None
             raise Held(
                 f"in the {record.type} {record.name!r}, {error}: restore that type, or give the"
                 " call a new name to run it again"

@@ -7,7 +7,13 @@ from contextvars import Context as Variables
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sluicegate.common.records import RecordAction, RecordKey, RecordType, StoredRecord
+from sluicegate.common.records import (
+    HIDDEN_TYPES,
+    RecordAction,
+    RecordKey,
+    RecordType,
+    StoredRecord,
+)
 from sluicegate.common.text import size_of
 from sluicegate.common.time import to_micros
 from sluicegate.errors import InvalidCall, InvalidRequest, Unavailable
@@ -27,7 +33,6 @@ MAX_RECORDS = 10_000
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_OUTPUT_BYTES = 16 * 2**20
 
-_OURS = ("result", "turn", "timeout", "submits")  # These do not count as calls.
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
 
 
@@ -192,8 +197,9 @@ class StoredJournal:
         digest: str | None,
         action: RecordAction = "write",
     ) -> NewRecord:
-        claim = self.task.seq, self.task.claim
-        return NewRecord(*claim, *key, type, *outcome, None, digest, self.version, action)
+        claim, call = (self.task.seq, self.task.claim), (digest, self.version, action)
+        fields: tuple[Any, ...] = (*claim, *key, type, *outcome, None, *call)
+        return NewRecord(*fields)
 
     async def _read(self) -> None:
         async with self._reading:
@@ -216,7 +222,7 @@ class StoredJournal:
         earlier = self.records.get((record.name, record.number))
         self._record_bytes += size_of(record.value) - size_of(earlier.value if earlier else None)
         self.records[record.name, record.number] = record
-        if record.type not in _OURS:
+        if record.type not in HIDDEN_TYPES:
             self._calls.add((record.name, record.number))
 
     def check_room(self, name: str, size: int = 0, *, at_work: int = 0) -> None:
@@ -232,7 +238,11 @@ class StoredJournal:
     def write_record(self, new: NewRecord) -> asyncio.Future[None]:
         key, size = (new.name, new.number), size_of(new.undo.input if new.undo else new.value)
         earlier = self.records.get(key)
-        if new.action == "write" and new.type not in _OURS and (not earlier or earlier.is_void):
+        if (
+            new.action == "write"
+            and new.type not in HIDDEN_TYPES
+            and (not earlier or earlier.is_void)
+        ):
             if new.type == "step":  # It had its place before it ran.
                 self._calls.add(key)
             if key not in self._calls or new.type == "step":
