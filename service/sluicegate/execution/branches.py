@@ -38,6 +38,7 @@ class Branch(Coroutine[Any, Any, Any]):
     started = 0  # How many branches it has started.
     is_in_step = False
     turn: "Turn | None" = None  # The durable call that it is in.
+    is_guarded = False  # Its task's `cancel` has been replaced; see `cancellation.py`.
     is_cancel_due = False  # It was in cleanup when the cancel came.
     is_suspension_due = False
 
@@ -66,6 +67,13 @@ class Branch(Coroutine[Any, Any, Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.coroutine, name)  # Debuggers and anyio read its frame and its name.
+
+    def detach(self) -> None:
+        if self.is_guarded:
+            del self.task.cancel
+        self.branches = self.turn = None
+        self.is_guarded = self.is_cancel_due = False
+        vars(self).pop("task", None)  # The task holds the branch.
 
     def _step(self, step: Callable[[Any], Any], value: Any) -> Any:
         if (branches := self.branches) and "task" not in vars(self):  # The task is eager.
@@ -195,9 +203,7 @@ class Branches:
         """What is still running is no longer the handler's, such as a library's background task."""
         for task, branch in self.live.items():
             task.remove_done_callback(self._remove)
-            vars(task).pop("cancel", None)
-            branch.branches = branch.turn = None
-            vars(branch).pop("task", None)
+            branch.detach()
         for timer in self._timers:
             timer.owner = None
         self.live, self.on_step, self._timers = {}, [], []
@@ -252,10 +258,8 @@ class Branches:
     def _remove(self, task: asyncio.Task[Any]) -> None:
         if branch := self.live.pop(task, None):
             self.own -= not branch.is_in_step
-            vars(task).pop("cancel", None)
             self.stepped(branch)
-            branch.branches = branch.turn = None
-            del branch.task  # The task holds the branch.
+            branch.detach()
 
 
 class TaskFactory:

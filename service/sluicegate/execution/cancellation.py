@@ -41,6 +41,7 @@ class Cancellation:
         self._is_due = False
         branches = list(self._branches.live.values())
         for branch in branches:
+            branch.is_guarded = True
             branch.task.cancel = partial(self._cancel, branch)  # type: ignore[method-assign]
         # `Suspended` is no cancel, so asyncio would not pass it on to the other branches.
         if self._context.stop_reason == "wait":
@@ -57,7 +58,7 @@ class Cancellation:
         while self._context._shields or any(
             each.is_cancel_due or task.cancelling()
             for task, each in self._branches.live.items()
-            if each is not self._main and "cancel" in vars(task)
+            if each is not self._main and each.is_guarded
         ):
             self._changed.clear()
             await self._changed.wait()

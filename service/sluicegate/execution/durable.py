@@ -166,7 +166,7 @@ class Calls:
     async def _settled(
         self, name: str, signal: requests.Received, codec: results.ResultCodec
     ) -> str:
-        """What a signal's type made up for it, such as an id, is recorded as a submit's answer is."""
+        """What a signal's type made up for it, such as an id, is recorded like a submit."""
         text = codec.settle(signal.text or "")
         if text is signal.text:
             return text

@@ -323,7 +323,7 @@ class Run(Generic[W]):
         self._job = self._calls = self._cancellation = None
         if main := self._main:
             self._main = None
-            vars(main).pop("task", None)
+            main.detach()
         self._runner.on_end(self, outcome)
 
 
