@@ -212,6 +212,7 @@ class StoredChildren:
         # A commit takes only so many children, however small they are.
         count = len(group.tasks) + len(group.again) + len(group.dropped)
         size += count * constants.BYTE_BUDGET // CHILDREN_PER_COMMIT
+        before = self._journal.records.get((group.name, 0))
         verdict = await self._journal.request(commands.Spawn, group, size)
         if verdict in _REFUSALS:
             raise InvalidCall(f"{group.name!r} {_REFUSALS[verdict]}")
@@ -219,8 +220,8 @@ class StoredChildren:
         known = self._journal.records.setdefault(
             (group.name, 0), StoredRecord(group.name, 0, group.type)
         )
-        has_grown = group.total > (known.total or 0)
-        if (known.is_void or has_grown) and verdict == "ok":
+        is_reopened = verdict == "ok" and (known.is_void or group.total > (known.total or 0))
+        if is_reopened and known is before:  # A read that has come since then knows more.
             known.ended_at = None
         self._node.watchers.anything_changed()
         return bool(verdict == "ok")

@@ -96,6 +96,7 @@ async def steps(node, root, count):
     for name in names(root, count):
         await node.send(Record, record(root, name))
         seen, [_] = await node.store.records(root.seq, seen)
+        await node.get(root.id)
 
 
 async def chunks(node, root, count):
@@ -135,6 +136,7 @@ async def one_map(node, root, count):
         await node.settle(succeeded(claims[0]))
         await node.store.page(Filter(parent=root.id), claims[0].seq + 1, 1, "all")
     assert len(await node.store.children(root.seq, "map", root.seq)) == count
+    assert len(await node.store.child_inputs(root.seq, "map", root.seq)) == count
 
 
 async def spawns_and_then_results(node, root, count):
@@ -143,6 +145,7 @@ async def spawns_and_then_results(node, root, count):
     await node.settle(*map(succeeded, claims))
     for child in claims:
         [_] = await node.store.children(root.seq, child.id, child.seq)
+        [_] = await node.store.child_inputs(root.seq, child.id, child.seq)
 
 
 async def maps_that_fail_fast(node, root, count):

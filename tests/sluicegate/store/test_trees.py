@@ -103,20 +103,18 @@ async def test_siblings_that_fail_in_one_commit_all_keep_their_own_ending(node, 
     assert (await records_of(node, root))["map", 0].first_failure == "x"
 
 
-async def test_a_result_beats_a_cancel_that_finds_only_an_undo_retried_by_hand(node, root):
-    await node.send(Spawn, children(root, "map", ["x"]))
-    [child] = await node.claim()
+@pytest.mark.parametrize(("fails_fast", "queued"), [(False, ["y"]), (True, [])])
+async def test_a_child_whose_undo_has_failed_is_not_queued_again(node, root, fails_fast, queued):
+    await node.send(Spawn, children(root, "map", "xy", fails_fast=fails_fast))
+    child, sibling = await node.claim()
     await node.send(Record, undo(child, "fails"))
-    [its_undo] = await node.claim(outcomes=[failed(child)])
+    [its_undo] = await node.claim(outcomes=[failed(child), failed(sibling)])
     await node.settle(failed(its_undo))
     await node.review_all()
     [root] = await node.claim(outcomes=[replace(failed(root, 0), failed_records=[("map", 0)])])
-    await node.send(Spawn, children(root, "map", [], 1, 1, again=["x"]))
-    [child] = await node.claim()
-    assert await node.send(Requeue, its_undo.id) == {its_undo.id}
-    await node.send(Cancel, child.id)
-    await node.settle(succeeded(child))
-    assert (await node.get(child.id)).state == "Succeeded"
+    await node.send(Spawn, children(root, "map", [], 2, 2, again=["x", "y"]))
+    assert await node.claim_ids() == queued
+    assert (await records_of(node, root))["map", 0].first_failure == "x"
 
 
 async def test_a_full_mailbox_takes_only_a_signal_that_a_receive_waits_for(node, root):
