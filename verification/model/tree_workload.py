@@ -40,6 +40,16 @@ TREE_MIXES = {
     "waits": replace_mix(
         _TREES, failures=0.1, pauses=0.3, calls=("receive", "receive", "delay", "action")
     ),
+    "retries": replace_mix(
+        _TREES,
+        nodes=1,
+        capacity=1,
+        gives_up=0.5,
+        failures=0.8,
+        cancels=0.02,
+        leaves=0,
+        calls=("undo", "undo", "spawn", "map"),
+    ),
     "tenants": replace_mix(_TREES, groups=3, steers=0.15, repeats=0.2, capacity=4),
     "crashing_trees": replace_mix(_TREES, nodes=3, gives_up=0.1, crashes=0.7, leaves=0.1),
 }
