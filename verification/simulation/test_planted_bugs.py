@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from sluicegate.execution.replay import Replay
+from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.dispatch import Dispatcher
 from sluicegate.ownership.journal import StoredJournal
 from sluicegate.ownership.lease import Lease
@@ -51,7 +52,7 @@ BUGS = {
         StoredJournal.emit, "if anchor is not None", "if False", "no attempt repeats its output"
     ),
     "a map's results are reversed": Bug(
-        StoredJournal.results, "return results", "return results[::-1]", "a parent gets"
+        StoredChildren.results, "(results.values())", "(results.values())[::-1]", "a parent gets"
     ),
     "a cancel misses the children": Bug("cancel", "record IS NOT NULL\n        )", "0)", MODEL),
     "a child keeps its undos": Bug("_tell_parent", "WHERE has_succeeded AND", "WHERE 0 AND", MODEL),
