@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from verification.campaign.calls import read
 from verification.campaign.cluster import STALL
 from verification.campaign.history import Waiting, grouped
-from verification.campaign.work import LATE_WRITE, RETENTION
+from verification.campaign.work import HANG_TIMEOUT, LATE_WRITE, RETENTION
 
 
 class Audit:
@@ -57,6 +57,9 @@ class Audit:
         history.stored = self._calls.ended | kept
         history.removed = dict.fromkeys(history.stored.keys() - kept.keys(), time.monotonic())
         await self._find_written_off()
+        deadline = time.monotonic() + HANG_TIMEOUT  # A dead node's calls wait for its lease to end.
+        while history.unannounced and time.monotonic() < deadline:
+            await asyncio.sleep(0.2)
         await node.terminate()
         if cluster.database:
             history.orders = await _orders(cluster.database.address)

@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
+import math
 import sqlite3
 
 from msgspec.structs import replace
 
-from sluicegate import Context, QueueFull, Service, Submission, TaskState
+from sluicegate import Context, InvalidRequest, QueueFull, Service, Submission, TaskState
 from sluicegate.common.time import system_clock
 from sluicegate.execution.replay import Replay
-from sluicegate.ownership import dispatch, lease
+from sluicegate.ownership import committer, dispatch, lease
+from sluicegate.ownership.admission import Admission
+from sluicegate.ownership.announcements import Announcements
 from sluicegate.ownership.bulk import BulkCalls
 from sluicegate.ownership.journal import StoredJournal
 from sluicegate.ownership.operations import Operations
@@ -234,6 +237,61 @@ def upgrades_without_the_results():
     SqliteStore.open = open
 
 
+def takes_silence_for_death():
+    """Lets other nodes take a node's tasks after `node_timeout`, though it holds its lock."""
+    _before_commit(Renew, lambda command: setattr(command, "hang_timeout", 0))
+
+
+def starts_no_keeper():
+    """Leaves the lease to the node's own threads, all of which need the GIL."""
+    from sluicegate.store.postgres.keeper import Keeper
+
+    Keeper.note_heartbeat = lambda keeper, timeout: None
+
+
+def gives_up_after_a_stall():
+    """Interrupts its tasks once its heartbeat is late, without asking whether they are its own."""
+    lease.BEATS_AFTER_A_STALL = 0
+    SqliteStore.vouched_at = lambda store: -math.inf
+
+
+def fails_the_neighbours_of_a_result():
+    """Fails every task whose result shared a command with one that was rejected."""
+    honest_entry_for = committer._entry_for
+
+    def entry_for(items, command, on_result, on_rejected):
+        def split(rejection):
+            for item in items:
+                on_rejected(item, rejection)
+            return []
+
+        entry = honest_entry_for(items, command, on_result, on_rejected)
+        return entry._replace(split=split) if isinstance(entry.command, Succeed) else entry
+
+    committer._entry_for = entry_for
+
+
+def refuses_the_neighbours_of_a_submit():
+    """Refuses a whole batch for one of its tasks."""
+
+    async def refuse_all(admission, tasks):
+        return [InvalidRequest("the store rejected a value") for _ in tasks]
+
+    Admission._submit_halves = refuse_all
+
+
+def announces_only_what_ran():
+    """Calls no `done` hook for a task that ended in the queue."""
+    honest_call_hooks = Announcements._call_hooks
+
+    def call_hooks(announcements, batch):
+        ran = [each for each in batch if rows.read_task(each[1]).task.attempt]
+        honest_call_hooks(announcements, ran)
+        return [number for number, _ in batch]
+
+    Announcements._call_hooks = call_hooks
+
+
 def _before_commit(kind, change):
     honest_commit = SqliteStore.commit
 
@@ -283,5 +341,11 @@ BUGS = {
         prunes_too_soon,
         submits_outside_the_transaction,
         upgrades_without_the_results,
+        takes_silence_for_death,
+        starts_no_keeper,
+        gives_up_after_a_stall,
+        fails_the_neighbours_of_a_result,
+        refuses_the_neighbours_of_a_submit,
+        announces_only_what_ran,
     )
 }

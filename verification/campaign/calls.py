@@ -126,6 +126,7 @@ class Calls:
                 self.ended[task.id] = max(task, earlier, key=lambda each: seconds(each.ended_at))
         elif body and status >= 400:
             answer.problem = "group-full" if body.get("group") else body["type"].rpartition(":")[2]
+            answer.blames_a_rejection = "the store rejected" in body.get("detail", "")
         self.accepted += (verb, status) == ("submit", 202)
         self._history.answers.append(answer)
         return answer

@@ -3,7 +3,13 @@
 from collections import Counter
 from typing import NamedTuple
 
-from verification.campaign import sharing_rules, submit_rules, tree_rules, upkeep_rules
+from verification.campaign import (
+    isolation_rules,
+    sharing_rules,
+    submit_rules,
+    tree_rules,
+    upkeep_rules,
+)
 from verification.campaign.evidence import Evidence, more_at_once_than
 from verification.campaign.history import grouped
 from verification.campaign.work import LIMIT, needs_a_process
@@ -147,6 +153,11 @@ def a_limit_holds(evidence):
     yield from _more_at_once_than(LIMIT, limited)
 
 
+def the_done_hook_sees_every_ending(evidence):
+    for task in evidence.history.unannounced:
+        yield task.id, f"no hook saw it become {task.state} at {task.ended_at}"
+
+
 def the_service_itself_never_fails(evidence):
     for answer in evidence.history.answers:
         if answer.status not in (None, 200, 202, 400, 404, 409, 429, 503):
@@ -169,7 +180,9 @@ RULES = (
     rerun_false_holds_after_a_crash,
     one_key_runs_one_task,
     a_limit_holds,
+    the_done_hook_sees_every_ending,
     the_service_itself_never_fails,
+    *isolation_rules.RULES,
     *tree_rules.RULES,
     *sharing_rules.RULES,
     *submit_rules.RULES,

@@ -4,11 +4,12 @@ import asyncio
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 
 from tests.support import postgres
-from tests.support.releases import FORMAT_1_COMMIT, Release
-from verification.campaign import ledger
+from tests.support.releases import FORMAT_1_COMMIT, FORMAT_2_COMMIT, Release
+from verification.campaign import ledger, poison
 from verification.campaign.calls import Calls, Unanswered
 from verification.campaign.forks import Forks
 from verification.campaign.history import History
@@ -24,6 +25,8 @@ SETUPS = {
     "failover": "abc",
     "sqlite-upgrade": "abc",
     "postgres-upgrade": "abc",
+    "sqlite-upgrade-from-1": "abc",
+    "postgres-upgrade-from-1": "abc",
 }
 CAPACITY = 200
 STALL = 30.0  # seconds without progress, after which unfinished tasks count as stuck
@@ -38,6 +41,8 @@ class Cluster:
     calls: Calls
     history: History
     todays_code: Forks
+    file: Path  # The store, where there is no `database`.
+    rejects_poison: bool = False
     database_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     due_for_a_kill: set[Node] = field(default_factory=set)
     _random: Random = field(default_factory=lambda: Random(0))
@@ -69,6 +74,17 @@ class Cluster:
             tasks += page
         return tasks
 
+    async def reject_poison(self):
+        """Makes the store, which must have today's format, reject any value with POISON in it."""
+        if self.rejects_poison:
+            return
+        if self.database:
+            async with self.database_turn:
+                await asyncio.to_thread(poison.reject_in_postgres, self.database.address)
+        else:
+            await asyncio.to_thread(poison.reject_in_sqlite, self.file)
+        self.rejects_poison = True
+
     def deploy(self):
         for node in self.nodes:
             node.forks, node.dies_in_upgrade = self.todays_code, True
@@ -82,7 +98,7 @@ class Cluster:
 @asynccontextmanager
 async def cluster(setup, folder, forks, *, bug="", capacity=CAPACITY, declares=False):
     """Gives a `Cluster` whose nodes have not been started. Their logs go into `folder`."""
-    is_upgrade = setup.endswith("-upgrade")
+    is_upgrade = "-upgrade" in setup
     # Format 1 cannot list tasks by their time, so they must be kept until the audit.
     retention = 86_400 if is_upgrade else RETENTION
     history = History(retention=retention, clock_offset=time.time() - time.monotonic())
@@ -92,7 +108,8 @@ async def cluster(setup, folder, forks, *, bug="", capacity=CAPACITY, declares=F
         )
         first_code = forks
         if is_upgrade:
-            Release.from_commit(FORMAT_1_COMMIT, folder / "release")
+            commit = FORMAT_1_COMMIT if setup.endswith("-from-1") else FORMAT_2_COMMIT
+            Release.from_commit(commit, folder / "release")
             released = Forks("verification.campaign.released_app", folder / "release")
             first_code = stack.enter_context(released)
         database = None
@@ -111,13 +128,13 @@ async def cluster(setup, folder, forks, *, bug="", capacity=CAPACITY, declares=F
             "CAMPAIGN_RETENTION": str(retention),
             "CAMPAIGN_DECLARES": "yes" * declares,
         }
-        nodes = []
+        nodes, file = [], folder / "tasks.db"
         for place in SETUPS[setup]:
-            store, proxy = folder / "tasks.db", None
+            store, proxy = file, None
             if database:
                 proxy = await stack.enter_async_context(Proxy(database.port))
                 store = f"postgresql://postgres@127.0.0.1:{proxy.port}/postgres"
             arguments = ("--store", store, "--capacity", capacity)
             nodes.append(Node(place, history, folder, first_code, arguments, variables, proxy))
             stack.push_async_callback(nodes[-1].kill)
-        yield Cluster(nodes, database, reader, Calls(history), history, forks)
+        yield Cluster(nodes, database, reader, Calls(history), history, forks, file)

@@ -9,7 +9,7 @@ import itertools
 from contextlib import asynccontextmanager, suppress
 
 from verification.campaign.history import seconds
-from verification.campaign.work import GROUP_LIMIT, NODE_TIMEOUT, RATE, Step
+from verification.campaign.work import GROUP_LIMIT, NODE_TIMEOUT, POISON, RATE, Step, Write
 
 OWN_IDS = "own-"
 BRIEF, SLOW, FAILS = [Step(work=0.005)], [Step(work=0.1)], [Step(work=0.02, fails=True)]
@@ -108,6 +108,17 @@ class Episodes:
             self._cluster.history.written_off.update(crashed)
         await self._bulk("delete", waiting, id_prefix=f"{prefix}d")
 
+    async def send_poison(self):
+        """Each bad item goes between two good ones. A task's id ends with what it is."""
+        await self._cluster.reject_poison()
+        prefix, tasks = self._name(), []
+        for where in ("submit", "result", "step", "emit"):
+            for quality in ("good", "bad", "fine"):
+                is_bad = quality == "bad"
+                what = Write(POISON if is_bad and where == "submit" else where, is_bad)
+                tasks.append({"id": f"{prefix}{quality}-{where}", "kind": "writer", "input": what})
+        await self._finish(await self._store(tasks))
+
     async def _pause(self, scope, name, /, **fields):
         ids = await self._submit(2, FAILS, **fields)  # The pause may find these between attempts.
         async with self._setting(scope, name, "paused", True, afterwards=False):
@@ -122,10 +133,12 @@ class Episodes:
         await self._insist(self._calls.steer, *what[:-1], afterwards, until=bool)
 
     async def _submit(self, count, steps, prefix=None, kind="coroutine", **fields):
-        """Sends a batch until all of it is answered, and returns the ids that it has stored."""
         prefix = prefix or self._name()
         ids = [f"{prefix}{number}" for number in range(count)]
-        tasks = [{"id": id, "kind": kind, "input": steps, **fields} for id in ids]
+        return await self._store([{"id": id, "kind": kind, "input": steps, **fields} for id in ids])
+
+    async def _store(self, tasks):
+        """Sends a batch until all of it is answered, and returns the ids that it has stored."""
         answers = await self._insist(
             self._calls.submit_batch, tasks, until=lambda answers: all(map(_is_definite, answers))
         )
@@ -163,6 +176,7 @@ EPISODES = (
     Episodes.watch_schedules,
     Episodes.retry_by_hand,
     Episodes.act_in_bulk,
+    Episodes.send_poison,
 )
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import resource
 import time
+from contextlib import suppress
 
-from verification.campaign.work import NODE_TIMEOUT, Step, needs_a_process
+from verification.campaign.episodes import OWN_IDS
+from verification.campaign.work import HANG_TIMEOUT, NODE_TIMEOUT, Spell, Step, needs_a_process
 
 
 async def kill(cluster, node, random):
@@ -41,9 +43,9 @@ async def starve_to_death(cluster, node, random):
 
 
 async def starve_past_lease(cluster, node, random):
-    await _give_long_work(cluster, node, random)
+    await _give_long_work(cluster, node, random, HANG_TIMEOUT)
     with node.starved(file_size=5_000):
-        await asyncio.sleep(_past_lease(random))
+        await asyncio.sleep(_past(HANG_TIMEOUT, random))
 
 
 async def freeze_briefly(cluster, node, random):
@@ -52,9 +54,22 @@ async def freeze_briefly(cluster, node, random):
 
 
 async def freeze_past_lease(cluster, node, random):
-    await _give_long_work(cluster, node, random)
+    """A frozen process still holds its lock, and its keeper still runs, so it counts as alive."""
+    await _give_long_work(cluster, node, random, HANG_TIMEOUT)
     with node.frozen():
-        await asyncio.sleep(_past_lease(random))
+        await asyncio.sleep(_past(HANG_TIMEOUT, random))
+
+
+async def block_the_loop(cluster, node, random):
+    await node.warm_keeper()
+    with node.suffering("blocked loop"):
+        await _keep_busy(cluster, node, random, "blocks-the-loop")
+
+
+async def hold_the_gil(cluster, node, random):
+    await node.warm_keeper()
+    with node.suffering("held GIL"):
+        await _keep_busy(cluster, node, random, "holds-the-gil")
 
 
 async def reset(cluster, node, random):
@@ -65,10 +80,11 @@ async def reset(cluster, node, random):
 
 
 async def black_hole(cluster, node, random):
+    """The keeper is cut off with its node, so the lease ends after NODE_TIMEOUT."""
     directions = random.choice((["requests"], ["replies"], ["requests", "replies"]))
-    await _give_long_work(cluster, node, random)
+    await _give_long_work(cluster, node, random, NODE_TIMEOUT)
     with node.suffering("black hole"), node.proxy.holding(*directions):
-        await asyncio.sleep(_past_lease(random))
+        await asyncio.sleep(_past(NODE_TIMEOUT, random))
 
 
 async def restart_database(cluster, node, random):
@@ -94,24 +110,26 @@ async def upgrade(cluster, node, random):
 # How many of each fault go with a hundred kills. There is always at least one.
 _DISK = {starve: 3, starve_to_death: 3} if hasattr(resource, "prlimit") else {}
 _SHARED = {terminate: 6, freeze_briefly: 3, freeze_past_lease: 2}
+_BUSY = {block_the_loop: 2, hold_the_gil: 2}
 _NETWORK = {reset: 8, black_hole: 2}
 _BESIDE_KILLS = {
     "sqlite": {terminate: 4, **_DISK},
-    "sqlite-shared": _SHARED | _DISK | ({starve_past_lease: 1} if _DISK else {}),
-    "postgres": _SHARED | _NETWORK | {restart_database: 1},
+    "sqlite-shared": _SHARED | _BUSY | _DISK | ({starve_past_lease: 1} if _DISK else {}),
+    "postgres": _SHARED | _BUSY | _NETWORK | {restart_database: 1},
     "failover": {terminate: 6, reset: 8, fail_over: 4},
     "sqlite-upgrade": {terminate: 10},
     "postgres-upgrade": {terminate: 10, reset: 8},
 }
 
 
-def deck(setup, kills, random):
+def deck(setup, kills, random, without=()):
     """The faults of a campaign, in the order in which they strike."""
     faults = [kill] * kills
-    for fault, share in _BESIDE_KILLS[setup].items():
-        faults += [fault] * max(1, kills * share // 100)
+    for fault, share in _BESIDE_KILLS[setup.removesuffix("-from-1")].items():
+        if fault not in without:
+            faults += [fault] * max(1, kills * share // 100)
     random.shuffle(faults)
-    if setup.endswith("-upgrade"):  # The last three are for any old nodes that are left.
+    if "-upgrade" in setup:  # The last three are for any old nodes that are left.
         faults.insert(min(len(faults) // 3, 30), upgrade)
         faults += [kill] * 3
     return faults
@@ -147,15 +165,34 @@ async def _catches_a_process(cluster, node, random):
         await asyncio.sleep(0.01)
 
 
-async def _give_long_work(cluster, node, random):
+async def _keep_busy(cluster, node, random, kind):
+    """Another node may claim the task, so tasks are sent until this one has been busy with one."""
+    seconds, begins_by = _past(NODE_TIMEOUT, random), time.monotonic() + 3 * NODE_TIMEOUT
+    await _give_long_work(cluster, node, random, NODE_TIMEOUT)
+    while time.monotonic() < begins_by:
+        task = {"id": f"{OWN_IDS}busy-{random.getrandbits(48):x}", "kind": kind, "priority": 3}
+        task["input"] = Spell(node.name, seconds, begins_by)
+        answer = await cluster.calls.submit(node, task, wait=HANG_TIMEOUT)
+        cluster.ledger.catch_up()
+        if any((fact.event, fact.id) == ("busy", task["id"]) for fact in cluster.history.facts):
+            return await cluster.calls.get(node, task["id"], wait=HANG_TIMEOUT)
+        if not answer.task:
+            await asyncio.sleep(0.1)
+
+
+async def _give_long_work(cluster, node, random, lease):
     """Work that outlasts a lease, so the node has to stop it. A node claims what it is sent."""
-    steps = [Step(work=1.5 * NODE_TIMEOUT, cleanup=0.1, stubborn=random.random() < 0.5)]
+    steps = [Step(work=lease + NODE_TIMEOUT / 2, cleanup=0.1, stubborn=random.random() < 0.5)]
     tasks = [
         {"id": f"long-{random.getrandbits(48):x}", "kind": kind, "input": steps, "priority": 2}
         for kind in ("coroutine", "thread", "process", "once", "limited")
     ]
     await cluster.calls.submit_batch(node, tasks)
+    with suppress(TimeoutError):  # The node may be full, or its store may be out.
+        async with asyncio.timeout(1):
+            await cluster.ledger.sign_of_life(tasks[0]["id"], 1)
 
 
-def _past_lease(random):
-    return random.uniform(1.15, 1.4) * NODE_TIMEOUT
+def _past(timeout, random):
+    """Long enough for another node's heartbeat to find that the timeout has passed."""
+    return timeout + random.uniform(0.15, 0.3) * NODE_TIMEOUT

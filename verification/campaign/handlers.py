@@ -75,6 +75,8 @@ def _cleaning_up(ctx):
         return
     with ctx.shield():
         write(ctx, "cleaning")
+        if ctx.stop_reason == "lost":
+            write(ctx, "lost", "")
         yield
         write(ctx, "cleaned")
 

@@ -53,6 +53,7 @@ class Answer(Struct, gc=False):
     note: str | None = None  # each submission has its own
     expires: float | None = None
     alias: str | None = None  # The request had this id, and it led to this task.
+    blames_a_rejection: bool = False  # The problem says that the store rejected something.
 
     @property
     def is_refusal(self):
@@ -103,6 +104,7 @@ class History(Struct):
     retention: float = math.inf
     removed: dict[str, float] = {}  # Each ended task that the audit did not find, and when.
     overdue: list[str] = []  # The audit waited in vain for these to be pruned.
+    hooked_since: float = math.inf  # When the first node with a `done` hook began to serve.
     clock_offset: float = 0  # The store's clock is this far ahead of the monotonic one.
 
     @property
@@ -111,6 +113,23 @@ class History(Struct):
         return {
             each.id for each in self.answers if each.verb == "signal" and each.status in (200, 202)
         }
+
+    @property
+    def unannounced(self):
+        """Each final ending that was reported, and that no `done` hook has seen."""
+        seen = {
+            (fact.id, state, seconds(ended_at))
+            for fact in self.facts
+            if fact.event == "done"
+            for state, ended_at in [fact.detail.split()]
+        }
+        return [
+            task
+            for task in {answer.task for answer in self.answers}
+            if task and task.done and task.ended_at
+            if (ended_at := seconds(task.ended_at)) > self.hooked_since + self.clock_offset
+            if (task.id, task.state, ended_at) not in seen
+        ]
 
     def story(self, task_id):
         """All that is known of one task, and the faults of that time, in order."""

@@ -29,7 +29,7 @@ class Attempt(msgspec.Struct, gc=False):
 
 
 class Fact(msgspec.Struct, gc=False):
-    """Something else that a handler did. `detail` is, say, a step's value or an undo's label."""
+    """What else a handler or a hook did. `detail` is, say, a step's value or an undo's label."""
 
     id: str
     number: int
@@ -103,7 +103,8 @@ class Reader:
         attempt = self._latest.get((task_id, number, node))
         if detail is not None:
             self._facts.append(Fact(task_id, number, event, detail, at))
-            if attempt and not attempt.ending:  # It may be the last that is heard before a kill.
+            # A handler's fact may be the last that is heard before a kill. "done" is a hook's.
+            if attempt and not attempt.ending and event != "done":
                 attempt.last = at
             return
         if attempt is None or event == "started":

@@ -5,9 +5,12 @@ import re
 import resource
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from verification.campaign.history import Fault
+from verification.campaign.work import NODE_TIMEOUT
 
 # A handler's traceback is indented. One from "<string>" is multiprocessing's, in a worker whose
 # node was killed while it spawned. Any other is the service's own.
@@ -15,6 +18,7 @@ _OWN_ERROR = re.compile(
     r'^Traceback.*\n(?!  File "<string>")|^.*(CRITICAL|never retrieved|never awaited).*', re.M
 )
 _SERVING = r"serving http://\S+:(?P<port>\d+)\n|Error: cannot (open|use) "
+_UPGRADING = r"|(?P<upgrade>upgrading \S+, step (2|1 of 1)\b)"
 
 # A worker process costs several times as much to start as a node, so most starts leave them out.
 STARTS_PER_ONE_WITH_PROCESSES = 8
@@ -58,9 +62,7 @@ class Node:
                 self._starts += 1
                 variables = self._variables | {"CAMPAIGN_NODE": self.name}
                 server = self._server = await forks.start(arguments, self._folder, variables)
-                said = await server.expect(
-                    _SERVING + r"|(?P<upgrade>upgrading \S+, step 2 )" * self.dies_in_upgrade
-                )
+                said = await server.expect(_SERVING + _UPGRADING * self.dies_in_upgrade)
                 if said["port"]:
                     break
                 if said.lastgroup == "upgrade":
@@ -71,6 +73,8 @@ class Node:
                     await asyncio.sleep(0.1)
         self._port = int(said["port"])
         self.has_served_todays_code = forks.is_current
+        if forks.is_current:
+            self._history.hooked_since = min(self._history.hooked_since, time.monotonic())
         self.is_listening.set()
 
     async def connect(self):
@@ -101,6 +105,23 @@ class Node:
             with self.suffering("terminate"):
                 self._server.signal(signal.SIGTERM)
                 await self._bury(expected_code=0)
+
+    async def warm_keeper(self):
+        """Returns once the node's keeper, if it has one, has imported its driver.
+
+        A keeper does that at its node's first silence. On a loaded machine the import can outlast
+        the campaign's short NODE_TIMEOUT.
+        """
+        for child in psutil.Process(self.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                while "keeper_process" in " ".join(child.cmdline()):
+                    if child.status() != psutil.STATUS_SLEEPING:
+                        await asyncio.sleep(0.05)
+                    elif any("libpq" in each.path for each in child.memory_maps()):
+                        return
+                    else:
+                        with self.frozen():
+                            await asyncio.sleep(NODE_TIMEOUT / 5)
 
     @contextmanager
     def frozen(self):

@@ -1,4 +1,4 @@
-"""The service that a node of format 1 serves, before an upgrade."""
+"""The service that a node of an earlier release serves, before an upgrade."""
 
 from verification.campaign import handlers
 

@@ -13,6 +13,7 @@ from verification.campaign.clients import Clients
 from verification.campaign.cluster import STALL, cluster
 from verification.campaign.episodes import EPISODES, Episodes
 from verification.campaign.history import grouped
+from verification.campaign.isolation_rules import busy_spells
 from verification.campaign.work import needs_a_process
 
 SUBMITTERS = 3  # for each node
@@ -24,13 +25,13 @@ _BUCKETS = {0: "none", 1: "1", 4: "2 to 4", 9: "5 to 9", 19: "10 to 19", math.in
 
 
 async def run_campaign(
-    setup, folder, forks, *, seed, kills, tasks, bug="", report=lambda line: None
+    setup, folder, forks, *, seed, kills, tasks, bug="", without=(), report=lambda line: None
 ):
     """Returns the history of at least that many kills and accepted tasks.
 
     The seed fixes the faults and each client's dice. How they interleave is up to the machine.
     """
-    deck = faults.deck(setup, kills, Random(seed))
+    deck = faults.deck(setup, kills, Random(seed), without)
     turns = iter(enumerate(deck, 1))
     share = tasks / len(deck)
 
@@ -105,6 +106,10 @@ def figures(history):
             for each in caught
             for kind in each
         ),
+        "handlers on a busy node": Counter(
+            fault.name for fault, _, held in busy_spells(history) for _ in held
+        ),
+        "tasks taken from a living node": _taken_from_the_living(history),
         **{
             f"{verb} answers": Counter(
                 " ".join(filter(None, (str(each.status or "none"), each.problem)))
@@ -140,6 +145,26 @@ def _caught_by_kills(history):
         for fault in history.faults
         if fault.name == "kill"
     ]
+
+
+def _taken_from_the_living(history):
+    """By fault, the attempts that were interrupted as lost and were followed on another node."""
+    lost = {(fact.id, fact.number) for fact in history.facts if fact.event == "lost"}
+    attempts = grouped(history.attempts, lambda attempt: attempt.id)
+    return Counter(
+        fault.name
+        for attempt in history.attempts
+        if (attempt.id, attempt.number) in lost
+        for fault in history.faults
+        if fault.node == attempt.node
+        and attempt.first < fault.began < attempt.last
+        and any(
+            each.number == attempt.number + 1
+            and each.node != attempt.node
+            and fault.began < each.first < fault.ended
+            for each in attempts[attempt.id]
+        )
+    )
 
 
 def _bucket(count):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.postgres import find_binaries
+from verification.campaign import faults
 from verification.campaign.audit import Audit
 from verification.campaign.checker import check
 from verification.campaign.cluster import ASYNCHRONOUS_REPLICA, CAPACITY, cluster
@@ -129,6 +130,20 @@ async def fail_over_after_a_submit(nodes, first):
     await nodes.fail_over(nodes.calls.submit(first, task(delay=FOREVER), patience=5))
 
 
+def beside_another_node(fault):
+    async def script(nodes, first):
+        await nodes.nodes[1].start()
+        await fault(nodes, first, Random(1))
+
+    return script
+
+
+async def block_a_lone_node(nodes, first):
+    await faults.block_the_loop(nodes, first, Random(1))
+    for attempt in [each for each in nodes.history.attempts if each.kind == "coroutine"]:
+        await nodes.ledger.until(attempt.id, attempt.number, lambda each: each.ending)
+
+
 def playing(episode):
     return lambda nodes, first: episode(Episodes(nodes, Random(1)))
 
@@ -149,6 +164,12 @@ EPISODES = {
         {"a_retry_by_hand_runs", "a_bulk_call_takes_all_that_match"},
     ),
     "cancels_more_than_it_is_asked": (Episodes.act_in_bulk, {"a_bulk_call_takes_no_other"}),
+    "fails_the_neighbours_of_a_result": (Episodes.send_poison, {"only_a_rejected_item_fails"}),
+    "refuses_the_neighbours_of_a_submit": (
+        Episodes.send_poison,
+        {"only_a_rejected_call_is_refused"},
+    ),
+    "announces_only_what_ran": (Episodes.let_expire, {"the_done_hook_sees_every_ending"}),
 }
 
 PLANTED = {
@@ -203,6 +224,17 @@ PLANTED = {
         upgrade_after_a_task,
         {"a_final_state_never_changes", "a_result_is_from_the_last_attempt"},
     ),
+    "takes_silence_for_death": (
+        "sqlite-shared",
+        beside_another_node(faults.block_the_loop),
+        {"a_busy_node_keeps_its_tasks", "attempts_never_overlap"},
+    ),
+    "starts_no_keeper": (
+        "postgres",
+        beside_another_node(faults.hold_the_gil),
+        {"a_busy_node_keeps_its_tasks", "attempts_never_overlap"},
+    ),
+    "gives_up_after_a_stall": ("sqlite", block_a_lone_node, {"a_busy_node_keeps_its_tasks"}),
     ASYNCHRONOUS_REPLICA: ("failover", fail_over_after_a_submit, {"every_accepted_task_ends"}),
     **{bug: ("sqlite", playing(episode), rules) for bug, (episode, rules) in EPISODES.items()},
 }

@@ -5,6 +5,9 @@ from msgspec import Struct
 # A node that is cut off stops its work after half of NODE_TIMEOUT. KILL_AFTER and every ordinary
 # cleanup fit into the other half, with room for a loaded machine.
 NODE_TIMEOUT = 4.0
+# A node that is alive but silent keeps its tasks for this long. One that cannot write stops its
+# work half of NODE_TIMEOUT sooner.
+HANG_TIMEOUT = 2 * NODE_TIMEOUT
 KILL_AFTER = 0.5
 GRACE = 0.3
 TIMEOUT = 0.15
@@ -15,8 +18,9 @@ GROUP_LIMIT = 4
 GROUP_CAPACITY = 30
 RATE = (3, 0.5)  # This is the rate of the kind "rated".
 RETENTION = 45.0
-# A write that got no answer may still be made this much later, as when a black hole ends.
-LATE_WRITE = 2 * NODE_TIMEOUT
+# A write that got no answer may still be made this much later, as when a freeze ends.
+LATE_WRITE = HANG_TIMEOUT + NODE_TIMEOUT
+POISON = "poison"  # The store is made to reject any value that contains this word.
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
@@ -55,6 +59,21 @@ class Order(Struct, frozen=True, omit_defaults=True):
 
     work: float = 0  # It stays open for this long.
     commits: bool = True
+
+
+class Spell(Struct, frozen=True):
+    """How long a handler keeps one node busy. On another node, or too late, it returns at once."""
+
+    node: str
+    seconds: float
+    begins_by: float
+
+
+class Write(Struct, frozen=True):
+    """A value that a handler gives to the store, as its "result", a "step" or an "emit"."""
+
+    where: str
+    is_bad: bool
 
 
 def needs_a_process(kind):
