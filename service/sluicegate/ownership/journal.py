@@ -372,8 +372,13 @@ class StoredJournal:
     def _in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.Task(work)
         self._writes.add(task)
-        task.add_done_callback(self._writes.discard)
+        task.add_done_callback(self._forget_write)
         return task
+
+    def _forget_write(self, task: asyncio.Task[Any]) -> None:
+        self._writes.discard(task)
+        if not task.cancelled():
+            task.exception()  # An interrupted caller never reads it, and asyncio would log that.
 
 
 def _within_budget(tasks: list[NewTask]) -> Iterator[list[NewTask]]:

@@ -1,6 +1,7 @@
 """Whatever the store rejects an item for, that item fails alone."""
 
 import asyncio
+import gc
 import sqlite3
 from contextlib import closing
 
@@ -78,6 +79,14 @@ async def service(address):
         except InvalidCall as error:
             await ctx.emit(str(error))
 
+    @service.task
+    async def abandon(ctx: Context) -> None:
+        async def cancel_the_write():
+            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            return "poison"
+
+        await asyncio.wait([asyncio.ensure_future(ctx.step("step", cancel_the_write))])
+
     await reject_poison(service, address)
     async with service:
         yield service
@@ -130,6 +139,13 @@ async def test_a_rejected_write_fails_only_the_task_that_made_it(service, where,
     tasks = [await service.wait(each.task.id) for each in answers]
     assert [task.error and task.error.type for task in tasks] == [None, None, error, None, None]
     assert {task.attempt for task in tasks} == {1}
+
+
+async def test_a_rejected_step_whose_caller_has_gone_leaves_no_unread_error(service, caplog):
+    await service.wait((await service.submit("abandon")).task.id)
+    gc.collect()
+    assert "left out of a commit" in caplog.text
+    assert "never retrieved" not in caplog.text
 
 
 async def test_a_refused_name_does_not_reach_the_store_with_the_next_emit(service):
