@@ -109,8 +109,8 @@ class Node:
     async def warm_keeper(self):
         """Returns once the node's keeper, if it has one, has imported its driver.
 
-        A keeper does that at its node's first silence. On a loaded machine the import can outlast
-        the campaign's short NODE_TIMEOUT.
+        On a loaded machine that can take longer, from its start, than the campaign's short
+        NODE_TIMEOUT.
         """
         for child in psutil.Process(self.pid).children():
             with suppress(psutil.NoSuchProcess):

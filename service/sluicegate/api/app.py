@@ -1,5 +1,6 @@
 """Puts the routes together as a Starlette app."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import lru_cache, partial
@@ -20,7 +21,7 @@ from sluicegate.api.routes import Routes
 from sluicegate.api.schedule_routes import ScheduleRoutes
 from sluicegate.api.steering_routes import SteeringRoutes
 from sluicegate.common.settings import Settings
-from sluicegate.errors import SluicegateError, Unavailable
+from sluicegate.errors import OutcomeUnknown, SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.ownership.node import Node
 
@@ -51,6 +52,11 @@ class _Resource:
         except SluicegateError as error:
             response = reconnect(scope, error) or problems.respond(problems.describe(error))
             error.__traceback__ = None  # a cycle, if it came through a task or a channel
+        except asyncio.CancelledError:  # A server that stops gives up on slow requests, with a 500.
+            unknown = OutcomeUnknown("the server stopped before it had the answer")
+            response = reconnect(scope, unknown) or problems.respond(problems.describe(unknown))
+            await response(scope, receive, send)
+            raise
         await response(scope, receive, send)
 
 

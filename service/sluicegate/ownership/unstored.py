@@ -50,7 +50,7 @@ class Unstored:
             if alike := [ended for ended in taken if type(ended[1]) is kind]:
                 commit.add_items(alike, command, self._stored, self._fail_instead)
         claims = [claim for claim, _ in taken]
-        if self._holds and (held := [claim for claim in claims if claim in self._holds]):
+        if self._holds and (held := sorted(self._holds.keys() & claims)):
             commit.add_items(held, self._hold_command, self._held, self._drop_hold)
         # The store refuses an ending whose claim is over, so sending one twice is safe.
         commit.failed.append(lambda _: self._waiting.extendleft(reversed(taken)))
@@ -74,12 +74,11 @@ class Unstored:
 
     def _held(self, claims: list[ClaimId], are_new: list[bool], _: int) -> None:
         for claim, is_new in zip(claims, are_new, strict=True):
-            on_first_hold = self._holds.pop(claim)[1]
-            if is_new:
-                on_first_hold()
+            if (hold := self._holds.pop(claim, None)) and is_new:
+                hold[1]()
 
     def _drop_hold(self, claim: ClaimId, _: CommitRejected) -> None:
-        del self._holds[claim]
+        self._holds.pop(claim, None)
 
     def _take(self) -> list[_Ended]:
         taken: list[_Ended] = []

@@ -42,7 +42,9 @@ async def test_an_old_node_holds_a_task_with_a_new_field_for_a_new_node(address,
         held = await until_held(old, "t")
         assert (held.state, held.attempt, held.error) == (TaskState.QUEUED, 0, None)
         assert "cc" in held.waiting.detail
-        assert [task.id for task in (await old.list(waiting="code")).tasks] == ["t"]
+        while not (found := (await old.list(waiting="code")).tasks):  # It is being tried again.
+            await until_held(old, "t")
+        assert [task.id for task in found] == ["t"]
         async with new:
             assert await new.result("t") == "copied to bob"
             assert [each.outcome for each in await new.attempts("t")] == ["succeeded"]

@@ -6,7 +6,7 @@ after the node's machine has gone.
 
 The node sends a byte after each heartbeat, and the kernel closes that socket when the node dies.
 While the socket is open and silent, the keeper extends the lease, and tells the node when it did.
-Until then it has imported next to nothing, and has no connection to the database.
+Only then does it connect to the database.
 """
 
 import json
@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 from contextlib import closing, suppress
+from importlib import import_module
 
 TIME = struct.Struct("d")
 TRIES_PER_TIMEOUT = 6
@@ -42,6 +43,9 @@ def main() -> None:
     sys.path[:] = given["path"]
     heard = threading.Event()
     threading.Thread(target=_listen, args=(node, heard), daemon=True).start()
+    # The driver must be loaded before it is needed, but a node that soon stops need not pay for it.
+    time.sleep(given["timeout"] / TRIES_PER_TIMEOUT / 2)
+    import_module("psycopg")
     while True:
         if heard.wait(given["timeout"] / TRIES_PER_TIMEOUT):
             heard.clear()
