@@ -284,8 +284,13 @@ class StoredJournal:
     def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.Task(work, context=Variables())
         self._writes.add(task)
-        task.add_done_callback(self._writes.discard)
+        task.add_done_callback(self._forget_write)
         return task
+
+    def _forget_write(self, task: asyncio.Task[Any]) -> None:
+        self._writes.discard(task)
+        if not task.cancelled():
+            task.exception()  # An interrupted caller never reads it, and asyncio would log that.
 
 
 def _as_stored(new: NewRecord, now: int) -> StoredRecord:
