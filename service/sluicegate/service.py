@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 
 from sluicegate.access import Access
+from sluicegate.api.access import check_authorize
 from sluicegate.api.app import create_app
 from sluicegate.blocking import Blocking
 from sluicegate.common.ids import new_id
@@ -28,7 +29,8 @@ from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
 from sluicegate.execution import origin
 from sluicegate.handlers.filters import Filters
 from sluicegate.handlers.hook_list import HookList
-from sluicegate.handlers.options import make_request, signal_value
+from sluicegate.handlers.options import make_request
+from sluicegate.handlers.results import signal_text
 from sluicegate.handlers.schedule import Schedule
 from sluicegate.hooks import Hooks
 from sluicegate.ownership.admission import (
@@ -41,6 +43,7 @@ from sluicegate.ownership.connection import Connections
 from sluicegate.ownership.finding import find_store
 from sluicegate.ownership.hosts import following_host
 from sluicegate.ownership.node import Node
+from sluicegate.ownership.resubmits import calling_handler, submit_once
 from sluicegate.steering_methods import SteeringMethods
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.address import DEFAULT, named_store
@@ -141,6 +144,7 @@ class Service(SteeringMethods):
             hooks: Your own code, called as each task is submitted, runs and ends.
         """
         super().__init__()
+        check_authorize(authorize)
         named = named_store(store)
         self._settings = Settings(
             DEFAULT if named is None else named,
@@ -193,6 +197,7 @@ class Service(SteeringMethods):
         task that waits stays in memory, and `replay=True` replays after every durable call.
         """
         self._check_can_declare()
+        check_authorize(settings.get("authorize"))
         hooks = HookList(settings.pop("hooks")) if "hooks" in settings else self._catalog.hooks
         if "store" in settings:
             settings.setdefault("has_default_store", False)
@@ -286,10 +291,10 @@ class Service(SteeringMethods):
         """
         node = self._node_on_this_loop()
         now = await node.poll()
-        while until_idle and node.dispatcher:
-            await node.dispatcher.idle.wait()
+        while until_idle and not node.dispatcher.is_at_rest:
+            await node.dispatcher.until_at_rest()
             now = await node.poll()
-        due_at = node.dispatcher.due_at
+        due_at = node.dispatcher.next_due_at
         return None if due_at is None else to_seconds(max(due_at - now, 0))
 
     # Tasks
@@ -313,6 +318,8 @@ class Service(SteeringMethods):
         """
         with self._catalog.hooks.submits() as submits:
             new = self._catalog.prepare(make_request(kind, input, options), submits)
+            if connection is None and (handler := calling_handler()):
+                return unless_refused((await submit_once(handler, [new], self._submit_many))[0])
             if connection is None:
                 return await self._submit(new)
             return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
@@ -338,7 +345,9 @@ class Service(SteeringMethods):
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
         with self._catalog.hooks.submits() as submits:
             batch = self._catalog.prepare_many(requests, submits)
-            submits.end(batch, answers := await self._submit_many(batch))
+            handler, send = calling_handler(), self._submit_many
+            answers = await (submit_once(handler, batch, send) if handler else send(batch))
+            submits.end(batch, answers)
             return answers
 
     async def get(self, id: TaskId) -> Task:
@@ -361,10 +370,11 @@ class Service(SteeringMethods):
 
         Raises `TaskFailed` or `TaskCancelled`, and whatever `wait` does.
         """
+        operations = self._node_on_this_loop().operations
         task = await self._wait(id_of(id), timeout)
         if task.state is not TaskState.SUCCEEDED:
             raise no_result(decoded(task))
-        return self._catalog.read_result(task.kind, task.result)
+        return await operations.result(task)
 
     async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
         """The task as it is now, then as it changes, until it is done.
@@ -405,7 +415,7 @@ class Service(SteeringMethods):
         `TaskEnded` or `MailboxFull`.
         """
         return await self._node_on_this_loop().operations.signal(
-            id, name, signal_value(value), signal_id
+            id, name, signal_text(value), signal_id
         )
 
     async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:

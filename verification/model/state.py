@@ -20,6 +20,7 @@ class ModelSignal:
     name: str
     value: str
     sent_at: int
+    number: int
 
 
 @dataclass
@@ -31,12 +32,16 @@ class ModelRecord:
     has_failed: bool = False
     is_void: bool = False
     value: str | None = None
+    digest: str | None = None
+    version: str | None = None
+    is_given_up: bool = False
+    signal: ModelSignal | None = None  # A receive has taken it, and may yet give it back.
     total: int | None = None
     fails_fast: bool = False
     children: list = field(default_factory=list)
     first_failure: "ModelTask | None" = None
     undo: "ModelTask | None" = None  # It is the task that a registered undo became.
-    requeued: set | None = None  # These children were queued again since it became void.
+    requeued: int | None = None  # Children up to this one were queued again since it became void.
 
     @property
     def unfinished(self):
@@ -78,6 +83,7 @@ class ModelTask:
 
     parent: "ModelTask | None" = None
     record_key: tuple | None = None  # This is its record in its parent. An undo has none.
+    is_dropped: bool = False
     has_journal: bool = False
     journal_size: int = 0
     records: dict = field(default_factory=dict)

@@ -47,8 +47,36 @@ CREATE INDEX announcements_by_node ON announcements (node, number);
 ALTER TABLE live ADD held_claim INTEGER;
 ALTER TABLE live ADD held_at INTEGER;  -- The start of an unbroken series of held claims.
 
+ALTER TABLE records ADD digest TEXT;  -- Of the call's arguments.
+ALTER TABLE records ADD version TEXT;  -- Of the code that made the call.
+ALTER TABLE records ADD is_given_up INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE records ADD signal INTEGER;  -- The row in `signals` that a receive has taken.
+
+-- A dropped child is one that its parent's code no longer asks for. Its ending fails no record.
+ALTER TABLE tasks ADD is_dropped INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE records ADD has_dropped INTEGER NOT NULL DEFAULT 0;
+
+-- A line break now begins a value's notes. Format 2 kept those in the JSON of a `msgspec.Raw`.
+UPDATE records SET value = replace(value, char(10), ' ') WHERE instr(value, char(10)) > 0;
+UPDATE signals SET value = replace(value, char(10), ' ') WHERE instr(value, char(10)) > 0;
+
+-- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
+UPDATE records SET signal = pair.signal FROM (
+    SELECT seq, name, receives.number, taken.number AS signal FROM (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM records WHERE type = 'receive' AND value IS NOT NULL
+    ) AS receives JOIN (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM signals WHERE is_read
+    ) AS taken USING (seq, name, age)
+) AS pair WHERE (records.seq, records.name, records.number) = (pair.seq, pair.name, pair.number);
+
 -- Step: building indexes
 CREATE INDEX endings_by_kind_and_time ON endings (kind, ended_at) WHERE NOT is_child;
+CREATE INDEX records_pending ON records (seq)
+    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
 DROP INDEX live_held;
 CREATE INDEX live_held ON live (held_at) WHERE held_claim = claim;
 CREATE INDEX live_waiting ON live (kind, state, CASE
