@@ -9,6 +9,7 @@ import asyncio
 import concurrent.futures
 import dis
 import gc
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -106,6 +107,22 @@ def is_sleep(callback: Callable[..., object]) -> bool:
     return callback is asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
 
 
+def arguments_of(coroutine: Any) -> list[Any]:
+    """What a coroutine that has not started was called with, and what its closure holds."""
+    frame = getattr(coroutine, "cr_frame", None)
+    return list(frame.f_locals.values()) if frame else []
+
+
+def given_to_as_completed() -> Any:
+    """The awaitables that `as_completed` is making tasks of, if it has called the task factory."""
+    frame: FrameType | None = sys._getframe(3)
+    while frame and _module(frame).startswith("asyncio."):
+        if frame.f_code.co_qualname in ("as_completed", "_AsCompletedIterator.__init__"):
+            return frame.f_locals["aws" if frame.f_code.co_name == "__init__" else "fs"]
+        frame = frame.f_back
+    return None
+
+
 def _module(frame: FrameType) -> str:
     name: str = frame.f_globals.get("__name__", "")
     return name
@@ -173,8 +190,12 @@ def _finally_lines(code: CodeType) -> frozenset[int | None]:
         if each.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
             handlers.discard(handler_at.get(each.offset))
 
+    starts = {each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"}
+
     def is_in_finally(offset: int) -> bool:
         target = handler_at.get(offset)
+        if target in starts:  # The offset is in that handler's `try` body, so look further out.
+            return is_in_finally(handler_at[target])
         return target is not None and (target in handlers or is_in_finally(target))
 
     return frozenset(

@@ -6,6 +6,8 @@ wrapper costs one read of a context variable.
 """
 
 import asyncio
+import zlib
+from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -17,6 +19,7 @@ from sluicegate.common import interpreter
 from sluicegate.common.threads import tell
 from sluicegate.context import Context, current_context
 from sluicegate.errors import Suspended
+from sluicegate.handlers import results
 
 if TYPE_CHECKING:
     from sluicegate.execution.order import Turn
@@ -35,7 +38,8 @@ class Branch(Coroutine[Any, Any, Any]):
     task: asyncio.Task[Any]
     branches: "Branches | None" = None
     path = ""  # Its place among the handler's branches, which is the same on a replay.
-    started = 0  # How many branches it has started.
+    started: Counter[int] | None = None  # The branches that it has started, by their labels.
+    batch: "Batch | None" = None
     is_in_step = False
     turn: "Turn | None" = None  # The durable call that it is in.
     is_guarded = False  # Its task's `cancel` has been replaced; see `cancellation.py`.
@@ -46,10 +50,14 @@ class Branch(Coroutine[Any, Any, Any]):
         self.coroutine = coroutine
 
     def send(self, value: Any = None) -> Any:
+        if self.batch:
+            self.batch.sort()
         return self._step(self.coroutine.send, value)
 
     def throw(self, *exception: Any) -> Any:
         error = exception[0]
+        if self.batch:
+            self.batch.sort()
         if self.is_suspension_due:
             self.is_suspension_due, error = False, Suspended()
         try:
@@ -67,6 +75,14 @@ class Branch(Coroutine[Any, Any, Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.coroutine, name)  # Debuggers and anyio read its frame and its name.
+
+    def name_child(self, child: "Branch") -> None:
+        """A loop over a set starts its branches in any order, so their text tells them apart."""
+        texts = [each[:200] for each in interpreter.arguments_of(child) if type(each) is str]
+        label = zlib.crc32(repr(texts).encode())
+        self.started = self.started or Counter()
+        self.started[label] += 1
+        child.path = f"{self.path}/{label:x}.{self.started[label]}"
 
     def detach(self) -> None:
         if self.is_guarded:
@@ -109,6 +125,33 @@ class MainBranch(Branch):
     __next__ = send
 
 
+class Batch:
+    """The branches of one `as_completed`, which starts them in the order of their addresses.
+
+    Nobody can tell which task has which coroutine, so they are dealt again, in a lasting order.
+    """
+
+    def __init__(self, parent: Branch, given: Any) -> None:
+        self.parent, self.given = parent, given
+        self.branches: list[Branch] = []
+
+    def sort(self) -> None:
+        is_listed = isinstance(self.given, list | tuple)
+        places = {id(each): place for place, each in enumerate(self.given if is_listed else ())}
+
+        def key(coroutine: Any) -> Any:
+            if is_listed:
+                return places.get(id(coroutine), -1)
+            name = getattr(coroutine, "__qualname__", "")
+            return name, results.digest(interpreter.arguments_of(coroutine), {})
+
+        coroutines = sorted((each.coroutine for each in self.branches), key=key)
+        for branch, coroutine in zip(self.branches, coroutines, strict=True):
+            branch.coroutine, branch.batch = coroutine, None
+            self.parent.name_child(branch)
+        self.branches, self.given = [], None
+
+
 class Timer:
     """A callback that a branch has scheduled. Once it is adopted, only the replay fires it."""
 
@@ -117,7 +160,7 @@ class Timer:
     def __init__(self, owner: Branch | None, callback: Callable[..., object], *args: Any) -> None:
         self.owner = owner
         self.is_timeout = interpreter.is_timeout(callback)
-        self.is_adopted = False
+        self.is_adopted = self.is_due = False
         self._callback: Callable[[], object] | None = partial(callback, *args)
 
     @property
@@ -125,7 +168,11 @@ class Timer:
         return self._callback is not None and not self.handle.cancelled()
 
     def __call__(self) -> None:
-        if not self.is_adopted:
+        branches = self.owner.branches if self.owner and self.is_timeout else None
+        if branches and branches.on_timeout:  # The replay may yet adopt it.
+            self.is_due = True
+            branches.on_timeout()
+        elif not self.is_adopted:
             self.fire()
 
     def fire(self) -> None:
@@ -139,9 +186,12 @@ class Branches:
         self.loop = loop
         self.live: dict[asyncio.Task[Any], Branch] = {}
         self.own = 0  # The live ones that no step started.
+        self.ended = 0
         self.threads = 0
+        self.on_timeout: Callable[[], None] | None = None
         self.on_step: list[Callable[[Branch | None], None]] = []
         self._timers: list[Timer] = []
+        self._batch: Batch | None = None
         if main:
             self.add(main, main.task)
 
@@ -212,8 +262,13 @@ class Branches:
         branch = Branch(coroutine)
         branch.branches, branch.is_in_step, branch.path = self, in_durable_call.get(), "?"
         if (parent := self.current) and not branch.is_in_step:
-            parent.started += 1
-            branch.path = f"{parent.path}/{parent.started}"
+            if (given := interpreter.given_to_as_completed()) is None:
+                parent.name_child(branch)
+                return branch
+            if self._batch is None or self._batch.given is not given:
+                self._batch = Batch(parent, given)
+            branch.batch = self._batch
+            self._batch.branches.append(branch)
         return branch
 
     def start_timer(self, schedule: Callable[[Timer], asyncio.TimerHandle], *call: Any) -> Any:
@@ -258,6 +313,7 @@ class Branches:
     def _remove(self, task: asyncio.Task[Any]) -> None:
         if branch := self.live.pop(task, None):
             self.own -= not branch.is_in_step
+            self.ended += not branch.is_in_step
             self.stepped(branch)
             branch.detach()
 

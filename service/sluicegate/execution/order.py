@@ -9,6 +9,9 @@ A cancel of a call is an outcome too. It is logged, and waits its turn, before t
 
 A replay follows the log, and starts no new work until the log is used up. If the code no longer
 makes the call that is next, the replay passes over that entry.
+
+Work that is not durable, such as a sleep, takes its time again on a replay. So an entry also says
+how far the handler had come, and waits until it is as far again. A park logs that too.
 """
 
 import asyncio
@@ -23,6 +26,7 @@ import msgspec
 
 from sluicegate.common.records import RecordKey, blame
 from sluicegate.common.time import to_seconds
+from sluicegate.execution.branches import Branches
 from sluicegate.execution.journal import Journal
 
 QUIET_TURNS = 5  # An ending needs a turn of the loop for each `gather` or `shield` around it.
@@ -32,7 +36,7 @@ MOST_TURNS = 100  # A branch that never rests must not hold up the others.
 # long as that took, within these bounds in seconds.
 LEAST_PATIENCE, MOST_PATIENCE = 1.0, 60.0
 
-_LOG = " turn"
+_LOG, _PARK = " turn", "park"
 
 
 class State(Enum):
@@ -50,6 +54,7 @@ class Entry:
     number: int
     place: int  # Usually its number. A call that new code adds goes in after an earlier entry.
     is_given_up: bool
+    progress: int  # The calls that had been made, and the branches that had ended.
     time: int = 0
     is_stored: bool = True
     is_used: bool = False
@@ -77,6 +82,7 @@ class Order:
     def __init__(
         self,
         journal: Journal,
+        branches: Branches,
         has_branches: Callable[[], bool],
         has_other_work: Callable[[], bool],
         on_quiet: Callable[[], None],
@@ -84,6 +90,8 @@ class Order:
     ) -> None:
         """`on_quiet` comes before each choice of an outcome, and `on_settled` after it."""
         self._journal = journal
+        self._branches = branches
+        self._calls = self._logged_progress = 0
         self._has_branches = has_branches
         self._has_other_work = has_other_work
         self._on_quiet = on_quiet
@@ -122,13 +130,18 @@ class Order:
     def only_waits(self) -> bool:
         return self.is_quiet and self.states[State.WAITING] == len(self.turns)
 
+    @property
+    def _progress(self) -> int:
+        return self._calls + self._branches.ended
+
     def load(self) -> None:
         records = self._journal.records
         for (name, number), record in records.items():
             if name == _LOG:
                 self._numbers = max(self._numbers, number)
-                key, place, is_given_up = msgspec.json.decode(record.value or "")
-                entry = Entry(key, number, place, is_given_up, record.started_at)
+                key, place, is_given_up, progress = msgspec.json.decode(record.value or "")
+                entry = Entry(key, number, place, is_given_up, progress, record.started_at)
+                self._logged_progress = max(self._logged_progress, progress)
                 if not record.is_void and number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
         self._history += sorted(self._recorded.values(), key=lambda each: (each.place, each.number))
@@ -143,6 +156,7 @@ class Order:
             if entry.is_given_up:
                 return False
             self._pass_to(self._recorded.pop(key))
+        self._calls += 1
         return True
 
     def enter(self, key: str, record: RecordKey | None, *, is_recorded: bool) -> Turn:
@@ -151,6 +165,7 @@ class Order:
             entry.is_used, entry = True, None
         turn = self.turns[key] = Turn(key, record, entry, False)
         turn.is_ordered = not self.is_alone
+        self._calls += record is not None
         self.states[turn.state] += 1
         self.stir()
         return turn
@@ -182,6 +197,13 @@ class Order:
         """Lets a step's entry share the commit of its record."""
         if turn.is_ordered and not self._head() and not self._ready:
             self._log(turn)
+
+    def log_park(self) -> None:
+        if self._has_branches() and self._progress > self._logged_progress:
+            number = self._numbers = self._numbers + 1
+            place = self._place if self._head() else number
+            value = msgspec.json.encode([f"{_PARK} {number}", place, False, self._progress])
+            self._journal.defer((_LOG, number), "turn", value.decode())
 
     async def take(self, turn: Turn) -> None:
         """Returns when the caller may have the call's outcome."""
@@ -248,7 +270,13 @@ class Order:
             self._release_if_due(self.turns[new.key], new)
         elif head:
             turn = self.turns.get(head.key)
-            if turn and turn.is_cancelled >= head.is_given_up:
+            if self._progress < head.progress and self._is_patient and self._has_other_work():
+                self._wait_for(head)
+            elif head.key.startswith(_PARK):
+                self._stop_waiting()
+                self._pass_to(head)
+                self.watch()
+            elif turn and turn.is_cancelled >= head.is_given_up:
                 self._release_if_due(turn, head)
             else:
                 self._go_on_without(head, turn)
@@ -294,9 +322,10 @@ class Order:
     def _log(self, turn: Turn) -> None:
         number = self._numbers = self._numbers + 1
         place = self._place if self._head() else number
-        entry = turn.entry = Entry(turn.key, number, place, turn.is_cancelled)
+        progress = self._logged_progress = self._progress
+        entry = turn.entry = Entry(turn.key, number, place, turn.is_cancelled, progress)
         self._queue.append(entry)
-        value = msgspec.json.encode([turn.key, place, turn.is_cancelled]).decode()
+        value = msgspec.json.encode([turn.key, place, turn.is_cancelled, progress]).decode()
         if turn.is_deferred:
             self._journal.defer((_LOG, number), "turn", value)
         else:

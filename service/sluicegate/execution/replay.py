@@ -83,7 +83,12 @@ class Replay:
         self._replays_every_call = replays_every_call
         self._waits = Waits(journal, linger, self)
         self.order = Order(
-            journal, self._has_branches, self._has_other_work, self._on_quiet, self._on_settled
+            journal,
+            branches,
+            self._has_branches,
+            self._has_other_work,
+            self._on_quiet,
+            self._on_settled,
         )
         self._timeouts = Timeouts(journal, self.order, branches, self._until_deadline)
         self._submits: EarlierSubmits | None = None
@@ -156,7 +161,7 @@ class Replay:
         steps = [each.branch.task for each in self._running.values() if each.branch]
         if left := {each for each in (*self._callers, *steps) if not each.done()}:
             for task in left:
-                if not task.cancelling():
+                if task in self._callers or not task.cancelling():  # A step may be cleaning up.
                     task.cancel()
             await asyncio.wait(left)
         self.order.close()
@@ -196,6 +201,7 @@ class Replay:
         self._run.rest(is_resting)
 
     def suspend(self) -> None:
+        self.order.log_park()
         self._run.interrupt("wait")
 
     # For the handler
@@ -263,7 +269,8 @@ class Replay:
                     stored = self._write_step(running, outcome, end.seconds)
                     # A cleanup must not wait for a store that may be out.
                     if not (end.was_cancelled or (self._run_is_stopping and origin.branch is None)):
-                        self.order.log_early(turn)
+                        if not self._replays_every_call:  # Others would queue behind its replay.
+                            self.order.log_early(turn)
                         await stored
                 except InvalidCall as refusal:  # The step has run, so it must have some record.
                     outcome = write_failure(refusal)
@@ -314,7 +321,7 @@ class Replay:
                 raise result
             return result
 
-        key = self._nth(f"result {name} {origin.path}")
+        key = self._nth(f"result {name}")
         return await self._call(key, name, origin, read, self._is_done((name, 0)), False)
 
     async def _cancel_child(self, request: requests.CancelChild, origin: _From) -> Task:
@@ -326,7 +333,7 @@ class Replay:
             await self._until_done(turn, (name, 0))
             return await self._children.get(self._child(name))
 
-        key = self._nth(f"cancel {name} {origin.path}")
+        key = self._nth(f"cancel {name}")
         return await self._call(key, name, origin, cancel, self._is_done((name, 0)))
 
     async def _add_undo(self, undo: requests.AddUndo, origin: _From) -> None:
@@ -371,7 +378,7 @@ class Replay:
         if emit.anchor is None:
             await self._journal.emit(emit.text, None)
             return
-        key = self._nth(f"emit {origin.path} {emit.anchor}")
+        key = self._nth(f"emit {emit.anchor}")
         # Even an emit that was given up has to be matched with its chunk.
         emitted = self._journal.emit(emit.text, emit.anchor)
 
@@ -631,7 +638,7 @@ class Replay:
     def _has_other_work(self) -> bool:
         """Whether anything but a durable call may yet make the handler go on."""
         branches = self._branches
-        if self._is_shared or not all(each.is_adopted for each in branches.timers):
+        if self._is_shared or not all(self._timeouts.is_durable(each) for each in branches.timers):
             return True
         return branches.threads > 0 or not all(
             each.turn or each.is_in_step or branches.awaited_by(each)

@@ -31,6 +31,7 @@ class Timeouts:
         self._adopted: dict[Timer, tuple[Turn, asyncio.Task[None]]] = {}
         self._around: Counter[str] = Counter()
         self.records: list[RecordKey] = []
+        branches.on_timeout = order.watch
 
     def update(self) -> None:
         """Call it while the handler is quiet, so that every run finds the same timers."""
@@ -38,11 +39,24 @@ class Timeouts:
             self._drop(timer)
         for timer in self._branches.timers:
             if timer.is_timeout and not timer.is_adopted and timer.owner:
-                calls = [each.key for each in self._calls_under(timer.owner, set())]
-                if calls:
-                    self._adopt(timer, min(calls))
+                calls = list(self._calls_under(timer.owner, set()))
+                if keys := [each.key for each in calls if each.is_named]:
+                    self._adopt(timer, min(keys))
+                elif timer.is_due and not calls:
+                    timer.fire()
+                    self._order.stir()
+                    self._order.watch()
+
+    def is_durable(self, timer: Timer) -> bool:
+        """Whether it is adopted, or will be as soon as the call under it has its name."""
+        owner = timer.owner if timer.is_timeout else None
+        return timer.is_adopted or bool(owner and any(self._calls_under(owner, set())))
 
     def close(self) -> None:
+        self._branches.on_timeout = None
+        for timer in self._branches.timers:
+            if timer.is_due and not timer.is_adopted:
+                timer.fire()
         for timer in list(self._adopted):
             self._drop(timer)
         del self._wait  # It would make a cycle with the replay.
@@ -51,7 +65,7 @@ class Timeouts:
         if branch.branches and branch not in seen:
             seen.add(branch)
             if branch.turn:
-                yield from [branch.turn] * (branch.turn.is_named and not branch.turn.is_deferred)
+                yield from [branch.turn] * (not branch.turn.is_deferred)
             else:
                 for each in self._branches.awaited_by(branch, or_some=True) or ():
                     yield from self._calls_under(each, seen)
@@ -64,7 +78,7 @@ class Timeouts:
         turn = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded)
         turn.is_timer = timer.is_adopted = True
         self.records.append(key)
-        seconds = max(timer.handle.when() - self._branches.loop.time(), 0)
+        seconds = 0 if timer.is_due else max(timer.handle.when() - self._branches.loop.time(), 0)
         written = None if is_recorded else self._journal.write(key, "timeout", timeout=seconds)
         task = asyncio.Task(self._fire_in_turn(timer, turn, key, written), context=Variables())
         self._adopted[timer] = turn, task

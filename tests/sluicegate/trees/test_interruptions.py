@@ -7,12 +7,12 @@ from contextlib import suppress
 import pytest
 
 from sluicegate import Context, Service, Waiting
-from sluicegate.ownership import journal
+from sluicegate.ownership.children import StoredChildren
 from sluicegate.store.commands import Record, Spawn
 from sluicegate.testing import Harness
 from tests.sluicegate.test_garbage import garbage_from
 from tests.support.commits import Commits
-from tests.support.gates import Gate, until
+from tests.support.gates import Gate
 from tests.support.trees import children, run, waiting
 
 
@@ -25,7 +25,7 @@ def lingering(address):
 
 async def resting(service):
     """Returns the node's first run once it has given up its worker."""
-    while not any(each._replay and each._waits._is_resting for each in runs(service)):
+    while not any(each._replay and each._replay.is_resting for each in runs(service)):
         await service.poll()
     return runs(service)[0]
 
@@ -34,10 +34,11 @@ def runs(service):
     return list(service._node.dispatcher._runs.values())
 
 
-async def abandon(call, when):
+async def abandon(call, when, meanwhile=lambda: None):
     branch = asyncio.ensure_future(call)
     await when
     branch.cancel()
+    meanwhile()  # The branch ends only when the store has recorded that it was given up.
     await asyncio.wait([branch])
 
 
@@ -107,13 +108,12 @@ async def test_a_branch_that_finds_no_worker_for_its_step_is_not_forgotten(linge
 
 
 async def test_a_parent_ends_after_giving_up_a_map_that_was_half_stored(service, monkeypatch):
-    monkeypatch.setattr(journal, "CHILDREN_PER_COMMIT", 2)
+    monkeypatch.setattr("sluicegate.ownership.children.CHILDREN_PER_COMMIT", 2)
     service.task(name="child")(lambda number: number)
 
     @service.task
     async def work(ctx: Context):
-        await abandon(ctx.map("all", "child", range(5)), storing.reached())
-        storing.open()
+        await abandon(ctx.map("all", "child", range(5)), storing.reached(), storing.open)
 
     async with service:
         storing = Commits(service).hold(Spawn)
@@ -136,8 +136,7 @@ async def test_a_parent_waits_for_a_child_whose_restart_it_gave_up(service):
         if ctx.attempt == 1:
             await (await ctx.spawn("child", child)).result()
         holds.append(storing := commits.hold(Spawn))
-        await abandon(ctx.spawn("child", child), storing.reached())
-        storing.open()
+        await abandon(ctx.spawn("child", child), storing.reached(), storing.open)
 
     async with service:
         commits = Commits(service)
@@ -229,7 +228,7 @@ async def test_an_error_of_the_nodes_own_fails_the_attempt(parking, read, monkey
         await parking.submit(work, id="x")
         await waiting(parking, "x", "signal")
         await parking.wait((await children(parking, "x"))[0].id)
-        owner = parking._node.store if read == "records" else journal.StoredJournal
+        owner = parking._node.store if read == "records" else StoredChildren
         monkeypatch.setattr(owner, read, broken)
         await parking.signal("x", "go")
         task = await parking.wait("x")
@@ -332,7 +331,8 @@ async def test_a_coroutine_in_a_process_is_parked_when_it_only_waits(sqlite_addr
     service.task(process=True)(handler)
     async with service:
         await service.submit(handler, id="x")
-        await until(service, "x", waiting=Waiting("signal", "answer"))
+        while runs(service) or (await service.get("x")).waiting != Waiting("signal", "answer"):
+            await service.poll()
         await service.cancel("x")
         assert [each.value async for each in service.output("x")] == ["asked"]
         assert [each.name for each in await service.steps("x")].count("answer") == 1

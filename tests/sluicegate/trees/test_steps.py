@@ -155,7 +155,7 @@ async def test_a_wait_never_cuts_a_step_beside_it_short(parking, with_group):
         await gate.reached()
         for _ in range(3):
             await parking.poll()
-        assert (await parking.get("x")).waiting is None
+        assert reasons == []
         gate.open()
         await waiting(parking, "x", "signal")
         await parking.signal("x", "go", 1)
