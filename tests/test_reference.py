@@ -244,7 +244,8 @@ async def test_every_route_and_metric_is_there():
 
 # These are the constants behind the rows of the limits page, in its order.
 CONSTANTS = """
-    handlers.payloads.MAX_BYTES handlers.payloads.MAX_DEPTH handlers.names.MAX_NAME kind
+    handlers.payloads.MAX_BYTES handlers.results.MAX_NOTES
+    handlers.payloads.MAX_DEPTH handlers.names.MAX_NAME kind
     handlers.options.MAX_NOTE handlers.options.MAX_META common.settings.MAX_COUNT
     common.settings.MAX_SECONDS handlers.options.MAX_BATCH ownership.operations.MAX_BATCH_INPUT
     handlers.filters.MAX_IDS store.constants.UNREAD_SIGNALS store.commands.SCHEDULES

@@ -44,7 +44,6 @@ def whole_or_nothing(name: str) -> Iterator[TextIO]:
             yield file
         draft.replace(REPORTS / name)
     finally:
-        # Nothing here awaits, so no cancel can cut it short. An await would need `ctx.shield()`.
         draft.unlink(missing_ok=True)
 
 
