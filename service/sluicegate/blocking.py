@@ -15,10 +15,10 @@ from msgspec import UNSET
 
 from sluicegate.errors import SluicegateError
 from sluicegate.handlers.options import make_request
-from sluicegate.ownership.admission import unless_refused
 from sluicegate.ownership.connection_thread import ConnectionThread, run_on
 from sluicegate.ownership.finding import find_store
-from sluicegate.ownership.resubmits import Batch, calling_handler, submit_once_blocking
+from sluicegate.ownership.resubmits import Batch, awaitable, calling_handler, submit_once, submit_one
+from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.submit_types import ResultBlocking, as_submit_blocking
 from sluicegate.tasks import Submission, SubmitOptions, TaskRequest, Work
@@ -92,12 +92,16 @@ class Blocking:
         service = self._service
         with service._catalog.hooks.submits() as submits:
             new = service._catalog.prepare(make_request(kind, input, options), submits)
-            if connection is None and calling_handler():
-                return unless_refused(self._submit_many([new])[0])
-            if connection is None:
-                return run_on(self._loop(), functools.partial(service._submit, new))
-            staged = staging.stage_blocking(connection, new, service._staging_settings())
-            return service._staged(new, staged)
+
+            def send(new: NewTask) -> Submission:
+                if connection is None:
+                    return run_on(self._loop(), functools.partial(service._submit, new))
+                staged = staging.stage_blocking(connection, new, service._staging_settings())
+                return service._staged(new, staged)
+
+            if handler := calling_handler():
+                return handler.block(lambda calls: submit_one(calls, new, awaitable(send)))
+            return send(new)
 
     def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
@@ -117,8 +121,9 @@ class Blocking:
         def send(batch: Batch) -> _Answers:
             return run_on(loop, functools.partial(self._service._submit_many, batch))
 
-        handler = calling_handler()
-        return submit_once_blocking(handler, batch, send) if handler else send(batch)
+        if handler := calling_handler():
+            return handler.block(lambda calls: submit_once(calls, batch, awaitable(send)))
+        return send(batch)
 
     def _blocks(self, operation: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, R]:
         @functools.wraps(operation)

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, as
 from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from msgspec import UNSET
@@ -43,7 +44,7 @@ from sluicegate.ownership.connection import Connections
 from sluicegate.ownership.finding import find_store
 from sluicegate.ownership.hosts import following_host
 from sluicegate.ownership.node import Node
-from sluicegate.ownership.resubmits import calling_handler, submit_once
+from sluicegate.ownership.resubmits import calling_handler, submit_once, submit_one
 from sluicegate.steering_methods import SteeringMethods
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.address import DEFAULT, named_store
@@ -318,11 +319,9 @@ class Service(SteeringMethods):
         """
         with self._catalog.hooks.submits() as submits:
             new = self._catalog.prepare(make_request(kind, input, options), submits)
-            if connection is None and (handler := calling_handler()):
-                return unless_refused((await submit_once(handler, [new], self._submit_many))[0])
-            if connection is None:
-                return await self._submit(new)
-            return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
+            send = self._submit if connection is None else partial(self._stage, connection)
+            handler = calling_handler()
+            return await (submit_one(handler, new, send) if handler else send(new))
 
     @as_submit_blocking
     def submit_blocking(
@@ -510,6 +509,9 @@ class Service(SteeringMethods):
         if not is_postgres((settings := self._real_settings()).store):
             raise InvalidRequest("connection: needs a PostgreSQL store", "connection")
         return settings
+
+    async def _stage(self, connection: Any, new: NewTask) -> Submission:
+        return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
 
     def _staged(self, new: NewTask, staged: staging.Staged) -> Submission:
         is_new, stored, group_capacity = staged

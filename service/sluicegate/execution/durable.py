@@ -106,6 +106,8 @@ class Calls:
         `send` returns its answer, and whether that is a refusal. This returns the answer that
         stands, and the record to blame if the handler fails for it.
         """
+        if self._context.stop_reason == "wait" and not _step.get():
+            raise Suspended
         if _step.get() or self._context.cancelled:
             return (await send())[0], None
 
@@ -200,11 +202,12 @@ class Calls:
                     f"{call} was called inside the step {step!r}, which a replay skips:"
                     " make the call in the handler, before or after the step"
                 )
+        if context.stop_reason == "wait":  # A `finally` makes this call when its block really ends.
+            raise Suspended
         if context.cancelled and _is_unwinding():
             raise InvalidCall(
-                f"{call} was called while the handler was being stopped ({context.stop_reason})."
-                " `finally` also runs each time that a task starts to wait, so keep it for local"
-                " resources, and use ctx.add_undo for the outside world"
+                f"{call} was called while the handler was being stopped ({context.stop_reason}):"
+                " keep `finally` for local resources, and use ctx.add_undo for the outside world"
             )
         context.raise_if_cancelled()
 

@@ -140,7 +140,7 @@ class NodePort:
 
 
 def _describe(request: Request[Any], context: Context, blocks: bool) -> Caller:
-    frames = interpreter.stack_of(sys._getframe())
+    frames = interpreter.stack_of(sys._getframe(1))
     is_cleaning_up = interpreter.is_cleaning_up(frames)
     is_alone = (
         blocks

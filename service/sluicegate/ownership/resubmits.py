@@ -1,9 +1,9 @@
 """Makes a submit from a handler one of its durable calls, so that a wake does not repeat it."""
 
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,9 +13,13 @@ from sluicegate.common.records import blame
 from sluicegate.context import current_context
 from sluicegate.errors import InvalidRequest, SluicegateError
 from sluicegate.handlers import results
+from sluicegate.ownership.admission import unless_refused
 from sluicegate.store.commands import NewTask
 from sluicegate.tasks import Submission
 from sluicegate.tree import Durable
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 Batch = Sequence[NewTask | InvalidRequest]
 Answers = list[Submission | SluicegateError]
@@ -69,16 +73,22 @@ async def submit_once(
     return outcome
 
 
-def submit_once_blocking(
-    handler: Durable, batch: Batch, send: Callable[[Batch], Answers]
-) -> Answers:
-    async def send_now(batch: Batch) -> Answers:
-        return send(batch)
+async def submit_one(
+    handler: Durable, new: NewTask, send: Callable[[NewTask], Awaitable[Submission]]
+) -> Submission:
+    async def send_batch(_: Batch) -> Answers:
+        return [await send(new)]
 
-    def submit(calls: Durable) -> Coroutine[Any, Any, Answers]:
-        return submit_once(calls, batch, send_now)
+    return unless_refused((await submit_once(handler, [new], send_batch))[0])
 
-    return handler.block(submit)
+
+def awaitable(send: Callable[[A], R]) -> Callable[[A], Awaitable[R]]:
+    """For a caller that blocks, whose durable calls never suspend."""
+
+    async def send_now(work: A) -> R:
+        return send(work)
+
+    return send_now
 
 
 def _input(item: NewTask | InvalidRequest) -> tuple[str, Any]:
