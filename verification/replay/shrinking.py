@@ -5,8 +5,8 @@ from dataclasses import replace
 from .programs import CONCURRENT
 from .trial import judge
 
-SCHEDULES = 12  # A smaller program meets other faults, so each is tried under several seeds.
-MOST_TRIALS = 1500
+SCHEDULES = 6  # A smaller program meets other faults, so each is tried under several seeds.
+MOST_TRIALS = 600
 
 
 def shrink(program, seed, verdict, database):

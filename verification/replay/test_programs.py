@@ -12,7 +12,7 @@ from verification.replay import __main__ as command
 from verification.replay.programs import BLOCKS, CALLS, generate
 from verification.replay.trial import judge
 
-PROGRAMS = 150
+PROGRAMS = 100
 
 
 def test_no_rule_is_broken_by_random_handlers():

@@ -301,8 +301,15 @@ class VirtualTrial(Trial):
 
     def _maybe_strike_soon(self):
         if self._strikes(node := self._node):
-            stop = node.stop if self.random.random() < 0.6 else lambda: self.remove(node, "crashes")
-            self.timeline.after(0, self.random.choice([0, 0.002, 0.05]), stop)
+            strike = self._shut_down if self.random.random() < 0.6 else self._crash
+            self.timeline.after(0, self.random.choice([0, 0.002, 0.05]), strike, node)
+
+    def _shut_down(self, node):
+        self.note(f"{node.name} is told to stop")
+        node.stop()
+
+    def _crash(self, node):
+        self.remove(node, "crashes")
 
     def _strikes(self, process):
         if not (self._faults_left and self.witness.runs):
