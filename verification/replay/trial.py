@@ -122,6 +122,7 @@ class Trial:
         self.random = random = Random(f"trial {seed}")
         self.lines, self.counts, self.ending = [], Counter(), None
         self.witness = Witness(program, random, self.note, self.now)
+        self._is_over = False
         self.settings = IN_MEMORY
         if has_faults:
             self.settings = Settings(
@@ -134,6 +135,12 @@ class Trial:
 
     def note(self, text):
         self.lines.append(f"{self.now():9.4f} {text}")
+
+    def fail(self, message, error=None):
+        """A program may leave a failed branch unread, as Python allows."""
+        if not (self._is_over or ("never retrieved" in message and isinstance(error, FAILURES))):
+            trace = "".join(traceback.format_exception(error)) if error else ""
+            self.witness.broke("error", f"{message}\n{trace}")
 
     def verdict(self):
         runs = self.witness.runs
@@ -195,6 +202,9 @@ class RealTrial(Trial):
         return self.verdict()
 
     async def _serve(self):
+        asyncio.get_running_loop().set_exception_handler(
+            lambda _, context: self.fail(context["message"], context.get("exception"))
+        )
         service = _declare(":memory:", self.settings)
         service.state = SimpleNamespace(world=self, service=service)
         async with service:
@@ -221,7 +231,6 @@ class VirtualTrial(Trial):
         self._everyone = []  # Keeping the dead keeps their `finally` blocks from running.
         self._node = None
         self._faults_left = MOST_CRASHES
-        self._is_over = False
         self.witness.on_sight = self._maybe_strike_soon
 
     def run(self):
@@ -277,12 +286,6 @@ class VirtualTrial(Trial):
             self.counts["shutdowns" if how == "exits" else "crashes"] += 1
             self.witness.node_ended()
             self.timeline.after(0, self.random.choice([0.01, 0.5]), self._start_node)
-
-    def fail(self, message, error=None):
-        """A program may leave a failed branch unread, as Python allows."""
-        if not (self._is_over or ("never retrieved" in message and isinstance(error, FAILURES))):
-            trace = "".join(traceback.format_exception(error)) if error else ""
-            self.witness.broke("error", f"{message}\n{trace}")
 
     def raise_failure(self):
         pass
