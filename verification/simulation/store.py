@@ -96,7 +96,11 @@ class SimulatedStore(driver.SqliteStore):
         self.description = "simulated"
         self._process = process
         self._file = SimpleNamespace(
-            writing=self._surround_commit, is_alive=world.seems_alive, lost_because=None
+            writing=self._surround_commit,
+            is_alive=world.seems_alive,
+            lost_because=None,
+            is_shared=False,
+            name=MEMORY,
         )
         self._writing = self._reading = world.database.connection
         self._writer = process.writer = Thread(process, world.setup.commit_time)
