@@ -138,7 +138,7 @@ def _changes(command, names):
 def _note_stored(note, names, command, result):
     match command:
         case commands.Claim():
-            names |= {task.seq: task.input.strip('"') for task in result.tasks}
+            names |= {task.seq: task.input.partition("\n")[0].strip('"') for task in result.tasks}
         case commands.Record():
             for record, is_allowed in zip(command.records, result, strict=True):
                 if record.type == "step":
