@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from sluicegate.common.time import system_clock, to_micros
 from sluicegate.errors import StoreError
+from sluicegate.store.address import DEFAULT_SCHEMA, postgres_url, sqlite_path
 from sluicegate.store.address import is_postgres as is_postgres
-from sluicegate.store.address import postgres_url, sqlite_path
 from sluicegate.store.interface import Store
-from sluicegate.store.postgres.schema import DEFAULT_SCHEMA
 
 
 def create_store(

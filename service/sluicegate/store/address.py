@@ -15,6 +15,7 @@ log = logging.getLogger("sluicegate")
 
 VARIABLE = "SLUICEGATE_STORE"
 DEFAULT = "sluicegate.db"
+DEFAULT_SCHEMA = "sluicegate"
 
 _POSTGRES = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _SQLITE = re.compile(r"sqlite3?(?:\+\w+)?:", re.IGNORECASE)

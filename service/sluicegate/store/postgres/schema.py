@@ -2,8 +2,6 @@
 
 import re
 
-DEFAULT_SCHEMA = "sluicegate"
-
 # A setting such as `sluicegate.is_news` lasts for one transaction, so all stores can share it.
 _AS_IDENTIFIER = re.compile(
     r"(?<!current_setting\(')(?<!set_config\(')\bsluicegate(?=\.|'::regnamespace)"

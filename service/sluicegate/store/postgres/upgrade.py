@@ -11,10 +11,11 @@ from psycopg import errors
 
 from sluicegate.errors import StoreError
 from sluicegate.store import constants, formats
+from sluicegate.store.address import DEFAULT_SCHEMA
 from sluicegate.store.commands import ORDER
 from sluicegate.store.formats import MustWait
 from sluicegate.store.postgres.connection import Connection, Rows, why
-from sluicegate.store.postgres.schema import DEFAULT_SCHEMA, in_schema
+from sluicegate.store.postgres.schema import in_schema
 
 # Plans are kept for as long as a connection lasts, and a queue's statistics are always out of date.
 # These settings leave the planner only the index lookups that the statements were written for.
