@@ -8,7 +8,9 @@ from starlette.applications import Starlette
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.routing import Mount
 
+from sluicegate.store.commands import Admit
 from tests.support import gated
+from tests.support.commits import Commits
 from tests.support.gates import Switchboard
 from tests.support.servers import listening
 
@@ -179,6 +181,25 @@ async def test_a_stopping_service_is_alive_but_not_ready_and_releases_waits(http
     refused = await http.post("/tasks", json=echo("x"))
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert [(await http.get(path)).status_code for path in ("/healthz", "/readyz")] == [200, 503]
+
+
+async def test_a_submit_that_the_server_gives_up_on_has_an_unknown_outcome(service):
+    requests = []
+
+    async def app(scope, receive, send):
+        requests.append(asyncio.current_task())
+        await service.app(scope, receive, send)
+
+    commit = Commits(service).hold(Admit)
+    async with listening(app) as http:
+        posting = asyncio.create_task(http.post("/tasks", json=echo("a")))
+        await commit.reached()
+        requests[0].cancel()  # Uvicorn does this once its patience at a shutdown is over.
+        answer = await posting
+        commit.open()
+        assert answer.status_code == 503
+        assert answer.json()["type"].endswith("outcome-unknown")
+        assert (await service.wait("a")).state == "Succeeded"
 
 
 @pytest.mark.parametrize("framework", [Starlette, FastAPI])
