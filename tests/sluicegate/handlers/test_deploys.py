@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
+import attrs
 import msgspec
 import pydantic
 import pytest
@@ -42,7 +43,6 @@ def as_model(fields, **config):
 
 
 def as_attrs(fields):
-    attrs = pytest.importorskip("attrs")
     declared = {
         name: attrs.field(type=kind, default=default[0] if default else attrs.NOTHING)
         for name, kind, *default in fields
