@@ -69,8 +69,9 @@ def test_every_error_is_caught_by_what_caught_it(old, today):
 def test_every_call_still_binds_with_the_same_defaults(old, today):
     found = {name: set(breaks(call, today["calls"][name])) for name, call in old["calls"].items()}
     assert "sluicegate.client.Client.submit" in found
-    assert {name: ways for name, ways in found.items() if ways} == {
-        "sluicegate.Service.schedule": {"the default of catch_up was 60"}  # See CHANGELOG.md.
+    assert {name: ways for name, ways in found.items() if ways} == {  # See CHANGELOG.md.
+        "sluicegate.Service": {"the default of store was 'sluicegate.db'"},
+        "sluicegate.Service.schedule": {"the default of catch_up was 60"},
     }
 
 

@@ -43,12 +43,12 @@ class AsModel(pydantic.BaseModel, strict=True):
 
 def test_the_public_names_are_these():
     assert " ".join(sluicegate.__all__) == (
-        "AccessDenied Attempt BoundedTaskQueue Child Chunk Context DoNotRetry Group GroupPage"
-        " Handlers Hooks InvalidRequest Limits LimitsPage MailboxFull NotRetryable OutcomeUnknown"
-        " Progress QueueFull Retry ScheduleNotFound ScheduleRefused ScheduleStatus Service"
-        " SluicegateError Step StepFailed StoreError Submission Task TaskCancelled TaskConflict"
-        " TaskEnded TaskError TaskFailed TaskNotFound TaskPage TaskRequest TaskState TooLarge"
-        " Unavailable Waiting call"
+        "Access AccessDenied Attempt BoundedTaskQueue Child Chunk Context DoNotRetry Group"
+        " GroupPage Handlers Hooks InvalidRequest Limits LimitsPage MailboxFull NotRetryable"
+        " OutcomeUnknown Progress QueueFull Retry ScheduleNotFound ScheduleRefused ScheduleStatus"
+        " Service SluicegateError Step StepFailed StoreError Submission Task TaskCancelled"
+        " TaskConflict TaskEnded TaskError TaskFailed TaskNotFound TaskPage TaskRequest TaskState"
+        " TooLarge Unavailable Waiting call"
     )
 
 

@@ -96,4 +96,5 @@ def create_service(store=":memory:", handler_options=None, **settings):
 service = create_service(
     kill_after=float(os.environ.get("KILL_AFTER", 60)),
     node_timeout=float(os.environ.get("NODE_TIMEOUT", 12)),
+    hang_timeout=float(os.environ.get("HANG_TIMEOUT", 300)),
 )

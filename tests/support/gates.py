@@ -97,3 +97,10 @@ async def until(service, task_id, **fields):
 async def next_commit(service):
     """Returns once the node has claimed whatever it could claim now."""
     await service.poll()
+
+
+async def until_held(service, task_id):
+    async for task in service.watch(task_id):
+        if task.waiting and task.waiting.reason == "code":
+            return task
+    raise AssertionError(task)

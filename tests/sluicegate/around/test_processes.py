@@ -38,7 +38,7 @@ def test_a_script_exits_by_itself_and_leaves_only_its_tasks(tmp_path):
         next(unfinished)
     """
     assert run_script(source, cwd=tmp_path) == ""
-    assert [each.name for each in (tmp_path / "declared.db-locks").iterdir()] == ["write"]
+    assert {each.name for each in (tmp_path / "declared.db-locks").iterdir()} == {"log", "write"}
     assert stored_ids(tmp_path / "declared.db") == {"a", "at exit"}
 
 

@@ -1,4 +1,4 @@
-"""Every kind of final failure makes one Sentry event, and nothing else makes any."""
+"""Every kind of final failure makes one Sentry event, as does a hold. Nothing else makes any."""
 
 import asyncio
 import logging
@@ -17,20 +17,20 @@ from sentry_sdk.transport import Transport
 from sluicegate import Context, DoNotRetry, Hooks, Retry, Service
 from sluicegate.testing import Harness
 from tests.support import gated
-from tests.support.gates import Gate, Switchboard
+from tests.support.gates import Gate, Switchboard, until_held
 from tests.support.servers import ROOT, Process, serve
 
 
 @pytest.fixture
 def events():
-    """The task's id and the exception's type, for each event."""
+    """The task's id and the exception's type, if any, for each event."""
     found = []
 
     class InMemory(Transport):
         def capture_envelope(self, envelope):
             if event := envelope.get_event():
-                exception = event["exception"]["values"][-1]
-                found.append((event["extra"]["sluicegate_id"], exception["type"]))
+                error = event["exception"]["values"][-1]["type"] if "exception" in event else None
+                found.append((event["extra"]["sluicegate_id"], error))
 
     client = sentry_sdk.Client(
         dsn="http://key@127.0.0.1/1",
@@ -132,8 +132,8 @@ async def test_an_input_that_no_longer_fits(events, sqlite_address):
     def echo(number: int): ...
 
     async with service:
-        await service.wait("changed")
-    assert events == [("changed", "InvalidInput")]
+        await until_held(service, "changed")
+    assert events == [("changed", None)]
 
 
 async def test_a_task_that_expires_is_reported_by_a_node_and_not_by_a_producer(events, address):

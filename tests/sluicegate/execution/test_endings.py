@@ -14,7 +14,7 @@ from sluicegate.handlers.handler import MAX_BACKOFF
 from sluicegate.store.commands import Report
 from sluicegate.testing import Harness
 from tests.support.clock import Clock
-from tests.support.gates import next_commit, until
+from tests.support.gates import next_commit, until, until_held
 from tests.support.stores import commands_of
 
 
@@ -161,7 +161,7 @@ async def test_an_explicit_retry_keeps_the_history_and_renews_the_retries():
         ]
 
 
-async def test_a_changed_or_missing_handler_fails_with_the_reason_or_visibly_waits(address):
+async def test_a_changed_or_missing_handler_runs_or_visibly_waits(address):
     old, edited = Service(address, concurrency=0), Service(address)
 
     def takes_text(value: str): ...
@@ -177,9 +177,9 @@ async def test_a_changed_or_missing_handler_fails_with_the_reason_or_visibly_wai
             await old.submit(name, "text", id=name)
     async with edited:
         assert (await edited.wait("same")).result == "new code, text"
-        retyped = await edited.wait("retyped")
-        assert (retyped.error.type, retyped.cleanup) == ("InvalidInput", "not_started")
-        assert "Expected `int`, got `str`" in retyped.error.message
+        retyped = await until_held(edited, "retyped")
+        assert (retyped.state, retyped.attempt, retyped.error) == ("Queued", 0, None)
+        assert "Expected `int`, got `str`" in retyped.waiting.detail
         assert (await edited.get("removed")).waiting_for == "node"
 
 

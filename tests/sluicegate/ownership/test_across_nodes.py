@@ -106,7 +106,7 @@ def test_a_dead_nodes_task_runs_on_a_worker_with_no_http(address, board):
 
 
 def test_a_frozen_node_blocks_nobody_and_its_late_result_is_refused(address, board):
-    with node(address, NODE_TIMEOUT="2") as frozen:
+    with node(address, NODE_TIMEOUT="2", HANG_TIMEOUT="3") as frozen:
         submit(frozen, board, "deaf")
         stale = board.answer()
         with node(address, NODE_TIMEOUT="2") as other:

@@ -6,7 +6,7 @@ import pytest
 
 from sluicegate import Context, Service, TaskState
 from sluicegate.testing import Harness
-from tests.support.gates import until
+from tests.support.gates import until, until_held
 
 
 def old_mail(to: str, subject: str) -> str:
@@ -24,13 +24,6 @@ def release(address, handler, process=False, **settings):
     service = Service(address, **settings)
     service.task(name="mail", process=process, rerun=False)(handler)
     return service
-
-
-async def until_held(service, task_id):
-    async for task in service.watch(task_id):
-        if task.waiting and task.waiting.reason == "code":
-            return task
-    raise AssertionError(task)
 
 
 @pytest.mark.parametrize("process", [False, True])

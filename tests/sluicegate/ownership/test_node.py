@@ -86,7 +86,8 @@ async def test_a_claim_whose_answer_was_lost_is_found_and_runs_once():
 
 @pytest.mark.parametrize(("rerun", "outcomes"), [(True, ["lost", "succeeded"]), (False, ["lost"])])
 async def test_a_node_that_cannot_renew_stops_its_own_work(rerun, outcomes):
-    service, started, stopped = Service(":memory:", node_timeout=1), Gate(), asyncio.Event()
+    service = Service(":memory:", node_timeout=1, hang_timeout=0)  # SQLite sees that it lives.
+    started, stopped = Gate(), asyncio.Event()
 
     @service.task(rerun=rerun)
     async def work():

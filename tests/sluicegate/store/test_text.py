@@ -55,6 +55,6 @@ async def test_a_prunes_budget_counts_the_bytes_of_a_journal(address, what, lett
         )
         await node.settle(succeeded(large))
         await node.settle(succeeded(small))
-        assert (await store.commit([Prune(0, 10)])).results == [pruned]
+        assert (await store.commit([Prune(10)])).results == [pruned]
     finally:
         await store.close()
