@@ -26,7 +26,7 @@ class Model(BulkRules, Schedules, TreeReads):
             kind=task.kind,
             state=task.state,
             done=task.ended_at is not None,
-            input=_value(new.draft.input) if payloads == "all" else None,
+            input=_value(new.draft.input.partition("\n")[0]) if payloads == "all" else None,
             note=_value(new.note) if payloads == "all" else None,
             result=_value(task.result) if payloads != "none" else None,
             error=_error(task.error),
