@@ -71,6 +71,14 @@ class Callers:
             if any(not each.ended_at and not each.deadline for each in waits):
                 process.run(self._call, process, self._signal, task.new.id)
 
+    def delete_kept_trees(self):
+        """No prune takes a tree with a failed undo, so a person must."""
+        model, started = self._model, self._started()
+        kept = [root.new.id for root in model.where(parent=None) if model.failed_undos(root)]
+        if kept and started and not (process := started[0]).calls:
+            self._tell(process, f"deletes {kept}")
+            process.run(self._call, process, lambda _: process.service.delete_many(ids=kept))
+
     def _started(self):
         return [each for each in self._world.processes.values() if each.has_started]
 

@@ -103,7 +103,7 @@ class World:
             raise Violation(self._failure)
 
     def _run(self):
-        checker, model = self.checker, self.checker.model
+        checker = self.checker
         self.history.add("world", f"begins with {self.setup}")
         for role in self.setup.roles:
             self._start(role)
@@ -118,7 +118,7 @@ class World:
 
         self.history.add("world", "moves its clock past the retention")
         self.clock_offset += self.setup.settings["retention"] * SECOND
-        self._until("every ended task is pruned", lambda: [*model.tasks, *model.aliases])
+        self._until("every ended task is pruned", self._unpruned)
 
         self._restarts = False
         for process in self.processes.values():
@@ -148,6 +148,10 @@ class World:
             *(f"the start of {each.name}" for each in processes if not each.has_started),
             *(f"a handler on {run.process.name}" for run in self.checker.runs),
         ]
+
+    def _unpruned(self):
+        self._callers.delete_kept_trees()
+        return [*self.checker.model.tasks, *self.checker.model.aliases]
 
     def _is_stalled(self, process):
         return process.writer and process.writer.stalled_until > self.timeline.now
