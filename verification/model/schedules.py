@@ -116,7 +116,7 @@ class Schedules(Statistics):
             node.seen_at, node.expires_at = min(node.seen_at, now), now + node.renew.timeout
         for task in self.where(is_delayed=True, ended_at=None) if ahead else []:
             since = "started_at" if task.attempt else "first_sent"
-            if not task.wait_reason and (lead := (getattr(task, since) or 0) - now) > 0:
+            if not task.parking and (lead := (getattr(task, since) or 0) - now) > 0:
                 task.run_at -= lead
                 setattr(task, since, now)
 
