@@ -122,6 +122,7 @@ class Trial:
         self.random = random = Random(f"trial {seed}")
         self.lines, self.counts, self.ending = [], Counter(), None
         self.witness = Witness(program, random, self.note, self.now)
+        self._is_over = False
         self.settings = IN_MEMORY
         if has_faults:
             self.settings = Settings(
@@ -134,6 +135,12 @@ class Trial:
 
     def note(self, text):
         self.lines.append(f"{self.now():9.4f} {text}")
+
+    def fail(self, message, error=None):
+        """A program may leave a failed branch unread, as Python allows."""
+        if not (self._is_over or ("never retrieved" in message and isinstance(error, FAILURES))):
+            trace = "".join(traceback.format_exception(error)) if error else ""
+            self.witness.broke("error", f"{message}\n{trace}")
 
     def verdict(self):
         runs = self.witness.runs
@@ -195,6 +202,9 @@ class RealTrial(Trial):
         return self.verdict()
 
     async def _serve(self):
+        asyncio.get_running_loop().set_exception_handler(
+            lambda _, context: self.fail(context["message"], context.get("exception"))
+        )
         service = _declare(":memory:", self.settings)
         service.state = SimpleNamespace(world=self, service=service)
         async with service:
@@ -221,7 +231,6 @@ class VirtualTrial(Trial):
         self._everyone = []  # Keeping the dead keeps their `finally` blocks from running.
         self._node = None
         self._faults_left = MOST_CRASHES
-        self._is_over = False
         self.witness.on_sight = self._maybe_strike_soon
 
     def run(self):
@@ -278,12 +287,6 @@ class VirtualTrial(Trial):
             self.witness.node_ended()
             self.timeline.after(0, self.random.choice([0.01, 0.5]), self._start_node)
 
-    def fail(self, message, error=None):
-        """A program may leave a failed branch unread, as Python allows."""
-        if not (self._is_over or ("never retrieved" in message and isinstance(error, FAILURES))):
-            trace = "".join(traceback.format_exception(error)) if error else ""
-            self.witness.broke("error", f"{message}\n{trace}")
-
     def raise_failure(self):
         pass
 
@@ -301,8 +304,15 @@ class VirtualTrial(Trial):
 
     def _maybe_strike_soon(self):
         if self._strikes(node := self._node):
-            stop = node.stop if self.random.random() < 0.6 else lambda: self.remove(node, "crashes")
-            self.timeline.after(0, self.random.choice([0, 0.002, 0.05]), stop)
+            strike = self._shut_down if self.random.random() < 0.6 else self._crash
+            self.timeline.after(0, self.random.choice([0, 0.002, 0.05]), strike, node)
+
+    def _shut_down(self, node):
+        self.note(f"{node.name} is told to stop")
+        node.stop()
+
+    def _crash(self, node):
+        self.remove(node, "crashes")
 
     def _strikes(self, process):
         if not (self._faults_left and self.witness.runs):
