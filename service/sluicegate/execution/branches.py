@@ -77,9 +77,9 @@ class Branch(Coroutine[Any, Any, Any]):
         return getattr(self.coroutine, name)  # Debuggers and anyio read its frame and its name.
 
     def name_child(self, child: "Branch") -> None:
-        """A loop over a set starts its branches in any order, so their text tells them apart."""
+        """A loop over a set starts its branches in any order, so their code and text name them."""
         texts = [each[:200] for each in interpreter.arguments_of(child) if type(each) is str]
-        label = zlib.crc32(repr(texts).encode())
+        label = zlib.crc32(repr((getattr(child, "__qualname__", ""), texts)).encode())
         self.started = self.started or Counter()
         self.started[label] += 1
         child.path = f"{self.path}/{label:x}.{self.started[label]}"

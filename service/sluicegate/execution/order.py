@@ -11,11 +11,11 @@ A replay follows the log, and starts no new work until the log is used up. If th
 makes the call that is next, the replay passes over that entry.
 
 Work that is not durable, such as a sleep, takes its time again on a replay. So an entry also says
-how far the handler had come, and waits until it is as far again. A park logs that too.
+how far the handler had come, and waits until it is as far again.
 """
 
 import asyncio
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextvars import Context as Variables
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ MOST_TURNS = 100  # A branch that never rests must not hold up the others.
 # long as that took, within these bounds in seconds.
 LEAST_PATIENCE, MOST_PATIENCE = 1.0, 60.0
 
-_LOG, _PARK = " turn", "park"
+_LOG, _MARK = " turn", "mark"
 
 
 class State(Enum):
@@ -105,12 +105,13 @@ class Order:
         self._ready: list[Turn] = []
         self._numbers = self._place = self._time = 0
         self._quiet_turns = self._busy_turns = 0
-        self._is_counting = False
+        self._is_counting = self._had_branches = False
         self._patience: asyncio.TimerHandle | None = None
         self._is_patient = True
         self.turns: dict[str, Turn] = {}
         self.states: Counter[State] = Counter()
         self.unseen_work = 0  # Callers elsewhere that have yet to go quiet.
+        self.entries: defaultdict[RecordKey, list[RecordKey]] = defaultdict(list)  # By call.
         self.last: Turn | None = None
         self.interruptions: list[Turn] = []  # The timeouts and cancels that the handler has had.
 
@@ -165,6 +166,7 @@ class Order:
             entry.is_used, entry = True, None
         turn = self.turns[key] = Turn(key, record, entry, False)
         turn.is_ordered = not self.is_alone
+        self._had_branches |= turn.is_ordered
         self._calls += record is not None
         self.states[turn.state] += 1
         self.stir()
@@ -192,17 +194,22 @@ class Order:
         elif is_new and self._head() and not self.is_alone:
             self._starting.append(turn)
             await self._until_released(turn, State.STARTING)
+        elif is_new and self._had_branches and self.is_alone:
+            self.log_progress()
 
     def log_early(self, turn: Turn) -> None:
         """Lets a step's entry share the commit of its record."""
         if turn.is_ordered and not self._head() and not self._ready:
             self._log(turn)
 
-    def log_park(self) -> None:
-        if self._has_branches() and self._progress > self._logged_progress:
+    def log_progress(self) -> None:
+        """At a park, and when branches have become one, no outcome says how far they came."""
+        had_branches, self._had_branches = self._had_branches, self._has_branches()
+        if (had_branches or self._had_branches) and self._progress > self._logged_progress:
+            self._logged_progress = self._progress
             number = self._numbers = self._numbers + 1
             place = self._place if self._head() else number
-            value = msgspec.json.encode([f"{_PARK} {number}", place, False, self._progress])
+            value = msgspec.json.encode([f"{_MARK} {number}", place, False, self._progress])
             self._journal.defer((_LOG, number), "turn", value.decode())
 
     async def take(self, turn: Turn) -> None:
@@ -272,7 +279,7 @@ class Order:
             turn = self.turns.get(head.key)
             if self._progress < head.progress and self._is_patient and self._has_other_work():
                 self._wait_for(head)
-            elif head.key.startswith(_PARK):
+            elif head.key.startswith(_MARK):
                 self._stop_waiting()
                 self._pass_to(head)
                 self.watch()
@@ -349,6 +356,8 @@ class Order:
 
     def _hand_over(self, turn: Turn, entry: Entry) -> None:
         self._stop_waiting()
+        if turn.record and not entry.is_given_up:
+            self.entries[turn.record].append((_LOG, entry.number))
         entry.is_used, self._place, self._time = True, entry.place, entry.time
         if not entry.is_given_up:
             self.last = turn

@@ -201,7 +201,7 @@ class Replay:
         self._run.rest(is_resting)
 
     def suspend(self) -> None:
-        self.order.log_park()
+        self.order.log_progress()
         self._run.interrupt("wait")
 
     # For the handler
@@ -269,7 +269,7 @@ class Replay:
                     stored = self._write_step(running, outcome, end.seconds)
                     # A cleanup must not wait for a store that may be out.
                     if not (end.was_cancelled or (self._run_is_stopping and origin.branch is None)):
-                        if not self._replays_every_call:  # Others would queue behind its replay.
+                        if not self._replays_every_call:
                             self.order.log_early(turn)
                         await stored
                 except InvalidCall as refusal:  # The step has run, so it must have some record.
@@ -582,7 +582,8 @@ class Replay:
         self.order.move(turn, State.WORKING)
 
     async def _replay_if_asked(self, turn: Turn) -> None:
-        if self._replays_every_call and not self._run_is_stopping:
+        # Other calls would queue behind one that has its entry, and the handler would never leave.
+        if self._replays_every_call and not (self._run_is_stopping or turn.entry):
             self.order.move(turn, State.WAITING)
             await self._waits.until_replayed()
             self.order.move(turn, State.WORKING)
@@ -682,7 +683,8 @@ class Replay:
             )
         ]
         waits = [each.record for each in again if _is_wait(each)]
-        return [*spoiled, *log_keys(again), *filter(None, waits), RESULT]
+        entries = [key for each in spoiled for key in self.order.entries.get(each, ())]
+        return [*spoiled, *entries, *log_keys(again), *filter(None, waits), RESULT]
 
     async def _join(self, ending: Ending, is_cancelled: bool) -> Ending | Pause:
         """A parent that returns first waits for its children, and answers for their failures."""

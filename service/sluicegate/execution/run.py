@@ -300,7 +300,7 @@ class Run(Generic[W]):
         if self._cancellation:
             await self._cancellation.until_unwound()
         await branches.until_threads_end()
-        self.context._run = None
+        self.context._run, self.has_ended = None, True
         branches.close()
         outcome: Ending | Pause = self._as_stopped(ending) if self.interruption else ending
         if replay := self._replay:
