@@ -17,7 +17,13 @@ from sluicegate.errors import SluicegateError
 from sluicegate.handlers.options import make_request
 from sluicegate.ownership.connection_thread import ConnectionThread, run_on
 from sluicegate.ownership.finding import find_store
-from sluicegate.ownership.resubmits import Batch, awaitable, calling_handler, submit_once, submit_one
+from sluicegate.ownership.resubmits import (
+    Batch,
+    awaitable,
+    calling_handler,
+    submit_once,
+    submit_one,
+)
 from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.submit_types import ResultBlocking, as_submit_blocking

@@ -8,7 +8,6 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, as
 from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
-from functools import partial
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from msgspec import UNSET
