@@ -30,7 +30,7 @@ from sluicegate.execution.journal import Children, Journal, Pause
 from sluicegate.execution.order import Order, State, Turn, log_keys
 from sluicegate.execution.requests import Caller, Outcome, Received, Request
 from sluicegate.execution.step_errors import write_failure
-from sluicegate.execution.submits import EarlierSubmits
+from sluicegate.execution.submits import SUBMIT, EarlierSubmits
 from sluicegate.execution.timeouts import Timeouts
 from sluicegate.execution.waits import Waits
 from sluicegate.tasks import Task, TaskError, TaskId, TaskState
@@ -250,7 +250,7 @@ class Replay:
         name = f"{key[0]} {key[1]}"
         if record:
             return key, await self._recorded_outcome(name, record, origin)
-        turn = await self._start(name, key, origin, is_deferred=True)
+        turn = await self._start(name, key, origin)
         self._running[name] = _Running(turn, key, digest, origin.branch)
         return key, None
 
@@ -424,12 +424,9 @@ class Replay:
 
         return await self._finish(turn, origin, begin_and_work)
 
-    async def _start(
-        self, key: str, record: RecordKey, origin: _From, *, is_deferred: bool = False
-    ) -> Turn:
+    async def _start(self, key: str, record: RecordKey, origin: _From) -> Turn:
         """Returns when a step's function may be called."""
         turn = self._enter(key, record, origin, is_recorded=False)
-        turn.is_deferred = is_deferred
         try:
             await self._begin(turn, is_new=True)
             await self._journal.confirm_claim()  # A new owner may have recorded the step.
@@ -446,7 +443,7 @@ class Replay:
             return outcome
 
         async def give(turn: Turn) -> Outcome:
-            turn.time, turn.is_deferred = _time_of(record), record.type == "submits"
+            turn.time = _time_of(record)
             return outcome
 
         return await self._call(key, (record.name, record.number), origin, give, True)
@@ -468,6 +465,7 @@ class Replay:
         if origin.branch:
             origin.branch.turn = turn
         if record:
+            turn.is_deferred = record[0] == SUBMIT
             self._note_call()
         return turn
 

@@ -10,7 +10,7 @@ from sluicegate.common.records import Held, RecordKey, StoredRecord
 from sluicegate.execution.journal import Journal
 from sluicegate.execution.requests import BeginSubmit
 
-_NAME = " submit"
+SUBMIT = " submit"
 
 
 class EarlierSubmits:
@@ -19,7 +19,7 @@ class EarlierSubmits:
         self._by_digest: dict[str, deque[StoredRecord]] = {}
         self._by_place: dict[str, dict[int, StoredRecord]] = {}
         self._count = 0
-        for key in sorted(key for key in journal.records if key[0] == _NAME):
+        for key in sorted(key for key in journal.records if key[0] == SUBMIT):
             self._count = key[1]
             if not (record := journal.records[key]).is_void:
                 digest, _, place = (record.digest or "").partition(" ")
@@ -45,7 +45,7 @@ class EarlierSubmits:
     def record_for(self, submit: BeginSubmit, found: StoredRecord | None) -> tuple[RecordKey, str]:
         """The key and the digest of a submit's record."""
         self._count += found is None
-        return (_NAME, found.number if found else self._count), f"{submit.digest} {_place(submit)}"
+        return (SUBMIT, found.number if found else self._count), f"{submit.digest} {_place(submit)}"
 
 
 def _place(submit: BeginSubmit) -> str:
