@@ -19,7 +19,7 @@ WORKER = """
 import asyncio, sys
 from sluicegate import Service
 
-service = Service(sys.argv[1], node_timeout=4)
+service = Service(sys.argv[1], node_timeout=4, hang_timeout=0)
 
 @service.schedule("0 0 29 2 *", timezone="Europe/Berlin", name="leap-day")
 @service.task

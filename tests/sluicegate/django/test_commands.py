@@ -95,20 +95,23 @@ def test_an_enqueue_before_migrate_says_what_to_run(postgres_address, tmp_path):
     [
         {"pool": True, "server_side_binding": True, "isolation_level": 4},
         {"options": "-c search_path=public", "connect_timeout": 5, "sslmode": "disable"},
-        "psycopg2",
     ],
-    ids=["pool", "libpq", "psycopg2"],
+    ids=["pool", "libpq"],
 )
 def test_the_databases_options_are_followed(postgres_address, tmp_path, options):
     project = Project(tmp_path, on_postgres(postgres_address))
-    if options == "psycopg2":
-        (project.folder / "psycopg.py").write_text("raise ImportError")
-    else:
-        project.database["OPTIONS"] = options
+    project.database["OPTIONS"] = options
     project.manage("migrate")
     with project.worker():
         script = ADD_IN_A_TRANSACTION + "print(backend.service.settings.concurrency)"
         assert project.shell(script) == ("3\n4" if "pool" in options else "3\n10")
+
+
+def test_a_project_that_has_only_psycopg2_is_told_what_to_install(postgres_address, tmp_path):
+    project = Project(tmp_path, on_postgres(postgres_address))
+    (project.folder / "psycopg.py").write_text("raise ModuleNotFoundError(name='psycopg')")
+    output = project.manage("migrate", code=1)
+    assert "install Sluicegate with its [postgres] extra" in output and "Traceback" not in output
 
 
 def test_the_store_belongs_to_the_assumed_role(postgres_address, tmp_path):
