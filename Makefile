@@ -68,7 +68,7 @@ ON_NEWEST := -k "not (test_stores and sqlite)" \
 	tests/kchannel/test_channel.py verification/model/test_stores.py \
 	$(addprefix tests/sluicegate/, django execution/test_forks.py execution/test_shields.py \
 	handlers/test_values.py handlers/test_declarations.py store/test_suite.py \
-	store/test_staging.py test_service.py)
+	store/test_staging.py around/test_greenlets.py test_service.py)
 # These depend most on the versions of the libraries. The test that is left out compares our spans
 # with names that only a later OpenTelemetry has.
 ON_LOWEST := -k "not as_the_conventions_name_them" $(addprefix tests/sluicegate/, \

@@ -39,20 +39,27 @@ class BackgroundLoop(asyncio.SelectorEventLoop):
 
 @contextmanager
 def _hidden_from_other_greenlets() -> Iterator[None]:
-    """asyncio keeps one running loop for all of them, and Django refuses a query if it sees one."""
+    """asyncio keeps one running loop and, since Python 3.14, one current task for all of them.
+
+    Django refuses a query if it sees the loop, and no other loop can run a task beside this one's.
+    """
     greenlet = importlib.import_module("greenlet")
-    own, loop = greenlet.getcurrent(), None
+    own, loop, task = greenlet.getcurrent(), None, None
 
     def on_switch(event: str, greenlets: tuple[object, object]) -> None:
-        nonlocal loop
+        nonlocal loop, task
         origin, target = greenlets
         if origin is own:
             loop = asyncio._get_running_loop()
+            if loop and (task := asyncio.current_task(loop)):
+                asyncio._leave_task(loop, task)
             asyncio._set_running_loop(None)
+        if earlier:  # If the origin is another loop of ours, it leaves before this one enters.
+            earlier(event, greenlets)
         if target is own:
             asyncio._set_running_loop(loop)
-        if earlier:
-            earlier(event, greenlets)
+            if loop and task:
+                asyncio._enter_task(loop, task)
 
     earlier = greenlet.settrace(on_switch)
     try:
