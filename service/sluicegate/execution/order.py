@@ -350,7 +350,9 @@ class Order:
         self.look()
 
     def _release_if_due(self, turn: Turn, entry: Entry) -> None:
-        if turn.state is State.QUEUED and entry.is_stored and not _is_over(turn.released):
+        # anyio repeats a cancel at each turn of the loop, so that caller is never found waiting.
+        is_expected = turn.is_cancelled or not _is_over(turn.released)
+        if turn.state is State.QUEUED and entry.is_stored and is_expected:
             self._hand_over(turn, entry)
             self._release(turn)
 

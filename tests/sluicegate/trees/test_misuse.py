@@ -8,6 +8,7 @@ import pytest
 from sluicegate import Context, Service
 from sluicegate.ownership import journal
 from sluicegate.testing import Harness
+from tests.support.gates import Gate
 from tests.support.trees import run, waiting
 
 
@@ -18,13 +19,6 @@ async def repeats_a_name(ctx):
 
 async def calls_inside_a_step(ctx):
     await ctx.step("outer", ctx.delay, "inner", 1)
-
-
-async def calls_while_unwinding(ctx):
-    try:
-        await ctx.delay("long", 999)
-    finally:
-        await ctx.step("cleanup", int)
 
 
 async def waits_under_a_shield(ctx):
@@ -107,7 +101,6 @@ async def emits_too_much(ctx):
     [
         (repeats_a_name, "'same' is used twice"),
         (calls_inside_a_step, "inside the step 'outer'"),
-        (calls_while_unwinding, "use ctx.add_undo"),
         (waits_under_a_shield, "move the call out of the block"),
         (passes_a_coroutine, "needs a function"),
         (blocks_the_loop, "use `await ctx.emit`"),
@@ -159,7 +152,7 @@ async def test_a_tree_counts_the_tasks_of_all_its_levels(parking):
 
 
 @pytest.mark.parametrize("change", ["type", "call"])
-async def test_a_record_that_no_longer_fits_says_so(parking, change):
+async def test_a_record_that_no_longer_fits_holds_its_task(parking, change):
     def before() -> str:
         return "text"
 
@@ -179,7 +172,7 @@ async def test_a_record_that_no_longer_fits_says_so(parking, change):
         await waiting(parking, "x", "signal")
         parking.state.is_edited = True
         await parking.signal("x", "go")
-        assert "a new name" in (await parking.wait("x")).error.message
+        assert "a new name" in (await waiting(parking, "x", "code")).waiting.detail
 
 
 async def test_calls_that_hold_a_worker_or_the_loop_log_a_pointer(caplog):
@@ -194,3 +187,19 @@ async def test_calls_that_hold_a_worker_or_the_loop_log_a_pointer(caplog):
     async with service:
         await run(service, holds_everything)
     assert "await ctx.delay" in caplog.text and "use ctx.spawn" in caplog.text
+
+
+async def test_a_step_in_the_cleanup_of_a_cancel_is_refused(service):
+    gate = Gate()
+
+    @service.task
+    async def work(ctx: Context):
+        try:
+            await gate.hold()
+        finally:
+            await ctx.step("cleanup", int)
+
+    async with service:
+        await service.submit(work, id="x")
+        await gate.reached()
+        assert "use ctx.add_undo" in (await service.cancel("x")).error.message

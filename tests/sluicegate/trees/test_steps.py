@@ -118,7 +118,7 @@ async def test_a_retry_does_again_only_the_step_whose_failure_ended_the_attempt(
 
 
 @pytest.mark.parametrize(("error", "state"), [(Retry(0), "Succeeded"), (DoNotRetry(), "Failed")])
-async def test_retry_and_do_not_retry_pass_through_a_step_unrecorded(service, error, state):
+async def test_retry_and_do_not_retry_pass_through_a_step(service, error, state):
     errors = [error]
 
     async def step():
@@ -131,7 +131,7 @@ async def test_retry_and_do_not_retry_pass_through_a_step_unrecorded(service, er
 
     async with service:
         task = await run(service, work)
-        assert (task.state, len(await service.steps(task.id))) == (state, state == "Succeeded")
+        assert (task.state, len(await service.steps(task.id))) == (state, 1)
 
 
 @pytest.mark.parametrize("with_group", [False, True], ids=["gather", "TaskGroup"])
@@ -221,11 +221,9 @@ async def test_the_mailbox_keeps_early_signals_in_order_and_knows_a_resend(servi
             await service.signal("nobody", "n", 0)
 
 
-async def test_a_signal_of_the_wrong_type_can_be_passed_over(service):
+async def test_a_signal_of_the_wrong_type_is_set_aside(service):
     @service.task
     async def work(ctx: Context):
-        with pytest.raises(InvalidRequest, match="'approval' does not fit"):
-            await ctx.receive("approval", bool)
         return await ctx.receive("approval", bool)
 
     async with service:
@@ -233,6 +231,7 @@ async def test_a_signal_of_the_wrong_type_can_be_passed_over(service):
         for value in ("yes", True):
             await service.signal("x", "approval", value)
         assert (await service.wait("x")).result is True
+        assert [each.state for each in await service.steps("x")] == ["set_aside", "succeeded"]
 
 
 async def test_a_delay_ends_by_the_real_clock(service):
@@ -332,7 +331,7 @@ async def test_code_can_be_edited_while_a_task_waits(address):
         await ctx.step("kept", calls.append, "again")
 
     for version in (before, after):
-        service = Service(address)
+        service = Service(address, version=version.__name__)
         service.task(name="work")(version)
         async with service:
             await service.submit("work", id="x")
