@@ -16,7 +16,8 @@ COMPARED = {
     "steps_at_once": (Measure("Steps of 100 tasks at once", RATE), 20_000, 1000, 20),
     "map": (Measure("Children of one map", RATE), 20_000, 300, 20),
 }
-GROWTH = {"steps": 900, "map": 5000, "waits": 300}
+GROWTH = {"steps": 900, "map": 5000, "waits": 300, "replay": 900}
+REPLAY = Measure("A wake that replays 1,000 steps", "ms")
 TENFOLD = Measure("Time for ten times as many", "×")
 SLEEPERS = {
     "megabytes": Measure("Memory added by tasks that wait for a signal", "MB"),
@@ -48,6 +49,8 @@ def run(bench):
                 bench.results.add(measure, _dbos(engine, pool), rate)
     for engine in bench.turns(bench.engines, rounds=1):
         name = f"Sluicegate, {engine}"
+        replayed = _figures(bench, engine, "ours", "replay", 1000)["rate"]
+        bench.results.add(REPLAY, name, 10**6 / replayed)
         for work, count in GROWTH.items():
             few, many = (_figures(bench, engine, "ours", work, n * count)["rate"] for n in (1, 10))
             bench.results.add(TENFOLD, f"{name}, {work}", 10 * few / many)

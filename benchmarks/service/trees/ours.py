@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import statistics
 import sys
 import time
 
@@ -24,6 +25,13 @@ async def double(number: int) -> int:
 @service.task
 async def takes_steps(ctx: Context, count: int) -> int:
     return sum([await ctx.step(str(number), double, number) for number in range(count)])
+
+
+@service.task
+async def wakes(ctx: Context, count: int) -> None:
+    await takes_steps(ctx, count)
+    while await ctx.receive("again", bool):
+        pass
 
 
 @service.task
@@ -52,6 +60,18 @@ async def rate(handler, count, tasks=1):
     results = await asyncio.gather(*map(service.result, submissions))
     check(results == [count * (count - 1)] * tasks, "a result is wrong")
     return {"rate": count * tasks / (time.perf_counter() - began)}
+
+
+async def replay(count):
+    """Each signal finds the task parked, so that it goes through all of its steps again."""
+    task, times = (await service.submit(wakes, count)).task.id, []
+    for _ in range(9):
+        await service.poll(until_idle=True)
+        began = time.perf_counter()
+        await service.signal(task, "again", True)
+        await service.poll(until_idle=True)
+        times.append(time.perf_counter() - began)
+    return {"rate": count / statistics.median(times)}
 
 
 async def sleepers(count):
@@ -85,13 +105,14 @@ WORK = {
     "steps_at_once": lambda count: rate(takes_steps, count // 100, 100),
     "map": lambda count: rate(maps, count),
     "waits": lambda count: rate(waits_in_turn, count),
+    "replay": replay,
     "sleepers": sleepers,
     "cancel": cancel,
 }
 
 
 async def main(work, address, count):
-    service.configure(store=address)
+    service.configure(store=address, **({"linger": 0} if work == "replay" else {}))
     async with service:
         await rate(maps, 10)  # PostgreSQL plans each statement when it first runs.
         print(json.dumps(await WORK[work](int(count))))
