@@ -106,7 +106,8 @@ class Blocking:
                 return service._staged(new, staged)
 
             if handler := calling_handler():
-                return handler.block(lambda calls: submit_one(calls, new, awaitable(send)))
+                is_staged, now = connection is not None, awaitable(send)
+                return handler.block(lambda calls: submit_one(calls, new, now, is_staged))
             return send(new)
 
     def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:

@@ -184,6 +184,8 @@ class Context(DurableCalls):
 
     def _durable(self) -> Durable:
         if (run := self._run) is None:
+            if self.stop_reason == "wait":  # The loop is closing a generator that was left open.
+                raise Suspended
             raise InvalidCall("the handler has ended, so its context can make no durable call")
         return run.durable()
 

@@ -320,7 +320,8 @@ class Service(SteeringMethods):
             new = self._catalog.prepare(make_request(kind, input, options), submits)
             send = self._submit if connection is None else partial(self._stage, connection)
             handler = calling_handler()
-            return await (submit_one(handler, new, send) if handler else send(new))
+            is_staged = connection is not None
+            return await (submit_one(handler, new, send, is_staged) if handler else send(new))
 
     @as_submit_blocking
     def submit_blocking(

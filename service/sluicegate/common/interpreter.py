@@ -99,8 +99,16 @@ def holds_a_thread(frames: Iterable[FrameType]) -> bool:
 
 
 def is_timeout(callback: Callable[..., object]) -> bool:
-    """Whether a timer belongs to `timeout`, `wait_for`, `wait` or `as_completed`."""
-    return getattr(callback, "__module__", None) in ("asyncio.timeouts", "asyncio.tasks")
+    """Whether a timer belongs to `timeout`, `wait_for`, `wait`, `as_completed` or anyio."""
+    module = getattr(callback, "__module__", None)
+    return module in ("asyncio.timeouts", "asyncio.tasks") or _is_anyio_deadline(callback)
+
+
+def firing_early(callback: Callable[..., object]) -> Callable[..., object]:
+    """A timer's callback that acts whenever it is called. anyio's own checks the loop's clock."""
+    if _is_anyio_deadline(callback):
+        return lambda: setattr(callback.__self__, "deadline", 0)  # type: ignore[attr-defined]
+    return callback
 
 
 def is_sleep(callback: Callable[..., object]) -> bool:
@@ -126,6 +134,10 @@ def given_to_as_completed() -> Any:
 def _module(frame: FrameType) -> str:
     name: str = frame.f_globals.get("__name__", "")
     return name
+
+
+def _is_anyio_deadline(callback: object) -> bool:
+    return getattr(callback, "__qualname__", None) == "CancelScope._timeout"
 
 
 def _is_method(value: object) -> bool:

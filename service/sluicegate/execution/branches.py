@@ -40,6 +40,7 @@ class Branch(Coroutine[Any, Any, Any]):
     path = ""  # Its place among the handler's branches, which is the same on a replay.
     started: Counter[int] | None = None  # The branches that it has started, by their labels.
     batch: "Batch | None" = None
+    timeouts = 0  # Those that it has started.
     is_in_step = False
     turn: "Turn | None" = None  # The durable call that it is in.
     is_guarded = False  # Its task's `cancel` has been replaced; see `cancellation.py`.
@@ -161,7 +162,12 @@ class Timer:
         self.owner = owner
         self.is_timeout = interpreter.is_timeout(callback)
         self.is_adopted = self.is_due = False
-        self._callback: Callable[[], object] | None = partial(callback, *args)
+        if owner and self.is_timeout:
+            owner.timeouts += 1
+            self.name = f"in {owner.path} {owner.timeouts}"
+        self._callback: Callable[[], object] | None = partial(
+            interpreter.firing_early(callback), *args
+        )
 
     @property
     def is_pending(self) -> bool:

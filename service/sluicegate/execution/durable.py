@@ -186,6 +186,11 @@ class Calls:
                 f"{call} may wait, and a task cannot leave memory under ctx.shield():"
                 " move the call out of the block"
             )
+        if isinstance(request, requests.WAITS) and self._blocks and _is_in_atomic():
+            raise InvalidCall(
+                f"{call} may wait, which would roll transaction.atomic() back, with the writes of"
+                " its recorded steps: move the call out of the block"
+            )
         try:
             return await self._ask(request)
         finally:
@@ -305,6 +310,13 @@ def _check_name(name: object) -> None:
             raise InvalidRequest("name: must be a string with no space around it")
     except InvalidRequest as error:
         raise InvalidCall(f"{name!r:.220} cannot name a durable call; {error}") from None
+
+
+def _is_in_atomic() -> bool:
+    db = sys.modules.get("django.db")
+    if db is None or not sys.modules["django.conf"].settings.configured:
+        return False
+    return any(each.in_atomic_block for each in db.connections.all(initialized_only=True))
 
 
 def _is_unwinding() -> bool:

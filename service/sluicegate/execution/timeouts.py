@@ -42,6 +42,8 @@ class Timeouts:
                 calls = list(self._calls_under(timer.owner, set()))
                 if keys := [each.key for each in calls if each.is_named]:
                     self._adopt(timer, min(keys))
+                elif not calls and self._is_in_a_race(timer):
+                    self._adopt(timer, timer.name)
                 elif timer.is_due and not calls:
                     timer.fire()
                     self._order.stir()
@@ -60,6 +62,11 @@ class Timeouts:
         for timer in list(self._adopted):
             self._drop(timer)
         del self._wait  # It would make a cycle with the replay.
+
+    def _is_in_a_race(self, timer: Timer) -> bool:
+        """Another branch's call might have ended this wait, as through an event or a queue."""
+        record = self._journal.records.get((f" timeout {timer.name}", 1))
+        return bool((record and not record.is_void) or (timer.is_due and self._order.turns))
 
     def _calls_under(self, branch: Branch, seen: set[Branch]) -> Iterator[Turn]:
         if branch.branches and branch not in seen:

@@ -115,6 +115,11 @@ def _fields(record: Any) -> dict[str, Any]:
     return fields
 
 
+def _row(row: Any) -> Any:
+    """A Django row is known by its key, since a step may change its other fields."""
+    return [row._meta.label, None if row._state.adding else row.pk]
+
+
 @lru_cache(maxsize=1024)
 def _form(cls: Any) -> str | Callable[[Any], Any] | None:
     """The kind of a class's values, or a function that gives their JSON data."""
@@ -122,6 +127,8 @@ def _form(cls: Any) -> str | Callable[[Any], Any] | None:
         return None
     if exact.is_secret(cls):
         return "secret"
+    if any(each.__module__ == "django.db.models.base" for each in cls.__mro__):
+        return _row
     if records.field_names(cls) is not None:
         return "record"
     for name, bases in (

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -74,12 +75,23 @@ async def submit_once(
 
 
 async def submit_one(
-    handler: Durable, new: NewTask, send: Callable[[NewTask], Awaitable[Submission]]
+    handler: Durable,
+    new: NewTask,
+    send: Callable[[NewTask], Awaitable[Submission]],
+    is_staged: bool,
 ) -> Submission:
+    was_sent = False
+
     async def send_batch(_: Batch) -> Answers:
+        nonlocal was_sent
+        was_sent = True
         return [await send(new)]
 
-    return unless_refused((await submit_once(handler, [new], send_batch))[0])
+    submission = unless_refused((await submit_once(handler, [new], send_batch))[0])
+    if is_staged and not was_sent:  # The earlier run's transaction may have been rolled back.
+        with suppress(errors.TaskConflict):  # Other code gave it another input, which stands.
+            await send(msgspec.structs.replace(new, id=submission.task.id))
+    return submission
 
 
 def awaitable(send: Callable[[A], R]) -> Callable[[A], Awaitable[R]]:

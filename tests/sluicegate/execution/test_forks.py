@@ -176,7 +176,8 @@ def test_an_abandoned_thread_does_not_hold_up_uvicorns_exit():
         server.expect("in the thread")
         server.signal(signal.SIGTERM)
         assert server.wait() == -signal.SIGTERM
-    assert "0 drained, 1 given back" in server.output
+    # Giving the task back would let it run again beside its own thread.
+    assert "still running or not stored: ['x']" in server.output
 
 
 def test_a_process_handler_prints_and_logs_as_a_thread_does():

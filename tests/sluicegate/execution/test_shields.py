@@ -155,7 +155,7 @@ async def test_the_end_of_one_threads_shield_wakes_another_that_sleeps():
 
     sleepers = [threading.Thread(target=sleep) for _ in range(2)]
     with context.shield():
-        context._stop("cancelled")
+        context._stop("cancelled", 5)
         for sleeper in sleepers:
             sleeper.start()
     for sleeper in sleepers:
