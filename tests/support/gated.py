@@ -96,5 +96,6 @@ def create_service(store=":memory:", handler_options=None, **settings):
 service = create_service(
     kill_after=float(os.environ.get("KILL_AFTER", 60)),
     node_timeout=float(os.environ.get("NODE_TIMEOUT", 12)),
-    hang_timeout=float(os.environ.get("HANG_TIMEOUT", 300)),
 )
+if "HANG_TIMEOUT" in os.environ:  # Earlier releases import this module, and lack the setting.
+    service.configure(hang_timeout=float(os.environ["HANG_TIMEOUT"]))
