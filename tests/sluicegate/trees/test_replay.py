@@ -1,6 +1,7 @@
 """Ordinary Python in a tree means what it says, however often the handler is replayed."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,6 +9,7 @@ from contextvars import Context as Variables
 from functools import partial
 from pathlib import Path
 
+import anyio
 import asyncpg
 import pytest
 
@@ -507,6 +509,104 @@ async def test_a_plain_def_stays_in_memory_while_its_own_threads_work(parking):
             await parking.signal("x", "answer", 7)
         assert await parking.result("x") == [7, None]
     assert (runs, calls) == ([1], ["first", "second"])
+
+
+async def test_a_wait_that_rolls_a_transaction_back_loses_no_submit(postgres_address):
+    service = Service(postgres_address)
+    service.configure(linger=0)
+    service.task(mail)
+
+    @service.task
+    async def work(ctx: Context):
+        connection = await asyncpg.connect(postgres_address)
+        try:
+            async with connection.transaction():
+                await service.submit(mail, "ann", connection=connection)
+                await nap.take(ctx)
+        finally:
+            await connection.close()
+        return await kinds(service)
+
+    nap = Nap(service)
+    assert await nap.through(work) == ["mail", "work"]
+
+
+async def test_a_timeout_that_beat_another_branchs_event_beats_it_again(parking, nap):
+    seen, is_late = [], asyncio.Event()
+
+    @parking.task
+    async def work(ctx: Context):
+        approved = asyncio.Event()
+
+        async def listen():
+            await ctx.receive("approval")
+            approved.set()
+
+        listener = asyncio.create_task(listen())
+        try:  # A replay that waited for its own timer would wait for a day.
+            await by_timeout(approved.wait(), DAY if seen else 0.05)
+            seen.append("in time")
+        except TimeoutError:
+            seen.append("late")
+        is_late.set()
+        await listener
+        await nap.take(ctx)
+
+    async with parking:
+        await parking.submit(work, id="x")
+        await is_late.wait()
+        await parking.signal("x", "approval")
+        await nap.end()
+        await parking.result("x")
+    assert seen[1:] and set(seen) == {"late"}
+
+
+async def test_an_anyio_task_group_can_cancel_a_wait(parking, nap):
+    @parking.task
+    async def work(ctx: Context):
+        async with anyio.create_task_group() as group:
+            group.start_soon(ctx.receive, "never")
+            await ctx.step("first", int)
+            group.cancel_scope.cancel()
+        return await nap.take(ctx)
+
+    assert await nap.through(work) is None
+
+
+async def test_anyios_deadlines_are_stored_like_asyncios():
+    service = Service()
+
+    @service.task
+    async def work(ctx: Context):
+        with anyio.move_on_after(DAY) as scope:
+            await ctx.receive("first")
+        with pytest.raises(TimeoutError), anyio.fail_after(DAY):
+            await ctx.receive("second")
+        await ctx.delay("rest", DAY)
+        return scope.cancelled_caught
+
+    async with Harness(service) as harness:
+        assert (await harness.run(work)).result is True
+
+
+async def test_a_generator_that_a_wait_leaves_open_ends_once_and_quietly(parking, nap, caplog):
+    calls = []
+
+    @parking.task
+    async def work(ctx: Context):
+        async def pages():
+            try:
+                yield 1
+            finally:
+                await ctx.step("close", calls.append, "close")
+
+        async for _ in pages():
+            await nap.take(ctx)
+
+    await nap.through(work)
+    gc.collect()
+    assert calls == ["close"]
+    assert "never retrieved" not in caplog.text
 
 
 def note(log: str, line: str) -> None:
