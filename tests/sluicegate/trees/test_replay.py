@@ -279,6 +279,7 @@ async def test_a_wake_repeats_no_submit_in_the_handlers_own_transaction(postgres
         finally:
             await connection.close()
         await nap.take(ctx)
+        await service.wait(ids[-1])
         return await kinds(service)
 
     assert await nap.through(work) == ["mail", "work"]
@@ -521,10 +522,11 @@ async def test_a_wait_that_rolls_a_transaction_back_loses_no_submit(postgres_add
         connection = await asyncpg.connect(postgres_address)
         try:
             async with connection.transaction():
-                await service.submit(mail, "ann", connection=connection)
+                submission = await service.submit(mail, "ann", connection=connection)
                 await nap.take(ctx)
         finally:
             await connection.close()
+        await service.wait(submission.task.id)
         return await kinds(service)
 
     nap = Nap(service)

@@ -1,0 +1,46 @@
+"""Django's rows as the arguments of steps."""
+
+from tests.support.django import Project, on_sqlite
+
+SEND_THE_UNSENT = """
+import asyncio
+from django.contrib.auth.models import User
+from sluicegate import Context, Service
+from sluicegate.testing import Harness
+
+service = Service()
+User.objects.bulk_create(User(username=name) for name in "abcd")
+
+def deactivate(user):
+    user.is_active = False
+    user.save()
+
+@service.task
+def everyone(ctx: Context):
+    for number, user in enumerate(User.objects.filter(is_active=True).order_by("pk")):
+        ctx.blocking.step(f"user-{number}", deactivate, user)
+        ctx.blocking.delay(f"rest-{number}", 3600)
+
+@service.task
+def one(ctx: Context):
+    ctx.blocking.step("user", deactivate, User.objects.get(username="d"))
+    ctx.blocking.delay("rest", 3600)
+
+async def main():
+    async with Harness(service) as harness:
+        for handler in (one, everyone):
+            try:
+                print("outcome:", (await harness.run(handler)).state.value)
+            except RuntimeError as error:
+                print("outcome:", "held" if "'user-0' has other arguments" in str(error) else error)
+
+asyncio.run(main())
+"""
+
+
+def test_another_row_under_a_steps_name_holds_the_task_and_a_changed_row_does_not(tmp_path):
+    project = Project(tmp_path, on_sqlite(tmp_path))
+    project.manage("migrate")
+    lines = project.shell(SEND_THE_UNSENT).splitlines()
+    outcomes = [line.removeprefix("outcome: ") for line in lines if line.startswith("outcome: ")]
+    assert outcomes == ["Succeeded", "held"]
