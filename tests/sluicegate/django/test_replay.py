@@ -1,4 +1,4 @@
-"""Django's rows as the arguments of steps."""
+"""Django's rows and transactions in a tree."""
 
 from tests.support.django import Project, on_sqlite
 
@@ -44,3 +44,30 @@ def test_another_row_under_a_steps_name_holds_the_task_and_a_changed_row_does_no
     lines = project.shell(SEND_THE_UNSENT).splitlines()
     outcomes = [line.removeprefix("outcome: ") for line in lines if line.startswith("outcome: ")]
     assert outcomes == ["Succeeded", "held"]
+
+
+WAIT_IN_ATOMIC = """
+import asyncio
+from django.db import transaction
+from sluicegate import Context, Service
+from sluicegate.testing import Harness
+
+service = Service()
+
+@service.task
+def work(ctx: Context):
+    with transaction.atomic():
+        ctx.blocking.delay("rest", 3600)
+
+async def main():
+    async with Harness(service) as harness:
+        task = await harness.run(work)
+    print(task.state.value, task.error and task.error.message)
+
+asyncio.run(main())
+"""
+
+
+def test_a_wait_that_would_roll_atomic_back_is_refused(tmp_path):
+    outcome = Project(tmp_path, on_sqlite(tmp_path)).shell(WAIT_IN_ATOMIC).splitlines()[-1]
+    assert outcome.startswith("Failed") and "transaction.atomic()" in outcome
