@@ -116,7 +116,9 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _row(row: Any) -> Any:
-    """A Django row is known by its key, since a step may change its other fields."""
+    """An ORM's row is known by its key, since a step may change its other fields."""
+    if state := vars(row).get("_sa_instance_state"):
+        return [type(row).__name__, list(state.identity or ())]
     return [row._meta.label, None if row._state.adding else row.pk]
 
 
@@ -127,7 +129,8 @@ def _form(cls: Any) -> str | Callable[[Any], Any] | None:
         return None
     if exact.is_secret(cls):
         return "secret"
-    if any(each.__module__ == "django.db.models.base" for each in cls.__mro__):
+    is_django = any(each.__module__ == "django.db.models.base" for each in cls.__mro__)
+    if is_django or hasattr(cls, "_sa_class_manager"):
         return _row
     if records.field_names(cls) is not None:
         return "record"

@@ -12,6 +12,7 @@ from uuid import UUID, uuid4
 
 import pydantic
 import pytest
+from sqlalchemy import orm
 
 from sluicegate import Context, Service
 from sluicegate.handlers.results import digest
@@ -98,3 +99,19 @@ async def test_a_context_does_not_count():
 
     async with Harness(service) as harness:
         assert (await harness.run(work)).result == of(object())
+
+
+def test_a_sqlalchemy_row_counts_by_its_key():
+    class Base(orm.DeclarativeBase):
+        pass
+
+    class User(Base):
+        __tablename__ = "users"
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+        name: orm.Mapped[str]
+
+    rows = [User(id=1, name="ann"), User(id=1, name="anne"), User(id=2, name="ann")]
+    for row in rows:
+        orm.make_transient_to_detached(row)
+    ann, renamed, other = (digest([row], {}) for row in rows)
+    assert ann == renamed != other
