@@ -52,10 +52,6 @@ ALTER TABLE sluicegate.records ADD signal bigint;  -- The row in `signals` that 
 ALTER TABLE sluicegate.tasks ADD is_dropped boolean NOT NULL DEFAULT false;
 ALTER TABLE sluicegate.records ADD has_dropped boolean NOT NULL DEFAULT false;
 
--- A line break now begins a value's notes. Format 2 kept those in the JSON of a `msgspec.Raw`.
-UPDATE sluicegate.records SET value = replace(value, chr(10), ' ') WHERE strpos(value, chr(10)) > 0;
-UPDATE sluicegate.signals SET value = replace(value, chr(10), ' ') WHERE strpos(value, chr(10)) > 0;
-
 -- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
 UPDATE sluicegate.records SET signal = pair.signal FROM (
     SELECT seq, name, receives.number, taken.number AS signal FROM (

@@ -56,10 +56,6 @@ ALTER TABLE records ADD signal INTEGER;  -- The row in `signals` that a receive 
 ALTER TABLE tasks ADD is_dropped INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE records ADD has_dropped INTEGER NOT NULL DEFAULT 0;
 
--- A line break now begins a value's notes. Format 2 kept those in the JSON of a `msgspec.Raw`.
-UPDATE records SET value = replace(value, char(10), ' ') WHERE instr(value, char(10)) > 0;
-UPDATE signals SET value = replace(value, char(10), ' ') WHERE instr(value, char(10)) > 0;
-
 -- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
 UPDATE records SET signal = pair.signal FROM (
     SELECT seq, name, receives.number, taken.number AS signal FROM (
