@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from sluicegate.common.notes import NOTES
 from sluicegate.store import commands as c
 from sluicegate.store.rows import decoded
 from verification.model.check import compare, in_order
@@ -289,7 +290,7 @@ class Run:
         received = [
             number
             for (name, number), record in self._task.records.items()
-            if name == "go" and record.value == str(value)
+            if name == "go" and (record.value or "").partition(NOTES)[0] == str(value)
         ]
         is_next = len(received) == 1 and received[0] > self._signals
         self._require(is_next, "signals are received once each, in order", value)

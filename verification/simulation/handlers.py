@@ -43,7 +43,7 @@ for kind, options in LEAVES.items():
 
 
 @handlers.task
-async def undo(ctx: Context, number: int) -> int:
+async def undo(ctx: Context, name: str) -> int:
     world = ctx.state.world
     with world.checker.running(ctx) as run:
         await asyncio.sleep(world.random.random() * 0.03)
@@ -75,7 +75,7 @@ async def _make(ctx, run, name, call, *details):
             with suppress(StepFailed if may_fail == "caught" else ()):
                 run.got_step(name, await ctx.step(name, work))
         case ("undo",):
-            await ctx.add_undo(name, "undo", world.new_number())
+            await ctx.add_undo(name, "undo", name)
             run.added_undo(name)
         case ("emit",):
             await ctx.emit(name)

@@ -49,7 +49,7 @@ BUGS = {
         seed=4,
     ),
     "a wake repeats output": Bug(
-        StoredJournal.emit, "if anchor is not None", "if False", "no attempt repeats its output"
+        StoredJournal._emit, "if anchor is not None", "if False", "no attempt repeats its output"
     ),
     "a map's results are reversed": Bug(
         StoredChildren.results, "(results.values())", "(results.values())[::-1]", "a parent gets"
