@@ -43,7 +43,7 @@ for kind, options in LEAVES.items():
 
 
 @handlers.task
-async def undo(ctx: Context, name: str) -> int:
+async def undo(ctx: Context, number: int) -> int:
     world = ctx.state.world
     with world.checker.running(ctx) as run:
         await asyncio.sleep(world.random.random() * 0.03)
@@ -75,7 +75,12 @@ async def _make(ctx, run, name, call, *details):
             with suppress(StepFailed if may_fail == "caught" else ()):
                 run.got_step(name, await ctx.step(name, work))
         case ("undo",):
-            await ctx.add_undo(name, "undo", name)
+
+            async def new_number() -> int:
+                return world.new_number()
+
+            # The checker knows an undo by its input, and a replay has to give the same.
+            await ctx.add_undo(name, "undo", await ctx.step(f"{name} input", new_number))
             run.added_undo(name)
         case ("emit",):
             await ctx.emit(name)
