@@ -8,12 +8,15 @@ import sqlite3
 from msgspec.structs import replace
 
 from sluicegate import Context, InvalidRequest, QueueFull, Service, Submission, TaskState
+from sluicegate.common import interpreter
 from sluicegate.common.time import system_clock
-from sluicegate.execution.replay import Replay
+from sluicegate.execution import requests
+from sluicegate.execution.replay import _ANSWERS, Replay
 from sluicegate.ownership import committer, dispatch, lease
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.announcements import Announcements
 from sluicegate.ownership.bulk import BulkCalls
+from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.journal import StoredJournal
 from sluicegate.ownership.operations import Operations
 from sluicegate.store import rows
@@ -58,6 +61,7 @@ def cancels_without_waiting():
 def cuts_a_cleanup_short():
     """Interrupts a handler wherever it is, and then reports its cleanup as finished."""
     Context.shield = lambda context: contextlib.nullcontext()
+    interpreter.is_cleaning_up = lambda frames: False
 
 
 def counts_after_storing():
@@ -110,13 +114,13 @@ def ends_before_its_children():
 
 def forgets_an_undo():
     """Says that an undo is registered, and stores only a task's first."""
-    honest_add_undo = StoredJournal.add_undo
+    honest_add_undo = StoredChildren.add_undo
 
-    async def add_undo(journal, *arguments):
-        if not journal.records:
-            await honest_add_undo(journal, *arguments)
+    async def add_undo(children, *arguments):
+        if not children._journal.records:
+            await honest_add_undo(children, *arguments)
 
-    StoredJournal.add_undo = add_undo
+    StoredChildren.add_undo = add_undo
 
 
 def misses_a_wake_up():
@@ -147,12 +151,16 @@ def steps_without_its_lease():
 
 def spawns_anew_in_a_retry():
     """Gives a child's name a new meaning in each attempt of its parent."""
-    honest_spawn = Replay._spawn
 
-    def spawn(replay, name, *arguments):
-        return honest_spawn(replay, f"{name}-{replay._journal.task.attempt}", *arguments)
+    def renaming(honest):
+        def answer(replay, request, origin):
+            name = f"{request.name}-{replay._journal.task.attempt}"
+            return honest(replay, replace(request, name=name), origin)
 
-    Replay._spawn = spawn
+        return answer
+
+    for kind in (requests.Spawn, requests.Result):
+        _ANSWERS[kind] = renaming(_ANSWERS[kind])
 
 
 def forgets_a_pause():

@@ -93,6 +93,7 @@ async def cancel_a_waiting_tree(nodes, first):
 
 async def signal_a_waiting_task(nodes, first):
     await start_a_tree(nodes, first, Plan(receives=True), "signal")
+    await nodes.ledger.until("task", 1, lambda attempt: attempt.ending)  # It has left memory.
     assert (await nodes.calls.signal(first, "task")).status == 202
 
 
@@ -109,7 +110,7 @@ async def wake_a_node_before_its_step(nodes, first):
 
 
 async def retry_a_parent(nodes, first):
-    family = Family(leaves=[[Step()]], failures=1)
+    family = Family(leaves=[[Step()]], failures=1, fails_early=False)
     await nodes.calls.submit(first, task(kind="tree-retried") | {"input": family}, wait=30)
 
 

@@ -6,7 +6,7 @@ import signal
 import uuid
 from contextlib import contextmanager, suppress
 
-from sluicegate import Context, TaskCancelled, TaskFailed
+from sluicegate import Context, Suspended, TaskCancelled, TaskFailed
 from verification.campaign.handlers import RETRIED, in_coroutine
 from verification.campaign.ledger import write
 from verification.campaign.work import SIGNAL, Family, Plan, Step
@@ -58,10 +58,11 @@ def parent(family: Family, ctx: Context):
         for number, steps in enumerate(family.leaves):
             children.append(ctx.blocking.spawn(f"leaf-{number}", family.leaf_kind, steps))
             write(ctx, "spawned", f"{number} {children[-1].id}")
-        if ctx.attempt <= family.failures:
-            raise RuntimeError("as planned")
-        for child in children:
+        fails = ctx.attempt <= family.failures
+        for child in () if fails and family.fails_early else children:
             child.result()
+        if fails:
+            raise RuntimeError("as planned")
     return ctx.attempt
 
 
@@ -89,8 +90,11 @@ def stretch(ctx):
         write(ctx, "started")
         yield
         write(ctx, "returned")
+    except Suspended:
+        write(ctx, "waited")
+        raise
     except asyncio.CancelledError:
-        write(ctx, "waited" if ctx.stop_reason == "wait" else "interrupted")
+        write(ctx, "interrupted")
         raise
     except Exception:
         write(ctx, "failed")

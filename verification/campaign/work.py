@@ -51,7 +51,8 @@ class Family(Struct, frozen=True, omit_defaults=True):
 
     leaves: list[list[Step]] = []
     leaf_kind: str = "leaf"
-    failures: int = 0  # Its first attempts fail before the wait, while their children run.
+    failures: int = 0  # So many of its first attempts fail.
+    fails_early: bool = True  # They fail before the wait, while their children run.
 
 
 class Order(Struct, frozen=True, omit_defaults=True):
