@@ -131,13 +131,15 @@ def misses_a_wake_up():
 
 def repeats_a_step():
     """Loads a journal without its steps."""
-    honest_keep = StoredJournal._keep
+    honest_load = Replay.load
 
-    def keep(journal, record):
-        if record.type != "step":
-            honest_keep(journal, record)
+    async def load(replay):
+        await honest_load(replay)
+        records = replay._journal.records
+        for key in [key for key, record in records.items() if record.type == "step"]:
+            del records[key]
 
-    StoredJournal._keep = keep
+    Replay.load = load
 
 
 def steps_without_its_lease():
