@@ -48,7 +48,7 @@ BUGS = {
     "process slots are passed": Bug(
         "limits", ">= process_slots)\n            and", "> process_slots) and"
     ),
-    "a lease never runs out": Bug("leases", "n.expires_at < self.now or", ""),
+    "a lease never runs out": Bug("leases", "node.expires_at + patience < self.now or", ""),
     "an outage costs leases": Bug("leases", "timeout // 3 < self.now", "timeout < 0"),
     "a lapsed node claims": Bug("leases", "node.expires_at <= self.now or", ""),
     "a lone culprit lives on": Bug("deaths", "if len(tasks) == 1", "if False"),
