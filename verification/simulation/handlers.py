@@ -75,7 +75,12 @@ async def _make(ctx, run, name, call, *details):
             with suppress(StepFailed if may_fail == "caught" else ()):
                 run.got_step(name, await ctx.step(name, work))
         case ("undo",):
-            await ctx.add_undo(name, "undo", world.new_number())
+
+            async def new_number() -> int:
+                return world.new_number()
+
+            # The checker knows an undo by its input, and a replay has to give the same.
+            await ctx.add_undo(name, "undo", await ctx.step(f"{name} input", new_number))
             run.added_undo(name)
         case ("emit",):
             await ctx.emit(name)
