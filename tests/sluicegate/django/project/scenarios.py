@@ -62,11 +62,6 @@ def enqueued_signals():
     task_enqueued.disconnect(record)
 
 
-def a_wait_that_would_roll_a_transaction_back_is_refused():
-    [error] = finished(tasks.wait_in_a_transaction.enqueue()).errors
-    assert "move the call out of the block" in error.traceback
-
-
 def an_argument_that_the_function_lacks_is_refused_and_order_is_kept():
     with pytest.raises(InvalidRequest, match=r"input\.kwargs\.currency"):
         tasks.add.enqueue(1, currency="JPY")

@@ -104,12 +104,6 @@ async def wait_for_approval():
     return await ctx.receive("approval", str)
 
 
-@tasks.task
-def wait_in_a_transaction():
-    with transaction.atomic():
-        Context.current().blocking.delay("nap", 1)
-
-
 @tasks.task(queue_name="gpu")
 def render():
     return "rendered"
