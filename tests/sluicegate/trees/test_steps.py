@@ -11,7 +11,6 @@ import pytest
 from sluicegate import (
     Context,
     DoNotRetry,
-    InvalidRequest,
     MailboxFull,
     QueueFull,
     Retry,
