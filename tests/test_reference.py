@@ -20,10 +20,10 @@ from sluicegate import (
     TaskState,
     tasks,
 )
+from sluicegate.api.problem_types import PROBLEM_TYPES
 from sluicegate.cli import main
 from sluicegate.cli.exits import Exit, failure_for
 from sluicegate.client import AsyncClient, Client
-from sluicegate.common.problem_types import PROBLEM_TYPES
 from sluicegate.handlers.declarations import TaskOptions
 from sluicegate.handlers.filters import WAITING_REASONS, BulkOptions, Filters
 from sluicegate.handlers.handler import Handler

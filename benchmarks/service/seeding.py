@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
     Admit,
@@ -15,7 +16,6 @@ from sluicegate.store.commands import (
     Setback,
     Succeed,
 )
-from sluicegate.tasks import TaskDraft, TaskState
 
 DAY = 86_400_000_000
 CHUNK = 5000

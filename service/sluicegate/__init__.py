@@ -5,7 +5,6 @@ The public API is the names here, and the modules `client`, `testing`, `django` 
 
 from typing import TYPE_CHECKING
 
-from sluicegate.access import Access
 from sluicegate.calls import call
 from sluicegate.context import Context
 from sluicegate.errors import (
@@ -32,11 +31,10 @@ from sluicegate.errors import (
 )
 from sluicegate.handlers.declarations import Handlers
 from sluicegate.hooks import Hooks
-from sluicegate.limits import Group, GroupPage, Limits, LimitsPage
-from sluicegate.queue import BoundedTaskQueue
-from sluicegate.retry import Retry
-from sluicegate.schedule_types import ScheduleStatus
-from sluicegate.tasks import (
+from sluicegate.models.access import Access
+from sluicegate.models.limits import Group, GroupPage, Limits, LimitsPage
+from sluicegate.models.schedules import ScheduleStatus
+from sluicegate.models.tasks import (
     Attempt,
     Chunk,
     Progress,
@@ -49,6 +47,8 @@ from sluicegate.tasks import (
     TaskState,
     Waiting,
 )
+from sluicegate.queue import BoundedTaskQueue
+from sluicegate.retry import Retry
 from sluicegate.tree import Child
 
 if TYPE_CHECKING:

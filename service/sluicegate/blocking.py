@@ -15,6 +15,7 @@ from msgspec import UNSET
 
 from sluicegate.errors import SluicegateError
 from sluicegate.handlers.options import make_request
+from sluicegate.models.tasks import Submission, SubmitOptions, TaskRequest, Work
 from sluicegate.ownership.connection_thread import ConnectionThread, run_on
 from sluicegate.ownership.finding import find_store
 from sluicegate.ownership.resubmits import (
@@ -27,7 +28,6 @@ from sluicegate.ownership.resubmits import (
 from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.submit_types import ResultBlocking, as_submit_blocking
-from sluicegate.tasks import Submission, SubmitOptions, TaskRequest, Work
 
 if TYPE_CHECKING:
     from sluicegate.service import Service

@@ -5,7 +5,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple, overload
 
 from sluicegate.context import Context
 from sluicegate.handler_types import Async
-from sluicegate.tasks import Call
+from sluicegate.models.tasks import Call
 
 P = ParamSpec("P")
 R = TypeVar("R")

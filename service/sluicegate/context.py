@@ -15,10 +15,10 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
-from sluicegate.common import forks, interpreter
-from sluicegate.common.text import storable_text
 from sluicegate.errors import InvalidCall, Suspended
-from sluicegate.tasks import Progress, TaskId
+from sluicegate.models.tasks import Progress, TaskId
+from sluicegate.models.text import storable_text
+from sluicegate.runtime import forks, interpreter
 from sluicegate.tree import Durable, DurableCalls
 
 MAX_PROGRESS_MESSAGE = 500

@@ -1,6 +1,6 @@
 """What the service and the client raise, and what handlers raise or meet."""
 
-from sluicegate.tasks import Task, TaskError
+from sluicegate.models.tasks import Task, TaskError
 
 
 class SluicegateError(Exception):

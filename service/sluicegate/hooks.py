@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from sluicegate.context import Context
-from sluicegate.tasks import Attempt, Task, TaskRequest
+from sluicegate.models.tasks import Attempt, Task, TaskRequest
 
 _Entries = Mapping[str, str] | None
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from sluicegate.common.settings import check_seconds
+from sluicegate.models.settings import check_seconds
 
 
 class Retry(Exception):

@@ -15,43 +15,22 @@ from msgspec.json import decode
 from starlette.applications import Starlette
 from starlette.requests import Request
 
-from sluicegate.access import Access
 from sluicegate.api.access import check_authorize
 from sluicegate.api.app import create_app
 from sluicegate.blocking import Blocking
-from sluicegate.common.ids import new_id
-from sluicegate.common.protocol import CANCEL_WAIT, PAGE_SIZE
-from sluicegate.common.results import id_of, no_result
-from sluicegate.common.settings import Settings, check_seconds, queue_names, usable_cores
-from sluicegate.common.time import to_seconds
 from sluicegate.context import advise, current_context, label_log_records
 from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
-from sluicegate.execution import origin
+from sluicegate.execution.processes import origin
 from sluicegate.handlers.filters import Filters
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.handlers.options import make_request
-from sluicegate.handlers.results import signal_text
-from sluicegate.handlers.schedule import Schedule
 from sluicegate.hooks import Hooks
-from sluicegate.ownership.admission import (
-    group_full,
-    queue_full,
-    repeat_or_conflict,
-    unless_refused,
-)
-from sluicegate.ownership.connection import Connections
-from sluicegate.ownership.finding import find_store
-from sluicegate.ownership.hosts import following_host
-from sluicegate.ownership.node import Node
-from sluicegate.ownership.resubmits import calling_handler, submit_once, submit_one
-from sluicegate.steering_methods import SteeringMethods
-from sluicegate.store import create_store, is_postgres
-from sluicegate.store.address import DEFAULT, named_store
-from sluicegate.store.commands import NewTask
-from sluicegate.store.postgres import staging
-from sluicegate.store.rows import decoded, decoded_submission
-from sluicegate.submit_types import as_submit, as_submit_blocking
-from sluicegate.tasks import (
+from sluicegate.models.access import Access
+from sluicegate.models.ids import new_id
+from sluicegate.models.protocol import CANCEL_WAIT, PAGE_SIZE
+from sluicegate.models.results import id_of, no_result
+from sluicegate.models.settings import Settings, check_seconds, queue_names, usable_cores
+from sluicegate.models.tasks import (
     Attempt,
     Chunk,
     Duration,
@@ -65,6 +44,27 @@ from sluicegate.tasks import (
     TaskState,
     Work,
 )
+from sluicegate.models.time import to_seconds
+from sluicegate.ownership.admission import (
+    group_full,
+    queue_full,
+    repeat_or_conflict,
+    unless_refused,
+)
+from sluicegate.ownership.connection import Connections
+from sluicegate.ownership.finding import find_store
+from sluicegate.ownership.hosts import following_host
+from sluicegate.ownership.node import Node
+from sluicegate.ownership.resubmits import calling_handler, submit_once, submit_one
+from sluicegate.schedules.schedule import Schedule
+from sluicegate.steering_methods import SteeringMethods
+from sluicegate.store import create_store, is_postgres
+from sluicegate.store.address import DEFAULT, named_store
+from sluicegate.store.commands import NewTask
+from sluicegate.store.postgres import staging
+from sluicegate.store.rows import decoded, decoded_submission
+from sluicegate.submit_types import as_submit, as_submit_blocking
+from sluicegate.values.results import signal_text
 
 log = logging.getLogger("sluicegate")
 

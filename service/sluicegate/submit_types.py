@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
 from sluicegate.handler_types import Async, TakesNone, TakesOne, TakesSeveral
-from sluicegate.tasks import Call, Duration, Submission, SubmitOptions, TaskId
+from sluicegate.models.tasks import Call, Duration, Submission, SubmitOptions, TaskId
 
 R = TypeVar("R")
 T = TypeVar("T")

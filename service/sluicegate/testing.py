@@ -8,8 +8,16 @@ from typing import Any, Self, Unpack
 
 from msgspec import UNSET
 
+from sluicegate.models.tasks import (
+    Submission,
+    SubmitOptions,
+    Task,
+    TaskId,
+    TaskState,
+    Waiting,
+    Work,
+)
 from sluicegate.service import Service
-from sluicegate.tasks import Submission, SubmitOptions, Task, TaskId, TaskState, Waiting, Work
 
 __all__ = ["Harness"]
 

@@ -1,7 +1,7 @@
 """The durable calls of a `Context`: steps, children, undos, signals, delays and output.
 
 A handler runs from the top each time that it wakes, and a call whose name is recorded returns what
-was recorded. These classes give the calls their types. `execution/durable.py` carries them out.
+was recorded. These classes give the calls their types. `durable/calls.py` carries them out.
 """
 
 import functools
@@ -23,9 +23,9 @@ from typing import (
 
 from msgspec import UNSET
 
-from sluicegate.common.records import RecordKey
 from sluicegate.errors import InvalidCall, TaskCancelled, TaskFailed
-from sluicegate.tasks import Call, ChildOptions, Duration, Task, TaskId
+from sluicegate.models.records import RecordKey
+from sluicegate.models.tasks import Call, ChildOptions, Duration, Task, TaskId
 
 if TYPE_CHECKING:
     from sluicegate.handler_types import Async, TakesNone, TakesOne

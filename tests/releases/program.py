@@ -99,8 +99,9 @@ async def submit_as_a_connected_program(id):
 
 async def prune_the_newest_of_format_1(address):
     """Leaves the first of three tasks, and answers with the last one's sequence number."""
-    from sluicegate.store.interface import Batch, NewTask
     from sluicegate.tasks import TaskDraft
+
+    from sluicegate.store.interface import Batch, NewTask
 
     store = create_store(address, "writer", lambda: None)
     await store.open()

@@ -1,4 +1,4 @@
-"""What `common/interpreter.py` assumes of CPython and asyncio holds on this Python."""
+"""What `runtime/interpreter.py` assumes of CPython and asyncio holds on this Python."""
 
 import asyncio
 import sys
@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, null
 
 import pytest
 
-from sluicegate.common import interpreter
+from sluicegate.runtime import interpreter
 
 
 @types.coroutine

@@ -3,7 +3,7 @@
 from datetime import datetime
 from fractions import Fraction
 
-from sluicegate.common.time import to_micros, to_timestamp
+from sluicegate.models.time import to_micros, to_timestamp
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.postgres.upgrade import versioned
 from tests.support import postgres

@@ -2,7 +2,8 @@
 
 from types import SimpleNamespace
 
-from sluicegate.common.time import to_micros
+from sluicegate.models.tasks import TaskDraft, TaskState
+from sluicegate.models.time import to_micros
 from sluicegate.store import commands
 from sluicegate.store.commands import (
     NewChildren,
@@ -14,7 +15,6 @@ from sluicegate.store.commands import (
     Setback,
 )
 from sluicegate.store.rows import decoded
-from sluicegate.tasks import TaskDraft, TaskState
 
 TIMEOUT = 12
 PRUNE_LIMIT = 500

@@ -8,10 +8,9 @@ import sqlite3
 from msgspec.structs import replace
 
 from sluicegate import Context, InvalidRequest, QueueFull, Service, Submission, TaskState
-from sluicegate.common import interpreter
-from sluicegate.common.time import system_clock
-from sluicegate.execution import requests
-from sluicegate.execution.replay import _ANSWERS, Replay
+from sluicegate.durable import requests
+from sluicegate.durable.replay import _ANSWERS, Replay
+from sluicegate.models.time import system_clock
 from sluicegate.ownership import committer, dispatch, lease
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.announcements import Announcements
@@ -19,6 +18,7 @@ from sluicegate.ownership.bulk import BulkCalls
 from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.journal import StoredJournal
 from sluicegate.ownership.operations import Operations
+from sluicegate.runtime import interpreter
 from sluicegate.store import rows
 from sluicegate.store.commands import Admit, Admitted, Bulk, Renew, Steer, Succeed, Tick
 from sluicegate.store.sqlite.driver import SqliteStore

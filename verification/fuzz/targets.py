@@ -9,7 +9,7 @@ from itertools import islice
 from urllib.parse import quote, unquote, urlencode
 
 from sluicegate import Context, InvalidRequest, Service, StoreError
-from sluicegate.handlers.timing import Timing, read_timing
+from sluicegate.schedules.timing import Timing, read_timing
 from sluicegate.store.address import is_postgres, postgres_url, sqlite_path
 from sluicegate.store.postgres.address import PostgresAddress
 from verification.fuzz import texts

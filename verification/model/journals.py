@@ -1,8 +1,8 @@
 """The rules for what a running task writes down: records, output and the signals that it gets."""
 
-from sluicegate.common.records import RESULT
+from sluicegate.models.records import RESULT
+from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
-from sluicegate.tasks import TaskState
 
 from .state import ModelRecord, ModelSignal, State
 

@@ -3,10 +3,10 @@
 import json
 from collections import Counter
 
-from sluicegate.common.time import to_datetime
-from sluicegate.limits import Group
+from sluicegate.models.limits import Group
+from sluicegate.models.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, Waiting
+from sluicegate.models.time import to_datetime
 from sluicegate.store.interface import NodeStatus, Summary
-from sluicegate.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, Waiting
 
 from .bulk import BulkRules
 from .schedules import Schedules

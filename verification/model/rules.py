@@ -1,5 +1,6 @@
 """One method for each command, which changes the state and returns the command's result."""
 
+from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.commands import (
     Admitted,
@@ -12,7 +13,6 @@ from sluicegate.store.commands import (
     Renewed,
     Setback,
 )
-from sluicegate.tasks import TaskState
 
 from .sharing import Sharing
 from .state import ModelNode, ModelTask, within_budget

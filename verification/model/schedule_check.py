@@ -1,11 +1,11 @@
 """Adds schedules to a run. Nodes plan ticks as the scheduler does, but some send them late."""
 
-from sluicegate.handlers.schedule import Schedule
-from sluicegate.handlers.timing import read_timing
-from sluicegate.ownership.scheduler import next_step
+from sluicegate.models.tasks import TaskDraft
+from sluicegate.schedules.schedule import Schedule
+from sluicegate.schedules.scheduler import next_step
+from sluicegate.schedules.timing import read_timing
 from sluicegate.store import commands
 from sluicegate.store.commands import ORDER, Admit, Amendment, NewTick, Tick
-from sluicegate.tasks import TaskDraft
 from tests.support.clock import Clock
 
 from .check import Check

@@ -5,9 +5,9 @@ from collections import Counter
 
 from msgspec import UNSET, structs
 
+from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.commands import StoredLimits
-from sluicegate.tasks import TaskState
 
 from .trees import Trees
 

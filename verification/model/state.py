@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from sluicegate.models.tasks import TaskState
 from sluicegate.store.commands import NewHold, NewTask, NodeKind, Parking, Renew, StoredLimits
 from sluicegate.store.constants import (
     BYTE_BUDGET,
@@ -12,7 +13,6 @@ from sluicegate.store.constants import (
     NO_BOUND,
     ROW_BYTES,
 )
-from sluicegate.tasks import TaskState
 
 
 @dataclass(eq=False)

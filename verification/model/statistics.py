@@ -3,10 +3,10 @@
 import json
 from collections import Counter, defaultdict
 
+from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.constants import MINUTE
 from sluicegate.store.statistics import LostNode, Period, Rollups, StoredFailures, Total
-from sluicegate.tasks import TaskState
 
 from .rules import Rules
 

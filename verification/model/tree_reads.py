@@ -5,10 +5,10 @@ from collections import Counter
 from msgspec import Raw
 from msgspec.structs import astuple
 
-from sluicegate.common.records import HIDDEN_TYPES, StoredRecord
+from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
+from sluicegate.models.tasks import Chunk, Progress, TaskState, Waiting
 from sluicegate.store.rows import StoredChild
 from sluicegate.store.steps import step_of
-from sluicegate.tasks import Chunk, Progress, TaskState, Waiting
 
 from .rules import Rules
 

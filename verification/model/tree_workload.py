@@ -5,8 +5,9 @@ from dataclasses import replace as replace_mix
 
 from msgspec.structs import replace
 
-from sluicegate.common.records import RESULT
-from sluicegate.execution.journal import Pause
+from sluicegate.durable.journal import Pause
+from sluicegate.models.records import RESULT
+from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.ownership.parking import parking_for
 from sluicegate.store import commands
 from sluicegate.store.commands import (
@@ -21,7 +22,6 @@ from sluicegate.store.commands import (
     Setback,
 )
 from sluicegate.store.constants import TASKS_IN_A_TREE
-from sluicegate.tasks import TaskDraft, TaskState
 
 from .journals import FACTS
 from .workload import SECOND, Mix, Workload, holds_for

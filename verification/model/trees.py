@@ -6,10 +6,10 @@ for. Each method here takes all the tasks of one command, so their order in it m
 
 from msgspec.structs import replace
 
-from sluicegate.common.records import RESULT
+from sluicegate.models.records import RESULT
+from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.commands import NewTask, Setback
-from sluicegate.tasks import TaskState
 
 from .journals import Journals
 from .state import ModelRecord

@@ -6,11 +6,11 @@ from random import Random
 
 from msgspec import structs
 
+from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import commands
 from sluicegate.store.commands import NewTask, NodeKind, Renew, Setback
 from sluicegate.store.constants import BYTE_BUDGET, FEW_LANES
 from sluicegate.store.statistics import Total
-from sluicegate.tasks import TaskDraft, TaskState
 
 from .bulk import some_filter
 

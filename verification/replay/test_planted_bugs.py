@@ -2,11 +2,11 @@
 
 import pytest
 
-from sluicegate.execution.branches import Branch
-from sluicegate.execution.order import Order
-from sluicegate.execution.replay import Replay
-from sluicegate.execution.submits import EarlierSubmits
-from sluicegate.execution.timeouts import Timeouts
+from sluicegate.durable.branches import Branch
+from sluicegate.durable.order import Order
+from sluicegate.durable.replay import Replay
+from sluicegate.durable.submits import EarlierSubmits
+from sluicegate.durable.timeouts import Timeouts
 from verification.replay.programs import generate
 from verification.replay.trial import judge
 

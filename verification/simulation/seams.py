@@ -13,9 +13,10 @@ from itertools import count
 from types import SimpleNamespace
 
 from sluicegate import service
-from sluicegate.common import ids
-from sluicegate.execution import durable, stalls
+from sluicegate.durable import calls as durable
+from sluicegate.execution import stalls
 from sluicegate.handlers import handler
+from sluicegate.models import ids
 from sluicegate.ownership import bulk, journal, lease, node, operations, watchers
 from sluicegate.store import search
 from sluicegate.store.sqlite import driver

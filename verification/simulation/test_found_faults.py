@@ -2,6 +2,7 @@
 
 import pytest
 
+from sluicegate.models.tasks import TaskDraft
 from sluicegate.store.commands import (
     Admit,
     Claim,
@@ -14,7 +15,6 @@ from sluicegate.store.commands import (
     Signal,
 )
 from sluicegate.store.constants import LONGEST_DEBOUNCE
-from sluicegate.tasks import TaskDraft
 from tests.support.clock import Clock
 from verification.simulation.loop import SECOND
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from sluicegate.execution.replay import Replay
+from sluicegate.durable.replay import Replay
 from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.dispatch import Dispatcher
 from sluicegate.ownership.journal import StoredJournal

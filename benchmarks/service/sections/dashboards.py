@@ -12,9 +12,9 @@ from itertools import count
 
 import httpx2
 
+from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import commands
 from sluicegate.store.commands import NewChildren, NewTask, NodeKind, Parking, Renew, Setback
-from sluicegate.tasks import TaskDraft, TaskState
 
 from ..checks import check
 from ..contenders import OURS

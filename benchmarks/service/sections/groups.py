@@ -3,8 +3,8 @@
 import asyncio
 from typing import NamedTuple
 
+from sluicegate.models.tasks import TaskDraft
 from sluicegate.store.commands import Admit, Claim, NewTask, NodeKind, Renew
-from sluicegate.tasks import TaskDraft
 
 from ..contenders import OURS
 from ..ours import Ours

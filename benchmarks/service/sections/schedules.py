@@ -9,10 +9,10 @@ import time
 from contextlib import ExitStack
 from datetime import UTC, datetime
 
-from sluicegate.handlers.schedule import Schedule
+from sluicegate.models.tasks import TaskDraft
+from sluicegate.schedules.schedule import Schedule
 from sluicegate.store import create_store
 from sluicegate.store.commands import Define
-from sluicegate.tasks import TaskDraft
 
 from ..checks import check, wait_until
 from ..contenders import OURS

@@ -20,15 +20,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope
 
-from sluicegate.access import Access, Permission
 from sluicegate.api import problems
 from sluicegate.api.local import why_not_local
-from sluicegate.common.protocol import Problem
-from sluicegate.common.settings import Settings
 from sluicegate.errors import AccessDenied, InvalidRequest, TooLarge, Unavailable
-from sluicegate.handlers import annotations, markers
-from sluicegate.handlers.payloads import MAX_BYTES
-from sluicegate.tasks import Task
+from sluicegate.handlers import markers
+from sluicegate.models.access import Access, Permission
+from sluicegate.models.protocol import Problem
+from sluicegate.models.settings import Settings
+from sluicegate.models.tasks import Task
+from sluicegate.values import annotations
+from sluicegate.values.payloads import MAX_BYTES
 
 log = logging.getLogger("sluicegate")
 

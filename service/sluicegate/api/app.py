@@ -20,9 +20,9 @@ from sluicegate.api.overview_routes import OverviewRoutes
 from sluicegate.api.routes import Routes
 from sluicegate.api.schedule_routes import ScheduleRoutes
 from sluicegate.api.steering_routes import SteeringRoutes
-from sluicegate.common.settings import Settings
 from sluicegate.errors import OutcomeUnknown, SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.settings import Settings
 from sluicegate.ownership.node import Node
 
 Endpoint = Callable[[Request], Awaitable[Response]]

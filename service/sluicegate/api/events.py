@@ -9,13 +9,13 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from sluicegate.api import reconnects
 from sluicegate.api.waits import Waits
-from sluicegate.common import reconnects
-from sluicegate.common.protocol import END, KEEP_ALIVE_INTERVAL
-from sluicegate.common.time import to_timestamp
 from sluicegate.errors import SluicegateError, Unavailable
+from sluicegate.models.protocol import END, KEEP_ALIVE_INTERVAL
+from sluicegate.models.tasks import Task, TaskId
+from sluicegate.models.time import to_timestamp
 from sluicegate.ownership.operations import Operations
-from sluicegate.tasks import Task, TaskId
 
 _KEEP_ALIVE = b": keep-alive\n\n"
 

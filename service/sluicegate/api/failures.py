@@ -5,10 +5,10 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
-from sluicegate.common.time import to_datetime
+from sluicegate.models.tasks import TaskError, TaskId
+from sluicegate.models.time import to_datetime
 from sluicegate.store.interface import Store
 from sluicegate.store.statistics import StoredFailures
-from sluicegate.tasks import TaskError, TaskId
 
 GROUPS_SHOWN = 50
 

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from sluicegate.common.time import to_datetime, to_seconds
+from sluicegate.models.time import to_datetime, to_seconds
 from sluicegate.store.constants import MINUTE
 from sluicegate.store.interface import Store
 from sluicegate.store.statistics import Period

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from sluicegate.common.protocol import MAX_PAGE_SIZE
+from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.schedules import ScheduleStatus
 from sluicegate.ownership.node import Node
-from sluicegate.schedule_types import ScheduleStatus
 from sluicegate.store.constants import MINUTE
 
 RECENT_SKIP = 60 * MINUTE

@@ -9,16 +9,16 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from sluicegate.common.problem_types import problem_type_of
-from sluicegate.common.protocol import MAX_PAGE_SIZE
-from sluicegate.common.settings import Settings
-from sluicegate.common.time import to_seconds
+from sluicegate.api.problem_types import problem_type_of
 from sluicegate.errors import SluicegateError, Unavailable
+from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.settings import Settings
+from sluicegate.models.tasks import TaskState
+from sluicegate.models.time import to_seconds
 from sluicegate.ownership.node import Node
 from sluicegate.ownership.totals import BUCKETS
 from sluicegate.store.interface import Summary
 from sluicegate.store.statistics import Total
-from sluicegate.tasks import TaskState
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -23,12 +23,12 @@ from sluicegate.api.schemas import (
     ref,
     signal_schema,
 )
-from sluicegate.common.protocol import CANCEL_WAIT, MAX_CHUNK, MAX_PAGE_SIZE, PAGE_SIZE
-from sluicegate.common.settings import Settings
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.filters import MEANINGS
-from sluicegate.handlers.schedule import MAX_SCHEDULE_NAME
+from sluicegate.models.protocol import CANCEL_WAIT, MAX_CHUNK, MAX_PAGE_SIZE, PAGE_SIZE
+from sluicegate.models.settings import Settings
 from sluicegate.ownership.bulk import PAGE_CURSOR
+from sluicegate.schedules.schedule import MAX_SCHEDULE_NAME
 
 _REFUSALS = {
     400: "The request is not valid. `field` says where.",

@@ -5,14 +5,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sluicegate.common.protocol import MAX_PAGE_SIZE
-from sluicegate.common.time import to_datetime
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
+from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.tasks import TaskState
+from sluicegate.models.time import to_datetime
 from sluicegate.ownership.lease import BEATS_PER_TIMEOUT
 from sluicegate.ownership.node import Node
 from sluicegate.store.interface import NodeStatus, Summary
-from sluicegate.tasks import TaskState
 
 BEATS_TO_BE_LATE = 3
 

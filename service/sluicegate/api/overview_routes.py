@@ -16,9 +16,9 @@ from sluicegate.api.holdups import Holdups, read_holdups
 from sluicegate.api.routes import json_response
 from sluicegate.api.schemas import Json, describe_inputs
 from sluicegate.api.sharing import SharedReads
-from sluicegate.common.time import to_timestamp
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.names import clean_name, invalid
+from sluicegate.models.names import clean_name, invalid
+from sluicegate.models.time import to_timestamp
 from sluicegate.ownership.node import Node
 
 

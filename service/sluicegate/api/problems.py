@@ -6,9 +6,9 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from sluicegate.common.problem_types import problem_type_of
-from sluicegate.common.protocol import Problem
+from sluicegate.api.problem_types import problem_type_of
 from sluicegate.errors import SluicegateError
+from sluicegate.models.protocol import Problem
 
 MEDIA_TYPE = "application/problem+json"
 _HEADERS = {

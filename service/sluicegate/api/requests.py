@@ -10,18 +10,18 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 from starlette.requests import Request
 
-from sluicegate.common.caught import caught
-from sluicegate.common.protocol import END, MAX_CHUNK
-from sluicegate.common.text import storable_text
 from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.filters import MEANINGS, check_filters
-from sluicegate.handlers.names import invalid, trimmed
 from sluicegate.handlers.options import check_batch_size, meta_text, new_task, signal_value
-from sluicegate.handlers.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite
 from sluicegate.handlers.submits import Submits
+from sluicegate.models.caught import caught
+from sluicegate.models.names import invalid, trimmed
+from sluicegate.models.protocol import END, MAX_CHUNK
+from sluicegate.models.tasks import TaskRequest
+from sluicegate.models.text import storable_text
 from sluicegate.store.commands import Filter, NewTask
-from sluicegate.tasks import TaskRequest
+from sluicegate.values.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite
 
 T = TypeVar("T")
 

@@ -15,14 +15,14 @@ from sluicegate.api import access, metrics, problems, requests
 from sluicegate.api.events import EventStream, event_id, output_events, snapshot_events
 from sluicegate.api.overview import read_overview
 from sluicegate.api.waits import Waits
-from sluicegate.common.protocol import CANCEL_WAIT, PAGE_SIZE, BatchOutcome, SignalOutcome
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.names import invalid
+from sluicegate.models.names import invalid
+from sluicegate.models.protocol import CANCEL_WAIT, PAGE_SIZE, BatchOutcome, SignalOutcome
+from sluicegate.models.tasks import Submission, Task, TaskId
 from sluicegate.ownership.bulk import SECONDS_PER_PART
 from sluicegate.ownership.node import Node
 from sluicegate.store.commands import BulkAction
-from sluicegate.tasks import Submission, Task, TaskId
 
 _NEEDS_NO_QUOTING = re.compile(r"[\w/.-]*", re.ASCII).fullmatch
 _encode = msgspec.json.Encoder().encode

@@ -9,11 +9,11 @@ from starlette.responses import Response
 
 from sluicegate.api import requests
 from sluicegate.api.routes import json_response, submission_response
-from sluicegate.common.protocol import PAGE_SIZE, ScheduleRemoval
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.names import invalid
-from sluicegate.handlers.schedule import Schedule
+from sluicegate.models.names import invalid
+from sluicegate.models.protocol import PAGE_SIZE, ScheduleRemoval
 from sluicegate.ownership.node import Node
+from sluicegate.schedules.schedule import Schedule
 
 
 class ScheduleBody(Struct, forbid_unknown_fields=True):

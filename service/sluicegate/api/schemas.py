@@ -15,26 +15,26 @@ from sluicegate.api.portable import portable
 from sluicegate.api.requests import SubmitBody
 from sluicegate.api.schedule_routes import RunBody, ScheduleBody
 from sluicegate.api.steering_routes import LimitsBody, PauseBody
-from sluicegate.common.protocol import (
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.handlers.filters import MAX_IDS, MEANINGS, WAITING_REASONS
+from sluicegate.handlers.handler import Handler
+from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NOTE
+from sluicegate.handlers.signature import Signature
+from sluicegate.models.limits import GroupPage, LimitsPage
+from sluicegate.models.names import MAX_NAME
+from sluicegate.models.protocol import (
     BatchOutcome,
     BulkOutcome,
     Count,
     ScheduleRemoval,
     SignalOutcome,
 )
-from sluicegate.common.settings import MAX_COUNT, MAX_SECONDS
-from sluicegate.handlers import pydantic_types, results, standard_types
-from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.codec import Codec
-from sluicegate.handlers.filters import MAX_IDS, MEANINGS, WAITING_REASONS
-from sluicegate.handlers.handler import Handler
-from sluicegate.handlers.names import MAX_NAME
-from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NOTE
-from sluicegate.handlers.signature import Signature
-from sluicegate.limits import GroupPage, LimitsPage
+from sluicegate.models.schedules import SchedulePage
+from sluicegate.models.settings import MAX_COUNT, MAX_SECONDS
+from sluicegate.models.tasks import Attempt, Chunk, Step, TaskPage
 from sluicegate.ownership.bulk import BULK_CURSOR
-from sluicegate.schedule_types import SchedulePage
-from sluicegate.tasks import Attempt, Chunk, Step, TaskPage
+from sluicegate.values import pydantic_types, results, standard_types
+from sluicegate.values.codec import Codec
 
 Json: TypeAlias = dict[str, Any]
 

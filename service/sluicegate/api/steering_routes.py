@@ -10,8 +10,8 @@ from starlette.responses import Response
 
 from sluicegate.api import requests
 from sluicegate.api.routes import json_response
-from sluicegate.common.protocol import MAX_PAGE_SIZE
-from sluicegate.limits import LimitOptions
+from sluicegate.models.limits import LimitOptions
+from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.ownership.node import Node
 
 

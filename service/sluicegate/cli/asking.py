@@ -16,7 +16,7 @@ from msgspec import to_builtins
 from sluicegate.cli import display
 from sluicegate.cli.exits import Exit, Failure, failure_for
 from sluicegate.errors import OutcomeUnknown, SluicegateError
-from sluicegate.tasks import Chunk, Task, TaskId, TaskState
+from sluicegate.models.tasks import Chunk, Task, TaskId, TaskState
 
 if TYPE_CHECKING:
     from sluicegate.client import Client

@@ -11,9 +11,9 @@ import click
 from sluicegate.cli import display
 from sluicegate.cli.asking import Call, command
 from sluicegate.cli.exits import Exit, Failure
-from sluicegate.common.settings import MAX_SECONDS
 from sluicegate.handlers.filters import MEANINGS, TIMES, WAITING_REASONS
-from sluicegate.tasks import TaskState
+from sluicegate.models.settings import MAX_SECONDS
+from sluicegate.models.tasks import TaskState
 
 F = TypeVar("F", bound=Callable[..., Any])
 

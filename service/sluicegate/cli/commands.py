@@ -19,11 +19,11 @@ from sluicegate.cli.asking import (
 from sluicegate.cli.bulk_commands import filter_options, roots_option
 from sluicegate.cli.drawing import draw_tree
 from sluicegate.cli.exits import Exit, Failure
-from sluicegate.common.ids import new_id
-from sluicegate.common.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
-from sluicegate.common.settings import MAX_SECONDS
 from sluicegate.errors import TaskCancelled, TaskFailed
-from sluicegate.tasks import Task, TaskId, TaskState
+from sluicegate.models.ids import new_id
+from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
+from sluicegate.models.settings import MAX_SECONDS
+from sluicegate.models.tasks import Task, TaskId, TaskState
 
 
 @command("submit")

@@ -9,8 +9,8 @@ from datetime import datetime
 import click
 import msgspec
 
-from sluicegate.common.text import storable_text
-from sluicegate.tasks import Attempt, Chunk, Step, Task, TaskError, TaskState
+from sluicegate.models.tasks import Attempt, Chunk, Step, Task, TaskError, TaskState
+from sluicegate.models.text import storable_text
 
 BAR_WIDTH = 24
 BRIEF_WIDTH = 80

@@ -6,8 +6,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from sluicegate.cli import display
-from sluicegate.common.protocol import MAX_PAGE_SIZE
-from sluicegate.tasks import Step, Task, TaskPage, TaskState
+from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.tasks import Step, Task, TaskPage, TaskState
 
 if TYPE_CHECKING:
     from sluicegate.client import Client

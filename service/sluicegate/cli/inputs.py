@@ -9,8 +9,8 @@ import click
 from msgspec import UNSET, Raw
 
 from sluicegate.cli.exits import Failure
-from sluicegate.handlers.names import trimmed
-from sluicegate.handlers.payloads import TOO_DEEP
+from sluicegate.models.names import trimmed
+from sluicegate.values.payloads import TOO_DEEP
 
 
 def read_input(**options: str | None) -> Any:

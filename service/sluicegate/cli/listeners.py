@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sluicegate.api import local
-from sluicegate.common import forks
+from sluicegate.runtime import forks
 
 BACKLOG = 2048
 REQUEST_PATIENCE = 3  # A stalled client may hold up a shutdown for this many seconds.

@@ -23,8 +23,8 @@ from sluicegate import Service, StoreError, Unavailable
 from sluicegate.cli import listeners, reloading
 from sluicegate.cli.logs import LOGS, TextLog
 from sluicegate.cli.target import load_service
-from sluicegate.common import forks
-from sluicegate.common.streams import flush_streams
+from sluicegate.runtime import forks
+from sluicegate.runtime.streams import flush_streams
 from sluicegate.store import address
 from sluicegate.store.sqlite.backup import back_up
 

@@ -8,8 +8,8 @@ import click
 from sluicegate.cli import display, inputs
 from sluicegate.cli.asking import Call, command, if_in_doubt, watch_option
 from sluicegate.cli.exits import Exit, Failure
-from sluicegate.common.ids import new_id
-from sluicegate.schedule_types import ScheduleStatus
+from sluicegate.models.ids import new_id
+from sluicegate.models.schedules import ScheduleStatus
 
 _name = click.argument("name")
 _HOLDS = {

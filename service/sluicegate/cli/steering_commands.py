@@ -8,7 +8,7 @@ import click
 
 from sluicegate.cli.asking import Call, command
 from sluicegate.cli.exits import Failure
-from sluicegate.limits import Group, GroupPage, Limits, LimitsPage
+from sluicegate.models.limits import Group, GroupPage, Limits, LimitsPage
 
 Page = TypeVar("Page", GroupPage, LimitsPage)
 

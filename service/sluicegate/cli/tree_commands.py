@@ -14,9 +14,9 @@ from sluicegate.cli.asking import (
     id_argument,
     if_in_doubt,
 )
-from sluicegate.common.ids import new_id
-from sluicegate.common.protocol import MAX_CHUNK
-from sluicegate.tasks import TaskId
+from sluicegate.models.ids import new_id
+from sluicegate.models.protocol import MAX_CHUNK
+from sluicegate.models.tasks import TaskId
 
 
 @command("signal")

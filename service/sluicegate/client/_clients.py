@@ -8,7 +8,7 @@ import httpx2
 
 from sluicegate.client._operations import Operations
 from sluicegate.client._wires import AsyncWire, BlockingWire, finish
-from sluicegate.tasks import Chunk, Duration, Task, TaskId
+from sluicegate.models.tasks import Chunk, Duration, Task, TaskId
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,9 +10,7 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
-from sluicegate.common.problem_types import PROBLEM_TYPES
-from sluicegate.common.protocol import Problem
-from sluicegate.common.results import not_found
+from sluicegate.api.problem_types import PROBLEM_TYPES
 from sluicegate.errors import (
     AccessDenied,
     InvalidRequest,
@@ -22,12 +20,14 @@ from sluicegate.errors import (
     TooLarge,
     Unavailable,
 )
-from sluicegate.handlers import payloads
-from sluicegate.handlers.cron import read_zone
-from sluicegate.handlers.names import clean_group, clean_id, clean_name, invalid
 from sluicegate.handlers.options import new_task
-from sluicegate.handlers.schedule import schedule_name, zone_name
-from sluicegate.tasks import Call, TaskDraft, TaskId, TaskRequest
+from sluicegate.models.names import clean_group, clean_id, clean_name, invalid
+from sluicegate.models.protocol import Problem
+from sluicegate.models.results import not_found
+from sluicegate.models.tasks import Call, TaskDraft, TaskId, TaskRequest
+from sluicegate.schedules.cron import read_zone
+from sluicegate.schedules.schedule import schedule_name, zone_name
+from sluicegate.values import payloads
 
 T = TypeVar("T")
 

@@ -14,9 +14,14 @@ from msgspec import UNSET
 from sluicegate.client import _messages as messages
 from sluicegate.client._tries import Effect, Tries
 from sluicegate.client._wires import AsyncWire, BlockingWire, is_event_stream
-from sluicegate.common.bulk import run_in_parts
-from sluicegate.common.ids import new_id
-from sluicegate.common.protocol import (
+from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
+from sluicegate.handlers.filters import BulkOptions, Filters, as_text, split_options
+from sluicegate.handlers.options import check_requests, make_request, signal_value
+from sluicegate.models.bulk import run_in_parts
+from sluicegate.models.ids import new_id
+from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
+from sluicegate.models.names import clean_group, clean_id, clean_name
+from sluicegate.models.protocol import (
     CANCEL_WAIT,
     END,
     KEEP_ALIVE_INTERVAL,
@@ -28,17 +33,11 @@ from sluicegate.common.protocol import (
     ScheduleRemoval,
     SignalOutcome,
 )
-from sluicegate.common.results import id_of, no_result
-from sluicegate.common.schedule_pages import collect_schedules
-from sluicegate.common.settings import check_seconds
-from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
-from sluicegate.handlers.filters import BulkOptions, Filters, as_text, split_options
-from sluicegate.handlers.names import clean_group, clean_id, clean_name
-from sluicegate.handlers.options import check_requests, make_request, signal_value
-from sluicegate.handlers.schedule import ScheduleOptions
-from sluicegate.limits import GroupPage, LimitOptions, Limits, LimitsPage
-from sluicegate.schedule_types import SchedulePage, ScheduleStatus
-from sluicegate.tasks import (
+from sluicegate.models.results import id_of, no_result
+from sluicegate.models.schedule_pages import collect_schedules
+from sluicegate.models.schedules import SchedulePage, ScheduleStatus
+from sluicegate.models.settings import check_seconds
+from sluicegate.models.tasks import (
     Attempt,
     Chunk,
     Duration,
@@ -52,6 +51,7 @@ from sluicegate.tasks import (
     TaskRequest,
     TaskState,
 )
+from sluicegate.schedules.schedule import ScheduleOptions
 
 _Answers = list[Submission | SluicegateError]
 _Attempts = list[Attempt]

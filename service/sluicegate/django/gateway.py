@@ -25,9 +25,9 @@ from django.http import (
 from django.tasks.backends.base import BaseTaskBackend
 
 from sluicegate import Access, Service, StoreError, Unavailable
-from sluicegate.common import reconnects
-from sluicegate.common.background_loop import BackgroundLoop
+from sluicegate.api import reconnects
 from sluicegate.django import services
+from sluicegate.runtime.background_loop import BackgroundLoop
 
 log = logging.getLogger("sluicegate")
 

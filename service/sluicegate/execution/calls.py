@@ -13,15 +13,15 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from sluicegate.common import forks
-from sluicegate.common.streams import flush_streams
 from sluicegate.context import Context, current_context
+from sluicegate.durable.order import QUIET_TURNS
 from sluicegate.errors import InvalidRequest
-from sluicegate.execution.endings import NOT_STARTED, Ending, held, raised, refused
-from sluicegate.execution.order import QUIET_TURNS
-from sluicegate.handlers import payloads
+from sluicegate.handlers.endings import NOT_STARTED, Ending, held, raised, refused
 from sluicegate.handlers.signature import Signature
 from sluicegate.hooks import Hooks
+from sluicegate.runtime import forks
+from sluicegate.runtime.streams import flush_streams
+from sluicegate.values import payloads
 
 _NO_HOOKS = nullcontext()
 

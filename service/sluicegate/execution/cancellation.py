@@ -8,10 +8,10 @@ import asyncio
 from contextvars import Context as Variables
 from functools import partial
 
-from sluicegate.common import interpreter
-from sluicegate.common.threads import tell
 from sluicegate.context import Context
-from sluicegate.execution.branches import Branch, Branches
+from sluicegate.durable.branches import Branch, Branches
+from sluicegate.runtime import interpreter
+from sluicegate.runtime.threads import tell
 
 
 class Cancellation:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from sluicegate.common import forks
+from sluicegate.runtime import forks
 
 _ANY_HOST = ("0.0.0.0", "::")
 

@@ -10,16 +10,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from sluicegate.common import interpreter
 from sluicegate.context import Context
+from sluicegate.durable.calls import anchor
+from sluicegate.durable.order import QUIET_TURNS
+from sluicegate.durable.replay import Replay
+from sluicegate.durable.requests import WAITS, Caller, Request
 from sluicegate.errors import InvalidCall
-from sluicegate.execution.durable import anchor
-from sluicegate.execution.messages import Answer, Ask, FromHandler, GivenUp, Quiet
-from sluicegate.execution.order import QUIET_TURNS
+from sluicegate.execution.processes.messages import Answer, Ask, FromHandler, GivenUp, Quiet
 from sluicegate.execution.relay import Relay
-from sluicegate.execution.replay import Replay
-from sluicegate.execution.requests import WAITS, Caller, Request
 from sluicegate.execution.threads import ThreadPool
+from sluicegate.runtime import interpreter
 
 A = TypeVar("A")
 

@@ -11,8 +11,8 @@ from contextvars import Context as Variables
 from functools import partial
 from typing import Any
 
-from sluicegate.execution.messages import Answer, Ask, FromHandler, GivenUp, Quiet
-from sluicegate.execution.replay import Replay
+from sluicegate.durable.replay import Replay
+from sluicegate.execution.processes.messages import Answer, Ask, FromHandler, GivenUp, Quiet
 
 Send = Callable[[Answer], None]
 

@@ -9,24 +9,24 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from sluicegate.common.threads import tell
 from sluicegate.context import Context, StopReason
-from sluicegate.execution.branches import Branch, Branches, MainBranch, TaskFactory
+from sluicegate.durable.branches import Branch, Branches, MainBranch, TaskFactory
+from sluicegate.durable.calls import Calls
+from sluicegate.durable.journal import Children, Journal, Pause
+from sluicegate.durable.replay import Replay
 from sluicegate.execution.calls import Unfinished, call_async, call_blocking
 from sluicegate.execution.cancellation import Cancellation
-from sluicegate.execution.durable import Calls
-from sluicegate.execution.endings import NOT_STARTED, Ending, raised
-from sluicegate.execution.journal import Children, Journal, Pause
-from sluicegate.execution.messages import Answer, FromHandler
 from sluicegate.execution.ports import NodePort
-from sluicegate.execution.processes import Job, ProcessPool
+from sluicegate.execution.processes.messages import Answer, FromHandler
+from sluicegate.execution.processes.pool import Job, ProcessPool
 from sluicegate.execution.relay import Relay
-from sluicegate.execution.replay import Replay
 from sluicegate.execution.threads import ThreadPool
 from sluicegate.execution.work import Work
+from sluicegate.handlers.endings import NOT_STARTED, Ending, raised
 from sluicegate.handlers.handler import Handler
 from sluicegate.hooks import Hooks
-from sluicegate.tasks import TaskError
+from sluicegate.models.tasks import TaskError
+from sluicegate.runtime.threads import tell
 
 W = TypeVar("W", bound=Work)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from sluicegate.common.threads import tell
+from sluicegate.runtime.threads import tell
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from sluicegate.tasks import TaskId
+from sluicegate.models.tasks import TaskId
 
 
 class Work(Protocol):

@@ -6,18 +6,18 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw, structs
 
-from sluicegate.common.caught import caught
-from sluicegate.common.notes import shown
 from sluicegate.errors import InvalidRequest, SluicegateError
 from sluicegate.handlers.handler import DEFAULT_QUEUE, Handler
 from sluicegate.handlers.hook_list import HookList
-from sluicegate.handlers.names import clean_name, invalid
 from sluicegate.handlers.options import check_requests, new_task
-from sluicegate.handlers.payloads import Unencodable
-from sluicegate.handlers.results import Inexact
 from sluicegate.handlers.submits import Submits
+from sluicegate.models.caught import caught
+from sluicegate.models.names import clean_name, invalid
+from sluicegate.models.notes import shown
+from sluicegate.models.tasks import Call, TaskDraft, TaskRequest, Work
 from sluicegate.store.commands import NewTask
-from sluicegate.tasks import Call, TaskDraft, TaskRequest, Work
+from sluicegate.values.payloads import Unencodable
+from sluicegate.values.results import Inexact
 
 
 class Catalog:

@@ -9,9 +9,9 @@ from msgspec import UNSET, structs
 
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler, check_name
-from sluicegate.handlers.schedule import Schedule
 from sluicegate.handlers.signature import Signature
-from sluicegate.tasks import Call, Duration, GroupName
+from sluicegate.models.tasks import Call, Duration, GroupName
+from sluicegate.schedules.schedule import Schedule
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Work = TypeVar("_Work", bound=Callable[..., Any] | Call[Any])

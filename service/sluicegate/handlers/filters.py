@@ -5,12 +5,12 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict, get_args
 from uuid import UUID
 
-from sluicegate.common.text import MAX_ERROR_TEXT, storable_text
-from sluicegate.common.time import to_timestamp
-from sluicegate.handlers.names import clean_label, clean_name, invalid, trimmed
 from sluicegate.handlers.options import seconds
+from sluicegate.models.names import clean_label, clean_name, invalid, trimmed
+from sluicegate.models.tasks import GroupName, TaskId, TaskState, WaitingFor
+from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
+from sluicegate.models.time import to_timestamp
 from sluicegate.store.commands import Filter
-from sluicegate.tasks import GroupName, TaskId, TaskState, WaitingFor
 
 MAX_IDS = 1000
 WAITING_REASONS = (*get_args(WaitingFor), "paused", "group", "children", "signal", "undo", "code")

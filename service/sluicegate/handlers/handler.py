@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sluicegate.common.settings import check_count, check_rate, check_seconds
 from sluicegate.errors import InvalidRequest
-from sluicegate.handlers import results
-from sluicegate.handlers.names import clean_name, invalid
-from sluicegate.handlers.payloads import Unencodable
 from sluicegate.handlers.signature import Signature
+from sluicegate.models.names import clean_name, invalid
+from sluicegate.models.settings import check_count, check_rate, check_seconds
+from sluicegate.values import results
+from sluicegate.values.payloads import Unencodable
 
 DEFAULT_QUEUE = "default"
 MAX_BACKOFF = 3600.0

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from sluicegate.errors import InvalidRequest
-from sluicegate.handlers import notes, payloads
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.tasks import TaskDraft
+from sluicegate.models.tasks import TaskDraft
+from sluicegate.values import notes, payloads
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import typing
 from types import UnionType
 from typing import Any
 
-from sluicegate.handlers import places
+from sluicegate.values import places
 
 # Each is a package, and a class of it. These ask for a value that only their framework can supply.
 _INJECTED = {

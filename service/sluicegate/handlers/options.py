@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-from sluicegate.common.ids import new_id
-from sluicegate.common.settings import MAX_COUNT, check_seconds, whole_number
-from sluicegate.common.time import to_micros, to_timestamp
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.handlers import payloads
-from sluicegate.handlers.names import clean_group, clean_id, clean_label, invalid
+from sluicegate.models.ids import new_id
+from sluicegate.models.names import clean_group, clean_id, clean_label, invalid
+from sluicegate.models.settings import MAX_COUNT, check_seconds, whole_number
+from sluicegate.models.tasks import SubmitOptions, TaskDraft, TaskRequest, Work
+from sluicegate.models.time import to_micros, to_timestamp
 from sluicegate.store.commands import NewTask
-from sluicegate.tasks import SubmitOptions, TaskDraft, TaskRequest, Work
+from sluicegate.values import payloads
 
 MAX_NOTE = 2000
 MAX_META = 4096

@@ -15,13 +15,14 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw
 
-from sluicegate.common.caught import caught
 from sluicegate.context import Context
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.handlers import annotations, callables, likeness, markers, notes, payloads, results
-from sluicegate.handlers.codec import Codec
-from sluicegate.handlers.names import invalid
-from sluicegate.handlers.payloads import Unencodable
+from sluicegate.handlers import callables, markers
+from sluicegate.models.caught import caught
+from sluicegate.models.names import invalid
+from sluicegate.values import annotations, likeness, notes, payloads, results
+from sluicegate.values.codec import Codec
+from sluicegate.values.payloads import Unencodable
 
 Written = tuple[str, bool]
 """An input's JSON and its notes, and whether they are objects by parameter name."""

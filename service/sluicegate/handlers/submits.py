@@ -10,8 +10,8 @@ import msgspec
 
 from sluicegate.handlers.options import meta_text
 from sluicegate.hooks import Hooks
+from sluicegate.models.tasks import TaskRequest
 from sluicegate.store.commands import NewTask
-from sluicegate.tasks import TaskRequest
 
 log = logging.getLogger("sluicegate")
 

@@ -9,8 +9,6 @@ from functools import partial
 from msgspec import Struct
 
 from kchannel import Channel, ChannelClosed
-from sluicegate.common.settings import Settings
-from sluicegate.common.text import size_of
 from sluicegate.errors import (
     InvalidRequest,
     OutcomeUnknown,
@@ -20,6 +18,9 @@ from sluicegate.errors import (
     TooLarge,
     Unavailable,
 )
+from sluicegate.models.settings import Settings
+from sluicegate.models.tasks import Submission, TaskDraft, TaskId
+from sluicegate.models.text import size_of
 from sluicegate.ownership.committer import Commit, Committer, unless_failed
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import rows
@@ -27,7 +28,6 @@ from sluicegate.store.commands import Admit, Admitted, NewTask
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import CommitRejected, Store
 from sluicegate.store.rows import StoredTask
-from sluicegate.tasks import Submission, TaskDraft, TaskId
 
 INBOX_SIZE = 2048
 TASKS_PER_COMMIT = 1000

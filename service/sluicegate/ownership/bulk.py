@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from sluicegate.common.protocol import BulkOutcome, Count
 from sluicegate.errors import OutcomeUnknown, Unavailable
-from sluicegate.handlers.names import invalid
+from sluicegate.models.names import invalid
+from sluicegate.models.protocol import BulkOutcome, Count
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.pruner import TASKS_PER_PRUNE

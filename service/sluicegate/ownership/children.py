@@ -16,19 +16,19 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sluicegate.common.records import Held, RecordType, StoredRecord
-from sluicegate.common.results import no_result
-from sluicegate.common.text import size_of
 from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError
 from sluicegate.handlers.input_keys import digest, given_key, paced, pair
 from sluicegate.handlers.options import new_task
-from sluicegate.handlers.results import Inexact
 from sluicegate.handlers.submits import Submits
+from sluicegate.models.records import Held, RecordType, StoredRecord
+from sluicegate.models.results import no_result
+from sluicegate.models.tasks import ChildOptions, Task, TaskDraft, TaskId, TaskRequest, TaskState
+from sluicegate.models.text import size_of
 from sluicegate.ownership.journal import MAX_RECORD_BYTES, SPLIT_IT, Journals, StoredJournal
 from sluicegate.store import commands, constants
 from sluicegate.store.commands import NewChildren, NewRecord, NewTask
 from sluicegate.store.rows import StoredChild, decoded
-from sluicegate.tasks import ChildOptions, Task, TaskDraft, TaskId, TaskRequest, TaskState
+from sluicegate.values.results import Inexact
 
 CHILDREN_PER_COMMIT = 1000
 

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from sluicegate.common.settings import Settings
 from sluicegate.errors import StoreError
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.settings import Settings
 from sluicegate.ownership.committer import Commit
 from sluicegate.ownership.node import Node
 from sluicegate.store.commands import Admit

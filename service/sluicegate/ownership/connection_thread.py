@@ -10,11 +10,11 @@ from concurrent.futures import Future
 from contextvars import Context
 from typing import Any, TypeVar
 
-from sluicegate.common.background_loop import BackgroundLoop
-from sluicegate.common.settings import Settings
-from sluicegate.common.threads import tell
 from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
+from sluicegate.models.settings import Settings
 from sluicegate.ownership.connection import Connection, Connections
+from sluicegate.runtime.background_loop import BackgroundLoop
+from sluicegate.runtime.threads import tell
 
 R = TypeVar("R")
 

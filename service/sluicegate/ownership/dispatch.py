@@ -10,16 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sluicegate.common.settings import Settings
-from sluicegate.common.time import to_seconds
 from sluicegate.context import StopReason
-from sluicegate.execution.endings import Ending
-from sluicegate.execution.journal import Pause
-from sluicegate.execution.origin import Origin
-from sluicegate.execution.processes import ProcessPool
+from sluicegate.durable.journal import Pause
+from sluicegate.execution.processes.origin import Origin
+from sluicegate.execution.processes.pool import ProcessPool
 from sluicegate.execution.run import Run, Runner
 from sluicegate.execution.threads import ThreadPool
+from sluicegate.handlers.endings import Ending
 from sluicegate.handlers.handler import Handler
+from sluicegate.models.settings import Settings
+from sluicegate.models.tasks import AttemptOutcome, TaskId
+from sluicegate.models.time import to_seconds
 from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.journal import Journals, StoredJournal
@@ -32,7 +33,6 @@ from sluicegate.ownership.unstored import Unstored
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
 from sluicegate.store.commands import Claimed, ClaimedTask, ClaimId, Polled, Released, Setback
-from sluicegate.tasks import AttemptOutcome, TaskId
 
 AttemptObserver = Callable[[str, AttemptOutcome, float], None]
 

@@ -1,7 +1,7 @@
 """Which store a service's settings mean, and whether this process may use it."""
 
-from sluicegate.common.settings import Settings
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.settings import Settings
 from sluicegate.store.address import anchored, sqlite_path
 from sluicegate.store.sqlite.default import claim_default
 

@@ -18,8 +18,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from sluicegate.common import forks
 from sluicegate.execution.host import handed_down
+from sluicegate.runtime import forks
 
 log = logging.getLogger("sluicegate")
 

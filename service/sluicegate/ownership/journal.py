@@ -7,18 +7,18 @@ from contextvars import Context as Variables
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sluicegate.common.records import (
+from sluicegate.durable.emits import EarlierEmits, mark
+from sluicegate.errors import InvalidCall, InvalidRequest, Unavailable
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.records import (
     HIDDEN_TYPES,
     RecordAction,
     RecordKey,
     RecordType,
     StoredRecord,
 )
-from sluicegate.common.text import size_of
-from sluicegate.common.time import to_micros
-from sluicegate.errors import InvalidCall, InvalidRequest, Unavailable
-from sluicegate.execution.emits import EarlierEmits, mark
-from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.text import size_of
+from sluicegate.models.time import to_micros
 from sluicegate.ownership.committer import RETRY_INTERVAL, Committer
 from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.watchers import Watchers

@@ -17,10 +17,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from sluicegate.common.settings import Settings
-from sluicegate.common.time import to_micros
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
+from sluicegate.models.settings import Settings
+from sluicegate.models.time import to_micros
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.store.commands import Leave, NodeKind, Renew, Renewed
 from sluicegate.store.interface import Store

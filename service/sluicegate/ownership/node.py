@@ -10,16 +10,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sluicegate.common.ids import new_id
-from sluicegate.common.settings import Settings
+from sluicegate.durable.branches import following_handlers
 from sluicegate.errors import StoreError, Unavailable
-from sluicegate.execution.branches import following_handlers
 from sluicegate.execution.host import withhold_from_forks
-from sluicegate.execution.origin import Describe
+from sluicegate.execution.processes.origin import Describe
 from sluicegate.execution.stalls import StallWatch
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.schedule import Schedule
 from sluicegate.handlers.versions import source_digest
+from sluicegate.models.ids import new_id
+from sluicegate.models.settings import Settings
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.announcements import Announcements
 from sluicegate.ownership.committer import Committer
@@ -31,11 +30,12 @@ from sluicegate.ownership.operations import Operations
 from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.pruner import Pruner
 from sluicegate.ownership.rollups import RollupKeeper
-from sluicegate.ownership.scheduler import Scheduler
 from sluicegate.ownership.schedules import Schedules
 from sluicegate.ownership.steering import Steering
 from sluicegate.ownership.totals import Totals
 from sluicegate.ownership.watchers import Watchers
+from sluicegate.schedules.schedule import Schedule
+from sluicegate.schedules.scheduler import Scheduler
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.commands import Renewed
 

@@ -12,11 +12,6 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from kchannel import Channel, ChannelClosed
-from sluicegate.common.ids import new_id
-from sluicegate.common.notes import NOTES
-from sluicegate.common.protocol import MAX_PAGE_SIZE
-from sluicegate.common.results import not_found
-from sluicegate.common.text import size_of
 from sluicegate.context import current_context
 from sluicegate.errors import (
     InvalidRequest,
@@ -30,7 +25,22 @@ from sluicegate.errors import (
     Unavailable,
 )
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.names import clean_id, clean_name, invalid
+from sluicegate.models.ids import new_id
+from sluicegate.models.names import clean_id, clean_name, invalid
+from sluicegate.models.notes import NOTES
+from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.results import not_found
+from sluicegate.models.tasks import (
+    Attempt,
+    Chunk,
+    Step,
+    Submission,
+    Task,
+    TaskId,
+    TaskPage,
+    TaskState,
+)
+from sluicegate.models.text import size_of
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
 from sluicegate.ownership.committer import Committer
@@ -39,7 +49,6 @@ from sluicegate.ownership.watchers import Watchers
 from sluicegate.store.commands import Cancel, Filter, NewSignal, NewTask, Requeue, Signal
 from sluicegate.store.constants import UNREAD_SIGNALS
 from sluicegate.store.interface import Store
-from sluicegate.tasks import Attempt, Chunk, Step, Submission, Task, TaskId, TaskPage, TaskState
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -16,15 +16,15 @@ import msgspec
 
 from sluicegate.context import Context, current_context
 from sluicegate.errors import Unavailable
-from sluicegate.execution.endings import Ending
 from sluicegate.execution.threads import ThreadPool
+from sluicegate.handlers.endings import Ending
 from sluicegate.hooks import Hooks
+from sluicegate.models.tasks import Attempt, Task, TaskError, TaskId, TaskState
 from sluicegate.ownership.setbacks import log_failure
 from sluicegate.store.commands import ClaimedTask, ClaimId, Crash, Released
 from sluicegate.store.constants import CRASH_ERROR, EXPIRED_ERROR
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import decoded
-from sluicegate.tasks import Attempt, Task, TaskError, TaskId, TaskState
 
 log = logging.getLogger("sluicegate")
 

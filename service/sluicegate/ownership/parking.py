@@ -1,6 +1,6 @@
 """What the store is told when a task leaves memory to wait."""
 
-from sluicegate.execution.journal import Pause
+from sluicegate.durable.journal import Pause
 from sluicegate.store.commands import ClaimedTask, Parking
 
 _REASONS = {"receive": "signal", "delay": "time"}

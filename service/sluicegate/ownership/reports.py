@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping
 
 from sluicegate.execution.run import Run
-from sluicegate.handlers import payloads
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store.commands import ClaimedTask, ClaimId, Report
+from sluicegate.values import payloads
 
 REPORT_INTERVAL = 0.1
 

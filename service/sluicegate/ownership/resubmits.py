@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from sluicegate import errors
-from sluicegate.common import forks
-from sluicegate.common.records import blame
 from sluicegate.context import current_context
 from sluicegate.errors import InvalidRequest, SluicegateError
-from sluicegate.handlers import results
+from sluicegate.models.records import blame
+from sluicegate.models.tasks import Submission
 from sluicegate.ownership.admission import unless_refused
+from sluicegate.runtime import forks
 from sluicegate.store.commands import NewTask
-from sluicegate.tasks import Submission
 from sluicegate.tree import Durable
+from sluicegate.values import results
 
 A = TypeVar("A")
 R = TypeVar("R")

@@ -6,10 +6,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from sluicegate.common.ids import new_id
-from sluicegate.common.settings import Settings
-from sluicegate.common.text import size_of
-from sluicegate.common.time import to_datetime, to_seconds
 from sluicegate.errors import (
     InvalidRequest,
     ScheduleNotFound,
@@ -17,13 +13,18 @@ from sluicegate.errors import (
     TaskConflict,
     Unavailable,
 )
-from sluicegate.handlers.names import clean_group, clean_id, clean_name
-from sluicegate.handlers.schedule import Schedule, schedule_name
-from sluicegate.handlers.timing import StoredTiming, read_timing
+from sluicegate.models.ids import new_id
+from sluicegate.models.names import clean_group, clean_id, clean_name
+from sluicegate.models.schedules import SchedulePage, ScheduleRun, ScheduleStatus, SkippedTick
+from sluicegate.models.settings import Settings
+from sluicegate.models.tasks import Submission, TaskDraft, TaskId
+from sluicegate.models.text import size_of
+from sluicegate.models.time import to_datetime, to_seconds
 from sluicegate.ownership.admission import group_full, queue_full
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.operations import Operations, check_page_size
-from sluicegate.schedule_types import SchedulePage, ScheduleRun, ScheduleStatus, SkippedTick
+from sluicegate.schedules.schedule import Schedule, schedule_name
+from sluicegate.schedules.timing import StoredTiming, read_timing
 from sluicegate.store.commands import (
     SCHEDULES,
     Admit,
@@ -39,7 +40,6 @@ from sluicegate.store.commands import (
 from sluicegate.store.constants import UNTIL_NEXT_TICK
 from sluicegate.store.interface import Store
 from sluicegate.store.schedules import ScheduleRow
-from sluicegate.tasks import Submission, TaskDraft, TaskId
 
 
 class Step(NamedTuple):

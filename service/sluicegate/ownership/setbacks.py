@@ -3,14 +3,14 @@
 import logging
 import re
 
-from sluicegate.common.time import to_micros
 from sluicegate.context import Context, current_context
-from sluicegate.execution.endings import NOT_STARTED, Ending
 from sluicegate.execution.run import Run
-from sluicegate.handlers import payloads
+from sluicegate.handlers.endings import NOT_STARTED, Ending
+from sluicegate.models.tasks import AttemptOutcome, TaskError, TaskState
+from sluicegate.models.time import to_micros
 from sluicegate.store.commands import ClaimedTask, Setback
 from sluicegate.store.constants import SHORTEST_HOLD
-from sluicegate.tasks import AttemptOutcome, TaskError, TaskState
+from sluicegate.values import payloads
 
 log = logging.getLogger("sluicegate")
 

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sluicegate.common.settings import check_count, check_rate
-from sluicegate.common.time import to_micros, to_seconds
 from sluicegate.errors import InvalidRequest
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.names import clean_group, clean_name, invalid
-from sluicegate.limits import GroupPage, LimitOptions, Limits, LimitsPage
+from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
+from sluicegate.models.names import clean_group, clean_name, invalid
+from sluicegate.models.settings import check_count, check_rate
+from sluicegate.models.tasks import GroupName
+from sluicegate.models.time import to_micros, to_seconds
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.operations import check_page_size
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store.commands import LimitsChange, Steer, StoredLimits
 from sluicegate.store.interface import Store
-from sluicegate.tasks import GroupName
 
 T = TypeVar("T")
 

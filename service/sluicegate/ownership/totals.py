@@ -9,12 +9,12 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from sluicegate.common.time import to_micros
 from sluicegate.errors import Unavailable
+from sluicegate.models.tasks import AttemptOutcome
+from sluicegate.models.time import to_micros
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.store.commands import Tally
 from sluicegate.store.statistics import Total
-from sluicegate.tasks import AttemptOutcome
 
 BUCKETS = ("0.01", "0.05", "0.25", "1.0", "5.0", "15.0", "60.0", "300.0", "900.0", "3600.0", "+Inf")
 FLUSH_INTERVAL = 1.0

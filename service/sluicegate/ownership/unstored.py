@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from sluicegate.common.text import size_of
-from sluicegate.handlers import payloads
+from sluicegate.models.tasks import TaskError, TaskState
+from sluicegate.models.text import size_of
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.store import commands
 from sluicegate.store.commands import ClaimId, NewHold, Parking, Setback
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import CommitRejected
-from sluicegate.tasks import TaskError, TaskState
+from sluicegate.values import payloads
 
 ENDINGS_PER_COMMIT = 1000
 

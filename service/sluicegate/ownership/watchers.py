@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from kchannel import CONFLATED, Channel
-from sluicegate.common.results import not_found
 from sluicegate.context import current_context
 from sluicegate.errors import Unavailable
+from sluicegate.models.results import not_found
+from sluicegate.models.tasks import Task, TaskId
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import StoredTask
-from sluicegate.tasks import Task, TaskId
 
 READ_BATCH = 200
 RETRY_INTERVAL = 0.2

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from sluicegate.common.time import system_clock, to_micros
 from sluicegate.errors import StoreError
+from sluicegate.models.time import system_clock, to_micros
 from sluicegate.store.address import DEFAULT_SCHEMA, postgres_url, sqlite_path
 from sluicegate.store.address import is_postgres as is_postgres
 from sluicegate.store.interface import Store

@@ -10,9 +10,9 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import UNSET, Struct, UnsetType
 
-from sluicegate.common.records import RecordAction, RecordKey, RecordType
+from sluicegate.models.records import RecordAction, RecordKey, RecordType
+from sluicegate.models.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState
 from sluicegate.store.statistics import Total
-from sluicegate.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState
 
 R = TypeVar("R")
 

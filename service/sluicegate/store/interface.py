@@ -15,9 +15,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from sluicegate.common.records import StoredRecord
 from sluicegate.errors import StoreError, Unavailable
-from sluicegate.limits import Group
+from sluicegate.models.limits import Group
+from sluicegate.models.records import StoredRecord
+from sluicegate.models.tasks import Attempt, Chunk, Step, TaskId, TaskPage, TaskState
 from sluicegate.store import rows
 from sluicegate.store.commands import RESULT_TYPES, Command, Filter, StoredLimits
 from sluicegate.store.formats import MustWait
@@ -26,7 +27,6 @@ from sluicegate.store.schedules import DueSchedules, ScheduleRow, read_schedules
 from sluicegate.store.search import Search, Span
 from sluicegate.store.statistics import FailureGroups, LostNode, Rollups, Total
 from sluicegate.store.steps import read_steps
-from sluicegate.tasks import Attempt, Chunk, Step, TaskId, TaskPage, TaskState
 
 log = logging.getLogger("sluicegate")
 

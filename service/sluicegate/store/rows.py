@@ -12,11 +12,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from sluicegate.common.notes import shown
-from sluicegate.common.records import StoredRecord
-from sluicegate.common.time import to_datetime
-from sluicegate.store.commands import Admitted, Blocker, NewTask
-from sluicegate.tasks import (
+from sluicegate.models.notes import shown
+from sluicegate.models.records import StoredRecord
+from sluicegate.models.tasks import (
     Attempt,
     Progress,
     Submission,
@@ -29,6 +27,8 @@ from sluicegate.tasks import (
     Waiting,
     WaitingFor,
 )
+from sluicegate.models.time import to_datetime
+from sluicegate.store.commands import Admitted, Blocker, NewTask
 
 Row = Sequence[Any]
 

@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import Struct, json
 
-from sluicegate.common.time import to_datetime
+from sluicegate.models.tasks import TaskDraft, TaskId, TaskState
+from sluicegate.models.time import to_datetime
 from sluicegate.store.commands import NewTask
 from sluicegate.store.constants import SCHEDULE_KEY
 from sluicegate.store.rows import Row
-from sluicegate.tasks import TaskDraft, TaskId, TaskState
 
 
 class StoredSchedule(Struct, frozen=True, gc=False):

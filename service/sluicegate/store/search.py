@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from sluicegate.models.tasks import TaskState
 from sluicegate.store.commands import Filter
 from sluicegate.store.rows import Row
-from sluicegate.tasks import TaskState
 
 Query = Callable[..., Awaitable[Sequence[Row]]]
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
-from sluicegate.common.notes import shown
-from sluicegate.common.records import HIDDEN_TYPES, StoredRecord
-from sluicegate.common.time import to_datetime
+from sluicegate.models.notes import shown
+from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
+from sluicegate.models.tasks import Step, TaskError, TaskState
+from sluicegate.models.time import to_datetime
 from sluicegate.store.rows import Row
-from sluicegate.tasks import Step, TaskError, TaskState
 
 _UNDO_STATES = {TaskState.SUCCEEDED: "succeeded", TaskState.FAILED: "failed"}
 _decode_states = msgspec.json.Decoder(dict[TaskState, int]).decode

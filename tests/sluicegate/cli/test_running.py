@@ -10,7 +10,7 @@ import subprocess
 import httpx2
 import pytest
 
-from sluicegate.execution import worker_process
+from sluicegate.execution.processes import worker as worker_process
 from tests.support.gates import Switchboard
 from tests.support.servers import Process, serve
 

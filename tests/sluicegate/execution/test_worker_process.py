@@ -1,8 +1,8 @@
 import multiprocessing
 
 from sluicegate import Context
-from sluicegate.execution import worker_process
-from sluicegate.execution.messages import Started, StopFlag
+from sluicegate.execution.processes import worker as worker_process
+from sluicegate.execution.processes.messages import Started, StopFlag
 
 
 def test_a_message_to_a_service_that_has_died_is_dropped_quietly():

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from sluicegate import Service
-from sluicegate.common.time import to_datetime, to_timestamp
-from sluicegate.handlers.cron import read_zone
+from sluicegate.models.time import to_datetime, to_timestamp
+from sluicegate.schedules.cron import read_zone
 
 
 def ticks(cron, zone="Europe/Berlin", start="2030-03-01T00:00Z", count=40):

@@ -15,7 +15,7 @@ import pytest
 from msgspec import Raw
 
 from sluicegate import Context, InvalidRequest, Service, TaskConflict, call
-from sluicegate.handlers import payloads
+from sluicegate.values import payloads
 from tests.sluicegate.handlers.test_deploys import taking
 from tests.sluicegate.handlers.test_values import Box, Upload, received
 from tests.support.servers import listening

@@ -20,10 +20,10 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from sluicegate import Context, Service, SluicegateError
-from sluicegate.common.notes import NOTES, shown
-from sluicegate.handlers import results
-from sluicegate.handlers.payloads import Unencodable
+from sluicegate.models.notes import NOTES, shown
 from sluicegate.testing import Harness
+from sluicegate.values import results
+from sluicegate.values.payloads import Unencodable
 
 T = TypeVar("T")
 ANY = results.for_type(Any)

@@ -20,9 +20,9 @@ import pytest
 import typing_extensions
 from typing_extensions import TypedDict
 
-from sluicegate.common.notes import shown
-from sluicegate.handlers import exact, records, results
-from sluicegate.handlers.codec import Codec
+from sluicegate.models.notes import shown
+from sluicegate.values import exact, records, results
+from sluicegate.values.codec import Codec
 
 TypeAliasType = getattr(typing, "TypeAliasType", typing_extensions.TypeAliasType)
 _numbers = itertools.count()

@@ -4,8 +4,8 @@ from itertools import islice
 import pytest
 
 from sluicegate import Service
-from sluicegate.common.time import to_datetime, to_timestamp
-from sluicegate.handlers.timing import COUNTED_TICKS, Timing, read_timing
+from sluicegate.models.time import to_datetime, to_timestamp
+from sluicegate.schedules.timing import COUNTED_TICKS, Timing, read_timing
 
 
 def ticks(cron, start, count):

@@ -19,10 +19,10 @@ from sluicegate import (
     Unavailable,
     call,
 )
-from sluicegate.common.time import to_timestamp
 from sluicegate.errors import OutcomeUnknown
-from sluicegate.ownership import scheduler
-from sluicegate.ownership.scheduler import Scheduler
+from sluicegate.models.time import to_timestamp
+from sluicegate.schedules import scheduler
+from sluicegate.schedules.scheduler import Scheduler
 from sluicegate.store.commands import Define, Tick
 from tests.support.clock import Clock
 from tests.support.gates import Gate, next_commit

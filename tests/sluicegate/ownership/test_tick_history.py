@@ -1,6 +1,6 @@
 import random
 
-from sluicegate.ownership.tick_history import MOST_RANGES, TickHistory
+from sluicegate.schedules.tick_history import MOST_RANGES, TickHistory
 
 
 def test_every_tick_stays_covered_in_a_few_ranges():

@@ -6,7 +6,7 @@ import asyncpg
 import pytest
 
 from sluicegate import Context, Service, TaskCancelled, TaskConflict, Waiting
-from sluicegate.common.time import to_micros
+from sluicegate.models.time import to_micros
 from sluicegate.store.commands import NodeKind
 from tests.support.clock import Clock
 from tests.support.gates import until

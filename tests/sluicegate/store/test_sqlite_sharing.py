@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 
 from sluicegate import Service, StoreError, Unavailable
-from sluicegate.common import forks
 from sluicegate.ownership import connection
+from sluicegate.runtime import forks
 from sluicegate.store.commands import Admit
 from sluicegate.store.interface import CommitRejected
 from sluicegate.store.sqlite import driver

@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack
 import msgspec
 import pytest
 
-from sluicegate.common.time import to_micros
+from sluicegate.models.tasks import TaskState
+from sluicegate.models.time import to_micros
 from sluicegate.store.commands import Filter, NodeKind, Setback
-from sluicegate.tasks import TaskState
 from tests.support.clock import Clock
 from tests.support.stores import PRUNE_LIMIT, TIMEOUT, StoreNode, failed, new, succeeded
 

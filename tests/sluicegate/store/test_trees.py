@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sluicegate.common.records import RESULT
+from sluicegate.models.records import RESULT
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
     Bulk,

@@ -10,7 +10,7 @@ from msgspec.structs import replace as replace_fields
 from pydantic import BaseModel, Field
 
 from sluicegate import Context, Service, call
-from sluicegate.common.records import Held
+from sluicegate.models.records import Held
 from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.journal import StoredJournal
 from sluicegate.store import create_store

@@ -20,7 +20,7 @@ from psycopg.adapt import AdaptersMap, PyFormat, Transformer
 from psycopg.pq.abc import PGresult
 from psycopg.types.string import TextLoader
 
-from sluicegate.common import forks
+from sluicegate.runtime import forks
 
 TICK = 0.1
 

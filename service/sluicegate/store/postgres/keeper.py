@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psycopg
 
-from sluicegate.common import forks
+from sluicegate.runtime import forks
 from sluicegate.store.postgres import keeper_process
 from sluicegate.store.postgres.keeper_process import TIME
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from sluicegate.common.settings import Settings
 from sluicegate.errors import InvalidRequest, StoreError
+from sluicegate.models.settings import Settings
 from sluicegate.store import rows
 from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres.schema import in_schema

@@ -4,8 +4,8 @@ import os
 import sqlite3
 from pathlib import Path
 
-from sluicegate.common.ids import new_id
 from sluicegate.errors import StoreError
+from sluicegate.models.ids import new_id
 from sluicegate.store.formats import MustWait
 from sluicegate.store.sqlite import permissions
 from sluicegate.store.sqlite.file import SqliteFile

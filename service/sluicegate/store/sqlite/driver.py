@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from sluicegate.common.threads import tell
-from sluicegate.common.time import system_clock
 from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
+from sluicegate.models.time import system_clock
+from sluicegate.runtime.threads import tell
 from sluicegate.store import formats
 from sluicegate.store.commands import ORDER, Admit, Command, Renew, Tick
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from sluicegate.common import forks
 from sluicegate.errors import OutcomeUnknown, StoreError
+from sluicegate.runtime import forks
 from sluicegate.store import constants, formats
 from sluicegate.store.formats import MustWait
 from sluicegate.store.sqlite import inherited, permissions, pins

@@ -13,7 +13,7 @@ import os
 import sqlite3
 from contextlib import suppress
 
-from sluicegate.common import forks
+from sluicegate.runtime import forks
 
 _open: dict[sqlite3.Connection, tuple[int, os.stat_result]] = {}  # Each has its process and file.
 _inherited: list[sqlite3.Connection] = []

@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from sluicegate.common import forks
+from sluicegate.runtime import forks
 
 # Each is a start and a length.
 DATABASE_IN_USE = 2**30 + 2, 510  # Whoever can lock these for writing may delete the log.

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from sluicegate.common import forks
-from sluicegate.common.threads import tell
+from sluicegate.runtime import forks
+from sluicegate.runtime.threads import tell
 
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]

@@ -1,0 +1,348 @@
+"""The handler's side of the durable calls, which runs in its own task, thread or process.
+
+It runs steps, reads values as their types, and refuses calls that could not be replayed. All else
+is a request to the run's `Replay`, which lives on the node's loop.
+"""
+
+import asyncio
+import inspect
+import sys
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar, copy_context
+from datetime import timedelta
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from sluicegate.context import Context
+from sluicegate.durable import requests
+from sluicegate.durable.branches import in_durable_call
+from sluicegate.durable.requests import Outcome, Request
+from sluicegate.durable.step_errors import read_failure, write_failure
+from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
+from sluicegate.handlers import callables
+from sluicegate.handlers.signature import context_parameter
+from sluicegate.models.names import clean_name
+from sluicegate.models.records import RecordKey, blame
+from sluicegate.models.settings import check_seconds
+from sluicegate.models.tasks import Call, Duration, Task, TaskId
+from sluicegate.values import payloads, results
+
+A = TypeVar("A")
+
+_step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
+
+# It names the last durable call of this branch; see `emits.py`.
+anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
+
+_STOPS = (asyncio.CancelledError, Suspended)
+
+
+class Port(Protocol):
+    """The way to a `Replay`. If the run is interrupted, a call raises `CancelledError`."""
+
+    async def ask(self, request: Request[A], context: Context, *, blocks: bool) -> A:
+        """With `blocks`, it blocks the thread, and never suspends."""
+
+    def in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]: ...
+
+
+class Calls:
+    """The `Durable` of a context."""
+
+    def __init__(self, port: Port, context: Context, *, blocks: bool = False) -> None:
+        self._port = port
+        self._context = context
+        self._blocks = blocks
+
+    def block(self, call: Callable[["Calls"], Coroutine[Any, Any, A]]) -> A:
+        # A blocking call never suspends, so one `send` runs it to its end.
+        try:
+            call(Calls(self._port, self._context, blocks=True)).send(None)
+        except StopIteration as returned:
+            answer: A = returned.value
+        return answer
+
+    async def step(
+        self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not isinstance(name, str):
+            raise InvalidCall("a step takes its name first: ctx.step(name, function, ...)")
+        self._check("step", name)
+        if isinstance(function, Call):
+            args, kwargs = _arguments_of(function, self._context)
+            function = function.handler
+        if not callable(function):
+            if inspect.iscoroutine(function):
+                function.close()
+            raise InvalidCall(
+                f"the step {name!r} needs a function, and its arguments after it:"
+                f" ctx.step({name!r}, function, ...), not ctx.step({name!r}, function(...))"
+            )
+        codec, original = results.for_function(function), None
+        try:
+            outcome = await self._begin(
+                requests.BeginStep(name, results.digest(args, kwargs)), name
+            )
+            if outcome is None:
+                run = partial(self._run, name, partial(function, *args, **kwargs), codec)
+                outcome, original = await self._perform(name, run)
+        finally:
+            anchor.set(f"step {name}")
+        if outcome.has_failed:
+            raise read_failure(name, outcome.text, original)
+        try:
+            return codec.read(outcome.text)
+        except payloads.Unencodable as error:
+            detail = (
+                f"the stored result of the step {name!r} does not fit (result{error.path}: {error})"
+            )
+        await self._ask(requests.Hold(f"{detail}: restore its type, or give the step a new name"))
+
+    async def submit(
+        self, kinds: str, digest: str, send: Callable[[], Awaitable[tuple[str, bool]]]
+    ) -> tuple[str, RecordKey | None]:
+        """Calls `send`, unless an earlier run of the handler made the same submit.
+
+        `send` returns its answer, and whether that is a refusal. This returns the answer that
+        stands, and the record to blame if the handler fails for it.
+        """
+        if self._context.stop_reason == "wait" and not _step.get():
+            raise Suspended
+        if _step.get() or self._context.cancelled:
+            return (await send())[0], None
+
+        async def run() -> tuple[Outcome, None, bool]:
+            return Outcome(*await send()), None, False
+
+        key, outcome = await self._ask(requests.BeginSubmit(kinds, anchor.get(), digest))
+        if outcome is None:
+            outcome, _ = await self._perform(f"{key[0]} {key[1]}", run)
+        return outcome.text, key
+
+    async def spawn(self, name: str, handler: Any, input: Any, options: dict[str, Any]) -> TaskId:
+        return await self._named("spawn", name, requests.Spawn(name, handler, input, options))
+
+    async def map(
+        self, name: str, work: list[tuple[Any, Any]], return_errors: bool, options: dict[str, Any]
+    ) -> list[Any]:
+        return await self._named("map", name, requests.Map(name, work, return_errors, options))
+
+    async def result(self, name: str) -> Any:
+        return await self._named("result", name, requests.Result(name))
+
+    async def cancel(self, name: str) -> Task:
+        return await self._named("cancel", name, requests.CancelChild(name))
+
+    async def add_undo(self, name: str, handler: Any, input: Any) -> None:
+        await self._named("add_undo", name, requests.AddUndo(name, handler, input))
+
+    async def delay(self, name: str, duration: Duration) -> None:
+        await self._named("delay", name, requests.Delay(name, _seconds("a delay", duration)))
+
+    async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
+        seconds = None if timeout is None else _seconds("timeout", timeout)
+        codec, unfit = _signal_codec(name, annotation), None
+        while True:
+            received = await self._named("receive", name, requests.Receive(name, seconds, unfit))
+            anchor.set(f"receive {name} {received.number}")
+            if received.text is None:
+                raise blame(
+                    TimeoutError(f"no signal {name!r} came in time"), (name, received.number)
+                )
+            try:
+                return codec.read(await self._settled(name, received, codec))
+            except payloads.Unencodable as error:
+                unfit, cause = received.number, f"value{error.path}: {error}"
+            if received.was_taken:
+                detail = f"the signal {name!r} that was received no longer fits ({cause})"
+                await self._ask(requests.Hold(f"{detail}: restore its type"))
+
+    async def emit(self, value: Any) -> None:
+        self._check("emit", None)
+        try:
+            text = payloads.encode(value)
+        except payloads.Unencodable as error:
+            raise InvalidCall(f"this value cannot be emitted: {error}") from None
+        await self._ask(requests.Emit(text, None if _step.get() else anchor.get()))
+
+    async def _settled(
+        self, name: str, signal: requests.Received, codec: results.ResultCodec
+    ) -> str:
+        """What a signal's type made up for it, such as an id, is recorded like a submit."""
+        text = codec.settle(signal.text or "")
+        if text is signal.text:
+            return text
+
+        async def send() -> tuple[str, bool]:
+            return text, False
+
+        digest = results.digest([name, signal.number], {})
+        return (await self.submit(f"the signal {name!r}", digest, send))[0]
+
+    async def _named(self, call: str, name: str, request: Request[A]) -> A:
+        self._check(call, name)
+        if isinstance(request, requests.WAITS) and self._context._is_caller_shielded():
+            raise InvalidCall(
+                f"{call} may wait, and a task cannot leave memory under ctx.shield():"
+                " move the call out of the block"
+            )
+        if isinstance(request, requests.WAITS) and self._blocks and _is_in_atomic():
+            raise InvalidCall(
+                f"{call} may wait, which would roll transaction.atomic() back, with the writes of"
+                " its recorded steps: move the call out of the block"
+            )
+        try:
+            return await self._ask(request)
+        finally:
+            anchor.set(f"{call} {name}")
+
+    def _check(self, call: str, name: str | None) -> None:
+        context = self._context
+        if self._blocks and asyncio._get_running_loop():
+            raise InvalidCall(f"ctx.blocking would block the event loop: use `await ctx.{call}`")
+        if call != "emit":
+            _check_name(name)
+            if step := _step.get():
+                raise InvalidCall(
+                    f"{call} was called inside the step {step!r}, which a replay skips:"
+                    " make the call in the handler, before or after the step"
+                )
+        if context.stop_reason == "wait":  # A `finally` makes this call when its block really ends.
+            raise Suspended
+        if context.cancelled and _is_unwinding():
+            raise InvalidCall(
+                f"{call} was called while the handler was being stopped ({context.stop_reason}):"
+                " keep `finally` for local resources, and use ctx.add_undo for the outside world"
+            )
+        context.raise_if_cancelled()
+
+    async def _ask(self, request: Request[A]) -> A:
+        entered = in_durable_call.set(True)
+        try:
+            return await self._port.ask(request, self._context, blocks=self._blocks)
+        except asyncio.CancelledError:
+            if self._context.stop_reason != "wait":
+                raise
+        finally:
+            in_durable_call.reset(entered)
+        raise Suspended
+
+    async def _begin(self, request: Request[A], name: str) -> A:
+        try:
+            return await self._ask(request)
+        except _STOPS:  # Its answer may be on the way, and the step begun.
+            await self._ask(requests.EndStep(name, None, was_cancelled=True))
+            raise
+
+    async def _perform(
+        self, name: str, run: Callable[[], Awaitable[tuple[Outcome, BaseException | None, bool]]]
+    ) -> tuple[Outcome, BaseException | None]:
+        """Runs what a request has begun, and stores how that ended."""
+        began, entered = time.monotonic(), in_durable_call.set(True)
+        try:
+            outcome, original, was_cancelled = await run()
+        except BaseException as error:
+            end = requests.EndStep(name, None, was_cancelled=isinstance(error, _STOPS))
+            await self._ask(end)
+            raise
+        finally:
+            in_durable_call.reset(entered)
+        end = requests.EndStep(name, outcome, time.monotonic() - began, was_cancelled)
+        return await self._ask(end) or outcome, original
+
+    async def _run(
+        self, name: str, function: Callable[[], Any], codec: results.ResultCodec
+    ) -> tuple[Outcome, BaseException | None, bool]:
+        """Also returns what it raised, and whether a cancel was held back for its thread."""
+        entered, was_cancelled = _step.set(name), False
+        task = None if self._blocks else asyncio.current_task()
+        cancels = task.cancelling() if task else 0
+        try:
+            if self._blocks or callables.is_async(function):
+                value = function()
+            else:
+                running = self._port.in_thread(partial(copy_context().run, function))
+                while not running.done():
+                    try:
+                        await asyncio.wait([running])
+                    except asyncio.CancelledError:
+                        was_cancelled = True
+                value = running.result()
+            if inspect.isawaitable(value):
+                value = asyncio.run(_awaited(value)) if self._blocks else await value
+        except BaseException as error:
+            # A failure that a stop or a cancel caused must not be replayed as the step's own.
+            if self._context.cancelled or isinstance(error, GeneratorExit):
+                raise
+            if was_cancelled or (task and task.cancelling() > cancels):
+                if isinstance(error, asyncio.CancelledError):
+                    raise
+                was_cancelled = True
+            return write_failure(error), error, was_cancelled
+        finally:
+            _step.reset(entered)
+        try:
+            return Outcome(codec.write(value)), None, was_cancelled
+        except payloads.Unencodable as error:
+            cause = f"result{error.path}: {error}" if error.path else str(error)
+            refusal = InvalidCall(f"the result of the step {name!r} cannot be stored: {cause}")
+            return write_failure(refusal), None, was_cancelled
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+def _arguments_of(call: Call[Any], context: Context) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A `call` leaves a handler's context out, so it goes back in its place."""
+    args, kwargs = call.args, call.kwargs
+    if isinstance(call.handler, str) or not (found := context_parameter(call.handler)):
+        return args, kwargs
+    position, name = found
+    if position is not None and position <= len(args):
+        return (*args[:position], context, *args[position:]), kwargs
+    return args, {**kwargs, name: context}
+
+
+def _check_name(name: object) -> None:
+    try:
+        if clean_name("name", name) != name:
+            raise InvalidRequest("name: must be a string with no space around it")
+    except InvalidRequest as error:
+        raise InvalidCall(f"{name!r:.220} cannot name a durable call; {error}") from None
+
+
+def _is_in_atomic() -> bool:
+    db = sys.modules.get("django.db")
+    if db is None or not sys.modules["django.conf"].settings.configured:
+        return False
+    return any(each.in_atomic_block for each in db.connections.all(initialized_only=True))
+
+
+def _is_unwinding() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, _STOPS):
+        error = error.__context__
+    return error is not None
+
+
+def _seconds(what: str, duration: Any) -> float:
+    """A duration that is worked out from a time in the past is no error, and is over at once."""
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    try:
+        is_past = isinstance(duration, int | float) and duration < 0
+        return check_seconds(what, 0 if is_past else duration)
+    except ValueError as error:
+        raise InvalidCall(str(error)) from None
+
+
+def _signal_codec(signal: str, annotation: Any) -> results.ResultCodec:
+    try:
+        return results.for_type(annotation)
+    except TypeError as error:
+        raise InvalidCall(
+            f"the signal {signal!r} cannot be read as {annotation!r} ({error}):"
+            " write ctx.receive(name, type, timeout=...)"
+        ) from None

@@ -1,0 +1,116 @@
+"""What a replay needs from its node, which keeps the task's records in the store."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from sluicegate.models.records import RecordAction, RecordKey, RecordType, StoredRecord
+from sluicegate.models.tasks import Cleanup, Task, TaskId
+
+
+class Pause(Struct, frozen=True):
+    """The handler has left memory. It runs again when one of these is done, or at `until`.
+
+    With neither, it runs again at once.
+    """
+
+    awaited: list[StoredRecord]
+    until: int | None = None
+    held: str | None = None  # Why the code and the task's records disagree.
+    cleanup: Cleanup = "finished"
+
+
+class Journal(Protocol):
+    """A call goes on trying while the store is out.
+
+    A write begins at once, and is made even if its caller is cancelled. If the task is no longer
+    the node's to write to, the run is interrupted, and the write raises `CancelledError`.
+    """
+
+    records: dict[RecordKey, StoredRecord]
+    version: str
+
+    def now(self) -> int:
+        """The store's time."""
+
+    def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
+        """While there is a callback, `records` follows the store, and it gets what has changed."""
+
+    async def refresh(self) -> None: ...
+
+    async def confirm_claim(self) -> None:
+        """Raises `CancelledError` if the task is another node's. In doubt, it asks the store."""
+
+    def check_room(self, name: str, size: int = 0, *, at_work: int = 0) -> None:
+        """Raises `InvalidCall` if another record, beside so many more, would pass a limit."""
+
+    def write(
+        self,
+        key: RecordKey,
+        type: RecordType,
+        value: str | None = None,
+        *,
+        has_failed: bool = False,
+        seconds_ago: float = 0,
+        timeout: float | None = None,
+        digest: str | None = None,
+        action: RecordAction = "write",
+    ) -> asyncio.Future[None]: ...
+
+    def defer(
+        self,
+        key: RecordKey,
+        type: RecordType,
+        value: str,
+        has_failed: bool = False,
+        digest: str | None = None,
+    ) -> None:
+        """Keeps a record until `flush`. If none comes, it is never stored."""
+
+    def flush(self) -> Awaitable[object] | None: ...
+
+    def emit(self, text: str, anchor: str | None) -> Awaitable[bool]:
+        """Gives false if an earlier run of this attempt made this emit; see `emits.py`."""
+
+    async def finish_writes(self) -> None: ...
+
+    def free_worker(self) -> None: ...
+
+    async def take_worker(self) -> None: ...
+
+    @property
+    def lacks_worker(self) -> bool:
+        """Whether a call could go on if there were a free worker."""
+
+    def note_long_stay(self, until: int | None) -> None:
+        """The handler waits in memory, and only a signal, a child or this time will move it."""
+
+    def holds_others_back(self) -> bool:
+        """Whether the last look found tasks waiting for a limit that this one counts against."""
+
+
+class Children(Protocol):
+    """A task's children and undos. A method raises `Held` if its record does not fit the call."""
+
+    async def add_undo(self, name: str, handler: Any, input: Any) -> None:
+        """Registers the undo, unless it is recorded."""
+
+    async def add(
+        self,
+        name: str,
+        type: RecordType,
+        work: list[tuple[Any, Any]],
+        options: dict[str, Any],
+        fails_fast: bool,
+    ) -> None:
+        """Stores the children that are missing. Of a void record, it queues the failed again."""
+
+    async def results(self, name: str) -> list[Any]:
+        """The result or error for each of the `work` that `add` was given, once all have ended."""
+
+    async def cancel(self, child: TaskId) -> None:
+        """Does nothing if the task is another node's, and a heartbeat then stops the run."""
+
+    async def get(self, child: TaskId) -> Task: ...

@@ -1,0 +1,107 @@
+"""Makes `asyncio.timeout`, `wait_for` and their kin durable, when they surround a durable call.
+
+Such a timer is adopted: its deadline is stored, the loop no longer fires it, and its firing is an
+outcome in the run's `Order`. It is named after the call that it was first seen around.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import Context as Variables
+
+from sluicegate.durable.branches import Branch, Branches, Timer
+from sluicegate.durable.journal import Journal
+from sluicegate.durable.order import Order, Turn
+from sluicegate.models.records import RecordKey
+
+
+class Timeouts:
+    def __init__(
+        self,
+        journal: Journal,
+        order: Order,
+        branches: Branches,
+        wait: Callable[[Turn, int], Awaitable[None]],
+    ) -> None:
+        """`wait` returns at a deadline, by the store's clock."""
+        self._journal = journal
+        self._order = order
+        self._branches = branches
+        self._wait = wait
+        self._adopted: dict[Timer, tuple[Turn, asyncio.Task[None]]] = {}
+        self._around: Counter[str] = Counter()
+        self.records: list[RecordKey] = []
+        branches.on_timeout = order.watch
+
+    def update(self) -> None:
+        """Call it while the handler is quiet, so that every run finds the same timers."""
+        for timer in [each for each in self._adopted if not each.is_pending]:
+            self._drop(timer)
+        for timer in self._branches.timers:
+            if timer.is_timeout and not timer.is_adopted and timer.owner:
+                calls = list(self._calls_under(timer.owner, set()))
+                if keys := [each.key for each in calls if each.is_named]:
+                    self._adopt(timer, min(keys))
+                elif not calls and self._is_in_a_race(timer):
+                    self._adopt(timer, timer.name)
+                elif timer.is_due and not calls:
+                    timer.fire()
+                    self._order.stir()
+                    self._order.watch()
+
+    def is_durable(self, timer: Timer) -> bool:
+        """Whether it is adopted, or will be as soon as the call under it has its name."""
+        owner = timer.owner if timer.is_timeout else None
+        return timer.is_adopted or bool(owner and any(self._calls_under(owner, set())))
+
+    def close(self) -> None:
+        self._branches.on_timeout = None
+        for timer in self._branches.timers:
+            if timer.is_due and not timer.is_adopted:
+                timer.fire()
+        for timer in list(self._adopted):
+            self._drop(timer)
+        del self._wait  # It would make a cycle with the replay.
+
+    def _is_in_a_race(self, timer: Timer) -> bool:
+        """Another branch's call might have ended this wait, as through an event or a queue."""
+        record = self._journal.records.get((f" timeout {timer.name}", 1))
+        return bool((record and not record.is_void) or (timer.is_due and self._order.turns))
+
+    def _calls_under(self, branch: Branch, seen: set[Branch]) -> Iterator[Turn]:
+        if branch.branches and branch not in seen:
+            seen.add(branch)
+            if branch.turn:
+                yield from [branch.turn] * (not branch.turn.is_deferred)
+            else:
+                for each in self._branches.awaited_by(branch, or_some=True) or ():
+                    yield from self._calls_under(each, seen)
+
+    def _adopt(self, timer: Timer, call: str) -> None:
+        self._around[call] += 1
+        key = f" timeout {call}", self._around[call]
+        record = self._journal.records.get(key)
+        is_recorded = record is not None and not record.is_void
+        turn = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded)
+        turn.is_timer = timer.is_adopted = True
+        self.records.append(key)
+        seconds = 0 if timer.is_due else max(timer.handle.when() - self._branches.loop.time(), 0)
+        written = None if is_recorded else self._journal.write(key, "timeout", timeout=seconds)
+        task = asyncio.Task(self._fire_in_turn(timer, turn, key, written), context=Variables())
+        self._adopted[timer] = turn, task
+
+    async def _fire_in_turn(
+        self, timer: Timer, turn: Turn, key: RecordKey, written: Awaitable[None] | None
+    ) -> None:
+        if written:
+            await written
+        if turn.entry is None:
+            await self._wait(turn, self._journal.records[key].deadline or 0)
+        await self._order.take(turn)
+        timer.fire()
+        self._order.leave(turn)
+
+    def _drop(self, timer: Timer) -> None:
+        turn, task = self._adopted.pop(timer)
+        task.cancel()
+        self._order.leave(turn)

@@ -1,0 +1,1 @@
+"""Worker processes, for the handlers that are declared with `process=True`."""

@@ -1,0 +1,110 @@
+"""Brings a worker process's log records to the service's own log handlers.
+
+A worker imports the user's module afresh, so it has the handlers that an import sets up, and none
+that the host or the command line added. A record therefore goes to each logger's handlers in the
+worker if it has any there, and otherwise to that logger's handlers in the service.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from sluicegate.execution.processes.messages import Logged
+
+MAX_DEPTH = 8
+
+
+def levels() -> dict[str, int]:
+    """The level of each logger that has its own. The root's name is empty."""
+    loggers = logging.root.manager.loggerDict.copy()
+    found = {name: level for name, each in loggers.items() if (level := getattr(each, "level", 0))}
+    return found | {"": logging.root.level}
+
+
+def handle(logged: Logged) -> None:
+    """Does in the service what is left to do with a worker's record."""
+    with suppress(Exception):  # A broken log filter must not fail the task.
+        record = logging.makeLogRecord(logged.record)
+        logger = logging.getLogger(record.name)
+        if not logged.handled_by and not logged.was_observed:
+            logger.handle(record)
+            return
+        handlers = [
+            handler
+            for each in _chain(logger)
+            if each.name not in logged.handled_by
+            for handler in each.handlers
+        ]
+        if not handlers and not logged.handled_by and logging.lastResort:
+            handlers = [logging.lastResort]
+        for handler in handlers:
+            if record.levelno >= handler.level:
+                handler.handle(record)
+
+
+class Forwarder:
+    """The worker's side. `send` says whether the record went to the service."""
+
+    def __init__(self, send: Callable[[Logged], bool]) -> None:
+        self._levels = {"": logging.WARNING}
+        call_handlers, configure = logging.Logger.callHandlers, logging.basicConfig
+        last_resort, logging.lastResort = logging.lastResort, logging.NullHandler()
+
+        def forward(logger: logging.Logger, record: logging.LogRecord) -> None:
+            call_handlers(logger, record)
+            handled_by = [each.name for each in _chain(logger) if each.handlers]
+            was_observed = (
+                call_handlers.__module__ != "logging" or logging.Logger.callHandlers is not forward
+            )
+            was_sent = send(Logged(_fields(record), handled_by, was_observed))
+            if not (was_sent or handled_by) and last_resort and record.levelno >= last_resort.level:
+                last_resort.handle(record)
+
+        def configure_if_asked(**options: Any) -> None:
+            # `logging.info` calls this with no options. A root handler would hide the service's.
+            if options:
+                configure(**options)
+
+        logging.Logger.callHandlers = forward  # type: ignore[assignment, method-assign]
+        logging.basicConfig = configure_if_asked
+
+    def follow(self, levels: dict[str, int]) -> None:
+        """Takes on the service's levels where they changed, so the worker's own stand elsewhere."""
+        if levels != self._levels:
+            for name in levels.keys() | self._levels.keys():
+                if levels.get(name) != self._levels.get(name):
+                    logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
+            self._levels = levels
+
+
+def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
+    while logger:
+        yield logger
+        logger = logger.parent if logger.propagate else None
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    """The record as plain values, so that reading it runs none of the user's code."""
+    try:
+        message = record.getMessage()
+    except Exception:
+        message = f"{_plain(record.msg)} % {_plain(record.args)}"
+    fields = vars(record) | {"msg": message, "args": None, "exc_info": None}
+    if record.exc_info and not record.exc_text:
+        with suppress(Exception):
+            fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+    return {name: _plain(value) for name, value in fields.items()}
+
+
+def _plain(value: Any, depth: int = MAX_DEPTH) -> Any:
+    if value is None or type(value) in (str, int, float, bool, bytes):
+        return value
+    try:
+        if depth and type(value) in (list, tuple):
+            return type(value)(_plain(each, depth - 1) for each in value)
+        if depth and type(value) is dict:
+            return {_plain(key, 0): _plain(each, depth - 1) for key, each in value.items()}
+        return f"{value!s}"
+    except Exception:
+        return object.__repr__(value)

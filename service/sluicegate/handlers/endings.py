@@ -1,0 +1,144 @@
+"""How a handler's call ended."""
+
+import asyncio
+import traceback
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from sluicegate.context import Context
+from sluicegate.errors import DoNotRetry, Suspended
+from sluicegate.models.records import RecordKey, blamed
+from sluicegate.models.tasks import Cleanup, TaskError
+from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
+from sluicegate.retry import Retry
+
+MAX_MESSAGE = MAX_ERROR_TEXT
+MAX_TRACEBACK = 8000
+
+_RECORDED = "_sluicegate_recorded"
+
+
+class Ending(Struct, frozen=True):
+    """With neither a result nor an error, the handler stopped because it was asked to."""
+
+    cleanup: Cleanup = "finished"
+    result: str | None = None
+    error: TaskError | None = None
+    traceback: str | None = None
+    is_permanent: bool = False
+    retry_after: float | None = None  # With none, the handler's backoff applies.
+    uses_retry: bool = True
+    asks_for_retry: bool = False  # It raised nothing but `Retry`, so its children go on.
+    failed_records: Sequence[RecordKey] = ()  # Their errors ended the attempt.
+    handled_records: Sequence[RecordKey] = ()  # Their errors were being handled when it ended.
+    has_timed_out: bool = False  # So was an `asyncio.timeout` of the handler's own.
+    held: str | None = None  # Why the code and the stored task disagree.
+    exception: BaseException | None = None  # It is for the log, and stays in its own process.
+
+
+NOT_STARTED = Ending("not_started")
+
+
+def refused(name: str, message: str, cleanup: Cleanup) -> Ending:
+    """A failure that another attempt would only repeat."""
+    return Ending(cleanup, error=_error(name, message), is_permanent=True)
+
+
+def held(detail: str, cleanup: Cleanup) -> Ending:
+    """No failure, since other code may fit the task."""
+    return Ending(cleanup, held=storable_text(detail, MAX_MESSAGE).replace("\0", "?"))
+
+
+def raised(error: BaseException, context: Context | None) -> Ending:
+    """A group of exceptions counts as its members, however deeply they are nested.
+
+    `DoNotRetry` beats any other error, and any other error beats `Retry`.
+    """
+    # The first frame is our own call to the handler.
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    try:
+        lines = traceback.format_exception(type(error), error, frames)
+    except BaseException:  # The exception's own code, such as a __getattr__, has raised.
+        lines = traceback.format_tb(frames)
+    trace = storable_text("".join(lines), MAX_TRACEBACK)
+
+    stops = (asyncio.CancelledError, Suspended) if context and context.cancelled else ()
+    members = [each for each in _members(error) if not isinstance(each, stops)]
+    if not members:
+        return Ending(traceback=trace, exception=error)
+    final = [each for each in members if isinstance(each, DoNotRetry)]
+    retries = [each for each in members if isinstance(each, Retry)]
+    others = [each for each in members if not isinstance(each, Retry)]
+    shown = final[0] if final else error if len(others) > 1 else (others or members)[0]
+    described, step_trace, original = vars(shown).get(_RECORDED) or (None, None, None)
+    if original and shown is error:
+        error.__cause__ = original  # The handler has ended, so only an error tracker sees this.
+    causes = list(_causes(error, is_explicit=True))
+    contexts = list(_causes(error, is_explicit=False))
+    return Ending(
+        error=described or _error(type(shown).__name__, _message(shown)),
+        traceback=step_trace or trace,
+        failed_records=[key for each in causes if (key := blamed(each))],
+        handled_records=[key for each in contexts if (key := blamed(each))],
+        has_timed_out=any(type(each) is TimeoutError and not blamed(each) for each in contexts),
+        is_permanent=bool(final),
+        retry_after=max((each.after for each in retries if each.after is not None), default=None),
+        uses_retry=bool(final or others) or any(each.counts for each in retries),
+        asks_for_retry=not others,
+        exception=error,
+    )
+
+
+def standing_for(
+    error: BaseException, described: TaskError, trace: str | None, original: BaseException | None
+) -> BaseException:
+    """If `error` ends the attempt, the attempt shows what the step first raised."""
+    vars(error)[_RECORDED] = described, trace, original
+    return error
+
+
+def deciding_control(error: BaseException) -> BaseException | None:
+    """The member of an error that tells the service what to do with the task, if one does."""
+    members = list(_members(error))
+    if all(isinstance(each, Retry) for each in members):
+        return members[0]
+    return next((each for each in members if isinstance(each, DoNotRetry)), None)
+
+
+def _causes(error: BaseException, *, is_explicit: bool) -> Iterator[BaseException]:
+    """An error and those behind it, down to any that a durable call raised.
+
+    Unless `is_explicit`, they include errors that were only being handled at the time.
+    """
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        if (each := pending.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            if not blamed(each):
+                pending += [each.__cause__, None if is_explicit else each.__context__]
+                pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
+def _members(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if id(error := pending.pop()) not in seen:
+            seen.add(id(error))
+            if isinstance(error, BaseExceptionGroup):
+                pending += reversed(error.exceptions)
+            else:
+                yield error
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except BaseException:
+        return "<exception str() failed>"
+
+
+def _error(name: str, message: str) -> TaskError:
+    return TaskError(storable_text(name, MAX_MESSAGE), storable_text(message, MAX_MESSAGE))

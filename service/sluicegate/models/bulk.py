@@ -1,0 +1,43 @@
+"""Takes a bulk call through its parts, for `Service` and for the clients."""
+
+from collections.abc import Awaitable, Callable
+
+from sluicegate.errors import OutcomeUnknown, Unavailable
+from sluicegate.models.protocol import BulkOutcome
+
+Part = Callable[[bool, str | None], Awaitable[BulkOutcome]]
+"""Does the next part, given whether it is a dry run, and the cursor."""
+
+
+async def run_in_parts(
+    part: Part,
+    dry_run: bool,
+    confirm: Callable[[int], bool] | None,
+    progress: Callable[[int], object] | None,
+) -> int:
+    if dry_run or confirm is None:
+        return (await _to_the_end(part, dry_run, None, progress)).count
+    counted = await _to_the_end(part, True, None, None)
+    if not counted.count or not confirm(counted.count):
+        return 0
+    return (await _to_the_end(part, False, counted.first_cursor, progress)).count
+
+
+async def _to_the_end(
+    part: Part, dry_run: bool, cursor: str | None, progress: Callable[[int], object] | None
+) -> BulkOutcome:
+    count, first_cursor = 0, cursor
+    while True:
+        try:
+            outcome = await part(dry_run, cursor)
+        except Unavailable as fault:
+            if dry_run or not count:
+                raise
+            # Plain `Unavailable` would say that nothing was written.
+            raise OutcomeUnknown(f"it stopped after {count:,} tasks or more: {fault}") from None
+        count, cursor = count + outcome.count, outcome.next_cursor
+        first_cursor = first_cursor or outcome.first_cursor
+        if progress:
+            progress(count)
+        if cursor is None:
+            return BulkOutcome(count, None, first_cursor)

@@ -1,0 +1,65 @@
+"""The numbers and bodies of the HTTP API that the server and its clients both need."""
+
+import msgspec
+
+from sluicegate.models.tasks import Task
+
+CANCEL_WAIT = 30.0
+PAGE_SIZE = 50
+MAX_PAGE_SIZE = 200
+MAX_CHUNK = 999_999_999
+KEEP_ALIVE_INTERVAL = 15.0
+END = "end"  # This names the last event of a stream.
+
+
+class Problem(msgspec.Struct, omit_defaults=True):
+    """What went wrong. `type` is stable; `field` says where an invalid request is at fault.
+
+    `group` names a group that is at its capacity.
+    """
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    field: str | None = None
+    group: str | None = None
+
+
+class BatchOutcome(msgspec.Struct, omit_defaults=True):
+    """What one task of a batch would have been answered alone: a task, or a problem."""
+
+    status: int
+    accepted: bool
+    task: Task | None = None
+    problem: Problem | None = None
+
+
+class SignalOutcome(msgspec.Struct):
+    """`accepted` is false when a signal with this id was already there."""
+
+    accepted: bool
+
+
+class ScheduleRemoval(msgspec.Struct):
+    """`removed` is false when there was no such schedule."""
+
+    removed: bool
+
+
+class Count(msgspec.Struct):
+    """With a `next_cursor`, there may be more: send it back, and add up the counts."""
+
+    count: int
+    next_cursor: str | None
+
+
+class BulkOutcome(msgspec.Struct):
+    """One part of a bulk call. Send `next_cursor` back until it is null, and add up the counts.
+
+    After a dry run, start from its `first_cursor` to take no task that it did not count.
+    """
+
+    count: int
+    next_cursor: str | None
+    first_cursor: str

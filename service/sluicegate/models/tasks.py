@@ -1,0 +1,232 @@
+"""What a task is: plain values, with no I/O.
+
+Those that callers get back are dataclasses, so that a FastAPI route can return them.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
+from uuid import UUID
+
+from msgspec import UNSET, Struct
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # With the default, a bare `Submission` is a whole type. Python 3.11 cannot say that.
+    R = typing_extensions.TypeVar("R", default=Any, covariant=True)
+else:
+    R = TypeVar("R", covariant=True)
+
+TaskId: TypeAlias = str
+GroupName: TypeAlias = str | int | UUID  # It is stored and shown as text.
+Duration: TypeAlias = float | timedelta
+Cleanup: TypeAlias = Literal["not_started", "finished", "killed", "unknown"]
+WaitingFor: TypeAlias = Literal["time", "key", "limit", "rate", "node", "worker"]
+AttemptOutcome: TypeAlias = Literal[
+    "succeeded", "failed", "timeout", "cancelled", "shutdown", "lost", "crashed"
+]
+
+
+class TaskState(StrEnum):
+    """Where a task is in its life. The last three are final."""
+
+    QUEUED = "Queued"
+    RUNNING = "Running"
+    CANCELLING = "Cancelling"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    CANCELLED = "Cancelled"
+
+
+class TaskDraft(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The work asked for. Two submissions of one id agree when their drafts are equal."""
+
+    kind: str
+    input: str  # A line of JSON, then a line of notes: see values/notes.py.
+    is_named: bool = False  # The input is an object by parameter name, and not one bare value.
+
+    @property
+    def json(self) -> str:
+        """The input as answers show it."""
+        return self.input.partition("\n")[0]
+
+
+@dataclass(frozen=True, slots=True)
+class TaskError:
+    """Why an attempt failed."""
+
+    type: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """The handler's latest report."""
+
+    fraction: float
+    message: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """Why a task is not running. More reasons may come, so expect ones that you do not know.
+
+    `reason` is one of those of `waiting_for`, or `paused`, `group`, `children`, `signal`, `undo` or
+    `code`. `detail` is the name of the signal, the delay or the children, the id that holds the
+    key, or why the code does not fit the task.
+    """
+
+    reason: str
+    detail: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)  # not frozen, which costs a submit 4% of its time
+class Task:
+    """A snapshot of a task. `input` and `result` are JSON values."""
+
+    id: TaskId
+    kind: str
+    state: TaskState
+    done: bool = False
+    input: Any = None
+    note: str | None = None
+    result: Any = None
+    error: TaskError | None = None
+    progress: Progress | None = None
+    attempt: int = 0
+    cleanup: Cleanup | None = None
+    waiting_for: WaitingFor | None = None
+    priority: int = 0
+    key: str | None = None
+    accepted_at: datetime
+    run_at: datetime
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    meta: dict[str, str] = field(default_factory=dict)
+    waiting: Waiting | None = None
+    parent: TaskId | None = None
+    is_undo: bool = False
+    undo: str | None = None  # Once undos have run in its tree, it is "finished" or "failed".
+    group: str | None = None
+
+
+class Call(Generic[R]):
+    """A handler and its arguments, as `call` makes them. `R` is the type of its result."""
+
+    __slots__ = ("args", "handler", "kwargs")
+
+    def __init__(
+        self, handler: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.handler, self.args, self.kwargs = handler, args, kwargs
+
+    def __repr__(self) -> str:
+        named = (f"{name}={value!r}" for name, value in self.kwargs.items())
+        handler = getattr(self.handler, "__name__", repr(self.handler))
+        return f"call({', '.join([handler, *map(repr, self.args), *named])})"
+
+
+Work: TypeAlias = str | Callable[..., Any] | Call[Any]
+
+
+class ChildOptions(TypedDict, total=False):
+    """What `spawn` and `map` take by keyword."""
+
+    note: str | None
+    priority: int
+    delay: Duration | None
+    run_at: datetime | None
+    meta: Mapping[str, str] | None
+
+
+class SubmitOptions(ChildOptions, total=False):
+    """What every way to submit takes by keyword. Each is a field of `TaskRequest`."""
+
+    id: TaskId | UUID | None
+    key: str | int | UUID | None
+    group: GroupName | None
+    expires: Duration | None
+    debounce: Duration | None
+    unique: bool
+
+
+class TaskRequest(Struct, frozen=True):
+    """One task of a batch: the arguments of `submit`, as a value."""
+
+    kind: Work | None
+    input: Any = UNSET
+    id: TaskId | UUID | None = None
+    note: str | None = None
+    priority: int = 0
+    delay: Duration | None = None
+    run_at: datetime | None = None
+    key: str | int | UUID | None = None
+    meta: Mapping[str, str] | None = None
+    group: GroupName | None = None
+    expires: Duration | None = None
+    debounce: Duration | None = None
+    unique: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Submission(Generic[R]):
+    """The answer to a submit. `accepted` is false when the task was already there."""
+
+    accepted: bool
+    task: Task
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    """One try at a task. `outcome` is null while it lasts."""
+
+    number: int
+    started_at: datetime
+    ended_at: datetime | None = None
+    outcome: AttemptOutcome | None = None
+    cleanup: Cleanup | None = None
+    error: TaskError | None = None
+    traceback: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TaskPage:
+    """Tasks, newest first. `next_cursor` asks for the page after; it is null on the last."""
+
+    tasks: list[Task]
+    next_cursor: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """One durable call of a task, as it was recorded.
+
+    `type` is `step`, `spawn`, `map`, `undo`, `receive` or `delay`. `state` is `waiting`,
+    `succeeded`, `failed` or `cancelled`, or `registered` for an undo that has not
+    started. More of either may come.
+    """
+
+    name: str
+    type: str
+    state: str
+    started_at: datetime
+    ended_at: datetime | None = None
+    deadline: datetime | None = None
+    result: Any = None  # It is a step's or a signal's, and is left null past the first 4 MB in all.
+    error: TaskError | None = None
+    child: TaskId | None = None  # It is a spawn's child, or the first of a map's that failed.
+    children: int | None = None
+    children_ended: int | None = None
+    child_states: dict[TaskState, int] | None = None  # A state that no child is in is left out.
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One value of a task's output. Chunks are numbered from 1, across attempts."""
+
+    number: int
+    attempt: int
+    value: Any

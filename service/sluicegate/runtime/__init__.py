@@ -1,0 +1,1 @@
+"""What we need of Python and the operating system: forks, threads, loops and frames."""

@@ -1,0 +1,217 @@
+"""What a handler is in the middle of, as CPython and asyncio show it.
+
+No public API says that a task is in a `finally` block, or what it waits for. All our knowledge of
+bytecode and of asyncio's private names is here, so a new Python can break only this module. Where
+it does not recognise a wait, it answers that the task is at work, which is always safe.
+"""
+
+import asyncio
+import concurrent.futures
+import dis
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any, Literal
+
+# Leaving one of these waits for work, and releases nothing.
+_GROUP_EXITS = {"TaskGroup.__aexit__", "TaskGroup._aexit", "Executor.__exit__", "Popen.__exit__"}
+_EXITS = {"__aexit__", "__exit__"}
+_CALLERS_OF_HANDLERS = {"sluicegate.execution.calls", "sluicegate.durable.branches"}
+_OURS = ("sluicegate.execution.", "sluicegate.ownership.", "sluicegate.context")
+_WRAPPERS = {
+    "async_generator_asend",
+    "async_generator_athrow",
+    "anext_awaitable",
+    "coroutine_wrapper",
+}
+_LOCKS = (asyncio.Lock, asyncio.Semaphore)
+
+
+def frames_of(coroutine: Any) -> list[FrameType]:
+    """The frames of a suspended coroutine, the outermost first."""
+    return [frame for _, frame in _chain(coroutine)]
+
+
+def stack_of(frame: FrameType | None) -> list[FrameType]:
+    """The running frames from the handler's own down to this one."""
+    frames = []
+    while frame and _module(frame) not in _CALLERS_OF_HANDLERS:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def is_cleaning_up(frames: list[FrameType]) -> bool:
+    """Whether any of the user's frames is in a `finally` block, or is leaving a `with` block."""
+    is_leaving_a_group = any(frame.f_code.co_qualname in _GROUP_EXITS for frame in frames)
+    for frame in frames:
+        code, module = frame.f_code, _module(frame)
+        if code.co_qualname in _GROUP_EXITS:
+            return False
+        if module.startswith(_OURS):
+            continue
+        if code.co_name in _EXITS and not (is_leaving_a_group and module == "contextlib"):
+            return True
+        if code.co_exceptiontable and frame.f_lineno in _finally_lines(code):
+            return True
+    return False
+
+
+def awaited_by(
+    task: asyncio.Task[Any],
+) -> list[asyncio.Future[Any]] | asyncio.Lock | asyncio.Semaphore | Literal["its_tasks"] | None:
+    """What a blocked task waits for. `None` is anything else, such as a socket or a sleep."""
+    waiter: asyncio.Future[Any] | None = task._fut_waiter  # type: ignore[attr-defined]
+    if waiter is None or waiter.done():
+        return None
+    frames = frames_of(task.get_coro())
+    names = [each.f_code.co_name for each in frames[-2:] if _module(each).startswith("asyncio.")]
+    if "_wait_for_one" in names:  # This is `as_completed`.
+        return "its_tasks"
+    local = frames[-1].f_locals if names else {}
+    if isinstance(owner := local.get("self"), _LOCKS):
+        return owner
+    if isinstance(owner, asyncio.TaskGroup):
+        return list(owner._tasks)
+    if names and waiter is local.get("waiter"):  # This is `wait`, or `wait_for` before 3.12.
+        return [task for each in local.get("fs") or [local["fut"]] for task in _parts(each)]
+    return list(_parts(waiter))
+
+
+def is_inside(coroutine: Any, lock: object) -> bool:
+    """Whether a suspended coroutine is in an `async with` block of this lock or semaphore."""
+    held = (each for link, _ in _chain(coroutine) for each in gc.get_referents(link))
+    return any(each is lock or (_is_method(each) and each.__self__ is lock) for each in held)
+
+
+def holds_a_thread(frames: Iterable[FrameType]) -> bool:
+    """Whether a local variable is a thread or a pool that may still be at work, or lists one."""
+    for frame in frames:
+        if not _module(frame).startswith(("sluicegate.", "asgiref.")):
+            for value in frame.f_locals.values():
+                if any(map(_is_at_work, value if type(value) in (list, set, dict) else [value])):
+                    return True
+    return False
+
+
+def is_timeout(callback: Callable[..., object]) -> bool:
+    """Whether a timer belongs to `timeout`, `wait_for`, `wait`, `as_completed` or anyio."""
+    module = getattr(callback, "__module__", None)
+    return module in ("asyncio.timeouts", "asyncio.tasks") or _is_anyio_deadline(callback)
+
+
+def firing_early(callback: Callable[..., object]) -> Callable[..., object]:
+    """A timer's callback that acts whenever it is called. anyio's own checks the loop's clock."""
+    if _is_anyio_deadline(callback):
+        return lambda: setattr(callback.__self__, "deadline", 0)  # type: ignore[attr-defined]
+    return callback
+
+
+def is_sleep(callback: Callable[..., object]) -> bool:
+    return callback is asyncio.futures._set_result_unless_cancelled  # type: ignore[attr-defined]
+
+
+def arguments_of(coroutine: Any) -> list[Any]:
+    """What a coroutine that has not started was called with, and what its closure holds."""
+    frame = getattr(coroutine, "cr_frame", None)
+    return list(frame.f_locals.values()) if frame else []
+
+
+def given_to_as_completed() -> Any:
+    """The awaitables that `as_completed` is making tasks of, if it has called the task factory."""
+    frame: FrameType | None = sys._getframe(3)
+    while frame and _module(frame).startswith("asyncio."):
+        if frame.f_code.co_qualname in ("as_completed", "_AsCompletedIterator.__init__"):
+            return frame.f_locals["aws" if frame.f_code.co_name == "__init__" else "fs"]
+        frame = frame.f_back
+    return None
+
+
+def _module(frame: FrameType) -> str:
+    name: str = frame.f_globals.get("__name__", "")
+    return name
+
+
+def _is_anyio_deadline(callback: object) -> bool:
+    return getattr(callback, "__qualname__", None) == "CancelScope._timeout"
+
+
+def _is_method(value: object) -> bool:
+    return type(value).__name__ == "method"
+
+
+def _is_at_work(value: Any) -> bool:
+    kind = type(value)  # `isinstance` would load a lazy proxy.
+    if issubclass(kind, threading.Thread):
+        return bool(value.is_alive()) and value is not threading.current_thread()
+    if issubclass(kind, concurrent.futures.Future):
+        return not value.done()
+    return issubclass(kind, concurrent.futures.ThreadPoolExecutor) and not value._shutdown
+
+
+def _chain(link: Any) -> Iterator[tuple[Any, FrameType]]:
+    while link is not None:
+        if type(link).__name__ in _WRAPPERS:
+            link = gc.get_referents(link)[0]
+            continue
+        for kind, inner in (("cr", "cr_await"), ("ag", "ag_await"), ("gi", "gi_yieldfrom")):
+            if frame := getattr(link, f"{kind}_frame", None):
+                yield link, frame
+                link = getattr(link, inner)
+                break
+        else:
+            return
+
+
+def _parts(future: Any) -> Iterator[asyncio.Future[Any]]:
+    """The unfinished futures that `gather` and `shield` have made this one from, or else itself."""
+    if future.done():
+        return
+    parts = getattr(future, "_children", None)
+    for callback, _ in future._callbacks or ():
+        if getattr(callback, "__qualname__", "") == "shield.<locals>._outer_done_callback":
+            cells = dict(zip(callback.__code__.co_freevars, callback.__closure__, strict=True))
+            parts = [cells["inner"].cell_contents]
+    if parts is None:
+        yield future
+    for part in parts or ():
+        yield from _parts(part)
+
+
+@lru_cache(maxsize=4096)
+def _finally_lines(code: CodeType) -> frozenset[int | None]:
+    """Read from the bytecode, since a deploy may have replaced the source by the time of a stop.
+
+    Every `finally` body has a copy that runs as an exception handler. Unlike the handlers of `with`
+    and `except`, that copy never tests, drops or passes on its exception.
+    """
+    instructions = list(dis.get_instructions(code))
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    handler_at = {at: each.target for each in entries for at in range(each.start, each.end, 2)}
+    handlers = {  # Each handler is known by the one that restores the exception state after it.
+        handler_at.get(each.offset)
+        for each, following in pairwise(instructions)
+        if each.opname == "PUSH_EXC_INFO"
+        and following.opname not in ("WITH_EXCEPT_START", "POP_TOP")
+    }
+    for each in instructions:
+        if each.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
+            handlers.discard(handler_at.get(each.offset))
+
+    starts = {each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"}
+
+    def is_in_finally(offset: int) -> bool:
+        target = handler_at.get(offset)
+        if target in starts:  # The offset is in that handler's `try` body, so look further out.
+            return is_in_finally(handler_at[target])
+        return target is not None and (target in handlers or is_in_finally(target))
+
+    return frozenset(
+        each.positions.lineno
+        for each in instructions
+        if each.positions and each.opname != "PUSH_EXC_INFO" and is_in_finally(each.offset)
+    ) - {None}

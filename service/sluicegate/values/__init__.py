@@ -1,0 +1,1 @@
+"""Writes users' values as JSON, and reads them back as the types that they had."""
