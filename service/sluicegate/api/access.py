@@ -23,12 +23,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope
 from sluicegate.api import problems
 from sluicegate.api.local import why_not_local
 from sluicegate.errors import AccessDenied, InvalidRequest, TooLarge, Unavailable
-from sluicegate.handlers import markers
+from sluicegate.handlers import annotations, markers
 from sluicegate.models.access import Access, Permission
 from sluicegate.models.protocol import Problem
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Task
-from sluicegate.values import annotations
 from sluicegate.values.payloads import MAX_BYTES
 
 log = logging.getLogger("sluicegate")

@@ -19,7 +19,7 @@ from sluicegate.context import Context, current_context
 from sluicegate.errors import Suspended
 from sluicegate.runtime import interpreter
 from sluicegate.runtime.threads import tell
-from sluicegate.values import results
+from sluicegate.values import digests
 
 if TYPE_CHECKING:
     from sluicegate.durable.order import Turn
@@ -144,7 +144,7 @@ class Batch:
             if is_listed:
                 return places.get(id(coroutine), -1)
             name = getattr(coroutine, "__qualname__", "")
-            return name, results.digest(interpreter.arguments_of(coroutine), {})
+            return name, digests.digest(interpreter.arguments_of(coroutine), {})
 
         coroutines = sorted((each.coroutine for each in self.branches), key=key)
         for branch, coroutine in zip(self.branches, coroutines, strict=True):

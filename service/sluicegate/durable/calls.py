@@ -20,13 +20,13 @@ from sluicegate.durable.branches import in_durable_call
 from sluicegate.durable.requests import Outcome, Request
 from sluicegate.durable.step_errors import read_failure, write_failure
 from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
-from sluicegate.handlers import callables
+from sluicegate.handlers import annotations, callables
 from sluicegate.handlers.signature import context_parameter
 from sluicegate.models.names import clean_name
 from sluicegate.models.records import RecordKey, blame
 from sluicegate.models.settings import check_seconds
 from sluicegate.models.tasks import Call, Duration, Task, TaskId
-from sluicegate.values import payloads, results
+from sluicegate.values import digests, payloads, results
 
 A = TypeVar("A")
 
@@ -79,10 +79,10 @@ class Calls:
                 f"the step {name!r} needs a function, and its arguments after it:"
                 f" ctx.step({name!r}, function, ...), not ctx.step({name!r}, function(...))"
             )
-        codec, original = results.for_function(function), None
+        codec, original = annotations.result_codec(function), None
         try:
             outcome = await self._begin(
-                requests.BeginStep(name, results.digest(args, kwargs)), name
+                requests.BeginStep(name, digests.digest(args, kwargs)), name
             )
             if outcome is None:
                 run = partial(self._run, name, partial(function, *args, **kwargs), codec)
@@ -177,7 +177,7 @@ class Calls:
         async def send() -> tuple[str, bool]:
             return text, False
 
-        digest = results.digest([name, signal.number], {})
+        digest = digests.digest([name, signal.number], {})
         return (await self.submit(f"the signal {name!r}", digest, send))[0]
 
     async def _named(self, call: str, name: str, request: Request[A]) -> A:

@@ -17,10 +17,10 @@ from msgspec import UNSET, Raw
 
 from sluicegate.context import Context
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.handlers import callables, markers
+from sluicegate.handlers import annotations, callables, markers
 from sluicegate.models.caught import caught
 from sluicegate.models.names import invalid
-from sluicegate.values import annotations, likeness, notes, payloads, results
+from sluicegate.values import likeness, notes, payloads, results
 from sluicegate.values.codec import Codec
 from sluicegate.values.payloads import Unencodable
 
@@ -113,7 +113,6 @@ class Signature:
         self.function = function
         self.is_async = callables.is_async(function)
         signature = annotations.signature_of(function)
-        self._returns = signature.return_annotation
         parameters = [
             each
             for each in signature.parameters.values()
@@ -140,7 +139,7 @@ class Signature:
 
     @cached_property
     def result(self) -> results.ResultCodec:
-        return results.for_return(self._returns, self.function)
+        return annotations.result_codec(self.function)
 
     @cached_property
     def _are_plain(self) -> bool:

@@ -17,7 +17,7 @@ from sluicegate.ownership.admission import unless_refused
 from sluicegate.runtime import forks
 from sluicegate.store.commands import NewTask
 from sluicegate.tree import Durable
-from sluicegate.values import results
+from sluicegate.values.digests import digest as digest_of
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -48,7 +48,7 @@ async def submit_once(
     handler: Durable, batch: Batch, send: Callable[[Batch], Awaitable[Answers]]
 ) -> Answers:
     inputs = [_input(each) for each in batch]
-    digests = [results.digest([each], {}) for each in inputs]
+    digests = [digest_of([each], {}) for each in inputs]
     fresh: list[Answers | SluicegateError] = []
 
     async def send_and_record() -> tuple[str, bool]:
@@ -61,7 +61,7 @@ async def submit_once(
         return msgspec.json.encode(recorded).decode(), False
 
     kinds = ", ".join(sorted({each.draft.kind for each in batch if isinstance(each, NewTask)}))
-    text, key = await handler.submit(kinds, results.digest(sorted(digests), {}), send_and_record)
+    text, key = await handler.submit(kinds, digest_of(sorted(digests), {}), send_and_record)
     outcome = fresh.pop() if fresh else _from_record(text, digests, inputs)
     for each in outcome if isinstance(outcome, list) else [outcome]:
         if key and isinstance(each, SluicegateError):

@@ -16,7 +16,6 @@ from uuid import UUID
 
 import msgspec
 
-from sluicegate.context import Context
 from sluicegate.values import exact, payloads, pydantic_types, records, standard_types
 
 _SCALARS = frozenset([str, int, float, bool, type(None)])
@@ -125,8 +124,6 @@ def _row(row: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _form(cls: Any) -> str | Callable[[Any], Any] | None:
     """The kind of a class's values, or a function that gives their JSON data."""
-    if issubclass(cls, Context):
-        return None
     if exact.is_secret(cls):
         return "secret"
     is_django = any(each.__module__ == "django.db.models.base" for each in cls.__mro__)

@@ -6,29 +6,22 @@ Formats 1 and 2 stored no notes. A signal always has at least their mark, which 
 is yet to be checked.
 """
 
-import inspect
 import marshal
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import tzinfo
 from functools import cached_property, lru_cache
 from typing import Any
-from uuid import UUID
-from weakref import WeakKeyDictionary
 
 import msgspec
 
 from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.models.notes import NOTES
-from sluicegate.values import annotations, classes, exact, payloads, pydantic_types
+from sluicegate.values import classes, exact, payloads, pydantic_types
 from sluicegate.values.codec import Codec
-from sluicegate.values.digests import digest as digest
 from sluicegate.values.payloads import Oversized, Unencodable
 
 MAX_NOTES = 3 * payloads.MAX_BYTES
-
-# Reading a signature would be a third of a step's work. A closure must not be kept alive for that.
-_by_function: "WeakKeyDictionary[Callable[..., Any], ResultCodec]" = WeakKeyDictionary()
 
 
 class Inexact(Unencodable):
@@ -194,36 +187,3 @@ def for_type(annotation: Any) -> ResultCodec:
     codec = Codec(annotation)
     codec.check_can_be_given()
     return ResultCodec(annotation, codec)
-
-
-def for_function(function: Callable[..., Any]) -> ResultCodec:
-    plain = function.__func__ if inspect.ismethod(function) else function
-    if not inspect.isfunction(plain):
-        return _find_codec(function)
-    if plain.__name__ == "<lambda>":  # Each step makes a new one, which no cache would have.
-        return for_type(Any)
-    if plain not in _by_function:
-        _by_function[plain] = _find_codec(function)
-    return _by_function[plain]
-
-
-def for_return(annotation: Any, function: Callable[..., Any]) -> ResultCodec:
-    """The codec of a function's return annotation, which may be anything."""
-    resolved = Any
-    with suppress(Exception):  # An annotation is any expression, and need not be a type.
-        return for_type(resolved := annotations.resolve(annotation, function))
-    return ResultCodec(resolved, for_type(Any).codec)
-
-
-def _find_codec(function: Callable[..., Any]) -> ResultCodec:
-    if isinstance(function, type):
-        return for_return(function, function)
-    # These have no annotations, and formats 1 and 2 stored their results as these types.
-    if inspect.isbuiltin(function) and isinstance(function.__self__, type):
-        return for_return(function.__self__, function)  # A constructor, such as `datetime.now`.
-    try:
-        if getattr(function, "__module__", None) == "uuid" and function.__name__[:4] == "uuid":
-            return for_type(UUID)
-        return for_return(annotations.signature_of(function).return_annotation, function)
-    except Exception:  # A built-in may have no signature.
-        return for_type(Any)

@@ -16,7 +16,7 @@ from sqlalchemy import orm
 
 from sluicegate import Context, Service
 from sluicegate.testing import Harness
-from sluicegate.values.results import digest
+from sluicegate.values.digests import digest
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ def test_order_secrets_clients_and_made_up_defaults_do_not_count():
 
 def test_the_hash_seed_does_not_count():
     code = (
-        "from sluicegate.values.results import digest;"
+        "from sluicegate.values.digests import digest;"
         "print(digest([{*'abcdef', 1, None}, {frozenset(s): {*s} for s in {'ab', 'cd', 'e'}}], {}))"
     )
     printed = {

@@ -20,6 +20,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from sluicegate import Context, Service, SluicegateError
+from sluicegate.handlers import annotations
 from sluicegate.models.notes import NOTES, shown
 from sluicegate.testing import Harness
 from sluicegate.values import results
@@ -173,7 +174,7 @@ def test_a_local_class_needs_an_annotation():
     def annotated() -> list[Local | Price]:
         pass
 
-    codec, value = results.for_function(annotated), [Local(1), Sub(2, 3)]
+    codec, value = annotations.result_codec(annotated), [Local(1), Sub(2, 3)]
     assert codec.read(codec.write(value)) == value
     with pytest.raises(Unencodable, match="Local is not in the annotation"):
         ANY.write(value)
