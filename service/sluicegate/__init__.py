@@ -5,8 +5,7 @@ The public API is the names here, and the modules `client`, `testing`, `django` 
 
 from typing import TYPE_CHECKING
 
-from sluicegate.calls import call
-from sluicegate.context import Context
+from sluicegate.context import Child, Context, call
 from sluicegate.errors import (
     AccessDenied,
     DoNotRetry,
@@ -49,7 +48,6 @@ from sluicegate.models.tasks import (
 )
 from sluicegate.queue import BoundedTaskQueue
 from sluicegate.retry import Retry
-from sluicegate.tree import Child
 
 if TYPE_CHECKING:
     from sluicegate.service import Service

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
-from sluicegate.handler_types import Async, TakesNone, TakesOne, TakesSeveral
+from sluicegate.context import Async, TakesNone, TakesOne, TakesSeveral
 from sluicegate.models.tasks import Call, Duration, Submission, SubmitOptions, TaskId
 
 R = TypeVar("R")

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from sluicegate.context import Context, current_context
 from sluicegate.errors import Suspended
 from sluicegate.runtime import interpreter
-from sluicegate.runtime.threads import tell
+from sluicegate.runtime.threads import call_on_loop
 from sluicegate.values import digests
 
 if TYPE_CHECKING:
@@ -298,7 +298,7 @@ class Branches:
             try:
                 return call()
             finally:
-                tell(self.loop, self._thread_ended)
+                call_on_loop(self.loop, self._thread_ended)
 
         def give_up(_: object) -> None:
             try:

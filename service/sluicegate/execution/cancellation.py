@@ -11,7 +11,7 @@ from functools import partial
 from sluicegate.context import Context
 from sluicegate.durable.branches import Branch, Branches
 from sluicegate.runtime import interpreter
-from sluicegate.runtime.threads import tell
+from sluicegate.runtime.threads import call_on_loop
 
 
 class Cancellation:
@@ -68,7 +68,7 @@ class Cancellation:
 
     def on_unshielded(self) -> None:
         # A cancel from inside the task would strike its next await, even one in another shield.
-        tell(self._loop, self.deliver)
+        call_on_loop(self._loop, self.deliver)
 
     def on_raised(self) -> None:
         if asyncio._get_running_loop() is self._loop and (branch := self._branches.current):

@@ -26,7 +26,6 @@ from sluicegate.handlers.endings import NOT_STARTED, Ending, raised
 from sluicegate.handlers.handler import Handler
 from sluicegate.hooks import Hooks
 from sluicegate.models.tasks import TaskError
-from sluicegate.runtime.threads import tell
 
 W = TypeVar("W", bound=Work)
 
@@ -79,7 +78,7 @@ class Run(Generic[W]):
         self.interruption: StopReason | None = None
         self.is_lost = False
         self.started_at = 0.0
-        on_progress = partial(tell, runner.loop, runner.on_progress, work)
+        on_progress = partial(call_on_loop, runner.loop, runner.on_progress, work)
         self.context = Context(
             work.id,
             handler.kind,
@@ -180,7 +179,7 @@ class Run(Generic[W]):
             take = partial(_relay_from_process, relay, runner.threads)
             job = self._job = Job(runner.processes, handler, self.work, self.context, take)
             # Starting a process is not the handler's time.
-            self._in_thread(job.perform, partial(tell, runner.loop, self._start_timeout))
+            self._in_thread(job.perform, partial(call_on_loop, runner.loop, self._start_timeout))
         else:
             if handler.timeout is not None:
                 self._start_timeout()

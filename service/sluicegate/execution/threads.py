@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from sluicegate.runtime.threads import tell
+from sluicegate.runtime.threads import call_on_loop
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class ThreadPool:
             # Waking the loop costs more than a short handler, so one wake serves many endings.
             if not self._loop_was_told:
                 self._loop_was_told = True
-                tell(self._loop, self._deliver)
+                call_on_loop(self._loop, self._deliver)
 
     def _deliver(self) -> None:
         self._loop_was_told = False  # This comes first, so a later ending tells the loop again.

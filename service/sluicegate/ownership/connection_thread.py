@@ -14,7 +14,7 @@ from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.models.settings import Settings
 from sluicegate.ownership.connection import Connection, Connections
 from sluicegate.runtime.background_loop import BackgroundLoop
-from sluicegate.runtime.threads import tell
+from sluicegate.runtime.threads import call_on_loop
 
 R = TypeVar("R")
 
@@ -59,7 +59,7 @@ class ConnectionThread:
         if self._process == os.getpid():
             if not self._is_closing:
                 self._is_closing = True
-                tell(self._loop, self._serving.cancel)
+                call_on_loop(self._loop, self._serving.cancel)
             self._thread.join(CLOSING_PATIENCE)
 
     def _run(self) -> None:
@@ -93,7 +93,7 @@ def run_on(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, An
 
     task = None
     try:
-        tell(loop, start)
+        call_on_loop(loop, start)
         while task is None:
             try:
                 task = finished.get(timeout=1)
@@ -101,7 +101,7 @@ def run_on(loop: asyncio.AbstractEventLoop, work: Callable[[], Coroutine[Any, An
                 if not loop.is_running() and finished.empty():  # It may never turn again.
                     raise OutcomeUnknown(_STOPPED) from None
     except BaseException:  # It may also be Ctrl-C, or the interruption of a process handler.
-        tell(loop, lambda: [each.cancel() for each in started])
+        call_on_loop(loop, lambda: [each.cancel() for each in started])
         raise
     try:
         if task.cancelled():

@@ -1,10 +1,12 @@
-"""Telling the event loop something from another thread."""
+"""`call_soon_threadsafe`, for a loop that may have closed."""
 
 import asyncio
 from collections.abc import Callable
 
 
-def tell(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+def call_on_loop(
+    loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object
+) -> None:
     try:  # noqa: SIM105 - `suppress` would double the cost of this call.
         loop.call_soon_threadsafe(callback, *args)
     except RuntimeError:

@@ -14,7 +14,7 @@ import msgspec
 
 from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.models.time import system_clock
-from sluicegate.runtime.threads import tell
+from sluicegate.runtime.threads import call_on_loop
 from sluicegate.store import formats
 from sluicegate.store.commands import ORDER, Admit, Command, Renew, Tick
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
@@ -192,7 +192,7 @@ class SqliteStore(Store):
                 (version,) = self._writing.execute("PRAGMA data_version").fetchone()
                 if version != self._data_version:  # This connection's commits never change it.
                     self._data_version, self._last_news = version, time.monotonic()
-                    tell(self._loop, self._on_change)
+                    call_on_loop(self._loop, self._on_change)
         is_alone = time.monotonic() - self._last_news > 3  # Another node would have renewed.
         return POLL_INTERVAL_ALONE if is_alone else POLL_INTERVAL
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from sluicegate.runtime import forks
-from sluicegate.runtime.threads import tell
+from sluicegate.runtime.threads import call_on_loop
 
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
@@ -47,9 +47,9 @@ class SqliteThread:
 
     def _perform(self, work: Callable[[], T], future: asyncio.Future[T]) -> None:
         try:
-            tell(self._loop, _resolve, future, future.set_result, work())
+            call_on_loop(self._loop, _resolve, future, future.set_result, work())
         except Exception as error:
-            tell(self._loop, _resolve, future, future.set_exception, error)
+            call_on_loop(self._loop, _resolve, future, future.set_exception, error)
 
 
 def _resolve(future: asyncio.Future[Any], set_outcome: Callable[[Any], None], value: Any) -> None:
