@@ -13,8 +13,8 @@ from sluicegate.store.commands import (
     NodeKind,
     Renew,
     RollUp,
-    Setback,
     Succeed,
+    UnsuccessfulRun,
 )
 
 DAY = 86_400_000_000
@@ -50,7 +50,9 @@ def seed(store, count, *, kind="noop", kinds=1, ended=False, delayed=False, key=
 
 def fail(claim, error_type):
     error = f'{{"type":"{error_type}","message":"no"}}'
-    return Setback(claim.seq, claim.claim, TaskState.FAILED, "failed", "finished", error, '"trace"')
+    return UnsuccessfulRun(
+        claim.seq, claim.claim, TaskState.FAILED, "failed", "finished", error, '"trace"'
+    )
 
 
 async def open_store(address, node="benchmark"):

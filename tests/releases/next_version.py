@@ -1,7 +1,7 @@
 """Makes a release that does not exist: today's package, with the sorts of change that one may have.
 
 It has today's format. Its rule for new tasks is changed: one with the note "needs approval" gets a
-new blocker, which only its own Release takes off, once that note is gone.
+new blocker, which only its own Advance takes off, once that note is gone.
 """
 
 import re
@@ -19,7 +19,7 @@ CREATE TEMP TRIGGER ask_for_approval AFTER INSERT ON main.live BEGIN
     WHERE seq = new.seq AND (SELECT {_IS_MARKED} FROM tasks WHERE seq = new.seq);
 END;
 
-CREATE TEMP TRIGGER release_approved INSTEAD OF INSERT ON command WHEN new.rule = 'release' BEGIN
+CREATE TEMP TRIGGER advance_approved INSTEAD OF INSERT ON command WHEN new.rule = 'advance' BEGIN
     INSERT INTO unblock (seq, blocker) SELECT seq, {APPROVAL} FROM live
     WHERE blockers & {APPROVAL} AND (SELECT note FROM tasks WHERE seq = live.seq) IS NULL;
 END;
@@ -35,13 +35,13 @@ BEGIN
     RETURN admitted;
 END $$;
 
-CREATE FUNCTION rules.release(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION rules.advance(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM rules.unblock(array(
         SELECT seq FROM sluicegate.live JOIN sluicegate.tasks USING (seq)
         WHERE blockers & {APPROVAL} <> 0 AND note IS NULL
     ), {APPROVAL});
-    RETURN rules.release_as_before(me, body, now);
+    RETURN rules.advance_as_before(me, body, now);
 END $$;
 """
 
@@ -52,7 +52,7 @@ def build(folder):
     store = release.package / "store"
     for dialect, rules in [("sqlite", _SQLITE_RULES), ("postgres", _POSTGRES_RULES)]:
         (store / dialect / "rules/with_approval.sql").write_text(rules)
-    for rule in ("admit", "release"):
+    for rule in ("admit", "advance"):
         path = store / f"postgres/rules/{rule}.sql"
         _replace(path, rf"FUNCTION rules\.{rule}\(", f"FUNCTION rules.{rule}_as_before(")
     return release

@@ -12,7 +12,7 @@ from sluicegate.store.commands import (
     NodeKind,
     Parking,
     Renew,
-    Setback,
+    UnsuccessfulRun,
 )
 from sluicegate.store.rows import decoded
 
@@ -32,7 +32,7 @@ def failed(claim, retry_in=None):
     state = TaskState.FAILED if retry_in is None else TaskState.QUEUED
     error = '{"type":"Oops","message":"no"}'
     delay = to_micros(retry_in or 0)
-    return Setback(
+    return UnsuccessfulRun(
         claim.seq, claim.claim, state, "failed", "finished", error, '"trace"', delay, True
     )
 
@@ -79,16 +79,16 @@ class StoreNode:
         prunes=False,
     ):
         results = [each for each in outcomes if isinstance(each, tuple)]
-        setbacks = [each for each in outcomes if isinstance(each, Setback)]
+        unsuccessful_runs = [each for each in outcomes if isinstance(each, UnsuccessfulRun)]
         wanted = [
             renew and self.renew,
             reports and commands.Report(reports),
             results and commands.Succeed(results),
-            setbacks and commands.Settle(setbacks),
+            unsuccessful_runs and commands.Settle(unsuccessful_runs),
             retries and commands.Requeue(retries),
             submissions and commands.Admit(submissions, capacity),
             cancels and commands.Cancel(cancels),
-            commands.Release(),
+            commands.Advance(),
             slots and commands.Claim(slots, process_slots),
             leaving and commands.Leave(),
             prunes and commands.Prune(PRUNE_LIMIT),

@@ -20,8 +20,12 @@ class BulkRules:
         matched = [by_seq[seq] for seq in command.seqs if seq in by_seq]
 
         def bytes_of(task):
-            setbacks = min(task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS)
-            own = task.size + constants.ATTEMPT_BYTES * setbacks if action == "delete" else 0
+            unsuccessful_runs = min(
+                task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS
+            )
+            own = (
+                task.size + constants.ATTEMPT_BYTES * unsuccessful_runs if action == "delete" else 0
+            )
             return own + task.journal_size + constants.DESCENDANT_BYTES * task.descendants
 
         taken = within_budget(matched, bytes_of)
@@ -60,7 +64,10 @@ class BulkRules:
             return shown.done and all(undo.ended_at for undo in self.failed_undos(task))
         changes = [task.retried_at]
         if asked.state or asked.waiting or asked.error:
-            changes += [task.started_at, *(ended_at for _, _, ended_at, _ in task.setbacks)]
+            changes += [
+                task.started_at,
+                *(ended_at for _, _, ended_at, _ in task.unsuccessful_runs),
+            ]
         is_unchanged = all((each or 0) <= asked.began for each in changes)
         return task.state in (TaskState.QUEUED, TaskState.RUNNING) and is_unchanged
 

@@ -58,12 +58,12 @@ class Model(BulkRules, Schedules, TreeReads):
                 number=number,
                 started_at=_time(started_at),
                 ended_at=_time(ended_at),
-                outcome=setback.outcome,
-                cleanup=setback.cleanup,
-                error=_error(setback.error),
-                traceback=_value(setback.traceback),
+                outcome=unsuccessful.outcome,
+                cleanup=unsuccessful.cleanup,
+                error=_error(unsuccessful.error),
+                traceback=_value(unsuccessful.traceback),
             )
-            for number, started_at, ended_at, setback in task.setbacks
+            for number, started_at, ended_at, unsuccessful in task.unsuccessful_runs
         ]
         last = {"number": task.attempt, "started_at": _time(task.started_at)}
         if task.state == TaskState.SUCCEEDED:

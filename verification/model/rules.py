@@ -4,14 +4,14 @@ from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.commands import (
     Admitted,
+    Advanced,
     Blocker,
     Claimed,
     ClaimedTask,
     Crash,
     Polled,
-    Released,
     Renewed,
-    Setback,
+    UnsuccessfulRun,
 )
 
 from .sharing import Sharing
@@ -76,10 +76,10 @@ class Rules(Sharing):
                 task.state, task.result, task.cleanup = TaskState.SUCCEEDED, result, "finished"
                 succeeded.append(task)
         self._end(succeeded)
-        self._set_back(beaten)
+        self._end_runs(beaten)
 
     def settle(self, me, command):
-        self._set_back(command.setbacks)
+        self._end_runs(command.unsuccessful_runs)
 
     def requeue(self, me, command):
         tasks = [
@@ -160,14 +160,14 @@ class Rules(Sharing):
             self._cancel(task)
         self._review([task for task in tasks if task.node is None])
 
-    def release(self, me, command):
+    def advance(self, me, command):
         self._count_staged(self.where())
         expired = self._expire()
         for task in self.tasks.values():
             task.is_delayed &= task.run_at > self.now
         self.starts = [start for start in self.starts if start[1] > self.now]
         self._review(reviewed := self.where(needs_review=True))
-        return Released(len(reviewed), {id: self.tasks[id].kind for id in expired})
+        return Advanced(len(reviewed), {id: self.tasks[id].kind for id in expired})
 
     def claim(self, me, command):
         slots, process_slots, given = command.slots, command.process_slots, next(self._claims, None)
@@ -191,8 +191,10 @@ class Rules(Sharing):
 
     def prune(self, me, command):
         def bytes_of(task):
-            setbacks = min(task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS)
-            return task.size + task.journal_size + constants.ATTEMPT_BYTES * setbacks
+            unsuccessful_runs = min(
+                task.attempt - (task.result is not None), constants.KEPT_ATTEMPTS
+            )
+            return task.size + task.journal_size + constants.ATTEMPT_BYTES * unsuccessful_runs
 
         expired = self.expired() + self.orphans()
         pruned = within_budget(expired[: command.limit], bytes_of)
@@ -351,10 +353,10 @@ class Rules(Sharing):
         for each in self.announcements:
             each[3] = None if each[3] == id else each[3]
         last = constants.CRASHES_TO_FAIL_ALONE if len(tasks) == 1 else constants.CRASHES_TO_FAIL
-        setbacks = []
+        unsuccessful_runs = []
         for task in tasks:
             runs_again = node.options(task.kind).rerun and task.crashes + 1 < last
             state = TaskState.QUEUED if runs_again else TaskState.FAILED
             crash = ("crashed", "unknown", constants.CRASH_ERROR)
-            setbacks.append(Setback(task.seq, task.claim, state, *crash))
-        self._set_back(setbacks)
+            unsuccessful_runs.append(UnsuccessfulRun(task.seq, task.claim, state, *crash))
+        self._end_runs(unsuccessful_runs)

@@ -61,7 +61,7 @@ class ModelTask:
     new: NewTask
     accepted_at: int
     run_at: int
-    is_delayed: bool  # It stays so after its time has come, until a Release.
+    is_delayed: bool  # It stays so after its time has come, until an Advance.
     is_staged: bool = False
     has_key: bool = False
     expires_at: int | None = None
@@ -79,7 +79,9 @@ class ModelTask:
     progress: dict = field(default_factory=dict)  # It has the last report, by its attempt.
     error: str | None = None
     result: str | None = None
-    setbacks: list = field(default_factory=list)  # Each is (number, start, end, Setback).
+    unsuccessful_runs: list = field(
+        default_factory=list
+    )  # Each is (number, start, end, UnsuccessfulRun).
 
     parent: "ModelTask | None" = None
     record_key: tuple | None = None  # This is its record in its parent. An undo has none.

@@ -91,7 +91,9 @@ class Statistics(Rules):
 
     def _failures(self, tasks):
         last, roots = tasks[-1], sum(task.parent is None for task in tasks)
-        tracebacks = {number: setback.traceback for number, *_, setback in last.setbacks}
+        tracebacks = {
+            number: unsuccessful.traceback for number, *_, unsuccessful in last.unsuccessful_runs
+        }
         sample = last.new.id, last.error, tracebacks.get(last.attempt)
         times = tasks[0].ended_at, last.ended_at
         return StoredFailures(last.kind, len(tasks), roots, *times, *sample)

@@ -19,7 +19,7 @@ from sluicegate.store.commands import (
     NewSignal,
     NewTask,
     Parking,
-    Setback,
+    UnsuccessfulRun,
 )
 from sluicegate.store.constants import TASKS_IN_A_TREE
 
@@ -63,7 +63,7 @@ _COMMAND_OF = {
     NewChildren: commands.Spawn,
     NewChunk: commands.Emit,
     tuple: commands.Succeed,
-    Setback: commands.Settle,
+    UnsuccessfulRun: commands.Settle,
     Parking: commands.Park,
     NewSignal: commands.Signal,
 }
@@ -101,7 +101,7 @@ class TreeWorkload(Workload):
         free = [
             commands.LimitsChange(*each, False, None, None, None, None) for each in model.limits
         ]
-        others = [renew, commands.Steer(free), commands.Release(), commands.Claim(100, 100)]
+        others = [renew, commands.Steer(free), commands.Advance(), commands.Claim(100, 100)]
         return _as_commit(items, others)
 
     def _admit(self):
@@ -121,8 +121,8 @@ class TreeWorkload(Workload):
         """A run ends only once its writes are answered, so no commit has both."""
         mix, claim = self.mix, (task.seq, task.claim)
         if claim not in self._started and self.chance(0.08):
-            setback = Setback(*claim, delay=self.viewer.choice([0, SECOND]))
-            return [setback, *holds_for([setback])]
+            unsuccessful = UnsuccessfulRun(*claim, delay=self.viewer.choice([0, SECOND]))
+            return [unsuccessful, *holds_for([unsuccessful])]
         self._started.add(claim)
         is_ending = self.chance(0.6 if task.state == TaskState.CANCELLING else mix.ends)
         if is_ending and self.chance(mix.failures):
@@ -139,13 +139,18 @@ class TreeWorkload(Workload):
         return [item for call in calls for item in getattr(self, f"_call_{call}")(task)]
 
     def _failure(self, task):
-        setback = self._setback(task.seq, task.claim)
-        if setback.outcome is None:
+        unsuccessful = self._unsuccessful_run(task.seq, task.claim)
+        if unsuccessful.outcome is None:
             return self._failure(task)
-        if setback.outcome in ("shutdown", "lost", "crashed") and setback.state == TaskState.QUEUED:
-            return setback
+        if (
+            unsuccessful.outcome in ("shutdown", "lost", "crashed")
+            and unsuccessful.state == TaskState.QUEUED
+        ):
+            return unsuccessful
         blamed = [key for key, each in task.records.items() if each.has_failed and each.ended_at]
-        return replace(setback, stops_children=True, failed_records=[*self.some(blamed, 3), RESULT])
+        return replace(
+            unsuccessful, stops_children=True, failed_records=[*self.some(blamed, 3), RESULT]
+        )
 
     def _wait(self, task):
         records = [each for each in self._model.records(task) if not each.is_void]
@@ -290,7 +295,7 @@ class TreeWorkload(Workload):
             NewChildren(seq, claim, "late", "spawn", 1, 0, [child]),
             NewChunk(seq, claim, 1, None, 1, "0"),
             Parking(seq, claim, [], "time", None, None, False),
-            Setback(seq, claim, TaskState.FAILED, "lost", failed_records=[("step0", 0)]),
+            UnsuccessfulRun(seq, claim, TaskState.FAILED, "lost", failed_records=[("step0", 0)]),
             (seq, claim, "0"),
         ]
         return self.random.choice(items)

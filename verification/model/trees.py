@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sluicegate.models.records import RESULT
 from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
-from sluicegate.store.commands import NewTask, Setback
+from sluicegate.store.commands import NewTask, UnsuccessfulRun
 
 from .journals import Journals
 from .state import ModelRecord
@@ -22,7 +22,7 @@ def worst(*cleanups):
 
 
 def cancelled(task, cleanup):
-    return Setback(task.seq, task.claim, TaskState.CANCELLED, "cancelled", cleanup)
+    return UnsuccessfulRun(task.seq, task.claim, TaskState.CANCELLED, "cancelled", cleanup)
 
 
 class Trees(Journals):
@@ -42,7 +42,7 @@ class Trees(Journals):
                 awaited = [task.records[key] for key in parking.awaited]
                 if not (awaited or parking.until) or any(record.ended_at for record in awaited):
                     self._wake(task)
-        self._set_back(beaten)
+        self._end_runs(beaten)
 
     def _add_children(self, group):
         task, key = self.claimed(group.seq, group.claim), (group.name, 0)
@@ -129,42 +129,42 @@ class Trees(Journals):
         task.has_undone = task.tree_has_undone = False
         task.worst_below = "not_started"
 
-    def _set_back(self, setbacks):
+    def _end_runs(self, unsuccessful_runs):
         unwinding = []
-        for setback in setbacks:
-            if task := self.claimed(setback.seq, setback.claim):
-                self._take_from_node(task, setback)
+        for unsuccessful in unsuccessful_runs:
+            if task := self.claimed(unsuccessful.seq, unsuccessful.claim):
+                self._take_from_node(task, unsuccessful)
                 unwinding += [task] * bool(task.verdict)
         for task in unwinding:
             self._cancel_children(task)
         self._review(unwinding)
 
-    def _take_from_node(self, task, setback):
-        wanted = TaskState.CANCELLED if task.state == TaskState.CANCELLING else setback.state
-        if setback.outcome:
-            self._end_attempt(task, setback)
+    def _take_from_node(self, task, unsuccessful):
+        wanted = TaskState.CANCELLED if task.state == TaskState.CANCELLING else unsuccessful.state
+        if unsuccessful.outcome:
+            self._end_attempt(task, unsuccessful)
         elif not task.parking:
             task.attempt -= 1
         elif wanted == TaskState.CANCELLED:
             self._end_attempt(task, cancelled(task, task.cleanup))
-        for key in task.records.keys() & set(setback.failed_records):
+        for key in task.records.keys() & set(unsuccessful.failed_records):
             task.records[key].make_void()
         task.node = None
-        task.failures += setback.uses_retry
-        task.crashes += setback.outcome == "crashed"
-        task.error, task.cleanup = setback.error, setback.cleanup or task.cleanup
-        if setback.delay:
-            task.run_at = self.now + setback.delay
-        if wanted != TaskState.QUEUED or (setback.stops_children and task.has_journal):
+        task.failures += unsuccessful.uses_retry
+        task.crashes += unsuccessful.outcome == "crashed"
+        task.error, task.cleanup = unsuccessful.error, unsuccessful.cleanup or task.cleanup
+        if unsuccessful.delay:
+            task.run_at = self.now + unsuccessful.delay
+        if wanted != TaskState.QUEUED or (unsuccessful.stops_children and task.has_journal):
             task.verdict = wanted
         elif not task.parking:
-            task.state, task.is_delayed = TaskState.QUEUED, bool(setback.delay)
+            task.state, task.is_delayed = TaskState.QUEUED, bool(unsuccessful.delay)
         else:
-            task.is_delayed = bool(setback.delay)
+            task.is_delayed = bool(unsuccessful.delay)
 
-    def _end_attempt(self, task, setback):
-        task.setbacks.append((task.attempt, task.started_at, self.now, setback))
-        task.setbacks = task.setbacks[-constants.KEPT_ATTEMPTS :]
+    def _end_attempt(self, task, unsuccessful):
+        task.unsuccessful_runs.append((task.attempt, task.started_at, self.now, unsuccessful))
+        task.unsuccessful_runs = task.unsuccessful_runs[-constants.KEPT_ATTEMPTS :]
         task.parking, task.is_asleep = None, False
 
     def _cancel(self, task):

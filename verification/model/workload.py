@@ -8,7 +8,7 @@ from msgspec import structs
 
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import commands
-from sluicegate.store.commands import NewTask, NodeKind, Renew, Setback
+from sluicegate.store.commands import NewTask, NodeKind, Renew, UnsuccessfulRun
 from sluicegate.store.constants import BYTE_BUDGET, FEW_LANES
 from sluicegate.store.statistics import Total
 
@@ -110,20 +110,22 @@ class Workload:
             return [commands.Bulk(self.filter(True, ids=None), seqs)]
         ending = self._some_claims(me, mix.ends)
         results = [each for each in ending if self.chance(mix.gives_up * 0.6)]
-        setbacks = [self._setback(*each) for each in ending if each not in results]
+        unsuccessful_runs = [
+            self._unsuccessful_run(*each) for each in ending if each not in results
+        ]
         wanted = [
             self.viewer.random() < 0.4 and commands.RollUp(self.viewer.choice([0, 2, 1000])),
             self._counter.random() < 0.2 and self._tally(),
             self.chance(0.5 if me in model.nodes else 0.9) and self._renew(me),
             commands.Report([(*each, self._progress()) for each in self._some_claims(me, 0.2)]),
             commands.Succeed([(*each, self._payload()) for each in results]),
-            commands.Settle(setbacks),
-            commands.Hold(holds_for(setbacks)),
+            commands.Settle(unsuccessful_runs),
+            commands.Hold(holds_for(unsuccessful_runs)),
             self.chance(0.15) and commands.Requeue(self.ids(4)),
             self.chance(0.5) and self._admit(),
             self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             mix.steers and self.chance(mix.steers) and commands.Steer(self._limits_changes()),
-            self.chance(0.8) and commands.Release(),
+            self.chance(0.8) and commands.Advance(),
             self.chance(mix.claims) and commands.Claim(*self.slots()),
             self.viewer.random() < 0.4 and self.announce(me),
             self.chance(mix.leaves) and commands.Leave(),
@@ -225,7 +227,7 @@ class Workload:
         return f"task{self.random.randint(0, self._ids)}"
 
     def _ids_to_cancel(self):
-        """A task is staged only until the next Release, so chance alone would seldom name one."""
+        """A task is staged only until the next Advance, so chance alone would seldom name one."""
         ids = self.ids(3, ended_at=None) + self.ids(1, is_staged=True)
         return [self._as_its_parent(id) for id in ids]
 
@@ -271,18 +273,20 @@ class Workload:
         chosen = [each for each in current if self.chance(fraction)]
         return chosen + (self.some(stale, 2) if self.chance(0.3) else [])
 
-    def _setback(self, seq, claim):
+    def _unsuccessful_run(self, seq, claim):
         pick = self.random
         if self.chance(0.1):  # The handler never started.
-            return Setback(seq, claim, delay=self.viewer.choice([0, SECOND]))
+            return UnsuccessfulRun(seq, claim, delay=self.viewer.choice([0, SECOND]))
         outcome = pick.choice(["failed", "failed", "timeout", "shutdown", "lost"])
         outcome = "crashed" if self.chance(self.mix.crashes) else outcome
         name = outcome + ERROR_SUFFIXES[seq % len(ERROR_SUFFIXES)]
         error = json.dumps({"type": name, "message": f"claim {claim}"})
         ending = (outcome, pick.choice(["finished", "killed"]), error, '"a\\ntrace"')
         if self.chance(self.mix.gives_up):
-            return Setback(seq, claim, TaskState.FAILED, *ending, uses_retry=True)
-        return Setback(seq, claim, TaskState.QUEUED, *ending, self._delay(), self.chance(0.7))
+            return UnsuccessfulRun(seq, claim, TaskState.FAILED, *ending, uses_retry=True)
+        return UnsuccessfulRun(
+            seq, claim, TaskState.QUEUED, *ending, self._delay(), self.chance(0.7)
+        )
 
     def _tally(self):
         """Some numbers are sent twice, and some come late."""
@@ -312,12 +316,13 @@ class Workload:
         return self.random.choice(["null", "0", '"é"', '{"a":[1,2.5]}', '""'])
 
 
-def holds_for(setbacks):
-    held = [each for each in setbacks if each.delay and not each.outcome]
+def holds_for(unsuccessful_runs):
+    held = [each for each in unsuccessful_runs if each.delay and not each.outcome]
     return [commands.NewHold(each.seq, each.claim, f"claim {each.claim}") for each in held]
 
 
 def _is_empty(command):
     return any(
-        getattr(command, name, None) == [] for name in ("reports", "results", "setbacks", "holds")
+        getattr(command, name, None) == []
+        for name in ("reports", "results", "unsuccessful_runs", "holds")
     )

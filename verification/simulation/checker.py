@@ -135,7 +135,9 @@ class Checker:
         elif kind is c.Bulk:
             self._acted.append((self.commits, node, result.tasks))
         elif kind is c.Settle:
-            for error in (json.loads(each.error) for each in command.setbacks if each.error):
+            for error in (
+                json.loads(each.error) for each in command.unsuccessful_runs if each.error
+            ):
                 self.require(error["type"] in PLANNED_ERRORS, "only handlers fail tasks", error)
 
     def _note_changes(self):

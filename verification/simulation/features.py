@@ -104,6 +104,6 @@ _COUNTERS = {
     c.Bulk: lambda _, command, result: [(f"a bulk {command.filter.action}", result.tasks)],
     c.Park: lambda _, command, __: [(f"a task parked for {p.reason}", 1) for p in command.parkings],
     c.Settle: lambda _, command, __: [
-        ("a claim given back unstarted", each.outcome is None) for each in command.setbacks
+        ("a claim given back unstarted", each.outcome is None) for each in command.unsuccessful_runs
     ],
 }

@@ -61,9 +61,11 @@ def _tell(command, result, ids):
             return listed("Claim", (claim(each.seq, each.claim) for each in result.tasks))
         case c.Succeed(results):
             return listed("Succeed", (f"{claim(*each[:2])} = {each[2]}" for each in results))
-        case c.Settle(setbacks):
-            ends = (f"{claim(s.seq, s.claim)} {s.outcome or 'unstarted'}" for s in setbacks)
-            return listed("Settle", ends, [each.state for each in setbacks])
+        case c.Settle(unsuccessful_runs):
+            ends = (
+                f"{claim(s.seq, s.claim)} {s.outcome or 'unstarted'}" for s in unsuccessful_runs
+            )
+            return listed("Settle", ends, [each.state for each in unsuccessful_runs])
         case c.Park(parkings):
             return listed("Park", (f"{claim(p.seq, p.claim)} for {p.reason}" for p in parkings))
         case c.Record(records):
@@ -82,9 +84,9 @@ def _tell(command, result, ids):
             return listed("Tick", steps)
         case c.Define(schedules):
             return listed("Define", (each.name for each in schedules), result)
-        case c.Release():
+        case c.Advance():
             reviews = [f"{result.reviewed} reviewed"] * bool(result.reviewed)
-            return listed("Release", [*reviews, *(f"{id} expired" for id in result.expired)])
+            return listed("Advance", [*reviews, *(f"{id} expired" for id in result.expired)])
         case c.Poll():
             return listed("Poll finds cancelled", (claim(*each) for each in result.cancelling))
         case c.RollUp() | c.Tally():

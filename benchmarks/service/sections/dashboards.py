@@ -14,7 +14,14 @@ import httpx2
 
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import commands
-from sluicegate.store.commands import NewChildren, NewTask, NodeKind, Parking, Renew, Setback
+from sluicegate.store.commands import (
+    NewChildren,
+    NewTask,
+    NodeKind,
+    Parking,
+    Renew,
+    UnsuccessfulRun,
+)
 
 from ..checks import check
 from ..contenders import OURS
@@ -152,4 +159,6 @@ async def _seed_failures_and_a_map(address, failures):
 def _failure(task):
     error = json.dumps({"type": f"Error{task.seq % 5}", "message": f"task {task.seq}"})
     traceback = json.dumps("a frame\n" * 50)
-    return Setback(task.seq, task.claim, TaskState.FAILED, "failed", "finished", error, traceback)
+    return UnsuccessfulRun(
+        task.seq, task.claim, TaskState.FAILED, "failed", "finished", error, traceback
+    )

@@ -117,8 +117,8 @@ async def _seed(address, tenth):
         _, now = await add(CHUNK, "usual", group=None if chunk % 2 else "large")
         claims = await claim(CHUNK)
         results = [(each.seq, each.claim, "null") for each in claims[CHUNK // 20 :]]
-        setbacks = [fail(each, "KeyError") for each in claims[: CHUNK // 20]]
-        await store.commit([commands.Succeed(results), commands.Settle(setbacks)])
+        unsuccessful_runs = [fail(each, "KeyError") for each in claims[: CHUNK // 20]]
+        await store.commit([commands.Succeed(results), commands.Settle(unsuccessful_runs)])
         if chunk == chunks // 2:
             middle = now
     await add(tenth, "usual", key="busy")

@@ -26,6 +26,7 @@ from sluicegate.handlers.endings import NOT_STARTED, Ending, raised
 from sluicegate.handlers.handler import Handler
 from sluicegate.hooks import Hooks
 from sluicegate.models.tasks import TaskError
+from sluicegate.runtime.threads import call_on_loop
 
 W = TypeVar("W", bound=Work)
 

@@ -19,7 +19,7 @@ from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.pruner import TASKS_PER_PRUNE
 from sluicegate.ownership.watchers import Watchers
-from sluicegate.store.commands import Acted, Bulk, BulkAction, Command, Filter, Prune, R, Release
+from sluicegate.store.commands import Acted, Advance, Bulk, BulkAction, Command, Filter, Prune, R
 from sluicegate.store.interface import Store
 from sluicegate.store.search import MOST_CANDIDATES, Search, Span
 
@@ -91,7 +91,7 @@ class BulkCalls:
     async def _begin(self, cursor: str | None) -> tuple[int, Span]:
         if cursor is None:
             # This counts the tasks that callers' transactions have just committed.
-            receipt = await self._store.commit([Release()])
+            receipt = await self._store.commit([Advance()])
             self._outcomes.report_expired(receipt.results[0])
             self._committer.wake()
             return receipt.now, Span()

@@ -28,11 +28,18 @@ from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.parking import parking_for
 from sluicegate.ownership.reports import Reports
-from sluicegate.ownership.setbacks import log_hold, setback_for
+from sluicegate.ownership.setbacks import log_hold, unsuccessful_run
 from sluicegate.ownership.unstored import Unstored
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
-from sluicegate.store.commands import Claimed, ClaimedTask, ClaimId, Polled, Released, Setback
+from sluicegate.store.commands import (
+    Advanced,
+    Claimed,
+    ClaimedTask,
+    ClaimId,
+    Polled,
+    UnsuccessfulRun,
+)
 
 AttemptObserver = Callable[[str, AttemptOutcome, float], None]
 
@@ -117,7 +124,7 @@ class Dispatcher:
         self._workers.resume(ending)  # A handler that is in memory goes before any that is not.
         # A step makes no task ready, and whatever does asks for a commit itself.
         if not commit.is_probe and not commit.is_for_journals:
-            commit.add(commands.Release(), self._released)
+            commit.add(commands.Advance(), self._advanced)
             slots, process_slots = self.free_slots(ending)
             if slots > 0:
                 self._workers.asked_for = slots
@@ -173,9 +180,9 @@ class Dispatcher:
         journal = StoredJournal(self._journals, self._workers, task)
         return journal, StoredChildren(self._journals, journal)
 
-    def _released(self, released: Released, _: int) -> None:
-        self._outcomes.report_expired(released)
-        if released.reviewed or released.expired:
+    def _advanced(self, advanced: Advanced, _: int) -> None:
+        self._outcomes.report_expired(advanced)
+        if advanced.reviewed or advanced.expired:
             self._watchers.anything_changed()
             self._committer.wake_to_unwind()
 
@@ -216,9 +223,9 @@ class Dispatcher:
         elif ending.result is not None:  # The work was done, even if it had been asked to stop.
             self._unstored.append(((task.seq, task.claim), ending.result))
         else:
-            setback = setback_for(run, ending)
-            self._unstored.append(((task.seq, task.claim), setback))
-            outcome = setback.outcome
+            unsuccessful = unsuccessful_run(run, ending)
+            self._unstored.append(((task.seq, task.claim), unsuccessful))
+            outcome = unsuccessful.outcome
         if ending.held:
             on_first_hold = partial(log_hold, run.context, ending.held)
             self._unstored.hold((task.seq, task.claim), ending.held, on_first_hold)
@@ -269,7 +276,7 @@ class Dispatcher:
     def _reconcile(self, stored: set[ClaimId]) -> None:
         """Commits are serial, so a difference from the store's list is never one in flight."""
         for unheard_of in stored - self._runs.keys():  # The answer to its commit was lost.
-            self._unstored.append((unheard_of, Setback(*unheard_of)))
+            self._unstored.append((unheard_of, UnsuccessfulRun(*unheard_of)))
             self._committer.wake()
         for taken_away in self._runs.keys() - stored:
             self._runs[taken_away].lose()

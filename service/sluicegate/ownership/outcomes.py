@@ -21,7 +21,7 @@ from sluicegate.handlers.endings import Ending
 from sluicegate.hooks import Hooks
 from sluicegate.models.tasks import Attempt, Task, TaskError, TaskId, TaskState
 from sluicegate.ownership.setbacks import log_failure
-from sluicegate.store.commands import ClaimedTask, ClaimId, Crash, Released
+from sluicegate.store.commands import Advanced, ClaimedTask, ClaimId, Crash
 from sluicegate.store.constants import CRASH_ERROR, EXPIRED_ERROR
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import decoded
@@ -70,8 +70,8 @@ class Outcomes:
         if self.hooks:
             self._add(_Outcome(crash.id, crash.attempt, True))
 
-    def report_expired(self, released: Released) -> None:
-        for id, kind in released.expired.items():
+    def report_expired(self, advanced: Advanced) -> None:
+        for id, kind in advanced.expired.items():
             log_failure(self._context(id, kind, 0), logging.ERROR, _EXPIRED, Ending())
 
     async def run(self) -> None:

@@ -8,7 +8,7 @@ from sluicegate.execution.run import Run
 from sluicegate.handlers.endings import NOT_STARTED, Ending
 from sluicegate.models.tasks import AttemptOutcome, TaskError, TaskState
 from sluicegate.models.time import to_micros
-from sluicegate.store.commands import ClaimedTask, Setback
+from sluicegate.store.commands import ClaimedTask, UnsuccessfulRun
 from sluicegate.store.constants import SHORTEST_HOLD
 from sluicegate.values import payloads
 
@@ -17,12 +17,12 @@ log = logging.getLogger("sluicegate")
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
+def unsuccessful_run(run: Run[ClaimedTask], ending: Ending) -> UnsuccessfulRun:
     claimed, handler, interruption = run.work, run.handler, run.interruption
     if ending == NOT_STARTED:
-        return Setback(claimed.seq, claimed.claim)
+        return UnsuccessfulRun(claimed.seq, claimed.claim)
     if ending.held:
-        return Setback(claimed.seq, claimed.claim, delay=SHORTEST_HOLD)
+        return UnsuccessfulRun(claimed.seq, claimed.claim, delay=SHORTEST_HOLD)
 
     # A handler that raises on its way out of memory has failed like any other.
     outcome: AttemptOutcome = (
@@ -49,7 +49,7 @@ def setback_for(run: Run[ClaimedTask], ending: Ending) -> Setback:
     if error and (is_failure or not (may_run_again or outcome == "cancelled")):
         level = logging.WARNING if uses_retry else logging.INFO
         log_failure(run.context, level if may_run_again else logging.ERROR, error, ending)
-    return Setback(
+    return UnsuccessfulRun(
         claimed.seq,
         claimed.claim,
         TaskState.QUEUED if may_run_again else TaskState.FAILED,

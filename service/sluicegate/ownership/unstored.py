@@ -8,15 +8,15 @@ from sluicegate.models.tasks import TaskError, TaskState
 from sluicegate.models.text import size_of
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.store import commands
-from sluicegate.store.commands import ClaimId, NewHold, Parking, Setback
+from sluicegate.store.commands import ClaimId, NewHold, Parking, UnsuccessfulRun
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import CommitRejected
 from sluicegate.values import payloads
 
 ENDINGS_PER_COMMIT = 1000
 
-_Ended = tuple[ClaimId, str | Setback | Parking]
-"""A claim, with its result, its setback or what it waits for."""
+_Ended = tuple[ClaimId, str | UnsuccessfulRun | Parking]
+"""A claim, with its result, its unsuccessful or what it waits for."""
 
 # The store's own words could be rejected in turn, so only the log has them.
 _REJECTED = payloads.encode(
@@ -24,7 +24,7 @@ _REJECTED = payloads.encode(
 )
 _COMMANDS: dict[type, Callable[[list[Any]], commands.Command[None]]] = {
     str: lambda ended: commands.Succeed([(seq, claim, result) for (seq, claim), result in ended]),
-    Setback: lambda ended: commands.Settle([setback for _, setback in ended]),
+    UnsuccessfulRun: lambda ended: commands.Settle([unsuccessful for _, unsuccessful in ended]),
     Parking: lambda ended: commands.Park([parking for _, parking in ended]),
 }
 
@@ -64,7 +64,7 @@ class Unstored:
     def _fail_instead(self, ended: _Ended, _: CommitRejected) -> None:
         claim, ending = ended
         cleanup = "finished" if isinstance(ending, str) else ending.cleanup
-        failure = Setback(*claim, TaskState.FAILED, "failed", cleanup, _REJECTED)
+        failure = UnsuccessfulRun(*claim, TaskState.FAILED, "failed", cleanup, _REJECTED)
         if ending != failure:  # Otherwise the task stays claimed, as giving it back would rerun it.
             self.append((claim, failure))
             self._committer.wake()

@@ -115,7 +115,7 @@ class Succeed(Command[None]):
     results: list[tuple[int, int, str]]
 
 
-class Setback(Struct, frozen=True, gc=False):
+class UnsuccessfulRun(Struct, frozen=True, gc=False):
     """How a claim ended without a result. A stored cancel beats the `state` asked for."""
 
     seq: int
@@ -134,10 +134,10 @@ class Setback(Struct, frozen=True, gc=False):
 class Settle(Command[None]):
     """Records attempts that gave no result, and queues their tasks again or ends them.
 
-    All the setbacks count before any ending cancels a child or a sibling.
+    All the runs count before any ending cancels a child or a sibling.
     """
 
-    setbacks: list[Setback]
+    unsuccessful_runs: list[UnsuccessfulRun]
 
 
 class Requeue(Command[set[TaskId]]):
@@ -303,15 +303,15 @@ class Cancel(Command[None]):
     ids: Sequence[TaskId | tuple[TaskId, int, int]]
 
 
-class Released(Struct, frozen=True):
+class Advanced(Struct, frozen=True):
     reviewed: int
     expired: dict[TaskId, str]  # Each has its kind.
 
 
-class Release(Command[Released]):
-    """Lets time pass: unblocks tasks that are due, and forgets starts that no rate counts.
+class Advance(Command[Advanced]):
+    """Makes delayed tasks ready once they are due, and fails some of those that have expired.
 
-    It also ends some tasks that have expired, and takes the next step for some that are unwinding.
+    It also takes the next step for some trees that are unwinding, and forgets old starts of rates.
     """
 
 
@@ -555,7 +555,7 @@ ORDER: tuple[type[Command[Any]], ...] = (
     Tally,
     *(Renew, Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Admit, Signal),
     *(Cancel, Define, Amend, Withdraw, Tick),
-    *(Steer, Release, Claim, Announce, Leave, Bulk, Prune, Poll),
+    *(Steer, Advance, Claim, Announce, Leave, Bulk, Prune, Poll),
 )
 """The order within a commit. It lets one commit end a task, pass its key on and claim the next."""
 

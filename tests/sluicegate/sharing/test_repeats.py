@@ -169,7 +169,7 @@ async def test_a_task_that_has_started_never_expires(tenants):
 
 async def test_none_starts_when_more_expire_than_one_commit_ends(tenants):
     web = await tenants.web()
-    for _ in range(constants.RELEASED_AT_ONCE // 500 + 1):
+    for _ in range(constants.ADVANCED_AT_ONCE // 500 + 1):
         await web.submit_many([TaskRequest("note", expires=1)] * 500)
     await web.submit("note", "in time", id="last")
     tenants.clock.advance(1)

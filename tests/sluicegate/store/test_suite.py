@@ -8,7 +8,7 @@ import pytest
 
 from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_micros
-from sluicegate.store.commands import Filter, NodeKind, Setback
+from sluicegate.store.commands import Filter, NodeKind, UnsuccessfulRun
 from tests.support.clock import Clock
 from tests.support.stores import PRUNE_LIMIT, TIMEOUT, StoreNode, failed, new, succeeded
 
@@ -193,7 +193,7 @@ async def test_a_stored_cancel_beats_every_outcome_but_success(node):
     won, lost, retry, unstarted = claims = await node.claim()
     receipt = await node.commit(cancels=[claim.id for claim in claims])
     assert sorted(receipt.poll.cancelling) == [(claim.seq, claim.claim) for claim in claims]
-    given_back = Setback(unstarted.seq, unstarted.claim)
+    given_back = UnsuccessfulRun(unstarted.seq, unstarted.claim)
     await node.settle(succeeded(won), failed(lost), failed(retry, retry_in=1), given_back)
     tasks = [await node.get(claim.id) for claim in claims]
     assert [(task.state, task.cleanup, task.attempt) for task in tasks] == [

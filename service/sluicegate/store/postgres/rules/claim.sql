@@ -40,7 +40,7 @@ BEGIN
         WHERE node = me AND slots > 0 AND (process_slots > 0 OR NOT process);
     END IF;
 
-    -- A release ends only so many tasks that have expired, and the rest must not start either.
+    -- An Advance ends only so many tasks that have expired, and the rest must not start either.
     IF may_claim IS NOT TRUE OR has_expired OR (suspect IS NULL AND lanes = '{}') THEN
         RETURN json_build_object(
             'tasks', '[]'::json, 'was_cut_short', (may_claim AND has_expired) IS TRUE

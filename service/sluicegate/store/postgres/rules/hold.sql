@@ -31,7 +31,7 @@ DECLARE
     up_to bigint := (
         SELECT max(held_at) FROM (
             SELECT held_at FROM sluicegate.live WHERE held_claim = claim AND held_at > after
-            ORDER BY held_at LIMIT {RELEASED_AT_ONCE}
+            ORDER BY held_at LIMIT {ADVANCED_AT_ONCE}
         ) AS oldest
     );
 BEGIN

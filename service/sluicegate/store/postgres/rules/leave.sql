@@ -4,7 +4,7 @@ DECLARE
     tasks integer := (SELECT count(*) FROM sluicegate.live WHERE node = gone);
     last_crash integer := CASE tasks WHEN 1 THEN {CRASHES_TO_FAIL_ALONE} ELSE {CRASHES_TO_FAIL} END;
 BEGIN
-    PERFORM rules.set_back(jsonb_agg(jsonb_build_object(
+    PERFORM rules.end_runs(jsonb_agg(jsonb_build_object(
         'seq', seq, 'claim', claim, 'outcome', 'crashed', 'cleanup', 'unknown',
         'error', '{CRASH_ERROR}',
         'state', CASE WHEN rerun AND crashes + 1 < last_crash THEN 'Queued' ELSE 'Failed' END

@@ -46,6 +46,6 @@ BEGIN
         END IF;
     END LOOP;
 
-    PERFORM rules.move(movements), rules.set_back(cancelled, now);
+    PERFORM rules.move(movements), rules.end_runs(cancelled, now);
     RETURN 'null';
 END $$;

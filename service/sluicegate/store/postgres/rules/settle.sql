@@ -1,7 +1,8 @@
--- Takes tasks from their nodes. Each is given as the fields of a Setback, and goes to its `state`
--- once its tree allows, which for most is at once. A stored cancel beats that state. A claim that
--- is no longer the task's own matches no row, so the new owner wins.
-CREATE FUNCTION rules.set_back(setbacks jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+-- Takes tasks from their nodes. Each is given as the fields of an UnsuccessfulRun, and goes to its
+-- `state` once its tree allows, which for most is at once. A stored cancel beats that state. A
+-- claim that is no longer the task's own matches no row, so the new owner wins.
+CREATE FUNCTION rules.end_runs(unsuccessful_runs jsonb, now bigint)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     movements rules.movement[];
     ended_attempts jsonb;
@@ -12,7 +13,7 @@ BEGIN
         SELECT given.*, live.state AS source, live.cleanup AS last_cleanup, wanted, unwinds,
             (outcome IS NOT DISTINCT FROM 'crashed')::integer AS crashed,
             wait_reason IS NOT NULL AS woke
-        FROM jsonb_to_recordset(setbacks) AS given (
+        FROM jsonb_to_recordset(unsuccessful_runs) AS given (
             seq bigint, claim integer, state text, outcome text, cleanup text, error text,
             traceback text, delay bigint, uses_retry boolean, stops_children boolean,
             failed_records jsonb
@@ -90,6 +91,6 @@ END $$;
 
 CREATE FUNCTION rules.settle(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM rules.set_back(body -> 'setbacks', now);
+    PERFORM rules.end_runs(body -> 'unsuccessful_runs', now);
     RETURN 'null';
 END $$;

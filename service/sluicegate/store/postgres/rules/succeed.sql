@@ -29,7 +29,7 @@ BEGIN
 
     -- A cancel that found a child to stop has left a verdict, which beats the result.
     IF coalesce(cardinality(movements), 0) < jsonb_array_length(body -> 'results') THEN
-        PERFORM rules.set_back(jsonb_agg(jsonb_build_object(
+        PERFORM rules.end_runs(jsonb_agg(jsonb_build_object(
             'seq', value -> 0, 'claim', value -> 1, 'outcome', 'cancelled', 'cleanup', 'finished'
         )), now)
         FROM jsonb_array_elements(body -> 'results');

@@ -2,7 +2,7 @@
 CREATE TEMP VIEW remove_node (id, now, tasks) AS SELECT NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN
-    INSERT INTO set_back
+    INSERT INTO end_runs
     SELECT seq, new.now,
         CASE
             WHEN state = 'Cancelling' THEN 'Cancelled'

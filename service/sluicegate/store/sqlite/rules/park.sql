@@ -30,7 +30,7 @@ CREATE TEMP VIEW try_to_park (now, seq, claim, given) AS SELECT NULL, NULL, NULL
 
 CREATE TEMP TRIGGER try_to_park INSTEAD OF INSERT ON try_to_park BEGIN
     -- A stored cancel beats a park.
-    INSERT INTO set_back SELECT seq, new.now, 'Cancelled', 'cancelled',
+    INSERT INTO end_runs SELECT seq, new.now, 'Cancelled', 'cancelled',
         json_extract(new.given, '$.cleanup'), NULL, NULL, 0, 0, 1
     FROM live WHERE seq = new.seq AND claim = new.claim AND state = 'Cancelling';
 

@@ -49,7 +49,7 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
         SELECT max(held_at) FROM (
             SELECT held_at FROM live INDEXED BY live_held
             WHERE held_claim = claim AND held_at > tried_holds_to
-            ORDER BY held_at LIMIT {RELEASED_AT_ONCE}
+            ORDER BY held_at LIMIT {ADVANCED_AT_ONCE}
         )
     ) FROM nodes WHERE id = new.node;
 

@@ -1,12 +1,12 @@
 -- Takes a task from its node. It goes to `state` once its tree allows, which for most is at once.
--- The caller follows its last setback with `unwind`, so that no setback of a command beats another.
-CREATE TEMP VIEW set_back (
+-- The caller follows its last run with `unwind`, so that no run of a command beats another.
+CREATE TEMP VIEW end_runs (
     seq, now, state, outcome, cleanup, error, traceback, delay, uses_retry, stops_children
 ) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TABLE next_state (state, verdict, blockers);
 
-CREATE TEMP TRIGGER set_back INSTEAD OF INSERT ON set_back BEGIN
+CREATE TEMP TRIGGER end_runs INSTEAD OF INSERT ON end_runs BEGIN
     -- A task that was woken is in the middle of an attempt, so a cancel has one to record.
     INSERT INTO end_attempt
     SELECT seq, new.now, coalesce(new.outcome, 'cancelled'), coalesce(new.cleanup, iif(
@@ -54,7 +54,7 @@ CREATE TEMP TRIGGER set_back INSTEAD OF INSERT ON set_back BEGIN
     INSERT INTO reviewed (seq) SELECT seq FROM live WHERE seq = new.seq AND verdict IS NOT NULL;
 END;
 
--- Cancels the children of the tasks that `set_back` has given a verdict, and reviews those tasks.
+-- Cancels the children of the tasks that `end_runs` has given a verdict, and reviews those tasks.
 CREATE TEMP VIEW unwind (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER unwind INSTEAD OF INSERT ON unwind WHEN EXISTS (SELECT 1 FROM reviewed) BEGIN
@@ -95,7 +95,7 @@ CREATE TEMP TRIGGER settle_one INSTEAD OF INSERT ON settle WHEN EXISTS (
     );
 
     -- A stored cancel beats the state that the node asks for.
-    INSERT INTO set_back
+    INSERT INTO end_runs
     SELECT seq, new.now,
         iif(state = 'Cancelling', 'Cancelled', json_extract(new.given, '$.state')),
         json_extract(new.given, '$.outcome'), json_extract(new.given, '$.cleanup'),
@@ -106,7 +106,7 @@ CREATE TEMP TRIGGER settle_one INSTEAD OF INSERT ON settle WHEN EXISTS (
 END;
 
 CREATE TEMP TRIGGER settle_all INSTEAD OF INSERT ON settle_command BEGIN
-    INSERT INTO settle SELECT new.now, value FROM json_each(new.body, '$.setbacks');
+    INSERT INTO settle SELECT new.now, value FROM json_each(new.body, '$.unsuccessful_runs');
     INSERT INTO unwind VALUES (new.now);
     INSERT INTO results VALUES ('null');
 END;

@@ -9,7 +9,7 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON succeed_command BEGIN
         AND node IS NOT NULL;
 
     -- A cancel that found a child to stop has left a verdict, which beats the result.
-    INSERT INTO set_back
+    INSERT INTO end_runs
     SELECT seq, new.now, 'Cancelled', 'cancelled', 'finished', NULL, NULL, 0, 0, 1
     FROM successes WHERE verdict IS NOT NULL;
     DELETE FROM successes WHERE verdict IS NOT NULL;

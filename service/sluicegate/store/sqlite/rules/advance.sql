@@ -10,12 +10,12 @@ WHEN EXISTS (SELECT 1 FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now)
     OR EXISTS (SELECT 1 FROM starts WHERE frees_at <= new.now)
 BEGIN
     INSERT INTO reviewed (seq) SELECT seq FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now
-    ORDER BY expires_at LIMIT {RELEASED_AT_ONCE};
+    ORDER BY expires_at LIMIT {ADVANCED_AT_ONCE};
     INSERT INTO expired_tasks SELECT id, kind FROM reviewed CROSS JOIN tasks USING (seq);
     INSERT INTO end_unstarted VALUES (new.now, 'Failed', '{EXPIRED_ERROR}');
 
     INSERT INTO unblock SELECT seq, {TIME} FROM live INDEXED BY live_delayed
-    WHERE blockers & {TIME} AND run_at <= new.now ORDER BY run_at LIMIT {RELEASED_AT_ONCE};
+    WHERE blockers & {TIME} AND run_at <= new.now ORDER BY run_at LIMIT {ADVANCED_AT_ONCE};
 
     INSERT INTO freed_groups SELECT DISTINCT substr(kind, 2) FROM starts INDEXED BY starts_by_expiry
     WHERE frees_at <= new.now AND kind GLOB ' *';
@@ -24,7 +24,7 @@ BEGIN
     DELETE FROM freed_groups;
 END;
 
-CREATE TEMP TRIGGER release INSTEAD OF INSERT ON release_command BEGIN
+CREATE TEMP TRIGGER advance INSTEAD OF INSERT ON advance_command BEGIN
     INSERT INTO pass_time VALUES (new.now);
 
     -- A child is younger than its parent, so the newest go first.
