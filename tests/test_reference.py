@@ -25,8 +25,8 @@ from sluicegate.cli import main
 from sluicegate.cli.exits import Exit, failure_for
 from sluicegate.client import AsyncClient, Client
 from sluicegate.handlers.declarations import TaskOptions
-from sluicegate.handlers.filters import WAITING_REASONS, BulkOptions, Filters
 from sluicegate.handlers.handler import Handler
+from sluicegate.models.filters import WAITING_REASONS, BulkOptions, Filters
 from sluicegate.testing import Harness
 from tests.support.manual import code, rows, section
 from tests.support.servers import ROOT, listening

@@ -14,6 +14,7 @@ from sluicegate.errors import (
     NotRetryable,
     OutcomeUnknown,
     QueueFull,
+    Retry,
     ScheduleNotFound,
     ScheduleRefused,
     SluicegateError,
@@ -33,6 +34,7 @@ from sluicegate.hooks import Hooks
 from sluicegate.models.access import Access
 from sluicegate.models.limits import Group, GroupPage, Limits, LimitsPage
 from sluicegate.models.schedules import ScheduleStatus
+from sluicegate.models.submits import TaskRequest
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
@@ -42,12 +44,10 @@ from sluicegate.models.tasks import (
     Task,
     TaskError,
     TaskPage,
-    TaskRequest,
     TaskState,
     Waiting,
 )
 from sluicegate.queue import BoundedTaskQueue
-from sluicegate.retry import Retry
 
 if TYPE_CHECKING:
     from sluicegate.service import Service

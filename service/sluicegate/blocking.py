@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, cast
 from msgspec import UNSET
 
 from sluicegate.errors import SluicegateError
-from sluicegate.handlers.options import make_request
-from sluicegate.models.tasks import Submission, SubmitOptions, TaskRequest, Work
+from sluicegate.models.submits import SubmitOptions, TaskRequest, make_request
+from sluicegate.models.tasks import Submission, Work
 from sluicegate.ownership.connection_thread import ConnectionThread, run_on
 from sluicegate.ownership.finding import find_store
 from sluicegate.ownership.resubmits import (

@@ -36,7 +36,8 @@ from msgspec import UNSET
 
 from sluicegate.errors import InvalidCall, Suspended, TaskCancelled, TaskFailed
 from sluicegate.models.records import RecordKey
-from sluicegate.models.tasks import Call, ChildOptions, Duration, Progress, Task, TaskId
+from sluicegate.models.submits import ChildOptions
+from sluicegate.models.tasks import Call, Duration, Progress, Task, TaskId
 from sluicegate.models.text import storable_text
 from sluicegate.runtime import forks, interpreter
 

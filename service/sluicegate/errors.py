@@ -1,6 +1,14 @@
 """What the service and the client raise, and what handlers raise or meet."""
 
-from sluicegate.models.tasks import Task, TaskError
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from sluicegate.models.numbers import check_seconds
+from sluicegate.models.tasks import Submission, Task, TaskError, TaskState
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Exception)
 
 
 class SluicegateError(Exception):
@@ -112,3 +120,55 @@ class DoNotRetry(Exception):
 
 class InvalidCall(DoNotRetry):
     """A durable call was misused, or passed a limit. Another attempt would do the same."""
+
+
+class Retry(Exception):
+    """Raise this from a handler to free its worker, and run again as a new attempt.
+
+    Args:
+        after: Seconds, or a `timedelta`, to wait first. The default is the handler's backoff.
+        counts: Whether it uses one of `retries`. If it does and none is left, the task fails.
+    """
+
+    _after: float | None = None
+    _counts = True
+
+    def __init__(self, after: float | timedelta | None = None, *, counts: bool = True) -> None:
+        super().__init__(after)
+        self._after = None if after is None else check_seconds("after", after)
+        self._counts = bool(counts)
+
+    @property
+    def after(self) -> float | None:
+        """The wait in seconds."""
+        return self._after
+
+    @property
+    def counts(self) -> bool:
+        return self._counts
+
+    def __str__(self) -> str:
+        wait = "" if self._after is None else f" after {self._after:g} s"
+        return f"the handler asked to run again{wait}"
+
+
+def not_found(given: object) -> TaskNotFound:
+    # `result` takes a submission, so callers try one elsewhere. Its repr would show the input.
+    if isinstance(given, Submission | Task):
+        field = "submission.task.id" if isinstance(given, Submission) else "task.id"
+        return TaskNotFound(f"a {type(given).__name__} is not an id: pass {field}")
+    return TaskNotFound(f"no task has the id {given!r:.220}")
+
+
+def no_result(ended: Task) -> TaskFailed | TaskCancelled:
+    return TaskFailed(ended) if ended.state is TaskState.FAILED else TaskCancelled(ended)
+
+
+def caught(kind: type[E], call: Callable[..., T], *arguments: Any) -> T | E:
+    """The result of a call, or its error as a value: in a batch, each task has its own answer."""
+    try:
+        return call(*arguments)
+    except kind as error:
+        # Either would lead back to the frame that keeps the error, and so make a reference cycle.
+        error.__traceback__ = error.__context__ = None
+        return error

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 from sluicegate.context import Context
-from sluicegate.models.tasks import Attempt, Task, TaskRequest
+from sluicegate.models.submits import TaskRequest
+from sluicegate.models.tasks import Attempt, Task
 
 _Entries = Mapping[str, str] | None
 

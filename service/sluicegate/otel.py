@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from sluicegate.context import Context
 from sluicegate.errors import Suspended
 from sluicegate.hooks import Hooks
-from sluicegate.models.tasks import TaskRequest
+from sluicegate.models.submits import TaskRequest
 
 try:
     from opentelemetry import trace

@@ -19,30 +19,29 @@ from sluicegate.api.access import check_authorize
 from sluicegate.api.app import create_app
 from sluicegate.blocking import Blocking
 from sluicegate.context import advise, current_context, label_log_records
-from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
+from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable, no_result
 from sluicegate.execution.processes import origin
-from sluicegate.handlers.filters import Filters
 from sluicegate.handlers.hook_list import HookList
-from sluicegate.handlers.options import make_request
 from sluicegate.hooks import Hooks
 from sluicegate.models.access import Access
-from sluicegate.models.ids import new_id
+from sluicegate.models.filters import Filters
+from sluicegate.models.names import new_id
+from sluicegate.models.numbers import check_seconds
 from sluicegate.models.protocol import CANCEL_WAIT, PAGE_SIZE
-from sluicegate.models.results import id_of, no_result
-from sluicegate.models.settings import Settings, check_seconds, queue_names, usable_cores
+from sluicegate.models.settings import Settings, queue_names, usable_cores
+from sluicegate.models.submits import SubmitOptions, TaskRequest, make_request
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
     Duration,
     Step,
     Submission,
-    SubmitOptions,
     Task,
     TaskId,
     TaskPage,
-    TaskRequest,
     TaskState,
     Work,
+    id_of,
 )
 from sluicegate.models.time import to_seconds
 from sluicegate.ownership.admission import (

@@ -10,17 +10,16 @@ from msgspec import UNSET
 from msgspec.json import decode
 
 from sluicegate.handlers.declarations import Handlers
-from sluicegate.handlers.filters import BulkOptions, check_filters, split_options
 from sluicegate.models.bulk import run_in_parts
+from sluicegate.models.filters import BulkAction, BulkOptions, Filter, check_filters, split_options
 from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.models.schedule_pages import collect_schedules
-from sluicegate.models.schedules import ScheduleStatus
+from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.tasks import GroupName, Submission, TaskId, Work
 from sluicegate.ownership.node import Node
 from sluicegate.ownership.steering import Kind
-from sluicegate.schedules.schedule import Schedule, ScheduleOptions
-from sluicegate.store.commands import BulkAction, Filter
+from sluicegate.schedules.schedule import Schedule
 from sluicegate.store.rows import decoded_submission
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
 from sluicegate.context import Async, TakesNone, TakesOne, TakesSeveral
-from sluicegate.models.tasks import Call, Duration, Submission, SubmitOptions, TaskId
+from sluicegate.models.submits import SubmitOptions
+from sluicegate.models.tasks import Call, Duration, Submission, TaskId
 
 R = TypeVar("R")
 T = TypeVar("T")

@@ -8,15 +8,8 @@ from typing import Any, Self, Unpack
 
 from msgspec import UNSET
 
-from sluicegate.models.tasks import (
-    Submission,
-    SubmitOptions,
-    Task,
-    TaskId,
-    TaskState,
-    Waiting,
-    Work,
-)
+from sluicegate.models.submits import SubmitOptions
+from sluicegate.models.tasks import Submission, Task, TaskId, TaskState, Waiting, Work
 from sluicegate.service import Service
 
 __all__ = ["Harness"]

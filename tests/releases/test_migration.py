@@ -11,10 +11,11 @@ import msgspec
 import pytest
 
 from sluicegate import TaskState
+from sluicegate.models.filters import Filter
 from sluicegate.models.tasks import TaskDraft
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.store import create_store, formats, is_postgres
-from sluicegate.store.commands import Define, Filter
+from sluicegate.store.commands import Define
 from sluicegate.store.rows import decoded
 from tests.releases.answers import as_known_to
 from tests.support import postgres

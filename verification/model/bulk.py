@@ -1,8 +1,9 @@
 """What a filter matches, what a bulk command does, and filters for the workload."""
 
+from sluicegate.models.filters import Filter
 from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
-from sluicegate.store.commands import Acted, Cancel, Filter, Requeue
+from sluicegate.store.commands import Acted, Cancel, Requeue
 
 from .state import within_budget
 

@@ -11,8 +11,9 @@ import asyncpg
 import msgspec
 from msgspec.structs import replace
 
+from sluicegate.models.filters import Filter
 from sluicegate.store import is_postgres
-from sluicegate.store.commands import Admit, Announce, Claimed, Filter, Polled
+from sluicegate.store.commands import Admit, Announce, Claimed, Polled
 from sluicegate.store.constants import WAITING_CAPACITY
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, read_task

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from sluicegate.models.filters import Filter
 from sluicegate.store import is_postgres
-from sluicegate.store.commands import Bulk, Filter, Leave, Poll, Prune
+from sluicegate.store.commands import Bulk, Leave, Poll, Prune
 from sluicegate.store.rows import decoded
 from tests.support.clock import Clock
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from sluicegate.models.notes import NOTES
+from sluicegate.models.text import NOTES
 from sluicegate.store import commands as c
 from sluicegate.store.rows import decoded
 from verification.model.check import compare, in_order

@@ -16,7 +16,7 @@ from sluicegate import service
 from sluicegate.durable import calls as durable
 from sluicegate.execution import stalls
 from sluicegate.handlers import handler
-from sluicegate.models import ids
+from sluicegate.models import names
 from sluicegate.ownership import bulk, journal, lease, node, operations, watchers
 from sluicegate.store import search
 from sluicegate.store.sqlite import driver
@@ -26,7 +26,7 @@ from . import loop, store
 _MAKERS_OF_IDS = [
     module
     for name, module in list(sys.modules.items())
-    if name.startswith("sluicegate.") and vars(module).get("new_id") is ids.new_id
+    if name.startswith("sluicegate.") and vars(module).get("new_id") is names.new_id
 ]
 
 

@@ -24,7 +24,7 @@ from sluicegate.api.schemas import (
     signal_schema,
 )
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.filters import MEANINGS
+from sluicegate.models.filters import FILTERS
 from sluicegate.models.protocol import CANCEL_WAIT, MAX_CHUNK, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.models.settings import Settings
 from sluicegate.ownership.bulk import PAGE_CURSOR
@@ -502,7 +502,7 @@ def _filters() -> list[Json]:
     cursor = {"type": "string", "pattern": PAGE_CURSOR}
     filters = describe_filters().items()
     return [
-        *(_parameter(name, "query", schema, MEANINGS[name]) for name, schema in filters),
+        *(_parameter(name, "query", schema, FILTERS[name].help) for name, schema in filters),
         _parameter("roots", "query", {"type": "boolean"}, "True leaves out children and undos."),
         _parameter("cursor", "query", cursor, "The `next_cursor` of the answer before."),
     ]

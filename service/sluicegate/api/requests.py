@@ -10,18 +10,16 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 from starlette.requests import Request
 
-from sluicegate.errors import InvalidRequest, TooLarge
+from sluicegate.errors import InvalidRequest, TooLarge, caught
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.filters import MEANINGS, check_filters
-from sluicegate.handlers.options import check_batch_size, meta_text, new_task, signal_value
-from sluicegate.handlers.submits import Submits
-from sluicegate.models.caught import caught
+from sluicegate.handlers.submits import Submits, new_task
+from sluicegate.models.filters import FILTERS, Filter, check_filters
 from sluicegate.models.names import invalid, trimmed
 from sluicegate.models.protocol import END, MAX_CHUNK
-from sluicegate.models.tasks import TaskRequest
+from sluicegate.models.submits import TaskRequest, check_batch_size, meta_text
 from sluicegate.models.text import storable_text
-from sluicegate.store.commands import Filter, NewTask
-from sluicegate.values.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite
+from sluicegate.store.commands import NewTask
+from sluicegate.values.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite, signal_value
 
 T = TypeVar("T")
 
@@ -52,7 +50,7 @@ _FILTER_TYPES = dict.fromkeys(("group", "key"), str | int | None)
 BulkBody = msgspec.defstruct(
     "BulkBody",
     [
-        *((name, _FILTER_TYPES.get(name, str | None), None) for name in (*MEANINGS, "cursor")),
+        *((name, _FILTER_TYPES.get(name, str | None), None) for name in (*FILTERS, "cursor")),
         ("ids", list[str] | None, None),
         ("dry_run", bool, False),
     ],
@@ -144,12 +142,12 @@ def read_bulk(data: bytes) -> tuple[Filter, bool, str | None]:
 
 def read_filter(request: Request, *others: str) -> tuple[Filter, str | None]:
     """The filter and the cursor. An empty parameter, as a form sends it, is left out."""
-    allow_only(request, *MEANINGS, "roots", "cursor", *others)
+    allow_only(request, *FILTERS, "roots", "cursor", *others)
     given = request.query_params
-    for name in MEANINGS:
+    for name in FILTERS:
         if len(set(given.getlist(name))) > 1:
             raise invalid(name, "is given more than once, and takes one value")
-    filters = {name: given.get(name) or None for name in MEANINGS}
+    filters = {name: given.get(name) or None for name in FILTERS}
     roots = read_option(request, "roots", False)
     return check_filters(filters, roots=roots), given.get("cursor") or None
 

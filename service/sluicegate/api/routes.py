@@ -17,12 +17,12 @@ from sluicegate.api.overview import read_overview
 from sluicegate.api.waits import Waits
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.filters import BulkAction
 from sluicegate.models.names import invalid
 from sluicegate.models.protocol import CANCEL_WAIT, PAGE_SIZE, BatchOutcome, SignalOutcome
 from sluicegate.models.tasks import Submission, Task, TaskId
 from sluicegate.ownership.bulk import SECONDS_PER_PART
 from sluicegate.ownership.node import Node
-from sluicegate.store.commands import BulkAction
 
 _NEEDS_NO_QUOTING = re.compile(r"[\w/.-]*", re.ASCII).fullmatch
 _encode = msgspec.json.Encoder().encode

@@ -16,12 +16,12 @@ from sluicegate.api.requests import SubmitBody
 from sluicegate.api.schedule_routes import RunBody, ScheduleBody
 from sluicegate.api.steering_routes import LimitsBody, PauseBody
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.filters import MAX_IDS, MEANINGS, WAITING_REASONS
 from sluicegate.handlers.handler import Handler
-from sluicegate.handlers.options import MAX_BATCH, MAX_META, MAX_NOTE
 from sluicegate.handlers.signature import Signature
+from sluicegate.models.filters import FILTERS, MAX_IDS, WAITING_REASONS
 from sluicegate.models.limits import GroupPage, LimitsPage
 from sluicegate.models.names import MAX_NAME
+from sluicegate.models.numbers import MAX_COUNT, MAX_SECONDS
 from sluicegate.models.protocol import (
     BatchOutcome,
     BulkOutcome,
@@ -30,7 +30,7 @@ from sluicegate.models.protocol import (
     SignalOutcome,
 )
 from sluicegate.models.schedules import SchedulePage
-from sluicegate.models.settings import MAX_COUNT, MAX_SECONDS
+from sluicegate.models.submits import MAX_BATCH, MAX_META, MAX_NOTE
 from sluicegate.models.tasks import Attempt, Chunk, Step, TaskPage
 from sluicegate.ownership.bulk import BULK_CURSOR
 from sluicegate.values import pydantic_types, results, standard_types
@@ -104,7 +104,7 @@ def signal_schema(kind: str, name: str) -> str:
 
 def describe_filters() -> dict[str, Json]:
     moment = {"type": "string", "format": "date-time"}
-    return dict.fromkeys(MEANINGS, NAME) | {
+    return dict.fromkeys(FILTERS, NAME) | {
         "state": ref("TaskState"),
         "waiting": {"type": "string", "enum": [*WAITING_REASONS]},
         "parent": ID,
@@ -115,7 +115,7 @@ def describe_filters() -> dict[str, Json]:
 
 def _bulk_request() -> Json:
     filters = {
-        name: schema | {"description": MEANINGS[name]}
+        name: schema | {"description": FILTERS[name].help}
         for name, schema in describe_filters().items()
         if name != "parent"
     }

@@ -11,8 +11,8 @@ import click
 from sluicegate.cli import display
 from sluicegate.cli.asking import Call, command
 from sluicegate.cli.exits import Exit, Failure
-from sluicegate.handlers.filters import MEANINGS, TIMES, WAITING_REASONS
-from sluicegate.models.settings import MAX_SECONDS
+from sluicegate.models.filters import FILTERS, WAITING_REASONS
+from sluicegate.models.numbers import MAX_SECONDS
 from sluicegate.models.tasks import TaskState
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,12 +29,12 @@ roots_option = click.option("--roots", is_flag=True, help="Leave out children an
 
 def filter_options(*, without: str = "") -> Callable[[F], F]:
     def add(function: F) -> F:
-        for name in reversed([name for name in MEANINGS if name != without]):
+        for name in reversed([name for name in FILTERS if name != without]):
             function = click.option(
                 f"--{name.replace('_', '-')}",
-                metavar="TIME" if name in TIMES else None,
-                callback=_read_moment if name in TIMES else None,
-                help=MEANINGS[name] + _HINTS.get(name, ""),
+                metavar="TIME" if name in ("since", "until") else None,
+                callback=_read_moment if name in ("since", "until") else None,
+                help=FILTERS[name].help + _HINTS.get(name, ""),
             )(function)
         return function
 

@@ -20,9 +20,9 @@ from sluicegate.cli.bulk_commands import filter_options, roots_option
 from sluicegate.cli.drawing import draw_tree
 from sluicegate.cli.exits import Exit, Failure
 from sluicegate.errors import TaskCancelled, TaskFailed
-from sluicegate.models.ids import new_id
+from sluicegate.models.names import new_id
+from sluicegate.models.numbers import MAX_SECONDS
 from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
-from sluicegate.models.settings import MAX_SECONDS
 from sluicegate.models.tasks import Task, TaskId, TaskState
 
 

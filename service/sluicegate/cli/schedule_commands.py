@@ -8,7 +8,7 @@ import click
 from sluicegate.cli import display, inputs
 from sluicegate.cli.asking import Call, command, if_in_doubt, watch_option
 from sluicegate.cli.exits import Exit, Failure
-from sluicegate.models.ids import new_id
+from sluicegate.models.names import new_id
 from sluicegate.models.schedules import ScheduleStatus
 
 _name = click.argument("name")

@@ -14,7 +14,7 @@ from sluicegate.cli.asking import (
     id_argument,
     if_in_doubt,
 )
-from sluicegate.models.ids import new_id
+from sluicegate.models.names import new_id
 from sluicegate.models.protocol import MAX_CHUNK
 from sluicegate.models.tasks import TaskId
 

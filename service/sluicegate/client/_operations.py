@@ -14,13 +14,18 @@ from msgspec import UNSET
 from sluicegate.client import _messages as messages
 from sluicegate.client._tries import Effect, Tries
 from sluicegate.client._wires import AsyncWire, BlockingWire, is_event_stream
-from sluicegate.errors import InvalidRequest, OutcomeUnknown, SluicegateError, Unavailable
-from sluicegate.handlers.filters import BulkOptions, Filters, as_text, split_options
-from sluicegate.handlers.options import check_requests, make_request, signal_value
+from sluicegate.errors import (
+    InvalidRequest,
+    OutcomeUnknown,
+    SluicegateError,
+    Unavailable,
+    no_result,
+)
 from sluicegate.models.bulk import run_in_parts
-from sluicegate.models.ids import new_id
+from sluicegate.models.filters import BulkOptions, Filters, as_text, split_options
 from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
-from sluicegate.models.names import clean_group, clean_id, clean_name
+from sluicegate.models.names import clean_group, clean_id, clean_name, new_id
+from sluicegate.models.numbers import check_seconds
 from sluicegate.models.protocol import (
     CANCEL_WAIT,
     END,
@@ -33,10 +38,9 @@ from sluicegate.models.protocol import (
     ScheduleRemoval,
     SignalOutcome,
 )
-from sluicegate.models.results import id_of, no_result
 from sluicegate.models.schedule_pages import collect_schedules
-from sluicegate.models.schedules import SchedulePage, ScheduleStatus
-from sluicegate.models.settings import check_seconds
+from sluicegate.models.schedules import ScheduleOptions, SchedulePage, ScheduleStatus
+from sluicegate.models.submits import SubmitOptions, TaskRequest, check_requests, make_request
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
@@ -44,14 +48,13 @@ from sluicegate.models.tasks import (
     GroupName,
     Step,
     Submission,
-    SubmitOptions,
     Task,
     TaskId,
     TaskPage,
-    TaskRequest,
     TaskState,
+    id_of,
 )
-from sluicegate.schedules.schedule import ScheduleOptions
+from sluicegate.values.payloads import signal_value
 
 _Answers = list[Submission | SluicegateError]
 _Attempts = list[Attempt]

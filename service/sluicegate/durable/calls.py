@@ -23,8 +23,8 @@ from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
 from sluicegate.handlers import annotations, callables
 from sluicegate.handlers.signature import context_parameter
 from sluicegate.models.names import clean_name
+from sluicegate.models.numbers import check_seconds
 from sluicegate.models.records import RecordKey, blame
-from sluicegate.models.settings import check_seconds
 from sluicegate.models.tasks import Call, Duration, Task, TaskId
 from sluicegate.values import digests, payloads, results
 

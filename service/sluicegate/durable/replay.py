@@ -26,12 +26,11 @@ from sluicegate.durable.step_errors import write_failure
 from sluicegate.durable.submits import SUBMIT, EarlierSubmits
 from sluicegate.durable.timeouts import Timeouts
 from sluicegate.durable.waits import Waits
-from sluicegate.errors import InvalidCall, TaskCancelled, TaskFailed
+from sluicegate.errors import InvalidCall, TaskCancelled, TaskFailed, no_result
 from sluicegate.handlers.endings import NOT_STARTED, Ending, held
-from sluicegate.models.notes import NOTES
 from sluicegate.models.records import RESULT, Held, RecordKey, RecordType, StoredRecord, blame
-from sluicegate.models.results import no_result
 from sluicegate.models.tasks import Task, TaskError, TaskId, TaskState
+from sluicegate.models.text import NOTES
 from sluicegate.models.time import to_seconds
 from sluicegate.runtime import interpreter
 

@@ -7,11 +7,10 @@ import msgspec
 
 from sluicegate.context import Context
 from sluicegate.durable.requests import Outcome
-from sluicegate.errors import DoNotRetry, StepFailed
+from sluicegate.errors import DoNotRetry, Retry, StepFailed
 from sluicegate.handlers import endings
 from sluicegate.models.records import blame
 from sluicegate.models.tasks import TaskError
-from sluicegate.retry import Retry
 from sluicegate.values import payloads, results
 
 

@@ -6,15 +6,14 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Raw, structs
 
-from sluicegate.errors import InvalidRequest, SluicegateError
+from sluicegate.errors import InvalidRequest, SluicegateError, caught
 from sluicegate.handlers.handler import DEFAULT_QUEUE, Handler
 from sluicegate.handlers.hook_list import HookList
-from sluicegate.handlers.options import check_requests, new_task
-from sluicegate.handlers.submits import Submits
-from sluicegate.models.caught import caught
+from sluicegate.handlers.submits import Submits, new_task
 from sluicegate.models.names import clean_name, invalid
-from sluicegate.models.notes import shown
-from sluicegate.models.tasks import Call, TaskDraft, TaskRequest, Work
+from sluicegate.models.submits import TaskRequest, check_requests
+from sluicegate.models.tasks import Call, TaskDraft, Work
+from sluicegate.models.text import shown
 from sluicegate.store.commands import NewTask
 from sluicegate.values.payloads import Unencodable
 from sluicegate.values.results import Inexact

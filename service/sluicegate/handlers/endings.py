@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from sluicegate.context import Context
-from sluicegate.errors import DoNotRetry, Suspended
+from sluicegate.errors import DoNotRetry, Retry, Suspended
 from sluicegate.models.records import RecordKey, blamed
 from sluicegate.models.tasks import Cleanup, TaskError
 from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
-from sluicegate.retry import Retry
 
 MAX_MESSAGE = MAX_ERROR_TEXT
 MAX_TRACEBACK = 8000

@@ -10,7 +10,7 @@ from typing import Any
 from sluicegate.errors import InvalidRequest
 from sluicegate.handlers.signature import Signature
 from sluicegate.models.names import clean_name, invalid
-from sluicegate.models.settings import check_count, check_rate, check_seconds
+from sluicegate.models.numbers import check_count, check_rate, check_seconds
 from sluicegate.values import results
 from sluicegate.values.payloads import Unencodable
 

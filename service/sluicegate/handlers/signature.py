@@ -16,9 +16,8 @@ import msgspec
 from msgspec import UNSET, Raw
 
 from sluicegate.context import Context
-from sluicegate.errors import InvalidRequest, TooLarge
+from sluicegate.errors import InvalidRequest, TooLarge, caught
 from sluicegate.handlers import annotations, callables, markers
-from sluicegate.models.caught import caught
 from sluicegate.models.names import invalid
 from sluicegate.values import likeness, notes, payloads, results
 from sluicegate.values.codec import Codec

@@ -1,17 +1,21 @@
 """What operators set and see of kinds and groups: plain values, with no I/O."""
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
+from sluicegate.models.options import RATE, Option, count, declared
 from sluicegate.models.tasks import Duration
 
 
 class LimitOptions(TypedDict, total=False):
-    """What `set_limits` takes. One that is left out stays as it is, and `None` is the code's."""
+    """What `set_limits` takes. One that is left out stays, and `None` restores the code's."""
 
-    limit: int | None
-    rate: tuple[int, Duration] | None
-    capacity: int | None
+    limit: Annotated[int | None, Option(count(1), "How many may run at once.")]
+    rate: Annotated[tuple[int, Duration] | None, Option(RATE, "So many starts in so many seconds.")]
+    capacity: Annotated[int | None, Option(count(1), "How many tasks a group may queue.")]
+
+
+LIMIT_OPTIONS = declared(LimitOptions)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,7 +26,7 @@ class Limits:
     group: str | None = None
     paused: bool = False
     limit: int | None = None
-    rate: tuple[int, float] | None = None  # It is so many starts in so many seconds.
+    rate: tuple[int, float] | None = None  # So many starts in so many seconds.
     capacity: int | None = None
 
 

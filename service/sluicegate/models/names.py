@@ -1,10 +1,12 @@
-"""Checks the names that callers choose: ids, keys, and those of signals and durable calls."""
+"""Makes ids, and checks the names that callers choose: ids, keys, groups, signals and steps."""
 
+import os
 import re
+import time
 from uuid import UUID
 
 from sluicegate.errors import InvalidRequest
-from sluicegate.models.settings import whole_number
+from sluicegate.models.numbers import whole_number
 from sluicegate.models.tasks import TaskId
 
 MAX_NAME = 200
@@ -12,7 +14,12 @@ MAX_NAME = 200
 # Unicode's spaces, and the zero-width ones that come along with pasted text.
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\u200b\u2060\ufeff"
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_IS_ORDINARY = re.compile(f"[!-~]{{1,{MAX_NAME}}}").fullmatch  # Nearly every submit pays for one.
+_IS_ORDINARY = re.compile(f"[!-~]{{1,{MAX_NAME}}}").fullmatch  # The fast path, for plain ASCII.
+
+
+def new_id() -> str:
+    # The time comes first so that new ids land together in the store's index.
+    return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)).hex()
 
 
 def invalid(field: str, cause: str) -> InvalidRequest:

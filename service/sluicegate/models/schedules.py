@@ -1,10 +1,35 @@
-"""What callers see of a schedule."""
+"""The options of a schedule, and what callers see of one."""
 
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from datetime import datetime, tzinfo
+from typing import Annotated, Any, TypedDict
 
-from sluicegate.models.tasks import TaskId, TaskState
+from sluicegate.models.options import LABEL, Option, Rule, declared, seconds
+from sluicegate.models.tasks import Duration, GroupName, TaskId, TaskState
+
+# An expression may name its own zone, so `Timing` checks the two together.
+_TIMING = Rule(lambda _, value: value, {"type": "string"})
+
+
+class ScheduleOptions(TypedDict, total=False):
+    """What `schedule` and `set_schedule` take beside the work."""
+
+    cron: Annotated[str | None, Option(_TIMING, 'An expression, such as "0 9 * * mon-fri".')]
+    timezone: Annotated[str | tzinfo, Option(_TIMING, "The zone of the expression.", default="UTC")]
+    every: Annotated[
+        Duration | None,
+        Option(seconds(0.01), "Or an interval in seconds, counted from 1970 so that nodes agree."),
+    ]
+    catch_up: Annotated[
+        Duration | None,
+        Option(
+            seconds(1), "How many seconds late a tick may be. By default, until the next is due."
+        ),
+    ]
+    group: Annotated[GroupName | None, Option(LABEL, "The group of every run.")]
+
+
+SCHEDULE_OPTIONS = declared(ScheduleOptions)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,51 +5,15 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
-from decimal import Decimal
-from numbers import Integral, Real
 from typing import Any
 
-MAX_SECONDS = 100 * 365 * 86_400
-MAX_COUNT = 2**31 - 1
+from sluicegate.models.numbers import check_count, check_seconds
 
 _LEAST_COUNTS = {"capacity": 1, "waiting_capacity": 1, "concurrency": 0, "processes": 1}
 _LEAST_SECONDS = {
     **dict.fromkeys(("linger", "grace", "kill_after", "retention", "hang_timeout"), 0),
     "node_timeout": 0.1,
 }
-_NOT_NUMBERS = ("bool", "timedelta64")  # Both pass for integers, NumPy's in a unit of its own.
-
-
-def whole_number(value: object) -> int | None:
-    """An `int` for any integer, such as an `IntEnum`'s or NumPy's, or for `7.0`. Else None."""
-    if isinstance(value, Integral) and type(value).__name__ not in _NOT_NUMBERS:
-        return int(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else None
-
-
-def check_count(name: str, value: object, least: int) -> int:
-    if (count := whole_number(value)) is None or not least <= count <= MAX_COUNT:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return count
-
-
-def check_seconds(name: str, value: object, least: float = 0) -> float:
-    """The seconds in a duration, which is a number of them or a `timedelta`."""
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(seconds, Real | Decimal) and type(seconds).__name__ not in _NOT_NUMBERS:
-        with suppress(ValueError, OverflowError):
-            if least <= (number := float(seconds)) <= MAX_SECONDS:
-                return int(number) if number.is_integer() else number
-    raise ValueError(
-        f"{name} must be a number of seconds or a timedelta, {least} to 100 years, not {value!r}"
-    )
-
-
-def check_rate(rate: object) -> tuple[int, float]:
-    if not isinstance(rate, tuple | list) or len(rate) != 2:
-        raise ValueError(f"rate is (starts, seconds), such as (10, 60), not {rate!r}")
-    return check_count("rate's starts", rate[0], 1), check_seconds("rate's period", rate[1], 0.001)
 
 
 def check_version(version: object) -> str:

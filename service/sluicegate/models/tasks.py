@@ -3,14 +3,14 @@
 Those that callers get back are dataclasses, so that a FastAPI route can return them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 from uuid import UUID
 
-from msgspec import UNSET, Struct
+from msgspec import Struct
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -132,45 +132,6 @@ class Call(Generic[R]):
 Work: TypeAlias = str | Callable[..., Any] | Call[Any]
 
 
-class ChildOptions(TypedDict, total=False):
-    """What `spawn` and `map` take by keyword."""
-
-    note: str | None
-    priority: int
-    delay: Duration | None
-    run_at: datetime | None
-    meta: Mapping[str, str] | None
-
-
-class SubmitOptions(ChildOptions, total=False):
-    """What every way to submit takes by keyword. Each is a field of `TaskRequest`."""
-
-    id: TaskId | UUID | None
-    key: str | int | UUID | None
-    group: GroupName | None
-    expires: Duration | None
-    debounce: Duration | None
-    unique: bool
-
-
-class TaskRequest(Struct, frozen=True):
-    """One task of a batch: the arguments of `submit`, as a value."""
-
-    kind: Work | None
-    input: Any = UNSET
-    id: TaskId | UUID | None = None
-    note: str | None = None
-    priority: int = 0
-    delay: Duration | None = None
-    run_at: datetime | None = None
-    key: str | int | UUID | None = None
-    meta: Mapping[str, str] | None = None
-    group: GroupName | None = None
-    expires: Duration | None = None
-    debounce: Duration | None = None
-    unique: bool = False
-
-
 @dataclass(frozen=True, slots=True)
 class Submission(Generic[R]):
     """The answer to a submit. `accepted` is false when the task was already there."""
@@ -230,3 +191,7 @@ class Chunk:
     number: int
     attempt: int
     value: Any
+
+
+def id_of(given: Submission | TaskId) -> TaskId:
+    return given.task.id if isinstance(given, Submission) else given

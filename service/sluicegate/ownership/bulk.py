@@ -13,13 +13,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from sluicegate.errors import OutcomeUnknown, Unavailable
+from sluicegate.models.filters import BulkAction, Filter
 from sluicegate.models.names import invalid
 from sluicegate.models.protocol import BulkOutcome, Count
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.pruner import TASKS_PER_PRUNE
 from sluicegate.ownership.watchers import Watchers
-from sluicegate.store.commands import Acted, Advance, Bulk, BulkAction, Command, Filter, Prune, R
+from sluicegate.store.commands import Acted, Advance, Bulk, Command, Prune, R
 from sluicegate.store.interface import Store
 from sluicegate.store.search import MOST_CANDIDATES, Search, Span
 

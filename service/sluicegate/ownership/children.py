@@ -16,13 +16,12 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError
+from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError, no_result
 from sluicegate.handlers.input_keys import digest, given_key, paced, pair
-from sluicegate.handlers.options import new_task
-from sluicegate.handlers.submits import Submits
+from sluicegate.handlers.submits import Submits, new_task
 from sluicegate.models.records import Held, RecordType, StoredRecord
-from sluicegate.models.results import no_result
-from sluicegate.models.tasks import ChildOptions, Task, TaskDraft, TaskId, TaskRequest, TaskState
+from sluicegate.models.submits import ChildOptions, TaskRequest
+from sluicegate.models.tasks import Task, TaskDraft, TaskId, TaskState
 from sluicegate.models.text import size_of
 from sluicegate.ownership.journal import MAX_RECORD_BYTES, SPLIT_IT, Journals, StoredJournal
 from sluicegate.store import commands, constants

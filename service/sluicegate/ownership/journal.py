@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from sluicegate.durable.emits import EarlierEmits, mark
 from sluicegate.errors import InvalidCall, InvalidRequest, Unavailable
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.filters import Filter
 from sluicegate.models.records import (
     HIDDEN_TYPES,
     RecordAction,
@@ -24,7 +25,7 @@ from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
-from sluicegate.store.commands import ClaimedTask, Filter, NewChunk, NewRecord
+from sluicegate.store.commands import ClaimedTask, NewChunk, NewRecord
 from sluicegate.store.interface import Store
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from sluicegate.execution.processes.origin import Describe
 from sluicegate.execution.stalls import StallWatch
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.versions import source_digest
-from sluicegate.models.ids import new_id
+from sluicegate.models.names import new_id
 from sluicegate.models.settings import Settings
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.announcements import Announcements

@@ -23,13 +23,12 @@ from sluicegate.errors import (
     TaskNotFound,
     TooLarge,
     Unavailable,
+    not_found,
 )
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.models.ids import new_id
-from sluicegate.models.names import clean_id, clean_name, invalid
-from sluicegate.models.notes import NOTES
+from sluicegate.models.filters import Filter
+from sluicegate.models.names import clean_id, clean_name, invalid, new_id
 from sluicegate.models.protocol import MAX_PAGE_SIZE
-from sluicegate.models.results import not_found
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
@@ -40,13 +39,13 @@ from sluicegate.models.tasks import (
     TaskPage,
     TaskState,
 )
-from sluicegate.models.text import size_of
+from sluicegate.models.text import NOTES, size_of
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.watchers import Watchers
-from sluicegate.store.commands import Cancel, Filter, NewSignal, NewTask, Requeue, Signal
+from sluicegate.store.commands import Cancel, NewSignal, NewTask, Requeue, Signal
 from sluicegate.store.constants import UNREAD_SIGNALS
 from sluicegate.store.interface import Store
 

@@ -13,8 +13,7 @@ from sluicegate.errors import (
     TaskConflict,
     Unavailable,
 )
-from sluicegate.models.ids import new_id
-from sluicegate.models.names import clean_group, clean_id, clean_name
+from sluicegate.models.names import clean_group, clean_id, clean_name, new_id
 from sluicegate.models.schedules import SchedulePage, ScheduleRun, ScheduleStatus, SkippedTick
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Submission, TaskDraft, TaskId

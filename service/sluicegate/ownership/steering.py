@@ -7,7 +7,7 @@ from sluicegate.errors import InvalidRequest
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.names import clean_group, clean_name, invalid
-from sluicegate.models.settings import check_count, check_rate
+from sluicegate.models.numbers import check_count, check_rate
 from sluicegate.models.tasks import GroupName
 from sluicegate.models.time import to_micros, to_seconds
 from sluicegate.ownership.committer import Committer

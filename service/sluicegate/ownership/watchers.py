@@ -11,8 +11,7 @@ from itertools import islice
 
 from kchannel import CONFLATED, Channel
 from sluicegate.context import current_context
-from sluicegate.errors import Unavailable
-from sluicegate.models.results import not_found
+from sluicegate.errors import Unavailable, not_found
 from sluicegate.models.tasks import Task, TaskId
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import StoredTask

@@ -3,15 +3,16 @@
 import datetime
 import hashlib
 from dataclasses import dataclass
-from typing import Self, TypedDict
+from typing import Self, Unpack
 from zoneinfo import ZoneInfo
 
 import msgspec
 
 from sluicegate.errors import TooLarge
-from sluicegate.handlers.options import seconds
-from sluicegate.models.names import clean_group, clean_name, invalid
-from sluicegate.models.tasks import Duration, GroupName, TaskDraft
+from sluicegate.models.names import clean_name, invalid
+from sluicegate.models.options import refuse_unknown
+from sluicegate.models.schedules import SCHEDULE_OPTIONS, ScheduleOptions
+from sluicegate.models.tasks import TaskDraft
 from sluicegate.models.time import to_micros
 from sluicegate.schedules.cron import read_zone
 from sluicegate.schedules.timing import Timing
@@ -20,16 +21,6 @@ from sluicegate.store.constants import UNTIL_NEXT_TICK
 
 MAX_SCHEDULE_NAME = 150  # A tick's id adds an instant, and has 200 characters at most.
 MAX_INPUT = 16_384
-
-
-class ScheduleOptions(TypedDict, total=False):
-    """What `set_schedule` takes besides the work. `schedule` says what each means."""
-
-    cron: str | None
-    timezone: str | datetime.tzinfo
-    every: Duration | None
-    catch_up: Duration | None
-    group: GroupName | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,25 +32,15 @@ class Schedule:
     group: str | None
 
     @classmethod
-    def checked(
-        cls,
-        name: str,
-        draft: TaskDraft,
-        *,
-        cron: str | None = None,
-        timezone: str | datetime.tzinfo = "UTC",
-        every: Duration | None = None,
-        catch_up: Duration | None = None,
-        group: GroupName | None = None,
-    ) -> Self:
+    def checked(cls, name: str, draft: TaskDraft, **options: Unpack[ScheduleOptions]) -> Self:
         """Raises `InvalidRequest`, naming the field at fault."""
-        return cls(
-            schedule_name(name),
-            draft,
-            Timing.checked(cron, timezone, every),
-            None if catch_up is None else seconds("catch_up", catch_up, 1),
-            None if group is None else clean_group(group),
-        )
+        refuse_unknown("schedule", options, SCHEDULE_OPTIONS)
+        given = {
+            field: option.check_field(field, options.get(field, option.default))
+            for field, option in SCHEDULE_OPTIONS.items()
+        }
+        timing = Timing.checked(given.pop("cron"), given.pop("timezone"), given.pop("every"))
+        return cls(schedule_name(name), draft, timing, **given)
 
     def to_declare(self) -> NewSchedule:
         """Only nodes that declare it tick it, so its zone can be any object."""

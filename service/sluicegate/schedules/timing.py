@@ -10,9 +10,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from sluicegate.errors import InvalidRequest
-from sluicegate.handlers.options import seconds
 from sluicegate.models.names import invalid
-from sluicegate.models.tasks import Duration
 from sluicegate.models.time import to_datetime, to_micros, to_timestamp
 from sluicegate.schedules import cron as crontab
 
@@ -44,7 +42,7 @@ class Timing:
     every: float | None
 
     @classmethod
-    def checked(cls, cron: str | None, timezone: str | tzinfo, every: Duration | None) -> Self:
+    def checked(cls, cron: str | None, timezone: str | tzinfo, every: float | None) -> Self:
         """Raises `InvalidRequest`, naming the field at fault."""
         timing = cls.read(cron, timezone, every)
         if cron is not None:
@@ -60,7 +58,7 @@ class Timing:
         return timing
 
     @classmethod
-    def read(cls, cron: str | None, timezone: str | tzinfo, every: Duration | None) -> Self:
+    def read(cls, cron: str | None, timezone: str | tzinfo, every: float | None) -> Self:
         """Also takes what only earlier releases accepted, since a store may still hold it."""
         if (cron is None) == (every is None):
             raise invalid("cron", "give either cron or every")
@@ -82,7 +80,7 @@ class Timing:
             zone = crontab.read_zone(timezone)
         except ValueError as error:
             raise invalid("timezone", str(error)) from None
-        return cls(cron, fields, zone, None if every is None else seconds("every", every, 0.01))
+        return cls(cron, fields, zone, every)
 
     @property
     def stored(self) -> str:

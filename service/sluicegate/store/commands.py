@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import UNSET, Struct, UnsetType
 
+from sluicegate.models.filters import Filter
 from sluicegate.models.records import RecordAction, RecordKey, RecordType
 from sluicegate.models.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState
 from sluicegate.store.statistics import Total
@@ -500,28 +501,6 @@ class Announce(Command[list[tuple[int, list[Any]]]]):
 
     seen: list[int]
     limit: int
-
-
-BulkAction = Literal["retry", "cancel", "delete"]
-
-
-class Filter(Struct, frozen=True, omit_defaults=True):
-    """What a task must be to match. `matching.py` says exactly what each field means."""
-
-    state: TaskState | None = None
-    waiting: str | None = None
-    kind: str | None = None
-    group: str | None = None
-    key: str | None = None
-    parent: TaskId | None = None
-    error: str | None = None
-    id_prefix: str | None = None
-    since: int | None = None
-    until: int | None = None
-    roots: bool = False
-    ids: list[TaskId] | None = None  # Only a search looks at these.
-    action: BulkAction | None = None  # It is a root that this applies to, and did at `began`.
-    began: int | None = None
 
 
 class Acted(Struct, frozen=True):

@@ -16,11 +16,12 @@ import msgspec
 from msgspec import Struct
 
 from sluicegate.errors import StoreError, Unavailable
+from sluicegate.models.filters import Filter
 from sluicegate.models.limits import Group
 from sluicegate.models.records import StoredRecord
 from sluicegate.models.tasks import Attempt, Chunk, Step, TaskId, TaskPage, TaskState
 from sluicegate.store import rows
-from sluicegate.store.commands import RESULT_TYPES, Command, Filter, StoredLimits
+from sluicegate.store.commands import RESULT_TYPES, Command, StoredLimits
 from sluicegate.store.formats import MustWait
 from sluicegate.store.rows import Row, StoredChild, StoredTask
 from sluicegate.store.schedules import DueSchedules, ScheduleRow, read_schedules

@@ -4,7 +4,8 @@ Pages, counts and the bulk rule all use `MATCHES`, so they cannot disagree. In i
 `Filter` and `task` is a row of the view `findable`.
 """
 
-from sluicegate.store.commands import Blocker, Filter
+from sluicegate.models.filters import Filter
+from sluicegate.store.commands import Blocker
 
 _TIME, _KEY, _STAGED, _TREE = map(int, (Blocker.TIME, Blocker.KEY, Blocker.STAGED, Blocker.TREE))
 

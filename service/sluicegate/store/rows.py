@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from sluicegate.models.notes import shown
 from sluicegate.models.records import StoredRecord
 from sluicegate.models.tasks import (
     Attempt,
@@ -27,6 +26,7 @@ from sluicegate.models.tasks import (
     Waiting,
     WaitingFor,
 )
+from sluicegate.models.text import shown
 from sluicegate.models.time import to_datetime
 from sluicegate.store.commands import Admitted, Blocker, NewTask
 

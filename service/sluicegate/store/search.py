@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from sluicegate.models.filters import Filter
 from sluicegate.models.tasks import TaskState
-from sluicegate.store.commands import Filter
 from sluicegate.store.rows import Row
 
 Query = Callable[..., Awaitable[Sequence[Row]]]

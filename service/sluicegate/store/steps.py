@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
-from sluicegate.models.notes import shown
 from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
 from sluicegate.models.tasks import Step, TaskError, TaskState
+from sluicegate.models.text import shown
 from sluicegate.models.time import to_datetime
 from sluicegate.store.rows import Row
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from sluicegate.errors import InvalidRequest, TooLarge
 from sluicegate.values import marks, pydantic_types, records, standard_types, zones
 
 MAX_BYTES = 1024 * 1024
@@ -70,6 +71,14 @@ def as_input(value: Any) -> msgspec.Raw:
     if marks.are_needed(foreign) and msgspec.Raw not in foreign:  # A `Raw` has digits to keep.
         json = _as_data.encode(zones.with_suffixes(marks.add(data, value)))
     return msgspec.Raw(json)
+
+
+def signal_value(value: object) -> str:
+    try:
+        return str(as_input(value), "utf-8")
+    except Unencodable as error:
+        kind = TooLarge if isinstance(error, Oversized) else InvalidRequest
+        raise kind(f"value: {error}", "value") from None
 
 
 def plain(value: Any, foreign: set[type]) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from sluicegate.errors import InvalidRequest, TooLarge
-from sluicegate.models.notes import NOTES
+from sluicegate.models.text import NOTES
 from sluicegate.values import classes, exact, payloads, pydantic_types
 from sluicegate.values.codec import Codec
 from sluicegate.values.payloads import Oversized, Unencodable

@@ -16,7 +16,7 @@ from sluicegate import InvalidRequest, Service, TaskCancelled, TaskFailed, TaskR
 from sluicegate.api.requests import SubmitBody
 from sluicegate.cli import commands, main
 from sluicegate.client import AsyncClient
-from sluicegate.models.tasks import SubmitOptions
+from sluicegate.models.submits import SubmitOptions
 from tests.support.servers import listening
 
 MINUTE = timedelta(minutes=1)

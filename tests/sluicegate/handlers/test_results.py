@@ -21,7 +21,7 @@ from pydantic import BaseModel, SecretStr
 
 from sluicegate import Context, Service, SluicegateError
 from sluicegate.handlers import annotations
-from sluicegate.models.notes import NOTES, shown
+from sluicegate.models.text import NOTES, shown
 from sluicegate.testing import Harness
 from sluicegate.values import results
 from sluicegate.values.payloads import Unencodable

@@ -20,7 +20,7 @@ import pytest
 import typing_extensions
 from typing_extensions import TypedDict
 
-from sluicegate.models.notes import shown
+from sluicegate.models.text import shown
 from sluicegate.values import exact, records, results
 from sluicegate.values.codec import Codec
 

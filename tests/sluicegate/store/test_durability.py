@@ -11,8 +11,8 @@ import asyncpg
 import pytest
 
 from sluicegate import Service
+from sluicegate.models.filters import Filter
 from sluicegate.store import create_store
-from sluicegate.store.commands import Filter
 from sluicegate.store.postgres import connections, staging
 from sluicegate.store.postgres.upgrade import versioned
 from tests.support import postgres

@@ -3,8 +3,9 @@
 The cost is counted as in `test_tree_costs`. The tasks that are asked for are the oldest.
 """
 
+from sluicegate.models.filters import Filter
 from sluicegate.store import search
-from sluicegate.store.commands import Filter, Spawn
+from sluicegate.store.commands import Spawn
 from tests.sluicegate.store.test_tree_costs import counting
 from tests.support.stores import children, failed, new, succeeded
 

@@ -3,10 +3,10 @@
 import pytest
 
 from sluicegate import Waiting
+from sluicegate.models.filters import Filter
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
     Cancel,
-    Filter,
     Hold,
     Leave,
     NewHold,

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from sluicegate import OutcomeUnknown, Service, StoreError, TaskNotFound, TaskRequest, Unavailable
-from sluicegate.store.commands import Filter, NodeKind
+from sluicegate.models.filters import Filter
+from sluicegate.store.commands import NodeKind
 from sluicegate.store.sqlite import file as sqlite_file
 from sluicegate.store.sqlite.driver import SqliteStore
 from tests.support import gated

@@ -6,9 +6,10 @@ from contextlib import AsyncExitStack
 import msgspec
 import pytest
 
+from sluicegate.models.filters import Filter
 from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_micros
-from sluicegate.store.commands import Filter, NodeKind, UnsuccessfulRun
+from sluicegate.store.commands import NodeKind, UnsuccessfulRun
 from tests.support.clock import Clock
 from tests.support.stores import PRUNE_LIMIT, TIMEOUT, StoreNode, failed, new, succeeded
 

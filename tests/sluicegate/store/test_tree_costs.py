@@ -10,11 +10,11 @@ import asyncpg
 import msgspec
 import pytest
 
+from sluicegate.models.filters import Filter
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.commands import (
     Cancel,
     Emit,
-    Filter,
     NewChunk,
     NewSignal,
     Park,

@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
+from sluicegate.models.filters import Filter
 from sluicegate.models.records import RESULT
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
     Bulk,
     Cancel,
     Emit,
-    Filter,
     NewChunk,
     NewSignal,
     Park,

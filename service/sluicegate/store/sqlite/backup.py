@@ -5,7 +5,7 @@ import sqlite3
 from pathlib import Path
 
 from sluicegate.errors import StoreError
-from sluicegate.models.ids import new_id
+from sluicegate.models.names import new_id
 from sluicegate.store.formats import MustWait
 from sluicegate.store.sqlite import permissions
 from sluicegate.store.sqlite.file import SqliteFile
