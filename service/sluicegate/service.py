@@ -23,6 +23,7 @@ from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable, no_r
 from sluicegate.execution.processes import origin
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.hooks import Hooks
+from sluicegate.models import machine
 from sluicegate.models.access import Access
 from sluicegate.models.filters import Filters
 from sluicegate.models.names import new_id
@@ -253,7 +254,8 @@ class Service(SteeringMethods):
             describe = partial(origin.describe, self, self._declared_store, hooks)
             node = self._node = Node(self._settings, self._catalog, self.state, describe)
             await node.start([*self._schedules.values()] if self._settings.schedules else [])
-            stack.enter_context(following_host(node.begin_stop, node.stopping))
+            if machine.current.is_real:
+                stack.enter_context(following_host(node.begin_stop, node.stopping))
             stack.push_async_callback(node.stop)
         except BaseException:
             await self.__aexit__()

@@ -222,7 +222,7 @@ class VirtualTrial(Trial):
             commit_time=random.choice([0.0002, 0.003, 0.02]),
             read_time=random.choice([0.0001, 0.002, 0.01]),
         )
-        self.faults, self.current = self, None
+        self.faults = self
         self.history = SimpleNamespace(add=lambda who, what: self.note(f"{who} {what}"))
         self._role = Role(random.choice([0, 0.03, 0.1]) * has_faults, self.settings.concurrency)
         self._caller_role = Role(0, 0, only_connects=True)

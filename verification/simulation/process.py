@@ -7,6 +7,7 @@ from sluicegate import Service, StoreError
 
 from .handlers import handlers
 from .loop import Loop
+from .store import SimulatedStore
 
 
 def declare_service(setup, role):
@@ -32,6 +33,7 @@ class Process:
 
         self.service = copy(world.services[role])  # It is as a fork would find it.
         self.service.state = self
+        self.service.configure(store_factory=self._create_store)
         self.run(self._serve)
 
     @property
@@ -52,8 +54,10 @@ class Process:
         self.is_hinted = False
         self.loop.call_soon(self.on_hint)
 
+    def _create_store(self, address, node, on_change, *_):
+        return SimulatedStore(self, on_change)
+
     async def _serve(self):
-        self.world.current = self
         try:
             async with self.service.connect() if self.role.only_connects else self.service:
                 self.has_started = True

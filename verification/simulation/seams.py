@@ -1,6 +1,7 @@
-"""Everything that a node would ask of its machine, answered by the world instead.
+"""Puts a world behind the product's seams.
 
-All of it is patched in from here, so the product has no seam for the simulation's sake.
+The product has two: `machine` for time, chance and ids, and the `store_factory` setting, which
+`process` gives to each node.
 """
 
 import asyncio
@@ -8,60 +9,63 @@ import gc
 import logging
 import sys
 import warnings
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import count
-from types import SimpleNamespace
 
-from sluicegate import service
-from sluicegate.durable import calls as durable
-from sluicegate.execution import stalls
-from sluicegate.handlers import handler
-from sluicegate.models import names
-from sluicegate.ownership import bulk, journal, lease, node, operations, watchers
-from sluicegate.store import search
-from sluicegate.store.sqlite import driver
+from sluicegate.models import machine
 
-from . import loop, store
+from . import loop
 
-_MAKERS_OF_IDS = [
-    module
-    for name, module in list(sys.modules.items())
-    if name.startswith("sluicegate.") and vars(module).get("new_id") is names.new_id
-]
+
+class SimulatedMachine(machine.Machine):
+    is_real = False
+
+    def __init__(self, world):
+        self._timeline, self._numbers = world.timeline, count(1)
+        self.uniform = world.random.uniform
+
+    def monotonic(self):
+        return self._timeline.now / loop.SECOND
+
+    def new_id(self):
+        return f"c{next(self._numbers)}"
+
+    def process_name(self):
+        return "simulated:1"
 
 
 @contextmanager
 def installed(world):
-    numbers = count(1)
-    time = SimpleNamespace(monotonic=lambda: world.timeline.now / loop.SECOND)
-    patches = [
-        *((module, "time", time) for module in (bulk, driver, durable, operations, search)),
-        *((module, "new_id", lambda: f"c{next(numbers)}") for module in _MAKERS_OF_IDS),
-        (handler, "random", world.random),
-        (lease, "time", time),
-        (lease, "os", SimpleNamespace(getpid=lambda: 1)),
-        (lease, "socket", SimpleNamespace(gethostname=lambda: "simulated")),
-        (asyncio, "Task", loop.Task),
-        (journal.StoredJournal, "__hash__", loop.serial_hash),
-        (watchers, "_Watch", _Watch),
-        (node, "create_store", lambda _, __, hint, *___: store.SimulatedStore(world.current, hint)),
-        # A world has no forks, signals or threads.
-        (node, "withhold_from_forks", lambda _: nullcontext()),
-        (service, "following_host", lambda *_: nullcontext()),
-        (stalls.StallWatch, "start", lambda _: None),
-        # A node that says that a part of it has failed breaks a promise. The rest is not logged.
-        (node.log, "isEnabledFor", lambda level: level >= logging.CRITICAL),
-        (node.log, "handle", lambda record: world.fail(record.msg, record.exc_info[1])),
-    ]
-    with ExitStack() as stack:
-        for owner, name, value in patches:
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                assert hasattr(owner, name), f"{owner} no longer has {name}"
-                stack.callback(delattr, owner, name)
-            setattr(owner, name, value)
+    with machine.replaced_by(SimulatedMachine(world)), _tasks_in_order(), _failing_by_log(world):
         yield
+
+
+@contextmanager
+def _tasks_in_order():
+    """asyncio keeps tasks in sets, so even those that no loop made need a repeatable hash."""
+    real, asyncio.Task = asyncio.Task, loop.Task
+    try:
+        yield
+    finally:
+        asyncio.Task = real
+
+
+@contextmanager
+def _failing_by_log(world):
+    """A node that logs that a part of it has failed breaks a promise. Nothing else is logged."""
+
+    def fail(record):
+        world.fail(record.msg, record.exc_info[1])
+
+    log = logging.getLogger("sluicegate")
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    log.addFilter(fail)
+    try:
+        yield
+    finally:
+        log.removeFilter(fail)
+        log.setLevel(level)
 
 
 @contextmanager
@@ -85,7 +89,3 @@ def collecting_afterwards():
         sys.unraisablehook = hook
         if was_enabled:
             gc.enable()
-
-
-class _Watch(watchers._Watch):
-    __hash__ = loop.serial_hash

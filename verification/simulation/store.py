@@ -115,6 +115,9 @@ class SimulatedStore(driver.SqliteStore):
         self._is_open = False
         await self._writer.run(nullcontext)
 
+    def vouched_at(self):
+        return self._process.loop.time()
+
     async def commit(self, commands):
         self._unsent.append(commands)
         return await super().commit(commands)

@@ -51,7 +51,6 @@ class World:
         self.faults_made, self.reached = Counter(), Counter()
         self.services = {role: declare_service(self.setup, role) for role in self.setup.roles}
         self.processes = {}  # These are alive.
-        self.current = None  # This one is about to open its store.
         self._everyone = []  # Keeping the dead keeps their `finally` blocks from running.
         self._restarts = True
         self._failure = None

@@ -7,7 +7,6 @@ is a request to the run's `Replay`, which lives on the node's loop.
 import asyncio
 import inspect
 import sys
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar, copy_context
 from datetime import timedelta
@@ -22,6 +21,7 @@ from sluicegate.durable.step_errors import read_failure, write_failure
 from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
 from sluicegate.handlers import annotations, callables
 from sluicegate.handlers.signature import context_parameter
+from sluicegate.models import machine
 from sluicegate.models.names import clean_name
 from sluicegate.models.numbers import check_seconds
 from sluicegate.models.records import RecordKey, blame
@@ -239,7 +239,7 @@ class Calls:
         self, name: str, run: Callable[[], Awaitable[tuple[Outcome, BaseException | None, bool]]]
     ) -> tuple[Outcome, BaseException | None]:
         """Runs what a request has begun, and stores how that ended."""
-        began, entered = time.monotonic(), in_durable_call.set(True)
+        began, entered = machine.current.monotonic(), in_durable_call.set(True)
         try:
             outcome, original, was_cancelled = await run()
         except BaseException as error:
@@ -248,7 +248,7 @@ class Calls:
             raise
         finally:
             in_durable_call.reset(entered)
-        end = requests.EndStep(name, outcome, time.monotonic() - began, was_cancelled)
+        end = requests.EndStep(name, outcome, machine.current.monotonic() - began, was_cancelled)
         return await self._ask(end) or outcome, original
 
     async def _run(

@@ -1,6 +1,5 @@
 """A handler: a function, and the options it was declared with."""
 
-import random
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 from sluicegate.errors import InvalidRequest
 from sluicegate.handlers.signature import Signature
+from sluicegate.models import machine
 from sluicegate.models.names import clean_name, invalid
 from sluicegate.models.numbers import check_count, check_rate, check_seconds
 from sluicegate.values import results
@@ -77,7 +77,7 @@ class Handler:
         """Seconds to wait after that many failures: doubling, jittered upwards, and capped."""
         doubled: float = self.backoff * 2 ** min(failures - 1, 64)
         ceiling = max(MAX_BACKOFF, self.backoff)
-        return min(doubled, ceiling) * random.uniform(1, 1.25)
+        return min(doubled, ceiling) * machine.current.uniform(1, 1.25)
 
 
 def _checked_signals(kind: str, signals: object) -> dict[str, Any]:

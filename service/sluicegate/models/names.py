@@ -1,11 +1,10 @@
 """Makes ids, and checks the names that callers choose: ids, keys, groups, signals and steps."""
 
-import os
 import re
-import time
 from uuid import UUID
 
 from sluicegate.errors import InvalidRequest
+from sluicegate.models import machine
 from sluicegate.models.numbers import whole_number
 from sluicegate.models.tasks import TaskId
 
@@ -18,8 +17,7 @@ _IS_ORDINARY = re.compile(f"[!-~]{{1,{MAX_NAME}}}").fullmatch  # The fast path, 
 
 
 def new_id() -> str:
-    # The time comes first so that new ids land together in the store's index.
-    return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)).hex()
+    return machine.current.new_id()
 
 
 def invalid(field: str, cause: str) -> InvalidRequest:

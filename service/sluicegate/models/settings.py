@@ -77,6 +77,7 @@ class Settings:
     linger: float = 0.05
     replay: bool = False
     clock: Callable[[], float] | None = None
+    store_factory: Callable[..., Any] | None = None  # Verification's stand-in for `create_store`.
     group_limit: int | None = None
     group_capacity: int | None = None
     queues: frozenset[str] | None = None

@@ -7,12 +7,12 @@ its own, and the node's other writes get their turns in between.
 
 import math
 import re
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from sluicegate.errors import OutcomeUnknown, Unavailable
+from sluicegate.models import machine
 from sluicegate.models.filters import BulkAction, Filter
 from sluicegate.models.names import invalid
 from sluicegate.models.protocol import BulkOutcome, Count
@@ -59,7 +59,7 @@ class BulkCalls:
             )
             return Count(sum(fitting), None)
         filter = await with_own_ids(self._store, filter)
-        search = self._store.search(filter, time.monotonic() + seconds)
+        search = self._store.search(filter, machine.current.monotonic() + seconds)
         count, span = await _count(search, await search.narrow(span))
         return Count(count, None if span.is_empty else str(span.before))
 
@@ -76,7 +76,7 @@ class BulkCalls:
             raise invalid("parent", "matches only children, and a bulk call acts only on roots")
         if action == "retry":
             self._check_accepting()
-        deadline = time.monotonic() + SECONDS_PER_PART
+        deadline = machine.current.monotonic() + SECONDS_PER_PART
         began, span = await self._begin(cursor)
         filter = await with_own_ids(self._store, filter)
         search = self._store.search(replace(filter, action=action, began=began), deadline)

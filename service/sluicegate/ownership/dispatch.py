@@ -131,7 +131,7 @@ class Dispatcher:
                 commit.add(commands.Claim(slots, process_slots), self._take)
         is_renewing = self._lease.is_due
         if self._settings.concurrency:
-            following = set(self._journals.following)
+            following = self._journals.following.copy()
             poll = commands.Poll(
                 is_renewing, [(each.task.seq, each.seen_change) for each in following]
             )
@@ -251,7 +251,7 @@ class Dispatcher:
                 self._watchers.anything_changed()  # Others in their trees may have changed too.
 
     def _polled(
-        self, lists_claims: bool, followed: set[StoredJournal], polled: Polled, now: int
+        self, lists_claims: bool, followed: dict[StoredJournal, None], polled: Polled, now: int
     ) -> None:
         if self._journals.following:
             changed = set(polled.changed)

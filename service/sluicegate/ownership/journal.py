@@ -48,7 +48,7 @@ class Journals:
     watchers: Watchers
     now: Callable[[], int]
     versions: Mapping[str, str]  # By kind.
-    following: "set[StoredJournal]"
+    following: "dict[StoredJournal, None]"  # A set's order would differ from run to run.
 
 
 class StoredJournal:
@@ -77,7 +77,10 @@ class StoredJournal:
 
     def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
         self._on_change = on_poll
-        (self._node.following.add if on_poll else self._node.following.discard)(self)
+        if on_poll:
+            self._node.following[self] = None
+        else:
+            self._node.following.pop(self, None)
 
     def note_poll(self) -> None:
         """No record has changed, but time has passed."""

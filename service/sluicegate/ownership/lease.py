@@ -11,14 +11,12 @@ the last heartbeat.
 import asyncio
 import logging
 import math
-import os
-import socket
-import time
 from collections.abc import Callable
 from functools import partial
 
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
+from sluicegate.models import machine
 from sluicegate.models.settings import Settings
 from sluicegate.models.time import to_micros
 from sluicegate.ownership.committer import Commit, Committer
@@ -47,7 +45,7 @@ class Lease:
         self._on_renewed = on_renewed
         handlers = catalog.in_queues(settings.queues) if settings.concurrency else []
         self._renew = Renew(
-            f"{socket.gethostname()}:{os.getpid()}",
+            machine.current.process_name(),
             settings.concurrency,
             to_micros(settings.node_timeout),
             [_node_kind(handler) for handler in handlers],
@@ -70,8 +68,7 @@ class Lease:
     @property
     def has_lapsed(self) -> bool:
         """Whether its tasks may be another node's by now."""
-        # uvloop's clock stands still during a turn of the loop, so it can miss a freeze.
-        now = time.monotonic()
+        now = machine.current.monotonic()
         if now <= self._renewed_at + self._timeout / 2:
             return False
         is_hung = now > self._renewed_at + self._hang_timeout - self._timeout / 2
@@ -82,7 +79,7 @@ class Lease:
 
     def add_to(self, commit: Commit) -> None:
         if self.is_due:
-            on_renewed = partial(self._renewed, self._beat, time.monotonic())
+            on_renewed = partial(self._renewed, self._beat, machine.current.monotonic())
             commit.add(self._renew, on_renewed, is_essential=True)
         if self.is_leaving:
             commit.add(Leave())

@@ -17,6 +17,7 @@ from sluicegate.execution.processes.origin import Describe
 from sluicegate.execution.stalls import StallWatch
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.versions import source_digest
+from sluicegate.models import machine
 from sluicegate.models.names import new_id
 from sluicegate.models.settings import Settings
 from sluicegate.ownership.admission import Admission
@@ -62,7 +63,7 @@ class Node:
         self._hinted = asyncio.Event()
         self._expects_staged_task = False
         address = find_store(settings, catalog, may_create=settings.concurrency > 0)
-        store = self.store = create_store(
+        store = self.store = (settings.store_factory or create_store)(
             address,
             new_id(),
             self._hinted.set if self.is_member else None,
@@ -97,7 +98,7 @@ class Node:
             self.watchers,
             self.scheduler.now,
             versions,
-            set(),
+            {},
         )
         self.dispatcher = Dispatcher(
             handlers,
@@ -136,9 +137,10 @@ class Node:
     async def start(self, schedules: Sequence[Schedule]) -> None:
         await self.store.open()
         self.has_started = True  # This comes before the first claim, as its handler may submit.
-        self._guards.enter_context(withhold_from_forks(self.loop))
         self._guards.enter_context(following_handlers(self.loop))
-        self._stalls.start()
+        if machine.current.is_real:
+            self._guards.enter_context(withhold_from_forks(self.loop))
+            self._stalls.start()
         self._supervise(self._commit(), self._follow_hints(), self._pruner.run())
         self._supervise(self.watchers.refresh(), self.watchers.sweep(), self._outcomes.run())
         self._supervise(self.store.raise_when_lost())

@@ -5,7 +5,6 @@ The tasks in these answers hold their payloads as JSON text; see `store/rows.py`
 
 import asyncio
 import math
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import wraps
@@ -26,6 +25,7 @@ from sluicegate.errors import (
     not_found,
 )
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.models import machine
 from sluicegate.models.filters import Filter
 from sluicegate.models.names import clean_id, clean_name, invalid, new_id
 from sluicegate.models.protocol import MAX_PAGE_SIZE
@@ -226,7 +226,7 @@ class Operations:
     ) -> TaskPage:
         """If the time runs out, the page is short, and has a cursor."""
         check_page_size(limit)
-        before, deadline = read_page_cursor(cursor), time.monotonic() + seconds
+        before, deadline = read_page_cursor(cursor), machine.current.monotonic() + seconds
         filter = await with_own_ids(self._store, filter)
         return await self._store.page(
             filter, before, limit, "all" if payloads else "none", deadline

@@ -31,7 +31,7 @@ class _Watch:
 class Watchers:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._watches: dict[TaskId, set[_Watch]] = {}
+        self._watches: dict[TaskId, dict[_Watch, None]] = {}  # Each in order of arrival.
         self._latest: dict[TaskId, StoredTask] = {}
         self._stale: dict[TaskId, None] = {}
         self._has_stale = asyncio.Event()
@@ -54,13 +54,13 @@ class Watchers:
             raise Unavailable("the service has stopped")
         # A handler that waits for another task is work to drain, not a request to release.
         watch = _Watch(Channel(CONFLATED), current_context.get() is not None, output)
-        self._watches.setdefault(task_id, set()).add(watch)
+        self._watches.setdefault(task_id, {})[watch] = None
         self.changed([task_id])
         self.joined.set()
         try:
             yield watch.snapshots
         finally:
-            self._watches[task_id].remove(watch)
+            del self._watches[task_id][watch]
             if not self._watches[task_id]:
                 del self._watches[task_id]
                 self._latest.pop(task_id, None)

@@ -11,13 +11,13 @@ they hold, which is cheap for a rare value. A walk goes first, and finds a commo
 
 import itertools
 import math
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
 
+from sluicegate.models import machine
 from sluicegate.models.filters import Filter
 from sluicegate.models.tasks import TaskState
 from sluicegate.store.rows import Row
@@ -48,7 +48,7 @@ class Span(NamedTuple):
 class Search:
     """Each method returns sequence numbers of matches, and the span that it has not searched.
 
-    Once `time.monotonic()` has passed the deadline, each takes only one step.
+    Once `machine.current.monotonic()` has passed the deadline, each takes only one step.
     """
 
     query: Query
@@ -57,7 +57,7 @@ class Search:
 
     @property
     def is_late(self) -> bool:
-        return time.monotonic() >= self.deadline
+        return machine.current.monotonic() >= self.deadline
 
     async def narrow(self, span: Span) -> Span:
         """The part of a span that can hold a match now."""

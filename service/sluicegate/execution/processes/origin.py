@@ -69,7 +69,7 @@ def describe(
         pickled = pickle.dumps(hooks)
     except Exception as error:
         pickled = str(error)
-    settings = replace(settings, clock=None, authorize=None)
+    settings = replace(settings, clock=None, store_factory=None, authorize=None)
     return Origin(settings, declared_store, _home_of(service), _names(hooks), pickled)
 
 
