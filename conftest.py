@@ -1,13 +1,16 @@
 """Options and fixtures that tests/ and verification/ share."""
 
+import asyncio
 import functools
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
 
+from sluicegate import Service
 from tests.support import postgres
 
 # Django's tasks need Python 3.12. `make compat` runs these tests on the newest Python.
@@ -42,14 +45,30 @@ def postgres_server():
     if address := os.environ.get(postgres.ADDRESS_VARIABLE):
         yield address
     elif postgres.find_binaries():
-        with postgres.ThrowawayPostgres(fsync="off") as server:
+        with postgres.ThrowawayPostgres(fsync="off", full_page_writes="off") as server:
             yield server.address
     else:
         pytest.skip(f"PostgreSQL is not installed, and {postgres.ADDRESS_VARIABLE} is not set")
 
 
+@pytest.fixture(scope="session")
+def postgres_template(postgres_server):
+    """A database with an empty store. Copying it is quicker than making the tables and rules."""
+    with postgres.fresh_database(postgres_server) as address, ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, Service(address).migrate()).result()
+        yield address
+
+
+@pytest.fixture
+def postgres_store(postgres_server, postgres_template):
+    """The address of a database with an empty store."""
+    with postgres.fresh_database(postgres_server, copy_of=postgres_template) as address:
+        yield address
+
+
 @pytest.fixture
 def postgres_address(postgres_server):
+    """The address of an empty database."""
     with postgres.fresh_database(postgres_server) as address:
         yield address
 
@@ -62,7 +81,9 @@ def sqlite_address(tmp_path):
 @pytest.fixture(params=["sqlite", "postgres"])
 def address(request):
     """An empty store, of each kind in turn."""
-    return request.getfixturevalue(f"{request.param}_address")
+    return request.getfixturevalue(
+        "sqlite_address" if request.param == "sqlite" else "postgres_store"
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -116,9 +116,8 @@ class Harness:
             while not reached(task := await service.get(task_id)):
                 if task.waiting and task.waiting.reason not in ("worker", "node"):
                     # What it waits for may be running, and then wait for a time.
-                    seconds = await service.poll(
-                        until_idle=task.waiting_for not in ("time", "rate")
-                    )
+                    reason = task.waiting and task.state == "Queued" and task.waiting.reason
+                    seconds = await service.poll(until_idle=reason not in ("time", "rate"))
                     if await service.get(task_id) != task or await self._skip(seconds):
                         continue
                     if remedy := _REMEDIES.get(task.waiting.reason):

@@ -85,10 +85,11 @@ class ThrowawayPostgres:
 
 
 @contextmanager
-def fresh_database(server_address):
-    """The address of a new, empty database on that server."""
+def fresh_database(server_address, copy_of=None):
+    """The address of a new database on that server, which is empty or a copy of another."""
     name = f"sluicegate_test_{uuid.uuid4().hex}"
-    execute(server_address, f"CREATE DATABASE {name}")
+    template = urlsplit(copy_of).path[1:] if copy_of else "template1"
+    execute(server_address, f"CREATE DATABASE {name} TEMPLATE {template}")
     try:
         yield urlsplit(server_address)._replace(path=f"/{name}").geturl()
     finally:

@@ -13,8 +13,6 @@ from .schedules import Schedules
 from .state import within_budget
 from .tree_reads import TreeReads
 
-_OLD_REASONS = {"paused": "limit", "group": "limit"}
-
 
 class Model(BulkRules, Schedules, TreeReads):
     def snapshot(self, task, payloads="all"):
@@ -33,9 +31,6 @@ class Model(BulkRules, Schedules, TreeReads):
             progress=None if is_queued else progress,
             attempt=task.attempt,
             cleanup=task.cleanup if task.ended_at else None,
-            waiting_for=_OLD_REASONS.get(why := self._waiting_for(task), why)
-            if is_queued
-            else None,
             waiting=self._waiting(task),
             parent=task.parent.new.id if task.parent else None,
             is_undo=task.is_undo,
@@ -116,9 +111,9 @@ class Model(BulkRules, Schedules, TreeReads):
         if task.node and task.state == TaskState.RUNNING:
             return self._waiting_in_memory(task)
         is_queued = task.is_waiting or task.state == TaskState.QUEUED
-        return Waiting(self._waiting_for(task), self.ahead_of(task)) if is_queued else None
+        return Waiting(self._reason_to_wait(task), self.ahead_of(task)) if is_queued else None
 
-    def _waiting_for(self, task):
+    def _reason_to_wait(self, task):
         if task.lacks_key and not task.is_staged:
             return "key"
         return "time" if task.is_delayed else self.once_ready(task.kind, task.bound_by)

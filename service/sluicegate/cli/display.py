@@ -170,7 +170,7 @@ def columns(**by_heading: list[str]) -> str:
 
 
 def _reason(task: Task) -> str | None:
-    return task.waiting.reason if task.waiting else task.waiting_for
+    return task.waiting.reason if task.waiting else None
 
 
 def _waiting(task: Task) -> str:

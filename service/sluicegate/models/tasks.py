@@ -24,7 +24,6 @@ TaskId: TypeAlias = str
 GroupName: TypeAlias = str | int | UUID  # It is stored and shown as text.
 Duration: TypeAlias = float | timedelta
 Cleanup: TypeAlias = Literal["not_started", "finished", "killed", "unknown"]
-WaitingFor: TypeAlias = Literal["time", "key", "limit", "rate", "node", "worker"]
 AttemptOutcome: TypeAlias = Literal[
     "succeeded", "failed", "timeout", "cancelled", "shutdown", "lost", "crashed"
 ]
@@ -74,9 +73,9 @@ class Progress:
 class Waiting:
     """Why a task is not running. More reasons may come, so expect ones that you do not know.
 
-    `reason` is one of those of `waiting_for`, or `paused`, `group`, `children`, `signal`, `undo` or
-    `code`. `detail` is the name of the signal, the delay or the children, the id that holds the
-    key, or why the code does not fit the task.
+    `reason` is `time`, `key`, `paused`, `group`, `node`, `limit`, `rate`, `worker`, `children`,
+    `signal`, `undo` or `code`. `detail` is the name of the signal, the delay or the children, the
+    id that holds the key, or why the code does not fit the task.
     """
 
     reason: str
@@ -98,7 +97,6 @@ class Task:
     progress: Progress | None = None
     attempt: int = 0
     cleanup: Cleanup | None = None
-    waiting_for: WaitingFor | None = None
     priority: int = 0
     key: str | None = None
     accepted_at: datetime

@@ -24,7 +24,6 @@ from sluicegate.models.tasks import (
     TaskPage,
     TaskState,
     Waiting,
-    WaitingFor,
 )
 from sluicegate.models.text import shown
 from sluicegate.models.time import to_datetime
@@ -88,11 +87,6 @@ def reason_to_wait(blockers: int, once_ready: str | None) -> str:
     return once_ready or "node"
 
 
-def _waiting_for(reason: str) -> WaitingFor:
-    """Released clients know only these values."""
-    return "limit" if reason in ("paused", "group") else reason  # type: ignore[return-value]
-
-
 def read_task(row: Row) -> StoredTask:
     _, seq, task_id, kind, state, blockers, once_ready, priority, key, attempt, *rest = row
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, *rest = rest
@@ -117,7 +111,6 @@ def read_task(row: Row) -> StoredTask:
         progress=_decode_progress(progress) if progress and not queued else None,
         attempt=attempt,
         cleanup=cleanup if done else None,
-        waiting_for=_waiting_for(waits_for) if queued and waits_for else None,
         priority=priority,
         key=key and key.lstrip(),  # The service's own keys begin with a space.
         accepted_at=to_datetime(accepted_at),
@@ -151,7 +144,6 @@ def admitted_task(new: NewTask, now: int, admitted: Admitted) -> Task:
         state=TaskState.QUEUED,
         input=Raw(new.draft.json),
         note=new.note and Raw(new.note),  # type: ignore[arg-type]
-        waiting_for=_waiting_for(reason),
         priority=new.priority,
         key=new.key,
         accepted_at=accepted_at,

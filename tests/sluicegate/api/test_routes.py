@@ -33,7 +33,7 @@ async def test_a_new_task_is_answered_with_its_snapshot_from_registration(http):
     assert task == {
         "id": "x", "kind": "echo", "state": "Queued", "done": False, "input": "hello",
         "note": "why", "result": None, "error": None, "progress": None, "attempt": 0,
-        "cleanup": None, "waiting_for": "worker", "priority": 2, "key": "k", "started_at": None,
+        "cleanup": None, "priority": 2, "key": "k", "started_at": None,
         "ended_at": None, "meta": {}, "waiting": {"reason": "worker", "detail": None},
         "parent": None, "is_undo": False, "undo": None, "group": None, "accepted": True,
     }  # fmt: skip
@@ -53,7 +53,7 @@ async def test_the_snapshot_from_registration_is_what_was_stored(address):
             answer = (await http.post("/tasks", json=echo(str(n), **fields))).json()
             assert answer == (await http.get(f"/tasks/{n}")).json() | {"accepted": True}
         tasks = (await http.get("/tasks")).json()["tasks"][::-1]
-    assert [task["waiting_for"] for task in tasks] == ["node", "time", "time", "node", "key"]
+    assert [task["waiting"]["reason"] for task in tasks] == ["node", "time", "time", "node", "key"]
     assert tasks[2]["run_at"] == "2099-01-01T00:00:00Z"
 
 

@@ -56,7 +56,7 @@ def test_it_needs_no_node_and_runs_no_task(producer):
     assert first.accepted and not producer.submit_blocking("echo", "one", id="a").accepted
     good, bad = blocking.submit_many([TaskRequest("echo", "two", id="b"), TaskRequest("nothing")])
     assert good.accepted and isinstance(bad, InvalidRequest)
-    assert [(each.id, each.waiting_for) for each in blocking.list().tasks] == [
+    assert [(each.id, each.waiting.reason) for each in blocking.list().tasks] == [
         ("b", "node"),
         ("a", "node"),
     ]

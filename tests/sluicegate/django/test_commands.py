@@ -66,7 +66,7 @@ other = Service({str(tmp_path / "sluicegate.db")!r})
 other.task(name="shop.tasks.not_a_task")(lambda: None)
 stored = other.blocking.submit("shop.tasks.not_a_task", priority=100).task
 finished(add.enqueue(1))
-print(other.blocking.get(stored.id).waiting_for, Order.objects.count())
+print(other.blocking.get(stored.id).waiting.reason, Order.objects.count())
 backend.get_result(stored.id)
 """
     with lite.worker():

@@ -9,7 +9,7 @@ from unittest.mock import ANY
 import msgspec
 import pytest
 
-from sluicegate import Context, DoNotRetry, NotRetryable, Service
+from sluicegate import Context, DoNotRetry, NotRetryable, Service, Waiting
 from sluicegate.handlers.handler import MAX_BACKOFF
 from sluicegate.store.commands import Report
 from sluicegate.testing import Harness
@@ -135,11 +135,13 @@ async def test_a_waiting_retry_holds_no_worker_and_survives_a_restart(address):
     service.task(name="other")(lambda: "ran")
     async with service:
         await service.submit("flaky", id="x")
-        assert (await until(service, "x", waiting_for="time")).error.type == "ZeroDivisionError"
+        assert (
+            await until(service, "x", waiting=Waiting("time"))
+        ).error.type == "ZeroDivisionError"
         assert (await service.wait((await service.submit("other")).task.id)).result == "ran"
     async with service:
         await next_commit(service)
-        assert (await service.get("x")).waiting_for == "time"
+        assert (await service.get("x")).waiting.reason == "time"
     clock.advance(750)
     async with service:
         task = await service.wait("x")
@@ -180,7 +182,7 @@ async def test_a_changed_or_missing_handler_runs_or_visibly_waits(address):
         retyped = await until_held(edited, "retyped")
         assert (retyped.state, retyped.attempt, retyped.error) == ("Queued", 0, None)
         assert "Expected `int`, got `str`" in retyped.waiting.detail
-        assert (await edited.get("removed")).waiting_for == "node"
+        assert (await edited.get("removed")).waiting.reason == "node"
 
 
 @pytest.mark.parametrize("is_async", [True, False])

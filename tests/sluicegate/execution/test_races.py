@@ -84,7 +84,7 @@ async def test_a_blocked_thread_holds_its_worker_and_its_result_stands(board):
         await service.submit("echo", "next", id="next")
         assert (await service.cancel("x", wait=0)).state == "Cancelling"
         await next_commit(service)
-        assert (await service.get("next")).waiting_for == "worker"
+        assert (await service.get("next")).waiting.reason == "worker"
         cancelling = asyncio.create_task(service.cancel("x"))
         await to_thread(line.finish)
         task = await cancelling
@@ -172,7 +172,7 @@ async def test_shutdown_cleans_up_and_gives_back_without_using_a_retry(board, ki
 
     async with gated.create_service(address, concurrency=0) as observer:
         task = await observer.get("x")
-        assert (task.state, task.error, task.waiting_for) == ("Queued", None, "node")
+        assert (task.state, task.error, task.waiting.reason) == ("Queued", None, "node")
         assert await outcomes(observer) == [("shutdown", "finished")]
     async with service:
         await to_thread((await to_thread(board.answer)).finish)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sluicegate import Context, Progress, Service, TaskRequest
+from sluicegate import Context, Progress, Service, TaskRequest, Waiting
 from tests.support import gated
 from tests.support.clock import Clock
 from tests.support.gates import Gate, Switchboard, next_commit, until
@@ -65,7 +65,7 @@ async def test_a_limit_and_a_key_hold_across_nodes(address):
         for n in range(15):
             await services[n % 2].submit("keyed", n, id=f"k{n}", key="k")
             await services[n % 2].submit("limited", n, id=f"l{n}")
-        await until(services[0], "l14", waiting_for="limit")
+        await until(services[0], "l14", waiting=Waiting("limit"))
         all_submitted.open()
         await asyncio.gather(*(services[0].wait(f"{kind}{n}") for kind in "kl" for n in range(15)))
     assert (peaks, order) == ({"limited": 3, "keyed": 1}, list(range(15)))

@@ -96,7 +96,7 @@ async def test_a_group_limit_holds_across_nodes_and_combines_with_a_kinds(tenant
     await settle(*nodes)
     assert Counter(tenants.started) == {"-": 2, "a": 2, "b": 2, "c": 1}
     a, c = await web.get(tasks[2].id), await web.get(tasks[8].id)
-    assert (a.waiting, a.waiting_for, c.waiting) == (Waiting("group"), "limit", Waiting("limit"))
+    assert (a.waiting, c.waiting) == (Waiting("group"), Waiting("limit"))
     assert (await web.groups(limit=2)).groups == [Group("a", 1, 2, 0), Group("b", 1, 2, 0)]
 
     await web.set_limits(kind="held", limit=None)

@@ -22,7 +22,7 @@ async def test_a_pause_accepts_tasks_lets_running_ones_finish_and_outlasts_a_res
         await tenants.gate.reached()
         assert await web.pause(**subject) == Limits(**subject, paused=True)
         [paused] = await submit_for(first, "a", "held")
-        assert (paused.waiting, paused.waiting_for) == (Waiting("paused"), "limit")
+        assert paused.waiting == Waiting("paused")
         tenants.gate.open()
         assert (await first.wait(running.id)).state == "Succeeded"
 
@@ -118,7 +118,7 @@ async def test_every_node_submits_a_kind_and_only_those_of_its_queue_run_it(tena
     async with declare(["default"]) as web:
         submission = await web.submit("train")
         await settle(web)
-        assert (await web.get(submission.task.id)).waiting_for == "node"
+        assert (await web.get(submission.task.id)).waiting.reason == "node"
         async with declare("gpu"):
             assert await web.result(submission) == "gpu"
 

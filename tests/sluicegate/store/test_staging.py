@@ -165,7 +165,7 @@ async def test_staged_tasks_count_against_capacity_once_they_commit(postgres_add
             await service.submit("echo", "x", id="2", key="k", connection=connection)
         await next_commit(service)
         assert (await service._node.store.summary()).counts == [("echo", "Queued", 2)]
-        assert (await service.get("2")).waiting_for == "key"
+        assert (await service.get("2")).waiting.reason == "key"
         async with with_asyncpg(postgres_address) as connection:
             with pytest.raises(QueueFull):
                 await service.submit("echo", "x", connection=connection)

@@ -109,7 +109,7 @@ async def test_higher_priority_first_then_oldest_across_kinds(cluster):
 async def test_a_kind_with_no_node_waits_and_says_so(cluster, node):
     assert (await node.add(new("x", "b"))).waits == {}
     assert await node.claim() == []
-    assert (await node.get("x")).waiting_for == "node"
+    assert (await node.get("x")).waiting.reason == "node"
     assert await (await cluster.join("two", NodeKind("b"))).claim_ids() == ["x"]
 
 
@@ -119,7 +119,7 @@ async def test_a_delayed_task_is_claimed_at_its_time_and_not_before(cluster, nod
     assert (await node.commit()).poll.due_at == due
     cluster.clock.advance(59.999999)
     assert await node.claim_ids() == ["past"]
-    assert (await node.get("delay")).waiting_for == "time"
+    assert (await node.get("delay")).waiting.reason == "time"
     cluster.clock.advance(0.000001)
     assert await node.claim_ids() == ["delay", "at"]
 
@@ -128,7 +128,7 @@ async def test_a_key_runs_its_tasks_one_at_a_time_in_order_whatever_their_priori
     await node.add(new("1", key="k"), new("2", key="k"), new("3", key="k", priority=9))
     await node.add(new("other", key="j"))
     first, _other = await node.claim()
-    assert (await node.get("3")).waiting_for == "key"
+    assert (await node.get("3")).waiting.reason == "key"
     await node.settle(succeeded(first))
     [second] = await node.claim()
     await node.settle(failed(second))
@@ -161,7 +161,7 @@ async def test_a_kind_at_its_limit_blocks_no_other_and_cancelling_still_counts(c
     node = await cluster.join("one", NodeKind("a", max_running=1), NodeKind("b"))
     await node.add(new("a1"), new("a2"), new("b1", "b"))
     first, other = await node.claim(2)
-    assert (other.id, (await node.get("a2")).waiting_for) == ("b1", "limit")
+    assert (other.id, (await node.get("a2")).waiting.reason) == ("b1", "limit")
     assert await node.claim(cancels=["a1"]) == []
     assert await node.claim_ids(outcomes=[succeeded(first)]) == ["a2"]
 
@@ -177,7 +177,7 @@ async def test_a_rate_holds_in_every_window_and_outlives_its_node(cluster):
 
     node = await cluster.join("two", offer)
     assert (await node.beat(slots=9)).poll.due_at == cluster.clock.now + to_micros(4)
-    assert (await node.get("3")).waiting_for == "rate"
+    assert (await node.get("3")).waiting.reason == "rate"
     cluster.clock.advance(4)
     assert await node.claim_ids() == ["3", "4"]
 

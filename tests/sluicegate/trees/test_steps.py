@@ -46,11 +46,7 @@ async def test_a_step_runs_once_and_returns_the_same_value_on_every_run(parking)
     async with parking:
         await parking.submit(work, id="x")
         task = await waiting(parking, "x", "signal")
-        assert (task.state, task.waiting, task.waiting_for) == (
-            "Running",
-            Waiting("signal", "go"),
-            None,
-        )
+        assert (task.state, task.waiting) == ("Running", Waiting("signal", "go"))
         assert await outcomes(parking, "x") == [None]
         assert await parking.signal("x", "go", 7)
         task = await parking.wait("x")
