@@ -17,7 +17,7 @@ from sluicegate.errors import SluicegateError
 from sluicegate.models.submits import SubmitOptions, TaskRequest, make_request
 from sluicegate.models.tasks import Submission, Work
 from sluicegate.ownership.connection_thread import ConnectionThread, run_on
-from sluicegate.ownership.finding import find_store
+from sluicegate.ownership.frontend import find_store
 from sluicegate.ownership.resubmits import (
     Batch,
     awaitable,

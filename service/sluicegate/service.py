@@ -1,9 +1,18 @@
-"""`Service`: the lifecycle and the calls about tasks. Its bases have the rest."""
+"""`Service`: its settings, its lifecycle and its operations, both awaited and blocking."""
 
 import asyncio
+import builtins
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,47 +28,58 @@ from sluicegate.api.access import check_authorize
 from sluicegate.api.app import create_app
 from sluicegate.blocking import Blocking
 from sluicegate.context import advise, current_context, label_log_records
-from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable, no_result
+from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
 from sluicegate.execution.processes import origin
+from sluicegate.handlers.declarations import Handlers
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.hooks import Hooks
 from sluicegate.models import machine
 from sluicegate.models.access import Access
-from sluicegate.models.filters import Filters
+from sluicegate.models.bulk import run_in_parts
+from sluicegate.models.filters import (
+    BulkAction,
+    BulkOptions,
+    Filter,
+    Filters,
+    check_filters,
+    split_options,
+)
+from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.names import new_id
 from sluicegate.models.numbers import check_seconds
-from sluicegate.models.protocol import CANCEL_WAIT, PAGE_SIZE
+from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
+from sluicegate.models.schedule_pages import collect_schedules
+from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.settings import Settings, queue_names, usable_cores
 from sluicegate.models.submits import SubmitOptions, TaskRequest, make_request
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
     Duration,
+    GroupName,
     Step,
     Submission,
     Task,
     TaskId,
     TaskPage,
-    TaskState,
     Work,
     id_of,
 )
-from sluicegate.models.time import to_seconds
 from sluicegate.ownership.admission import (
     group_full,
     queue_full,
     repeat_or_conflict,
     unless_refused,
 )
-from sluicegate.ownership.connection import Connections
-from sluicegate.ownership.finding import find_store
+from sluicegate.ownership.connection import SharedConnections
+from sluicegate.ownership.frontend import Frontend, find_store
 from sluicegate.ownership.hosts import following_host
 from sluicegate.ownership.node import Node
+from sluicegate.ownership.operations import Kind, Operations
 from sluicegate.ownership.resubmits import calling_handler, submit_once, submit_one
 from sluicegate.schedules.schedule import Schedule
-from sluicegate.steering_methods import SteeringMethods
-from sluicegate.store import create_store, is_postgres
-from sluicegate.store.address import DEFAULT, named_store
+from sluicegate.store import create_store
+from sluicegate.store.address import DEFAULT, is_postgres, named_store
 from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, decoded_submission
@@ -70,8 +90,6 @@ log = logging.getLogger("sluicegate")
 
 _R = TypeVar("_R")
 _Answers = list[Submission | SluicegateError]
-_Attempts = list[Attempt]
-_Steps = list[Step]
 
 
 _NOT_STARTED = (
@@ -89,7 +107,7 @@ _NO_HANDLERS = (
 )
 
 
-class Service(SteeringMethods):
+class Service(Handlers):
     """Accepts tasks, keeps them in a store, and runs them with the handlers declared on it."""
 
     def __init__(
@@ -172,7 +190,7 @@ class Service(SteeringMethods):
         self._resources = resources
         self._catalog.hooks = HookList(hooks)
         self._declared_store = self._settings.store, self._settings.schema
-        self._connections = Connections(self._catalog)
+        self._connections = SharedConnections(self._catalog)
         self._node: Node | None = None
         self._exit_stack: AsyncExitStack | None = None
         label_log_records()
@@ -214,7 +232,7 @@ class Service(SteeringMethods):
     @cached_property
     def app(self) -> Starlette:
         """The HTTP API and the dashboard, to serve or to mount under any prefix."""
-        return create_app(self._catalog, lambda: self._settings, self._running_node, self.lifespan)
+        return create_app(self._catalog, lambda: self._settings, self._frontend, self.lifespan)
 
     @cached_property
     def blocking(self) -> Blocking:
@@ -272,14 +290,14 @@ class Service(SteeringMethods):
 
     def stop(self) -> None:
         """Begin to drain, as SIGTERM does. Calling it again hurries the drain."""
-        self._running_node().begin_stop()
+        self._frontend().begin_stop()
 
     async def stopped(self) -> None:
         """Return once the service has been told to stop, and has drained. It still answers reads.
 
         Raises `Unavailable` if it stopped by itself, because a part of it failed.
         """
-        node = self._node_on_this_loop()
+        node = self._frontend_on_this_loop()
         await node.stopping.wait()
         await node.drained()
         if node.has_failed:
@@ -290,13 +308,7 @@ class Service(SteeringMethods):
 
         With `until_idle`, go on until this process has no task running.
         """
-        node = self._node_on_this_loop()
-        now = await node.poll()
-        while until_idle and not node.dispatcher.is_at_rest:
-            await node.dispatcher.until_at_rest()
-            now = await node.poll()
-        due_at = node.dispatcher.next_due_at
-        return None if due_at is None else to_seconds(max(due_at - now, 0))
+        return await self._frontend_on_this_loop().poll(until_idle)
 
     # Tasks
 
@@ -352,7 +364,7 @@ class Service(SteeringMethods):
 
     async def get(self, id: TaskId) -> Task:
         """The task as it is now. Raises `TaskNotFound`."""
-        return decoded(await self._node_on_this_loop().operations.get(id))
+        return decoded(await self._operations.get(id))
 
     async def wait(self, id: TaskId, timeout: Duration | None = None) -> Task:
         """The task once it is done, whether it succeeded or not.
@@ -370,18 +382,14 @@ class Service(SteeringMethods):
 
         Raises `TaskFailed` or `TaskCancelled`, and whatever `wait` does.
         """
-        operations = self._node_on_this_loop().operations
-        task = await self._wait(id_of(id), timeout)
-        if task.state is not TaskState.SUCCEEDED:
-            raise no_result(decoded(task))
-        return await operations.result(task)
+        return await self._operations.result(await self._wait(id_of(id), timeout))
 
     async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
         """The task as it is now, then as it changes, until it is done.
 
         A slow reader skips to the latest. Raises `Unavailable` if the service stops first.
         """
-        operations = self._node_on_this_loop().operations
+        operations = self._operations
         with operations.watch(await operations.own_id(id)) as snapshots:
             async for task in snapshots:
                 yield decoded(task)
@@ -396,15 +404,15 @@ class Service(SteeringMethods):
         Succeeded.
         """
         seconds = None if wait is None else check_seconds("wait", wait)
-        return decoded(await self._node_on_this_loop().operations.cancel(id, seconds))
+        return decoded(await self._operations.cancel(id, seconds))
 
     async def retry(self, id: TaskId) -> Task:
         """Queue a Failed or Cancelled task again, keeping its attempts. Raises `NotRetryable`."""
-        return decoded(await self._node_on_this_loop().operations.retry(id))
+        return decoded(await self._operations.retry(id))
 
-    async def attempts(self, id: TaskId) -> _Attempts:
+    async def attempts(self, id: TaskId) -> builtins.list[Attempt]:
         """The task's latest attempts, oldest first."""
-        return await self._node_on_this_loop().operations.attempts(id)
+        return await self._operations.attempts(id)
 
     async def signal(
         self, id: TaskId, name: str, value: Any = None, *, signal_id: str | None = None
@@ -414,20 +422,18 @@ class Service(SteeringMethods):
         The same `signal_id` again is harmless, and returns false. Raises `TaskNotFound`,
         `TaskEnded` or `MailboxFull`.
         """
-        return await self._node_on_this_loop().operations.signal(
-            id, name, signal_text(value), signal_id
-        )
+        return await self._operations.signal(id, name, signal_text(value), signal_id)
 
     async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:
         """What the task has emitted after that chunk, and then what it emits, until it is done."""
-        async with aclosing(self._node_on_this_loop().operations.output(id, after)) as parts:
+        async with aclosing(self._operations.output(id, after)) as parts:
             async for chunks in parts:
                 for chunk in chunks:
                     yield Chunk(chunk.number, chunk.attempt, decode(chunk.value))
 
-    async def steps(self, id: TaskId) -> _Steps:
+    async def steps(self, id: TaskId) -> builtins.list[Step]:
         """The task's durable calls, oldest first. A step is listed once it has ended."""
-        steps = await self._node_on_this_loop().operations.steps(id)
+        steps = await self._operations.steps(id)
         return [replace(each, result=each.result and decode(each.result)) for each in steps]
 
     async def list(
@@ -439,20 +445,126 @@ class Service(SteeringMethods):
         **filters: Unpack[Filters],
     ) -> TaskPage:
         """A page of the tasks that match, newest first. With `roots`, it leaves out children."""
-        operations = self._node_on_this_loop().operations
-        page = await operations.page(self._filter(filters, roots=roots), cursor, limit)
+        page = await self._operations.list(self._filter(filters, roots=roots), cursor, limit)
         return TaskPage([decoded(task) for task in page.tasks], page.next_cursor)
 
     async def count(self, *, roots: bool = False, **filters: Unpack[Filters]) -> int:
         """How many tasks `list` would give, over all its pages."""
-        bulk = self._node_on_this_loop().operations.bulk
-        return (await bulk.count(self._filter(filters, roots=roots))).count
+        return (await self._operations.count(self._filter(filters, roots=roots))).count
+
+    # Bulk calls
+
+    async def retry_many(self, **options: Unpack[BulkOptions]) -> int:
+        """Queue the Failed and Cancelled roots that match again, and return how many.
+
+        It skips superseded tasks and, like `retry`, is not held to `capacity`.
+        """
+        return await self._bulk("retry", options)
+
+    async def cancel_many(self, **options: Unpack[BulkOptions]) -> int:
+        """Cancel the Queued and Running roots that match, and return how many cancels it stored.
+
+        It waits for no cleanup, so those that had started may still be Cancelling.
+        """
+        return await self._bulk("cancel", options)
+
+    async def delete_many(self, **options: Unpack[BulkOptions]) -> int:
+        """Delete the ended roots that match, each with its tree, and return how many roots."""
+        return await self._bulk("delete", options)
+
+    # Schedules
+
+    async def set_schedule(
+        self, name: str, kind: Work, input: Any = UNSET, **options: Unpack[ScheduleOptions]
+    ) -> ScheduleStatus:
+        """Store a schedule, in place of any with this name. The same again is harmless.
+
+        `kind` is a handler, its name or a `call`, and the options are those of `schedule`.
+        Raises `InvalidRequest` or `ScheduleRefused`.
+        """
+        draft = self._catalog.for_schedule(self._catalog.draft(kind, input))
+        schedule = Schedule.checked(name, draft, **options)
+        return _with_input(await self._operations.set_schedule(schedule))
+
+    async def remove_schedule(self, name: str) -> bool:
+        """Delete a schedule, but not its tasks. Returns false if there was none.
+
+        Raises `ScheduleRefused` while a live node declares it.
+        """
+        return await self._operations.remove_schedule(name)
+
+    async def schedules(
+        self, *, group: GroupName | None = None, after: str | None = None, limit: int | None = None
+    ) -> builtins.list[ScheduleStatus]:
+        """The schedules by name: all of them, or up to `limit` whose names come `after` this."""
+        found = await collect_schedules(partial(self._operations.schedules, group), after, limit)
+        return [_with_input(each) for each in found]
+
+    async def pause_schedule(self, name: str) -> ScheduleStatus:
+        """Stop a schedule's ticks on every node, until it is resumed. Raises `ScheduleNotFound`."""
+        return _with_input(await self._operations.pause_schedule(name))
+
+    async def resume_schedule(self, name: str) -> ScheduleStatus:
+        """Let a paused schedule tick again, from now on. Raises `ScheduleNotFound`."""
+        return _with_input(await self._operations.resume_schedule(name))
+
+    async def run_schedule(self, name: str, *, id: TaskId | None = None) -> Submission:
+        """Submit a schedule's task now, even if it is paused. The same `id` again is harmless.
+
+        If its last run is unfinished, that is returned, with `accepted` false. Raises
+        `ScheduleNotFound`, `TaskConflict` or `QueueFull`.
+        """
+        return decoded_submission(await self._operations.run_schedule(name, id))
+
+    # Pauses and limits
+
+    async def pause(self, *, kind: Kind | None = None, group: GroupName | None = None) -> Limits:
+        """Let no task of a kind, or of a group, start on any node. It lasts until `resume`.
+
+        Tasks are still accepted, and those that are running go on.
+        """
+        return await self._operations.pause(kind, group)
+
+    async def resume(self, *, kind: Kind | None = None, group: GroupName | None = None) -> Limits:
+        """End a pause."""
+        return await self._operations.resume(kind, group)
+
+    async def set_limits(
+        self,
+        *,
+        kind: Kind | None = None,
+        group: GroupName | None = None,
+        **limits: Unpack[LimitOptions],
+    ) -> Limits:
+        """Store a `limit` or `rate` for a kind or a group, or a group's `capacity`, for all nodes.
+
+        What is left out stays as it is. `None` restores what the code says.
+        """
+        return await self._operations.set_limits(kind, group, limits)
+
+    async def limits(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> LimitsPage:
+        """A page of the pauses and limits that are stored: those of kinds, then of groups."""
+        return await self._operations.limits(cursor, limit)
+
+    async def groups(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> GroupPage:
+        """A page of the groups that have unfinished tasks, by name."""
+        return await self._operations.groups(cursor, limit)
+
+    async def _bulk(self, action: BulkAction, options: BulkOptions) -> int:
+        filters, ids, how = split_options(options)
+        part = partial(self._operations.bulk, action, self._filter(filters, ids=ids))
+        return await run_in_parts(part, *how)
+
+    def _filter(self, filters: Mapping[str, Any], **more: Any) -> Filter:
+        if callable(kind := filters.get("kind")):
+            filters = {**filters, "kind": self._catalog.find(kind).kind}
+        return check_filters(filters, **more)
 
     async def _submit(self, new: NewTask) -> Submission:
-        return decoded_submission(await self._node_on_this_loop().operations.submit(new))
+        return decoded_submission(await self._operations.submit(new))
 
     async def _submit_many(self, batch: Sequence[NewTask | InvalidRequest]) -> _Answers:
-        answers = await self._node_on_this_loop().operations.submit_many(batch)
+        answers = await self._operations.submit_many(batch)
         return [
             decoded_submission(each) if isinstance(each, Submission) else each for each in answers
         ]
@@ -461,7 +573,7 @@ class Service(SteeringMethods):
         if context := current_context.get():
             advise(context.kind, _HOLDS_A_WORKER)
         seconds = None if timeout is None else check_seconds("timeout", timeout)
-        operations = self._node_on_this_loop().operations
+        operations = self._operations
         task = await operations.wait(id, seconds)
         if task.done:
             return task
@@ -480,7 +592,12 @@ class Service(SteeringMethods):
                 "handlers, schedules and settings are given before the service starts"
             )
 
-    def _running_node(self) -> Node:
+    @property
+    def _operations(self) -> Operations:
+        return self._frontend_on_this_loop().operations
+
+    def _frontend(self) -> Frontend:
+        """The node or the connection on this loop, or else this process's node on another loop."""
         node, loop = self._node, asyncio._get_running_loop()
         if node and node.has_started and node.loop is loop:
             return node
@@ -490,8 +607,8 @@ class Service(SteeringMethods):
             return node
         raise Unavailable(_NOT_STARTED)
 
-    def _node_on_this_loop(self) -> Node:
-        node = self._running_node()
+    def _frontend_on_this_loop(self) -> Frontend:
+        node = self._frontend()
         if node.loop is not asyncio.get_running_loop():
             raise RuntimeError(
                 "the service runs on another event loop: use service.blocking or service.connect()"
@@ -527,3 +644,7 @@ class Service(SteeringMethods):
         return decoded_submission(
             unless_refused(repeat_or_conflict(new, stored, self._catalog.same_work))
         )
+
+
+def _with_input(schedule: ScheduleStatus) -> ScheduleStatus:
+    return replace(schedule, input=decode(schedule.input))

@@ -155,7 +155,7 @@ async def test_a_refusal_in_python_leaves_no_garbage(address):
 
 async def test_an_unwritable_store_does_not_keep_what_it_refuses(sqlite_address):
     async with create_service(sqlite_address) as service:
-        store = service._running_node().store
+        store = service._frontend().store
         await store._writer.run(lambda: store._writing.execute("PRAGMA query_only = ON").close())
 
         async def submit():

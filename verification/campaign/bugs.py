@@ -13,9 +13,9 @@ from sluicegate.durable.replay import _ANSWERS, Replay
 from sluicegate.models.time import system_clock
 from sluicegate.ownership import committer, dispatch, lease
 from sluicegate.ownership.admission import Admission
-from sluicegate.ownership.announcements import Announcements
 from sluicegate.ownership.bulk import BulkCalls
 from sluicegate.ownership.children import StoredChildren
+from sluicegate.ownership.hook_calls import DoneHooks
 from sluicegate.ownership.journal import StoredJournal
 from sluicegate.ownership.operations import Operations
 from sluicegate.runtime import interpreter
@@ -292,14 +292,14 @@ def refuses_the_neighbours_of_a_submit():
 
 def announces_only_what_ran():
     """Calls no `done` hook for a task that ended in the queue."""
-    honest_call_hooks = Announcements._call_hooks
+    honest_call_hooks = DoneHooks._call_hooks
 
     def call_hooks(announcements, batch):
         ran = [each for each in batch if rows.read_task(each[1]).task.attempt]
         honest_call_hooks(announcements, ran)
         return [number for number, _ in batch]
 
-    Announcements._call_hooks = call_hooks
+    DoneHooks._call_hooks = call_hooks
 
 
 def _before_commit(kind, change):

@@ -2,7 +2,7 @@
 
 from sluicegate.models.tasks import TaskDraft
 from sluicegate.schedules.schedule import Schedule
-from sluicegate.schedules.scheduler import next_step
+from sluicegate.schedules.scheduler import plan_tick
 from sluicegate.schedules.timing import read_timing
 from sluicegate.store import commands
 from sluicegate.store.commands import ORDER, Admit, Amendment, NewTick, Tick
@@ -72,7 +72,7 @@ class ScheduleWorkload(Workload):
         model = self._model
         found = model.due_schedules(me, 4, with_held=True)
         self._planned += [
-            next_step(each, read_timing(each.timing), model.now) for each in found.due + found.held
+            plan_tick(each, read_timing(each.timing), model.now) for each in found.due + found.held
         ]
         steps = [step for step in self._planned if self.chance(0.75)]
         self._planned = [

@@ -6,7 +6,7 @@ Two drains differ by more than this, so the rollups are done again afterwards, a
 import asyncio
 import time
 
-from sluicegate.ownership.rollups import ENDINGS_PER_ROLLUP
+from sluicegate.ownership.upkeep import ENDINGS_PER_ROLLUP
 from sluicegate.store.commands import RollUp
 
 from ..checks import check

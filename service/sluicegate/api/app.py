@@ -23,7 +23,7 @@ from sluicegate.api.steering_routes import SteeringRoutes
 from sluicegate.errors import OutcomeUnknown, SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.settings import Settings
-from sluicegate.ownership.node import Node
+from sluicegate.ownership.frontend import Frontend
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 Operation = tuple[access.Need, Endpoint]
@@ -92,7 +92,7 @@ class _App(Starlette):
 def create_app(
     catalog: Catalog,
     settings: Callable[[], Settings],
-    node: Callable[[], Node],
+    node: Callable[[], Frontend],
     lifespan: Lifespan,
 ) -> Starlette:
     def need_of(path: str, method: str) -> access.Need:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.models.schedules import ScheduleStatus
-from sluicegate.ownership.node import Node
+from sluicegate.ownership.frontend import Frontend
 from sluicegate.store.constants import MINUTE
 
 RECENT_SKIP = 60 * MINUTE
@@ -17,6 +17,6 @@ class Holdups(Struct):
     paused_groups: list[str]
 
 
-async def read_holdups(node: Node) -> Holdups:
+async def read_holdups(node: Frontend) -> Holdups:
     names = await node.store.holdups(RECENT_SKIP, MAX_PAGE_SIZE)
-    return Holdups(await node.schedules.named(names.schedules), names.paused_groups)
+    return Holdups(await node.operations.schedules_named(names.schedules), names.paused_groups)

@@ -15,32 +15,32 @@ from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_seconds
-from sluicegate.ownership.node import Node
-from sluicegate.ownership.totals import BUCKETS
+from sluicegate.ownership.frontend import Frontend
+from sluicegate.ownership.upkeep import BUCKETS
 from sluicegate.store.interface import Summary
 from sluicegate.store.statistics import Total
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def count_refusal(node: Callable[[], Node], error: SluicegateError) -> None:
+def count_refusal(node: Callable[[], Frontend], error: SluicegateError) -> None:
     with suppress(Unavailable):  # A service that is not running has no store to count in.
         node().totals.count_refusal(problem_type_of(error).name)
 
 
-async def render(node: Node, kinds: Iterable[str]) -> bytes:
+async def render(node: Frontend, kinds: Iterable[str]) -> bytes:
     # A count that is only in this node's memory is never shown: the next scrape may reach another.
     await node.totals.flush()
     gauges = _Gauges(await node.store.summary(), node.settings, kinds, await _paused(node))
     return generate_latest(gauges) + generate_latest(_Counters(await node.store.totals()))
 
 
-async def _paused(node: Node) -> set[str]:
+async def _paused(node: Frontend) -> set[str]:
     """The kinds that are paused. Groups are users' text and without number, so none is a label."""
     found: set[str] = set()
     cursor = None
     while True:
-        page = await node.steering.limits(cursor, MAX_PAGE_SIZE)
+        page = await node.operations.limits(cursor, MAX_PAGE_SIZE)
         found.update(each.kind for each in page.limits if each.kind and each.paused)
         if (cursor := page.next_cursor) is None or page.limits[-1].group:
             return found

@@ -10,6 +10,7 @@ from sluicegate.handlers.handler import Handler
 from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_datetime
+from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.lease import BEATS_PER_TIMEOUT
 from sluicegate.ownership.node import Node
 from sluicegate.store.interface import NodeStatus, Summary
@@ -89,8 +90,9 @@ class Overview(Struct):
     schedules: list[ScheduleOverview]
 
 
-async def read_overview(node: Node, catalog: Catalog) -> Overview:
+async def read_overview(node: Frontend, catalog: Catalog) -> Overview:
     summary = await node.store.summary()
+    declared = [*node.scheduler.declared] if isinstance(node, Node) else []
     totals = dict.fromkeys(TaskState, 0)
     by_kind = {kind: totals.copy() for kind in catalog.handlers}
     for kind, state, tasks in summary.counts:
@@ -125,7 +127,7 @@ async def read_overview(node: Node, catalog: Catalog) -> Overview:
             ScheduleOverview(
                 each.name, each.kind, each.cron, each.timezone, each.every, each.next_at
             )
-            for each in await node.schedules.named([*node.scheduler.declared][:MAX_PAGE_SIZE])
+            for each in await node.operations.schedules_named(declared[:MAX_PAGE_SIZE])
         ],
     )
 

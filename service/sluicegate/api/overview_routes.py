@@ -19,11 +19,11 @@ from sluicegate.api.sharing import SharedReads
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.names import clean_name, invalid
 from sluicegate.models.time import to_timestamp
-from sluicegate.ownership.node import Node
+from sluicegate.ownership.frontend import Frontend
 
 
 class OverviewRoutes:
-    def __init__(self, catalog: Catalog, node: Callable[[], Node]) -> None:
+    def __init__(self, catalog: Catalog, node: Callable[[], Frontend]) -> None:
         self._catalog = catalog
         self._node = node
         self._shared = SharedReads()

@@ -22,7 +22,7 @@ from sluicegate.models.names import invalid
 from sluicegate.models.protocol import CANCEL_WAIT, PAGE_SIZE, BatchOutcome, SignalOutcome
 from sluicegate.models.tasks import Submission, Task, TaskId
 from sluicegate.ownership.bulk import SECONDS_PER_PART
-from sluicegate.ownership.node import Node
+from sluicegate.ownership.frontend import Frontend
 
 _NEEDS_NO_QUOTING = re.compile(r"[\w/.-]*", re.ASCII).fullmatch
 _encode = msgspec.json.Encoder().encode
@@ -32,7 +32,7 @@ _STATUS_FIELDS = [
 
 
 class Routes:
-    def __init__(self, catalog: Catalog, node: Callable[[], Node]) -> None:
+    def __init__(self, catalog: Catalog, node: Callable[[], Frontend]) -> None:
         self._catalog = catalog
         self._node = node
         self._waits = Waits()
@@ -128,7 +128,7 @@ class Routes:
         filter, cursor = requests.read_filter(request, "limit", "payloads")
         limit = requests.read_option(request, "limit", PAGE_SIZE)
         payloads = requests.read_option(request, "payloads", True)
-        page = await self._node().operations.page(
+        page = await self._node().operations.list(
             filter, cursor, limit, payloads=payloads, seconds=SECONDS_PER_PART
         )
         if payloads:
@@ -138,15 +138,17 @@ class Routes:
         return json_response({"tasks": tasks, "next_cursor": page.next_cursor})
 
     async def count(self, request: Request) -> Response:
-        bulk = self._node().operations.bulk
-        return json_response(await bulk.count(*requests.read_filter(request), SECONDS_PER_PART))
+        operations = self._node().operations
+        return json_response(
+            await operations.count(*requests.read_filter(request), SECONDS_PER_PART)
+        )
 
     async def bulk(self, action: BulkAction, request: Request) -> Response:
-        bulk = self._node().operations.bulk
+        operations = self._node().operations
         if request.query_params:  # Passing over `?dry_run=true` would do what it was to prevent.
             raise invalid(next(iter(request.query_params))[:200], "belongs in the JSON body")
         asked = requests.read_bulk(await requests.read_body(request))
-        return json_response(await bulk.act(action, *asked))
+        return json_response(await operations.bulk(action, *asked))
 
     async def overview(self, request: Request) -> Response:
         return json_response(await read_overview(self._node(), self._catalog))

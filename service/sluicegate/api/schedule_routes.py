@@ -12,7 +12,7 @@ from sluicegate.api.routes import json_response, submission_response
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.names import invalid
 from sluicegate.models.protocol import PAGE_SIZE, ScheduleRemoval
-from sluicegate.ownership.node import Node
+from sluicegate.ownership.frontend import Frontend
 from sluicegate.schedules.schedule import Schedule
 
 
@@ -39,7 +39,7 @@ _run_decoder = msgspec.json.Decoder(RunBody)
 
 
 class ScheduleRoutes:
-    def __init__(self, catalog: Catalog, node: Callable[[], Node]) -> None:
+    def __init__(self, catalog: Catalog, node: Callable[[], Frontend]) -> None:
         self._catalog = catalog
         self._node = node
 
@@ -47,7 +47,7 @@ class ScheduleRoutes:
         requests.allow_only(request, "group", "cursor", "limit")
         group, cursor = (request.query_params.get(name) or None for name in ("group", "cursor"))
         limit = requests.read_option(request, "limit", PAGE_SIZE)
-        return json_response(await self._node().schedules.page(group, cursor, limit))
+        return json_response(await self._node().operations.schedules(group, cursor, limit))
 
     async def set(self, request: Request) -> Response:
         body = requests.decode(_schedule_decoder, await requests.read_body(request))
@@ -58,19 +58,25 @@ class ScheduleRoutes:
             raise invalid("body", "is not valid UTF-8") from None
         draft = self._catalog.for_schedule(draft)
         schedule = Schedule.checked(request.path_params["name"], draft, **options)
-        return json_response(await self._node().schedules.set(schedule))
+        return json_response(await self._node().operations.set_schedule(schedule))
 
     async def remove(self, request: Request) -> Response:
-        removed = await self._node().schedules.remove(request.path_params["name"])
+        removed = await self._node().operations.remove_schedule(request.path_params["name"])
         return json_response(ScheduleRemoval(removed))
 
     async def pause(self, request: Request) -> Response:
-        return json_response(await self._node().schedules.pause(request.path_params["name"]))
+        return json_response(
+            await self._node().operations.pause_schedule(request.path_params["name"])
+        )
 
     async def resume(self, request: Request) -> Response:
-        return json_response(await self._node().schedules.resume(request.path_params["name"]))
+        return json_response(
+            await self._node().operations.resume_schedule(request.path_params["name"])
+        )
 
     async def run(self, request: Request) -> Response:
         body = requests.decode(_run_decoder, (await requests.read_body(request)).strip() or b"{}")
-        submission = await self._node().schedules.run(request.path_params["name"], body.id)
+        submission = await self._node().operations.run_schedule(
+            request.path_params["name"], body.id
+        )
         return submission_response(request, submission.task, submission.accepted)

@@ -12,7 +12,7 @@ from sluicegate.api import requests
 from sluicegate.api.routes import json_response
 from sluicegate.models.limits import LimitOptions
 from sluicegate.models.protocol import MAX_PAGE_SIZE
-from sluicegate.ownership.node import Node
+from sluicegate.ownership.frontend import Frontend
 
 
 class PauseBody(Struct, forbid_unknown_fields=True):
@@ -35,7 +35,7 @@ _limits_decoder = msgspec.json.Decoder(LimitsBody)
 
 
 class SteeringRoutes:
-    def __init__(self, node: Callable[[], Node]) -> None:
+    def __init__(self, node: Callable[[], Frontend]) -> None:
         self._node = node
 
     async def pause(self, request: Request) -> Response:
@@ -50,18 +50,20 @@ class SteeringRoutes:
         )
         kind, group = given.pop("kind"), given.pop("group")
         return json_response(
-            await self._node().steering.set_limits(kind, group, cast(LimitOptions, given))
+            await self._node().operations.set_limits(kind, group, cast(LimitOptions, given))
         )
 
     async def limits(self, request: Request) -> Response:
-        return json_response(await self._node().steering.limits(*_read_page(request)))
+        return json_response(await self._node().operations.limits(*_read_page(request)))
 
     async def groups(self, request: Request) -> Response:
-        return json_response(await self._node().steering.groups(*_read_page(request)))
+        return json_response(await self._node().operations.groups(*_read_page(request)))
 
     async def _set_paused(self, request: Request, paused: bool) -> Response:
         body = requests.decode(_pause_decoder, await requests.read_body(request))
-        return json_response(await self._node().steering.set_paused(body.kind, body.group, paused))
+        operations = self._node().operations
+        change = operations.pause if paused else operations.resume
+        return json_response(await change(body.kind, body.group))
 
 
 def _read_page(request: Request) -> tuple[str | None, int]:

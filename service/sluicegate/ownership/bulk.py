@@ -7,7 +7,6 @@ its own, and the node's other writes get their turns in between.
 
 import math
 import re
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -17,8 +16,8 @@ from sluicegate.models.filters import BulkAction, Filter
 from sluicegate.models.names import invalid
 from sluicegate.models.protocol import BulkOutcome, Count
 from sluicegate.ownership.committer import Committer
-from sluicegate.ownership.outcomes import Outcomes
-from sluicegate.ownership.pruner import TASKS_PER_PRUNE
+from sluicegate.ownership.endings import log_expired
+from sluicegate.ownership.upkeep import TASKS_PER_PRUNE
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store.commands import Acted, Advance, Bulk, Command, Prune, R
 from sluicegate.store.interface import Store
@@ -31,21 +30,12 @@ BULK_CURSOR = r"^([0-9]{1,18})\.([0-9]{1,18})\.([0-9]{1,18})$"
 
 
 class BulkCalls:
-    """A method that runs out of time answers a cursor to go on from."""
+    """A method that runs out of time returns a cursor, from which the next call goes on."""
 
-    def __init__(
-        self,
-        store: Store,
-        committer: Committer,
-        watchers: Watchers,
-        outcomes: Outcomes,
-        check_accepting: Callable[[], None],
-    ) -> None:
-        self._check_accepting = check_accepting
+    def __init__(self, store: Store, committer: Committer, watchers: Watchers) -> None:
         self._store = store
         self._committer = committer
         self._watchers = watchers
-        self._outcomes = outcomes
 
     async def count(
         self, filter: Filter, cursor: str | None = None, seconds: float = math.inf
@@ -74,8 +64,6 @@ class BulkCalls:
             raise invalid("filters", f"give at least one, or ids; {action}_many never takes all")
         if filter.parent:
             raise invalid("parent", "matches only children, and a bulk call acts only on roots")
-        if action == "retry":
-            self._check_accepting()
         deadline = machine.current.monotonic() + SECONDS_PER_PART
         began, span = await self._begin(cursor)
         filter = await with_own_ids(self._store, filter)
@@ -91,9 +79,9 @@ class BulkCalls:
 
     async def _begin(self, cursor: str | None) -> tuple[int, Span]:
         if cursor is None:
-            # This counts the tasks that callers' transactions have just committed.
+            # `Advance` takes in the tasks that callers' own transactions have just committed.
             receipt = await self._store.commit([Advance()])
-            self._outcomes.report_expired(receipt.results[0])
+            log_expired(receipt.results[0])
             self._committer.wake()
             return receipt.now, Span()
         if not (found := re.fullmatch(BULK_CURSOR, cursor)):
@@ -137,7 +125,7 @@ class BulkCalls:
 
 
 async def with_own_ids(store: Store, filter: Filter) -> Filter:
-    """An id that `unique` answered with another task stands for that task."""
+    """The filter, with each alias replaced by the id of the task that it stands for."""
     if filter.parent:
         [parent] = await store.own_ids([filter.parent])
         filter = replace(filter, parent=parent)

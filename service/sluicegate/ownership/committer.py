@@ -2,7 +2,7 @@
 
 A sync costs far more than a row, so everything that the node has to write shares a commit: whatever
 arrives during one goes into a later one, with no timer. Each part of the node adds its commands and
-is told their results. As commits are serial, a part never has to reason about two in flight.
+gets their results by callback. Commits are serial, so a part never has two in flight.
 
 Sharing must not spread a failure. If the store rejects a commit for its content, the commit is
 written again in ever smaller pieces, until the item at fault fails alone.
@@ -11,9 +11,9 @@ written again in ever smaller pieces, until the item at fault fails alone.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, Unavailable
 from sluicegate.store.commands import ORDER, Command, Emit, Record
@@ -24,6 +24,8 @@ log = logging.getLogger("sluicegate")
 
 R = TypeVar("R")
 T = TypeVar("T")
+
+_MakeCommand = Callable[[list[T]], Command[R]]
 
 ITEMS_PER_COMMAND = 500
 RETRY_INTERVAL = 0.2
@@ -41,21 +43,22 @@ class _Request(NamedTuple):
 class _Entry(NamedTuple):
     command: Command[Any]
     on_result: Callable[[Any, int], None] | None
-    split: "Callable[[CommitRejected], list[_Entry]]"  # Returns what to write in its place.
+    split: "Callable[[CommitRejected], list[_Entry]]"  # What to write if the store rejects it.
 
 
 class Commit:
-    """One commit as it is put together."""
+    """The commands of one transaction, and the callbacks for its outcome."""
 
     __slots__ = ("_entries", "failed", "is_for_journals", "is_probe", "succeeded", "takes_requests")
 
     def __init__(
         self, *, is_probe: bool = False, takes_requests: bool = True, is_for_journals: bool = False
     ) -> None:
-        self.is_for_journals = is_for_journals  # Only records and output ask for it.
-        self.is_probe = is_probe  # The store has failed, so this one is as small as can be.
-        self.takes_requests = takes_requests
-        self.succeeded: list[Callable[[int], None]] = []  # These get its time, after the results.
+        self.is_for_journals = is_for_journals  # Only a record or output asked for this commit.
+        self.is_probe = is_probe  # A minimal commit, to see whether a failed store is back.
+        self.takes_requests = takes_requests  # False while callers' writes are held back.
+        # Callbacks that receive the commit's timestamp, after each command has its result.
+        self.succeeded: list[Callable[[int], None]] = []
         self.failed: list[Callable[[Unavailable], None]] = []
         self._entries: list[_Entry] = []
 
@@ -75,7 +78,7 @@ class Commit:
     def add_items(
         self,
         items: list[T],
-        command: Callable[[list[T]], Command[R]],
+        command: _MakeCommand[T, R],
         on_result: Callable[[list[T], R, int], None],
         on_rejected: Callable[[T, CommitRejected], None],
     ) -> None:
@@ -93,7 +96,7 @@ class Commit:
 
 
 async def _write(store: Store, entries: list[_Entry]) -> int:
-    """Returns the store's time."""
+    """Commits the entries, in pieces if the store rejects them, and returns the store's time."""
     try:
         receipt = await store.commit([entry.command for entry in entries])
     except CommitRejected as rejection:
@@ -112,7 +115,7 @@ async def _write(store: Store, entries: list[_Entry]) -> int:
 
 def _entry_for(
     items: list[T],
-    command: Callable[[list[T]], Command[R]],
+    command: _MakeCommand[T, R],
     on_result: Callable[[list[T], R, int], None],
     on_rejected: Callable[[T, CommitRejected], None],
 ) -> _Entry:
@@ -136,44 +139,49 @@ def _fail(rejection: CommitRejected) -> list[_Entry]:
     raise rejection
 
 
+class Part(Protocol):
+    """A part of a node that may have something to write in any commit."""
+
+    def add_to(self, commit: Commit) -> None: ...
+
+
 class Committer:
     def __init__(self, store: Store) -> None:
-        self.parts: list[Callable[[Commit], None]] = [self._add_requests]
+        self.parts: list[Part] = []
         self.fault: Unavailable | None = None
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._has_work = asyncio.Event()
         self._is_for_journals = True
-        self._requests: dict[Any, deque[_Request]] = {}
+        self._requests: dict[_MakeCommand[Any, Any] | None, deque[_Request]] = {}
         self.has_stopped = False
-        self.must_unwind = False  # Only a connection reads it, as a node unwinds in any commit.
+        self.must_unwind = False  # For a connection. A node advances in every commit.
 
     def wake(self) -> None:
         self._is_for_journals = False
         self._has_work.set()
 
     def wake_to_unwind(self) -> None:
-        """A tree may have a step left to take."""
+        """Asks for a commit with an `Advance`, as a cancelled or failed tree may need another."""
         self.must_unwind = True
         self.wake()
 
-    async def request(self, command: Any, item: object = None, size: int = 0) -> Any:
+    @overload
+    async def request(self, command: _MakeCommand[T, list[R]], item: T, size: int = 0) -> R: ...
+    @overload
+    async def request(self, command: _MakeCommand[T, R], item: T, size: int = 0) -> R: ...
+    async def request(self, command: _MakeCommand[T, Any], item: T, size: int = 0) -> Any:
         """Commits one item of a command that takes a list, even if the caller goes away.
 
         Returns the item's own result if the command has a list of them, and otherwise the whole.
         Requests share a command, and never wait behind submissions. Raises `InvalidRequest` if the
         store rejects the item.
         """
-        if self.has_stopped:
-            raise self.refusal()
-        answer = self._loop.create_future()
-        self._requests.setdefault(command, deque()).append(_Request(item, size, answer))
-        self._has_work.set() if command in (Record, Emit) else self.wake()
-        return unless_failed(await answer)
+        return unless_failed(await self._enqueue(command, item, size))
 
     async def flush(self) -> int:
         """Commits what is pending, and returns the store's time."""
-        now: int = await self.request(None)
+        now: int = unless_failed(await self._enqueue(None, None, 0))
         return now
 
     def refusal(self) -> Unavailable:
@@ -190,16 +198,27 @@ class Committer:
                 while self.fault:
                     await asyncio.sleep(RETRY_INTERVAL)
                     if await self._write(Commit(is_probe=True, takes_requests=False)):
-                        # Callers may be what did not fit, so the node's own work gets a turn first.
+                        # Callers' writes may have filled the disk, so the node's own go first.
                         await self._write(Commit(takes_requests=False))
                         self.wake()
         finally:
             self.has_stopped = True
             self._refuse_waiting()
 
+    def _enqueue(
+        self, command: _MakeCommand[T, Any] | None, item: T, size: int
+    ) -> asyncio.Future[Any]:
+        if self.has_stopped:
+            raise self.refusal()
+        answer = self._loop.create_future()
+        self._requests.setdefault(command, deque()).append(_Request(item, size, answer))
+        self._has_work.set() if command in (Record, Emit) else self.wake()
+        return answer
+
     async def _write(self, commit: Commit) -> bool:
+        self._add_requests(commit)
         for part in self.parts:
-            part(commit)
+            part.add_to(commit)
         try:
             await commit.write(self._store)
         except BaseException as error:
@@ -246,7 +265,7 @@ class Committer:
 
 
 def unless_failed(answer: R | Unavailable | InvalidRequest) -> R:
-    # Many callers may share a fault, and raising one that a future holds would make a cycle.
+    # Each caller raises a copy. Raising the exception that a future holds makes a reference cycle.
     if isinstance(answer, Unavailable):
         raise (OutcomeUnknown if isinstance(answer, OutcomeUnknown) else Unavailable)(str(answer))
     if isinstance(answer, InvalidRequest):
@@ -254,7 +273,15 @@ def unless_failed(answer: R | Unavailable | InvalidRequest) -> R:
     return answer
 
 
-def _command_for(command: Callable[[list[Any]], Command[R]], taken: list[_Request]) -> Command[R]:
+async def after_commit(read: Awaitable[T]) -> T:
+    """Awaits a read that follows a write. Plain `Unavailable` would say that nothing was stored."""
+    try:
+        return await read
+    except Unavailable as fault:
+        raise OutcomeUnknown(str(fault)) from None
+
+
+def _command_for(command: _MakeCommand[Any, R], taken: list[_Request]) -> Command[R]:
     return command([request.item for request in taken])
 
 

@@ -1,16 +1,19 @@
-"""The store with no place among its nodes: what `connect` and `blocking` use where none runs."""
+"""A connection to the store, which submits and reads tasks but holds no lease and runs none.
+
+`service.connect()` and `service.blocking` use one where no node runs.
+"""
 
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sluicegate.errors import StoreError
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.settings import Settings
 from sluicegate.ownership.committer import Commit
-from sluicegate.ownership.node import Node
+from sluicegate.ownership.frontend import Frontend
 from sluicegate.store.commands import Admit
 
 FIRST_POLL, SLOWEST_POLL = 0.005, 0.2
@@ -22,39 +25,36 @@ _IN_MEMORY = (
 )
 
 
-class Connection(Node):
-    """It answers as a node does, but has no lease, so it commits only when a caller asks."""
-
-    is_member = False
+class Connection(Frontend):
+    """A frontend with no heartbeat, so it commits only when a caller asks."""
 
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
-        super().__init__(replace(settings, concurrency=0), catalog, None, None)
-        self.committer.parts[1:] = self.admission.add_to, self._unwind, self.totals.add_to
+        super().__init__(settings, catalog)
+        self.committer.parts += self.admission, self, self.totals
 
     async def open(self) -> None:
         if self.store.description == ":memory:":
             raise StoreError(_IN_MEMORY)
         await self.store.open(OPEN_PATIENCE)
-        self.has_started = True
-        self._supervise(self._commit(), self._poll_for_watchers(), self.store.raise_when_lost())
-        self._supervise(self.totals.keep_flushing())
-        self._supervise(self.watchers.refresh(), self.watchers.sweep())
+        self._start_answering()
+        self._supervise(self._poll_for_watchers(), self.totals.keep_flushing())
 
     async def stop(self) -> None:
         self._stop_taking_work("the connection to the store was closed")
         try:
             await self.totals.flush()
         finally:
-            await self._close()
+            await self._end_loops()
+            await self.store.close(handlers_remain=False)
 
-    def _unwind(self, commit: Commit) -> None:
+    def add_to(self, commit: Commit) -> None:
         """A cancelled tree must end even if no node runs. A submit leaves other tasks alone."""
         if self.committer.must_unwind or not commit.has_only(Admit):
             self.committer.must_unwind = False
-            self.dispatcher.add_to(commit)
+            self._advance(commit)
 
     async def _poll_for_watchers(self) -> None:
-        """Nodes send news only to each other. A short task is seen soon, and a long one cheaply."""
+        """Only nodes get news. Polls back off: a short task is seen soon, a long one cheaply."""
         joined, interval = self.watchers.joined, FIRST_POLL
         while True:
             try:
@@ -74,8 +74,8 @@ class _Shared:
     users: int = 0
 
 
-class Connections:
-    """A service's connections. Everyone on one event loop shares one."""
+class SharedConnections:
+    """A service's connections. All callers on an event loop share one."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog

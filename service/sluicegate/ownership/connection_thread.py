@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.models.settings import Settings
-from sluicegate.ownership.connection import Connection, Connections
+from sluicegate.ownership.connection import Connection, SharedConnections
 from sluicegate.runtime.background_loop import BackgroundLoop
 from sluicegate.runtime.threads import call_on_loop
 
@@ -27,7 +27,7 @@ _running: set["ConnectionThread"] = set()
 
 
 class ConnectionThread:
-    def __init__(self, connections: Connections, settings: Settings) -> None:
+    def __init__(self, connections: SharedConnections, settings: Settings) -> None:
         self.settings = settings
         self._process = os.getpid()
         self._loop = BackgroundLoop()
@@ -76,7 +76,7 @@ class ConnectionThread:
             if not self._opened.done():
                 self._opened.set_result(failure)
 
-    async def _serve(self, connections: Connections) -> None:
+    async def _serve(self, connections: SharedConnections) -> None:
         async with connections.use(self.settings) as connection:
             self._opened.set_result(connection)
             await connection.stopping.wait()

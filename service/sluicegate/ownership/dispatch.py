@@ -23,23 +23,24 @@ from sluicegate.models.tasks import AttemptOutcome, TaskId
 from sluicegate.models.time import to_seconds
 from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.committer import Commit, Committer
+from sluicegate.ownership.endings import PendingEndings, log_hold, unsuccessful_run
+from sluicegate.ownership.hook_calls import EndedHooks
 from sluicegate.ownership.journal import Journals, StoredJournal
 from sluicegate.ownership.lease import Lease
-from sluicegate.ownership.outcomes import Outcomes
 from sluicegate.ownership.parking import parking_for
-from sluicegate.ownership.reports import Reports
-from sluicegate.ownership.setbacks import log_hold, unsuccessful_run
-from sluicegate.ownership.unstored import Unstored
+from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
 from sluicegate.store.commands import (
-    Advanced,
     Claimed,
     ClaimedTask,
     ClaimId,
     Polled,
     UnsuccessfulRun,
 )
+from sluicegate.values import payloads
+
+REPORT_INTERVAL = 0.1
 
 AttemptObserver = Callable[[str, AttemptOutcome, float], None]
 
@@ -55,8 +56,8 @@ class Dispatcher:
         lease: Lease,
         journals: Journals,
         on_attempt: AttemptObserver,
-        outcomes: Outcomes,
-        origin: Callable[[], Origin] | None,
+        ended_hooks: EndedHooks,
+        origin: Callable[[], Origin],
     ) -> None:
         self._handlers = handlers
         self._settings = settings
@@ -65,13 +66,13 @@ class Dispatcher:
         self._journals = journals
         self._watchers = journals.watchers
         self._on_attempt = on_attempt
-        self._outcomes = outcomes
+        self._ended_hooks = ended_hooks
         loop = self._loop = asyncio.get_running_loop()
         processes = ProcessPool(settings.kill_after, presence, origin)
         self._runs: dict[ClaimId, Run[ClaimedTask]] = {}
         self._workers = Workers(self._runs, settings.concurrency, committer)
-        self._unstored = Unstored(committer, self._forget)
-        self._reports = Reports(self._runs, committer, journals.watchers)
+        self._endings = PendingEndings(committer, self._forget)
+        self._reports = _ProgressReports(self._runs, committer, journals.watchers)
         self._runner = Runner(
             loop,
             ThreadPool(loop),
@@ -91,10 +92,10 @@ class Dispatcher:
         self._claims_per_commit = min(max(settings.concurrency // 2, 32), 256)
         self.is_claiming = settings.concurrency > 0
         self.due_at: int | None = None
-        self.idle = asyncio.Event()  # It is set while nothing is claimed.
+        self.idle = asyncio.Event()  # Set while this node has no claim.
         self.idle.set()
         self._has_rested = asyncio.Event()
-        self.outcomes: Counter[AttemptOutcome | None] = Counter()  # These ended while stopping.
+        self.outcomes: Counter[AttemptOutcome | None] = Counter()  # Of runs ended in the drain.
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -105,7 +106,7 @@ class Dispatcher:
 
     @property
     def is_at_rest(self) -> bool:
-        """Whether every task that it has only waits in memory, and has for a while."""
+        """Whether every claimed task has been waiting in memory for longer than `linger`."""
         return len(self._runs) == len(self._workers.staying)
 
     @property
@@ -119,12 +120,11 @@ class Dispatcher:
 
     def add_to(self, commit: Commit) -> None:
         self._reports.add_to(commit)
-        ending = self._unstored.add_to(commit)
+        ending = self._endings.add_to(commit)
         self._workers.asked_for = 0
-        self._workers.resume(ending)  # A handler that is in memory goes before any that is not.
-        # A step makes no task ready, and whatever does asks for a commit itself.
+        self._workers.resume(ending)  # Handlers that waited in memory go before new claims.
+        # A record makes no task ready, so a commit that is only for records claims nothing.
         if not commit.is_probe and not commit.is_for_journals:
-            commit.add(commands.Advance(), self._advanced)
             slots, process_slots = self.free_slots(ending)
             if slots > 0:
                 self._workers.asked_for = slots
@@ -180,12 +180,6 @@ class Dispatcher:
         journal = StoredJournal(self._journals, self._workers, task)
         return journal, StoredChildren(self._journals, journal)
 
-    def _advanced(self, advanced: Advanced, _: int) -> None:
-        self._outcomes.report_expired(advanced)
-        if advanced.reviewed or advanced.expired:
-            self._watchers.anything_changed()
-            self._committer.wake_to_unwind()
-
     def _take(self, claimed: Claimed, _: int) -> None:
         self._workers.asked_for = 0
         runs = [Run(self._runner, self._handlers[task.kind], task) for task in claimed.tasks]
@@ -207,7 +201,7 @@ class Dispatcher:
         unwanted: StopReason | None = None
         if not self.is_claiming:  # Claiming stopped during the commit.
             unwanted = "shutdown"
-        elif self._lease.has_lapsed:  # We were frozen, so the tasks may be another node's now.
+        elif self._lease.has_lapsed:  # After a freeze, the tasks may be another node's.
             unwanted = "lost"
         for run in runs:
             if unwanted:
@@ -218,29 +212,29 @@ class Dispatcher:
         task = run.work
         outcome: AttemptOutcome | None = "succeeded"
         if isinstance(ending, Pause):
-            self._unstored.append(((task.seq, task.claim), parking_for(task, ending)))
+            self._endings.append(((task.seq, task.claim), parking_for(task, ending)))
             outcome = None
         elif ending.result is not None:  # The work was done, even if it had been asked to stop.
-            self._unstored.append(((task.seq, task.claim), ending.result))
+            self._endings.append(((task.seq, task.claim), ending.result))
         else:
             unsuccessful = unsuccessful_run(run, ending)
-            self._unstored.append(((task.seq, task.claim), unsuccessful))
+            self._endings.append(((task.seq, task.claim), unsuccessful))
             outcome = unsuccessful.outcome
         if ending.held:
             on_first_hold = partial(log_hold, run.context, ending.held)
-            self._unstored.hold((task.seq, task.claim), ending.held, on_first_hold)
+            self._endings.hold((task.seq, task.claim), ending.held, on_first_hold)
         self._committer.wake()
         if outcome:
             self._on_attempt(task.kind, outcome, self._loop.time() - run.started_at)
-            if self._outcomes.hooks:
-                self._outcomes.expect(task)
+            if self._ended_hooks.hooks:
+                self._ended_hooks.expect(task)
         if not self.is_claiming:
             self.outcomes[outcome] += 1
 
     def _forget(self, claims: list[ClaimId]) -> None:
         ended = [self._runs.pop(claim, None) for claim in claims]
-        if self._outcomes.hooks:
-            self._outcomes.stored(claims)
+        if self._ended_hooks.hooks:
+            self._ended_hooks.stored(claims)
         self._in_processes.difference_update(claims if self._in_processes else ())
         self._workers.resting.difference_update(claims if self._workers.resting else ())
         for claim in claims if self._workers.staying else ():
@@ -256,7 +250,7 @@ class Dispatcher:
         if self._journals.following:
             changed = set(polled.changed)
             for journal in list(self._journals.following):
-                # One that began to follow during this commit may have read the store before it.
+                # A journal that began to wait during this commit may have missed its changes.
                 if journal.task.seq in changed or journal not in followed:
                     self._workers.staying.pop((journal.task.seq, journal.task.claim), None)
                     journal.refresh_soon()
@@ -274,9 +268,50 @@ class Dispatcher:
             self._has_rested.set()
 
     def _reconcile(self, stored: set[ClaimId]) -> None:
-        """Commits are serial, so a difference from the store's list is never one in flight."""
+        """Gives back claims that only the store knows, and stops runs that it no longer lists.
+
+        Commits are serial, so no difference is due to a commit in flight.
+        """
         for unheard_of in stored - self._runs.keys():  # The answer to its commit was lost.
-            self._unstored.append((unheard_of, UnsuccessfulRun(*unheard_of)))
+            self._endings.append((unheard_of, UnsuccessfulRun(*unheard_of)))
             self._committer.wake()
         for taken_away in self._runs.keys() - stored:
             self._runs[taken_away].lose()
+
+
+class _ProgressReports:
+    """Stores the latest progress of each running task, a few times a second."""
+
+    def __init__(
+        self, runs: Mapping[ClaimId, Run[ClaimedTask]], committer: Committer, watchers: Watchers
+    ) -> None:
+        self._runs = runs
+        self._committer = committer
+        self._watchers = watchers
+        self._loop = asyncio.get_running_loop()
+        self._reporting: set[ClaimId] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def note(self, task: ClaimedTask) -> None:
+        self._reporting.add((task.seq, task.claim))
+        if self._timer is None:
+            self._timer = self._loop.call_later(REPORT_INTERVAL, self._ask_for_commit)
+
+    def add_to(self, commit: Commit) -> None:
+        if not self._reporting:
+            return
+        reports, ids = [], []
+        for claim in self._reporting & self._runs.keys():
+            if progress := self._runs[claim].context._take_progress():
+                reports.append((*claim, payloads.encode(progress)))
+                ids.append(self._runs[claim].work.id)
+        self._reporting.clear()
+        if reports:  # A rejected report is dropped, as if a later one had replaced it.
+            commit.add_items(
+                reports, commands.Report, lambda *_: self._watchers.changed(ids), lambda *_: None
+            )
+
+    def _ask_for_commit(self) -> None:
+        self._timer = None
+        if self._reporting:
+            self._committer.wake()

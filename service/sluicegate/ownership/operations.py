@@ -1,9 +1,11 @@
-"""What callers can ask of a running node, over HTTP or in Python. Each answer is already true.
+"""One method for each operation that a caller can ask for, over HTTP or in Python.
 
-The tasks in these answers hold their payloads as JSON text; see `store/rows.py`.
+The methods have the names of those of `Service`. Each returns only once its answer is true in the
+store. Tasks and schedules in the answers hold their payloads as JSON text; see `store/rows.py`.
 """
 
 import asyncio
+import builtins
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -16,22 +18,25 @@ from sluicegate.errors import (
     InvalidRequest,
     MailboxFull,
     NotRetryable,
-    OutcomeUnknown,
     SluicegateError,
     TaskEnded,
     TaskNotFound,
     TooLarge,
     Unavailable,
+    no_result,
     not_found,
 )
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models import machine
-from sluicegate.models.filters import Filter
-from sluicegate.models.names import clean_id, clean_name, invalid, new_id
-from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.filters import BulkAction, Filter
+from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
+from sluicegate.models.names import clean_group, clean_id, clean_name, invalid, new_id
+from sluicegate.models.protocol import MAX_PAGE_SIZE, BulkOutcome, Count
+from sluicegate.models.schedules import SchedulePage, ScheduleStatus
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
+    GroupName,
     Step,
     Submission,
     Task,
@@ -42,23 +47,39 @@ from sluicegate.models.tasks import (
 from sluicegate.models.text import NOTES, size_of
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
-from sluicegate.ownership.committer import Committer
-from sluicegate.ownership.outcomes import Outcomes
+from sluicegate.ownership.committer import Committer, after_commit
+from sluicegate.ownership.limits import as_limits, fields_to_change
+from sluicegate.ownership.schedules import Schedules
 from sluicegate.ownership.watchers import Watchers
-from sluicegate.store.commands import Cancel, NewSignal, NewTask, Requeue, Signal
+from sluicegate.schedules.schedule import Schedule, schedule_name
+from sluicegate.store.commands import (
+    Cancel,
+    LimitsChange,
+    NewSignal,
+    NewTask,
+    Requeue,
+    Signal,
+    Steer,
+)
 from sluicegate.store.constants import UNREAD_SIGNALS
 from sluicegate.store.interface import Store
+from sluicegate.store.rows import decoded
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _OfTask = Callable[Concatenate["Operations", TaskId, P], Coroutine[Any, Any, T]]
 
+Kind = str | Callable[..., Any]
+
 MAX_BATCH_INPUT = 4_000_000
 
 
 def _follows_aliases(operation: _OfTask[P, T]) -> _OfTask[P, T]:
-    """An id that `unique` answered with another task stands for that task. Few ids are such."""
+    """Lets an operation take an alias: the id of a submit that `unique` answered with another task.
+
+    Aliases are rare, so one is looked up only after no task was found under the id.
+    """
 
     @wraps(operation)
     async def follow(self: "Operations", task_id: TaskId, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -79,7 +100,7 @@ class Operations:
         committer: Committer,
         admission: Admission,
         watchers: Watchers,
-        outcomes: Outcomes,
+        schedules: Schedules,
         catalog: Catalog,
     ) -> None:
         self._catalog = catalog
@@ -87,8 +108,11 @@ class Operations:
         self._committer = committer
         self._watchers = watchers
         self._admission = admission
-        self.bulk = BulkCalls(store, committer, watchers, outcomes, self.check_accepting)
+        self._schedules = schedules
+        self._bulk = BulkCalls(store, committer, watchers)
         self.closed_because: str | None = None
+
+    # One task
 
     def submit(self, new: NewTask) -> Awaitable[Submission]:
         self.check_accepting()
@@ -96,7 +120,7 @@ class Operations:
 
     async def submit_many(
         self, batch: Sequence[NewTask | InvalidRequest]
-    ) -> list[Submission | SluicegateError]:
+    ) -> builtins.list[Submission | SluicegateError]:
         """An answer for each, in order. An item that was found invalid is its own answer."""
         self.check_accepting()
         valid = [item for item in batch if isinstance(item, NewTask)]
@@ -112,16 +136,20 @@ class Operations:
             return stored.task
         raise not_found(task_id)
 
-    async def result(self, succeeded: Task) -> Any:
-        """What a task's handler returned. Its JSON ends with a line break if it has notes."""
-        if (text := str(succeeded.result, "utf-8")).endswith("\n"):
-            stored = (await self._store.get([succeeded.id])).get(succeeded.id)
-            if not stored or stored.task.ended_at != succeeded.ended_at:  # It was just deleted.
-                raise not_found(succeeded.id)
+    async def result(self, task: Task) -> Any:
+        """What the handler of an ended task returned. Raises `TaskFailed` or `TaskCancelled`."""
+        if task.state is not TaskState.SUCCEEDED:
+            raise no_result(decoded(task))
+        # A final line break says that the stored result has notes on its types, which `task` lacks.
+        if (text := str(task.result, "utf-8")).endswith("\n"):
+            stored = (await self._store.get([task.id])).get(task.id)
+            if not stored or stored.task.ended_at != task.ended_at:  # It was just deleted.
+                raise not_found(task.id)
             text = stored.result
-        return self._catalog.read_result(succeeded.kind, text)
+        return self._catalog.read_result(task.kind, text)
 
     async def own_id(self, task_id: TaskId) -> TaskId:
+        """The id of the task that an alias stands for. Any other id is returned as it is."""
         [own_id] = await self._store.own_ids([_lookup_id(task_id)])
         return own_id
 
@@ -139,13 +167,13 @@ class Operations:
         task_id = _lookup_id(task_id)
         while True:
             await self._committer.request(Cancel, task_id)
-            self._watchers.anything_changed()  # Its whole tree has.
-            task = await self.after_commit(self._wait_while(task_id, _is_cancelling, seconds))
+            self._watchers.anything_changed()  # A cancel changes the whole subtree.
+            task = await after_commit(self._wait_while(task_id, _is_cancelling, seconds))
             if task.done or _is_cancelling(task):
                 return task
             if task.is_undo:
                 raise invalid("id", f"{task_id!r} is an undo, which cannot be cancelled")
-            # It was submitted or retried just after our commit. This cancel is the later word.
+            # The task was submitted or retried just after the commit, so it is cancelled again.
 
     @_follows_aliases
     async def retry(self, task_id: TaskId) -> Task:
@@ -153,15 +181,15 @@ class Operations:
         task_id = _lookup_id(task_id)
         requeued = await self._committer.request(Requeue, task_id)
         if task_id in requeued:
-            requeued.remove(task_id)  # Of two in one commit, the first wins.
+            requeued.remove(task_id)  # Of two retries in one commit, the first wins.
             self._watchers.changed([task_id])
-            return await self.after_commit(self.get(task_id))
+            return await after_commit(self.get(task_id))
         task = await self.get(task_id)
         raise NotRetryable(f"{task_id!r} {_why_not_retryable(task)}")
 
     @_follows_aliases
     async def signal(self, task_id: TaskId, name: str, value: str, signal_id: str | None) -> bool:
-        """Takes JSON, or a `signal_text`. Returns false if this id was there already."""
+        """`value` is JSON or a `signal_text`. Returns false if `signal_id` is a duplicate."""
         self.check_accepting()
         task_id = _lookup_id(task_id)
         signal_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
@@ -182,16 +210,16 @@ class Operations:
                 f"{task_id!r} has {UNREAD_SIGNALS:,} signals that it has not received"
             )
         self._watchers.changed([task_id])
-        return bool(verdict == "stored")
+        return verdict == "stored"
 
     @_follows_aliases
-    async def steps(self, task_id: TaskId) -> list[Step]:
+    async def steps(self, task_id: TaskId) -> builtins.list[Step]:
         steps = await self._store.steps(_lookup_id(task_id))
         if steps is None:
             raise not_found(task_id)
         return steps
 
-    async def output(self, task_id: TaskId, after: int) -> AsyncGenerator[list[Chunk]]:
+    async def output(self, task_id: TaskId, after: int) -> AsyncGenerator[builtins.list[Chunk]]:
         """The chunks whose numbers are above `after`, some at a time, until the task is done."""
         task_id = await self.own_id(task_id)
         if type(after) is not int or not 0 <= after < 2**30:
@@ -209,13 +237,15 @@ class Operations:
         raise Unavailable(self.closed_because or "the service has stopped")
 
     @_follows_aliases
-    async def attempts(self, task_id: TaskId) -> list[Attempt]:
+    async def attempts(self, task_id: TaskId) -> builtins.list[Attempt]:
         attempts = await self._store.attempts(_lookup_id(task_id))
         if attempts is None:
             raise not_found(task_id)
         return attempts
 
-    async def page(
+    # Many tasks
+
+    async def list(
         self,
         filter: Filter,
         cursor: str | None,
@@ -225,24 +255,110 @@ class Operations:
         seconds: float = math.inf,
     ) -> TaskPage:
         """If the time runs out, the page is short, and has a cursor."""
-        check_page_size(limit)
+        _check_page_size(limit)
         before, deadline = read_page_cursor(cursor), machine.current.monotonic() + seconds
         filter = await with_own_ids(self._store, filter)
         return await self._store.page(
             filter, before, limit, "all" if payloads else "none", deadline
         )
 
+    async def count(
+        self, filter: Filter, cursor: str | None = None, seconds: float = math.inf
+    ) -> Count:
+        """If the time runs out, the count is of a part, and has a cursor."""
+        return await self._bulk.count(filter, cursor, seconds)
+
+    async def bulk(
+        self, action: BulkAction, filter: Filter, dry_run: bool = False, cursor: str | None = None
+    ) -> BulkOutcome:
+        """About a second's worth of `retry_many`, `cancel_many` or `delete_many`."""
+        if action == "retry":
+            self.check_accepting()
+        return await self._bulk.act(action, filter, dry_run, cursor)
+
+    # Schedules
+
+    async def set_schedule(self, schedule: Schedule) -> ScheduleStatus:
+        return await self._schedules.set(schedule)
+
+    async def remove_schedule(self, name: str) -> bool:
+        return await self._schedules.amend(schedule_name(name), "remove")
+
+    async def schedules(self, group: object, after: str | None, limit: int) -> SchedulePage:
+        _check_page_size(limit)
+        return await self._schedules.page(group, after, limit)
+
+    async def schedules_named(self, names: Sequence[str]) -> builtins.list[ScheduleStatus]:
+        return await self._schedules.named(names)
+
+    async def pause_schedule(self, name: str) -> ScheduleStatus:
+        return await self._schedules.switch(schedule_name(name), "pause")
+
+    async def resume_schedule(self, name: str) -> ScheduleStatus:
+        return await self._schedules.switch(schedule_name(name), "resume")
+
+    async def run_schedule(self, name: str, task_id: TaskId | None) -> Submission:
+        self.check_accepting()
+        name = schedule_name(name)
+        task_id = new_id() if task_id is None else await self.own_id(clean_id(task_id))
+        if earlier := await self._schedules.run(name, task_id):
+            return Submission(False, earlier)
+        return Submission(True, await after_commit(self.get(task_id)))
+
+    # Pauses and limits. Claims read them from the store, so each holds once it is committed.
+
+    async def pause(self, kind: Kind | None, group: GroupName | None) -> Limits:
+        return await self._steer(kind, group, {"is_paused": True})
+
+    async def resume(self, kind: Kind | None, group: GroupName | None) -> Limits:
+        return await self._steer(kind, group, {"is_paused": False})
+
+    async def set_limits(
+        self, kind: Kind | None, group: GroupName | None, options: LimitOptions
+    ) -> Limits:
+        return await self._steer(
+            kind, group, fields_to_change(options, is_for_kind=kind is not None)
+        )
+
+    async def limits(self, cursor: str | None, limit: int) -> LimitsPage:
+        scope, _, after = ("kind", "", None) if cursor is None else str(cursor).partition(":")
+        if scope not in ("kind", "group"):
+            raise invalid("cursor", "must be the next_cursor of an earlier page")
+        _check_page_size(limit)
+        found = await self._store.limits(scope == "group", _after(after), limit + 1)
+        if len(found) <= limit:
+            return LimitsPage([*map(as_limits, found)])
+        last = found[limit - 1]
+        following = f"{'group' if last.is_group else 'kind'}:{last.name}"
+        return LimitsPage([*map(as_limits, found[:limit])], following)
+
+    async def groups(self, cursor: str | None, limit: int) -> GroupPage:
+        _check_page_size(limit)
+        found = await self._store.groups(_after(cursor), limit + 1)
+        return GroupPage(found[:limit], found[limit - 1].name if len(found) > limit else None)
+
     def check_accepting(self) -> None:
         # A handler that is being drained may still need to submit its follow-up work.
         if self.closed_because and current_context.get() is None:
             raise Unavailable(self.closed_because)
 
-    async def after_commit(self, read: Awaitable[T]) -> T:
-        """A read that fails here must not be taken to mean that nothing was written."""
-        try:
-            return await read
-        except Unavailable as fault:
-            raise OutcomeUnknown(str(fault)) from None
+    async def _steer(
+        self, kind: Kind | None, group: GroupName | None, fields: dict[str, Any]
+    ) -> Limits:
+        if (kind is None) == (group is None):
+            raise invalid("kind", "give either a kind or a group")
+        name = clean_group(group) if kind is None else await self._known_kind(kind)
+        stored = await self._committer.request(Steer, LimitsChange(kind is None, name, **fields))
+        self._watchers.anything_changed()  # Tasks now wait for other reasons.
+        return as_limits(stored)
+
+    async def _known_kind(self, kind: Kind) -> str:
+        """Takes a kind that only other nodes declare too. Pausing a misspelt one must not work."""
+        if not callable(kind):
+            name = clean_name("kind", kind)
+            if name in self._catalog.handlers or await self._store.has_kind(name):
+                return name
+        return self._catalog.find(kind).kind
 
     async def _wait_while(
         self, task_id: TaskId, keep_waiting: Callable[[Task], bool], seconds: float | None
@@ -256,9 +372,13 @@ class Operations:
             return task
 
 
-def check_page_size(limit: int) -> None:
+def _check_page_size(limit: int) -> None:
     if type(limit) is not int or not 1 <= limit <= MAX_PAGE_SIZE:
         raise invalid("limit", f"must be a whole number from 1 to {MAX_PAGE_SIZE}")
+
+
+def _after(name: str | None) -> str:
+    return "" if name is None else clean_name("cursor", name)
 
 
 def _lookup_id(task_id: TaskId) -> TaskId:

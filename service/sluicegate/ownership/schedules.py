@@ -1,8 +1,7 @@
-"""What callers can ask about schedules. It needs a store and a committer, but no scheduler."""
+"""Reads and writes stored schedules, for callers and for the scheduler."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import msgspec
 
@@ -13,16 +12,17 @@ from sluicegate.errors import (
     TaskConflict,
     Unavailable,
 )
-from sluicegate.models.names import clean_group, clean_id, clean_name, new_id
+from sluicegate.handlers.catalog import Catalog
+from sluicegate.models.names import clean_group, clean_name
 from sluicegate.models.schedules import SchedulePage, ScheduleRun, ScheduleStatus, SkippedTick
 from sluicegate.models.settings import Settings
-from sluicegate.models.tasks import Submission, TaskDraft, TaskId
+from sluicegate.models.tasks import Task, TaskId
 from sluicegate.models.text import size_of
 from sluicegate.models.time import to_datetime, to_seconds
 from sluicegate.ownership.admission import group_full, queue_full
-from sluicegate.ownership.committer import Committer
-from sluicegate.ownership.operations import Operations, check_page_size
-from sluicegate.schedules.schedule import Schedule, schedule_name
+from sluicegate.ownership.committer import Committer, after_commit
+from sluicegate.schedules.schedule import Schedule
+from sluicegate.schedules.scheduler import PlannedTick
 from sluicegate.schedules.timing import StoredTiming, read_timing
 from sluicegate.store.commands import (
     SCHEDULES,
@@ -30,6 +30,7 @@ from sluicegate.store.commands import (
     Amend,
     Amendment,
     Define,
+    NewSchedule,
     NewTask,
     NewTick,
     ScheduleAction,
@@ -41,52 +42,39 @@ from sluicegate.store.interface import Store
 from sluicegate.store.schedules import ScheduleRow
 
 
-class Step(NamedTuple):
-    """One schedule's part in a `Tick`."""
-
-    tick: NewTick
-    task: NewTask | None = None
-
-
 class Schedules:
     def __init__(
-        self,
-        store: Store,
-        committer: Committer,
-        operations: Operations,
-        settings: Settings,
-        for_run: Callable[[TaskDraft], TaskDraft],
+        self, store: Store, committer: Committer, settings: Settings, catalog: Catalog
     ) -> None:
-        self._for_run = for_run
         self._store = store
         self._committer = committer
-        self._operations = operations
         self._settings = settings
+        self._catalog = catalog
         self.on_change: Callable[[], None] = lambda: None
 
     async def set(self, schedule: Schedule) -> ScheduleStatus:
-        new = schedule.to_set()
-        verdict = await self._committer.request(Define, new, size_of(new.draft.input))
+        verdict = await self.define(new := schedule.to_set())
         if verdict == "declared":
             raise _declared(new.name)
         if verdict == "too_many":
             raise ScheduleRefused(f"there are {SCHEDULES:,} schedules, which is the limit")
         return await self._changed(new.name)
 
-    async def remove(self, name: str) -> bool:
-        return await self._amend(schedule_name(name), "remove")
+    async def amend(self, name: str, action: ScheduleAction) -> bool:
+        """Returns false if there is no such schedule."""
+        verdict = await self._committer.request(Amend, Amendment(name, action))
+        if verdict == "declared":
+            raise _declared(name)
+        return verdict == "done"
 
-    async def pause(self, name: str) -> ScheduleStatus:
-        return await self._switch(schedule_name(name), "pause")
+    async def switch(self, name: str, action: ScheduleAction) -> ScheduleStatus:
+        if not await self.amend(name, action):
+            raise _not_found(name)
+        return await self._changed(name)
 
-    async def resume(self, name: str) -> ScheduleStatus:
-        return await self._switch(schedule_name(name), "resume")
-
-    async def run(self, name: str, task_id: TaskId | None) -> Submission:
-        self._operations.check_accepting()
-        name = schedule_name(name)
-        task_id = new_id() if task_id is None else await self._operations.own_id(clean_id(task_id))
-        while True:  # It goes round again only if another write came between its read and its own.
+    async def run(self, name: str, task_id: TaskId) -> Task | None:
+        """Submits a run by hand. Returns the earlier run that stands in its place, if any."""
+        while True:  # The loop repeats only if another write came between the read and the tick.
             row = await self._row(name)
             new = row.schedule.task(task_id)
             found = await self._store.get([task_id, *filter(None, [row.unfinished])])
@@ -95,13 +83,11 @@ class Schedules:
                     f"the id {task_id!r} belongs to a task that is no run of {name!r}"
                 )
             if earlier := same or found.get(row.unfinished or ""):
-                return Submission(False, earlier.task)
+                return earlier.task
             tick = NewTick(name, row.schedule.version, task_id)
-            ticked = await self.commit([Step(tick, new)])
+            ticked = await self.tick([PlannedTick(tick, new)])
             if ticked.admitted.stored.pop(task_id, None) is not None:  # Of two, the first wins.
-                return Submission(
-                    True, await self._operations.after_commit(self._operations.get(task_id))
-                )
+                return None
             if task_id in ticked.admitted.contended:
                 raise Unavailable(f"{task_id!r} had to give way to an open transaction; try again")
             if ticked.outcomes.get(name) == "capacity":
@@ -110,7 +96,6 @@ class Schedules:
                 raise queue_full(self._settings, ticked.admitted.too_many_wait)
 
     async def page(self, group: object, after: str | None, limit: int) -> SchedulePage:
-        check_page_size(limit)
         rows = await self._store.schedules(
             None if group is None else clean_group(group),
             "" if after is None else clean_name("cursor", after),
@@ -123,21 +108,24 @@ class Schedules:
         rows = await self._store.schedules_named(names) if names else []
         return [_status(row) for row in rows]
 
-    async def commit(self, steps: Sequence[Step]) -> Ticked:
-        steps = [
-            Step(tick, task and msgspec.structs.replace(task, draft=self._for_run(task.draft)))
-            for tick, task in steps
-        ]
-        size = sum(size_of(step.task.draft.input) for step in steps if step.task)
-        ticked: Ticked = await self._committer.request(self._tick, steps, size)
-        return ticked
+    async def define(self, schedule: NewSchedule) -> str:
+        return await self._committer.request(Define, schedule, size_of(schedule.draft.input))
 
-    def _tick(self, requests: list[Sequence[Step]]) -> Tick:
-        """Of two steps with one name or one id, the first is sent, and the other tries again."""
+    async def tick(self, plans: Sequence[PlannedTick]) -> Ticked:
+        for_run = self._catalog.for_run
+        plans = [
+            PlannedTick(tick, task and msgspec.structs.replace(task, draft=for_run(task.draft)))
+            for tick, task in plans
+        ]
+        size = sum(size_of(plan.task.draft.input) for plan in plans if plan.task)
+        return await self._committer.request(self._tick_command, plans, size)
+
+    def _tick_command(self, requests: Sequence[Sequence[PlannedTick]]) -> Tick:
+        """Of two plans with one name or one id, the first is sent, and the other tries again."""
         ticks: dict[str, NewTick] = {}
         tasks: dict[TaskId, NewTask] = {}
-        for steps in requests:
-            for tick, task in steps:
+        for plans in requests:
+            for tick, task in plans:
                 if tick.name not in ticks and tick.task not in tasks:
                     ticks[tick.name] = tick
                     tasks |= {task.id: task} if task else {}
@@ -145,20 +133,9 @@ class Schedules:
         bounds = settings.capacity, settings.waiting_capacity, settings.group_capacity
         return Tick([*ticks.values()], Admit([*tasks.values()], *bounds))
 
-    async def _switch(self, name: str, action: ScheduleAction) -> ScheduleStatus:
-        if not await self._amend(name, action):
-            raise _not_found(name)
-        return await self._changed(name)
-
-    async def _amend(self, name: str, action: ScheduleAction) -> bool:
-        verdict = await self._committer.request(Amend, Amendment(name, action))
-        if verdict == "declared":
-            raise _declared(name)
-        return bool(verdict == "done")
-
     async def _changed(self, name: str) -> ScheduleStatus:
         self.on_change()
-        return _status(await self._operations.after_commit(self._row(name)))
+        return _status(await after_commit(self._row(name)))
 
     async def _row(self, name: str) -> ScheduleRow:
         for row in await self._store.schedules_named([name]):

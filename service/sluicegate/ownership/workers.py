@@ -19,10 +19,9 @@ class Workers:
         self._loop = asyncio.get_running_loop()
         self._resuming: deque[tuple[ClaimId, asyncio.Future[None]]] = deque()
         self.resting: set[ClaimId] = set()
-        self.staying: dict[
-            ClaimId, int | None
-        ] = {}  # These have rested long. Each has its deadline.
-        self.asked_for = 0  # The commit in flight may bring tasks for this many.
+        # The runs that have rested for longer than `linger`, each with its wait's deadline.
+        self.staying: dict[ClaimId, int | None] = {}
+        self.asked_for = 0  # The workers reserved for the claim that is in flight.
 
     def lose(self, task: ClaimedTask) -> None:
         if run := self._runs.get((task.seq, task.claim)):
@@ -53,7 +52,7 @@ class Workers:
         await turn
 
     def free(self, ending: list[ClaimId]) -> int:
-        """How many are free once these claims have ended."""
+        """How many workers are free once these claims have ended."""
         idle = self._runs.keys() & ending
         return (
             self._concurrency - len(self._runs) + len(idle | self.resting if self.resting else idle)

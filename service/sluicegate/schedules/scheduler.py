@@ -1,8 +1,8 @@
 """Turns stored schedules into tasks.
 
 There is no leader. Any node reads the schedules that are due, works out their ticks, and sends each
-tick with the state that it read. The store takes the first such step, and submits its task in the
-same transaction. Between ticks, a heartbeat brings the one time at which to look again.
+tick with the state that it read. The store takes the first tick that matches its state, and submits
+the task in the same transaction. Between ticks, each heartbeat says when the next schedule is due.
 """
 
 import asyncio
@@ -10,16 +10,21 @@ import logging
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple, Protocol
 
 from sluicegate.errors import InvalidRequest, Unavailable
 from sluicegate.models.text import size_of
 from sluicegate.models.time import to_micros, to_seconds
-from sluicegate.ownership.committer import Commit, Committer
-from sluicegate.ownership.schedules import Schedules, Step
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.schedules.tick_history import TickHistory
 from sluicegate.schedules.timing import Timing, read_timing
-from sluicegate.store.commands import Define, NewSchedule, NewTick, Renewed, Withdraw
+from sluicegate.store.commands import (
+    NewSchedule,
+    NewTask,
+    NewTick,
+    Renewed,
+    Ticked,
+)
 from sluicegate.store.constants import BYTE_BUDGET, CLOCK_SLACK
 from sluicegate.store.interface import Store
 from sluicegate.store.schedules import StoredSchedule
@@ -27,29 +32,41 @@ from sluicegate.store.schedules import StoredSchedule
 log = logging.getLogger("sluicegate")
 
 RETRY_INTERVAL = 0.5
-LONGEST_SLEEP = 15.0  # With a long `node_timeout`, heartbeats are too rare to bring the news.
+LONGEST_SLEEP = 15.0  # With a long `node_timeout`, heartbeats are too rare to rely on.
 SCHEDULES_PER_ROUND = 500
 PLANNING_TIME = 0.05  # A round blocks the loop for about this long at most.
 LOGGED_SKIPS = 10
 
-_span = lru_cache(maxsize=1024)(Timing.span)  # Schedules that fall due together share these.
+_span = lru_cache(maxsize=1024)(Timing.span)  # Many schedules ask for the same span at once.
+
+
+class PlannedTick(NamedTuple):
+    """One schedule's part of a `Tick` command, and the task that it submits, if any."""
+
+    tick: NewTick
+    task: NewTask | None = None
+
+
+class Writer(Protocol):
+    """Commits the scheduler's writes."""
+
+    async def define(self, schedule: NewSchedule) -> str: ...
+    async def tick(self, plans: Sequence[PlannedTick]) -> Ticked: ...
 
 
 class Scheduler:
-    def __init__(self, schedules: Schedules, store: Store, committer: Committer) -> None:
-        self._schedules = schedules
+    def __init__(self, store: Store, writer: Writer) -> None:
         self._store = store
-        self._committer = committer
+        self._writer = writer
         self._loop = asyncio.get_running_loop()
         self._last_reading = (0, 0.0)
         self._woken = asyncio.Event()
         self._stopped = False
         self._due_at: int | None = None
-        self._retry_at = self._declare_at = 0.0  # These are by the loop's clock.
+        self._retry_at = self._declare_at = 0.0  # By the loop's clock.
         self.declared: dict[str, Schedule] = {}
         self._to_declare: list[NewSchedule] = []
         self._must_declare_all = False
-        schedules.on_change = self._woken.set
 
     async def declare(self, schedules: Sequence[Schedule]) -> None:
         self.declared = {each.name: each for each in schedules}
@@ -63,7 +80,7 @@ class Scheduler:
             try:
                 await self._declare()
                 seconds = await self._tick()
-            except Unavailable:  # The committer says why.
+            except Unavailable:  # The committer has logged the cause.
                 await asyncio.sleep(RETRY_INTERVAL)
                 continue
             with suppress(TimeoutError):
@@ -72,13 +89,9 @@ class Scheduler:
 
     def stop(self) -> None:
         self._stopped = True
-        if self.declared:
-            self._committer.wake()
 
-    def add_to(self, commit: Commit) -> None:
-        commit.succeeded.append(self._set_time)
-        if self._stopped and self.declared:  # A long drain must not hold up the next version.
-            commit.add(Withdraw())
+    def wake(self) -> None:
+        self._woken.set()
 
     def note_heartbeat(self, renewed: Renewed) -> None:
         if self.declared and not renewed.declares and len(self._to_declare) < len(self.declared):
@@ -93,14 +106,14 @@ class Scheduler:
         then, read_at = self._last_reading
         return then + to_micros(self._loop.time() - read_at)
 
-    def _set_time(self, now: int) -> None:
-        """The store's clock decides; this machine's only measures the time since its last word."""
+    def note_time(self, now: int) -> None:
+        """Takes a commit's timestamp. If the store's clock has jumped ahead, ticks may be due."""
         if self._due_at is not None and now - self.now() > to_micros(0.25):
             self._woken.set()
         self._last_reading = (now, self._loop.time())
 
     async def _declare(self) -> None:
-        """A schedule of which a live node declares another version is sent until that one goes."""
+        """Stores the declared schedules. One that a live node declares otherwise is retried."""
         is_first_try = self._must_declare_all
         if is_first_try:
             self._to_declare = [each.to_declare() for each in self.declared.values()]
@@ -108,9 +121,7 @@ class Scheduler:
         elif not self._to_declare or self._loop.time() < self._declare_at:
             return
         sent = self._to_declare
-        verdicts = await asyncio.gather(
-            *(self._committer.request(Define, each, size_of(each.draft.input)) for each in sent)
-        )
+        verdicts = await asyncio.gather(*(self._writer.define(each) for each in sent))
         self._declare_at = self._loop.time() + RETRY_INTERVAL
         self._to_declare = [
             each for each, verdict in zip(sent, verdicts, strict=True) if verdict != "stored"
@@ -123,18 +134,18 @@ class Scheduler:
             )
 
     async def _tick(self) -> float:
-        """Takes a step for each of some due schedules. Returns the seconds until the next round."""
+        """Commits the ticks of some due schedules. Returns the seconds until the next round."""
         retries = self._loop.time() >= self._retry_at
         found = await self._store.due_schedules(SCHEDULES_PER_ROUND, with_held=retries)
         self._due_at, read_at = found.due_at, self._loop.time()
         schedules = found.due + found.held
         if schedules and not self._stopped:
-            steps = self._plan(schedules, found.now)
-            outcomes = (await self._schedules.commit(steps)).outcomes
-            _log_skips(schedules, steps, outcomes)
+            plans = self._plan(schedules, found.now)
+            outcomes = (await self._writer.tick(plans)).outcomes
+            _log_skips(schedules, plans, outcomes)
         else:
             outcomes = {}
-        # While waiting ticks get through, more may. Otherwise the next try can wait.
+        # If a tick that had waited was submitted, there may be room for more at once.
         has_room = any(outcomes.get(each.name) == "submitted" for each in found.held)
         if retries and not has_room:
             self._retry_at = self._loop.time() + RETRY_INTERVAL
@@ -145,31 +156,31 @@ class Scheduler:
             return seconds
         return min(seconds, to_seconds(found.due_at - found.now) - (self._loop.time() - read_at))
 
-    def _plan(self, schedules: list[StoredSchedule], now: int) -> list[Step]:
-        """A step for each of the first schedules, as far as the budgets of bytes and time go."""
-        steps: list[Step] = []
+    def _plan(self, schedules: list[StoredSchedule], now: int) -> list[PlannedTick]:
+        """A plan for each of the first schedules, as many as fit the budgets of bytes and time."""
+        plans: list[PlannedTick] = []
         size, deadline = 0, self._loop.time() + PLANNING_TIME
         for schedule in schedules:
             try:
                 timing = self._timing_of(schedule)
             except InvalidRequest as error:
                 log.error("this node cannot read the schedule %r: %s", schedule.name, error)
-                steps.append(_put_off(schedule, now))
+                plans.append(_put_off(schedule, now))
                 continue
-            steps.append(next_step(schedule, timing, now))
+            plans.append(plan_tick(schedule, timing, now))
             size += size_of(schedule.input)
             if size > BYTE_BUDGET or self._loop.time() > deadline:
                 break
-        return steps
+        return plans
 
     def _timing_of(self, schedule: StoredSchedule) -> Timing:
-        own = self.declared.get(schedule.name)  # Its zone may be an object that has no name.
+        own = self.declared.get(schedule.name)  # A declared zone may have no name to store.
         if own and own.timing.stored == schedule.timing:
             return own.timing
         return read_timing(schedule.timing)
 
 
-def next_step(schedule: StoredSchedule, timing: Timing, now: int) -> Step:
+def plan_tick(schedule: StoredSchedule, timing: Timing, now: int) -> PlannedTick:
     """Of the ticks that are due, only the last can be submitted, and only within `catch_up`."""
     name, version, seen = schedule.name, schedule.version, schedule.settled_at
     history = TickHistory.read(schedule.ran)
@@ -187,13 +198,15 @@ def next_step(schedule: StoredSchedule, timing: Timing, now: int) -> Step:
 
     if is_ahead:  # The clock went back, so what it skipped is still to come.
         skipped = -unrun(now, seen)
-        return Step(NewTick(name, version, None, seen, now, following, following, skipped=skipped))
+        return PlannedTick(
+            NewTick(name, version, None, seen, now, following, following, skipped=skipped)
+        )
     if tick is None:
-        return Step(NewTick(name, version, None, seen, seen, following, following))
+        return PlannedTick(NewTick(name, version, None, seen, seen, following, following))
 
     missed = unrun(max(seen, schedule.begins_at), now)
     if now - tick >= schedule.catch_up or history.covered_until(tick) is not None:
-        return Step(
+        return PlannedTick(
             NewTick(
                 *(name, version, None, seen),
                 settled_at=tick,
@@ -206,7 +219,7 @@ def next_step(schedule: StoredSchedule, timing: Timing, now: int) -> Step:
     task = schedule.task(schedule.id_of(tick))
     too_late_at = tick + schedule.catch_up
     skipped = max(missed - 1, 0)
-    return Step(
+    return PlannedTick(
         NewTick(
             *(name, version, task.id, seen),
             settled_at=tick - 1,
@@ -221,18 +234,18 @@ def next_step(schedule: StoredSchedule, timing: Timing, now: int) -> Step:
     )
 
 
-def _put_off(schedule: StoredSchedule, now: int) -> Step:
+def _put_off(schedule: StoredSchedule, now: int) -> PlannedTick:
     """Leaves a schedule as it is for a while, so that it is not in the way of the others."""
     seen, due_at = schedule.settled_at, now + to_micros(LONGEST_SLEEP)
-    return Step(NewTick(schedule.name, schedule.version, None, seen, seen, due_at=due_at))
+    return PlannedTick(NewTick(schedule.name, schedule.version, None, seen, seen, due_at=due_at))
 
 
 def _log_skips(
-    schedules: list[StoredSchedule], steps: list[Step], outcomes: Container[str]
+    schedules: list[StoredSchedule], plans: list[PlannedTick], outcomes: Container[str]
 ) -> None:
     skips = [
         (schedule.id_of(tick.skipped_at), tick.skipped)
-        for schedule, (tick, _) in zip(schedules, steps, strict=False)
+        for schedule, (tick, _) in zip(schedules, plans, strict=False)
         if tick.skipped_at is not None and tick.name in outcomes
     ]
     for task_id, ticks in skips[:LOGGED_SKIPS]:

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sluicegate import OutcomeUnknown, TaskRequest, Unavailable
-from sluicegate.ownership import totals
+from sluicegate.ownership import upkeep
 from sluicegate.store.commands import Renew, Tally
 from sluicegate.store.constants import TALLIES_KEPT
 from sluicegate.store.statistics import Total
@@ -62,7 +62,7 @@ async def test_the_histogram_has_each_bucket_and_the_sum(address):
             service._node.totals.count_attempt("a", "failed", seconds)
             samples = await scrape(http)
     name = "sluicegate_attempt_seconds"
-    buckets = [samples[f"{name}_bucket", "a", bound, "failed"] for bound in totals.BUCKETS]
+    buckets = [samples[f"{name}_bucket", "a", bound, "failed"] for bound in upkeep.BUCKETS]
     assert buckets == [1, 1, 1, 3, 3, 3, 3, 3, 3, 3, 4]
     assert samples[f"{name}_sum", "a", "failed"] == 4001.26
 
@@ -112,14 +112,14 @@ async def test_counts_join_heartbeats_and_no_other_commit():
 
 
 async def test_a_connection_stores_its_refusals_though_it_has_no_heartbeat(address, monkeypatch):
-    monkeypatch.setattr(totals, "FLUSH_INTERVAL", 0)
+    monkeypatch.setattr(upkeep, "FLUSH_INTERVAL", 0)
     async with node(address) as worker, listening(worker.app) as monitor:
         async with node(address).connect() as web, listening(web.app) as http:
             await http.post("/tasks", content="{")
             async with asyncio.timeout(60):
                 while REFUSED not in await scrape(monitor):
                     pass
-            monkeypatch.setattr(totals, "FLUSH_INTERVAL", 3600)
+            monkeypatch.setattr(upkeep, "FLUSH_INTERVAL", 3600)
             await http.post("/tasks", content="{")
         assert (await scrape(monitor))[REFUSED] == 2
 

@@ -106,7 +106,7 @@ async def leave_a_waiting_tree(producer):
 
 
 def hold_commits(producer, command):
-    store, gate = producer._running_node().store, Gate()
+    store, gate = producer._frontend().store, Gate()
     commit = store.commit
 
     async def held_commit(commands):

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from sluicegate import Context, Hooks, Service, TaskRequest
-from sluicegate.ownership import announcements
+from sluicegate.ownership import hook_calls
 from tests.support.servers import Process
 
 
@@ -110,7 +110,7 @@ async def test_a_stop_that_runs_out_of_patience_hands_on_only_the_unfinished_cal
         await service.cancel_many(kind="echo")
         await service.poll()
         assert await asyncio.to_thread(entered.wait, 60)
-        monkeypatch.setattr(announcements, "STOP_PATIENCE", 0)
+        monkeypatch.setattr(hook_calls, "STOP_PATIENCE", 0)
     release.set()
     await asyncio.to_thread(threads[0].join)
     async with create_service(address, hook := Done()):
@@ -125,7 +125,7 @@ class Dies(Hooks):
 
 
 async def die_in_the_hook(address):
-    announcements.SECONDS_PER_BATCH = 0  # Every call is then a slow one.
+    hook_calls.SECONDS_PER_BATCH = 0  # Every call is then a slow one.
     async with create_service(address, Dies(), node_timeout=0.5) as service:
         await service.submit_many([TaskRequest("echo", id=id) for id in "sty"])
         await asyncio.Event().wait()

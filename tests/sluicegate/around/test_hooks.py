@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 import pytest
 
 from sluicegate import Context, Hooks, InvalidRequest, Service, TaskRequest, call
-from sluicegate.ownership import outcomes
+from sluicegate.ownership import hook_calls
 from sluicegate.testing import Harness
 from tests.support import gated, hooked
 from tests.support.gates import Gate
@@ -177,7 +177,7 @@ async def test_ended_is_shown_each_attempt_as_it_was_stored(address):
 
 
 async def test_a_slow_or_faulty_ended_harms_no_task_and_its_backlog_is_bounded(caplog, monkeypatch):
-    monkeypatch.setattr(outcomes, "MAX_BACKLOG", 3)
+    monkeypatch.setattr(hook_calls, "MAX_BACKLOG", 3)
     go = threading.Event()
 
     class Stuck(Hooks):

@@ -46,7 +46,7 @@ async def race(service, order, kind, cause, rival_kind, rival):
 async def queued(node, kind):
     is_ending = kind in (Succeed, Park)
     while not (
-        node.dispatcher._unstored._waiting if is_ending else node.committer._requests.get(kind)
+        node.dispatcher._endings._waiting if is_ending else node.committer._requests.get(kind)
     ):
         await asyncio.sleep(0)
 

@@ -1,40 +1,34 @@
-"""Tells the `ended` hooks of the outcomes that this node stores, and logs a crash or an expiry.
-
-The hooks are shown what the store holds, which is not always what the node sent: a cancel may have
-won. They run in a thread, behind a backlog, so a slow one delays no task.
-"""
+"""Calls the `ended` and `done` hooks in threads, so that a slow hook delays no task."""
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-import msgspec
-
-from sluicegate.context import Context, current_context
+from sluicegate.context import current_context
 from sluicegate.errors import Unavailable
 from sluicegate.execution.threads import ThreadPool
-from sluicegate.handlers.endings import Ending
 from sluicegate.hooks import Hooks
-from sluicegate.models.tasks import Attempt, Task, TaskError, TaskId, TaskState
-from sluicegate.ownership.setbacks import log_failure
-from sluicegate.store.commands import Advanced, ClaimedTask, ClaimId, Crash
-from sluicegate.store.constants import CRASH_ERROR, EXPIRED_ERROR
+from sluicegate.models.tasks import Attempt, Task, TaskId, TaskState
+from sluicegate.ownership.committer import Commit, Committer
+from sluicegate.ownership.endings import bare_context
+from sluicegate.store.commands import Announce, ClaimedTask, ClaimId, Crash
 from sluicegate.store.interface import Store
-from sluicegate.store.rows import decoded
+from sluicegate.store.rows import decoded, read_task
 
 log = logging.getLogger("sluicegate")
 
 MAX_BACKLOG = 100_000
-READ_BATCH = 100
+BATCH_SIZE = 100
+SECONDS_PER_BATCH = 1.0
 RETRY_INTERVAL = 0.2
 STOP_PATIENCE = 5.0
 
-_CRASHED = msgspec.json.decode(CRASH_ERROR, type=TaskError)
-_EXPIRED = msgspec.json.decode(EXPIRED_ERROR, type=TaskError)
+_Batch = list[tuple[int, list[Any]]]
 
 
 class _Outcome(NamedTuple):
@@ -43,36 +37,33 @@ class _Outcome(NamedTuple):
     is_recovered: bool
 
 
-class Outcomes:
+class EndedHooks:
+    """Calls the `ended` hooks for each attempt whose outcome this node has stored.
+
+    The hooks get what the store holds, which may not be what the node sent: a cancel may have won.
+    """
+
     def __init__(self, store: Store, hooks: Sequence[Hooks], state: Any) -> None:
         self.hooks = hooks
         self._store = store
         self._state = state
-        self._unstored: dict[ClaimId, _Outcome] = {}
+        self._uncommitted: dict[ClaimId, _Outcome] = {}
         self._backlog: deque[_Outcome] = deque()
         self._dropped = 0
         self._has_backlog = asyncio.Event()
         self._caught_up = asyncio.Event()
 
     def expect(self, task: ClaimedTask) -> None:
-        self._unstored[task.seq, task.claim] = _Outcome(task.id, task.attempt, False)
+        self._uncommitted[task.seq, task.claim] = _Outcome(task.id, task.attempt, False)
 
     def stored(self, claims: Iterable[ClaimId]) -> None:
         for claim in claims:
-            if outcome := self._unstored.pop(claim, None):
+            if outcome := self._uncommitted.pop(claim, None):
                 self._add(outcome)
 
     def recovered(self, crash: Crash) -> None:
-        """The node that ran it is gone, so the one that found it reports it."""
-        if crash.is_final:
-            context = self._context(crash.id, crash.kind, crash.attempt)
-            log_failure(context, logging.ERROR, _CRASHED, Ending())
         if self.hooks:
             self._add(_Outcome(crash.id, crash.attempt, True))
-
-    def report_expired(self, advanced: Advanced) -> None:
-        for id, kind in advanced.expired.items():
-            log_failure(self._context(id, kind, 0), logging.ERROR, _EXPIRED, Ending())
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -80,7 +71,7 @@ class Outcomes:
         try:
             while True:
                 await self._has_backlog.wait()
-                batch = list(islice(self._backlog, READ_BATCH))
+                batch = list(islice(self._backlog, BATCH_SIZE))
                 called = asyncio.Queue[None]()
                 try:
                     thread.run(self._call, (await self._read(batch),), called.put_nowait)
@@ -133,7 +124,7 @@ class Outcomes:
 
     async def _attempt(self, task: Task, number: int) -> Attempt | None:
         if task.state is TaskState.SUCCEEDED and task.attempt == number and task.started_at:
-            return Attempt(  # Most attempts are like this, and need no read of their own.
+            return Attempt(  # The task itself describes its successful attempt.
                 number=number,
                 started_at=task.started_at,
                 ended_at=task.ended_at,
@@ -143,15 +134,80 @@ class Outcomes:
         attempts = await self._store.attempts(task.id) or ()
         return next((each for each in attempts if each.number == number and each.outcome), None)
 
-    def _context(self, id: TaskId, kind: str, attempt: int) -> Context:
-        return Context(id, kind, attempt, self._state, on_progress=lambda: None)
-
     def _call(self, calls: list[tuple[Task, Attempt]]) -> None:
         for task, attempt in calls:
-            # With a context, its records are labelled, and it may still submit during a drain.
-            current_context.set(self._context(task.id, task.kind, attempt.number))
+            current_context.set(bare_context(task.id, task.kind, attempt.number, self._state))
             for each in self.hooks:
                 try:
                     each.ended(decoded(task), attempt)
                 except BaseException:
                     log.exception("%s.ended failed for %r", type(each).__name__, task.id)
+
+
+class DoneHooks:
+    """Calls the `done` hooks at least once for each task's final ending.
+
+    The commit that ends a task also stores a copy of it, called an announcement. A node takes a
+    batch of those, calls the hooks, and only then deletes them. If it dies in between, another node
+    takes the batch. A slow batch is cut short, so that a crash repeats few calls.
+    """
+
+    def __init__(self, hooks: Sequence[Hooks], committer: Committer, state: Any) -> None:
+        self._hooks = hooks
+        self._committer = committer
+        self._state = state
+        self._thread = ThreadPool(asyncio.get_running_loop())
+        self._seen: list[int] = []  # The announcements whose calls have returned.
+        self._has_stopped = False
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    def add_to(self, commit: Commit) -> None:
+        if not self._hooks or commit.is_probe or commit.is_for_journals:
+            return
+        if self._has_stopped:
+            commit.add(Announce(self._seen.copy(), 0))
+        elif self._idle.is_set():
+            commit.add(Announce(self._seen, BATCH_SIZE), self._take)
+
+    async def finish(self) -> None:
+        """Makes the calls that are due, for a while. The store keeps the rest for another node."""
+        with suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(STOP_PATIENCE):
+                while self._hooks:
+                    await self._idle.wait()
+                    await self._committer.flush()
+                    if self._idle.is_set() and not self._seen:
+                        break
+        self._has_stopped = True
+
+    def close(self) -> None:
+        self._has_stopped = True
+        self._thread.close()
+
+    def _take(self, batch: _Batch, _: int) -> None:
+        self._seen = []
+        if batch:
+            with suppress(RuntimeError):  # With no thread, the next commit brings the batch again.
+                self._thread.run(self._call_hooks, (batch,), self._called)
+                self._idle.clear()
+
+    def _called(self, _: None) -> None:
+        self._idle.set()
+        self._committer.wake()
+
+    def _call_hooks(self, batch: _Batch) -> None:
+        deadline = time.monotonic() + SECONDS_PER_BATCH
+        for number, row in batch:
+            if self._has_stopped:  # The app's resources are closing, and another node has the rest.
+                return
+            task = read_task(row).task
+            current_context.set(bare_context(task.id, task.kind, task.attempt, self._state))
+            for each in self._hooks:
+                try:
+                    each.done(decoded(task))
+                except BaseException:
+                    log.exception("%s.done failed for %r", type(each).__name__, task.id)
+            self._seen.append(number)
+            if time.monotonic() >= deadline:
+                return
