@@ -255,7 +255,7 @@ CONSTANTS = """
     ownership.journal.MAX_RECORD_BYTES ownership.journal.MAX_OUTPUT_BYTES
 
     context.MAX_PROGRESS_MESSAGE execution.endings.MAX_MESSAGE execution.endings.MAX_TRACEBACK
-    store.constants.KEPT_ATTEMPTS ownership.outcomes.MAX_BACKLOG
+    store.constants.KEPT_ATTEMPTS ownership.hook_calls.MAX_BACKLOG
 
     common.protocol.MAX_PAGE_SIZE store.constants.BYTE_BUDGET ownership.admission.MAX_REPEATED_BYTES
     api.requests.MAX_WAIT

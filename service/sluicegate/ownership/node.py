@@ -25,12 +25,11 @@ from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.hook_calls import DoneHooks, EndedHooks
 from sluicegate.ownership.journal import Journals
 from sluicegate.ownership.lease import Lease
-from sluicegate.ownership.upkeep import Pruner
+from sluicegate.ownership.upkeep import Pruner, RollupKeeper
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.schedules.scheduler import Scheduler
 from sluicegate.store.address import is_postgres
 from sluicegate.store.commands import Renewed, Withdraw
-from sluicegate.store.statistics import Rollups
 
 log = logging.getLogger("sluicegate")
 
@@ -85,7 +84,7 @@ class Node(Frontend):
         self._pruner = Pruner(store)
         self._done_hooks = DoneHooks(catalog.hooks.done, committer, state)
         committer.parts += self.lease, self.dispatcher, self.admission, self, self._pruner
-        committer.parts += Rollups(self.lease, self.totals), self.totals, self._done_hooks
+        committer.parts += RollupKeeper(self.lease, self.totals), self.totals, self._done_hooks
         self._stalls = StallWatch(handlers, self.dispatcher.idle.is_set)
         self._guards = ExitStack()
         self._draining: asyncio.Task[None] | None = None

@@ -102,7 +102,7 @@ class Totals:
         self._unconfirmed = None
 
 
-class Rollups:
+class RollupKeeper:
     """Adds the rollups and the totals to each heartbeat's commit, and never asks for a commit."""
 
     def __init__(self, lease: Lease, totals: Totals) -> None:
