@@ -18,15 +18,16 @@ from sluicegate import (
     SluicegateError,
     TaskRequest,
     TaskState,
-    tasks,
 )
 from sluicegate.api.problem_types import PROBLEM_TYPES
 from sluicegate.cli import main
 from sluicegate.cli.exits import Exit, failure_for
 from sluicegate.client import AsyncClient, Client
-from sluicegate.handlers.declarations import TaskOptions
-from sluicegate.handlers.handler import Handler
+from sluicegate.models import tasks
 from sluicegate.models.filters import WAITING_REASONS, BulkOptions, Filters
+from sluicegate.models.handlers import TASK_OPTIONS
+from sluicegate.models.schedules import SCHEDULE_OPTIONS
+from sluicegate.models.submits import SUBMIT_OPTIONS
 from sluicegate.testing import Harness
 from tests.support.manual import code, rows, section
 from tests.support.servers import ROOT, listening
@@ -62,6 +63,10 @@ def defaults(function):
     }
 
 
+def declared_defaults(options):
+    return {name: option.default for name, option in options.items()}
+
+
 def test_every_public_name_is_there():
     words = set(re.findall(r"\w+", " ".join(code(text(PYTHON) + text(ERRORS)))))
     words |= set(re.findall(r"\w+", " ".join(code(text(RECORDS)))))
@@ -83,12 +88,13 @@ def test_every_public_name_is_there():
     ("heading", "true"),
     [
         ("Settings", defaults(Service)),
+        ("Options of a handler", declared_defaults(TASK_OPTIONS)),
         (
-            "Options of a handler",
-            {n: defaults(Handler).get(n) for n in TaskOptions.__annotations__},
+            "Options of a schedule",
+            defaults(Handlers.schedule) | declared_defaults(SCHEDULE_OPTIONS),
         ),
-        ("Options of a schedule", defaults(Handlers.schedule)),
         ("Options of a submit", dict([*defaults(TaskRequest).items()][2:], connection=None)),
+        ("Options of a submit", dict(declared_defaults(SUBMIT_OPTIONS), connection=None)),
         ("Clients", defaults(Client)),
         ("Clients", defaults(AsyncClient)),
     ],
@@ -244,20 +250,20 @@ async def test_every_route_and_metric_is_there():
 
 # These are the constants behind the rows of the limits page, in its order.
 CONSTANTS = """
-    handlers.payloads.MAX_BYTES handlers.results.MAX_NOTES
-    handlers.payloads.MAX_DEPTH handlers.names.MAX_NAME kind
-    handlers.options.MAX_NOTE handlers.options.MAX_META common.settings.MAX_COUNT
-    common.settings.MAX_SECONDS handlers.options.MAX_BATCH ownership.operations.MAX_BATCH_INPUT
-    handlers.filters.MAX_IDS store.constants.UNREAD_SIGNALS store.commands.SCHEDULES
-    handlers.schedule.MAX_SCHEDULE_NAME handlers.schedule.MAX_INPUT store.address.MAX_PATH
+    values.payloads.MAX_BYTES values.results.MAX_NOTES
+    values.payloads.MAX_DEPTH models.names.MAX_NAME kind
+    models.submits.MAX_NOTE models.submits.MAX_META models.numbers.MAX_COUNT
+    models.numbers.MAX_SECONDS models.submits.MAX_BATCH ownership.operations.MAX_BATCH_INPUT
+    models.filters.MAX_IDS store.constants.UNREAD_SIGNALS store.commands.SCHEDULES
+    schedules.schedule.MAX_SCHEDULE_NAME schedules.schedule.MAX_INPUT store.address.MAX_PATH
 
     store.constants.TASKS_IN_A_TREE store.constants.LEVELS_IN_A_TREE ownership.journal.MAX_RECORDS
     ownership.journal.MAX_RECORD_BYTES ownership.journal.MAX_OUTPUT_BYTES
 
-    context.MAX_PROGRESS_MESSAGE execution.endings.MAX_MESSAGE execution.endings.MAX_TRACEBACK
+    context.MAX_PROGRESS_MESSAGE handlers.endings.MAX_MESSAGE handlers.endings.MAX_TRACEBACK
     store.constants.KEPT_ATTEMPTS ownership.hook_calls.MAX_BACKLOG
 
-    common.protocol.MAX_PAGE_SIZE store.constants.BYTE_BUDGET ownership.admission.MAX_REPEATED_BYTES
+    models.protocol.MAX_PAGE_SIZE store.constants.BYTE_BUDGET ownership.admission.MAX_REPEATED_BYTES
     api.requests.MAX_WAIT
 """
 UNITS = {"KiB": 2**10, "MiB": 2**20, "MB": 10**6, "years": 365 * 86_400}

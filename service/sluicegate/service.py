@@ -50,7 +50,7 @@ from sluicegate.models.numbers import check_seconds
 from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.models.schedule_pages import collect_schedules
 from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
-from sluicegate.models.settings import Settings, queue_names, usable_cores
+from sluicegate.models.settings import Settings
 from sluicegate.models.submits import SubmitOptions, TaskRequest, make_request
 from sluicegate.models.tasks import (
     Attempt,
@@ -115,18 +115,18 @@ class Service(Handlers):
         store: str | os.PathLike[str] | None = None,
         *,
         schema: str | None = None,
-        capacity: int = 10_000,
-        waiting_capacity: int = 1_000_000,
+        capacity: int = Settings.capacity,
+        waiting_capacity: int = Settings.waiting_capacity,
         group_capacity: int | None = None,
-        concurrency: int = 100,
+        concurrency: int = Settings.concurrency,
         group_limit: int | None = None,
         queues: Iterable[str] | None = None,
         processes: int | None = None,
-        grace: Duration = 20,
-        kill_after: Duration = 5,
-        retention: Duration = 7 * 86_400,
-        node_timeout: Duration = 12,
-        hang_timeout: Duration = 300,
+        grace: Duration = Settings.grace,
+        kill_after: Duration = Settings.kill_after,
+        retention: Duration = Settings.retention,
+        node_timeout: Duration = Settings.node_timeout,
+        hang_timeout: Duration = Settings.hang_timeout,
         version: str | None = None,
         token: str | None = None,
         authorize: Callable[[Request], Awaitable[Access | None] | Access | None] | None = None,
@@ -136,54 +136,18 @@ class Service(Handlers):
     ) -> None:
         """Opens nothing until it is started. A duration is seconds or a `timedelta`.
 
-        Args:
-            store: A SQLite file, `":memory:"`, or a `postgresql://` address. By default it is
-                `SLUICEGATE_STORE`, or else `sluicegate.db` in the current folder.
-            schema: The store's PostgreSQL schema; by default, `SLUICEGATE_SCHEMA` or "sluicegate".
-            capacity: How many tasks may be Queued before new ones are refused.
-            waiting_capacity: How many may wait for a signal or a time before new ones are refused.
-            group_capacity: How much of `capacity` one group may use.
-            concurrency: How many tasks this process runs at once. 0 accepts and runs none.
-            group_limit: How many tasks of one group may run at once, across all nodes.
-            queues: This process runs only the handlers of these queues. By default it runs all.
-            processes: How many `process=True` tasks it runs at once. By default, one for each core.
-            grace: How long running tasks get to finish at shutdown.
-            kill_after: How long an interrupted process gets for its cleanup.
-            retention: How long an ended task is kept, and so that its id deduplicates.
-            node_timeout: How long after this node dies or is cut off others take its tasks.
-            hang_timeout: How long it keeps them while it is alive, but too busy to say so.
-            version: Names this release of your code; by default, `SLUICEGATE_VERSION`, or else a
-                digest of the source of each handler's module.
-            token: The bearer token that HTTP requests must carry; by default, `SLUICEGATE_TOKEN`.
-            authorize: Says what an HTTP request without the token may do. None from it is a 401.
-                With neither, the API answers only callers on this machine.
-            origins: Other sites, such as `"https://app.example"`, whose pages may use the API.
-            resources: Entered with the service before any task runs, and left after the last.
-            hooks: Your own code, called as each task is submitted, runs and ends.
+        `Settings` says what each argument means, but for two. `resources` is entered with the
+        service before any task runs, and left after the last. `hooks` are your own code, called as
+        each task is submitted, runs and ends.
+
+        `store`, `schema`, `version` and `token` default to their variables, such as
+        `SLUICEGATE_STORE`. Raises `ValueError` for a setting that is not valid.
         """
         super().__init__()
         check_authorize(authorize)
         named = named_store(store)
-        self._settings = Settings(
-            DEFAULT if named is None else named,
-            capacity,
-            concurrency,
-            usable_cores() if processes is None else processes,
-            check_seconds("grace", grace),
-            check_seconds("kill_after", kill_after),
-            check_seconds("retention", retention),
-            check_seconds("node_timeout", node_timeout, 0.1),
-            (os.environ.get("SLUICEGATE_TOKEN") or None) if token is None else token,
-            frozenset([origins] if isinstance(origins, str) else origins),
-            waiting_capacity,
-            hang_timeout=check_seconds("hang_timeout", hang_timeout),
-            group_limit=group_limit,
-            group_capacity=group_capacity,
-            queues=None if queues is None else queue_names(queues),
-            authorize=authorize,
-            version=(os.getenv("SLUICEGATE_VERSION") or None) if version is None else version,
-            schema=(os.getenv("SLUICEGATE_SCHEMA") or "sluicegate") if schema is None else schema,
-            has_default_store=named is None,
+        self._settings = Settings.from_arguments(
+            locals(), store=DEFAULT if named is None else named, has_default_store=named is None
         )
         self.state: Any = SimpleNamespace()
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""

@@ -16,8 +16,9 @@ from django.utils import timezone
 import sluicegate
 from sluicegate import StoreError, Submission, TaskRequest
 from sluicegate.django import checks, declarations, options, results, services
-from sluicegate.django.declarations import AnyTask, EnqueueOptions, Task
+from sluicegate.django.declarations import AnyTask, Task
 from sluicegate.django.results import Result
+from sluicegate.models.submits import RootOptions
 
 
 class Backend(BaseTaskBackend):
@@ -34,7 +35,7 @@ class Backend(BaseTaskBackend):
 
     def validate_task(self, task: AnyTask) -> None:
         super().validate_task(task)
-        if declarations.is_new(task):  # So a bad option is refused on the line that gives it.
+        if declarations.is_new(task):  # A bad option is refused on the line that declares it.
             services.check_options(task)
             declarations.declaration_of(task)
 
@@ -68,7 +69,7 @@ class Backend(BaseTaskBackend):
         elif registry.shares_database and not (given.get("unique") or "debounce" in given):
             result = result_of(submission := _naming_migrate(submit, connection))
             if connection.in_atomic_block:
-                _unheard.add(connection)
+                _to_notify.add(connection)
                 connection.on_commit(partial(_wake_workers, connection))
                 _OnCommit(connection, result, lambda: announce(submission, result))
             else:  # Django does not say when a manual transaction commits.
@@ -96,7 +97,7 @@ def backends() -> Iterator[Backend]:
 class _OnCommit:
     """The rest of an enqueue. Until it runs, only its own transaction can see the task.
 
-    Django holds the only reference to it, and drops that on a rollback.
+    Django holds the only strong reference, so a rollback also removes it from `_pending`.
     """
 
     def __init__(self, connection: Any, result: Result, finish: Callable[[], None]) -> None:
@@ -110,16 +111,16 @@ class _OnCommit:
 
 
 _pending: WeakValueDictionary[tuple[int, str], _OnCommit] = WeakValueDictionary()
-"""They are found by their connection and their task's id."""
+"""The enqueues that wait for a commit, by their connection and their task's id."""
 
-_unheard: WeakSet[Any] = WeakSet()
+_to_notify: WeakSet[Any] = WeakSet()
 """These connections have stored tasks that no worker has been told of."""
 
 
 def _wake_workers(connection: Any) -> None:
-    """Each enqueue asks for this, as a savepoint may drop any of them, and the first one acts."""
-    if connection in _unheard:
-        _unheard.discard(connection)
+    """Notifies once for each commit. Every enqueue registers it, as a savepoint may drop some."""
+    if connection in _to_notify:
+        _to_notify.discard(connection)
         # Inside the transaction, NOTIFY would have held a global lock through its commit.
         # If it fails, the tasks are still stored, and a worker's next heartbeat finds them.
         with suppress(Error), connection.cursor() as cursor:
@@ -136,7 +137,7 @@ def _is_in_transaction(connection: Any) -> bool:
 
 def _submit_options(task: AnyTask) -> dict[str, Any]:
     given: dict[str, Any] = {"id": uuid.uuid4().hex, "priority": int(task.priority)}
-    given |= declarations.options_of(task, EnqueueOptions)
+    given |= declarations.options_of(task, RootOptions)
     if moment := task.run_after:
         if timezone.is_naive(moment):
             moment = timezone.make_aware(moment, timezone.get_default_timezone())

@@ -2,9 +2,9 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, make_dataclass, replace
+from datetime import datetime
 from importlib import import_module
 from types import ModuleType
 from typing import (
@@ -16,18 +16,19 @@ from typing import (
     ParamSpec,
     Protocol,
     Self,
-    TypedDict,
     TypeVar,
     Unpack,
     cast,
     overload,
 )
-from uuid import UUID
 
 from django import tasks
 from django.apps import apps
 from django.conf import settings
 from django.utils.module_loading import module_has_submodule
+
+from sluicegate.models.handlers import RunOptions
+from sluicegate.models.submits import RootOptions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,37 +38,16 @@ if TYPE_CHECKING:
     _Base = tasks.Task
 else:
     AnyTask = tasks.Task
-
-    class _Base(tasks.Task, Generic[P, R]):  # Django's class is generic only in its stubs.
-        __slots__ = ()
-
-
-class HandlerOptions(TypedDict, total=False):
-    """These belong to the function, so only its declaration gives them."""
-
-    retries: int
-    backoff: float | timedelta
-    timeout: float | timedelta
-    process: bool
-    rerun: bool
-    limit: int
-    rate: tuple[int, float | timedelta]
+    _Base = make_dataclass(
+        "_Base",
+        [(name, Any, None) for name in RunOptions.__annotations__ | RootOptions.__annotations__],
+        bases=(tasks.Task, Generic[P, R]),  # Django's class is generic only in its stubs.
+        frozen=True,
+        kw_only=True,
+    )
 
 
-class EnqueueOptions(TypedDict, total=False):
-    """These belong to one enqueue, so `using` takes them too."""
-
-    id: str | UUID | None
-    key: str | int | UUID | None
-    group: str | int | UUID | None
-    note: str | None
-    meta: Mapping[str, str] | None
-    expires: float | timedelta | None
-    debounce: float | timedelta | None
-    unique: bool | None
-
-
-class _Options(HandlerOptions, EnqueueOptions, total=False):
+class _Options(RunOptions, RootOptions, total=False):
     priority: int
     queue_name: str
     backend: str
@@ -75,23 +55,10 @@ class _Options(HandlerOptions, EnqueueOptions, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Task(_Base[P, R]):
-    """An option that is `None` has Sluicegate's default. Other backends ignore them all."""
+    """Django's `Task`, with a field for each of `RunOptions` and `RootOptions`.
 
-    retries: int | None = None
-    backoff: float | timedelta | None = None
-    timeout: float | timedelta | None = None
-    process: bool | None = None
-    rerun: bool | None = None
-    limit: int | None = None
-    rate: tuple[int, float | timedelta] | None = None
-    id: str | UUID | None = None
-    key: str | int | UUID | None = None
-    group: str | int | UUID | None = None
-    note: str | None = None
-    meta: Mapping[str, str] | None = None
-    expires: float | timedelta | None = None
-    debounce: float | timedelta | None = None
-    unique: bool | None = None
+    An option that is `None` has Sluicegate's default. Other backends ignore them all.
+    """
 
     def using(
         self,
@@ -100,11 +67,11 @@ class Task(_Base[P, R]):
         queue_name: str | None = None,
         run_after: datetime | None = None,
         backend: str | None = None,
-        **options: Unpack[EnqueueOptions],
+        **options: Unpack[RootOptions],
     ) -> Self:
         """A copy with these options. One that is `None` stays as it was."""
-        for name in options.keys() - EnqueueOptions.__annotations__.keys():
-            advice = ": give it to @task" if name in HandlerOptions.__annotations__ else ""
+        for name in options.keys() - RootOptions.__annotations__.keys():
+            advice = ": give it to @task" if name in RunOptions.__annotations__ else ""
             raise TypeError(f"using() does not take {name!r}{advice}")
         changes: dict[str, Any] = dict(
             options, priority=priority, queue_name=queue_name, run_after=run_after, backend=backend
@@ -154,7 +121,7 @@ def is_new(task: AnyTask) -> bool:
 def declaration_of(task: AnyTask) -> AnyTask:
     """The task as its decorator made it, before any `using`."""
     if is_new(task):
-        # One that was declared for another backend is first seen here as a copy.
+        # A task of another backend arrives as a copy made by `using`. Its module has the original.
         named = getattr(sys.modules.get(task.func.__module__), task.name, None)
         is_original = isinstance(named, tasks.Task) and named.func is task.func
         _first_seen[task.module_path] = cast(AnyTask, named) if is_original else task
@@ -168,7 +135,8 @@ def discover(modules: Iterable[str]) -> list[AnyTask]:
         _import_with_submodules(name)
     if urls := getattr(settings, "ROOT_URLCONF", None):
         import_module(urls)
-    # A task of another backend can be sent to this one, so the modules are searched as well.
+    # `using` can send another backend's task to this one. Django tells only that backend of its
+    # declaration, so the top level of each loaded module is searched as well.
     found = list(_first_seen.values())
     for module in sys.modules.copy().values():
         if type(module) is ModuleType:

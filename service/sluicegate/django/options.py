@@ -67,7 +67,7 @@ def service_arguments(backend: BaseTaskBackend) -> dict[str, Any]:
         # No test may reach a real worker. One task at a time suits an in-memory database.
         store = _test_folder(os.getpid()) / f"{uuid.uuid4().hex}.db"
         arguments |= {"store": store, "schema": "sluicegate", "concurrency": 1, "queues": None}
-    elif not arguments.get("store"):  # It may come from a variable that is not set.
+    elif not arguments.get("store"):  # An empty one may come from a variable that is not set.
         arguments["store"] = postgres_address(backend) or _file(backend)
     elif str(arguments["store"]).strip() == ":memory:":
         raise ImproperlyConfigured("store: no worker could reach :memory:; give a file's path")
@@ -116,7 +116,7 @@ def _place(query: dict[str, Any]) -> str:
 
 
 def _file(backend: BaseTaskBackend) -> Path:
-    """It never depends on the current folder, which may differ between the site and a worker."""
+    """The SQLite store's path. It is absolute, as the site and a worker may not share a folder."""
     connection: Any = connections[database(backend)]
     if connection.vendor == "sqlite" and not connection.is_in_memory_db():
         path = Path(connection.settings_dict["NAME"])

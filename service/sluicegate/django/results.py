@@ -2,7 +2,6 @@
 
 import builtins
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 else:
     Result = TaskResult
 
-RUN_AFTER = "django.run_after"  # It is kept in `meta`, because a retry moves the task's `run_at`.
+RUN_AFTER = "django.run_after"  # A key of `meta`, because a retry moves the task's `run_at`.
 WORKER = "sluicegate"  # Django counts attempts by their workers, which the store does not name.
 
 _STATUSES = {
@@ -65,7 +64,7 @@ def has_history(stored: sluicegate.Task) -> bool:
 
 
 def of(task: AnyTask, stored: sluicegate.Task, attempts: Sequence[Attempt] = ()) -> Result:
-    """`attempts` may have been read later than `stored`, which then has the last word."""
+    """A stored task's result. Any attempts that are newer than the snapshot are left out."""
     status = _STATUSES[stored.state]
     last_ended = stored.attempt - (status == TaskResultStatus.RUNNING and not stored.waiting)
     past = [each for each in attempts if each.number <= last_ended]
@@ -118,26 +117,15 @@ def _error(
     summary = f"{error.type}: {error.message}\n"
     if outcome == "timeout":
         return _named("builtins.TimeoutError", (traceback or "") + summary)
-    return _named(_class_path(error, traceback or ""), traceback or summary)
+    return _named(_class_path(error), traceback or summary)
 
 
 def _named(path: str, traceback: str) -> TaskError:
     return TaskError(exception_class_path=path, traceback=traceback)
 
 
-def _class_path(error: sluicegate.TaskError, traceback: str) -> str:
-    """The class's module is stored only in the traceback, in the line `module.Name: message`.
-
-    Django imports this path, so text inside a message must not pass for that line. No message
-    holds itself and more, so the last line with the whole message is the true one. A long message
-    is stored in part, and then the lines that begin with it must agree.
-    """
-    line = rf"(?m)^[ |]*((?:[\w<>]+\.)*{re.escape(error.type)})"
-    message = f": {error.message}" if error.message else ""
-    paths = re.findall(rf"{line}{re.escape(message)}$", traceback)[-1:]
-    if not paths and f"{error.type}{message[:500]}" in traceback:
-        paths = re.findall(line + re.escape(message[:500]), traceback)
-    path: str = paths[0] if len(set(paths)) == 1 else error.type
-    if "." in path:
-        return path
-    return f"builtins.{path}" if hasattr(builtins, path) else "sluicegate.TaskFailed"
+def _class_path(error: sluicegate.TaskError) -> str:
+    """The path that Django imports. A crash has no class, and format 2 stored only its name."""
+    if error.qualified_name:
+        return error.qualified_name
+    return f"builtins.{error.type}" if hasattr(builtins, error.type) else "sluicegate.TaskFailed"

@@ -21,9 +21,10 @@ from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 import sluicegate
 from sluicegate import Handlers, InvalidRequest, TaskNotFound
 from sluicegate.django import declarations, options, results
-from sluicegate.django.declarations import AnyTask, HandlerOptions, options_of
+from sluicegate.django.declarations import AnyTask, options_of
 from sluicegate.django.results import Result
 from sluicegate.django.running import AsyncHandler, Handler, Runner, Takes
+from sluicegate.models.handlers import RunOptions
 
 MAX_KIND = 100
 
@@ -58,14 +59,14 @@ class Registry:
 
     def kind_of(self, task: AnyTask) -> str:
         declared = declarations.declaration_of(task)
-        if options_of(task, HandlerOptions) != options_of(declared, HandlerOptions):
+        if options_of(task, RunOptions) != options_of(declared, RunOptions):
             raise InvalidTask(
                 f"{task.module_path} is declared twice, with different options: give each"
                 " declaration its own function."
             )
         if task.queue_name == declared.queue_name:
             return self._declare(declared, None)
-        if shared := options_of(task, HandlerOptions).keys() & {"limit", "rate"}:
+        if shared := options_of(task, RunOptions).keys() & {"limit", "rate"}:
             raise InvalidTask(
                 f"{task.module_path} has a {min(shared)}, which holds only on its own queue,"
                 f" {declared.queue_name!r}: it cannot be sent to {task.queue_name!r}."
@@ -137,7 +138,7 @@ def _nothing() -> None:
 
 
 def _add(handlers: Handlers, kind: str, task: AnyTask, handler: Callable[..., Any]) -> None:
-    given = options_of(task, HandlerOptions)
+    given = options_of(task, RunOptions)
     if given.get("process") and inspect.iscoroutinefunction(task.func):
         raise InvalidTask(f"{task.module_path}: process=True needs a plain def, not an async def")
     if options.is_testing():  # Another process would use the project's real database.

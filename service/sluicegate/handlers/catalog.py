@@ -7,9 +7,10 @@ import msgspec
 from msgspec import UNSET, Raw, structs
 
 from sluicegate.errors import InvalidRequest, SluicegateError, caught
-from sluicegate.handlers.handler import DEFAULT_QUEUE, Handler
+from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.handlers.submits import Submits, new_task
+from sluicegate.models.handlers import DEFAULT_QUEUE
 from sluicegate.models.names import clean_name, invalid
 from sluicegate.models.submits import TaskRequest, check_requests
 from sluicegate.models.tasks import Call, TaskDraft, Work

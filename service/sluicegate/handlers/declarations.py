@@ -1,36 +1,22 @@
 """`Handlers`: the decorators that declare handlers and schedules. A `Service` has them too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from datetime import tzinfo
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
 from msgspec import UNSET, structs
 
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.handler import Handler, check_name
+from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.signature import Signature
-from sluicegate.models.tasks import Call, Duration, GroupName
+from sluicegate.models.handlers import TASK_OPTIONS, TaskOptions, check_name
+from sluicegate.models.options import refuse_unknown
+from sluicegate.models.schedules import SCHEDULE_OPTIONS, TickOptions
+from sluicegate.models.tasks import Call
 from sluicegate.schedules.schedule import Schedule
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Work = TypeVar("_Work", bound=Callable[..., Any] | Call[Any])
-
-
-class TaskOptions(TypedDict, total=False):
-    """Each but `name` is a field of `Handler`, which has its default."""
-
-    name: str | None
-    default: bool
-    retries: int
-    backoff: Duration
-    timeout: Duration | None
-    process: bool
-    rerun: bool
-    limit: int | None
-    rate: tuple[int, Duration] | None
-    queue: str
-    signals: Mapping[str, Any] | None
 
 
 class Handlers:
@@ -48,24 +34,16 @@ class Handlers:
     def task(
         self, function: Callable[..., Any] | None = None, /, **options: Any
     ) -> Callable[..., Any]:
-        """Declare a handler. The function is returned as it was.
+        """Declare a handler, and return the function as it was. See `TaskOptions`.
 
-        Args:
-            name: The kind. The default is the function's name.
-            default: Use it for requests that name no kind.
-            retries: How many more attempts follow a failure or a timeout. The default is none.
-            backoff: The wait before the first retry, 1 s by default. It doubles, up to an hour.
-            timeout: How long an attempt may run before it is interrupted and fails.
-            process: Run this plain `def` in a worker process, not a thread.
-            rerun: False fails it after a crash, when it may have been half done.
-            limit: How many may run at once, across all nodes.
-            rate: `(starts, period)`: how many may start in any such period, across all nodes.
-            queue: Only nodes of this queue run it. The default is `"default"`.
-            signals: The type of each signal, by name. The sender of any other is refused.
+        Raises `TypeError` or `ValueError` if the function or an option is not valid.
         """
-        for unknown in options.keys() - TaskOptions.__annotations__.keys():
-            raise TypeError(f"task() got an unexpected keyword argument {unknown!r}")
-        name = options.pop("name", None)
+        refuse_unknown("task", options, TASK_OPTIONS)
+        options = {
+            name: option.check(name, options.get(name, option.default))
+            for name, option in TASK_OPTIONS.items()
+        }
+        name = options.pop("name")
 
         def declare(function: _F) -> _F:
             self._check_can_declare()
@@ -81,23 +59,18 @@ class Handlers:
         self,
         cron: str | None = None,
         *,
-        timezone: str | tzinfo = "UTC",
-        every: Duration | None = None,
         input: Any = UNSET,
         name: str | None = None,
-        catch_up: Duration | None = None,
-        group: GroupName | None = None,
+        **options: Unpack[TickOptions],
     ) -> Callable[[_Work], _Work]:
         """Submit a handler's task on a schedule. Put it above `@service.task`, or give it a `call`.
 
-        Args:
-            cron: A cron expression, read in `timezone`.
-            every: Or an interval, counted from 1970 so that all nodes agree.
-            input: The input of every run.
-            name: Starts each run's id. The default is the kind; a second schedule needs its own.
-            catch_up: How late a tick may still be submitted. By default, until the next is due.
-            group: The group of every run.
+        `input` is the input of every run. `name` starts each run's id; it is the kind by default,
+        so a second schedule needs its own. `ScheduleOptions` says what the rest mean.
+
+        Raises `TypeError` or `ValueError` if the schedule is not valid.
         """
+        refuse_unknown("schedule", options, SCHEDULE_OPTIONS)
         if not isinstance(cron, str | None):
             raise TypeError(
                 'schedule takes a cron expression, such as "@daily", or an interval as every=;'
@@ -111,15 +84,7 @@ class Handlers:
             draft = self._catalog.for_schedule(self._catalog.draft(work, input))
             check_name("schedule", own_name := name or draft.kind)
             try:
-                schedule = Schedule.checked(
-                    own_name,
-                    draft,
-                    cron=cron,
-                    timezone=timezone,
-                    every=every,
-                    catch_up=catch_up,
-                    group=group,
-                )
+                schedule = Schedule.checked(own_name, draft, cron=cron, **options)
             except ValueError as error:
                 raise ValueError(f"schedule {own_name!r}: {error}") from None
             self._add_schedule(schedule)

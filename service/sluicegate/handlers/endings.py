@@ -76,7 +76,7 @@ def raised(error: BaseException, context: Context | None) -> Ending:
     causes = list(_causes(error, is_explicit=True))
     contexts = list(_causes(error, is_explicit=False))
     return Ending(
-        error=described or _error(type(shown).__name__, _message(shown)),
+        error=described or _describe(shown),
         traceback=step_trace or trace,
         failed_records=[key for each in causes if (key := blamed(each))],
         handled_records=[key for each in contexts if (key := blamed(each))],
@@ -139,5 +139,10 @@ def _message(error: BaseException) -> str:
         return "<exception str() failed>"
 
 
-def _error(name: str, message: str) -> TaskError:
-    return TaskError(storable_text(name, MAX_MESSAGE), storable_text(message, MAX_MESSAGE))
+def _describe(error: BaseException) -> TaskError:
+    cls = type(error)
+    return _error(cls.__name__, _message(error), f"{cls.__module__}.{cls.__qualname__}")
+
+
+def _error(*texts: str) -> TaskError:
+    return TaskError(*(storable_text(text, MAX_MESSAGE) for text in texts))

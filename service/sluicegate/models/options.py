@@ -10,7 +10,7 @@ checks of a call, the API's bodies and their schemas, and the command line's fla
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, TypeAlias, get_type_hints
 
@@ -30,8 +30,8 @@ class Rule:
 
     check: Callable[[str, Any], Any]
     """Given the option's name and a value, returns the value to use, or raises `ValueError`."""
-    schema: Mapping[str, Any]
-    """The JSON Schema of the values that `check` accepts."""
+    schema: Mapping[str, Any] = field(default_factory=dict)
+    """The JSON Schema of the values that `check` accepts, if the API takes them."""
     json_type: Any = str
     """The type that a JSON body's field is decoded as, before `check` sees it."""
     form: Form = "text"
@@ -71,9 +71,10 @@ class Option:
 
 
 def declared(cls: type) -> dict[str, Option]:
-    """The options of a `TypedDict` or a dataclass, by name, in the order of its fields."""
+    """The options of a `TypedDict`, or of a dataclass with its own defaults, in their order."""
+    defaults = {each.name: each.default for each in fields(cls)} if is_dataclass(cls) else {}
     return {
-        name: option
+        name: replace(option, default=defaults.get(name, option.default))
         for name, hint in get_type_hints(cls, include_extras=True).items()
         for option in getattr(hint, "__metadata__", ())
         if isinstance(option, Option)
@@ -149,6 +150,7 @@ _ID = _NAME | {"pattern": f"^[^/{_CONTROLS}]+$", "not": {"pattern": rf"^{_BLANK}
 _EXACT_INTEGER = {"type": "integer", "minimum": -(2**53), "maximum": 2**53}
 _PAIR = {"prefixItems": [count(1).schema, seconds(0.001).schema], "minItems": 2, "maxItems": 2}
 
+UNCHECKED = Rule(lambda _, value: value)
 NAME = Rule(clean_name, _NAME)
 ID = Rule(lambda _, value: clean_id(value), _ID)
 LABEL = Rule(clean_label, {"anyOf": [_NAME, _EXACT_INTEGER]}, str | int)

@@ -4,21 +4,20 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import Annotated, Any, TypedDict
 
-from sluicegate.models.options import LABEL, Option, Rule, declared, seconds
+from sluicegate.models.options import LABEL, UNCHECKED, Option, Rule, declared, seconds
 from sluicegate.models.tasks import Duration, GroupName, TaskId, TaskState
 
 # An expression may name its own zone, so `Timing` checks the two together.
-_TIMING = Rule(lambda _, value: value, {"type": "string"})
+_TIMING = Rule(UNCHECKED.check, {"type": "string"})
 
 
-class ScheduleOptions(TypedDict, total=False):
-    """What `schedule` and `set_schedule` take beside the work."""
+class TickOptions(TypedDict, total=False):
+    """What `@service.schedule` takes by keyword, after its cron expression."""
 
-    cron: Annotated[str | None, Option(_TIMING, 'An expression, such as "0 9 * * mon-fri".')]
-    timezone: Annotated[str | tzinfo, Option(_TIMING, "The zone of the expression.", default="UTC")]
+    timezone: Annotated[str | tzinfo, Option(_TIMING, "The time zone of cron.", default="UTC")]
     every: Annotated[
         Duration | None,
-        Option(seconds(0.01), "Or an interval in seconds, counted from 1970 so that nodes agree."),
+        Option(seconds(0.01), "In place of cron, an interval in seconds, counted from 1970."),
     ]
     catch_up: Annotated[
         Duration | None,
@@ -27,6 +26,12 @@ class ScheduleOptions(TypedDict, total=False):
         ),
     ]
     group: Annotated[GroupName | None, Option(LABEL, "The group of every run.")]
+
+
+class ScheduleOptions(TickOptions, total=False):
+    """What `set_schedule` takes beside the work."""
+
+    cron: Annotated[str | None, Option(_TIMING, 'An expression, such as "0 9 * * mon-fri".')]
 
 
 SCHEDULE_OPTIONS = declared(ScheduleOptions)

@@ -55,10 +55,11 @@ class TaskDraft(Struct, frozen=True, omit_defaults=True, gc=False):
 
 @dataclass(frozen=True, slots=True)
 class TaskError:
-    """Why an attempt failed."""
+    """Why an attempt failed. `qualified_name` is the module and class of an exception, if known."""
 
     type: str
     message: str
+    qualified_name: str | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

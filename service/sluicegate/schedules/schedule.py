@@ -34,7 +34,7 @@ class Schedule:
     @classmethod
     def checked(cls, name: str, draft: TaskDraft, **options: Unpack[ScheduleOptions]) -> Self:
         """Raises `InvalidRequest`, naming the field at fault."""
-        refuse_unknown("schedule", options, SCHEDULE_OPTIONS)
+        refuse_unknown("set_schedule", options, SCHEDULE_OPTIONS)
         given = {
             field: option.check_field(field, options.get(field, option.default))
             for field, option in SCHEDULE_OPTIONS.items()

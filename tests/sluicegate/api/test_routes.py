@@ -99,7 +99,11 @@ async def test_a_failed_task_is_a_200_with_attempts_and_can_be_retried(http):
         await asyncio.to_thread(line.finish_cleanup)
         failed = await http.get("/tasks/x?wait=60")
         assert failed.status_code == 200
-        assert failed.json()["error"] == {"type": "ValueError", "message": "as told"}
+        assert failed.json()["error"] == {
+            "type": "ValueError",
+            "message": "as told",
+            "qualified_name": "builtins.ValueError",
+        }
 
         assert (await http.post("/tasks/x/retry")).status_code == 202
         await asyncio.to_thread((await asyncio.to_thread(board.answer)).finish)

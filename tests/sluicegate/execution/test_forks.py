@@ -57,7 +57,8 @@ def test_a_handler_may_fork_and_signal_its_children_or_exit_and_the_node_lives(h
         assert ended(server, "terminate_children")["result"] == [-signal.SIGTERM]
         assert ended(server, "use_own_sockets_in_a_child")["result"] == "MINE"
         assert ended(server, "run_a_command")["result"] == "echoed"
-        assert ended(server, "exit_in_gather")["error"] == {"type": "SystemExit", "message": "0"}
+        error = ended(server, "exit_in_gather")["error"]
+        assert (error["type"], error["message"]) == ("SystemExit", "0")
         assert server.http.get("/readyz").status_code == 200
         assert "Exception ignored" not in server.output
 

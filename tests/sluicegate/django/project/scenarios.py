@@ -272,7 +272,7 @@ def an_error_has_its_class_and_traceback():
 def a_message_cannot_choose_what_django_imports():
     for message in ("x\nthis.Declined: x" * 150, "this.Declined: " * 900):
         [error] = finished(tasks.decline.enqueue(message)).errors
-        assert error.exception_class in (tasks.Declined, sluicegate.TaskFailed)
+        assert error.exception_class is tasks.Declined
     assert "this" not in sys.modules
 
 

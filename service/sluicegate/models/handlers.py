@@ -1,0 +1,61 @@
+"""The options of a handler, each with its default, its check and its help."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, TypedDict
+
+from sluicegate.models.options import RATE, UNCHECKED, Option, Rule, count, declared, seconds
+from sluicegate.models.tasks import Duration
+
+DEFAULT_QUEUE = "default"
+_NAME = re.compile(r"\w[\w.:-]{0,99}")
+
+
+def check_name(what: str, name: str) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{name!r} cannot name a {what}: use up to 100 letters, digits and _ . : -"
+            + ("" if what == "queue" else " (see name=)")
+        )
+    return name
+
+
+_TRUTH = Rule(lambda _, value: bool(value))
+
+
+class RunOptions(TypedDict, total=False):
+    """How a handler's tasks are run. Django's `task` takes these too."""
+
+    retries: Annotated[int, Option(count(0), "How many more attempts follow a failure.", default=0)]
+    backoff: Annotated[
+        Duration, Option(seconds(), "The wait before the first retry. It doubles.", default=1)
+    ]
+    timeout: Annotated[
+        Duration | None, Option(seconds(0.001), "How long an attempt may run before it fails.")
+    ]
+    process: Annotated[
+        bool, Option(_TRUTH, "Run this plain def in a process, not a thread.", default=False)
+    ]
+    rerun: Annotated[
+        bool, Option(_TRUTH, "Run it again after a crash that left it half done.", default=True)
+    ]
+    limit: Annotated[int | None, Option(count(1), "How many may run at once, across all nodes.")]
+    rate: Annotated[
+        tuple[int, Duration] | None, Option(RATE, "So many starts in a period, across all nodes.")
+    ]
+
+
+class TaskOptions(RunOptions, total=False):
+    """What `@service.task` takes. Each but `name` is a field of `Handler`."""
+
+    name: Annotated[str | None, Option(UNCHECKED, "The kind. By default, the function's name.")]
+    default: Annotated[bool, Option(_TRUTH, "Take the requests that name no kind.", default=False)]
+    queue: Annotated[
+        str, Option(Rule(check_name), "Only nodes of this queue run it.", default=DEFAULT_QUEUE)
+    ]
+    signals: Annotated[
+        Mapping[str, Any] | None, Option(UNCHECKED, "The type of each signal. Others are refused.")
+    ]
+
+
+TASK_OPTIONS = declared(TaskOptions)
