@@ -17,7 +17,7 @@ from sluicegate.store.commands import Admit, Announce, Claimed, Polled
 from sluicegate.store.constants import WAITING_CAPACITY
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, read_task
-from sluicegate.store.search import Span
+from sluicegate.store.search import SeqRange
 from sluicegate.store.statistics import Period
 from tests.support.clock import Clock
 
@@ -155,7 +155,7 @@ class Check(AsyncExitStack):
 
         asked = workload.filter(workload.chance(0.7))
         search, wanted = store.search(asked), [task.seq for task in model.matching(asked)]
-        span, most = await search.narrow(Span()), workload.random.choice([1, 2, 50])
+        span, most = await search.narrow(SeqRange()), workload.random.choice([1, 2, 50])
         self._compare(f"oldest of {asked}", (await search.oldest(span, most))[0], wanted[:most])
 
         summary = await store.summary()

@@ -6,7 +6,7 @@ from collections import Counter
 from sluicegate.models.limits import Group
 from sluicegate.models.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, Waiting
 from sluicegate.models.time import to_datetime
-from sluicegate.store.interface import NodeStatus, Summary
+from sluicegate.store.statistics import NodeStatus, Summary
 
 from .bulk import BulkRules
 from .schedules import Schedules

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from sluicegate.store.commands import NewSchedule, Ticked
 from sluicegate.store.constants import CLOCK_SLACK, SCHEDULE_KEY, UNTIL_NEXT_TICK
-from sluicegate.store.schedules import DueSchedules, ScheduleRow, StoredSchedule
+from sluicegate.store.rows import DueSchedules, ScheduleRow, StoredSchedule
 
 from .statistics import Statistics
 

@@ -7,8 +7,7 @@ from msgspec.structs import astuple
 
 from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
 from sluicegate.models.tasks import Chunk, Progress, TaskState, Waiting
-from sluicegate.store.rows import StoredChild
-from sluicegate.store.steps import step_of
+from sluicegate.store.rows import StoredChild, step_of
 
 from .rules import Rules
 

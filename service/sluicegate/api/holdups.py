@@ -18,5 +18,5 @@ class Holdups(Struct):
 
 
 async def read_holdups(node: Frontend) -> Holdups:
-    names = await node.store.holdups(RECENT_SKIP, MAX_PAGE_SIZE)
+    names = await node.store.needing_attention(RECENT_SKIP, MAX_PAGE_SIZE)
     return Holdups(await node.operations.schedules_named(names.schedules), names.paused_groups)

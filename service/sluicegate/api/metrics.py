@@ -17,8 +17,7 @@ from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_seconds
 from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.upkeep import BUCKETS
-from sluicegate.store.interface import Summary
-from sluicegate.store.statistics import Total
+from sluicegate.store.statistics import Summary, Total
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

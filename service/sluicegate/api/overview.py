@@ -13,7 +13,7 @@ from sluicegate.models.time import to_datetime
 from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.lease import BEATS_PER_TIMEOUT
 from sluicegate.ownership.node import Node
-from sluicegate.store.interface import NodeStatus, Summary
+from sluicegate.store.statistics import NodeStatus, Summary
 
 BEATS_TO_BE_LATE = 3
 

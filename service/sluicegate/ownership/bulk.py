@@ -21,7 +21,7 @@ from sluicegate.ownership.upkeep import TASKS_PER_PRUNE
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store.commands import Acted, Advance, Bulk, Command, Prune, R
 from sluicegate.store.interface import Store
-from sluicegate.store.search import MOST_CANDIDATES, Search, Span
+from sluicegate.store.search import MOST_CANDIDATES, Search, SeqRange
 
 TASKS_PER_BATCH = 320  # A submit may wait behind two batches.
 SECONDS_PER_PART = 1.0
@@ -40,7 +40,7 @@ class BulkCalls:
     async def count(
         self, filter: Filter, cursor: str | None = None, seconds: float = math.inf
     ) -> Count:
-        span = Span(0, read_page_cursor(cursor))
+        span = SeqRange(0, read_page_cursor(cursor))
         if cursor is None and filter == Filter(state=filter.state, kind=filter.kind):
             fitting = (
                 tasks
@@ -77,19 +77,19 @@ class BulkCalls:
             count, span, is_done = await self._act(search, span)
         return BulkOutcome(count, None if is_done else _cursor(began, span), first_cursor)
 
-    async def _begin(self, cursor: str | None) -> tuple[int, Span]:
+    async def _begin(self, cursor: str | None) -> tuple[int, SeqRange]:
         if cursor is None:
             # `Advance` takes in the tasks that callers' own transactions have just committed.
             receipt = await self._store.commit([Advance()])
             log_expired(receipt.results[0])
             self._committer.wake()
-            return receipt.now, Span()
+            return receipt.now, SeqRange()
         if not (found := re.fullmatch(BULK_CURSOR, cursor)):
             raise invalid("cursor", "must be the next_cursor or first_cursor of an earlier answer")
         began, after, before = map(int, found.groups())
-        return began, Span(after, before)
+        return began, SeqRange(after, before)
 
-    async def _act(self, search: Search, span: Span) -> tuple[int, Span, bool]:
+    async def _act(self, search: Search, span: SeqRange) -> tuple[int, SeqRange, bool]:
         count, action = 0, search.filter.action
         # A retry starts with the oldest, so that each key's tasks keep their order. A cancel starts
         # with the newest, so that it never frees a key for a task that it is about to cancel.
@@ -106,9 +106,9 @@ class BulkCalls:
                     acted = await self._commit(Bulk(search.filter, seqs)) if seqs else Acted(0)
                     count += acted.tasks
                     if acted.stopped_at and action == "retry":
-                        span = Span(acted.stopped_at - 1, span.before)
+                        span = SeqRange(acted.stopped_at - 1, span.before)
                     elif acted.stopped_at:
-                        span = Span(span.after, acted.stopped_at + 1)
+                        span = SeqRange(span.after, acted.stopped_at + 1)
                 if search.is_late:
                     return count, span, False
         except Unavailable as fault:
@@ -134,17 +134,17 @@ async def with_own_ids(store: Store, filter: Filter) -> Filter:
 
 def read_page_cursor(cursor: str | None) -> int:
     if cursor is None:
-        return Span().before
+        return SeqRange().before
     if not re.fullmatch(PAGE_CURSOR, cursor):
         raise invalid("cursor", "must be the next_cursor of an earlier page")
     return int(cursor)
 
 
-def _cursor(began: int, span: Span) -> str:
+def _cursor(began: int, span: SeqRange) -> str:
     return f"{began}.{span.after}.{span.before}"
 
 
-async def _count(search: Search, span: Span) -> tuple[int, Span]:
+async def _count(search: Search, span: SeqRange) -> tuple[int, SeqRange]:
     count = 0
     while not span.is_empty:
         seqs, span = await search.newest(span, 10 * MOST_CANDIDATES)

@@ -39,7 +39,7 @@ from sluicegate.store.commands import (
 )
 from sluicegate.store.constants import UNTIL_NEXT_TICK
 from sluicegate.store.interface import Store
-from sluicegate.store.schedules import ScheduleRow
+from sluicegate.store.rows import ScheduleRow
 
 
 class Schedules:

@@ -27,7 +27,7 @@ from sluicegate.store.commands import (
 )
 from sluicegate.store.constants import BYTE_BUDGET, CLOCK_SLACK
 from sluicegate.store.interface import Store
-from sluicegate.store.schedules import StoredSchedule
+from sluicegate.store.rows import StoredSchedule
 
 log = logging.getLogger("sluicegate")
 

@@ -19,15 +19,21 @@ from sluicegate.errors import StoreError, Unavailable
 from sluicegate.models.filters import Filter
 from sluicegate.models.limits import Group
 from sluicegate.models.records import StoredRecord
-from sluicegate.models.tasks import Attempt, Chunk, Step, TaskId, TaskPage, TaskState
+from sluicegate.models.tasks import Attempt, Chunk, Step, TaskId, TaskPage
 from sluicegate.store import rows
 from sluicegate.store.commands import RESULT_TYPES, Command, StoredLimits
 from sluicegate.store.formats import MustWait
-from sluicegate.store.rows import Row, StoredChild, StoredTask
-from sluicegate.store.schedules import DueSchedules, ScheduleRow, read_schedules
-from sluicegate.store.search import Search, Span
-from sluicegate.store.statistics import FailureGroups, LostNode, Rollups, Total
-from sluicegate.store.steps import read_steps
+from sluicegate.store.rows import (
+    DueSchedules,
+    Row,
+    ScheduleRow,
+    StoredChild,
+    StoredTask,
+    read_schedules,
+    read_steps,
+)
+from sluicegate.store.search import Search, SeqRange
+from sluicegate.store.statistics import FailureGroups, NeedingAttention, Rollups, Summary, Total
 
 log = logging.getLogger("sluicegate")
 
@@ -58,33 +64,6 @@ class Receipt(Struct):
     def read(cls, now: int, commands: Sequence[Command[Any]], results: str) -> "Receipt":
         pairs = zip(commands, _split_results(results), strict=True)
         return cls(now, [_RESULT_DECODERS[type(each)].decode(result) for each, result in pairs])
-
-
-class NodeStatus(Struct, frozen=True):
-    id: str
-    name: str
-    concurrency: int
-    running: int
-    kinds: list[str]
-    started_at: int
-    seen_at: int
-    timeout: int
-
-
-class Summary(Struct, frozen=True):
-    now: int
-    counts: list[tuple[str, TaskState, int]]
-    oldest_ready: dict[str, int]  # By kind: when the longest-waiting ready task fell due.
-    nodes: list[NodeStatus]
-    waiting: dict[str, int] = {}  # By kind: the Running and Cancelling tasks that no node has.
-    capacity_used: int = 0
-    waiting_capacity_used: int = 0
-    lost_nodes: list[LostNode] = []  # The newest comes first.
-
-
-class HeldNames(Struct, frozen=True):
-    schedules: list[str]
-    paused_groups: list[str]
 
 
 class Store(ABC):
@@ -164,12 +143,12 @@ class Store(ABC):
         deadline: float = math.inf,
     ) -> TaskPage:
         """The newest matches whose sequence number is below `before`, within the byte budget."""
-        search, span = self.search(filter, deadline), Span(0, before)
+        search, within = self.search(filter, deadline), SeqRange(0, before)
         if filter.until is not None:
-            span = await search.narrow(span)
-        seqs, rest = await search.newest(span, limit + 1)
+            within = await search.narrow(within)
+        seqs, rest = await search.newest(within, limit + 1)
         if len(seqs) > limit:
-            seqs, rest = seqs[:limit], Span(0, seqs[limit - 1])
+            seqs, rest = seqs[:limit], SeqRange(0, seqs[limit - 1])
         found = await self._query(
             "page",
             filter=msgspec.json.encode(filter).decode(),
@@ -248,10 +227,13 @@ class Store(ABC):
         found = await self._query("groups", after=after, most=most)
         return [Group(*row) for row in sorted(found, key=lambda row: row[0])]
 
-    async def holdups(self, recent: int, most: int) -> HeldNames:
-        """A skipped tick counts for `recent` microseconds. This reads every schedule and limit."""
-        [(names,)] = await self._query("holdups", recent=recent, most=most)
-        return msgspec.json.decode(names, type=HeldNames)
+    async def needing_attention(self, recent: int, most: int) -> NeedingAttention:
+        """The paused groups, and the schedules that are paused, held, undeclared or have skipped.
+
+        A skipped tick counts for `recent` microseconds. The query reads every schedule and limit.
+        """
+        [(names,)] = await self._query("needing_attention", recent=recent, most=most)
+        return msgspec.json.decode(names, type=NeedingAttention)
 
     async def summary(self) -> Summary:
         [(summary,)] = await self._query("summary")

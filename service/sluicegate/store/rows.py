@@ -1,21 +1,23 @@
-"""Turns the rows of both stores' queries into tasks.
+"""Turns the rows of both stores' queries into tasks, steps and schedules.
 
 A task's input, note and result stay as the JSON text that was stored, in a `msgspec.Raw`. The HTTP
-API sends that on as it is, and the Python API calls `decoded`.
+API sends that on as it is, and the Python API calls `decoded`. Times are microseconds by the
+store's clock.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, json
 
-from sluicegate.models.records import StoredRecord
+from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
 from sluicegate.models.tasks import (
     Attempt,
     Progress,
+    Step,
     Submission,
     Task,
     TaskDraft,
@@ -28,6 +30,7 @@ from sluicegate.models.tasks import (
 from sluicegate.models.text import shown
 from sluicegate.models.time import to_datetime
 from sluicegate.store.commands import Admitted, Blocker, NewTask
+from sluicegate.store.constants import SCHEDULE_KEY
 
 Row = Sequence[Any]
 
@@ -198,3 +201,115 @@ def read_records(found: Iterable[Row]) -> list[StoredRecord]:
 
 def decoded_submission(submission: Submission) -> Submission:
     return Submission(submission.accepted, decoded(submission.task))
+
+
+_UNDO_STATES = {TaskState.SUCCEEDED: "succeeded", TaskState.FAILED: "failed"}
+_decode_states = msgspec.json.Decoder(dict[TaskState, int]).decode
+
+
+def read_steps(found: Sequence[Row]) -> list[Step]:
+    """`found` is an outer join from the task, so it may have one row with no record."""
+    steps = []
+    for *fields, child_states, is_over in found:
+        if fields[0] is not None and (record := StoredRecord(*fields)).type not in HIDDEN_TYPES:
+            states = child_states and _decode_states(child_states)
+            step = step_of(record, states, is_over=is_over)
+            steps.append((record.started_at, record.place, step))
+    return [step for *_, step in sorted(steps, key=lambda each: each[:2])]
+
+
+def step_of(
+    record: StoredRecord,
+    child_states: dict[TaskState, int] | None,
+    *,
+    is_over: bool,
+) -> Step:
+    """`is_over` says that the task's handler waits for no more."""
+    has_children = record.total is not None
+    has_error = record.type == "step" and record.has_failed
+    value = record.value
+    return Step(
+        name=record.name,
+        type=record.type,
+        state=_state(record, child_states or {}, is_over),
+        started_at=to_datetime(record.started_at),
+        ended_at=None if record.ended_at is None else to_datetime(record.ended_at),
+        deadline=None if record.deadline is None else to_datetime(record.deadline),
+        result=Raw(shown(value)) if value and not has_children and not has_error else None,
+        error=TaskError(**msgspec.json.decode(record.value or "")[0]) if has_error else None,
+        child=record.value if record.type == "spawn" else record.first_failure,
+        children=record.total,
+        children_ended=(record.spawned or 0) - (record.unfinished or 0) if has_children else None,
+        child_states=child_states if has_children else None,
+    )
+
+
+def _state(record: StoredRecord, child_states: dict[TaskState, int], is_over: bool) -> str:
+    if record.type == "undo":
+        states = [_UNDO_STATES.get(state, "waiting") for state in child_states]
+        return states[0] if states else "registered"
+    if record.type == "receive" and record.has_failed and record.value is not None:
+        return "set_aside"
+    if record.is_given_up:
+        return "cancelled"
+    if record.ended_at is None and (record.unfinished or not is_over):
+        return "waiting"
+    if record.ended_at is not None and not record.has_failed:
+        return "succeeded"
+    is_own_failure = record.has_failed and record.total is None
+    return "failed" if is_own_failure or TaskState.FAILED in child_states else "cancelled"
+
+
+class StoredSchedule(Struct, frozen=True, gc=False):
+    name: str
+    version: str
+    timing: str
+    catch_up: int
+    settled_at: int  # Every tick up to this time has been submitted or skipped.
+    kind: str
+    group: str | None
+    is_named: int
+    input: str
+    begins_at: int  # Its times were defined then, so an earlier tick is not counted as skipped.
+    ran: str  # A `TickHistory`, as JSON.
+
+    @property
+    def key(self) -> str:
+        return SCHEDULE_KEY + self.name
+
+    def task(self, task_id: TaskId) -> NewTask:
+        draft = TaskDraft(self.kind, self.input, bool(self.is_named))
+        return NewTask(task_id, draft, key=self.key, group=self.group)
+
+    def id_of(self, tick: int) -> TaskId:
+        return f"{self.name}@{to_datetime(tick).isoformat().replace('+00:00', 'Z')}"
+
+
+class ScheduleRow(Struct, frozen=True, gc=False):
+    """A schedule, and how it has fared."""
+
+    schedule: StoredSchedule
+    origin: Literal["set", "declared", "undeclared"]
+    is_paused: int
+    next_at: int | None  # It is unknown until a node has looked at the schedule.
+    held_by: str | None
+    last_at: int | None
+    last_task: TaskId | None
+    last_state: TaskState | None
+    unfinished: TaskId | None  # This run has the schedule's key.
+    skipped: int
+    skipped_at: int | None
+    skipped_for: str | None
+
+
+class DueSchedules(Struct, frozen=True):
+    now: int
+    due: list[StoredSchedule]
+    held: list[StoredSchedule]  # Their ticks have waited longest, and might now get through.
+    are_held: int  # Some tick waits, even if it is not listed.
+    due_at: int | None  # The next schedule falls due then.
+
+
+def read_schedules(found: Iterable[Row]) -> list[ScheduleRow]:
+    rows = (json.decode(document, type=ScheduleRow) for (document,) in found)
+    return sorted(rows, key=lambda row: row.schedule.name)

@@ -33,7 +33,7 @@ DISORDER = 500
 _UNFINISHED = (TaskState.QUEUED, TaskState.RUNNING, TaskState.CANCELLING)
 
 
-class Span(NamedTuple):
+class SeqRange(NamedTuple):
     """The sequence numbers between two others."""
 
     after: int = 0
@@ -46,7 +46,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """Each method returns sequence numbers of matches, and the span that it has not searched.
+    """Each method returns sequence numbers of matches, and the range that it has not searched.
 
     Once `machine.current.monotonic()` has passed the deadline, each takes only one step.
     """
@@ -59,15 +59,15 @@ class Search:
     def is_late(self) -> bool:
         return machine.current.monotonic() >= self.deadline
 
-    async def narrow(self, span: Span) -> Span:
-        """The part of a span that can hold a match now."""
+    async def narrow(self, within: SeqRange) -> SeqRange:
+        """The part of a range that can hold a match now."""
         [(first, last, at_until)] = await self.query("bounds", moment=self.filter.until)
         before = last + 1 if at_until is None else min(last + 1, at_until + DISORDER)
-        return Span(max(span.after, first - 1), min(span.before, before))
+        return SeqRange(max(within.after, first - 1), min(within.before, before))
 
-    async def newest(self, span: Span, most: int) -> tuple[list[int], Span]:
+    async def newest(self, within: SeqRange, most: int) -> tuple[list[int], SeqRange]:
         found: list[int] = []
-        after, before = span
+        after, before = within
         asked = msgspec.json.encode(self.filter).decode()
         # `narrow` leaves a margin of tasks that are too new, which the first walk must get past.
         wanted = min(most + (0 if self.filter.until is None else DISORDER), MOST_CANDIDATES)
@@ -88,28 +88,30 @@ class Search:
             found += matches
             before = lowest if candidates == wanted else after
             if len(found) > most:
-                return found[:most], Span(after, found[most - 1])
+                return found[:most], SeqRange(after, found[most - 1])
             if len(found) == most or before == after or self.is_late:
-                return found, Span(after, before)
+                return found, SeqRange(after, before)
             if not is_walk or len(matches) * SPARSE < candidates:
                 source, is_walk = next(turns)
             wanted = min(4 * wanted, MOST_CANDIDATES)
 
-    async def oldest(self, span: Span, most: int) -> tuple[list[int], Span]:
-        """Sources give the newest first, so this searches all of a short span at the old end."""
+    async def oldest(self, within: SeqRange, most: int) -> tuple[list[int], SeqRange]:
+        """Sources give the newest first, so this searches all of a short range at the old end."""
         found: list[int] = []
         length = most
-        while not span.is_empty and len(found) < most:
-            end = min(span.after + length + 1, span.before)
-            matches, rest = await self.newest(Span(span.after, end), 4 * most)
+        while not within.is_empty and len(found) < most:
+            end = min(within.after + length + 1, within.before)
+            matches, rest = await self.newest(SeqRange(within.after, end), 4 * most)
             if rest.is_empty:
                 found += reversed(matches)
-                span, length = Span(end - 1, span.before), 4 * length
+                within, length = SeqRange(end - 1, within.before), 4 * length
                 if self.is_late:
                     break
             else:
                 length = max(length // 8, 1)
-        return found[:most], Span(found[most - 1], span.before) if len(found) > most else span
+        if len(found) > most:
+            within = SeqRange(found[most - 1], within.before)
+        return found[:most], within
 
     async def _live_after(self, after: int) -> int:
         """An unfinished task is dated by its acceptance, so `since` bounds its number."""

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sluicegate.models.tasks import TaskState
+
 
 class Period(Struct, frozen=True, array_like=True):
     """Some minutes of rollups, added up. `timed` is how many tasks the times are about."""
@@ -61,3 +63,30 @@ class StoredFailures(Struct, frozen=True, array_like=True):
 
 FailureGroups = tuple[int, int, list[StoredFailures]]
 """The time, the number of groups, and those that failed last, the latest first."""
+
+
+class NodeStatus(Struct, frozen=True):
+    id: str
+    name: str
+    concurrency: int
+    running: int
+    kinds: list[str]
+    started_at: int
+    seen_at: int
+    timeout: int
+
+
+class Summary(Struct, frozen=True):
+    now: int
+    counts: list[tuple[str, TaskState, int]]
+    oldest_ready: dict[str, int]  # By kind: when the longest-waiting ready task fell due.
+    nodes: list[NodeStatus]
+    waiting: dict[str, int] = {}  # By kind: the Running and Cancelling tasks that no node has.
+    capacity_used: int = 0
+    waiting_capacity_used: int = 0
+    lost_nodes: list[LostNode] = []  # The newest comes first.
+
+
+class NeedingAttention(Struct, frozen=True):
+    schedules: list[str]
+    paused_groups: list[str]

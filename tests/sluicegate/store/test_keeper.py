@@ -12,8 +12,7 @@ from pathlib import Path
 import psycopg
 
 from sluicegate.store.postgres.address import PostgresAddress
-from sluicegate.store.postgres.connection import Connection
-from sluicegate.store.postgres.connections import TIMEOUT
+from sluicegate.store.postgres.connection import TIMEOUT, Connection
 from sluicegate.store.postgres.keeper import Keeper
 from sluicegate.store.postgres.keeper_process import TIME
 

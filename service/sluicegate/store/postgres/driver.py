@@ -15,12 +15,13 @@ from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.postgres.address import PostgresAddress
 from sluicegate.store.postgres.connection import (
     FAULTS,
+    TIMEOUT,
     Connection,
     NotReplicated,
+    Pool,
     SilenceLimit,
     why,
 )
-from sluicegate.store.postgres.connections import TIMEOUT, Connections
 from sluicegate.store.postgres.keeper import Keeper
 from sluicegate.store.postgres.upgrade import VERSION, upgrade, versioned
 from sluicegate.store.rows import Row
@@ -45,8 +46,8 @@ class PostgresStore(Store):
         self._node = node
         self._on_change = on_change
         # They are apart, so that no number of reads delays a commit.
-        self._writer = Connections(1, self.conninfo)
-        self._readers = Connections(READERS if on_change else 1, self.conninfo)
+        self._writer = Pool(1, self.conninfo)
+        self._readers = Pool(READERS if on_change else 1, self.conninfo)
         self._commit = self.sql("CALL rules.commit($1, $2, NULL, NULL, NULL)")
         self._peek = self.sql("SELECT * FROM rules.peek($1, $2, $3)")
         self._keeper = Keeper(self.conninfo, self.sql("SELECT rules.vouch_for(%s)"), node)

@@ -7,9 +7,8 @@ from pathlib import Path
 from sluicegate.errors import StoreError
 from sluicegate.models.names import new_id
 from sluicegate.store.formats import MustWait
-from sluicegate.store.sqlite import permissions
+from sluicegate.store.sqlite import disk
 from sluicegate.store.sqlite.file import SqliteFile
-from sluicegate.store.sqlite.space import explain
 from sluicegate.store.sqlite.upgrade import read_format
 
 
@@ -24,7 +23,7 @@ def back_up(address: str, destination: Path) -> str:
     try:
         _check(source, destination)
         try:
-            permissions.create_private(partial)
+            disk.create_private(partial)
             with source.reading() as connection:
                 if not read_format(connection, source.name):
                     raise OSError("it is empty")
@@ -35,7 +34,7 @@ def back_up(address: str, destination: Path) -> str:
             partial.rename(destination)
             _sync(destination.parent)
         except sqlite3.Error as error:
-            raise OSError(explain(error, destination.parent)) from None
+            raise OSError(disk.explain(error, destination.parent)) from None
         finally:
             partial.unlink(missing_ok=True)
     except (OSError, MustWait) as error:

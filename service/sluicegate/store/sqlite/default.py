@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sluicegate.errors import StoreError
-from sluicegate.store.sqlite import permissions
+from sluicegate.store.sqlite import disk
 
 
 def claim_default(address: str, modules: Iterable[str], *, may_create: bool) -> None:
@@ -38,11 +38,11 @@ def claim_default(address: str, modules: Iterable[str], *, may_create: bool) -> 
                 fcntl.flock(folder, fcntl.LOCK_EX)
                 if not path.exists():
                     record.unlink(missing_ok=True)
-                    permissions.create_private(path)
+                    disk.create_private(path)
             finally:
                 fcntl.flock(folder, fcntl.LOCK_UN)
                 os.close(folder)
-        with open(permissions.open_beside(str(path), record), "r+", encoding="utf-8") as file:
+        with open(disk.open_beside(str(path), record), "r+", encoding="utf-8") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
                 theirs = set(file.read().splitlines())

@@ -20,8 +20,8 @@ from sluicegate.store.commands import ORDER, Admit, Command, Renew, Tick
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.rows import Row
 from sluicegate.store.sqlite import inherited
+from sluicegate.store.sqlite.disk import explain
 from sluicegate.store.sqlite.file import SqliteFile
-from sluicegate.store.sqlite.space import explain
 from sluicegate.store.sqlite.thread import SqliteThread
 
 POLL_INTERVAL = 0.04

@@ -12,9 +12,7 @@ from sluicegate.errors import OutcomeUnknown, StoreError
 from sluicegate.runtime import forks
 from sluicegate.store import constants, formats
 from sluicegate.store.formats import MustWait
-from sluicegate.store.sqlite import inherited, permissions, pins
-from sluicegate.store.sqlite.space import Space
-from sluicegate.store.sqlite.turns import Holder, Turn, try_lock
+from sluicegate.store.sqlite import disk, inherited, locks
 from sluicegate.store.sqlite.upgrade import FORMAT_GUARD, is_backup, read_format, upgrade
 
 log = logging.getLogger("sluicegate")
@@ -49,9 +47,9 @@ class SqliteFile:
         self._opened = ExitStack()
         self._pins = ExitStack()
         self._write_lock: int | None = None  # It stays open, as reopening costs half a commit.
-        self._turns: list[Turn] = []
+        self._turns: list[locks.Turn] = []
         self._presence_lock: int | None = None
-        self._space: Space | None = None
+        self._space: disk.Space | None = None
         self._inodes: dict[str, int] = {}
         self._is_out_of_turn = False
 
@@ -63,16 +61,16 @@ class SqliteFile:
             return self._connect_writer()
         self._has_living_nodes()  # This frees the reserves of dead ones, for a disk that is full.
         format = self._inspect(self._path)
-        permissions.create_private(self._path)
-        permissions.make_folder_beside(self.name, self._locks)
+        disk.create_private(self._path)
+        disk.make_folder_beside(self.name, self._locks)
         self._write_lock = self._open_lock(_WRITE_LOCK, self._opened)
         folder = _keep(os.open(self._locks, os.O_RDONLY), self._opened)
         for lock in (self._write_lock, folder):
-            self._turns.append(self._opened.enter_context(closing(Turn(lock))))
+            self._turns.append(self._opened.enter_context(closing(locks.Turn(lock))))
         is_ready = format >= constants.FORMAT and not is_backup(self.name)
         patience = TURN_PATIENCE if is_ready else LOCK_TIMEOUT
         with self._turns[0].take(patience, LOCK_TIMEOUT) as holder:
-            has_turn = holder is Holder.WE
+            has_turn = holder is locks.Holder.WE
             if not (has_turn or is_ready):
                 if format:
                     raise MustWait("another process is writing to it, or upgrading it")
@@ -136,7 +134,7 @@ class SqliteFile:
         """The kernel frees a node's lock when its processes die, so this needs no timeout."""
         presence = self._locks / node
         with suppress(OSError), presence.open("a") as file:  # If we cannot look, its lease decides.
-            if try_lock(file.fileno()):
+            if locks.try_lock(file.fileno()):
                 presence.unlink(missing_ok=True)
                 return False
         return True
@@ -157,7 +155,7 @@ class SqliteFile:
             self._pins.close()
         self._opened.close()
         self._pins.close()
-        pins.close_idle()
+        locks.close_idle()
         if self.presence and self._presence_lock is not None:
             os.ftruncate(self._presence_lock, 0)
             if not handlers_remain or _inode(self.name) != self._inodes.get(self.name):
@@ -172,8 +170,8 @@ class SqliteFile:
         connection.executescript(_SETTINGS)
         format = read_format(connection, self.name)  # The first read makes -wal and -shm.
         if self.is_shared:
-            self._pins.enter_context(pins.pinned(self.name, pins.DATABASE_IN_USE))
-            self._pins.enter_context(pins.pinned(self._index, pins.INDEX_IN_USE))
+            self._pins.enter_context(locks.pinned(self.name, locks.DATABASE_IN_USE))
+            self._pins.enter_context(locks.pinned(self._index, locks.INDEX_IN_USE))
             self._sync_log(connection)
         if format < constants.FORMAT:
             # A process that only submits is not in `nodes`. The upgrade makes its commits fail.
@@ -188,7 +186,7 @@ class SqliteFile:
         """Tells other processes that this one is alive, and which files it has open."""
         assert self.presence and self._write_lock is not None
         while self._presence_lock is None:
-            lock = permissions.open_beside(self.name, self.presence)
+            lock = disk.open_beside(self.name, self.presence)
             fcntl.flock(lock, fcntl.LOCK_SH)
             if os.fstat(lock).st_nlink:
                 self._presence_lock = lock
@@ -201,10 +199,10 @@ class SqliteFile:
         _record(self._write_lock, _inodes_of(self.name))
         _record(log_lock, _inodes_of(self._log, self._index))
         fcntl.flock(log_lock, fcntl.LOCK_SH)
-        self._space = Space(connection, self._presence_lock)
+        self._space = disk.Space(connection, self._presence_lock)
 
     def _open_lock(self, name: str, until: ExitStack) -> int:
-        return _keep(permissions.open_beside(self.name, self._locks / name), until)
+        return _keep(disk.open_beside(self.name, self._locks / name), until)
 
     def _set_stale_log_aside(self) -> None:
         """SQLite would apply the log of the store that a backup has replaced to that backup."""
@@ -244,9 +242,9 @@ class SqliteFile:
         """
         for turn in self._turns:
             with turn.take(TURN_PATIENCE, LOCK_TIMEOUT) as holder:
-                if holder is Holder.SLOW:
+                if holder is locks.Holder.SLOW:
                     raise TimeoutError("another process holds it")
-                if holder is Holder.WE:
+                if holder is locks.Holder.WE:
                     yield turn is self._turns[0]
                     return
         yield False
@@ -319,7 +317,7 @@ def _record(descriptor: int, text: str) -> None:
 
 def _is_held(path: Path) -> bool:
     with suppress(FileNotFoundError), path.open() as file:
-        return not try_lock(file.fileno())
+        return not locks.try_lock(file.fileno())
     return False
 
 

@@ -5,7 +5,7 @@ import sqlite3
 
 from sluicegate.errors import StoreError
 from sluicegate.store import constants, formats
-from sluicegate.store.sqlite import pins
+from sluicegate.store.sqlite import locks
 
 # A trigger in the store calls this function, so a connection that lacks it can compile no commit.
 # SQLite's error gives the name, which is all that an earlier release can be made to say.
@@ -16,7 +16,7 @@ _APPLICATION_ID = int.from_bytes(b"SLGT")
 
 def is_backup(path: str) -> bool:
     """Whether the file is a store that has never had a log, which is true only of a backup."""
-    with pins.borrowed(path) as descriptor:
+    with locks.borrowed(path) as descriptor:
         header = os.pread(descriptor, 100, 0)  # See https://sqlite.org/fileformat2.html.
     return header[18:20] == b"\1\1" and int.from_bytes(header[68:72]) == _APPLICATION_ID
 

@@ -1,5 +1,5 @@
 -- Paused schedules come last, so that they cannot crowd out one that is stuck.
-CREATE FUNCTION rules.holdups(recent bigint, most integer) RETURNS json
+CREATE FUNCTION rules.needing_attention(recent bigint, most integer) RETURNS json
 LANGUAGE plpgsql STABLE {PLANNER} AS $$
 DECLARE
     now bigint := rules.clock();
