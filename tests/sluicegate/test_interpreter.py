@@ -76,7 +76,7 @@ def test_a_stack_begins_below_whatever_calls_handlers():
     def helper():
         return [frame.f_code.co_name for frame in interpreter.stack_of(sys._getframe())]
 
-    caller = {"__name__": "sluicegate.execution.calls", "handler": handler}
+    caller = {"__name__": "sluicegate.execution.invocation", "handler": handler}
     assert eval("handler()", caller) == ["handler", "helper"]
 
 

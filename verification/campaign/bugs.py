@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import math
 import sqlite3
+from functools import wraps
 
 from msgspec.structs import replace
 
 from sluicegate import Context, InvalidRequest, QueueFull, Service, Submission, TaskState
-from sluicegate.durable import requests
-from sluicegate.durable.replay import _ANSWERS, Replay
+from sluicegate.durable import children as child_calls
+from sluicegate.durable.replay import Replay
 from sluicegate.models.time import system_clock
 from sluicegate.ownership import committer, dispatch, lease
 from sluicegate.ownership.admission import Admission
@@ -109,7 +110,7 @@ def ends_before_its_children():
     async def join(replay, ending, is_cancelled):
         return ending
 
-    Replay._join = join
+    child_calls.join = join
 
 
 def forgets_an_undo():
@@ -135,7 +136,7 @@ def repeats_a_step():
 
     async def load(replay):
         await honest_load(replay)
-        records = replay._journal.records
+        records = replay.journal.records
         for key in [key for key, record in records.items() if record.type == "step"]:
             del records[key]
 
@@ -155,14 +156,14 @@ def spawns_anew_in_a_retry():
     """Gives a child's name a new meaning in each attempt of its parent."""
 
     def renaming(honest):
-        def answer(replay, request, origin):
-            name = f"{request.name}-{replay._journal.task.attempt}"
-            return honest(replay, replace(request, name=name), origin)
+        @wraps(honest)
+        def answer(replay, caller, name, *arguments):
+            return honest(replay, caller, f"{name}-{replay.journal.task.attempt}", *arguments)
 
         return answer
 
-    for kind in (requests.Spawn, requests.Result):
-        _ANSWERS[kind] = renaming(_ANSWERS[kind])
+    child_calls.spawn = renaming(child_calls.spawn)
+    child_calls.result = renaming(child_calls.result)
 
 
 def forgets_a_pause():

@@ -5,10 +5,10 @@ from dataclasses import replace as replace_mix
 
 from msgspec.structs import replace
 
-from sluicegate.durable.journal import Pause
+from sluicegate.durable.journal import Suspension
 from sluicegate.models.records import RESULT
 from sluicegate.models.tasks import TaskDraft, TaskState
-from sluicegate.ownership.parking import parking_for
+from sluicegate.ownership.journal import parking_for
 from sluicegate.store import commands
 from sluicegate.store.commands import (
     ORDER,
@@ -157,7 +157,7 @@ class TreeWorkload(Workload):
         waits = [each for each in records if each.type not in (*FACTS, "undo")]
         # A record may have become done since the node last read it.
         awaited = [each for each in waits if self.chance(0.15 if each.ended_at else 0.8)]
-        return [parking_for(task, Pause(awaited))] if awaited or self.chance(0.05) else []
+        return [parking_for(task, Suspension(awaited))] if awaited or self.chance(0.05) else []
 
     def _sleep(self, task):
         """The task parks until a time, for a timeout or because it is held."""
@@ -172,7 +172,7 @@ class TreeWorkload(Workload):
         if not _holds_result(task):
             return [NewRecord(task.seq, task.claim, *RESULT, "result", "[0,[]]")]
         [held] = [each for each in self._model.records(task) if each.type == "result"]
-        return [parking_for(task, Pause([held]))]
+        return [parking_for(task, Suspension([held]))]
 
     def _call_step(self, task):
         name, fails = self._name("step"), self.chance(0.3)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from sluicegate.durable.replay import Replay
+from sluicegate.durable import steps
 from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.dispatch import Dispatcher
 from sluicegate.ownership.journal import StoredJournal
@@ -39,10 +39,10 @@ BUGS = {
         Lease.keep_beating, "on_lost()", "pass", "a handler runs only under its claim", seed=27
     ),
     "a step is seen before it is stored": Bug(
-        Replay._end_step, "await stored", "pass", "a step's result is stored"
+        steps.end, "await stored", "pass", "a step's result is stored"
     ),
     "a replay repeats a step": Bug(
-        Replay._begin_step,
+        steps.begin,
         "not record.is_void",
         "False",
         "a stored step does not run again",

@@ -22,7 +22,7 @@ from sluicegate.runtime.threads import call_on_loop
 from sluicegate.values import digests
 
 if TYPE_CHECKING:
-    from sluicegate.durable.order import Turn
+    from sluicegate.durable.order import PendingCall
 
 TIMERS_BETWEEN_SWEEPS = 100
 
@@ -42,7 +42,7 @@ class Branch(Coroutine[Any, Any, Any]):
     batch: "Batch | None" = None
     timeouts = 0  # Those that it has started.
     is_in_step = False
-    turn: "Turn | None" = None  # The durable call that it is in.
+    call: "PendingCall | None" = None  # The durable call that it is in.
     is_guarded = False  # Its task's `cancel` has been replaced; see `cancellation.py`.
     is_cancel_due = False  # It was in cleanup when the cancel came.
     is_suspension_due = False
@@ -53,7 +53,7 @@ class Branch(Coroutine[Any, Any, Any]):
     def send(self, value: Any = None) -> Any:
         if self.batch:
             self.batch.sort()
-        return self._step(self.coroutine.send, value)
+        return self._resume(self.coroutine.send, value)
 
     def throw(self, *exception: Any) -> Any:
         error = exception[0]
@@ -62,7 +62,7 @@ class Branch(Coroutine[Any, Any, Any]):
         if self.is_suspension_due:
             self.is_suspension_due, error = False, Suspended()
         try:
-            return self._step(self.coroutine.throw, error)
+            return self._resume(self.coroutine.throw, error)
         finally:
             del exception, error  # Its traceback holds this frame.
 
@@ -88,15 +88,15 @@ class Branch(Coroutine[Any, Any, Any]):
     def detach(self) -> None:
         if self.is_guarded:
             del self.task.cancel
-        self.branches = self.turn = None
+        self.branches = self.call = None
         self.is_guarded = self.is_cancel_due = False
         vars(self).pop("task", None)  # The task holds the branch.
 
-    def _step(self, step: Callable[[Any], Any], value: Any) -> Any:
+    def _resume(self, resume: Callable[[Any], Any], value: Any) -> Any:
         if (branches := self.branches) and "task" not in vars(self):  # The task is eager.
             branches.add(self, asyncio.current_task())
         try:
-            return step(value)
+            return resume(value)
         except StopIteration:
             if self.is_cancel_due and self.path:  # Whoever awaits this task has to get the cancel.
                 raise asyncio.CancelledError from None
@@ -111,7 +111,7 @@ class Branch(Coroutine[Any, Any, Any]):
         finally:
             del value
             if self.branches is not None:
-                self.branches.stepped(self)
+                self.branches.note_activity(self)
 
 
 class MainBranch(Branch):
@@ -120,7 +120,7 @@ class MainBranch(Branch):
     def send(self, value: Any = None) -> Any:
         awaited = self.coroutine.send(value)
         if self.branches is not None:
-            self.branches.stepped(self)
+            self.branches.note_activity(self)
         return awaited
 
     __next__ = send
@@ -195,7 +195,7 @@ class Branches:
         self.ended = 0
         self.threads = 0
         self.on_timeout: Callable[[], None] | None = None
-        self.on_step: list[Callable[[Branch | None], None]] = []
+        self.on_activity: list[Callable[[Branch | None], None]] = []
         self._timers: list[Timer] = []
         self._batch: Batch | None = None
         if main:
@@ -221,11 +221,11 @@ class Branches:
             self.live[task] = branch
             self.own += not branch.is_in_step
             task.add_done_callback(self._remove)
-            self.stepped(branch)
+            self.note_activity(branch)
 
-    def stepped(self, branch: Branch | None) -> None:
+    def note_activity(self, branch: Branch | None) -> None:
         """A branch has run, or with `None`, a thread has ended."""
-        for callback in self.on_step:
+        for callback in self.on_activity:
             callback(branch)
 
     def awaited_by(self, branch: Branch, *, or_some: bool = False) -> list[Branch] | None:
@@ -243,14 +243,14 @@ class Branches:
             return branches if or_some or (found and len(branches) == len(found)) else None
         # A lock that none of them holds is shared with other code, which may release it.
         for each in self.live.values() if awaited else ():
-            is_waiting = each.turn or isinstance(interpreter.awaited_by(each.task), list)
+            is_waiting = each.call or isinstance(interpreter.awaited_by(each.task), list)
             if is_waiting and interpreter.is_inside(each.coroutine, awaited):
                 return [each]
         return None
 
     async def until_threads_end(self) -> None:
         ended = asyncio.Event()
-        self.on_step.append(lambda _: ended.set())
+        self.on_activity.append(lambda _: ended.set())
         while self.threads:
             ended.clear()
             await ended.wait()
@@ -262,7 +262,7 @@ class Branches:
             branch.detach()
         for timer in self._timers:
             timer.owner = None
-        self.live, self.on_step, self._timers = {}, [], []
+        self.live, self.on_activity, self._timers = {}, [], []
 
     def wrap(self, coroutine: Any) -> Branch:
         branch = Branch(coroutine)
@@ -314,13 +314,13 @@ class Branches:
 
     def _thread_ended(self) -> None:
         self.threads -= 1
-        self.stepped(None)
+        self.note_activity(None)
 
     def _remove(self, task: asyncio.Task[Any]) -> None:
         if branch := self.live.pop(task, None):
             self.own -= not branch.is_in_step
             self.ended += not branch.is_in_step
-            self.stepped(branch)
+            self.note_activity(branch)
             branch.detach()
 
 

@@ -1,7 +1,7 @@
 """The handler's side of the durable calls, which runs in its own task, thread or process.
 
-It runs steps, reads values as their types, and refuses calls that could not be replayed. All else
-is a request to the run's `Replay`, which lives on the node's loop.
+`Calls` runs steps, reads values as their types, and refuses calls that could not be replayed.
+All else is a request to the run's `Replay`, which lives on the node's loop.
 """
 
 import asyncio
@@ -11,13 +11,13 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar, copy_context
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from sluicegate.context import Context
-from sluicegate.durable import requests
+from sluicegate.durable import children, output, signals, steps, submits
 from sluicegate.durable.branches import in_durable_call
-from sluicegate.durable.requests import Outcome, Request
-from sluicegate.durable.step_errors import read_failure, write_failure
+from sluicegate.durable.replay import Caller, Replay, Request
+from sluicegate.durable.steps import Outcome, read_failure, write_failure
 from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
 from sluicegate.handlers import annotations, callables
 from sluicegate.handlers.signature import context_parameter
@@ -29,10 +29,11 @@ from sluicegate.models.tasks import Call, Duration, Task, TaskId
 from sluicegate.values import digests, payloads, results
 
 A = TypeVar("A")
+Ts = TypeVarTuple("Ts")
 
 _step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
 
-# It names the last durable call of this branch; see `emits.py`.
+# The last durable call of this branch; see `output.py`.
 anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
 
 _STOPS = (asyncio.CancelledError, Suspended)
@@ -42,7 +43,7 @@ class Port(Protocol):
     """The way to a `Replay`. If the run is interrupted, a call raises `CancelledError`."""
 
     async def ask(self, request: Request[A], context: Context, *, blocks: bool) -> A:
-        """With `blocks`, it blocks the thread, and never suspends."""
+        """With `blocks`, the call blocks its thread, and the coroutine never suspends."""
 
     def in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]: ...
 
@@ -81,9 +82,7 @@ class Calls:
             )
         codec, original = annotations.result_codec(function), None
         try:
-            outcome = await self._begin(
-                requests.BeginStep(name, digests.digest(args, kwargs)), name
-            )
+            outcome = await self._begin_step(name, digests.digest(args, kwargs))
             if outcome is None:
                 run = partial(self._run, name, partial(function, *args, **kwargs), codec)
                 outcome, original = await self._perform(name, run)
@@ -97,7 +96,7 @@ class Calls:
             detail = (
                 f"the stored result of the step {name!r} does not fit (result{error.path}: {error})"
             )
-        await self._ask(requests.Hold(f"{detail}: restore its type, or give the step a new name"))
+        await self._hold(f"{detail}: restore its type, or give the step a new name")
 
     async def submit(
         self, kinds: str, digest: str, send: Callable[[], Awaitable[tuple[str, bool]]]
@@ -115,36 +114,38 @@ class Calls:
         async def run() -> tuple[Outcome, None, bool]:
             return Outcome(*await send()), None, False
 
-        key, outcome = await self._ask(requests.BeginSubmit(kinds, anchor.get(), digest))
+        key, outcome = await self._ask(_request(submits.begin, kinds, anchor.get(), digest))
         if outcome is None:
-            outcome, _ = await self._perform(f"{key[0]} {key[1]}", run)
+            outcome, _ = await self._perform(submits.name_of(key), run)
         return outcome.text, key
 
     async def spawn(self, name: str, handler: Any, input: Any, options: dict[str, Any]) -> TaskId:
-        return await self._named("spawn", name, requests.Spawn(name, handler, input, options))
+        return await self._named(children.spawn, name, [(handler, input)], options)
 
     async def map(
         self, name: str, work: list[tuple[Any, Any]], return_errors: bool, options: dict[str, Any]
     ) -> list[Any]:
-        return await self._named("map", name, requests.Map(name, work, return_errors, options))
+        return await self._named(
+            children.map, name, work, options, not return_errors, may_wait=True
+        )
 
     async def result(self, name: str) -> Any:
-        return await self._named("result", name, requests.Result(name))
+        return await self._named(children.result, name, may_wait=True)
 
     async def cancel(self, name: str) -> Task:
-        return await self._named("cancel", name, requests.CancelChild(name))
+        return await self._named(children.cancel, name, may_wait=True)
 
     async def add_undo(self, name: str, handler: Any, input: Any) -> None:
-        await self._named("add_undo", name, requests.AddUndo(name, handler, input))
+        await self._named(children.add_undo, name, handler, input)
 
     async def delay(self, name: str, duration: Duration) -> None:
-        await self._named("delay", name, requests.Delay(name, _seconds("a delay", duration)))
+        await self._named(signals.delay, name, _seconds("a delay", duration), may_wait=True)
 
     async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
         seconds = None if timeout is None else _seconds("timeout", timeout)
         codec, unfit = _signal_codec(name, annotation), None
         while True:
-            received = await self._named("receive", name, requests.Receive(name, seconds, unfit))
+            received = await self._named(signals.receive, name, seconds, unfit, may_wait=True)
             anchor.set(f"receive {name} {received.number}")
             if received.text is None:
                 raise blame(
@@ -156,7 +157,7 @@ class Calls:
                 unfit, cause = received.number, f"value{error.path}: {error}"
             if received.was_taken:
                 detail = f"the signal {name!r} that was received no longer fits ({cause})"
-                await self._ask(requests.Hold(f"{detail}: restore its type"))
+                await self._hold(f"{detail}: restore its type")
 
     async def emit(self, value: Any) -> None:
         self._check("emit", None)
@@ -164,12 +165,12 @@ class Calls:
             text = payloads.encode(value)
         except payloads.Unencodable as error:
             raise InvalidCall(f"this value cannot be emitted: {error}") from None
-        await self._ask(requests.Emit(text, None if _step.get() else anchor.get()))
+        await self._ask(_request(output.emit, text, None if _step.get() else anchor.get()))
 
     async def _settled(
-        self, name: str, signal: requests.Received, codec: results.ResultCodec
+        self, name: str, signal: signals.Received, codec: results.ResultCodec
     ) -> str:
-        """What a signal's type made up for it, such as an id, is recorded like a submit."""
+        """Records the defaults that a signal's type made, such as an id, for a replay to get."""
         text = codec.settle(signal.text or "")
         if text is signal.text:
             return text
@@ -180,20 +181,28 @@ class Calls:
         digest = digests.digest([name, signal.number], {})
         return (await self.submit(f"the signal {name!r}", digest, send))[0]
 
-    async def _named(self, call: str, name: str, request: Request[A]) -> A:
+    async def _named(
+        self,
+        answer: Callable[[Replay, Caller, str, *Ts], Awaitable[A]],
+        name: str,
+        *arguments: *Ts,
+        may_wait: bool = False,
+    ) -> A:
+        """Makes a call that takes a name. Messages know the call by the name of `answer`."""
+        call = answer.__name__
         self._check(call, name)
-        if isinstance(request, requests.WAITS) and self._context._is_caller_shielded():
+        if may_wait and self._context._is_caller_shielded():
             raise InvalidCall(
                 f"{call} may wait, and a task cannot leave memory under ctx.shield():"
                 " move the call out of the block"
             )
-        if isinstance(request, requests.WAITS) and self._blocks and _is_in_atomic():
+        if may_wait and self._blocks and _is_in_atomic():
             raise InvalidCall(
                 f"{call} may wait, which would roll transaction.atomic() back, with the writes of"
                 " its recorded steps: move the call out of the block"
             )
         try:
-            return await self._ask(request)
+            return await self._ask(Request(answer, (name, *arguments), may_wait))
         finally:
             anchor.set(f"{call} {name}")
 
@@ -228,33 +237,35 @@ class Calls:
             in_durable_call.reset(entered)
         raise Suspended
 
-    async def _begin(self, request: Request[A], name: str) -> A:
+    async def _hold(self, detail: str) -> None:
+        await self._ask(_request(Replay.hold, detail))
+
+    async def _begin_step(self, name: str, digest: str) -> Outcome | None:
         try:
-            return await self._ask(request)
-        except _STOPS:  # Its answer may be on the way, and the step begun.
-            await self._ask(requests.EndStep(name, None, was_cancelled=True))
+            return await self._ask(_request(steps.begin, name, digest))
+        except _STOPS:  # The node may have begun the step, with its answer still on the way.
+            await self._ask(_end_step(name, None, 0, was_cancelled=True))
             raise
 
     async def _perform(
         self, name: str, run: Callable[[], Awaitable[tuple[Outcome, BaseException | None, bool]]]
     ) -> tuple[Outcome, BaseException | None]:
-        """Runs what a request has begun, and stores how that ended."""
+        """Runs a step or a submit that has been begun, and stores how it ended."""
         began, entered = machine.current.monotonic(), in_durable_call.set(True)
         try:
             outcome, original, was_cancelled = await run()
         except BaseException as error:
-            end = requests.EndStep(name, None, was_cancelled=isinstance(error, _STOPS))
-            await self._ask(end)
+            await self._ask(_end_step(name, None, 0, was_cancelled=isinstance(error, _STOPS)))
             raise
         finally:
             in_durable_call.reset(entered)
-        end = requests.EndStep(name, outcome, machine.current.monotonic() - began, was_cancelled)
+        end = _end_step(name, outcome, machine.current.monotonic() - began, was_cancelled)
         return await self._ask(end) or outcome, original
 
     async def _run(
         self, name: str, function: Callable[[], Any], codec: results.ResultCodec
     ) -> tuple[Outcome, BaseException | None, bool]:
-        """Also returns what it raised, and whether a cancel was held back for its thread."""
+        """Calls a step. Returns its outcome, what it raised, and whether a cancel is now due."""
         entered, was_cancelled = _step.set(name), False
         task = None if self._blocks else asyncio.current_task()
         cancels = task.cancelling() if task else 0
@@ -288,6 +299,16 @@ class Calls:
             cause = f"result{error.path}: {error}" if error.path else str(error)
             refusal = InvalidCall(f"the result of the step {name!r} cannot be stored: {cause}")
             return write_failure(refusal), None, was_cancelled
+
+
+def _request(answer: Callable[[Replay, Caller, *Ts], Awaitable[A]], *arguments: *Ts) -> Request[A]:
+    return Request(answer, arguments)
+
+
+def _end_step(
+    name: str, outcome: Outcome | None, seconds: float, was_cancelled: bool
+) -> Request[Outcome | None]:
+    return Request(steps.end, (name, outcome, seconds, was_cancelled), is_cleanup=True)
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:

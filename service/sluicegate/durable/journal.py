@@ -10,7 +10,7 @@ from sluicegate.models.records import RecordAction, RecordKey, RecordType, Store
 from sluicegate.models.tasks import Cleanup, Task, TaskId
 
 
-class Pause(Struct, frozen=True):
+class Suspension(Struct, frozen=True):
     """The handler has left memory. It runs again when one of these is done, or at `until`.
 
     With neither, it runs again at once.
@@ -72,7 +72,7 @@ class Journal(Protocol):
     def flush(self) -> Awaitable[object] | None: ...
 
     def emit(self, text: str, anchor: str | None) -> Awaitable[bool]:
-        """Gives false if an earlier run of this attempt made this emit; see `emits.py`."""
+        """Gives false if an earlier run of this attempt made this emit; see `output.py`."""
 
     async def finish_writes(self) -> None: ...
 

@@ -16,11 +16,12 @@ how far the handler had come, and waits until it is as far again.
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextvars import Context as Variables
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from typing import Protocol
 
 import msgspec
 
@@ -29,8 +30,8 @@ from sluicegate.durable.journal import Journal
 from sluicegate.models.records import RecordKey, blame
 from sluicegate.models.time import to_seconds
 
-QUIET_TURNS = 5  # An ending needs a turn of the loop for each `gather` or `shield` around it.
-MOST_TURNS = 100  # A branch that never rests must not hold up the others.
+QUIET_ITERATIONS = 5  # An ending needs a turn of the loop for each `gather` or `shield` around it.
+MAX_ITERATIONS = 100  # A branch that never rests must not hold up the others.
 
 # A branch may need time to reach its next call, as it did the first time. The replay waits for as
 # long as that took, within these bounds in seconds.
@@ -61,7 +62,7 @@ class Entry:
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
+class PendingCall:
     """One durable call of this run, from its start until its caller has the outcome."""
 
     key: str
@@ -74,50 +75,56 @@ class Turn:
     state: State = State.WORKING
     time: tuple[int, ...] = ()  # When its outcome came, by the store's clock and changes.
     is_cancelled: bool = False
-    cause: "Turn | None" = None  # The last outcome that the handler had before the cancel.
+    cause: "PendingCall | None" = None  # The last outcome that the handler had before the cancel.
     released: asyncio.Future[None] | None = None
 
 
+class Observer(Protocol):
+    """The replay whose calls are being ordered."""
+
+    def has_branches(self) -> bool:
+        """Whether two calls, or a call and a timeout, could race."""
+
+    def has_other_work(self) -> bool:
+        """Whether anything but a durable call may yet make the handler go on."""
+
+    def on_quiet(self) -> None:
+        """Called before each choice of an outcome."""
+
+    def on_settled(self) -> None:
+        """Called after each choice of an outcome."""
+
+
 class Order:
-    def __init__(
-        self,
-        journal: Journal,
-        branches: Branches,
-        has_branches: Callable[[], bool],
-        has_other_work: Callable[[], bool],
-        on_quiet: Callable[[], None],
-        on_settled: Callable[[], None],
-    ) -> None:
-        """`on_quiet` comes before each choice of an outcome, and `on_settled` after it."""
+    def __init__(self, journal: Journal, branches: Branches, observer: Observer) -> None:
         self._journal = journal
         self._branches = branches
-        self._calls = self._logged_progress = 0
-        self._has_branches = has_branches
-        self._has_other_work = has_other_work
-        self._on_quiet = on_quiet
-        self._on_settled = on_settled
+        self._observer: Observer | None = observer
+        self._calls_made = self._logged_progress = 0
         self._loop = asyncio.get_running_loop()
         self._variables = Variables()
         self._history: deque[Entry] = deque()
         self._recorded: dict[str, Entry] = {}
         self._queue: deque[Entry] = deque()
-        self._starting: list[Turn] = []
-        self._ready: list[Turn] = []
+        self._starting: list[PendingCall] = []
+        self._ready: list[PendingCall] = []
         self._numbers = self._place = self._time = 0
-        self._quiet_turns = self._busy_turns = 0
+        self._quiet_iterations = self._iterations = 0
         self._is_counting = self._had_branches = False
         self._patience: asyncio.TimerHandle | None = None
         self._is_patient = True
-        self.turns: dict[str, Turn] = {}
+        self.calls: dict[str, PendingCall] = {}
         self.states: Counter[State] = Counter()
         self.unseen_work = 0  # Callers elsewhere that have yet to go quiet.
         self.entries: defaultdict[RecordKey, list[RecordKey]] = defaultdict(list)  # By call.
-        self.last: Turn | None = None
-        self.interruptions: list[Turn] = []  # The timeouts and cancels that the handler has had.
+        self.last: PendingCall | None = None
+        self.interruptions: list[
+            PendingCall
+        ] = []  # The timeouts and cancels that the handler has had.
 
     @property
     def is_alone(self) -> bool:
-        return len(self.turns) <= 1 and not self._has_branches()
+        return len(self.calls) <= 1 and not self._has_branches()
 
     @property
     def is_replaying(self) -> bool:
@@ -129,11 +136,11 @@ class Order:
 
     @property
     def only_waits(self) -> bool:
-        return self.is_quiet and self.states[State.WAITING] == len(self.turns)
+        return self.is_quiet and self.states[State.WAITING] == len(self.calls)
 
     @property
     def _progress(self) -> int:
-        return self._calls + self._branches.ended
+        return self._calls_made + self._branches.ended
 
     def load(self) -> None:
         records = self._journal.records
@@ -151,56 +158,56 @@ class Order:
 
     def passes(self, key: str) -> bool:
         """Whether a recorded outcome may be handed over with no more ado, which uses its entry."""
-        if self.turns or self._has_branches():
+        if self.calls or self._has_branches():
             return False
         if entry := self._recorded.get(key):
             if entry.is_given_up:
                 return False
             self._pass_to(self._recorded.pop(key))
-        self._calls += 1
+        self._calls_made += 1
         return True
 
-    def enter(self, key: str, record: RecordKey | None, *, is_recorded: bool) -> Turn:
+    def enter(self, key: str, record: RecordKey | None, *, is_recorded: bool) -> PendingCall:
         entry = self._recorded.pop(key, None)
         if entry and not (is_recorded or entry.is_given_up):  # A retry does the call again.
             entry.is_used, entry = True, None
-        turn = self.turns[key] = Turn(key, record, entry, False)
-        turn.is_ordered = not self.is_alone
-        self._had_branches |= turn.is_ordered
-        self._calls += record is not None
-        self.states[turn.state] += 1
-        self.stir()
-        return turn
+        call = self.calls[key] = PendingCall(key, record, entry, False)
+        call.is_ordered = not self.is_alone
+        self._had_branches |= call.is_ordered
+        self._calls_made += record is not None
+        self.states[call.state] += 1
+        self.note_activity()
+        return call
 
-    def leave(self, turn: Turn) -> None:
-        if self.turns.get(turn.key) is turn:
-            del self.turns[turn.key]
-            self.states[turn.state] -= 1
-            if turn.entry:
-                turn.entry.is_used = True
-            self.stir()
+    def leave(self, call: PendingCall) -> None:
+        if self.calls.get(call.key) is call:
+            del self.calls[call.key]
+            self.states[call.state] -= 1
+            if call.entry:
+                call.entry.is_used = True
+            self.note_activity()
 
-    def move(self, turn: Turn, state: State) -> None:
-        if self.turns.get(turn.key) is turn:
-            self.states[turn.state] -= 1
+    def move(self, call: PendingCall, state: State) -> None:
+        if self.calls.get(call.key) is call:
+            self.states[call.state] -= 1
             self.states[state] += 1
-            turn.state = state
-            self.look()
+            call.state = state
+            self._watch_if_needed()
 
-    async def begin(self, turn: Turn, *, is_new: bool) -> None:
+    async def begin(self, call: PendingCall, *, is_new: bool) -> None:
         """Returns when the call may do its work. One that an earlier run gave up never does."""
-        if turn.entry and turn.entry.is_given_up:
-            await self._until_released(turn, State.QUEUED)
+        if call.entry and call.entry.is_given_up:
+            await self._until_released(call, State.QUEUED)
         elif is_new and self._head() and not self.is_alone:
-            self._starting.append(turn)
-            await self._until_released(turn, State.STARTING)
+            self._starting.append(call)
+            await self._until_released(call, State.STARTING)
         elif is_new and self._had_branches and self.is_alone:
             self.log_progress()
 
-    def log_early(self, turn: Turn) -> None:
+    def log_early(self, call: PendingCall) -> None:
         """Lets a step's entry share the commit of its record."""
-        if turn.is_ordered and not self._head() and not self._ready:
-            self._log(turn)
+        if call.is_ordered and not self._head() and not self._ready:
+            self._log(call)
 
     def log_progress(self) -> None:
         """At a park, and when branches have become one, no outcome says how far they came."""
@@ -212,97 +219,102 @@ class Order:
             value = msgspec.json.encode([f"{_MARK} {number}", place, False, self._progress])
             self._journal.defer((_LOG, number), "turn", value.decode())
 
-    async def take(self, turn: Turn) -> None:
+    async def until_its_turn(self, call: PendingCall) -> None:
         """Returns when the caller may have the call's outcome."""
-        if turn.is_ordered or turn.is_cancelled or not self.is_alone:
-            if turn.entry is None:
-                turn.time = turn.time or (self._journal.now(), 0)
-                self._ready.append(turn)
-            await self._until_released(turn, State.QUEUED if turn.entry else State.READY)
-        elif turn.entry:
-            self._pass_to(turn.entry)
+        if call.is_ordered or call.is_cancelled or not self.is_alone:
+            if call.entry is None:
+                call.time = call.time or (self._journal.now(), 0)
+                self._ready.append(call)
+            await self._until_released(call, State.QUEUED if call.entry else State.READY)
+        elif call.entry:
+            self._pass_to(call.entry)
 
-    def cancel(self, turn: Turn) -> None:
+    def cancel(self, call: PendingCall) -> None:
         """Makes the cancel the call's outcome, which `take` then waits for."""
-        if not turn.is_cancelled:
-            turn.is_cancelled, turn.cause, turn.time = True, self.last, (0,)
-            if turn.entry and not turn.entry.is_given_up:
-                turn.entry.is_used, turn.entry = True, None
-            self.stir()
+        if not call.is_cancelled:
+            call.is_cancelled, call.cause, call.time = True, self.last, (0,)
+            if call.entry and not call.entry.is_given_up:
+                call.entry.is_used, call.entry = True, None
+            self.note_activity()
 
-    def stir(self) -> None:
+    def note_activity(self) -> None:
         """The handler has run, so it is not quiet."""
-        self._quiet_turns = 0
-        self.look()
+        self._quiet_iterations = 0
+        self._watch_if_needed()
 
-    def look(self) -> None:
+    def _watch_if_needed(self) -> None:
         """Looks for something to do once the handler is quiet."""
         if not self._is_counting and not self._is_plain():
             self.watch()
 
     def watch(self) -> None:
         if not self._is_counting:
-            self._is_counting, self._busy_turns = True, 0
+            self._is_counting, self._iterations = True, 0
             self._loop.call_soon(self._count, context=self._variables)
 
     def close(self) -> None:
-        self._has_branches = self._has_other_work = bool
-        self._on_quiet = self._on_settled = lambda: None  # They would make a cycle with the replay.
+        self._observer = None  # The replay holds this order, which would make a reference cycle.
         self._stop_waiting()
+
+    def _has_branches(self) -> bool:
+        return self._observer is not None and self._observer.has_branches()
+
+    def _has_other_work(self) -> bool:
+        return self._observer is not None and self._observer.has_other_work()
 
     def _is_plain(self) -> bool:
         """One branch that works or computes needs no watching."""
         at_work = self.states[State.WORKING] + self.states[State.RUNNING]
-        return not self.turns or (at_work == len(self.turns) and self.is_alone)
+        return not self.calls or (at_work == len(self.calls) and self.is_alone)
 
     def _count(self) -> None:
-        self._quiet_turns += 1
-        self._busy_turns += 1
-        if self._quiet_turns < QUIET_TURNS and self._busy_turns < MOST_TURNS:
+        self._quiet_iterations += 1
+        self._iterations += 1
+        if self._quiet_iterations < QUIET_ITERATIONS and self._iterations < MAX_ITERATIONS:
             self._loop.call_soon(self._count, context=self._variables)
             return
         self._is_counting = False
-        if not self.unseen_work:
-            self._on_quiet()
+        if not self.unseen_work and (observer := self._observer):
+            observer.on_quiet()
             if not self._is_counting:
                 self._choose()
             else:
-                self._quiet_turns = QUIET_TURNS  # Only a timer has come or gone.
-            self._on_settled()
+                self._quiet_iterations = QUIET_ITERATIONS  # Only a timer has come or gone.
+            observer.on_settled()
 
     def _choose(self) -> None:
         if (head := self._head()) is None:
             self._start_and_log()
         if new := _first_unused(self._queue):
-            self._release_if_due(self.turns[new.key], new)
+            self._release_if_due(self.calls[new.key], new)
         elif head:
-            turn = self.turns.get(head.key)
+            call = self.calls.get(head.key)
             if self._progress < head.progress and self._is_patient and self._has_other_work():
                 self._wait_for(head)
             elif head.key.startswith(_MARK):
                 self._stop_waiting()
                 self._pass_to(head)
                 self.watch()
-            elif turn and turn.is_cancelled >= head.is_given_up:
-                self._release_if_due(turn, head)
+            elif call and call.is_cancelled >= head.is_given_up:
+                self._release_if_due(call, head)
             else:
-                self._go_on_without(head, turn)
+                self._go_on_without(head, call)
 
-    def _go_on_without(self, head: Entry, turn: Turn | None) -> None:
+    def _go_on_without(self, head: Entry, call: PendingCall | None) -> None:
         """The handler has not made the call that is next, or has not cancelled it."""
         is_at_work = self.states[State.WORKING] or self.states[State.RUNNING]
         if self._is_patient and self._has_other_work():
             return self._wait_for(head)
-        if not turn and (self._starting or self._ready) and self._start_and_log():
+        if not call and (self._starting or self._ready) and self._start_and_log():
             return
         if self._is_patient and is_at_work:
             return self._wait_for(head)
-        if turn and turn.released and not turn.released.done():
-            self._hand_over(turn, head)
+        if call and call.released and not call.released.done():
+            self._hand_over(call, head)
             error = TimeoutError("an earlier run of this handler gave this call up")
-            turn.released.set_exception(blame(error, (_LOG, head.number)))
-        elif not turn and any(each.entry for each in self.turns.values()):
-            while (entry := self._head()) and entry.key not in self.turns:
+            call.released.set_exception(blame(error, (_LOG, head.number)))
+        elif not call and any(each.entry for each in self.calls.values()):
+            while (entry := self._head()) and entry.key not in self.calls:
                 self._recorded.pop(entry.key, None)
                 entry.is_used = True
             self.watch()
@@ -311,75 +323,75 @@ class Order:
         """Returns whether anything moved."""
         starting, self._starting = self._starting, []
         starting = [each for each in starting if each.state is State.STARTING and self._has(each)]
-        for turn in starting:
-            self._release(turn)
+        for call in starting:
+            self._release(call)
         if starting or self.states[State.WORKING]:  # Its outcome may prove to have come earlier.
             return bool(starting)
         ready = {each: None for each in self._ready if not each.entry and self._has(each)}
         self._ready, was_queued = [], _first_unused(self._queue)
-        for turn in sorted(ready, key=lambda each: each.time):
+        for call in sorted(ready, key=lambda each: each.time):
             # What came before a deadline may lead to more that did, so a timer goes last.
-            if self._ready or (turn.is_timer and _first_unused(self._queue)):
-                self._ready.append(turn)
+            if self._ready or (call.is_timer and _first_unused(self._queue)):
+                self._ready.append(call)
             else:
-                self._log(turn)
-                self.move(turn, State.QUEUED)
+                self._log(call)
+                self.move(call, State.QUEUED)
         return _first_unused(self._queue) is not was_queued
 
-    def _log(self, turn: Turn) -> None:
+    def _log(self, call: PendingCall) -> None:
         number = self._numbers = self._numbers + 1
         place = self._place if self._head() else number
         progress = self._logged_progress = self._progress
-        entry = turn.entry = Entry(turn.key, number, place, turn.is_cancelled, progress)
+        entry = call.entry = Entry(call.key, number, place, call.is_cancelled, progress)
         self._queue.append(entry)
-        value = msgspec.json.encode([turn.key, place, turn.is_cancelled, progress]).decode()
-        if turn.is_deferred:
+        value = msgspec.json.encode([call.key, place, call.is_cancelled, progress]).decode()
+        if call.is_deferred:
             self._journal.defer((_LOG, number), "turn", value)
         else:
             entry.is_stored = False
             self._journal.flush()
             written = self._journal.write((_LOG, number), "turn", value)
-            written.add_done_callback(partial(self._logged, turn, entry))
+            written.add_done_callback(partial(self._logged, call, entry))
 
-    def _logged(self, turn: Turn, entry: Entry, written: asyncio.Future[None]) -> None:
+    def _logged(self, call: PendingCall, entry: Entry, written: asyncio.Future[None]) -> None:
         if written.cancelled():  # The claim is lost, and the run is being interrupted.
             return
-        if (error := written.exception()) and turn.released and not turn.released.done():
-            turn.released.set_exception(error)
+        if (error := written.exception()) and call.released and not call.released.done():
+            call.released.set_exception(error)
         entry.is_stored = True
-        self.look()
+        self._watch_if_needed()
 
-    def _release_if_due(self, turn: Turn, entry: Entry) -> None:
+    def _release_if_due(self, call: PendingCall, entry: Entry) -> None:
         # anyio repeats a cancel at each turn of the loop, so that caller is never found waiting.
-        is_expected = turn.is_cancelled or not _is_over(turn.released)
-        if turn.state is State.QUEUED and entry.is_stored and is_expected:
-            self._hand_over(turn, entry)
-            self._release(turn)
+        is_expected = call.is_cancelled or not _is_over(call.released)
+        if call.state is State.QUEUED and entry.is_stored and is_expected:
+            self._hand_over(call, entry)
+            self._release(call)
 
-    def _hand_over(self, turn: Turn, entry: Entry) -> None:
+    def _hand_over(self, call: PendingCall, entry: Entry) -> None:
         self._stop_waiting()
-        if turn.record and not entry.is_given_up:
-            self.entries[turn.record].append((_LOG, entry.number))
+        if call.record and not entry.is_given_up:
+            self.entries[call.record].append((_LOG, entry.number))
         entry.is_used, self._place, self._time = True, entry.place, entry.time
         if not entry.is_given_up:
-            self.last = turn
-        if entry.is_given_up or turn.is_timer:
-            self.interruptions.append(turn)
-        self.move(turn, State.WORKING)
-        self.stir()
+            self.last = call
+        if entry.is_given_up or call.is_timer:
+            self.interruptions.append(call)
+        self.move(call, State.WORKING)
+        self.note_activity()
 
-    def _release(self, turn: Turn) -> None:
-        self.move(turn, State.WORKING)
-        if turn.released and not turn.released.done():
-            turn.released.set_result(None)
+    def _release(self, call: PendingCall) -> None:
+        self.move(call, State.WORKING)
+        if call.released and not call.released.done():
+            call.released.set_result(None)
 
-    async def _until_released(self, turn: Turn, state: State) -> None:
-        turn.released = self._loop.create_future()
-        self.move(turn, state)
+    async def _until_released(self, call: PendingCall, state: State) -> None:
+        call.released = self._loop.create_future()
+        self.move(call, state)
         try:
-            await turn.released
+            await call.released
         finally:
-            turn.released = None
+            call.released = None
 
     def _pass_to(self, entry: Entry) -> None:
         """A lone branch has gone on, so no call before this one will be made."""
@@ -407,12 +419,12 @@ class Order:
     def _head(self) -> Entry | None:
         return _first_unused(self._history)
 
-    def _has(self, turn: Turn) -> bool:
-        return self.turns.get(turn.key) is turn
+    def _has(self, call: PendingCall) -> bool:
+        return self.calls.get(call.key) is call
 
 
-def log_keys(turns: Iterable[Turn]) -> list[RecordKey]:
-    return [(_LOG, each.entry.number) for each in turns if each.entry]
+def log_keys(calls: Iterable[PendingCall]) -> list[RecordKey]:
+    return [(_LOG, each.entry.number) for each in calls if each.entry]
 
 
 def _first_unused(entries: deque[Entry]) -> Entry | None:

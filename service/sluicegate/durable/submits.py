@@ -6,47 +6,58 @@ write, and a handler that never makes a durable call stores none.
 
 from collections import deque
 
+from sluicegate.durable import steps
 from sluicegate.durable.journal import Journal
-from sluicegate.durable.requests import BeginSubmit
-from sluicegate.models.records import Held, RecordKey, StoredRecord
+from sluicegate.durable.replay import Caller, Replay, RunningStep
+from sluicegate.models.records import SUBMIT, Held, RecordKey, StoredRecord
 
-SUBMIT = " submit"
+
+async def begin(
+    replay: Replay, caller: Caller, kinds: str, anchor: str, digest: str
+) -> tuple[RecordKey, steps.Outcome | None]:
+    """Like `steps.begin`, but it also gives the record's key, which names it in `steps.end`."""
+    earlier, place = replay.state(EarlierSubmits), f"{kinds} {anchor}"
+    if record := earlier.find(kinds, place, digest):
+        key = SUBMIT, record.number
+        return key, await steps.recorded_outcome(replay, caller, name_of(key), record)
+    earlier.last_number += 1
+    key = SUBMIT, earlier.last_number
+    call = await steps.start(replay, caller, name_of(key), key)
+    replay.running_steps[call.key] = RunningStep(call, key, f"{digest} {place}", caller.branch)
+    return key, None
+
+
+def name_of(key: RecordKey) -> str:
+    return f"{key[0]} {key[1]}"
 
 
 class EarlierSubmits:
+    """A submit's place is its kinds, and the durable call that its branch made before it."""
+
     def __init__(self, journal: Journal) -> None:
         self._version = journal.version
         self._by_digest: dict[str, deque[StoredRecord]] = {}
         self._by_place: dict[str, dict[int, StoredRecord]] = {}
-        self._count = 0
+        self.last_number = 0
         for key in sorted(key for key in journal.records if key[0] == SUBMIT):
-            self._count = key[1]
+            self.last_number = key[1]
             if not (record := journal.records[key]).is_void:
                 digest, _, place = (record.digest or "").partition(" ")
                 self._by_digest.setdefault(digest, deque()).append(record)
                 self._by_place.setdefault(place, {})[record.number] = record
 
-    def find(self, submit: BeginSubmit) -> StoredRecord | None:
-        alike = self._by_digest.get(submit.digest, ())
+    def find(self, kinds: str, place: str, digest: str) -> StoredRecord | None:
+        """Takes the record with these inputs or, under other code, the one at this place."""
+        alike = self._by_digest.get(digest, ())
         while alike:
             record = alike.popleft()
             if self._by_place[(record.digest or "").partition(" ")[2]].pop(record.number, None):
                 return record
-        # An earlier run submitted the same kind at this point, with another input.
-        for record in (in_place := self._by_place.get(_place(submit), {})).values():
+        for record in (in_place := self._by_place.get(place, {})).values():
             if record.version == self._version:
                 raise Held(
-                    f"a submit of {submit.kinds} has another input than it had before the task"
+                    f"a submit of {kinds} has another input than it had before the task"
                     " waited: make that input in a step, or submit inside a step"
                 )
             return in_place.pop(record.number)
         return None
-
-    def record_for(self, submit: BeginSubmit, found: StoredRecord | None) -> tuple[RecordKey, str]:
-        """The key and the digest of a submit's record."""
-        self._count += found is None
-        return (SUBMIT, found.number if found else self._count), f"{submit.digest} {_place(submit)}"
-
-
-def _place(submit: BeginSubmit) -> str:
-    return f"{submit.kinds} {submit.anchor}"

@@ -11,7 +11,7 @@ from contextvars import Context as Variables
 
 from sluicegate.durable.branches import Branch, Branches, Timer
 from sluicegate.durable.journal import Journal
-from sluicegate.durable.order import Order, Turn
+from sluicegate.durable.order import Order, PendingCall
 from sluicegate.models.records import RecordKey
 
 
@@ -21,14 +21,14 @@ class Timeouts:
         journal: Journal,
         order: Order,
         branches: Branches,
-        wait: Callable[[Turn, int], Awaitable[None]],
+        wait: Callable[[PendingCall, int], Awaitable[None]],
     ) -> None:
         """`wait` returns at a deadline, by the store's clock."""
         self._journal = journal
         self._order = order
         self._branches = branches
         self._wait = wait
-        self._adopted: dict[Timer, tuple[Turn, asyncio.Task[None]]] = {}
+        self._adopted: dict[Timer, tuple[PendingCall, asyncio.Task[None]]] = {}
         self._around: Counter[str] = Counter()
         self.records: list[RecordKey] = []
         branches.on_timeout = order.watch
@@ -46,7 +46,7 @@ class Timeouts:
                     self._adopt(timer, timer.name)
                 elif timer.is_due and not calls:
                     timer.fire()
-                    self._order.stir()
+                    self._order.note_activity()
                     self._order.watch()
 
     def is_durable(self, timer: Timer) -> bool:
@@ -66,42 +66,42 @@ class Timeouts:
     def _is_in_a_race(self, timer: Timer) -> bool:
         """Another branch's call might have ended this wait, as through an event or a queue."""
         record = self._journal.records.get((f" timeout {timer.name}", 1))
-        return bool((record and not record.is_void) or (timer.is_due and self._order.turns))
+        return bool((record and not record.is_void) or (timer.is_due and self._order.calls))
 
-    def _calls_under(self, branch: Branch, seen: set[Branch]) -> Iterator[Turn]:
+    def _calls_under(self, branch: Branch, seen: set[Branch]) -> Iterator[PendingCall]:
         if branch.branches and branch not in seen:
             seen.add(branch)
-            if branch.turn:
-                yield from [branch.turn] * (not branch.turn.is_deferred)
+            if branch.call:
+                yield from [branch.call] * (not branch.call.is_deferred)
             else:
                 for each in self._branches.awaited_by(branch, or_some=True) or ():
                     yield from self._calls_under(each, seen)
 
-    def _adopt(self, timer: Timer, call: str) -> None:
-        self._around[call] += 1
-        key = f" timeout {call}", self._around[call]
+    def _adopt(self, timer: Timer, name: str) -> None:
+        self._around[name] += 1
+        key = f" timeout {name}", self._around[name]
         record = self._journal.records.get(key)
         is_recorded = record is not None and not record.is_void
-        turn = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded)
-        turn.is_timer = timer.is_adopted = True
+        call = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded)
+        call.is_timer = timer.is_adopted = True
         self.records.append(key)
         seconds = 0 if timer.is_due else max(timer.handle.when() - self._branches.loop.time(), 0)
         written = None if is_recorded else self._journal.write(key, "timeout", timeout=seconds)
-        task = asyncio.Task(self._fire_in_turn(timer, turn, key, written), context=Variables())
-        self._adopted[timer] = turn, task
+        task = asyncio.Task(self._fire_in_turn(timer, call, key, written), context=Variables())
+        self._adopted[timer] = call, task
 
     async def _fire_in_turn(
-        self, timer: Timer, turn: Turn, key: RecordKey, written: Awaitable[None] | None
+        self, timer: Timer, call: PendingCall, key: RecordKey, written: Awaitable[None] | None
     ) -> None:
         if written:
             await written
-        if turn.entry is None:
-            await self._wait(turn, self._journal.records[key].deadline or 0)
-        await self._order.take(turn)
+        if call.entry is None:
+            await self._wait(call, self._journal.records[key].deadline or 0)
+        await self._order.until_its_turn(call)
         timer.fire()
-        self._order.leave(turn)
+        self._order.leave(call)
 
     def _drop(self, timer: Timer) -> None:
-        turn, task = self._adopted.pop(timer)
+        call, task = self._adopted.pop(timer)
         task.cancel()
-        self._order.leave(turn)
+        self._order.leave(call)

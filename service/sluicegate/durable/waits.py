@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextvars import Context as Variables
 from typing import Protocol
 
-from sluicegate.durable.journal import Journal, Pause
+from sluicegate.durable.journal import Journal, Suspension
 from sluicegate.models.records import RecordKey, StoredRecord
 from sluicegate.models.time import to_seconds
 
@@ -48,7 +48,7 @@ class Waits:
         self._replays: list[asyncio.Future[None]] = []
         self._rested_at: float | None = None
         self._next_look: asyncio.TimerHandle | None = None
-        self._pause = Pause([])
+        self._suspension = Suspension([])
         self.held: str | None = None
 
     @property
@@ -56,9 +56,9 @@ class Waits:
         return self._rested_at is not None
 
     @property
-    def pause(self) -> Pause:
+    def suspension(self) -> Suspension:
         """What the task waits for, once it has been suspended."""
-        return Pause([], self._journal.now() + 1, self.held) if self.held else self._pause
+        return Suspension([], self._journal.now() + 1, self.held) if self.held else self._suspension
 
     async def take_worker(self) -> None:
         if self._rested_at is not None and self._sleeper:
@@ -164,8 +164,10 @@ class Waits:
             is_ready = self._replays or any(
                 each.done() for each in (*self._records, *self._deadlines)
             )
-            self._pause = (
-                Pause([]) if is_ready or self._journal.lacks_worker else Pause(records, until)
+            self._suspension = (
+                Suspension([])
+                if is_ready or self._journal.lacks_worker
+                else Suspension(records, until)
             )
             return self._sleeper.suspend()
         for never in self._replays:

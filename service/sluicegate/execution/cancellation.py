@@ -31,7 +31,7 @@ class Cancellation:
             kill_after, self._cut, context=Variables()
         )
         self._changed = asyncio.Event()
-        branches.on_step.append(self._stepped)
+        branches.on_activity.append(self._on_activity)
 
     def deliver(self) -> None:
         """Call it on the loop, while the handler's tasks are suspended."""
@@ -45,7 +45,7 @@ class Cancellation:
             branch.task.cancel = partial(self._cancel, branch)  # type: ignore[method-assign]
         # `Suspended` is no cancel, so asyncio would not pass it on to the other branches.
         if self._context.stop_reason == "wait":
-            waiting = [each for each in branches if each.turn or self._branches.awaited_by(each)]
+            waiting = [each for each in branches if each.call or self._branches.awaited_by(each)]
             targets = [each for each in reversed(waiting) if not each.is_in_step]
         else:
             targets = []
@@ -102,7 +102,7 @@ class Cancellation:
                 branch.is_suspension_due = True
         return type(task).cancel(task, msg)
 
-    def _stepped(self, branch: Branch | None) -> None:
+    def _on_activity(self, branch: Branch | None) -> None:
         self._changed.set()
         if branch and branch.is_cancel_due:
             self._loop.call_soon(self._deliver_if_due, branch)

@@ -1,23 +1,178 @@
-"""Carries the durable calls of a thread or a process to its run's `Replay`, and the answers back.
+"""Carries a handler's durable calls to its `Replay` on the node's loop, and the answers back.
 
-The node cannot see whether such a caller's neighbours are between two calls. So unless the caller
-is alone, the handler counts as at work from each call, and from each answer, until it says `Quiet`.
+A coroutine on that loop calls the replay directly. A thread or a process sends messages from a
+`RelayedPort` to a `Relay`. The node cannot see whether such a caller's other threads and tasks are
+between two calls. So unless the caller is alone, the handler counts as at work from each call, and
+from each answer, until it says `Quiet`.
 """
 
 import asyncio
+import concurrent.futures
+import itertools
 import pickle
+import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context as Variables
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
-from sluicegate.durable.replay import Replay
-from sluicegate.execution.processes.messages import Answer, Ask, FromHandler, GivenUp, Quiet
+from msgspec import Struct
 
+from sluicegate.context import Context
+from sluicegate.durable.calls import anchor
+from sluicegate.durable.order import QUIET_ITERATIONS
+from sluicegate.durable.replay import RemoteCaller, Replay, Request
+from sluicegate.errors import InvalidCall
+from sluicegate.execution.threads import ThreadPool
+from sluicegate.runtime import interpreter
+
+A = TypeVar("A")
+
+
+class Ask(Struct, frozen=True):
+    """A durable call, which the service answers with an `Answer` of the same number."""
+
+    number: int
+    request: Any  # A `Request`, or from a process, its pickle.
+    caller: RemoteCaller
+
+
+class GivenUp(Struct, frozen=True):
+    """The caller of an `Ask` has been cancelled."""
+
+    number: int
+
+
+class Quiet(Struct, frozen=True):
+    """The handler's branches have had the time to make their next calls."""
+
+
+class Answer(Struct, frozen=True):
+    number: int
+    outcome: Any  # Whether it raised and what, pickled for a process. `None` if it was cancelled.
+
+
+FromHandler: TypeAlias = Ask | GivenUp | Quiet
 Send = Callable[[Answer], None]
 
 
+class NodePort:
+    """The port of a handler in the node's own process."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, threads: ThreadPool, replay: Callable[[], Replay]
+    ) -> None:
+        self._loop = loop
+        self._threads = threads
+        self._replay = replay
+
+    def ask(self, request: Request[A], context: Context, *, blocks: bool) -> Any:
+        if not blocks and asyncio.get_running_loop() is self._loop:
+            return self._replay().answer(request)
+        port = RelayedPort(Relay(self._loop, self._replay).take, pickles=False)
+        return port.ask(request, context, blocks=blocks)
+
+    def in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
+        if loop is not self._loop:
+            return loop.run_in_executor(None, function)
+        future = loop.create_future()
+
+        def settle(outcome: tuple[bool, Any]) -> None:
+            (future.set_exception if outcome[0] else future.set_result)(outcome[1])
+
+        self._threads.run(_outcome_of, (function,), settle)
+        return future
+
+
+class RelayedPort:
+    """The handler's end, in a thread or a process. `send` returns false if nobody listens."""
+
+    def __init__(
+        self,
+        send: Callable[[FromHandler, Send], bool],
+        *,
+        pickles: bool,
+        look_for_interruption: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._send_with_reply = send
+        self._pickles = pickles
+        self._look_for_interruption = look_for_interruption
+        self._numbers = itertools.count()
+        self._unanswered: dict[int, concurrent.futures.Future[Any]] = {}
+
+    async def ask(self, request: Request[A], context: Context, *, blocks: bool) -> A:
+        number, caller = next(self._numbers), _describe(request, context, blocks)
+        answer = self._post(number, request, caller)
+        try:
+            if not caller.is_alone:
+                self._say_quiet(blocks)
+            outcome = answer.result() if blocks else await self._await(number, answer)
+        finally:
+            if not caller.is_alone:
+                self._say_quiet(blocks)
+        if outcome is None:  # Take the interruption now, or its signal would raise it again.
+            self._look_for_interruption()
+            context.raise_if_cancelled()
+            raise asyncio.CancelledError
+        has_raised, value = pickle.loads(outcome) if self._pickles else outcome
+        if has_raised:
+            try:
+                raise value
+            finally:
+                del value, outcome, answer  # The error's traceback holds this frame.
+        result: A = value
+        return result
+
+    def in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        return asyncio.get_running_loop().run_in_executor(None, function)
+
+    def receive(self, answer: Answer) -> None:
+        self._unanswered.pop(answer.number).set_result(answer.outcome)
+
+    def _send(self, message: FromHandler) -> bool:
+        return self._send_with_reply(message, self.receive)
+
+    def _post(
+        self, number: int, request: Request[Any], caller: RemoteCaller
+    ) -> concurrent.futures.Future[Any]:
+        try:
+            packed = pickle.dumps(request) if self._pickles else request
+        except Exception as error:
+            raise InvalidCall(
+                "a process handler passes the arguments of a durable call on by pickle, which"
+                f" failed: {error}; name the handler by its kind, and give plain values"
+            ) from None
+        answer = self._unanswered[number] = concurrent.futures.Future()
+        if not self._send(Ask(number, packed, caller)):
+            del self._unanswered[number]
+            raise InvalidCall("a durable call came after the handler ended, or in a forked child")
+        return answer
+
+    async def _await(self, number: int, answer: concurrent.futures.Future[Any]) -> Any:
+        """A cancel has to be logged before its caller may have it, so this waits for that too."""
+        arrived = asyncio.wrap_future(answer)
+        try:
+            return await asyncio.shield(arrived)
+        except asyncio.CancelledError:
+            self._send(GivenUp(number))
+            while not arrived.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(arrived)
+            raise
+
+    def _say_quiet(self, blocks: bool, iterations: int = QUIET_ITERATIONS) -> None:
+        if blocks or not iterations:
+            self._send(Quiet())
+        else:
+            asyncio.get_running_loop().call_soon(self._say_quiet, blocks, iterations - 1)
+
+
 class Relay:
+    """The node's end. It runs each call in a task that stands in for the caller."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop, replay: Callable[[], Replay]) -> None:
         self._loop = loop
         self._replay = replay
@@ -39,21 +194,21 @@ class Relay:
         match message:
             case Ask():
                 replay.order.unseen_work += not message.caller.is_alone
-                call = self._calls[message.number] = asyncio.Task(_outcome(replay, message))
-                call.add_done_callback(partial(self._answer, message, send))
+                call = self._calls[message.number] = asyncio.Task(_answer_of(replay, message))
+                call.add_done_callback(partial(self._send_answer, message, send))
             case GivenUp() if message.number in self._calls:
-                # The call takes its first step before this, so that a write is still made.
+                # The task starts before it is cancelled, so that its write is still made.
                 self._loop.call_soon(self._calls[message.number].cancel)
             case Quiet():
                 replay.order.unseen_work -= 1
                 replay.order.watch()
 
-    def _answer(self, ask: Ask, send: Send, call: asyncio.Task[Any]) -> None:
+    def _send_answer(self, ask: Ask, send: Send, call: asyncio.Task[Any]) -> None:
         del self._calls[ask.number]
         send(Answer(ask.number, None if call.cancelled() else call.result()))
 
 
-async def _outcome(replay: Replay, ask: Ask) -> Any:
+async def _answer_of(replay: Replay, ask: Ask) -> Any:
     """Whether the call raised, and what. It is pickled if the request was."""
     is_pickled = isinstance(ask.request, bytes)
     try:
@@ -67,3 +222,25 @@ async def _outcome(replay: Replay, ask: Ask) -> Any:
             return pickle.dumps((True, RuntimeError(repr(error))))
     finally:
         replay.order.unseen_work += not ask.caller.is_alone
+
+
+def _describe(request: Request[Any], context: Context, blocks: bool) -> RemoteCaller:
+    frames = interpreter.stack_of(sys._getframe(1))
+    is_cleaning_up = interpreter.is_cleaning_up(frames)
+    is_alone = (
+        blocks
+        and context._thread == threading.get_ident()
+        and not interpreter.holds_a_thread(frames)
+    )
+    is_shielded = (bool(context._shields) or is_cleaning_up) and not request.may_wait
+    may_leave = is_alone and not (context._shields or is_cleaning_up)
+    return RemoteCaller(is_shielded, is_alone, may_leave, "" if is_alone else anchor.get())
+
+
+def _outcome_of(function: Callable[[], Any]) -> tuple[bool, Any]:
+    try:
+        return False, function()
+    except StopIteration as error:  # A future cannot hold this one.
+        return True, RuntimeError(f"the function raised {error!r}")
+    except BaseException as error:
+        return True, error

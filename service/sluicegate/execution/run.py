@@ -10,29 +10,27 @@ from typing import Any, Generic, TypeVar
 from msgspec.structs import replace
 
 from sluicegate.context import Context, StopReason
+from sluicegate.durable import children
 from sluicegate.durable.branches import Branch, Branches, MainBranch, TaskFactory
 from sluicegate.durable.calls import Calls
-from sluicegate.durable.journal import Children, Journal, Pause
+from sluicegate.durable.journal import Children, Journal, Suspension
 from sluicegate.durable.replay import Replay
-from sluicegate.execution.calls import Unfinished, call_async, call_blocking
 from sluicegate.execution.cancellation import Cancellation
-from sluicegate.execution.ports import NodePort
-from sluicegate.execution.processes.messages import Answer, FromHandler
+from sluicegate.execution.invocation import Claimed, Unfinished, call_async, call_blocking
 from sluicegate.execution.processes.pool import Job, ProcessPool
-from sluicegate.execution.relay import Relay
+from sluicegate.execution.relay import FromHandler, NodePort, Relay, Send
 from sluicegate.execution.threads import ThreadPool
-from sluicegate.execution.work import Work
 from sluicegate.handlers.endings import NOT_STARTED, Ending, raised
 from sluicegate.handlers.handler import Handler
 from sluicegate.hooks import Hooks
 from sluicegate.models.tasks import TaskError
 from sluicegate.runtime.threads import call_on_loop
 
-W = TypeVar("W", bound=Work)
+W = TypeVar("W", bound=Claimed)
 
 
 @dataclass(slots=True)
-class Runner(Generic[W]):
+class Environment(Generic[W]):
     """What the runs of one node share. The callbacks are called on the loop."""
 
     loop: asyncio.AbstractEventLoop
@@ -40,7 +38,7 @@ class Runner(Generic[W]):
     processes: ProcessPool
     state: Any
     on_progress: Callable[[W], None]
-    on_end: "Callable[[Run[W], Ending | Pause], None]"
+    on_end: "Callable[[Run[W], Ending | Suspension], None]"
     open_journal: Callable[[W], tuple[Journal, Children]]
     linger: float
     kill_after: float
@@ -59,7 +57,7 @@ class Run(Generic[W]):
         "_job",
         "_main",
         "_replay",
-        "_runner",
+        "_shared",
         "_task",
         "_timer",
         "context",
@@ -73,24 +71,24 @@ class Run(Generic[W]):
 
     _task: asyncio.Task[None]
 
-    def __init__(self, runner: Runner[W], handler: Handler, work: W) -> None:
+    def __init__(self, shared: Environment[W], handler: Handler, work: W) -> None:
         self.work = work
         self.handler = handler
         self.interruption: StopReason | None = None
         self.is_lost = False
         self.started_at = 0.0
-        on_progress = partial(call_on_loop, runner.loop, runner.on_progress, work)
+        on_progress = partial(call_on_loop, shared.loop, shared.on_progress, work)
         self.context = Context(
             work.id,
             handler.kind,
             work.attempt,
-            runner.state,
+            shared.state,
             on_progress,
             work.meta,
             self,
             work.group,
         )
-        self._runner = runner
+        self._shared = shared
         self.has_ended = False
         self._has_returned = False
         self._main: Branch | None = None  # It is set once the handler runs on the loop.
@@ -122,12 +120,12 @@ class Run(Generic[W]):
         return self._branches is not None and self._branches.own > 1
 
     def branches_on(self, loop: object) -> Branches | None:
-        return self._open_branches() if self._main and loop is self._runner.loop else None
+        return self._open_branches() if self._main and loop is self._shared.loop else None
 
     def durable(self) -> Calls:
         if self._calls is None:
-            runner = self._runner
-            port = NodePort(runner.loop, runner.threads, self._open_replay)
+            shared = self._shared
+            port = NodePort(shared.loop, shared.threads, self._open_replay)
             self._calls = Calls(port, self.context)
         return self._calls
 
@@ -141,30 +139,30 @@ class Run(Generic[W]):
         replay = self._open_replay()
         try:
             await replay.load()
-            held = replay.held_result()
+            returned = children.earlier_return(replay)
         except Exception as error:  # The attempt fails, or the run would never end.
             return self._end(raised(error, self.context))
-        if held and not self.interruption:
-            self._end(held)
+        if returned and not self.interruption:
+            self._end(returned)
         else:
             self._call()
 
     def _open_branches(self) -> Branches:
         if self._branches is None:
-            self._branches = Branches(self._runner.loop, self._main)
+            self._branches = Branches(self._shared.loop, self._main)
         return self._branches
 
     def _open_replay(self) -> Replay:
         if self.context._run is None:
             raise asyncio.CancelledError
         if self._replay is None:
-            runner = self._runner
+            shared = self._shared
             self._replay = Replay(
                 self,
-                *runner.open_journal(self.work),
+                *shared.open_journal(self.work),
                 self._open_branches(),
-                linger=runner.linger,
-                replays_every_call=runner.replays_every_call,
+                linger=shared.linger,
+                replays_every_call=shared.replays_every_call,
             )
             if self.interruption:
                 self._replay.interrupt()
@@ -175,12 +173,12 @@ class Run(Generic[W]):
         if self.interruption:
             self._end(NOT_STARTED)
         elif handler.process:
-            runner = self._runner
-            relay = Relay(runner.loop, self._open_replay)
-            take = partial(_relay_from_process, relay, runner.threads)
-            job = self._job = Job(runner.processes, handler, self.work, self.context, take)
+            shared = self._shared
+            relay = Relay(shared.loop, self._open_replay)
+            take = partial(_relay_from_process, relay, shared.threads)
+            job = self._job = Job(shared.processes, handler, self.work, self.context, take)
             # Starting a process is not the handler's time.
-            self._in_thread(job.perform, partial(call_on_loop, runner.loop, self._start_timeout))
+            self._in_thread(job.perform, partial(call_on_loop, shared.loop, self._start_timeout))
         else:
             if handler.timeout is not None:
                 self._start_timeout()
@@ -194,7 +192,7 @@ class Run(Generic[W]):
                     text,
                     is_named,
                     self.context,
-                    self._runner.hooks,
+                    self._shared.hooks,
                 )
 
     def interrupt(self, why: StopReason) -> None:
@@ -206,7 +204,7 @@ class Run(Generic[W]):
             if self._main:
                 self._cancel_task(why)
             else:
-                self.context._stop(why, self._runner.kill_after)
+                self.context._stop(why, self._shared.kill_after)
                 if self._job:
                     self._job.interrupt(why)
             if self._replay:
@@ -219,13 +217,13 @@ class Run(Generic[W]):
 
     def _cancel_task(self, why: StopReason) -> None:
         if self._main and not self._has_returned:
-            kill_after, branches = self._runner.kill_after, self._open_branches()
+            kill_after, branches = self._shared.kill_after, self._open_branches()
             self._cancellation = Cancellation(self._main, branches, self.context, kill_after)
             self.context._stop(why, kill_after, self._cancellation)
             self._cancellation.deliver()
 
     def _on_loop(self, awaitable: Awaitable[Any] | None, variables: Variables | None) -> None:
-        loop, name = self._runner.loop, f"sluicegate:{self.work.id}"
+        loop, name = self._shared.loop, f"sluicegate:{self.work.id}"
         main, factory = MainBranch(None), loop.get_task_factory()
         main.coroutine = self._await(main, awaitable)
         if type(factory) is not TaskFactory:  # Another factory has wrapped ours.
@@ -241,7 +239,7 @@ class Run(Generic[W]):
         if self.interruption:
             if awaitable is None:
                 return self._end(NOT_STARTED)
-            self._runner.loop.call_soon(self._cancel_task, self.interruption)
+            self._shared.loop.call_soon(self._cancel_task, self.interruption)
         work, self._main = self.work, main
         main.task = asyncio.current_task()  # type: ignore[assignment]
         if self._branches:
@@ -251,14 +249,14 @@ class Run(Generic[W]):
             work.input,
             work.is_named != 0,
             self.context,
-            self._runner.hooks,
+            self._shared.hooks,
             awaitable,
         )
         self._end(ending)
 
     def _in_thread(self, function: Callable[..., Ending | Unfinished], *arguments: Any) -> None:
         try:
-            self._runner.threads.run(function, arguments, self._left_thread)
+            self._shared.threads.run(function, arguments, self._left_thread)
         except RuntimeError as error:
             self._end(Ending("not_started", error=TaskError("NoThread", str(error))))
 
@@ -270,7 +268,7 @@ class Run(Generic[W]):
 
     def _start_timeout(self) -> None:
         if self.handler.timeout is not None and not self._has_returned:
-            loop = self._runner.loop
+            loop = self._shared.loop
             seconds, variables = self.handler.timeout, Variables()  # It is not the handler's own.
             self._timer = loop.call_later(seconds, self.interrupt, "timeout", context=variables)
 
@@ -291,7 +289,7 @@ class Run(Generic[W]):
         replay = self._replay
         if replay and ending.result is not None and not self.interruption:
             await replay.until_idle()
-            if self.interruption and replay.has_steps_at_work:
+            if self.interruption and replay.running_steps:
                 ending = Ending()
         self._has_returned = True
         self._stop_timeout()
@@ -302,10 +300,12 @@ class Run(Generic[W]):
         await branches.until_threads_end()
         self.context._run, self.has_ended = None, True
         branches.close()
-        outcome: Ending | Pause = self._as_stopped(ending) if self.interruption else ending
+        outcome: Ending | Suspension = self._as_stopped(ending) if self.interruption else ending
         if replay := self._replay:
             try:
                 outcome = await replay.conclude(self._as_stopped(ending))
+                if isinstance(outcome, Ending) and outcome.result is not None:
+                    outcome = await children.join(replay, outcome, self.interruption == "cancelled")
             except Exception as error:  # The attempt fails, or the run would never end.
                 outcome = raised(error, self.context)
         self._finish(outcome)
@@ -314,7 +314,7 @@ class Run(Generic[W]):
         was_cut = self.context.cancelled and self.context._was_cut
         return replace(ending, cleanup="killed") if was_cut and ending.result is None else ending
 
-    def _finish(self, outcome: Ending | Pause) -> None:
+    def _finish(self, outcome: Ending | Suspension) -> None:
         self.has_ended = True
         if self._timer:
             self._stop_timeout()
@@ -324,11 +324,11 @@ class Run(Generic[W]):
         if main := self._main:
             self._main = None
             main.detach()
-        self._runner.on_end(self, outcome)
+        self._shared.on_end(self, outcome)
 
 
 def _relay_from_process(
-    relay: Relay, threads: ThreadPool, message: FromHandler, send: Callable[[Answer], None]
+    relay: Relay, threads: ThreadPool, message: FromHandler, send: Send
 ) -> None:
     """Writing to the pipe may block, so each answer goes from a thread."""
     relay.take(message, lambda answer: threads.run(send, (answer,), lambda _: None))

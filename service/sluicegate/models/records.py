@@ -19,19 +19,22 @@ RecordAction = Literal["write", "give_up", "set_aside"]
 RESULT: RecordKey = ("", 0)
 """This record keeps a handler's result while its children finish. No caller can use its name."""
 
+SUBMIT = " submit"
+"""The name of each record of a handler's own submit. The records are numbered from 1."""
+
 
 class StoredRecord(Struct, gc=False):
     name: str
     number: int
     type: RecordType
-    change: int = 0
-    place: int = 0
+    change: int = 0  # The journal's count of changes when the record last changed.
+    place: int = 0  # That count when the record was made.
     started_at: int = 0
     deadline: int | None = None
     ended_at: int | None = None
     has_failed: bool = False
-    is_void: bool = False  # It was part of a failed attempt, so the next one does it again.
-    total: int | None = None
+    is_void: bool = False  # A failed attempt has voided it, so the next does the call again.
+    total: int | None = None  # This and the next five describe the children of a spawn or a map.
     spawned: int | None = None
     unfinished: int | None = None
     fails_fast: bool = False
@@ -41,6 +44,12 @@ class StoredRecord(Struct, gc=False):
     digest: str | None = None  # Of the call's arguments. A record of format 2 has none.
     version: str | None = None  # Of the code that made the call.
     is_given_up: bool = False  # The caller of a receive or a delay stopped waiting for it.
+
+    @property
+    def end_order(self) -> tuple[int, int]:
+        """Sorts records by their ends. A wait that ran out ended at its deadline, however late."""
+        ended_at = self.ended_at or 0
+        return min(ended_at, self.deadline or ended_at), self.change
 
     @property
     def is_whole(self) -> bool:

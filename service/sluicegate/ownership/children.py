@@ -52,7 +52,7 @@ class _Plan:
 
 
 class StoredChildren:
-    """See `execution.journal.Children` for what each method promises."""
+    """See `durable.journal.Children` for what each method promises."""
 
     def __init__(self, node: Journals, journal: StoredJournal) -> None:
         self._node = node

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from sluicegate.context import StopReason
-from sluicegate.durable.journal import Pause
+from sluicegate.durable.journal import Suspension
 from sluicegate.execution.processes.origin import Origin
 from sluicegate.execution.processes.pool import ProcessPool
-from sluicegate.execution.run import Run, Runner
+from sluicegate.execution.run import Environment, Run
 from sluicegate.execution.threads import ThreadPool
 from sluicegate.handlers.endings import Ending
 from sluicegate.handlers.handler import Handler
@@ -25,9 +25,8 @@ from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.endings import PendingEndings, log_hold, unsuccessful_run
 from sluicegate.ownership.hook_calls import EndedHooks
-from sluicegate.ownership.journal import Journals, StoredJournal
+from sluicegate.ownership.journal import Journals, StoredJournal, parking_for
 from sluicegate.ownership.lease import Lease
-from sluicegate.ownership.parking import parking_for
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
@@ -73,7 +72,7 @@ class Dispatcher:
         self._workers = Workers(self._runs, settings.concurrency, committer)
         self._endings = PendingEndings(committer, self._forget)
         self._reports = _ProgressReports(self._runs, committer, journals.watchers)
-        self._runner = Runner(
+        self._environment = Environment(
             loop,
             ThreadPool(loop),
             processes,
@@ -160,7 +159,7 @@ class Dispatcher:
 
     def stop_claiming(self) -> None:
         self.is_claiming = False
-        self._runner.linger = 0
+        self._environment.linger = 0
         for run in self._runs.values():
             run.hurry()
 
@@ -173,8 +172,8 @@ class Dispatcher:
 
     def close(self) -> None:
         self.wake_at(None, 0)
-        self._runner.processes.close()
-        self._runner.threads.close()
+        self._environment.processes.close()
+        self._environment.threads.close()
 
     def _open_journal(self, task: ClaimedTask) -> tuple[StoredJournal, StoredChildren]:
         journal = StoredJournal(self._journals, self._workers, task)
@@ -182,7 +181,7 @@ class Dispatcher:
 
     def _take(self, claimed: Claimed, _: int) -> None:
         self._workers.asked_for = 0
-        runs = [Run(self._runner, self._handlers[task.kind], task) for task in claimed.tasks]
+        runs = [Run(self._environment, self._handlers[task.kind], task) for task in claimed.tasks]
         for run in runs:
             claim = run.work.seq, run.work.claim
             self._runs[claim] = run
@@ -208,10 +207,10 @@ class Dispatcher:
                 run.interrupt(unwanted)
             run.start(now)
 
-    def _end(self, run: Run[ClaimedTask], ending: Ending | Pause) -> None:
+    def _end(self, run: Run[ClaimedTask], ending: Ending | Suspension) -> None:
         task = run.work
         outcome: AttemptOutcome | None = "succeeded"
-        if isinstance(ending, Pause):
+        if isinstance(ending, Suspension):
             self._endings.append(((task.seq, task.claim), parking_for(task, ending)))
             outcome = None
         elif ending.result is not None:  # The work was done, even if it had been asked to stop.

@@ -7,7 +7,8 @@ from contextvars import Context as Variables
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sluicegate.durable.emits import EarlierEmits, mark
+from sluicegate.durable.journal import Suspension
+from sluicegate.durable.output import EarlierEmits, mark
 from sluicegate.errors import InvalidCall, InvalidRequest, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.filters import Filter
@@ -25,7 +26,7 @@ from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
-from sluicegate.store.commands import ClaimedTask, NewChunk, NewRecord
+from sluicegate.store.commands import ClaimedTask, NewChunk, NewRecord, Parking
 from sluicegate.store.interface import Store
 
 T = TypeVar("T")
@@ -35,6 +36,8 @@ MAX_RECORD_BYTES = 64 * 2**20
 MAX_OUTPUT_BYTES = 16 * 2**20
 
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
+
+_REASONS = {"receive": "signal", "delay": "time"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +55,7 @@ class Journals:
 
 
 class StoredJournal:
-    """See `execution.journal.Journal` for what each method promises."""
+    """See `durable.journal.Journal` for what each method promises."""
 
     def __init__(self, node: Journals, workers: Workers, task: ClaimedTask) -> None:
         self.task = task
@@ -295,6 +298,27 @@ class StoredJournal:
         self._writes.discard(task)
         if not task.cancelled():
             task.exception()  # An interrupted caller never reads it, and asyncio would log that.
+
+
+def parking_for(task: ClaimedTask, suspension: Suspension) -> Parking:
+    """What the store is told when a task leaves memory to wait.
+
+    Of several waits, it shows the one that somebody can do most about, so a signal comes first.
+    """
+    by_reason = {_REASONS.get(each.type, "children"): each for each in reversed(suspension.awaited)}
+    reason = next((each for each in ("signal", "children") if each in by_reason), "time")
+    times = [suspension.until, *(each.deadline for each in suspension.awaited)]
+    deadlines = [each for each in times if each is not None]
+    return Parking(
+        task.seq,
+        task.claim,
+        [(each.name, each.number) for each in suspension.awaited],
+        reason,
+        (by_reason[reason].name or None) if by_reason else None,
+        min(deadlines, default=None),
+        "children" in by_reason,
+        suspension.cleanup,
+    )
 
 
 def _as_stored(new: NewRecord, now: int) -> StoredRecord:

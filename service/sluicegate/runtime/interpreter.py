@@ -20,8 +20,8 @@ from typing import Any, Literal
 # Leaving one of these waits for work, and releases nothing.
 _GROUP_EXITS = {"TaskGroup.__aexit__", "TaskGroup._aexit", "Executor.__exit__", "Popen.__exit__"}
 _EXITS = {"__aexit__", "__exit__"}
-_CALLERS_OF_HANDLERS = {"sluicegate.execution.calls", "sluicegate.durable.branches"}
-_OURS = ("sluicegate.execution.", "sluicegate.ownership.", "sluicegate.context")
+_CALLERS_OF_HANDLERS = {"sluicegate.execution.invocation", "sluicegate.durable.branches"}
+_OURS = tuple(f"sluicegate.{each}" for each in ("execution.", "durable.", "ownership.", "context"))
 _WRAPPERS = {
     "async_generator_asend",
     "async_generator_athrow",

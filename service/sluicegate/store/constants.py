@@ -85,7 +85,7 @@ CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fail
 IS_CUT_SHORT = "(unfinished > 0 OR type = 'result')"
 
 # No park says what a claimed task waits for, so its pending records do. They are ranked as in
-# `ownership/parking.py`, and chosen as in the index `records_pending`.
+# `ownership/journal.py`, and chosen as in the index `records_pending`.
 MAY_WAIT_IN_MEMORY = "live.state = 'Running' AND has_journal"
 FIRST_WAIT = """WHERE seq = tasks.seq AND ended_at IS NULL AND type IN ('receive', 'map', 'delay')
     AND NOT is_void ORDER BY type <> 'receive', type <> 'map', place LIMIT 1"""

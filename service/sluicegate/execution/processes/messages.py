@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, get_args
 from msgspec import Struct
 
 from sluicegate.context import StopReason
-from sluicegate.durable.requests import Caller
+from sluicegate.execution.relay import Answer, FromHandler
 from sluicegate.handlers.endings import Ending
 from sluicegate.models.tasks import Progress, TaskId
 
@@ -50,31 +50,7 @@ class Ended(Struct, frozen=True):
     is_reusable: bool
 
 
-class Ask(Struct, frozen=True):
-    """A durable call, which the service answers with an `Answer` of the same number."""
-
-    number: int
-    request: Any  # A `Request`, or from a process, its pickle.
-    caller: Caller
-
-
-class GivenUp(Struct, frozen=True):
-    """The caller of an `Ask` has been cancelled."""
-
-    number: int
-
-
-class Quiet(Struct, frozen=True):
-    """The handler's branches have had the time to make their next calls."""
-
-
-class Answer(Struct, frozen=True):
-    number: int
-    outcome: Any  # Whether it raised and what, pickled for a process. `None` if it was cancelled.
-
-
 ToWorker: TypeAlias = Perform | Answer
-FromHandler: TypeAlias = Ask | GivenUp | Quiet
 ToService: TypeAlias = Started | Progress | Logged | FromHandler | Ended
 
 

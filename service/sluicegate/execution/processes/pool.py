@@ -15,18 +15,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sluicegate.context import Context, StopReason
+from sluicegate.execution.invocation import Claimed
 from sluicegate.execution.processes import groups, references
 from sluicegate.execution.processes import logs as worker_logs
 from sluicegate.execution.processes.messages import (
     INTERRUPT,
-    Answer,
-    Ask,
     Ended,
-    FromHandler,
-    GivenUp,
     Logged,
     Perform,
-    Quiet,
     Started,
     StopFlag,
     ToService,
@@ -34,7 +30,7 @@ from sluicegate.execution.processes.messages import (
 )
 from sluicegate.execution.processes.origin import Origin
 from sluicegate.execution.processes.worker import SIGNALS, main
-from sluicegate.execution.work import Work
+from sluicegate.execution.relay import Answer, Ask, FromHandler, GivenUp, Quiet, Send
 from sluicegate.handlers.endings import NOT_STARTED, Ending
 from sluicegate.handlers.handler import Handler
 from sluicegate.models.tasks import Progress, TaskError
@@ -42,7 +38,7 @@ from sluicegate.runtime import forks
 
 RESEND_INTERVAL = 0.05
 
-Relay = Callable[[FromHandler, Callable[[Answer], None]], None]
+Forward = Callable[[FromHandler, Send], None]
 
 # A fork would copy the event loop, its threads' locks and the store's connections.
 _spawning = multiprocessing.get_context("spawn")
@@ -188,7 +184,7 @@ class Job:
     """One attempt in a worker process. `perform` blocks a thread; `interrupt` is for the loop."""
 
     def __init__(
-        self, pool: ProcessPool, handler: Handler, work: Work, context: Context, relay: Relay
+        self, pool: ProcessPool, handler: Handler, work: Claimed, context: Context, relay: Forward
     ) -> None:
         self._relay = relay
         self._pool = pool

@@ -25,9 +25,8 @@ from msgspec.structs import replace
 from sluicegate.context import Context, StopReason, label_log_records
 from sluicegate.durable.branches import Branches, MainBranch, following_handlers
 from sluicegate.durable.calls import Calls
-from sluicegate.execution import calls
+from sluicegate.execution import invocation
 from sluicegate.execution.cancellation import Cancellation
-from sluicegate.execution.ports import RelayedPort
 from sluicegate.execution.processes import logs as worker_logs
 from sluicegate.execution.processes import origin
 from sluicegate.execution.processes.messages import (
@@ -40,6 +39,7 @@ from sluicegate.execution.processes.messages import (
     ToWorker,
 )
 from sluicegate.execution.processes.state import WorkerState
+from sluicegate.execution.relay import RelayedPort
 from sluicegate.handlers import endings
 from sluicegate.handlers.endings import Ending
 from sluicegate.handlers.signature import Signature
@@ -197,10 +197,10 @@ class _Worker:
         variables.run(decimal.setcontext, decimal.getcontext().copy())
         arguments = (signature, job.input, job.is_named, context, self._hooks)
         call = partial(self._interruptibly, signature.call)
-        outcome = variables.run(calls.call_blocking, *arguments, call)
+        outcome = variables.run(invocation.call_blocking, *arguments, call)
         if isinstance(outcome, Ending):
             return outcome
-        finishing = partial(calls.call_async, *arguments, outcome.awaitable)
+        finishing = partial(invocation.call_async, *arguments, outcome.awaitable)
         try:
             return outcome.variables.run(asyncio.run, self._cancellably(finishing, context))
         except BaseException as error:  # One of its own tasks has called `sys.exit`.

@@ -11,19 +11,39 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import Context as Variables
 from contextvars import copy_context
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from sluicegate.context import Context, current_context
-from sluicegate.durable.order import QUIET_TURNS
+from sluicegate.durable.order import QUIET_ITERATIONS
 from sluicegate.errors import InvalidRequest
 from sluicegate.handlers.endings import NOT_STARTED, Ending, held, raised, refused
 from sluicegate.handlers.signature import Signature
 from sluicegate.hooks import Hooks
+from sluicegate.models.tasks import TaskId
 from sluicegate.runtime import forks
 from sluicegate.runtime.streams import flush_streams
 from sluicegate.values import payloads
 
 _NO_HOOKS = nullcontext()
+
+
+class Claimed(Protocol):
+    """What a run needs to know of its task. `input` and `meta` are JSON."""
+
+    @property
+    def id(self) -> TaskId: ...
+    @property
+    def input(self) -> str: ...
+    @property
+    def is_named(self) -> int: ...
+    @property
+    def meta(self) -> str | None: ...
+    @property
+    def group(self) -> str | None: ...
+    @property
+    def attempt(self) -> int: ...
+    @property
+    def has_journal(self) -> int: ...
 
 
 class Unfinished(NamedTuple):
@@ -57,7 +77,7 @@ async def call_async(
             if generation != forks.generation:
                 _leave_fork(None)
             if context._run and context._run.has_branches:
-                for _ in range(QUIET_TURNS):  # A task that was never awaited may start a step.
+                for _ in range(QUIET_ITERATIONS):  # A task that was never awaited may start a step.
                     await asyncio.sleep(0)
             if context._calls_made:
                 context._check_all_awaited()

@@ -1,16 +1,37 @@
-"""Tells a replay's emits from new ones, so that a wake repeats no output and swallows none.
+"""Answers `ctx.emit`, so that a wake repeats no output and swallows none.
 
-Emits outside steps are counted for each attempt. Counting alone would confuse the branches of a
-`gather`, which may replay in another order, so each emit is counted under an anchor: the last
-durable call of its own branch. Within an anchor, equal values are matched first. An emit that
-matches none may be an old one with a new value, such as a time, so it is new only once no old one
-is left for it to be. A deploy may add or remove a call before an emit, and so move its anchor. So
-an equal value that is still unmatched under another anchor counts too.
+An emit has no name, so a replay has to work out which of its emits were already stored. A count
+would confuse the branches of a `gather`, which may replay in another order. So each emit is counted
+under its anchor: the last durable call of its own branch.
+
+Within an anchor, equal values are matched first. An emit that matches none may be an old one with a
+new value, such as a time, so it counts as new only when no old one is left unmatched. A deploy may
+add or remove a call before an emit, and so move its anchor. For that reason, an equal value that is
+still unmatched under another anchor counts too.
 """
 
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
+
+from sluicegate.durable.order import PendingCall
+from sluicegate.durable.replay import Caller, Replay
+
+
+async def emit(replay: Replay, caller: Caller, text: str, anchor: str | None) -> None:
+    """An emit inside a step has no anchor, since a replay skips the whole step."""
+    # This comes before the call's turn, as even an emit that was given up must match its chunk.
+    emitted = replay.journal.emit(text, anchor)
+    if anchor is None:
+        await emitted
+        return
+
+    async def store(call: PendingCall) -> None:
+        if await emitted:
+            await replay.replay_if_asked(call)
+
+    key = replay.numbered(f"emit {anchor}")
+    await replay.perform(caller, key, None, store, is_recorded=True, is_new=False)
 
 
 def mark(anchor: str, text: str) -> str:
@@ -22,7 +43,7 @@ class EarlierEmits:
     def __init__(self, counts_by_mark: Mapping[str, int]) -> None:
         self._unmatched = Counter(counts_by_mark)
         self._left: Counter[str] = Counter()
-        self._anchors: defaultdict[str, deque[str]] = defaultdict(deque)  # By value's checksum.
+        self._anchors: defaultdict[str, deque[str]] = defaultdict(deque)  # By a value's checksum.
         for each, count in counts_by_mark.items():
             anchor, _, checksum = each.rpartition(" ")
             self._left[anchor] += count
