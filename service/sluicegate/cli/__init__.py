@@ -2,14 +2,7 @@
 
 import click
 
-from sluicegate.cli import (
-    bulk_commands,
-    commands,
-    running,
-    schedule_commands,
-    steering_commands,
-    tree_commands,
-)
+from sluicegate.cli import running, schedules, steering, tasks
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -26,15 +19,7 @@ def main() -> None:
     """
 
 
-main.add_command(running.serve)
-main.add_command(running.work)
-main.add_command(running.migrate)
-main.add_command(running.backup)
-for command in (
-    *commands.COMMANDS,
-    *bulk_commands.COMMANDS,
-    *tree_commands.COMMANDS,
-    *schedule_commands.COMMANDS,
-    *steering_commands.COMMANDS,
-):
-    main.add_command(command)
+for module in (running, tasks, schedules, steering):
+    for each in vars(module).values():
+        if isinstance(each, click.Command):
+            main.add_command(each)

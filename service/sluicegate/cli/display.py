@@ -72,7 +72,7 @@ def details(task: Task) -> str:
         "ended": local_time(task.ended_at),
     }
     lines = [f"  {name:9}{printable(str(value))}" for name, value in rows.items() if value]
-    return "\n".join([f"{printable(task.id)}  {_state(task)}", *lines])
+    return "\n".join([f"{printable(task.id)}  {_state(task.state)}", *lines])
 
 
 def history(attempt: Attempt) -> str:
@@ -83,7 +83,7 @@ def history(attempt: Attempt) -> str:
 
 
 def standing(task: Task) -> str:
-    """The state, with what it would hide: that a started task waits, or how its undos ended."""
+    """The task's state, and also what it waits for once started, and how its undos ended."""
     waiting = "" if task.state is TaskState.QUEUED else _waiting(task)
     words = [task.state, waiting and f"waiting {waiting}", task.undo and f"undo {task.undo}"]
     return printable(", ".join(filter(None, words)))
@@ -104,27 +104,42 @@ def chunk_line(chunk: Chunk) -> str:
     return printable(chunk.value) if isinstance(chunk.value, str) else json_line(chunk.value)
 
 
-def table(tasks: Sequence[Task]) -> str:
-    return columns(
-        ACCEPTED=[local_time(task.accepted_at) for task in tasks],
-        STATE=[_state(task) for task in tasks],
-        KIND=[printable(task.kind) for task in tasks],
-        GROUP=[printable(task.group or "") for task in tasks],
-        WAITING=[printable(_reason(task) or "") for task in tasks],
-        UNDO=[printable(task.undo or "") for task in tasks],
-        # The id comes last, as only it can be of any width, and it must be whole to be of use.
-        ID=[printable(task.id) for task in tasks],
-    )
+def task_row(task: Task) -> dict[str, str]:
+    return {
+        "ACCEPTED": local_time(task.accepted_at),
+        "STATE": task.state,
+        "KIND": task.kind,
+        "GROUP": task.group or "",
+        "WAITING": _reason(task) or "",
+        "UNDO": task.undo or "",
+        "ID": task.id,  # The id comes last, as it can be of any width and must be shown whole.
+    }
 
 
-def step_table(steps: Sequence[Step]) -> str:
-    return columns(
-        STARTED=[local_time(step.started_at) for step in steps],
-        TYPE=[printable(step.type) for step in steps],
-        STATE=[printable(step.state) for step in steps],
-        NAME=[printable(step.name) for step in steps],
-        OUTCOME=[_outcome(step) for step in steps],
-    )
+def step_row(step: Step) -> dict[str, str]:
+    return {
+        "STARTED": local_time(step.started_at),
+        "TYPE": step.type,
+        "STATE": step.state,
+        "NAME": step.name,
+        "OUTCOME": _outcome(step),
+    }
+
+
+def table(rows: Sequence[dict[str, str]]) -> str:
+    """Each row has its cells by heading. A column with nothing in it is left out."""
+    columns = []
+    for heading in rows[0]:
+        if any(row[heading] for row in rows):
+            cells = [heading, *(_cell(row[heading]) for row in rows)]
+            widths = [len(click.unstyle(cell)) for cell in cells]
+            widest = max(widths)
+            columns.append([c + " " * (widest - w) for c, w in zip(cells, widths, strict=True)])
+    return "\n".join("  ".join(line).rstrip(" ") for line in zip(*columns, strict=True))
+
+
+def _cell(text: str) -> str:
+    return _state(text) if isinstance(text, TaskState) else printable(text) or "-"
 
 
 @contextmanager
@@ -155,18 +170,6 @@ def progress_bar() -> Iterator[Callable[[Task | Chunk], None]]:
         yield draw
     finally:
         redraw("")
-
-
-def columns(**by_heading: list[str]) -> str:
-    """A column with nothing in it is left out."""
-    padded = []
-    for heading, cells in by_heading.items():
-        if any(cells):
-            cells = [heading, *(cell or "-" for cell in cells)]
-            widths = [len(click.unstyle(cell)) for cell in cells]
-            widest = max(widths)
-            padded.append([c + " " * (widest - w) for c, w in zip(cells, widths, strict=True)])
-    return "\n".join("  ".join(row).rstrip(" ") for row in zip(*padded, strict=True))
 
 
 def _reason(task: Task) -> str | None:
@@ -201,21 +204,21 @@ def _brief(text: str) -> str:
 def _status(task: Task) -> str:
     waiting = printable(_waiting(task))
     if task.progress is None:
-        return f"{_state(task, 10)}  waiting {waiting}" if waiting else _state(task)
+        return f"{_state(task.state, 10)}  waiting {waiting}" if waiting else _state(task.state)
     bar = "█" * int(task.progress.fraction * BAR_WIDTH)
-    line = f"{_state(task, 10)}  {bar:░<{BAR_WIDTH}} {printable(_progress(task))}"
+    line = f"{_state(task.state, 10)}  {bar:░<{BAR_WIDTH}} {printable(_progress(task))}"
     return f"{line}, waiting {waiting}" if waiting else line
 
 
 def _progress(task: Task) -> str:
     if task.progress is None:
         return ""
-    percent = int(round(task.progress.fraction * 100, 6))  # 99.9% is not yet 100%
+    percent = int(round(task.progress.fraction * 100, 6))  # This rounds down: 99.9% is not 100%.
     return f"{percent}% {task.progress.message or ''}".rstrip()
 
 
-def _state(task: Task, width: int = 0) -> str:
-    return click.style(task.state.ljust(width), fg=_COLOURS.get(task.state))
+def _state(state: TaskState, width: int = 0) -> str:
+    return click.style(state.ljust(width), fg=_COLOURS.get(state))
 
 
 def _error(error: TaskError | None) -> str:

@@ -28,7 +28,7 @@ class _Branch:
 
 
 def draw_tree(client: "Client", task: Task) -> list[str]:
-    """It has no lines for a task that made no durable call."""
+    """The tree's lines. A task that made no durable call has none."""
     reader = _Reader(client)
     lines = list(islice(_lines(reader.below(task), "  "), MAX_LINES + 1))
     if reader.is_cut_short or len(lines) > MAX_LINES:
@@ -60,7 +60,7 @@ class _Reader:
         maps = [step for step in steps if step.type == "map"]
 
         branches = []
-        for step in _most_telling(steps):
+        for step in _steps_to_show(steps):
             branches.append(branch := _Branch(display.step_line(step)))
             if step.type == "spawn" and step.child in children:
                 branch.below = [self._branch(children[step.child])]
@@ -77,7 +77,7 @@ class _Reader:
         return branches
 
     def _children(self, task: Task, steps: list[Step]) -> tuple[dict[str, Task], bool]:
-        """The newest children and those that matter most, and whether every failure is there."""
+        """The newest, failed and running children, and whether every failed one is among them."""
         has_children = any(step.type in ("spawn", "map", "undo") for step in steps)
         pages = [self._page(task, None)] if has_children else []
         has_every_failure = True
@@ -113,7 +113,7 @@ class _Reader:
         return not self.is_cut_short
 
 
-def _most_telling(steps: list[Step]) -> list[Step]:
-    """Those that failed, those that wait and then the newest, in the order that they were made."""
+def _steps_to_show(steps: list[Step]) -> list[Step]:
+    """Chooses the failed, then the waiting, then the newest, and keeps them in their order."""
     places = sorted(range(len(steps)), key=lambda at: (_STEP_ORDER.get(steps[at].state, 2), -at))
     return [steps[at] for at in sorted(places[:STEPS_SHOWN])]

@@ -11,7 +11,7 @@ from sluicegate.cli.display import printable
 class Exit(IntEnum):
     OK = 0
     FAILED = 1
-    INVALID = 2  # also click's own, for a command line that it cannot read
+    INVALID = 2  # click also uses this, for a command line that it cannot read.
     CANCELLED = 3
     NOT_FOUND = 4
     CONFLICT = 5

@@ -37,7 +37,7 @@ class Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # The service hears them, and the server stops once the service has.
+        yield  # The service handles signals, and the server stops after it.
 
 
 @contextlib.contextmanager

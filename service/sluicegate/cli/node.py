@@ -1,9 +1,10 @@
-"""Runs a node as a whole process: its event loop, its signals, its server and its exit."""
+"""Runs a node as a whole process: finds its service, and owns its loop, signals and exit."""
 
 import asyncio
 import atexit
 import contextlib
 import gc
+import importlib
 import logging
 import multiprocessing
 import os
@@ -12,17 +13,18 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+import traceback
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from sluicegate import Service, StoreError, Unavailable
-from sluicegate.cli import listeners, reloading
+from sluicegate.cli import listeners
 from sluicegate.cli.logs import LOGS, TextLog
-from sluicegate.cli.target import load_service
 from sluicegate.runtime import forks
 from sluicegate.runtime.streams import flush_streams
 from sluicegate.store import address
@@ -31,6 +33,9 @@ from sluicegate.store.sqlite.backup import back_up
 log = logging.getLogger("sluicegate")
 
 EXIT_PATIENCE = 1  # A thread that a handler left running may hold up the exit for this long.
+RELOAD_PATIENCE = 10  # After its grace, a reloaded child has this many seconds before it is killed.
+
+_RELOADED = "_SLUICEGATE_RELOADED"  # The reloader sets this variable for its child.
 
 
 def launch(
@@ -45,9 +50,9 @@ def launch(
     output = LOGS[log_format]
     if reload:
         settings["grace"] = settings["grace"] or 0
-        if not reloading.is_child():
+        if not _is_reloaded():
             output.start()
-            return reloading.supervise(settings["grace"])
+            return _supervise(settings["grace"])
     try:
         spares_store = _is_demo(target) and _ignore_store_variable(settings)
         service = _configured(target, settings)
@@ -128,7 +133,7 @@ def backup(service: Service, output: TextLog, *, file: Path) -> None:
 async def _until_stopped(
     service: Service, announce: Callable[[str], None], server: listeners.Server | None
 ) -> None:
-    """Here the service is its own host, so it acts on a signal."""
+    """Runs the service, and the server if there is one, until a signal has drained it."""
     for number in forks.STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)  # While it starts, there is nothing to drain.
     # A node that runs no tasks must not create the default store, as migrating would.
@@ -152,21 +157,21 @@ async def _serving(service: Service, server: listeners.Server) -> AsyncIterator[
 
 
 def _stop_on_signals(service: Service) -> None:
-    has_heard = False
+    was_signalled = False
 
-    def hear() -> None:
-        nonlocal has_heard
+    def on_signal() -> None:
+        nonlocal was_signalled
         # The reloader follows a Ctrl-C with a signal of its own. That must not cut cleanup short.
-        if not (has_heard and reloading.is_child()):
+        if not (was_signalled and _is_reloaded()):
             _stop(service)
-        has_heard = True
+        was_signalled = True
 
     for number in forks.STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, hear)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
 
 
 def _stop(service: Service) -> None:
-    with contextlib.suppress(Unavailable):  # It has stopped already.
+    with contextlib.suppress(Unavailable):  # The service has stopped already.
         service.stop()
 
 
@@ -175,7 +180,7 @@ def _is_demo(target: str | None) -> bool:
 
 
 def _ignore_store_variable(flags: dict[str, Any]) -> bool:
-    """The variable names a real app's store. Returns whether it would have been used."""
+    """Keeps the demo out of the real store that SLUICEGATE_STORE names. True if it was set."""
     os.environ.pop(address.VARIABLE, None)
     if click.get_current_context().get_parameter_source("store") is ParameterSource.ENVIRONMENT:
         flags["store"] = None
@@ -185,7 +190,7 @@ def _ignore_store_variable(flags: dict[str, Any]) -> bool:
 
 def _configured(target: str | None, flags: dict[str, Any]) -> Service:
     _tune_interpreter()  # This comes first, so that the user's module can overrule it.
-    service = Service() if target is None else load_service(target)
+    service = Service() if target is None else _load_service(target)
     try:
         service.configure(**{name: value for name, value in flags.items() if value is not None})
     except ValueError as error:
@@ -198,8 +203,70 @@ def _configured(target: str | None, flags: dict[str, Any]) -> Service:
     return service
 
 
+def _load_service(target: str) -> Service:
+    """`module:attribute`, or only the module if it has one Service. A file's path also works."""
+    if "=" in target or "://" in target:  # The message leaves it out: it may hold a password.
+        raise click.ClickException("that is not a module; give a store's address with --store")
+    module_name, _, attribute = target.strip().partition(":")
+    module = _import(module_name.removeprefix("./").removesuffix(".py").replace(os.sep, "."))
+    services = {name: value for name, value in vars(module).items() if isinstance(value, Service)}
+    if attribute in services:
+        return services[attribute]
+    if not attribute and len(set(services.values())) == 1:
+        return next(iter(services.values()))
+    if not services:
+        raise click.ClickException(f"{module.__name__} has no Service")
+    choices = " or ".join(f"{module.__name__}:{name}" for name in services)
+    raise click.ClickException(f"{target!r} is not a Service; try {choices}")
+
+
+def _import(name: str) -> ModuleType:
+    if not name or name.startswith("."):
+        raise click.ClickException(
+            "name the module as seen from the current folder, such as app:service"
+        )
+    sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise click.ClickException(f"there is no module {name!r} in {os.getcwd()}") from None
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if frame.name == "<module>"]
+        where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+        raise click.ClickException(
+            f"cannot import {name}: {type(error).__name__}: {error}{where}"
+        ) from None
+
+
+def _is_reloaded() -> bool:
+    return _RELOADED in os.environ
+
+
+def _supervise(grace: float) -> None:
+    """Runs the same command line in a child, and again whenever a Python file changes."""
+    import watchfiles
+
+    os.environ[_RELOADED] = "1"
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)
+    watchfiles.run_process(
+        os.getcwd(),
+        target=shlex.join([sys.executable, *sys.orig_argv[1:]]),
+        target_type="command",
+        watch_filter=watchfiles.PythonFilter(),
+        callback=_log_reload,
+        sigint_timeout=int(grace) + RELOAD_PATIENCE,
+        ignore_permission_denied=True,
+    )
+
+
+def _log_reload(changes: Iterable[tuple[object, str]]) -> None:
+    first, *others = sorted({os.path.relpath(path) for _, path in changes})
+    log.info("reloading, as %r%s changed", first, f" and {len(others)} more" if others else "")
+
+
 def _tune_interpreter() -> None:
-    # Requests and tasks live for a commit. The default, 700, would go over each of them many times.
+    # A request lives until its commit. At the default of 700, the collector would visit it often.
     gc.set_threshold(20_000)
     # The loop and SQLite's thread pass the GIL many times a commit; by default each may wait 5 ms.
     sys.setswitchinterval(0.0002)
@@ -226,7 +293,7 @@ def _run(main: Coroutine[None, None, None]) -> None:
     while not task.done():
         try:
             loop.run_until_complete(asyncio.wait([task]))
-        except SystemExit as error:  # It came from a callback, or from a task that is no handler's.
+        except SystemExit as error:  # A callback, or a task outside any handler, raised it.
             if task.done():
                 raise
             log.critical("sys.exit() was called on the event loop", exc_info=error)

@@ -3,46 +3,29 @@
 Each imports the server only when it runs, so that the other commands work where it cannot.
 """
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+from sluicegate.cli.flags import flag, flags_for, together
+from sluicegate.models.settings import SETTINGS
 
 DEMO = "sluicegate.demo:service"
 
-
-def _option(name: str, help: str, **details: Any) -> Callable[[F], F]:
-    variable = "SLUICEGATE_" + name.upper().replace("-", "_")
-    return click.option(f"--{name}", envvar=variable, show_envvar=True, help=help, **details)
-
-
-_store = _option("store", "A SQLite file, :memory:, or a postgresql:// address.")
-_schema = _option("schema", "The PostgreSQL schema that holds the store.")
-_capacity = _option("capacity", "How many tasks may be Queued.", type=int)
-_waiting_capacity = _option(
-    "waiting-capacity", "How many may wait for a signal or a time.", type=int
-)
-_concurrency = _option("concurrency", "How many tasks run at once; 0 runs none.", type=int)
-_group_capacity = _option("group-capacity", "How much of the capacity one group may use.", type=int)
-_group_limit = _option("group-limit", "How many tasks of one group run at once.", type=int)
-_queues = _option(
-    "queues",
-    "Run only these queues' tasks, such as default,gpu.",
-    metavar="NAMES",
-    multiple=True,
-    callback=lambda _, __, names: names or None,
-)
-_grace = _option("grace", "Seconds for running tasks to finish at shutdown.", type=float)
-_reload = _option("reload", "Start again when a Python file in this folder changes.", is_flag=True)
-_log_format = _option(
-    "log-format",
-    "How to write the log.",
-    type=click.Choice(["text", "json"], False),
-    default="text",
+_option = partial(flag, has_variable=True)
+_settings = partial(flags_for, SETTINGS, has_variable=True, default=None)  # None keeps the code's.
+_node_flags = together(
+    _settings("store", "schema", "capacity", "group_capacity", "waiting_capacity"),
+    _settings("concurrency", "group_limit", "queues", "grace"),
+    _option("reload", "Start again when a Python file in this folder changes.", is_flag=True),
+    _option(
+        "log_format",
+        "How to write the log.",
+        type=click.Choice(["text", "json"], case_sensitive=False),
+        default="text",
+    ),
 )
 
 
@@ -50,20 +33,10 @@ _log_format = _option(
 @click.argument("target", default=DEMO, metavar="[MODULE:ATTRIBUTE]")
 @_option("host", "The address to listen on.", default="127.0.0.1", show_default=True)
 @_option("port", "0 picks a free one.", default=8000, type=click.IntRange(0, 65535))
-@_store
-@_schema
-@_capacity
-@_group_capacity
-@_waiting_capacity
-@_concurrency
-@_group_limit
-@_queues
-@_grace
-@_reload
-@_log_format
-@_option("token", "Require this bearer token.")
-@_option("allow-open", "Answer other machines with no token.", is_flag=True)
-@_option("allow-host", "With no token, a name that the server is reached by.", multiple=True)
+@_node_flags
+@_settings("token")
+@_option("allow_open", "Answer other machines with no token.", is_flag=True)
+@_option("allow_host", "With no token, a name that the server is reached by.", multiple=True)
 def serve(
     target: str, host: str, port: int, allow_open: bool, allow_host: tuple[str, ...], **flags: Any
 ) -> None:
@@ -93,21 +66,11 @@ def serve(
 
 @click.command()
 @click.argument("target", metavar="MODULE:ATTRIBUTE")
-@_store
-@_schema
-@_capacity
-@_group_capacity
-@_waiting_capacity
-@_concurrency
-@_group_limit
-@_queues
-@_grace
-@_reload
-@_log_format
+@_node_flags
 @_option(
-    "metrics-port", "Serve /metrics, /healthz and /readyz here.", type=click.IntRange(0, 65535)
+    "metrics_port", "Serve /metrics, /healthz and /readyz here.", type=click.IntRange(0, 65535)
 )
-@_option("metrics-host", "The address for that port.", default="127.0.0.1", show_default=True)
+@_option("metrics_host", "The address for that port.", default="127.0.0.1", show_default=True)
 def work(target: str, metrics_host: str, metrics_port: int | None, **flags: Any) -> None:
     """Run tasks and schedules, with no HTTP API.
 
@@ -123,8 +86,7 @@ def work(target: str, metrics_host: str, metrics_port: int | None, **flags: Any)
 
 @click.command()
 @click.argument("target", required=False, metavar="[MODULE:ATTRIBUTE]")
-@_store
-@_schema
+@_settings("store", "schema")
 def migrate(target: str | None, store: str | None, schema: str | None) -> None:
     """Create or upgrade the store's tables. Starting a service also does.
 
@@ -140,7 +102,7 @@ def migrate(target: str | None, store: str | None, schema: str | None) -> None:
 @click.command()
 @click.argument("target", nargs=-1, metavar="[MODULE:ATTRIBUTE]")
 @click.argument("file", type=click.Path(path_type=Path))
-@_store
+@_settings("store")
 def backup(target: tuple[str, ...], file: Path, store: str | None) -> None:
     """Copy a SQLite store to a new file, while its nodes go on.
 

@@ -239,7 +239,7 @@ def test_a_task_that_succeeded_can_be_neither_cancelled_nor_retried(run, client)
 
 
 def test_list_reads_on_across_pages_and_says_when_there_is_more(run, client, monkeypatch):
-    monkeypatch.setattr("sluicegate.cli.commands.MAX_PAGE_SIZE", 2)
+    monkeypatch.setattr("sluicegate.cli.tasks.MAX_PAGE_SIZE", 2)
     ids = [client.submit("hold", "", delay=3600).task.id for _ in range(6)][::-1]
     result = run("list", "--kind", "hold", "--state", "queued", "--limit", 5, "--json")
     assert [json.loads(line)["id"] for line in result.stdout.splitlines()] == ids[:5]
@@ -306,5 +306,5 @@ def test_losing_the_service_while_following_does_not_look_like_a_refusal(run, mo
 
 def test_serving_does_not_import_the_client():
     with serve("--store", ":memory:", PYTHONPROFILEIMPORTTIME="1") as server:
-        assert "sluicegate.cli.commands" in server.output
+        assert "sluicegate.cli.tasks" in server.output
         assert "httpx2" not in server.output

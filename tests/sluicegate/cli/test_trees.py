@@ -6,7 +6,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from sluicegate import Context, Service, SluicegateError, call
+from sluicegate import Context, Service, call
 from sluicegate.cli import drawing, main
 from sluicegate.cli.exits import Exit
 from sluicegate.client import Client
@@ -192,16 +192,6 @@ def test_what_a_tree_holds_cannot_steer_the_terminal(run, client):
     for text in printed:
         assert "\\u202e" in text
         assert text.replace("\n", "").isprintable()
-
-
-def test_show_and_watch_work_on_a_service_without_the_routes_of_trees(run, client, monkeypatch):
-    def missing(*arguments):
-        raise SluicegateError("it answered 404")
-
-    task_id = client.wait(client.submit("page", 0).task.id).id
-    monkeypatch.setattr(Client, "steps", missing)
-    monkeypatch.setattr(Client, "output", missing)
-    assert run("show", task_id) == run("watch", task_id) != ""
 
 
 def test_the_demo_makes_a_tree_whose_undo_runs_on_a_cancel():

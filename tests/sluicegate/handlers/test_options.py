@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from sluicegate import InvalidRequest, Service, TaskCancelled, TaskFailed, TaskRequest, call
 from sluicegate.api.requests import SubmitBody
-from sluicegate.cli import commands, main
+from sluicegate.cli import main
 from sluicegate.client import AsyncClient
 from sluicegate.models.submits import SubmitOptions
 from tests.support.servers import listening
@@ -54,7 +54,7 @@ def test_the_options_are_the_same_everywhere():
     options = set(SubmitOptions.__annotations__)
     assert set(TaskRequest.__struct_fields__) == options | {"kind", "input"}
     assert set(SubmitBody.__struct_fields__) >= options
-    flags = {flag for parameter in commands.submit.params for flag in parameter.opts}
+    flags = {flag for parameter in main.commands["submit"].params for flag in parameter.opts}
     assert flags >= {f"--{name.replace('_', '-')}" for name in options}
 
 

@@ -1,4 +1,4 @@
-"""What the commands that ask a running service share: options, errors, and following a task."""
+"""What the commands that call a running service share: flags, errors, and following a task."""
 
 import functools
 import shlex
@@ -15,6 +15,7 @@ from msgspec import to_builtins
 
 from sluicegate.cli import display
 from sluicegate.cli.exits import Exit, Failure, failure_for
+from sluicegate.cli.flags import flag, together
 from sluicegate.errors import OutcomeUnknown, SluicegateError
 from sluicegate.models.tasks import Chunk, Task, TaskId, TaskState
 
@@ -24,15 +25,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LOCAL_URL = "http://127.0.0.1:8000"
-PATIENCE = 2  # short, as the usual cause is a wrong address or a service that was never started
-FOLLOWING_PATIENCE = 60  # long enough for a restart
+PATIENCE = 2  # Seconds. A failure usually means a wrong address, or a service that is not up.
+FOLLOWING_PATIENCE = 60  # This outlasts a restart.
 
 ENDINGS = {TaskState.FAILED: Exit.FAILED, TaskState.CANCELLED: Exit.CANCELLED}
 
 
 @dataclass(frozen=True)
-class Call:
-    """The options that these commands share."""
+class Remote:
+    """The service that a command calls, and how its answers are printed."""
 
     url: str
     token: str | None
@@ -40,7 +41,7 @@ class Call:
     as_json: bool
 
     def connect(self, default_patience: float = PATIENCE) -> "Client":
-        from sluicegate.client import Client  # here, so that `serve` never imports it
+        from sluicegate.client import Client  # `serve` never needs to import the client.
 
         patience = default_patience if self.patience is None else self.patience
         try:
@@ -48,6 +49,11 @@ class Call:
         except ValueError as error:
             raise Failure(f"--{error}") from None
         return click.get_current_context().with_resource(client)
+
+    def connect_to_follow(self, task_id: TaskId) -> "Client":
+        """A patient client, once a first request has shown that the address is right."""
+        self.connect().get(task_id)
+        return self.connect(FOLLOWING_PATIENCE)
 
     def print(self, task: Task, **extra: object) -> None:
         text = (
@@ -62,16 +68,23 @@ class Call:
             for each in found:
                 click.echo(display.json_line(each))
         elif found:
-            rows = [row(each) for each in found]
-            cells = {name: [display.printable(each[name]) for each in rows] for name in rows[0]}
-            click.echo(display.columns(**cells))
+            click.echo(display.table([row(each) for each in found]))
         else:
             click.echo(if_none, err=True)
+
+    def print_submitted(self, task: Task, *, accepted: bool, watch: bool) -> Exit:
+        if watch:
+            return self.follow(task.id, accepted=accepted)
+        if self.as_json:
+            self.print(task, accepted=accepted)
+        else:
+            click.echo(display.printable(task.id))
+        return Exit.OK
 
     def follow(self, task_id: TaskId, *, each_as_json: bool = False, **extra: object) -> Exit:
         client = self.connect(FOLLOWING_PATIENCE)
         # With --json every line is a task, as scripts expect.
-        output = () if self.as_json else _output(client, task_id)
+        output = () if self.as_json else client.output(task_id)
         with following("watch", task_id), display.progress_bar() as draw:
             for item in _merged(client.watch(task_id), output):
                 if isinstance(item, Chunk):
@@ -97,30 +110,15 @@ def if_in_doubt(advice: str) -> Iterator[None]:
 def following(name: str, task_id: TaskId) -> Iterator[None]:
     try:
         yield
-    except SluicegateError as error:  # As a refusal, it would invite a second submit.
+    except SluicegateError as error:  # Its own exit code would invite a second submit.
         raise Failure(
             f"lost sight of the task; see `sluicegate {name} {shlex.quote(task_id)}` ({error})",
             Exit.END_NOT_SEEN,
         ) from None
 
 
-@contextmanager
-def if_service_has_trees() -> Iterator[None]:
-    """An older service lacks their routes, and the client has no named error for that."""
-    try:
-        yield
-    except SluicegateError as error:
-        if type(error) is not SluicegateError:
-            raise
-
-
-def _output(client: "Client", task_id: TaskId) -> Iterator[Chunk]:
-    with if_service_has_trees():
-        yield from client.output(task_id)
-
-
 def _merged(*sources: Iterable[Task | Chunk]) -> Iterator[Task | Chunk]:
-    """The items of all, as they come. Each is read in a thread that does not hold up an exit."""
+    """The items of all sources, as they come. Each source is read in a daemon thread."""
     arrivals: Queue[Task | Chunk | Exception | None] = Queue(len(sources))
 
     def read(source: Iterable[Task | Chunk]) -> None:
@@ -140,41 +138,45 @@ def _merged(*sources: Iterable[Task | Chunk]) -> Iterator[Task | Chunk]:
             yield item
 
 
+_shared_flags = together(
+    flag(
+        "url",
+        "The service, with its prefix.",
+        has_variable=True,
+        default=LOCAL_URL,
+        show_default=True,
+    ),
+    flag("token", "The service's bearer token.", has_variable=True),
+    flag(
+        "patience",
+        f"Keep trying this long: {PATIENCE}, or {FOLLOWING_PATIENCE} while following.",
+        has_variable=True,
+        type=float,
+        metavar="SECONDS",
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print each item as a line of JSON."),
+)
+
+
 def command(name: str) -> Callable[[Callable[..., Exit | None]], click.Command]:
+    """Declares a command whose function takes a `Remote` first, and may return an exit code."""
+
     def declare(function: Callable[..., Exit | None]) -> click.Command:
         @functools.wraps(function)
         def run(
             url: str, token: str | None, patience: float | None, as_json: bool, **rest: Any
         ) -> None:
             try:
-                sys.exit(int(function(Call(url, token, patience, as_json), **rest) or Exit.OK))
+                sys.exit(int(function(Remote(url, token, patience, as_json), **rest) or Exit.OK))
             except SluicegateError as error:
                 raise failure_for(error) from None
             except KeyboardInterrupt:
                 raise Failure("interrupted; that cancels no task", Exit.INTERRUPTED) from None
 
-        declared = click.command(name)(run)
-        declared.params += [
-            _setting("url", "The service, with its prefix.", default=LOCAL_URL, show_default=True),
-            _setting("token", "The service's bearer token."),
-            _setting(
-                "patience",
-                f"Keep trying this long: {PATIENCE}, or {FOLLOWING_PATIENCE} while following.",
-                type=float,
-                metavar="SECONDS",
-            ),
-            click.Option(
-                ["--json", "as_json"], is_flag=True, help="Print each item as a line of JSON."
-            ),
-        ]
+        declared: click.Command = _shared_flags(click.command(name)(run))
         return declared
 
     return declare
-
-
-def _setting(name: str, help: str, **details: Any) -> click.Option:
-    variable = f"SLUICEGATE_{name.upper()}"
-    return click.Option([f"--{name}"], envvar=variable, show_envvar=True, help=help, **details)
 
 
 id_argument = click.argument("task_id", metavar="ID")

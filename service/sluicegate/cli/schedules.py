@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from sluicegate.cli import display, inputs
-from sluicegate.cli.asking import Call, command, if_in_doubt, watch_option
+from sluicegate.cli import display
 from sluicegate.cli.exits import Exit, Failure
+from sluicegate.cli.flags import flags_for, input_flags, pop_value
+from sluicegate.cli.remote import Remote, command, if_in_doubt, watch_option
 from sluicegate.models.names import new_id
-from sluicegate.models.schedules import ScheduleStatus
+from sluicegate.models.schedules import SCHEDULE_OPTIONS, ScheduleStatus
 
 _name = click.argument("name")
 _HOLDS = {
@@ -23,34 +24,22 @@ _HOLDS = {
 @click.option("--group", help="Only this group's.")
 @click.option("--after", metavar="NAME", help="Start after this name.")
 @click.option("--limit", type=click.IntRange(1), help="At most this many.")
-def schedules(call: Call, **filters: Any) -> None:
+def schedules(remote: Remote, **filters: Any) -> None:
     """List the schedules by name, each with its next and last runs in local time.
 
     \b
     Example:
       sluicegate schedules --group acme --json
     """
-    call.print_all(call.connect().schedules(**filters), _row, "There are no such schedules.")
+    remote.print_all(remote.connect().schedules(**filters), _row, "There are no such schedules.")
 
 
 @command("set-schedule")
 @_name
 @click.argument("kind", required=False)
-@click.option("--cron", help='An expression, such as "0 9 * * mon-fri".')
-@click.option("--timezone", default="UTC", show_default=True, help="The zone to read it in.")
-@click.option("--every", type=float, metavar="SECONDS", help="Or an interval.")
-@click.option("--input", metavar="JSON", help="The input of every run, as for submit.")
-@click.option("--text", help="Or a string, with no JSON quoting.")
-@click.option("--input-file", metavar="PATH", help="Or JSON from a file; - is standard input.")
-@click.option("--text-file", metavar="PATH", help="Or a string from a file.")
-@click.option("--group", help="The group of every run.")
-@click.option(
-    "--catch-up",
-    type=float,
-    metavar="SECONDS",
-    help="How late a tick may be. By default, until the next is due.",
-)
-def set_schedule(call: Call, name: str, kind: str | None, **options: Any) -> None:
+@input_flags()
+@flags_for(SCHEDULE_OPTIONS, show_default=True)
+def set_schedule(remote: Remote, name: str, kind: str | None, **options: Any) -> None:
     """Store a schedule, in place of any with this NAME.
 
     With no KIND, its tasks go to the default handler.
@@ -59,14 +48,13 @@ def set_schedule(call: Call, name: str, kind: str | None, **options: Any) -> Non
     Example:
       sluicegate set-schedule digest:acme digest --text acme --cron "0 9 * * *"
     """
-    sources = {each: options.pop(each) for each in ("input", "text", "input_file", "text_file")}
-    stored = call.connect().set_schedule(name, kind, inputs.read_input(**sources), **options)
-    call.print_all([stored], _row)
+    input = pop_value(options, "input", "--input")
+    remote.print_all([remote.connect().set_schedule(name, kind, input, **options)], _row)
 
 
 @command("remove-schedule")
 @_name
-def remove_schedule(call: Call, name: str) -> None:
+def remove_schedule(remote: Remote, name: str) -> None:
     """Delete a schedule. Its tasks stay.
 
     Exits with 4 if there was none, and with 5 if a live node declares it.
@@ -75,39 +63,39 @@ def remove_schedule(call: Call, name: str) -> None:
     Example:
       sluicegate remove-schedule digest:acme
     """
-    if not call.connect().remove_schedule(name):
+    if not remote.connect().remove_schedule(name):
         raise Failure(f"no schedule has the name {name!r}", Exit.NOT_FOUND)
 
 
 @command("pause-schedule")
 @_name
-def pause_schedule(call: Call, name: str) -> None:
+def pause_schedule(remote: Remote, name: str) -> None:
     """Stop a schedule's ticks on every node, until it is resumed.
 
     \b
     Example:
       sluicegate pause-schedule digest:acme
     """
-    call.print_all([call.connect().pause_schedule(name)], _row)
+    remote.print_all([remote.connect().pause_schedule(name)], _row)
 
 
 @command("resume-schedule")
 @_name
-def resume_schedule(call: Call, name: str) -> None:
+def resume_schedule(remote: Remote, name: str) -> None:
     """Let a paused schedule tick again, from now on.
 
     \b
     Example:
       sluicegate resume-schedule digest:acme
     """
-    call.print_all([call.connect().resume_schedule(name)], _row)
+    remote.print_all([remote.connect().resume_schedule(name)], _row)
 
 
 @command("run-schedule")
 @_name
 @click.option("--id", "task_id", help="With the same id, asking again is harmless.")
 @watch_option
-def run_schedule(call: Call, name: str, task_id: str | None, watch: bool) -> Exit:
+def run_schedule(remote: Remote, name: str, task_id: str | None, watch: bool) -> Exit:
     """Submit a schedule's task now, and print its id.
 
     Exits with 5, and submits nothing, if the schedule's last run is unfinished.
@@ -118,17 +106,11 @@ def run_schedule(call: Call, name: str, task_id: str | None, watch: bool) -> Exi
     """
     chosen = new_id() if task_id is None else task_id
     with if_in_doubt(f"the task may be stored; ask again with --id {shlex.quote(chosen)}"):
-        submission = call.connect().run_schedule(name, id=chosen)
+        submission = remote.connect().run_schedule(name, id=chosen)
     task, accepted = submission.task, submission.accepted or task_id is None
     if not submission.accepted and task.id != chosen.strip():
         raise Failure(f"its last run, {task.id}, is still {display.standing(task)}", Exit.CONFLICT)
-    if watch:
-        return call.follow(task.id, accepted=accepted)
-    if call.as_json:
-        call.print(task, accepted=accepted)
-    else:
-        click.echo(display.printable(task.id))
-    return Exit.OK
+    return remote.print_submitted(task, accepted=accepted, watch=watch)
 
 
 def _row(schedule: ScheduleStatus) -> dict[str, str]:
@@ -146,6 +128,3 @@ def _row(schedule: ScheduleStatus) -> dict[str, str]:
         "LAST": f"{display.local_time(run.at)} {run.state or 'pruned'}" if run else "",
         "TASK": run.task if run else "",
     }
-
-
-COMMANDS = (schedules, set_schedule, remove_schedule, pause_schedule, resume_schedule, run_schedule)
