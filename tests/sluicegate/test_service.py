@@ -46,9 +46,9 @@ def test_the_public_names_are_these():
         "Access AccessDenied Attempt BoundedTaskQueue Child Chunk Context DoNotRetry Group"
         " GroupPage Handlers Hooks InvalidRequest Limits LimitsPage MailboxFull NotRetryable"
         " OutcomeUnknown Progress QueueFull Retry ScheduleNotFound ScheduleRefused ScheduleStatus"
-        " Service SluicegateError Step StepFailed StoreError Submission Task TaskCancelled"
-        " TaskConflict TaskEnded TaskError TaskFailed TaskNotFound TaskPage TaskRequest TaskState"
-        " TooLarge Unavailable Waiting call"
+        " Service SluicegateError Step StepFailed StoreError Submission Suspended Task"
+        " TaskCancelled TaskConflict TaskEnded TaskError TaskFailed TaskNotFound TaskPage"
+        " TaskRequest TaskState TooLarge Unavailable Waiting call"
     )
 
 

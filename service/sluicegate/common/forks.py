@@ -130,4 +130,5 @@ def _in_child() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, _masks.pop())
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):  # Windows has no fork, and can still run a client.
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -184,6 +184,7 @@ class Timer:
     def fire(self) -> None:
         callback, self._callback = self._callback, None
         if callback and not self.handle.cancelled():
+            del self.handle  # The handle holds this timer, so the two are a reference cycle.
             callback()
 
 

@@ -8,6 +8,7 @@ import asyncio
 import pickle
 from collections.abc import Callable
 from contextvars import Context as Variables
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -26,12 +27,14 @@ class Relay:
     def take(self, message: FromHandler, send: Send) -> bool:
         """Any thread may call it. `send` is called on the loop. False if the loop has closed."""
         try:
-            self._loop.call_soon_threadsafe(self._take, message, send, context=Variables())
+            self._loop.call_soon_threadsafe(
+                self._take, message, send, copy_context(), context=Variables()
+            )
         except RuntimeError:
             return False
         return True
 
-    def _take(self, message: FromHandler, send: Send) -> None:
+    def _take(self, message: FromHandler, send: Send, variables: Variables) -> None:
         try:
             replay = self._replay()
         except asyncio.CancelledError:  # The handler has ended.
@@ -39,7 +42,9 @@ class Relay:
         match message:
             case Ask():
                 replay.order.unseen_work += not message.caller.is_alone
-                call = self._calls[message.number] = asyncio.Task(_outcome(replay, message))
+                # A `submitting` hook needs the caller's variables, such as its span.
+                call = asyncio.Task(_outcome(replay, message), context=variables)
+                self._calls[message.number] = call
                 call.add_done_callback(partial(self._answer, message, send))
             case GivenUp() if message.number in self._calls:
                 # The call takes its first step before this, so that a write is still made.

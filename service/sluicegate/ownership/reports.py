@@ -1,6 +1,7 @@
 """Stores the progress of running tasks: the latest report of each, a few times a second."""
 
 import asyncio
+import contextvars
 from collections.abc import Mapping
 
 from sluicegate.execution.run import Run
@@ -26,7 +27,10 @@ class Reports:
     def note(self, task: ClaimedTask) -> None:
         self._reporting.add((task.seq, task.claim))
         if self._timer is None:
-            self._timer = self._loop.call_later(REPORT_INTERVAL, self._ask_for_commit)
+            # With the handler's variables, the timer would count as the handler's own work.
+            self._timer = self._loop.call_later(
+                REPORT_INTERVAL, self._ask_for_commit, context=contextvars.Context()
+            )
 
     def add_to(self, commit: Commit) -> None:
         if not self._reporting:

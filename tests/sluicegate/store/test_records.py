@@ -59,10 +59,10 @@ async def test_a_signal_whose_receive_is_given_up_goes_to_the_next_and_only_once
 
 
 async def test_a_signal_that_is_set_aside_is_shown_without_notes_and_never_taken_again(node, root):
-    await node.send(Signal, *signals('"yes"\n{}'))
+    await node.send(Signal, *signals('"yes"\n#{}'))
     await node.send(Record, *(receive(root, 1, each) for each in ("write", "set_aside", "give_up")))
     await node.send(Record, receive(root, 2))
-    assert await shown(node) == [("set_aside", b'"yes"'), ("waiting", None)]
+    assert await shown(node) == [("set_aside", b'"yes"\n'), ("waiting", None)]
 
 
 async def test_a_cancelling_task_records_what_has_happened_and_begins_no_wait(node, root):
