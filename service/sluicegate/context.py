@@ -17,6 +17,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from queue import Empty, SimpleQueue
 from typing import (
+    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -48,6 +49,19 @@ Ts = TypeVarTuple("Ts")
 F = TypeVar("F", bound=Callable[..., Any])
 _In = TypeVar("_In", contravariant=True)
 _Out = TypeVar("_Out", covariant=True)
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # A handler's result, which is `Any` if the handler is given by its name.
+    Result = typing_extensions.TypeVar("Result", default=Any)
+else:
+    Result = TypeVar("Result")
+
+# What a plain or an async function returns, if its result is an `R`. Only when such a union is
+# recursive does mypy try the first member first, and so infer `R` for an async function.
+_Returned: TypeAlias = Coroutine[Any, Any, "_Returned[R]"] | R
+_Awaited: TypeAlias = Awaitable["_Awaited[R]"] | R
 
 CALLS_BETWEEN_SWEEPS = 1000
 MAX_PROGRESS_MESSAGE = 500
@@ -97,12 +111,12 @@ class Child(Generic[R]):
         self.id = id
 
     async def result(self) -> R:
-        """Wait for it, holding no worker. Raises `TaskFailed` or `TaskCancelled`."""
+        """Wait for the child, holding no worker. Raises `TaskFailed` or `TaskCancelled`."""
         result: R = await self._durable.result(self._name)
         return result
 
     async def cancel(self) -> Task:
-        """Cancel it, and return it once it has ended and been cleaned up."""
+        """Cancel the child, and return it once it has ended and been cleaned up."""
         task: Task = await self._durable.cancel(self._name)
         return task
 
@@ -128,6 +142,8 @@ def _not_started(calls: list[Coroutine[Any, Any, Any]]) -> list[Coroutine[Any, A
 
 
 def _must_be_awaited(method: F) -> F:
+    """Keeps each coroutine that the method makes, for `_check_all_awaited`."""
+
     @functools.wraps(method)
     def make_call(self: "Context", /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -153,7 +169,7 @@ class Running(Protocol):
     def durable(self) -> Durable: ...
 
     def branches_on(self, loop: object) -> Any:
-        """Its `Branches`, if the handler is a coroutine on this loop."""
+        """The run's `Branches`, if the handler is a coroutine on this loop."""
 
 
 class Context:
@@ -179,10 +195,10 @@ class Context:
         "state",
     )
 
-    # These are set with `_stop_reason`, so most tasks never set them.
+    # `_stop` sets these three, so a task that is never interrupted does not pay for them.
     _interrupter: Interrupter | None
     _cleanup_ends_at: float
-    _was_cut: bool  # An interruption had to strike inside a cleanup.
+    _was_cut: bool  # A cleanup outlasted `kill_after`, and was interrupted.
 
     def __init__(
         self,
@@ -203,7 +219,7 @@ class Context:
         self._on_progress = on_progress
         self._run = run
         self._generation = forks.generation
-        self._thread = 0  # That of a plain def.
+        self._thread = 0  # The id of the thread that runs a plain def.
         self._calls_made: list[Coroutine[Any, Any, Any]] | None = None
         self._meta: str | dict[str, str] | None = meta
         self._progress: _Report | None = None
@@ -260,11 +276,11 @@ class Context:
             seconds = seconds.total_seconds()
         deadline = time.monotonic() + seconds
         wakeups: SimpleQueue[None] = SimpleQueue()
-        _sleepers[wakeups] = self  # This comes before the check, so no interruption is missed.
+        _sleepers[wakeups] = self  # Before the check, so that no interruption is missed.
         try:
             self.raise_if_cancelled()
             while (left := deadline - time.monotonic()) > 0:
-                if self._stop_reason and not self._shields:  # This is a cleanup, which may be cut.
+                if self._stop_reason and not self._shields:  # A cleanup has only `kill_after`.
                     left = min(left, max(self._cleanup_ends_at - time.monotonic(), 0))
                 with suppress(Empty):
                     wakeups.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
@@ -294,11 +310,7 @@ class Context:
     async def step(self, name: str, function: Call[R], /) -> R: ...
     @overload
     async def step(
-        self, name: str, function: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R: ...
-    @overload
-    async def step(
-        self, name: str, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str, function: Callable[P, _Awaited[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
     @_must_be_awaited
     async def step(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -311,33 +323,17 @@ class Context:
 
     @overload
     async def spawn(
-        self, name: str, handler: Call[R], /, **options: Unpack[ChildOptions]
-    ) -> Child[R]: ...
-    @overload
-    async def spawn(
-        self, name: str, handler: str, input: Any = ..., /, **options: Unpack[ChildOptions]
-    ) -> Child[Any]: ...
-    @overload
-    async def spawn(
-        self, name: str, handler: "TakesNone[Async[R]]", /, **options: Unpack[ChildOptions]
-    ) -> Child[R]: ...
-    @overload
-    async def spawn(
-        self, name: str, handler: "TakesNone[R]", /, **options: Unpack[ChildOptions]
-    ) -> Child[R]: ...
+        self, name: str, handler: "TakesNone[Result]", /, **options: Unpack[ChildOptions]
+    ) -> Child[Result]: ...
     @overload
     async def spawn(
         self,
         name: str,
-        handler: "TakesOne[T, Async[R]]",
+        handler: "TakesOne[T, Result]",
         input: T,
         /,
         **options: Unpack[ChildOptions],
-    ) -> Child[R]: ...
-    @overload
-    async def spawn(
-        self, name: str, handler: "TakesOne[T, R]", input: T, /, **options: Unpack[ChildOptions]
-    ) -> Child[R]: ...
+    ) -> Child[Result]: ...
     @_must_be_awaited
     async def spawn(
         self, name: str, handler: Any, input: Any = UNSET, /, **options: Any
@@ -370,57 +366,24 @@ class Context:
     async def map(
         self,
         name: str,
-        handler: str,
-        inputs: Iterable[Any],
-        /,
-        *,
-        return_errors: bool = False,
-        **options: Unpack[ChildOptions],
-    ) -> list[Any]: ...
-    @overload
-    async def map(
-        self,
-        name: str,
-        handler: "TakesOne[T, Async[R]]",
+        handler: "TakesOne[T, Result]",
         inputs: Iterable[T],
         /,
         *,
         return_errors: Literal[False] = False,
         **options: Unpack[ChildOptions],
-    ) -> list[R]: ...
+    ) -> list[Result]: ...
     @overload
     async def map(
         self,
         name: str,
-        handler: "TakesOne[T, R]",
-        inputs: Iterable[T],
-        /,
-        *,
-        return_errors: Literal[False] = False,
-        **options: Unpack[ChildOptions],
-    ) -> list[R]: ...
-    @overload
-    async def map(
-        self,
-        name: str,
-        handler: "TakesOne[T, Async[R]]",
+        handler: "TakesOne[T, Result]",
         inputs: Iterable[T],
         /,
         *,
         return_errors: bool,
         **options: Unpack[ChildOptions],
-    ) -> list[R | TaskFailed | TaskCancelled]: ...
-    @overload
-    async def map(
-        self,
-        name: str,
-        handler: "TakesOne[T, R]",
-        inputs: Iterable[T],
-        /,
-        *,
-        return_errors: bool,
-        **options: Unpack[ChildOptions],
-    ) -> list[R | TaskFailed | TaskCancelled]: ...
+    ) -> list[Result | TaskFailed | TaskCancelled]: ...
     @_must_be_awaited
     async def map(
         self,
@@ -440,9 +403,7 @@ class Context:
         return await self._durable().map(name, _pairs(handler, inputs), return_errors, options)
 
     @overload
-    async def add_undo(self, name: str, handler: "Call[Any] | TakesNone[Any]", /) -> None: ...
-    @overload
-    async def add_undo(self, name: str, handler: str, input: Any = ..., /) -> None: ...
+    async def add_undo(self, name: str, handler: "TakesNone[Any]", /) -> None: ...
     @overload
     async def add_undo(self, name: str, handler: "TakesOne[T, Any]", input: T, /) -> None: ...
     @_must_be_awaited
@@ -510,7 +471,7 @@ class Context:
         report = self._progress
         if report is None or not report.is_new:
             return None
-        report.is_new = False  # This comes first, so a report from another thread is never missed.
+        report.is_new = False  # Before the read, so that another thread's report is never missed.
         fraction, message = report.latest
         return Progress(
             min(max(fraction, 0.0), 1.0), message and storable_text(message, MAX_PROGRESS_MESSAGE)
@@ -551,33 +512,32 @@ else:
         def __call__(self, input: _In, /, *, ctx: Context) -> _Out: ...
 
 
-Async: TypeAlias = Coroutine[Any, Any, R]
-TakesNone: TypeAlias = Callable[[], R] | Callable[[Context], R] | _NoInputAndKeyword[R]
-TakesOne: TypeAlias = (
-    Callable[[T], R]
-    | Callable[[Context, T], R]
-    | Callable[[T, Context], R]
-    | _InputAndKeyword[T, R]
+# Each of the first two includes a handler's name, whose input and result can be anything.
+TakesNone: TypeAlias = (
+    str
+    | Call[R]
+    | Callable[[], _Returned[R]]
+    | Callable[[Context], _Returned[R]]
+    | _NoInputAndKeyword[_Returned[R]]
 )
-TakesSeveral: TypeAlias = Callable[Concatenate[Any, Any, ...], R]
+TakesOne: TypeAlias = (
+    str
+    | Callable[[T], _Returned[R]]
+    | Callable[[Context, T], _Returned[R]]
+    | Callable[[T, Context], _Returned[R]]
+    | _InputAndKeyword[T, _Returned[R]]
+)
+TakesSeveral: TypeAlias = Callable[Concatenate[Any, Any, ...], _Returned[R]]
 
 
 @overload
 def call(
-    handler: Callable[Concatenate[Context, P], Async[R]], /, *args: P.args, **kwargs: P.kwargs
+    handler: Callable[Concatenate[Context, P], _Returned[R]], /, *args: P.args, **kwargs: P.kwargs
 ) -> Call[R]: ...
 @overload
-def call(handler: Callable[P, Async[R]], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]: ...
+def call(handler: Callable[P, _Returned[R]], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]: ...
 @overload
-def call(handler: Callable[[*Ts, Context], Async[R]], /, *args: *Ts) -> Call[R]: ...
-@overload
-def call(
-    handler: Callable[Concatenate[Context, P], R], /, *args: P.args, **kwargs: P.kwargs
-) -> Call[R]: ...
-@overload
-def call(handler: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]: ...
-@overload
-def call(handler: Callable[[*Ts, Context], R], /, *args: *Ts) -> Call[R]: ...
+def call(handler: Callable[[*Ts, Context], _Returned[R]], /, *args: *Ts) -> Call[R]: ...
 @overload
 def call(handler: str, /, *args: Any, **kwargs: Any) -> Call[Any]: ...
 def call(handler: Any, /, *args: Any, **kwargs: Any) -> Call[Any]:  # type: ignore[misc]
@@ -598,44 +558,19 @@ class BlockingCalls:
     def step(self, name: str, function: Call[R], /) -> R: ...
     @overload
     def step(
-        self, name: str, function: Callable[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> R: ...
-    @overload
-    def step(
-        self, name: str, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str, function: Callable[P, _Awaited[R]], /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
     def step(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._durable.block(lambda calls: calls.step(name, function, args, kwargs))
 
     @overload
     def spawn(
-        self, name: str, handler: Call[R], /, **options: Unpack[ChildOptions]
-    ) -> BlockingChild[R]: ...
+        self, name: str, handler: TakesNone[Result], /, **options: Unpack[ChildOptions]
+    ) -> BlockingChild[Result]: ...
     @overload
     def spawn(
-        self, name: str, handler: str, input: Any = ..., /, **options: Unpack[ChildOptions]
-    ) -> BlockingChild[Any]: ...
-    @overload
-    def spawn(
-        self, name: str, handler: "TakesNone[Async[R]]", /, **options: Unpack[ChildOptions]
-    ) -> BlockingChild[R]: ...
-    @overload
-    def spawn(
-        self, name: str, handler: "TakesNone[R]", /, **options: Unpack[ChildOptions]
-    ) -> BlockingChild[R]: ...
-    @overload
-    def spawn(
-        self,
-        name: str,
-        handler: "TakesOne[T, Async[R]]",
-        input: T,
-        /,
-        **options: Unpack[ChildOptions],
-    ) -> BlockingChild[R]: ...
-    @overload
-    def spawn(
-        self, name: str, handler: "TakesOne[T, R]", input: T, /, **options: Unpack[ChildOptions]
-    ) -> BlockingChild[R]: ...
+        self, name: str, handler: TakesOne[T, Result], input: T, /, **options: Unpack[ChildOptions]
+    ) -> BlockingChild[Result]: ...
     def spawn(
         self, name: str, handler: Any, input: Any = UNSET, /, **options: Any
     ) -> BlockingChild[Any]:
@@ -666,57 +601,24 @@ class BlockingCalls:
     def map(
         self,
         name: str,
-        handler: str,
-        inputs: Iterable[Any],
-        /,
-        *,
-        return_errors: bool = False,
-        **options: Unpack[ChildOptions],
-    ) -> list[Any]: ...
-    @overload
-    def map(
-        self,
-        name: str,
-        handler: "TakesOne[T, Async[R]]",
+        handler: TakesOne[T, Result],
         inputs: Iterable[T],
         /,
         *,
         return_errors: Literal[False] = False,
         **options: Unpack[ChildOptions],
-    ) -> list[R]: ...
+    ) -> list[Result]: ...
     @overload
     def map(
         self,
         name: str,
-        handler: "TakesOne[T, R]",
-        inputs: Iterable[T],
-        /,
-        *,
-        return_errors: Literal[False] = False,
-        **options: Unpack[ChildOptions],
-    ) -> list[R]: ...
-    @overload
-    def map(
-        self,
-        name: str,
-        handler: "TakesOne[T, Async[R]]",
+        handler: TakesOne[T, Result],
         inputs: Iterable[T],
         /,
         *,
         return_errors: bool,
         **options: Unpack[ChildOptions],
-    ) -> list[R | TaskFailed | TaskCancelled]: ...
-    @overload
-    def map(
-        self,
-        name: str,
-        handler: "TakesOne[T, R]",
-        inputs: Iterable[T],
-        /,
-        *,
-        return_errors: bool,
-        **options: Unpack[ChildOptions],
-    ) -> list[R | TaskFailed | TaskCancelled]: ...
+    ) -> list[Result | TaskFailed | TaskCancelled]: ...
     def map(
         self,
         name: str,
@@ -732,11 +634,9 @@ class BlockingCalls:
         )
 
     @overload
-    def add_undo(self, name: str, handler: "Call[Any] | TakesNone[Any]", /) -> None: ...
+    def add_undo(self, name: str, handler: TakesNone[Any], /) -> None: ...
     @overload
-    def add_undo(self, name: str, handler: str, input: Any = ..., /) -> None: ...
-    @overload
-    def add_undo(self, name: str, handler: "TakesOne[T, Any]", input: T, /) -> None: ...
+    def add_undo(self, name: str, handler: TakesOne[T, Any], input: T, /) -> None: ...
     def add_undo(self, name: str, handler: Any, input: Any = UNSET, /) -> None:
         self._durable.block(lambda calls: calls.add_undo(name, handler, input))
 

@@ -26,8 +26,15 @@ from starlette.requests import Request
 
 from sluicegate.api.access import check_authorize
 from sluicegate.api.app import create_app
-from sluicegate.blocking import Blocking
-from sluicegate.context import advise, current_context, label_log_records
+from sluicegate.context import (
+    Result,
+    TakesNone,
+    TakesOne,
+    TakesSeveral,
+    advise,
+    current_context,
+    label_log_records,
+)
 from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
 from sluicegate.execution.processes import origin
 from sluicegate.handlers.declarations import Handlers
@@ -66,29 +73,33 @@ from sluicegate.models.tasks import (
     id_of,
 )
 from sluicegate.ownership.admission import (
-    group_full,
-    queue_full,
-    repeat_or_conflict,
-    unless_refused,
+    staged_answer,
 )
+from sluicegate.ownership.blocking import Bridge, run_on
 from sluicegate.ownership.connection import SharedConnections
 from sluicegate.ownership.frontend import Frontend, find_store
 from sluicegate.ownership.hosts import following_host
 from sluicegate.ownership.node import Node
 from sluicegate.ownership.operations import Kind, Operations
-from sluicegate.ownership.resubmits import calling_handler, submit_once, submit_one
+from sluicegate.ownership.resubmits import (
+    Batch,
+    awaitable,
+    calling_handler,
+    submit_once,
+    submit_one,
+)
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.store import create_store
 from sluicegate.store.address import DEFAULT, is_postgres, named_store
 from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, decoded_submission
-from sluicegate.submit_types import as_submit, as_submit_blocking
 from sluicegate.values.results import signal_text
 
 log = logging.getLogger("sluicegate")
 
-_R = TypeVar("_R")
+T = TypeVar("T")
+
 _Answers = list[Submission | SluicegateError]
 
 
@@ -199,12 +210,12 @@ class Service(Handlers):
         return create_app(self._catalog, lambda: self._settings, self._frontend, self.lifespan)
 
     @cached_property
-    def blocking(self) -> Blocking:
+    def blocking(self) -> "Blocking":
         """The same operations, for code that cannot `await`, in any thread or process.
 
         They use the node that runs in this process. With none, they connect by themselves.
         """
-        # Threads may race to make it, and the first one's wins.
+        # If two threads race to make it, both get the first one's.
         blocking: Blocking = vars(self).setdefault("blocking", Blocking(self))
         return blocking
 
@@ -276,7 +287,28 @@ class Service(Handlers):
 
     # Tasks
 
-    @as_submit
+    @overload
+    async def submit(
+        self, kind: TakesNone[Result], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[Result]: ...
+    @overload
+    async def submit(
+        self,
+        kind: TakesOne[T, Result],
+        input: T,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[Result]: ...
+    @overload
+    async def submit(
+        self,
+        kind: TakesSeveral[Result],
+        input: Mapping[str, Any],
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[Result]: ...
     async def submit(
         self,
         kind: Work,
@@ -299,19 +331,6 @@ class Service(Handlers):
             handler = calling_handler()
             is_staged = connection is not None
             return await (submit_one(handler, new, send, is_staged) if handler else send(new))
-
-    @as_submit_blocking
-    def submit_blocking(
-        self,
-        kind: Work,
-        input: Any = UNSET,
-        *,
-        connection: Any = None,
-        **options: Unpack[SubmitOptions],
-    ) -> Submission:
-        """Another name for `blocking.submit`."""
-        submit: Callable[..., Submission] = self.blocking.submit
-        return submit(kind, input, connection=connection, **options)
 
     def check(self, request: TaskRequest) -> None:
         """Raise the `InvalidRequest` that submitting this would. It uses no store and no hook."""
@@ -337,16 +356,15 @@ class Service(Handlers):
         """
         return decoded(await self._wait(id, timeout))
 
-    @overload
-    async def result(self, id: Submission[_R], timeout: Duration | None = None) -> _R: ...
-    @overload
-    async def result(self, id: TaskId, timeout: Duration | None = None) -> Any: ...
-    async def result(self, id: Submission | TaskId, timeout: Duration | None = None) -> Any:
+    async def result(
+        self, id: Submission[Result] | TaskId, timeout: Duration | None = None
+    ) -> Result:
         """What the task's handler returned, as its return type, once it has.
 
         Raises `TaskFailed` or `TaskCancelled`, and whatever `wait` does.
         """
-        return await self._operations.result(await self._wait(id_of(id), timeout))
+        result: Result = await self._operations.result(await self._wait(id_of(id), timeout))
+        return result
 
     async def watch(self, id: TaskId) -> AsyncGenerator[Task]:
         """The task as it is now, then as it changes, until it is done.
@@ -580,7 +598,7 @@ class Service(Handlers):
         return node
 
     def _real_settings(self) -> Settings:
-        """In a fork or a worker process they are the node's, whatever the module declared."""
+        """The settings in force. A fork or a worker process uses those of its parent's node."""
         if node := self._node:
             return node.settings_elsewhere
         if origin.current and origin.current.is_for(self, self._settings):
@@ -596,18 +614,124 @@ class Service(Handlers):
         return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
 
     def _staged(self, new: NewTask, staged: staging.Staged) -> Submission:
-        is_new, stored, group_capacity = staged
-        if new.group and group_capacity:
-            raise group_full(new.group, group_capacity)
-        if stored is None:
-            raise queue_full(self._real_settings())
-        if is_new and (node := self._node) and node.process == os.getpid():
+        answer = staged_answer(new, staged, self._real_settings(), self._catalog.same_work)
+        if answer.accepted and (node := self._node) and node.process == os.getpid():
             node.loop.call_soon_threadsafe(node.expect_staged_task)
-        if is_new:
-            return decoded_submission(Submission(True, stored.task))
-        return decoded_submission(
-            unless_refused(repeat_or_conflict(new, stored, self._catalog.same_work))
+        return decoded_submission(answer)
+
+
+class Blocking:
+    """`service.blocking`. Each method takes and raises what the one of `Service` does."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        bridge = self._bridge = Bridge(
+            service._connections, lambda: service._node, service._real_settings
         )
+        blocks, iterates = bridge.blocks, bridge.iterates
+
+        self.get = blocks(service.get)
+        self.wait = blocks(service.wait)
+        self.result = blocks(service.result)
+        self.watch = iterates(service.watch)
+        self.cancel = blocks(service.cancel)
+        self.retry = blocks(service.retry)
+        self.attempts = blocks(service.attempts)
+        self.signal = blocks(service.signal)
+        self.output = iterates(service.output)
+        self.steps = blocks(service.steps)
+        self.list = blocks(service.list)
+        self.set_schedule = blocks(service.set_schedule)
+        self.remove_schedule = blocks(service.remove_schedule)
+        self.schedules = blocks(service.schedules)
+        self.pause_schedule = blocks(service.pause_schedule)
+        self.resume_schedule = blocks(service.resume_schedule)
+        self.run_schedule = blocks(service.run_schedule)
+        self.pause = blocks(service.pause)
+        self.resume = blocks(service.resume)
+        self.set_limits = blocks(service.set_limits)
+        self.limits = blocks(service.limits)
+        self.groups = blocks(service.groups)
+        self.count = blocks(service.count)
+        self.retry_many = blocks(service.retry_many)
+        self.cancel_many = blocks(service.cancel_many)
+        self.delete_many = blocks(service.delete_many)
+
+    def migrate(self) -> str:
+        """Create or upgrade the store, as starting does. Returns its address, with no password."""
+        service = self._service
+        # The connection that serves the call would not create the default store.
+        find_store(service._real_settings(), service._catalog, may_create=True)
+        return run_on(self._bridge.loop(), service.migrate)
+
+    # A submit is prepared in the caller's thread, which its hooks, input and connection may need.
+
+    @overload
+    def submit(
+        self, kind: TakesNone[Result], *, connection: Any = None, **options: Unpack[SubmitOptions]
+    ) -> Submission[Result]: ...
+    @overload
+    def submit(
+        self,
+        kind: TakesOne[T, Result],
+        input: T,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[Result]: ...
+    @overload
+    def submit(
+        self,
+        kind: TakesSeveral[Result],
+        input: Mapping[str, Any],
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission[Result]: ...
+    def submit(
+        self,
+        kind: Work,
+        input: Any = UNSET,
+        *,
+        connection: Any = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Submission:
+        """Store a task, and return after the commit. A `connection` is one that blocks."""
+        service = self._service
+        with service._catalog.hooks.submits() as submits:
+            new = service._catalog.prepare(make_request(kind, input, options), submits)
+
+            def send(new: NewTask) -> Submission:
+                if connection is None:
+                    return run_on(self._bridge.loop(), partial(service._submit, new))
+                staged = staging.stage_blocking(connection, new, service._staging_settings())
+                return service._staged(new, staged)
+
+            if handler := calling_handler():
+                is_staged, now = connection is not None, awaitable(send)
+                return handler.block(lambda calls: submit_one(calls, new, now, is_staged))
+            return send(new)
+
+    def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
+        """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
+        with self._service._catalog.hooks.submits() as submits:
+            batch = self._service._catalog.prepare_many(requests, submits)
+            submits.end(batch, answers := self._submit_many(batch))
+            return answers
+
+    def close(self) -> None:
+        """Close the connection that a call opened, as exiting does. A later call opens another."""
+        self._bridge.close()
+
+    def _submit_many(self, batch: Batch) -> _Answers:
+        loop = self._bridge.loop()
+
+        def send(batch: Batch) -> _Answers:
+            return run_on(loop, partial(self._service._submit_many, batch))
+
+        if handler := calling_handler():
+            return handler.block(lambda calls: submit_once(calls, batch, awaitable(send)))
+        return send(batch)
 
 
 def _with_input(schedule: ScheduleStatus) -> ScheduleStatus:

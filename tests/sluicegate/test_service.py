@@ -195,11 +195,11 @@ async def test_a_service_is_unavailable_outside_its_block_and_fixed_inside_it():
 
 async def test_threads_submit_with_the_blocking_call_and_are_told_if_they_do_not():
     async with gated.create_service() as service:
-        assert (await asyncio.to_thread(service.submit_blocking, "echo", "x")).accepted
+        assert (await asyncio.to_thread(service.blocking.submit, "echo", "x")).accepted
         with pytest.raises(RuntimeError, match="another event loop"):
             await asyncio.to_thread(asyncio.run, service.submit("echo", "x"))
         with pytest.raises(RuntimeError, match="would block"):
-            service.submit_blocking("echo", "x")
+            service.blocking.submit("echo", "x")
 
 
 async def test_keys_need_not_be_strings_and_a_set_has_one_spelling():

@@ -44,7 +44,7 @@ def is_inside_hook() -> bool:
 def submits(folder: str) -> str:
     neighbour.blocking.submit(echo, "next door", id="neighbour")
     os.chdir(folder)
-    return service.blocking.result(service.submit_blocking(echo, "from a process"), 60)
+    return service.blocking.result(service.blocking.submit(echo, "from a process"), 60)
 
 
 @service.task(process=True)

@@ -1,4 +1,4 @@
-"""Takes submissions to the store, and answers each only after its commit. This is the 202."""
+"""Stores submissions in batches, and answers each only after its commit."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -27,11 +27,12 @@ from sluicegate.store import rows
 from sluicegate.store.commands import Admit, Admitted, NewTask
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import CommitRejected, Store
+from sluicegate.store.postgres.staging import Staged
 from sluicegate.store.rows import StoredTask
 
 INBOX_SIZE = 2048
 TASKS_PER_COMMIT = 1000
-SMALLEST_SHARE = 16  # Fewer would not repay a commit of their own.
+SMALLEST_SHARE = 16  # Fewer submissions are not worth splitting over two commits.
 MAX_REPEATED_BYTES = 32_000_000
 
 SameWork = Callable[[NewTask, TaskDraft], bool]
@@ -127,7 +128,7 @@ class Admission:
         answer: asyncio.Future[_Answer] = self._loop.create_future()
         self._committer.wake()
         if not self._inbox.try_send((tasks, answer)).is_success:
-            with suppress(ChannelClosed):  # `_refuse` has answered it.
+            with suppress(ChannelClosed):  # `_refuse` has answered the request.
                 await self._inbox.send((tasks, answer))
         return unless_failed(await answer)
 
@@ -143,7 +144,7 @@ class Admission:
                 answers.append(_try_again(new, "had to give way to an open transaction"))
             elif new.id in result.known or new.id in result.stored:
                 repeats.setdefault(result.aliases.get(new.id, new.id), []).append(index)
-                answers.append(_try_again(new, "was pruned a moment ago"))  # Unless it is found.
+                answers.append(_try_again(new, "was pruned a moment ago"))  # Or see below.
             elif new.group and new.group in result.full_groups:
                 answers.append(group_full(new.group, result.full_groups[new.group]))
             else:
@@ -157,14 +158,16 @@ class Admission:
                         size += stored.size
                         if size > MAX_REPEATED_BYTES:
                             answers[index] = _too_large_to_repeat(stored.task.id)
-        except Unavailable as fault:  # This must not be taken to mean that nothing was written.
+        except Unavailable as fault:  # Plain `Unavailable` would say that nothing was stored.
             raise OutcomeUnknown(str(fault)) from None
         return answers
 
     def _share_of_inbox(self) -> int:
-        """Busy callers fall into two groups: the loop serves one while the other is committed.
+        """How many waiting requests this commit takes.
 
-        Left alone, groups of 1 and 63 would stay so, with the loop and the store idle in turn.
+        Callers that submit in a loop fall into two groups: the event loop serves one while the
+        store commits the other. Groups of 1 and 63 would leave each of them idle in turn, so this
+        takes the mean of the two sizes, which evens them out.
         """
         waiting = len(self._inbox)
         if not self._last_taken:
@@ -209,6 +212,20 @@ def repeat_or_conflict(
         return Submission(False, stored.task)
     differs = "input" if stored.task.kind == new.draft.kind else "kind"
     return TaskConflict(f"the id {new.id!r} belongs to a task with another {differs}")
+
+
+def staged_answer(
+    new: NewTask, staged: Staged, settings: Settings, same_work: SameWork
+) -> Submission:
+    """The answer to a submission that was written in its caller's own transaction."""
+    is_new, stored, group_capacity = staged
+    if new.group and group_capacity:
+        raise group_full(new.group, group_capacity)
+    if stored is None:
+        raise queue_full(settings)
+    if is_new:
+        return Submission(True, stored.task)
+    return unless_refused(repeat_or_conflict(new, stored, same_work))
 
 
 def _try_again(new: NewTask, reason: str) -> Unavailable:

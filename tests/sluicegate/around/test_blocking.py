@@ -19,7 +19,7 @@ from sluicegate import (
     TaskRequest,
     Unavailable,
 )
-from sluicegate.ownership.connection_thread import run_on
+from sluicegate.ownership.blocking import run_on
 from sluicegate.store.commands import Admit, Cancel
 from tests.support import gated
 from tests.support.gates import Gate, until
@@ -53,7 +53,7 @@ def test_every_operation_of_the_service_blocks_with_the_same_arguments():
 def test_it_needs_no_node_and_runs_no_task(producer):
     blocking = producer.blocking
     first = blocking.submit("echo", "one", id="a")
-    assert first.accepted and not producer.submit_blocking("echo", "one", id="a").accepted
+    assert first.accepted and not producer.blocking.submit("echo", "one", id="a").accepted
     good, bad = blocking.submit_many([TaskRequest("echo", "two", id="b"), TaskRequest("nothing")])
     assert good.accepted and isinstance(bad, InvalidRequest)
     assert [(each.id, each.waiting.reason) for each in blocking.list().tasks] == [

@@ -96,7 +96,7 @@ def test_a_fork_goes_on_after_its_parent_has_closed_the_store(address, tmp_path)
         from tests.support.hooked import echo, service
         warnings.filterwarnings("ignore", ".*multi-threaded")
         service.configure(store=sys.argv[1])
-        submit = lambda id: service.submit_blocking(echo, "x", id=id)
+        submit = lambda id: service.blocking.submit(echo, "x", id=id)
         (hear_child, tell_parent), (hear_parent, tell_child) = os.pipe(), os.pipe()
         submit("parent 1")
         if os.fork() == 0:

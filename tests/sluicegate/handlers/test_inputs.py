@@ -74,7 +74,7 @@ async def test_every_kind_of_parameter_is_bound(options):
 
 async def test_a_thread_submits_a_call(service):
     work = call(send, "a", day=date(2030, 1, 1))
-    submission = await asyncio.to_thread(service.submit_blocking, work)
+    submission = await asyncio.to_thread(service.blocking.submit, work)
     assert await service.result(submission) == ["send", "a", "Hello", 2030]
 
 

@@ -76,8 +76,8 @@ async def results_have_the_handlers_type() -> None:
     assert_type(await result(await submit(nothing)), None)
     assert_type(await result(await submit(optional)), int)
     assert_type(await result(await submit(optional, 1)), int)
-    assert_type(await result(service.submit_blocking(total, Order(1))), list[Order])
-    assert_type(await result(service.submit_blocking(call(add, 1, 2))), float)
+    assert_type(await result(service.blocking.submit(total, Order(1))), list[Order])
+    assert_type(await result(service.blocking.submit(call(add, 1, 2))), float)
     assert_type(await result(await submit("total", {"number": 1})), Any)
     assert_type(await result("an-id"), Any)
     assert_type(service.blocking.result(service.blocking.submit(total, Order(1))), list[Order])
@@ -120,7 +120,6 @@ async def mistakes_are_errors() -> None:
     await service.submit(call(add, 1, 2), 3)  # type: ignore
     await service.submit(nothing, delay="soon")  # type: ignore
     await service.submit(nothing, dealy=1)  # type: ignore
-    service.submit_blocking(total, 1)  # type: ignore
     service.blocking.submit(total, 1)  # type: ignore
     service.blocking.wait("an-id", timeot=1)  # type: ignore
     service.task(retrys=1)  # type: ignore

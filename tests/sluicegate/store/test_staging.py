@@ -124,7 +124,7 @@ async def test_the_task_exists_if_and_only_if_the_transaction_commits(
     async def submit(task_id, connection):
         arguments = {"id": task_id, "connection": connection}
         if "blocking" in transaction.__name__:
-            return service.submit_blocking("echo", "a\0:b %s", **arguments)
+            return service.blocking.submit("echo", "a\0:b %s", **arguments)
         return await service.submit("echo", "a\0:b %s", **arguments)
 
     async with gated.create_service(postgres_address) as service:
@@ -183,7 +183,7 @@ async def test_a_connection_that_cannot_keep_the_promise_is_refused(postgres_add
         with pytest.raises(TypeError, match=r"blocking\.submit"):
             await service.submit("echo", "x", connection=connection)
         with pytest.raises(InvalidRequest, match="PostgreSQL store"):
-            gated.create_service(":memory:").submit_blocking("echo", "x", connection=connection)
+            gated.create_service(":memory:").blocking.submit("echo", "x", connection=connection)
 
 
 async def test_a_large_transaction_costs_the_others_a_bounded_wait(postgres_address):
@@ -206,14 +206,14 @@ async def test_the_bound_holds_with_no_node_running(postgres_address):
     with psycopg.connect(postgres_address, autocommit=True) as connection:
         for _ in range(300):
             with suppress(QueueFull):
-                accepted += service.submit_blocking("echo", "x", connection=connection).accepted
+                accepted += service.blocking.submit("echo", "x", connection=connection).accepted
     assert accepted == 5
 
 
 @every_driver
 async def test_a_store_that_was_never_migrated_says_so(postgres_address, transaction):
     service = gated.create_service(postgres_address)
-    submit = service.submit_blocking if "blocking" in transaction.__name__ else service.submit
+    submit = service.blocking.submit if "blocking" in transaction.__name__ else service.submit
     with pytest.raises(StoreError, match="run `sluicegate migrate`"):
         async with transaction(postgres_address) as connection:
             await submit("echo", "x", connection=connection)
@@ -225,6 +225,6 @@ async def test_serializable_transactions_that_submit_do_not_abort_each_other(pos
     with psycopg.connect(postgres_address) as one, psycopg.connect(postgres_address) as two:
         for connection in (one, two):
             connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
-            service.submit_blocking("echo", "x", connection=connection)
+            service.blocking.submit("echo", "x", connection=connection)
     async with service:
         assert len((await service.list()).tasks) == 2
