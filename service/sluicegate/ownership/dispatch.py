@@ -4,6 +4,7 @@ No request owns a task, so a caller that goes away changes nothing here.
 """
 
 import asyncio
+import contextvars
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -294,7 +295,10 @@ class _ProgressReports:
     def note(self, task: ClaimedTask) -> None:
         self._reporting.add((task.seq, task.claim))
         if self._timer is None:
-            self._timer = self._loop.call_later(REPORT_INTERVAL, self._ask_for_commit)
+            # With the handler's variables, the timer would count as the handler's own work.
+            self._timer = self._loop.call_later(
+                REPORT_INTERVAL, self._ask_for_commit, context=contextvars.Context()
+            )
 
     def add_to(self, commit: Commit) -> None:
         if not self._reporting:
