@@ -85,13 +85,15 @@ class Catalog:
     def for_schedule(self, draft: TaskDraft) -> TaskDraft:
         """A draft with nothing from default factories, which each run calls for itself."""
         signature = self.handlers[draft.kind].signature
-        return structs.replace(draft, input=signature.without_made(draft.input, draft.is_named))
+        return structs.replace(
+            draft, input=signature.without_generated(draft.input, draft.is_named)
+        )
 
     def for_run(self, draft: TaskDraft) -> TaskDraft:
         """A schedule's draft for one of its runs. Without the handler here, it stays as it is."""
         if (handler := self.handlers.get(draft.kind)) is None:
             return draft
-        text = caught(Unencodable, handler.signature.with_made, draft.input, draft.is_named)
+        text = caught(Unencodable, handler.signature.with_generated, draft.input, draft.is_named)
         return structs.replace(draft, input=text) if isinstance(text, str) else draft
 
     def check(self, request: TaskRequest) -> NewTask:

@@ -51,7 +51,7 @@ class Handler:
         try:
             return results.for_type(self.signals[name]).settle(text)
         except Unencodable as error:
-            raise results.signal_refusal(error) from None
+            raise error.for_field("value") from None
 
     def retry_delay(self, failures: int) -> float:
         """Seconds to wait after that many failures: doubling, jittered upwards, and capped."""

@@ -25,7 +25,7 @@ class HookList:
 
 
 def _overriding(name: str, hooks: list[Hooks]) -> tuple[Hooks, ...]:
-    """It refuses a method whose body would never run."""
+    """The hooks that override a method. Raises `TypeError` if its body would never run."""
     found = []
     for each in hooks:
         method, label = getattr(each, name), f"{type(each).__name__}.{name}"

@@ -1,4 +1,7 @@
-"""Tells which stored children belong to which inputs, whatever process or release wrote them."""
+"""Pairs the inputs of a replayed `map` with the children that an earlier run stored.
+
+The stored text of one input may differ between runs, as a handler's defaults or the format change.
+"""
 
 import asyncio
 from collections import defaultdict, deque
@@ -11,7 +14,7 @@ import msgspec
 from sluicegate.errors import InvalidRequest
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.tasks import TaskDraft
-from sluicegate.values import notes, payloads
+from sluicegate.values import payloads
 
 T = TypeVar("T")
 
@@ -34,15 +37,7 @@ def digest(parts: Iterable[bytes]) -> str:
 
 def given_key(catalog: Catalog, draft: TaskDraft) -> bytes:
     """What the caller gave, without defaults or the order of dicts. A draft's sets are sorted."""
-    given = {}
-    inputs = catalog.find(draft.kind).signature._stored_inputs(draft.input, draft.is_named)
-    for name, stored in inputs.items():
-        json, _, line = stored.partition("\n")
-        given[name] = _decode(json)
-        for path in notes.read(line).defaults if line else ():
-            for container, step in notes.find(given, (name, *path)):
-                if isinstance(container, dict):  # In a list, a field's place is its name.
-                    container.pop(step, None)
+    given = catalog.find(draft.kind).signature.given_data(draft.input, draft.is_named)
     return _encode([draft.kind, given])
 
 
@@ -51,7 +46,7 @@ async def pair(
 ) -> dict[int, int]:
     """The index in `stored` for each index in `wanted` that has one. Equal inputs pair in order.
 
-    The closest likeness goes first: the same text, then the same values, then other defaults.
+    The closest match wins: the same text, then the same values, then the same but for defaults.
     """
     pairs: dict[int, int] = {}
     for key_of in (_text_key, _value_key, given_key):

@@ -1,10 +1,9 @@
 """Recognises what frameworks put on a parameter in place of a value, without importing them."""
 
 import typing
-from types import UnionType
 from typing import Any
 
-from sluicegate.values import places
+from sluicegate.values import hints
 
 # Each is a package, and a class of it. These ask for a value that only their framework can supply.
 _INJECTED = {
@@ -39,10 +38,10 @@ def check_default(where: str, default: object) -> None:
 
 
 def in_annotation(annotation: Any) -> object | None:
-    """A request for injection. A description inside `Annotated` is read, and so is no fault."""
-    bare, metadata = places.unwrap(annotation)
+    """A marker that asks for injection. One that describes the value is fine in `Annotated`."""
+    bare, metadata = hints.unwrap(annotation)
     found: list[object] = [each for each in metadata if _is_one_of(_INJECTED, each)]
-    if typing.get_origin(bare) in (typing.Union, UnionType):
+    if typing.get_origin(bare) in hints.UNIONS:
         found += filter(None, map(in_annotation, typing.get_args(bare)))
     return found[0] if found else None
 

@@ -16,10 +16,10 @@ import msgspec
 from msgspec import UNSET, Raw
 
 from sluicegate.context import Context
-from sluicegate.errors import InvalidRequest, TooLarge, caught
+from sluicegate.errors import InvalidRequest, caught
 from sluicegate.handlers import annotations, callables, markers
 from sluicegate.models.names import invalid
-from sluicegate.values import likeness, notes, payloads, results
+from sluicegate.values import equality, notes, payloads, results
 from sluicegate.values.codec import Codec
 from sluicegate.values.payloads import Unencodable
 
@@ -40,7 +40,7 @@ class Input:
         self.is_keyword_only = parameter.kind is parameter.KEYWORD_ONLY
         self.codec = Codec(annotation)
         if self.is_required:
-            self.codec.check_can_be_given()
+            self.codec.reader.check_can_be_given()
 
     @cached_property
     def default_text(self) -> str | None:
@@ -63,36 +63,37 @@ class Input:
             try:
                 return self.codec.read(stored)
             except Unencodable:
-                if self.is_required or not _notes_of(stored).is_left_out:
+                if self.is_required or not notes.split(stored)[1].is_omitted:
                     raise
         # Each run gets its own copy, so that one cannot change the default for the next.
-        return self.codec.read(self.left_out) if self.left_out else self.default
+        return self.codec.read(self.if_absent) if self.if_absent else self.default
 
     def repeats(self, new: str | None, stored: str | None) -> bool:
         """`None` is an input that the code which wrote it lacked, or whose default has no JSON."""
         if new is not None and stored is not None:
-            if _notes_of(new).is_left_out and _is_default(stored):  # The default may have changed.
+            if notes.split(new)[1].is_omitted and _is_default(
+                stored
+            ):  # The default may have changed.
                 return True
-            return new == stored or self.codec.notes.repeats(new, stored)
+            return new == stored or self.codec.repeats(new, stored)
         if (given := new or stored) is None or _is_default(given):
             return True
-        return likeness.same(self.codec.read(given), self.default)
+        return equality.same(self.codec.read(given), self.default)
 
     def with_default_noted(self, stored: str) -> str:
         """Notes a value that is the default, so that code which lacks the input may run it."""
         return self._noted_default(False) if stored == self._stored_default else stored
 
     @cached_property
-    def left_out(self) -> str | None:
+    def if_absent(self) -> str | None:
         """What is stored when the caller gives no value."""
         return self._noted_default(True) if self.stores_default else None
 
-    def _noted_default(self, is_left_out: bool) -> str:
-        text, _, line = (self._stored_default or "").partition("\n")
-        noted = notes.read(line)
+    def _noted_default(self, is_omitted: bool) -> str:
+        json, noted = notes.split(self._stored_default or "")
         noted.defaults.append(())
-        noted.is_left_out = is_left_out
-        return notes.attach(text, noted)
+        noted.is_omitted = is_omitted
+        return notes.join(json, noted)
 
     @cached_property
     def _stored_default(self) -> str | None:
@@ -142,8 +143,9 @@ class Signature:
 
     @cached_property
     def _are_plain(self) -> bool:
-        has_records = any(each.codec.has_records or each.codec.adapter for each in self.inputs)
-        return not (has_records or self._check_together)
+        """Whether inputs that have no time zones can be read without their notes."""
+        traits = [each.codec.reader.traits for each in self.inputs]
+        return not (self._check_together or any(t.has_fields or t.has_pydantic for t in traits))
 
     def write_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Written:
         """Binds arguments as Python would, with the context left out."""
@@ -166,11 +168,11 @@ class Signature:
             if value is UNSET or (value is only.default and not only.stores_default):
                 if only.is_required:
                     raise invalid("input", f"is required by {self._name!r}")
-                return (only.left_out + only.name_line, False) if only.left_out else _NOTHING
+                return (only.if_absent + only.name_line, False) if only.if_absent else _NOTHING
             try:
                 return only.with_default_noted(only.codec.write(value)) + only.name_line, False
             except Unencodable as error:
-                raise _refusal("input", error) from None
+                raise error.for_field("input") from None
         if not self.inputs:
             if value is not UNSET and value is not None:
                 raise invalid("input", f"{self._name!r} takes none")
@@ -185,7 +187,7 @@ class Signature:
             try:
                 return only.with_default_noted(only.codec.accept(json)) + only.name_line, False
             except Unencodable as error:
-                raise _refusal("input", error) from None
+                raise error.for_field("input") from None
         if not self.inputs:
             return self.write_input(None if bytes(json) == b"null" else json)
         try:
@@ -203,12 +205,12 @@ class Signature:
             try:
                 return [only.read(text.removesuffix(only.name_line) if is_own else _bare(text)[0])]
             except Unencodable as error:
-                raise _refusal("input", error) from None
-        if is_named and self._are_plain and 'zones":' not in text:
+                raise error.for_field("input") from None
+        if is_named and self._are_plain and notes.HAS_ZONES not in text:
             try:
                 parts = _split(text.partition("\n")[0])
                 if len(parts) == len(self.inputs):  # Then no note is needed, which is faster.
-                    return [each.codec.read_json(parts[each.name]) for each in self.inputs]
+                    return [each.codec.reader.read(parts[each.name]) for each in self.inputs]
             except (Unencodable, KeyError, msgspec.ValidationError):
                 pass  # The full reading below finds the cause, or a way round it.
         given = self._stored_inputs(text, is_named)
@@ -227,26 +229,41 @@ class Signature:
         except Exception:  # The stored one no longer fits, or a type's own `==` has raised.
             return False
 
-    def without_made(self, text: str, is_named: bool) -> str:
-        """A stored input without what default factories gave, for a schedule to keep."""
-        if '"made":' not in text:
-            return text
-        if not is_named:
-            stored, name = _bare(text)
-            return f"{notes.without_made(stored)}\n{name}"
-        return _join({k: notes.without_made(v) for k, v in _separate(text).items()})
+    def given_data(self, text: str, is_named: bool) -> dict[str, Any]:
+        """The JSON data of each stored input, without the parts that only hold defaults."""
+        given = {}
+        for name, stored in self._stored_inputs(text, is_named).items():
+            json, noted = notes.split(stored)
+            given[name] = msgspec.json.decode(json)
+            for pattern in noted.defaults:
+                for container, step in notes.find(given, (name, *pattern)):
+                    if isinstance(container, dict):  # In a list, a field's position is its name.
+                        container.pop(step, None)
+        return given
 
-    def with_made(self, text: str, is_named: bool) -> str:
+    def without_generated(self, text: str, is_named: bool) -> str:
+        """A stored input without what default factories gave, for a schedule to keep."""
+
+        def change(_: Codec, stored: str) -> str:
+            json, noted = notes.split(stored)
+            noted.drop_generated()
+            return notes.join(json, noted)
+
+        return self._change_each(text, is_named, change) if notes.HAS_GENERATED in text else text
+
+    def with_generated(self, text: str, is_named: bool) -> str:
         """A schedule's input with new values from its default factories, for one of its runs."""
+        return self._change_each(text, is_named, Codec.with_generated)
+
+    def _change_each(self, text: str, is_named: bool, change: Callable[[Codec, str], str]) -> str:
         if not is_named:
             stored, name = _bare(text)
             taker = self._only or self._by_name.get(name)
-            return f"{taker.codec.notes.with_made(stored)}\n{name}" if taker and name else text
-        if not (given := _separate(text)):
-            return text
+            return f"{change(taker.codec, stored)}\n{name}" if taker and name else text
+        given = _separate(text)
         for name in given.keys() & self._by_name.keys():
-            given[name] = self._by_name[name].codec.notes.with_made(given[name])
-        return _join(given)
+            given[name] = change(self._by_name[name].codec, given[name])
+        return _join(given) if given else text
 
     def _stored_inputs(self, text: str, is_named: bool) -> dict[str, str]:
         """The stored text of each input that was given."""
@@ -307,13 +324,13 @@ class Signature:
                 try:
                     texts[each.name] = each.with_default_noted(write(each.codec, value))
                 except Unencodable as error:
-                    raise _refusal(f"input.{each.name}", error) from None
-            elif each.left_out:
-                texts[each.name] = each.left_out
+                    raise error.for_field(f"input.{each.name}") from None
+            elif each.if_absent:
+                texts[each.name] = each.if_absent
         try:
             stored = _join(texts)
         except Unencodable as error:
-            raise _refusal("input", error) from None
+            raise error.for_field("input") from None
         if self._check_together:
             self.read_input(stored, True)
         return stored, True
@@ -365,24 +382,15 @@ def _bare(text: str) -> tuple[str, str]:
     return (stored, name) if "\n" in stored else (text, "")
 
 
-def _notes_of(stored: str) -> notes.Notes:
-    return notes.read(stored.partition("\n")[2])
-
-
 def _is_default(stored: str) -> bool:
-    return () in _notes_of(stored).defaults
+    return () in notes.split(stored)[1].defaults
 
 
 def _read(one: Input, text: str | None) -> Any:
     try:
         return one.read(text)
     except Unencodable as error:
-        raise _refusal(f"input.{one.name}", error) from None
-
-
-def _refusal(field: str, error: Unencodable) -> InvalidRequest:
-    kind = TooLarge if isinstance(error, payloads.Oversized) else InvalidRequest
-    return kind(f"{field}{error.path}: {error}", field + error.path)
+        raise error.for_field(f"input.{one.name}") from None
 
 
 def context_parameter(function: Callable[..., Any]) -> tuple[int | None, str] | None:

@@ -1,4 +1,4 @@
-"""A digest of a durable call's arguments, by which a replay notices that they are others.
+"""A digest of a durable call's arguments, by which a replay notices that they have changed.
 
 Only the type of a value is asked what the value is. Even `isinstance` would evaluate a lazy object.
 """
@@ -16,11 +16,9 @@ from uuid import UUID
 
 import msgspec
 
-from sluicegate.values import exact, payloads, pydantic_types, records, standard_types
+from sluicegate.values import fields, payloads, pydantic_types, standard_types
+from sluicegate.values.payloads import SCALARS, are_scalars, are_strings
 
-_SCALARS = frozenset([str, int, float, bool, type(None)])
-_are_scalars = _SCALARS.issuperset
-_are_strings = frozenset([str]).issuperset
 _encode = msgspec.json.Encoder(order="deterministic").encode
 _MOST_PARTS = 1_000_000  # A small value whose parts are shared can have endlessly many.
 _SKIPPED = "\0"
@@ -28,7 +26,7 @@ _SKIPPED = "\0"
 
 def digest(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The same in every process, and never raises. Secrets and what has no JSON are left out."""
-    data = [each if type(each) in _SCALARS else _argument(each) for each in args]
+    data = [each if type(each) in SCALARS else _argument(each) for each in args]
     named = {name: _argument(each) for name, each in kwargs.items()} if kwargs else None
     return blake2b(_text((data, named)), digest_size=8).hexdigest()
 
@@ -38,14 +36,14 @@ def _argument(value: Any) -> Any:
         return value
     try:
         return _Walk().data(value, 0)
-    except Exception:  # It is too large, or it holds itself, or its own code has raised.
+    except Exception:  # The value is too large or holds itself, or its own code has raised.
         return _SKIPPED
 
 
 def _is_flat(value: Any) -> bool:
     if (cls := type(value)) is dict:
-        return _are_strings(map(type, value)) and _are_scalars(map(type, value.values()))
-    return cls in _SCALARS or ((cls is list or cls is tuple) and _are_scalars(map(type, value)))
+        return are_strings(map(type, value)) and are_scalars(map(type, value.values()))
+    return cls in SCALARS or ((cls is list or cls is tuple) and are_scalars(map(type, value)))
 
 
 def _text(data: Any) -> bytes:
@@ -74,7 +72,7 @@ class _Walk:
         match form := _form(cls):
             case "dict":
                 items = self._all(dict.values(value), depth)
-                if _are_strings(map(type, keys := dict.keys(value))):
+                if are_strings(map(type, keys := dict.keys(value))):
                     return dict(zip(keys, items, strict=True))
                 return sorted(zip(self._all(keys, depth), items, strict=True), key=_text)
             case "list":
@@ -83,35 +81,34 @@ class _Walk:
                 return sorted(self._all(value, depth), key=_text)
             case "enum":
                 return value._name_ or self.data(value._value_, depth + 1)
-            case "record":
-                before, fields = self.skipped, _fields(value)
-                data = dict(zip(fields, self._all(fields.values(), depth), strict=True))
-                # A record that holds a client is one itself, and its other state may change.
+            case "structure":
+                before, own = self.skipped, _fields(value)
+                data = dict(zip(own, self._all(own.values(), depth), strict=True))
+                # A structure that holds a client acts as one, so its other state may change.
                 return [cls.__name__, data] if self.skipped == before else _SKIPPED
             case "secret":
                 return _SKIPPED
         try:
             if callable(form):
                 return self.data(form(value), depth + 1)
-        except (TypeError, ValueError, AttributeError):  # It has no JSON form after all.
+        except (TypeError, ValueError, AttributeError):  # The value has no JSON form after all.
             pass
         self.skipped += 1
         return _SKIPPED
 
     def _all(self, items: Iterable[Any], depth: int) -> list[Any]:
-        return [each if type(each) in _SCALARS else self.data(each, depth + 1) for each in items]
+        return [each if type(each) in SCALARS else self.data(each, depth + 1) for each in items]
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    """Leaves out a new id or a time that a model's factory made, as each run makes another."""
-    fields = records.fields(record) or {}
-    if records.is_model(cls := type(record)):
-        for name in fields.keys() - record.__pydantic_fields_set__:
-            is_made = cls.__pydantic_fields__[name].default_factory is not None
-            kind: Any = type(fields[name])
-            if is_made and not (issubclass(kind, dict | list | set) or records.field_names(kind)):
-                del fields[name]
-    return fields
+def _fields(instance: Any) -> dict[str, Any]:
+    """Leaves out an id or a time that a model's factory generated, as each run has another."""
+    own, structure = fields.by_name(instance) or {}, fields.of(type(instance))
+    for field in structure.with_factories if structure and structure.is_model else ():
+        kind = type(own.get(field.name))
+        is_container = issubclass(kind, dict | list | set) or fields.of(kind)
+        if field.name not in instance.__pydantic_fields_set__ and not is_container:
+            own.pop(field.name, None)
+    return own
 
 
 def _row(row: Any) -> Any:
@@ -124,13 +121,13 @@ def _row(row: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _form(cls: Any) -> str | Callable[[Any], Any] | None:
     """The kind of a class's values, or a function that gives their JSON data."""
-    if exact.is_secret(cls):
+    if pydantic_types.is_secret(cls):
         return "secret"
     is_django = any(each.__module__ == "django.db.models.base" for each in cls.__mro__)
     if is_django or hasattr(cls, "_sa_class_manager"):
         return _row
-    if records.field_names(cls) is not None:
-        return "record"
+    if fields.of(cls) and not issubclass(cls, tuple):
+        return "structure"
     for name, bases in (
         ("enum", Enum),
         ("dict", dict),

@@ -1,15 +1,14 @@
-"""Hands Pydantic's types to Pydantic. It is imported only once one of them has been seen."""
+"""Hands Pydantic's types to Pydantic, which is imported only once one of them has been seen."""
 
 import copy
 import functools
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
-from sluicegate.values import records
+from sluicegate.values import equality, fields
 
 
 def owns(thing: Any) -> bool:
@@ -22,14 +21,22 @@ def owns(thing: Any) -> bool:
     ) and not is_version_1(thing)
 
 
+owns_class: Callable[[Any], bool] = functools.lru_cache(maxsize=1024)(owns)
+
+
+def is_secret(cls: type) -> bool:
+    return hasattr(cls, "get_secret_value") and owns(cls)
+
+
 def is_marker(thing: Any) -> bool:
-    """Whether it is a class like `EmailStr`, whose values are of another class."""
+    """Whether `thing` is a class like `EmailStr`, whose values are of another class."""
     is_class = isinstance(thing, type) and thing.__bases__ == (object,)
     return is_class and thing.__module__.startswith("pydantic.") and owns(thing)
 
 
 def is_version_1(thing: Any) -> bool:
-    return isinstance(thing, type) and hasattr(thing, "__fields_set__") > records.is_model(thing)
+    is_either = isinstance(thing, type) and hasattr(thing, "__fields_set__")
+    return is_either and not fields.is_model(thing)
 
 
 def _mentions_pydantic(annotation: Any) -> bool:
@@ -47,7 +54,7 @@ def any_adapter(annotation: Any) -> Any:
     try:
         return pydantic.TypeAdapter(annotation)
     except pydantic.PydanticUserError:
-        return None  # It also has a Struct, say. msgspec reads it, and calls `load` for the models.
+        return None  # The type holds a Struct, say. msgspec reads it, and `load` its models.
 
 
 _adapter_for_class = functools.lru_cache(maxsize=1024)(adapter_for)
@@ -61,7 +68,7 @@ def validator_for(annotation: Any, constraints: Sequence[Any]) -> Callable[[Any]
     try:
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         adapter = pydantic.TypeAdapter(Annotated[annotation, *constraints], config=config)
-    except pydantic.PydanticUserError:  # It cannot describe the type, which is already checked.
+    except pydantic.PydanticUserError:  # Pydantic cannot describe the type, which is checked.
         adapter = pydantic.TypeAdapter(Annotated[Any, *constraints])
     return adapter.validate_python
 
@@ -89,54 +96,47 @@ def describe(error: Exception) -> tuple[str, str] | None:
     return path, first["msg"]
 
 
-def load(cls: Any, data: Any, has_zones: bool = False) -> Any:
+def load(cls: Any, data: Any, has_times: bool = False) -> Any:
     if isinstance(data, cls):
         return data
     try:
-        if has_zones:
-            return load_with_zones(_adapter_for_class(cls), data)
+        if has_times:
+            return load_with_times(_adapter_for_class(cls), data)
         return _adapter_for_class(cls).validate_json(msgspec.json.encode(data))
     except ValueError as error:
         raise ValueError(": ".join(describe(error) or [str(error)]).lstrip(".: ")) from None
 
 
-def load_with_zones(adapter: Any, data: Any) -> Any:
+def load_with_times(adapter: Any, data: Any) -> Any:
     """Reads JSON data that has `datetime` objects in it, as Pydantic's JSON has no zones.
 
-    Strict mode would want every other value as an object too. It has checked the JSON already.
+    Strict mode would want every other value as an object too. The JSON was checked at the submit.
     """
     return adapter.validate_python(data, strict=False)
 
 
 def dump(value: Any) -> Any:
-    return _adapter_for_value(value).dump_python(value, mode="json", by_alias=True)
+    return _adapter_for_value(value).serializer.to_python(value, mode="json", by_alias=True)
 
 
-def dump_faithfully(value: Any) -> Any:
-    """For an input: secrets, aliases and validators can each make a model read back as another."""
+def dump_input(value: Any) -> Any:
+    """JSON data that reads back as the value, which a secret, alias or validator can prevent."""
     adapter = _adapter_for_value(value)
     for with_literals in (False, True):
-        marked = _with_needed_fields_set(value, with_literals)
+        prepared = _with_needed_fields_set(value, with_literals)
         for by_alias in (True, False):
-            dumped = adapter.dump_python(
-                marked, mode="json", by_alias=by_alias, round_trip=True, exclude_unset=True
+            dumped = adapter.serializer.to_python(
+                prepared, mode="json", by_alias=by_alias, round_trip=True, exclude_unset=True
             )
-            with suppress(ValueError):
-                if records.equal(adapter.validate_json(msgspec.json.encode(dumped)), value):
+            try:
+                if equality.equal(adapter.validate_json(msgspec.json.encode(dumped)), value):
                     return dumped
+            except ValueError:
+                pass
     raise ValueError(
         f"this {type(value).__name__} would not reach the handler as it is, because of a secret,"
         " an excluded field, an alias, a subclass or a validator; submit the plain data instead"
     )
-
-
-def parts_written_as_they_are(model: Any) -> list[Any]:
-    """A field with a serialiser of its own may hold anything, even a cycle."""
-    decorators = model.__pydantic_decorators__
-    own = {name for each in decorators.field_serializers.values() for name in each.info.fields}
-    if decorators.model_serializers or "*" in own:
-        return []
-    return [each for name, each in (records.fields(model) or {}).items() if name not in own]
 
 
 def _adapter_for_value(value: Any) -> Any:
@@ -146,44 +146,34 @@ def _adapter_for_value(value: Any) -> Any:
 
 
 def _with_needed_fields_set(value: Any, with_literals: bool) -> Any:
-    if not any(_needed_fields(model, with_literals) for model in _models_in(value)):
+    if not any(_needed_fields(value, with_literals)):
         return value
     value = copy.deepcopy(value)
-    for model in _models_in(value):
-        model.model_fields_set.update(_needed_fields(model, with_literals))
+    for model, name in [*_needed_fields(value, with_literals)]:
+        model.model_fields_set.add(name)
     return value
 
 
-def _models_in(value: Any) -> Iterator[Any]:
-    is_model = records.is_model(type(value))
-    if is_model:
-        yield value
-    for part in parts_written_as_they_are(value) if is_model else records.parts(value):
-        yield from _models_in(part)
-
-
-def _needed_fields(model: Any, with_literals: bool) -> list[str]:
-    """The unset fields that the handler would not get back from their defaults.
+def _needed_fields(value: Any, with_literals: bool) -> Iterator[tuple[Any, str]]:
+    """The unset fields, at any depth, that the handler would not get back from their defaults.
 
     A union chooses a model by its tag. A `Literal` of one value is always taken for a tag, as it
     can overwrite nothing. One of several values is sent only if the model fails to arrive without.
     """
-    return [
-        name
-        for name, field in type(model).model_fields.items()
-        if name not in model.model_fields_set
-        and (
-            not _is_default(getattr(model, name, None), field)
-            or (
-                typing.get_origin(field.annotation) is Literal
-                and (with_literals or len(typing.get_args(field.annotation)) == 1)
-            )
-        )
-    ]
+    if (structure := fields.of(type(value))) and structure.is_model:
+        given = value.__pydantic_fields_set__
+        for field in structure.fields:
+            if field.name not in given:
+                is_tag = field.choices and (with_literals or len(field.choices) == 1)
+                if is_tag or not _is_default(getattr(value, field.name, None), field):
+                    yield value, field.name
+    for part in structure.parts(value) if structure else fields.parts(value):
+        if part is not None and not isinstance(part, (str, int, float)):
+            yield from _needed_fields(part, with_literals)
 
 
-def _is_default(value: Any, field: Any) -> bool:
-    if field.default_factory is None:
+def _is_default(value: Any, field: fields.Field) -> bool:
+    if field.factory is None:
         return bool(value == field.default)
     # A factory such as `date.today` agrees with itself now, and may not when the task runs.
     return not value and isinstance(value, list | dict | set | frozenset | tuple | str)

@@ -1,4 +1,8 @@
-"""Time zones, which RFC 3339 lacks. RFC 9557 adds one after the offset: `+01:00[Europe/Rome]`."""
+"""Keeps the name of a time's zone, which JSON's RFC 3339 has no room for.
+
+Over HTTP the name is a suffix, as in RFC 9557: `+01:00[Europe/Rome]`. In the store it is in the
+input's notes. In between, it travels on a subclass of `str`.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -6,14 +10,15 @@ from datetime import datetime, time, timedelta
 from typing import Any, Self
 from zoneinfo import ZoneInfo
 
+UNNAMED = "has a time zone that cannot be stored; use a ZoneInfo, or UTC"
 _MINUTE = timedelta(minutes=1)
-_SECOND_PASS = ""  # In place of a name: a naive time that has `fold=1`.
+_SECOND_PASS = ""  # In place of a name: a naive time in a repeated hour, with `fold=1`.
 _SUFFIX = r"\[!?([A-Za-z][\w+/-]{0,99})\](?:\[u-ca=(?:iso8601|gregory)\])?"
 _TIME = r"\d\d:\d\d(?::\d\d(?:\.\d+)?)?"
 _RFC_3339 = rf"(\d{{4}}-\d\d-\d\d[Tt ]{_TIME}(?:[Zz]|[-+]\d\d:\d\d)?|{_TIME})"
 _is_time = re.compile(_RFC_3339).fullmatch
 _split = re.compile(_RFC_3339 + _SUFFIX).fullmatch
-may_be_named = re.compile(rb":\d\d(?:\.\d+)?[Zz]?\[").search
+may_have_suffix = re.compile(rb":\d\d(?:\.\d+)?[Zz]?\[").search
 
 
 class Zoned(str):
@@ -28,27 +33,40 @@ class Zoned(str):
         return self
 
 
-def mark(text: str, value: datetime | time) -> str:
-    """`text` is the value's JSON, which is enough for a fixed offset. pytz's zones act as one."""
+def has_odd_offset(value: datetime | time) -> bool:
+    """Whether the offset has seconds, which RFC 3339 cannot write."""
+    return bool((value.utcoffset() or _MINUTE) % _MINUTE)
+
+
+def name_of(value: datetime | time) -> str | None:
+    return value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+
+
+def is_offset_enough(value: datetime | time) -> bool:
+    """Whether the time is naive or has a fixed offset. A zone of pytz acts as a fixed offset."""
     zone = value.tzinfo
-    if not _is_time(text) or (value.utcoffset() or _MINUTE) % _MINUTE:
-        return text  # A serialiser wrote it, or `check_arrival` refuses it.
-    if isinstance(zone, ZoneInfo) and zone.key:
-        return Zoned(text, zone.key, text)
-    if zone is None and value.fold and isinstance(value, datetime):
+    return zone is None or zone.utcoffset(None) is not None or hasattr(zone, "localize")
+
+
+def attach(text: str, value: datetime | time) -> str:
+    """The JSON text of a time, as a `Zoned` if the text does not say all."""
+    if not _is_time(text) or has_odd_offset(value):
+        return text  # A serializer wrote the text, or the codec will refuse the value.
+    if name := name_of(value):
+        return Zoned(text, name, text)
+    if value.tzinfo is None and value.fold and isinstance(value, datetime):
         return Zoned(text, _SECOND_PASS, text)
-    is_fixed = zone is None or zone.utcoffset(None) is not None or hasattr(zone, "localize")
-    return text if is_fixed else Zoned(text, None, text)
+    return text if is_offset_enough(value) else Zoned(text, None, text)
 
 
 def with_suffixes(data: Any) -> Any:
-    """Marked data, with each zone written as RFC 9557 has it."""
+    """JSON data in which each `Zoned` is written as RFC 9557 has it."""
     return _map_strings(
         data, lambda text: f"{text}[{text.zone}]" if isinstance(text, Zoned) and text.zone else text
     )
 
 
-def mark_suffixes(data: Any) -> Any:
+def parse_suffixes(data: Any) -> Any:
     """JSON data in which each string of RFC 9557 is a `Zoned`."""
     return _map_strings(
         data, lambda text: Zoned(found[1], found[2], text) if (found := _split(text)) else text
@@ -56,7 +74,7 @@ def mark_suffixes(data: Any) -> Any:
 
 
 def as_stored(data: Any, times: Iterable[Zoned]) -> Any:
-    """Marked data, in which only `times` have lost their suffixes. The rest are just strings."""
+    """JSON data in which only `times` lose their suffixes. The others were declared as strings."""
     ids = set(map(id, times))
     return _map_strings(
         data, lambda text: text.as_text if isinstance(text, Zoned) and id(text) not in ids else text

@@ -186,7 +186,7 @@ def test_a_schedules_only_input_gets_the_factories_of_its_own_parameter():
     def new(*, copies: int = 1, order: cls): ...
 
     old, new = Signature(old), Signature(new)
-    run = new.with_made(old.without_made(*old.write_input({"amount": 1})), False)
+    run = new.with_generated(old.without_generated(*old.write_input({"amount": 1})), False)
     assert new.read_input(run, False) == new.read_input(run, False)
 
 

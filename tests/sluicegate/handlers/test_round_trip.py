@@ -21,7 +21,7 @@ import typing_extensions
 from typing_extensions import TypedDict
 
 from sluicegate.models.text import shown
-from sluicegate.values import exact, records, results
+from sluicegate.values import fields, results, snapshots
 from sluicegate.values.codec import Codec
 
 TypeAliasType = getattr(typing, "TypeAliasType", typing_extensions.TypeAliasType)
@@ -73,7 +73,7 @@ def shape(rng, depth, in_model=False):
     (a, make_a), (b, make_b) = (
         shape(rng, rng.randrange(depth), in_model or kind == "model") for _ in range(2)
     )
-    name, fields = f"{kind}{next(_numbers)}", [("a", a), ("b", b)]
+    name, both = f"{kind}{next(_numbers)}", [("a", a), ("b", b)]
 
     def from_both(build, loosen=lambda a, b: {"a": a, "b": b}):
         def make():
@@ -97,17 +97,17 @@ def shape(rng, depth, in_model=False):
         case "tuple":
             return tuple[a, b], from_both(lambda a, b: (a, b), lambda a, b: [a, b])
         case "named":
-            cls = NamedTuple(name, fields)
+            cls = NamedTuple(name, both)
             return cls, from_both(cls, lambda a, b: [a, b])
         case "typed":
-            cls = TypedDict(name, dict(fields))  # noqa: UP013
+            cls = TypedDict(name, dict(both))  # noqa: UP013
         case "dataclass":
-            cls = dataclasses.make_dataclass(name, fields, frozen=rng.random() < 0.5)
+            cls = dataclasses.make_dataclass(name, both, frozen=rng.random() < 0.5)
         case "struct" if rng.random() < 0.3:
-            cls = msgspec.defstruct(name, fields, tag=True, array_like=True)
+            cls = msgspec.defstruct(name, both, tag=True, array_like=True)
             return cls, from_both(cls, lambda a, b: [name, a, b])
         case "struct":
-            cls = msgspec.defstruct(name, fields, rename=str.upper, tag=rng.random() < 0.5)
+            cls = msgspec.defstruct(name, both, rename=str.upper, tag=rng.random() < 0.5)
             return cls, from_both(cls, lambda a, b: {"A": a, "B": b})
         case "model":
             cls = pydantic.create_model(name, a=(a, ...), b=(b, ...), unset=(int | None, None))
@@ -133,13 +133,12 @@ def test_a_value_and_its_loose_data_both_read_back_as_the_value(seed):
     for _ in range(40):
         annotation, make = shape(rng, 4)
         codec = Codec(annotation)
-        codec.check_can_be_given()
+        codec.reader.check_can_be_given()
         value, loose = make()
         text = codec.write(value)
         assert seen(codec.read(text)) == seen(value), annotation
         assert seen(codec.read(codec.write(loose))) == seen(value), annotation
         assert codec.accept(text.partition("\n")[0].encode()) == text
-        assert codec.read_result(codec.write_result(value).encode()) == value, annotation
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -152,7 +151,7 @@ def test_a_result_and_a_signal_read_back_as_the_value(seed, monkeypatch):
         typed, untyped = results.for_type(annotation), results.for_type(Any)
         text = typed.write(value)
         assert seen(typed.read(text)) == seen(value), annotation
-        assert shown(text).strip() == typed.codec.write_result(value)
+        assert typed.read(shown(text)) == value, annotation  # As format 2 would have stored it.
         assert seen(typed.read(results.signal_text(value))) == seen(value), annotation
 
         publish(value, module)
@@ -167,6 +166,6 @@ def publish(value, module):
     if hasattr(value, "a"):
         cls.__module__ = module.__name__
         setattr(module, cls.__name__, cls)
-        exact._class.cache_clear()
-    for part in records.parts(value):
+        snapshots._class.cache_clear()
+    for part in fields.parts(value):
         publish(part, module)
