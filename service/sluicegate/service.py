@@ -58,7 +58,7 @@ from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.models.schedule_pages import collect_schedules
 from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.settings import Settings
-from sluicegate.models.submits import SubmitOptions, TaskRequest, make_request
+from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest, make_request
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
@@ -91,7 +91,6 @@ from sluicegate.ownership.resubmits import (
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.store import create_store
 from sluicegate.store.address import DEFAULT, is_postgres, named_store
-from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, decoded_submission
 from sluicegate.values.results import signal_text

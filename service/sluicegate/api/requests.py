@@ -12,13 +12,12 @@ from starlette.requests import Request
 
 from sluicegate.errors import InvalidRequest, TooLarge, caught
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.handlers.submits import Submits, new_task
+from sluicegate.handlers.submits import Submits
 from sluicegate.models.filters import FILTERS, Filter, check_filters
 from sluicegate.models.names import invalid, trimmed
 from sluicegate.models.protocol import END, MAX_CHUNK
-from sluicegate.models.submits import TaskRequest, check_batch_size, meta_text
+from sluicegate.models.submits import NewTask, TaskRequest, check_batch_size, meta_text, new_task
 from sluicegate.models.text import storable_text
-from sluicegate.store.commands import NewTask
 from sluicegate.values.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite, signal_value
 
 T = TypeVar("T")

@@ -21,10 +21,9 @@ from sluicegate.errors import (
     Unavailable,
     not_found,
 )
-from sluicegate.handlers.submits import new_task
 from sluicegate.models.names import clean_group, clean_id, clean_name, invalid
 from sluicegate.models.protocol import Problem
-from sluicegate.models.submits import TaskRequest
+from sluicegate.models.submits import TaskRequest, new_task
 from sluicegate.models.tasks import Call, TaskDraft, TaskId
 from sluicegate.schedules.cron import read_zone
 from sluicegate.schedules.schedule import schedule_name, zone_name

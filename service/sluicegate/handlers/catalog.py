@@ -9,13 +9,12 @@ from msgspec import UNSET, Raw, structs
 from sluicegate.errors import InvalidRequest, SluicegateError, caught
 from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.hook_list import HookList
-from sluicegate.handlers.submits import Submits, new_task
+from sluicegate.handlers.submits import Submits
 from sluicegate.models.handlers import DEFAULT_QUEUE
 from sluicegate.models.names import clean_name, invalid
-from sluicegate.models.submits import TaskRequest, check_requests
+from sluicegate.models.submits import NewTask, TaskRequest, check_requests, new_task
 from sluicegate.models.tasks import Call, TaskDraft, Work
 from sluicegate.models.text import shown
-from sluicegate.store.commands import NewTask
 from sluicegate.values.payloads import Unencodable
 from sluicegate.values.results import Inexact
 
@@ -102,7 +101,7 @@ class Catalog:
 
     def prepare(self, request: TaskRequest, submits: Submits) -> NewTask:
         """`check`, for a request that is being submitted, so the hooks are called."""
-        new = self.check(request)
+        new = new_task(request, self.draft(request.kind, request.input))
         return submits.begin(request, new) if submits.hooks else new
 
     def prepare_many(

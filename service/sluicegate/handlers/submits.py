@@ -9,20 +9,11 @@ from typing import Self
 import msgspec
 
 from sluicegate.hooks import Hooks
-from sluicegate.models.names import new_id
-from sluicegate.models.submits import TaskRequest, check_options, meta_text
-from sluicegate.models.tasks import TaskDraft
-from sluicegate.store.commands import NewTask
+from sluicegate.models.submits import NewTask, TaskRequest, meta_text
 
 log = logging.getLogger("sluicegate")
 
 _Entered = list[tuple[Context, AbstractContextManager[object]]]
-
-
-def new_task(request: TaskRequest, draft: TaskDraft) -> NewTask:
-    """What to store for a request. Raises `InvalidRequest`, naming the option at fault."""
-    options = check_options(request)
-    return NewTask(options.pop("id", None) or new_id(), draft, **options)
 
 
 class Submits:

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 MAX_SECONDS = 100 * 365 * 86_400
 MAX_COUNT = 2**31 - 1
 
+_NUMBERS = (int, float, Real, Decimal)  # The first two spare most calls the slow test of `Real`.
 _NOT_NUMBERS = ("bool", "timedelta64")  # Both pass for integers, NumPy's in a unit of its own.
 
 
@@ -27,7 +28,7 @@ def check_count(name: str, value: object, least: int) -> int:
 def check_seconds(name: str, value: object, least: float = 0) -> float:
     """The seconds in a duration, which is a number of them or a `timedelta`."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(seconds, Real | Decimal) and type(seconds).__name__ not in _NOT_NUMBERS:
+    if isinstance(seconds, _NUMBERS) and type(seconds).__name__ not in _NOT_NUMBERS:
         with suppress(ValueError, OverflowError):
             if least <= (number := float(seconds)) <= MAX_SECONDS:
                 return int(number) if number.is_integer() else number

@@ -67,7 +67,7 @@ class Option:
         try:
             return self.check(name, value)
         except ValueError as error:
-            raise field_error(name, error) from None
+            raise _field_error(name, error) from None
 
 
 def declared(cls: type) -> dict[str, Option]:
@@ -92,7 +92,7 @@ def refuse_unknown(function: str, given: Iterable[str], options: Mapping[str, Op
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
 
 
-def field_error(name: str, error: ValueError) -> InvalidRequest:
+def _field_error(name: str, error: ValueError) -> InvalidRequest:
     """A rule's refusal, as the error of a request."""
     if isinstance(error, InvalidRequest):
         return error
@@ -110,10 +110,13 @@ def seconds(least: float = 0) -> Rule:
 
 
 def micros(least: float = 0) -> Rule:
-    """A duration that goes straight to the store, which counts in microseconds."""
+    """A request's duration, checked into the microseconds that the store counts in."""
 
     def check(name: str, value: object) -> int:
-        return to_micros(check_seconds(name, value, least))
+        try:
+            return to_micros(check_seconds(name, value, least))
+        except ValueError as error:
+            raise _field_error(name, error) from None
 
     return Rule(check, seconds(least).schema, float, "seconds")
 
@@ -138,7 +141,7 @@ def check_offset(name: str, moment: datetime) -> datetime:
 
 def _check_flag(name: str, value: object) -> bool:
     if type(value) is not bool:
-        raise ValueError(f"{name} must be true or false, not {type(value).__name__}")
+        raise invalid(name, f"must be true or false, not {type(value).__name__}")
     return value
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any, TypedDict
 from uuid import UUID
 
 import msgspec
 from msgspec import UNSET, Struct
 
-from sluicegate.models.names import invalid
+from sluicegate.models.names import clean_id, invalid, new_id
 from sluicegate.models.numbers import MAX_COUNT, whole_number
 from sluicegate.models.options import (
     FLAG,
@@ -18,10 +19,9 @@ from sluicegate.models.options import (
     Rule,
     check_offset,
     declared,
-    field_error,
     micros,
 )
-from sluicegate.models.tasks import Duration, GroupName, TaskId, Work
+from sluicegate.models.tasks import Duration, GroupName, TaskDraft, TaskId, Work
 from sluicegate.models.time import to_timestamp
 
 MAX_NOTE = 2000
@@ -113,7 +113,7 @@ class ChildOptions(_Labels, total=False):
 
 
 class RootOptions(_Labels, total=False):
-    """What only a task with no parent takes, and the labels. Django's `using` takes these."""
+    """What Django's `using` takes. All but the labels are only for a task with no parent."""
 
     id: Annotated[TaskId | UUID | None, Option(ID, "With the same id, a resend is harmless.")]
     key: Annotated[
@@ -142,7 +142,7 @@ class SubmitOptions(ChildOptions, RootOptions, total=False):
 
 
 SUBMIT_OPTIONS = declared(SubmitOptions)
-_CHECKS = [(name, option.default, option.rule.check) for name, option in SUBMIT_OPTIONS.items()]
+_CHECKS = {name: partial(option.rule.check, name) for name, option in SUBMIT_OPTIONS.items()}
 
 
 class TaskRequest(Struct, frozen=True):
@@ -160,6 +160,23 @@ class TaskRequest(Struct, frozen=True):
     group: GroupName | None = None
     expires: Duration | None = None
     debounce: Duration | None = None
+    unique: bool = False
+
+
+class NewTask(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A checked request, as the store takes it. Times are microseconds."""
+
+    id: TaskId
+    draft: TaskDraft
+    note: str | None = None
+    priority: int = 0
+    key: str | None = None
+    delay: int = 0
+    run_at: int | None = None
+    meta: str | None = None
+    group: str | None = None
+    expires: int | None = None  # Counted from when the task is first due.
+    debounce: int | None = None
     unique: bool = False
 
 
@@ -186,26 +203,41 @@ def check_batch_size(size: int) -> None:
         raise invalid("tasks", f"has {size:,} tasks, over the limit of {MAX_BATCH:,}")
 
 
-def check_options(request: TaskRequest) -> dict[str, Any]:
-    """The options that a request gives, in the form that is stored. Raises `InvalidRequest`."""
-    given = {}
-    try:
-        for name, default, check in _CHECKS:
-            if (value := getattr(request, name)) is not default:
-                given[name] = check(name, value)
-    except ValueError as error:
-        raise field_error(name, error) from None
-    if "run_at" in given and "delay" in given:
+def new_task(request: TaskRequest, draft: TaskDraft) -> NewTask:
+    """What to store for a request. Raises `InvalidRequest`, naming the option at fault."""
+    # Every submit comes here, and a loop over the options would make it a quarter slower.
+    check = _CHECKS
+    new = NewTask(
+        new_id() if request.id is None else clean_id(request.id),
+        draft,
+        None if request.note is None else check["note"](request.note),
+        check["priority"](request.priority),
+        None if request.key is None else check["key"](request.key),
+        0 if request.delay is None else check["delay"](request.delay),
+        None if request.run_at is None else check["run_at"](request.run_at),
+        None if request.meta is None else check["meta"](request.meta),
+        None if request.group is None else check["group"](request.group),
+        None if request.expires is None else check["expires"](request.expires),
+        None if request.debounce is None else check["debounce"](request.debounce),
+        request.unique is not False and check["unique"](request.unique),
+    )
+    if request.delay is not None and request.run_at is not None:
         raise invalid("run_at", "give either delay or run_at, not both")
-    if "debounce" in given or "unique" in given:
-        _check_repeats(given)
-    return given
+    if new.debounce is not None or new.unique:
+        _check_repeats(request)
+    return new
 
 
-def _check_repeats(given: Mapping[str, Any]) -> None:
-    if "key" not in given:
-        field = "unique" if "unique" in given else "debounce"
+def check_options(request: TaskRequest) -> None:
+    """The checks of `new_task`, for a client, which cannot check the work itself."""
+    new_task(request, TaskDraft("", "null"))
+
+
+def _check_repeats(request: TaskRequest) -> None:
+    if request.key is None:
+        field = "unique" if request.unique else "debounce"
         raise invalid(field, "needs a key, which says what counts as the same work")
-    for other in ("unique", "delay", "run_at"):
-        if "debounce" in given and other in given:
-            raise invalid("debounce", f"give either debounce or {other}, not both")
+    if request.debounce is not None:
+        for other in ("unique", "delay", "run_at"):
+            if (given := getattr(request, other)) is not None and given is not False:
+                raise invalid("debounce", f"give either debounce or {other}, not both")

@@ -19,12 +19,13 @@ from sluicegate.errors import (
     Unavailable,
 )
 from sluicegate.models.settings import Settings
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import Submission, TaskDraft, TaskId
 from sluicegate.models.text import size_of
 from sluicegate.ownership.committer import Commit, Committer, unless_failed
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import rows
-from sluicegate.store.commands import Admit, Admitted, NewTask
+from sluicegate.store.commands import Admit, Admitted
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import CommitRejected, Store
 from sluicegate.store.postgres.staging import Staged

@@ -18,14 +18,14 @@ from msgspec.structs import replace
 
 from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError, no_result
 from sluicegate.handlers.input_keys import digest, given_key, paced, pair
-from sluicegate.handlers.submits import Submits, new_task
+from sluicegate.handlers.submits import Submits
 from sluicegate.models.records import Held, RecordType, StoredRecord
-from sluicegate.models.submits import ChildOptions, TaskRequest
+from sluicegate.models.submits import ChildOptions, NewTask, TaskRequest, new_task
 from sluicegate.models.tasks import Task, TaskDraft, TaskId, TaskState
 from sluicegate.models.text import size_of
 from sluicegate.ownership.journal import MAX_RECORD_BYTES, SPLIT_IT, Journals, StoredJournal
 from sluicegate.store import commands, constants
-from sluicegate.store.commands import NewChildren, NewRecord, NewTask
+from sluicegate.store.commands import NewChildren, NewRecord
 from sluicegate.store.rows import StoredChild, decoded
 from sluicegate.values.results import Inexact
 

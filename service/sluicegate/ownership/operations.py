@@ -33,6 +33,7 @@ from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.names import clean_group, clean_id, clean_name, invalid, new_id
 from sluicegate.models.protocol import MAX_PAGE_SIZE, BulkOutcome, Count
 from sluicegate.models.schedules import SchedulePage, ScheduleStatus
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
@@ -52,15 +53,7 @@ from sluicegate.ownership.limits import as_limits, fields_to_change
 from sluicegate.ownership.schedules import Schedules
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.schedules.schedule import Schedule, schedule_name
-from sluicegate.store.commands import (
-    Cancel,
-    LimitsChange,
-    NewSignal,
-    NewTask,
-    Requeue,
-    Signal,
-    Steer,
-)
+from sluicegate.store.commands import Cancel, LimitsChange, NewSignal, Requeue, Signal, Steer
 from sluicegate.store.constants import UNREAD_SIGNALS
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import decoded

@@ -12,10 +12,10 @@ from sluicegate import errors
 from sluicegate.context import Durable, current_context
 from sluicegate.errors import InvalidRequest, SluicegateError
 from sluicegate.models.records import blame
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import Submission
 from sluicegate.ownership.admission import unless_refused
 from sluicegate.runtime import forks
-from sluicegate.store.commands import NewTask
 from sluicegate.values.digests import digest as digest_of
 
 A = TypeVar("A")

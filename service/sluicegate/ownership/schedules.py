@@ -16,6 +16,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.names import clean_group, clean_name
 from sluicegate.models.schedules import SchedulePage, ScheduleRun, ScheduleStatus, SkippedTick
 from sluicegate.models.settings import Settings
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import Task, TaskId
 from sluicegate.models.text import size_of
 from sluicegate.models.time import to_datetime, to_seconds
@@ -31,7 +32,6 @@ from sluicegate.store.commands import (
     Amendment,
     Define,
     NewSchedule,
-    NewTask,
     NewTick,
     ScheduleAction,
     Tick,

@@ -13,18 +13,13 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from sluicegate.errors import InvalidRequest, Unavailable
+from sluicegate.models.submits import NewTask
 from sluicegate.models.text import size_of
 from sluicegate.models.time import to_micros, to_seconds
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.schedules.tick_history import TickHistory
 from sluicegate.schedules.timing import Timing, read_timing
-from sluicegate.store.commands import (
-    NewSchedule,
-    NewTask,
-    NewTick,
-    Renewed,
-    Ticked,
-)
+from sluicegate.store.commands import NewSchedule, NewTick, Renewed, Ticked
 from sluicegate.store.constants import BYTE_BUDGET, CLOCK_SLACK
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import StoredSchedule

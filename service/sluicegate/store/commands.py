@@ -12,6 +12,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from sluicegate.models.filters import Filter
 from sluicegate.models.records import RecordAction, RecordKey, RecordType
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState
 from sluicegate.store.statistics import Total
 
@@ -145,21 +146,6 @@ class Requeue(Command[set[TaskId]]):
     """Queues Failed and Cancelled roots and Failed undos again. Answers those that it did."""
 
     ids: list[TaskId]
-
-
-class NewTask(Struct, frozen=True, omit_defaults=True, gc=False):
-    id: TaskId
-    draft: TaskDraft
-    note: str | None = None
-    priority: int = 0
-    key: str | None = None
-    delay: int = 0
-    run_at: int | None = None
-    meta: str | None = None
-    group: str | None = None
-    expires: int | None = None  # It counts from when the task is first due.
-    debounce: int | None = None
-    unique: bool = False
 
 
 class Admitted(Struct, frozen=True):

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Raw, Struct, json
 
 from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import (
     Attempt,
     Progress,
@@ -29,7 +30,7 @@ from sluicegate.models.tasks import (
 )
 from sluicegate.models.text import shown
 from sluicegate.models.time import to_datetime
-from sluicegate.store.commands import Admitted, Blocker, NewTask
+from sluicegate.store.commands import Admitted, Blocker
 from sluicegate.store.constants import SCHEDULE_KEY
 
 Row = Sequence[Any]

@@ -16,7 +16,7 @@ from sluicegate import InvalidRequest, Service, TaskCancelled, TaskFailed, TaskR
 from sluicegate.api.requests import SubmitBody
 from sluicegate.cli import main
 from sluicegate.client import AsyncClient
-from sluicegate.models.submits import SubmitOptions
+from sluicegate.models.submits import NewTask, SubmitOptions
 from tests.support.servers import listening
 
 MINUTE = timedelta(minutes=1)
@@ -54,6 +54,7 @@ def test_the_options_are_the_same_everywhere():
     options = set(SubmitOptions.__annotations__)
     assert set(TaskRequest.__struct_fields__) == options | {"kind", "input"}
     assert set(SubmitBody.__struct_fields__) >= options
+    assert set(NewTask.__struct_fields__) == options | {"draft"}
     flags = {flag for parameter in main.commands["submit"].params for flag in parameter.opts}
     assert flags >= {f"--{name.replace('_', '-')}" for name in options}
 

@@ -13,8 +13,8 @@ import msgspec
 
 from sluicegate.errors import InvalidRequest, StoreError
 from sluicegate.models.settings import Settings
+from sluicegate.models.submits import NewTask
 from sluicegate.store import rows
-from sluicegate.store.commands import NewTask
 from sluicegate.store.postgres.schema import in_schema
 
 _SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, or a session"
