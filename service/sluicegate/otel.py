@@ -47,7 +47,7 @@ class Tracing(Hooks):
     def submitting(self, request: TaskRequest) -> Iterator[Mapping[str, str]]:
         meta = dict(request.meta or {})
         carried, current = _carried_by(meta), trace.get_current_span()
-        # The current span is the nearer one, unless the request names another trace.
+        # The current span is the parent, unless the request's meta names another trace.
         is_nearer = carried.trace_id in (trace.INVALID_TRACE_ID, _trace_id(current))
         span = self._tracer.start_span(
             f"send {request.kind}",
@@ -59,7 +59,7 @@ class Tracing(Hooks):
         _propagator.inject(entries, trace.set_span_in_context(span))
         text = json.dumps(meta | entries, ensure_ascii=False, separators=(",", ":"))
         try:
-            yield entries if len(text.encode()) <= _MAX_META else {}  # A trace refuses no task.
+            yield entries if len(text.encode()) <= _MAX_META else {}  # Else the submit fails.
         except BaseException as error:
             _record(span, error, _name_of(error))
             raise

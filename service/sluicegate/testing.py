@@ -15,7 +15,7 @@ from sluicegate.service import Service
 __all__ = ["Harness"]
 
 _A_CENTURY = 100 * 365 * 86_400
-# What only the test can do for a task that waits for this, once nothing runs and nothing is due.
+# By the reason for a wait: what the test has to do, once nothing runs and nothing is due.
 _REMEDIES = {
     "signal": "a signal is sent",
     "paused": "its kind or group is resumed",
@@ -100,8 +100,8 @@ class Harness:
     async def finish(self, task: Task | TaskId) -> Task:
         """Run a task to its end. A signal that is not sent times out, if it has a timeout.
 
-        If it has none, this raises `RuntimeError`, as do `run` and `until_signal`. They also do
-        for a task that is paused, and as soon as any task is held.
+        Raises `RuntimeError` if the task waits for a signal with no timeout or is paused, and as
+        soon as any task is held. So do `run` and `until_signal`.
         """
         return await self._advance_until(_id(task), lambda task: task.done)
 
@@ -115,7 +115,7 @@ class Harness:
         async with aclosing(service.watch(task_id)) as changes:
             while not reached(task := await service.get(task_id)):
                 if task.waiting and task.waiting.reason not in ("worker", "node"):
-                    # What it waits for may be running, and then wait for a time.
+                    # The task may be waiting for another that runs now, and later waits for a time.
                     reason = task.waiting and task.state == "Queued" and task.waiting.reason
                     seconds = await service.poll(until_idle=reason not in ("time", "rate"))
                     if await service.get(task_id) != task or await self._skip(seconds):

@@ -19,7 +19,7 @@ async def garbage_from(action, warm_ups=1):
     """What only the collector can free after a few runs of `action`, by type."""
     for _ in range(warm_ups):  # caches and connections are made once
         await action()
-    gc.collect()
+    gc.freeze()  # The collection below then has only the new objects to walk.
     gc.disable()
     try:
         for _ in range(3):
@@ -30,6 +30,7 @@ async def garbage_from(action, warm_ups=1):
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
+        gc.unfreeze()
         gc.enable()
 
 

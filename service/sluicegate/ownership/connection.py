@@ -48,7 +48,7 @@ class Connection(Frontend):
             await self.store.close(handlers_remain=False)
 
     def add_to(self, commit: Commit) -> None:
-        """A cancelled tree must end even if no node runs. A submit leaves other tasks alone."""
+        """Advances trees, so that a cancelled one ends with no node. A submit skips this."""
         if self.committer.must_unwind or not commit.has_only(Admit):
             self.committer.must_unwind = False
             self._advance(commit)

@@ -28,7 +28,7 @@ _NOT_THE_APPS = ("sluicegate", "functools")  # Any app may have our handlers, or
 
 
 class Frontend:
-    """Submits, reads and steers tasks, on the event loop that made it. It runs no task."""
+    """Submits, reads and steers tasks, on the event loop that made it. `Node` adds the rest."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Frontend:
     def _stop_taking_work(self, reason: str) -> None:
         self.operations.closed_because = self.operations.closed_because or reason
         self.stopping.set()
-        self.watchers.release()
+        self.watchers.begin_drain()
 
     async def _end_loops(self) -> None:
         for task in self._loops:

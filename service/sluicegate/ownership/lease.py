@@ -4,8 +4,8 @@ Other nodes may take the tasks after `node_timeout` with no sign of life. The no
 after half of that, so that their cleanup has the other half.
 
 A heartbeat needs the event loop and the GIL, and a handler can hold either. So the store also has a
-sign of life that needs neither: see `Store.vouch_for_node`. It counts until `hang_timeout` after
-the last heartbeat.
+sign of life that needs neither: see `Store.vouch_for_node`. That sign counts until
+`hang_timeout` after the last heartbeat.
 """
 
 import asyncio
@@ -62,12 +62,12 @@ class Lease:
 
     @property
     def is_due(self) -> bool:
-        """Whether the next commit renews it."""
+        """Whether the next commit renews the lease."""
         return self._renewed_at_beat < self._beat or self._committer.fault is not None
 
     @property
     def has_lapsed(self) -> bool:
-        """Whether its tasks may be another node's by now."""
+        """Whether this node's tasks may be another node's by now."""
         now = machine.current.monotonic()
         if now <= self._renewed_at + self._timeout / 2:
             return False

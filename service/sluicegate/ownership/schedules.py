@@ -86,7 +86,7 @@ class Schedules:
                 return earlier.task
             tick = NewTick(name, row.schedule.version, task_id)
             ticked = await self.tick([PlannedTick(tick, new)])
-            if ticked.admitted.stored.pop(task_id, None) is not None:  # Of two, the first wins.
+            if ticked.admitted.stored.pop(task_id, None) is not None:  # The first caller wins.
                 return None
             if task_id in ticked.admitted.contended:
                 raise Unavailable(f"{task_id!r} had to give way to an open transaction; try again")
@@ -152,7 +152,7 @@ def _status(row: ScheduleRow) -> ScheduleStatus:
     elif row.is_paused:
         next_at = held_by = None
     elif next_at is None:
-        with suppress(InvalidRequest):  # Only the nodes that declare it may know its zone.
+        with suppress(InvalidRequest):  # A declared zone may be unknown here.
             next_at = next(read_timing(schedule.timing).ticks_after(schedule.settled_at), None)
     last_run = last_skip = None
     if row.last_at is not None and row.last_task:

@@ -1,6 +1,7 @@
-"""Gives everyone who waits on a task its latest snapshot. They share reads, and slow no one.
+"""Gives the latest snapshot of a task to each caller that watches it.
 
-A task's input is read once for all who watch it, however often its progress changes.
+All watchers share the reads, and a slow watcher delays no other. A task's input is read only once,
+however often its progress changes.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ RETRY_INTERVAL = 0.2
 @dataclass(slots=True, eq=False)
 class _Watch:
     snapshots: Channel[Task]
-    outlasts_release: bool
+    outlasts_drain: bool
     follows_output: bool
     seen: object = None
 
@@ -36,9 +37,9 @@ class Watchers:
         self._stale: dict[TaskId, None] = {}
         self._has_stale = asyncio.Event()
         self._needs_sweep = asyncio.Event()
-        self._released = False
+        self._is_draining = False
         self._stopped = False
-        self.joined = asyncio.Event()  # Each new watch sets it.
+        self.joined = asyncio.Event()  # Set by each new watch.
 
     def __len__(self) -> int:
         return len(self._watches)
@@ -47,12 +48,12 @@ class Watchers:
     def watch(self, task_id: TaskId, *, output: bool = False) -> Iterator[Channel[Task]]:
         """A channel of snapshots, each newer than the last, and the first read after this call.
 
-        It closes when the service stops, and with a cause if there is no snapshot to give. With
-        `output`, a new chunk also brings a snapshot.
+        The channel closes when the service stops, and with an error if there is no snapshot to
+        give. With `output`, a new chunk also brings a snapshot.
         """
         if self._stopped:
             raise Unavailable("the service has stopped")
-        # A handler that waits for another task is work to drain, not a request to release.
+        # A drain ends the watches of callers, but a handler may wait for a task until its end.
         watch = _Watch(Channel(CONFLATED), current_context.get() is not None, output)
         self._watches.setdefault(task_id, {})[watch] = None
         self.changed([task_id])
@@ -75,13 +76,13 @@ class Watchers:
         if self._watches:
             self._needs_sweep.set()
 
-    def release(self) -> None:
-        """From now on, each watcher gets one more snapshot and its channel closes."""
-        self._released = True
+    def begin_drain(self) -> None:
+        """From now on, each caller gets one more snapshot and then its channel closes."""
+        self._is_draining = True
         self.changed(list(self._watches))
 
     async def refresh(self) -> None:
-        """The only sender, so no snapshot overtakes a newer one."""
+        """Reads and sends the tasks that changed. As the only sender, it keeps them in order."""
         try:
             while True:
                 await self._has_stale.wait()
@@ -101,7 +102,7 @@ class Watchers:
             await self._needs_sweep.wait()
             self._needs_sweep.clear()
             started, ids = loop.time(), list(self._watches)
-            with suppress(Unavailable):  # The next heartbeat asks again.
+            with suppress(Unavailable):  # The next heartbeat causes another sweep.
                 tasks = await self._store.get(ids, "none")
                 self.changed(
                     task_id
@@ -113,7 +114,7 @@ class Watchers:
             await asyncio.sleep(min(3 * (loop.time() - started), 1))
 
     async def _refresh(self, ids: list[TaskId]) -> None:
-        # Whoever joins during the read is left for the next: this one may predate their write.
+        # A watcher that joins during this read waits for the next, as this may predate its write.
         audience = {task_id: list(self._watches.get(task_id, ())) for task_id in ids}
         for task_id in ids:
             del self._stale[task_id]
@@ -122,7 +123,7 @@ class Watchers:
         except Unavailable as fault:
             for watches in audience.values():
                 for watch in watches:
-                    if watch.seen is None or self._lets_go_of(watch):
+                    if watch.seen is None or self._must_end(watch):
                         self._close(watch, str(fault))
             await asyncio.sleep(RETRY_INTERVAL)
             self.changed(ids)
@@ -150,11 +151,11 @@ class Watchers:
         if watch.seen != (status := _status(stored, watch)):
             watch.seen = status
             watch.snapshots.try_send(stored.task)
-        if self._lets_go_of(watch):
+        if self._must_end(watch):
             watch.snapshots.close()
 
-    def _lets_go_of(self, watch: _Watch) -> bool:
-        return self._released and not watch.outlasts_release
+    def _must_end(self, watch: _Watch) -> bool:
+        return self._is_draining and not watch.outlasts_drain
 
     def _close(self, watch: _Watch, reason: str) -> None:
         watch.snapshots.close(Unavailable(reason) if watch.seen is None else None)

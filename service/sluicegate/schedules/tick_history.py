@@ -18,7 +18,7 @@ _decoder = json.Decoder(list[tuple[int, int]])
 
 @dataclass(frozen=True, slots=True)
 class TickHistory:
-    ranges: list[tuple[int, int]]  # In order, and each includes its ends.
+    ranges: list[tuple[int, int]]  # Sorted pairs of a first and a last tick, both included.
 
     @classmethod
     def read(cls, stored: str) -> Self:
@@ -35,7 +35,7 @@ class TickHistory:
             ranges = sorted([*ranges, (tick, tick)])
 
         def worth(gap: int) -> float:
-            """The clock is likeliest to come back to a gap that is long and recent."""
+            """A long, recent gap is the most worth keeping, as the clock may return to it."""
             start, end = ranges[gap][1], ranges[gap + 1][0]
             return (end - start) / (abs(tick - end) + 1)
 

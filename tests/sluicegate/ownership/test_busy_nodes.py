@@ -39,17 +39,17 @@ def create_service(address, **settings):
 
 
 async def work(address, hang_timeout):
-    async with create_service(address, hang_timeout=float(hang_timeout)):
+    async with create_service(address, concurrency=1, hang_timeout=float(hang_timeout)):
         await asyncio.Event().wait()
 
 
 async def outlast_a_lease(watcher):
-    """Returns once `watcher` has heard nothing from the other node for well over its timeout."""
+    """Returns once `watcher` has heard nothing from any other node for well over its timeout."""
     while True:
         await watcher.poll()
         summary = await watcher._node.store.summary()
-        silences = [summary.now - each.seen_at for each in summary.nodes]
-        if len(silences) < 2 or max(silences) > 1.5e6 * NODE_TIMEOUT:
+        others = [each for each in summary.nodes if each.concurrency]
+        if all(summary.now - each.seen_at > 1.5e6 * NODE_TIMEOUT for each in others):
             return
         await asyncio.sleep(0.1)
 
@@ -60,22 +60,32 @@ def board():
         yield board
 
 
-@pytest.mark.parametrize("kind", ["blocks_the_loop", "holds_the_gil"])
-async def test_a_busy_node_keeps_its_task_until_it_dies(address, board, kind):
-    with Process(__file__, address, 300) as node:
-        async with create_service(address, concurrency=0) as watcher:
-            await watcher.submit(kind, board.port, id="busy")
-            line = await asyncio.to_thread(board.answer)
-            await outlast_a_lease(watcher)
-            line.say("go")
-            await watcher.wait("busy")
-            assert [each.outcome for each in await watcher.attempts("busy")] == ["succeeded"]
+async def test_a_busy_node_keeps_its_task_until_it_dies(address, board):
+    kinds = ["blocks_the_loop", "holds_the_gil"]  # Each occupies a node of its own.
 
-            await watcher.submit(kind, board.port, id="killed")
-            await asyncio.to_thread(board.answer)
-            node.signal(signal.SIGKILL)
+    async def occupy_both(name):
+        for kind in kinds:
+            await watcher.submit(kind, board.port, id=f"{name}-{kind}")
+        return [await asyncio.to_thread(board.answer) for _ in kinds]
+
+    async def outcomes(name):
+        return [[each.outcome for each in await watcher.attempts(f"{name}-{k}")] for k in kinds]
+
+    with Process(__file__, address, 300) as one, Process(__file__, address, 300) as other:
+        async with create_service(address, concurrency=0) as watcher:
+            lines = await occupy_both("busy")
             await outlast_a_lease(watcher)
-            assert [each.outcome for each in await watcher.attempts("killed")] == ["crashed"]
+            for line in lines:
+                line.say("go")
+            for kind in kinds:
+                await watcher.wait(f"busy-{kind}")
+            assert await outcomes("busy") == [["succeeded"]] * 2
+
+            await occupy_both("killed")
+            one.signal(signal.SIGKILL)
+            other.signal(signal.SIGKILL)
+            await outlast_a_lease(watcher)
+            assert await outcomes("killed") == [["crashed"]] * 2
 
 
 async def test_a_stuck_node_loses_its_task_after_its_hang_timeout(address, board):

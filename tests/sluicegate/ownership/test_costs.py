@@ -16,7 +16,7 @@ from tests.support.servers import listening
 from tests.support.stores import commands_of
 
 NO_HEARTBEATS = 43_200
-SMALL_OBJECTS = [{}] * 300_000  # This is under 1 MB as JSON, and over 20 MB in Python.
+SMALL_OBJECTS = [{}] * 60_000  # This is under 0.2 MB as JSON, and over 4 MB in Python.
 
 
 def record_commits(service):
@@ -54,13 +54,14 @@ async def test_pages_and_tasks_are_sent_without_being_decoded(address):
         for number in range(3):
             await service.submit("same", SMALL_OBJECTS, id=str(number))
         await service.poll(until_idle=True)
+        await http.get("/healthz")  # A first request imports modules.
         tracemalloc.start()
         try:
             page, one = await http.get("/tasks?limit=1"), await http.get("/tasks/0?wait=1")
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert peak < 20_000_000
+    assert peak < 4_000_000
     assert page.json()["tasks"][0]["result"] == one.json()["input"] == SMALL_OBJECTS
 
 
