@@ -64,7 +64,6 @@ def test_the_readmes_channel_prints_what_it_says():
     assert printed.splitlines() == re.findall("  # (.*)", source)
 
 
-@pytest.mark.timeout(300)  # It starts about 25 interpreters, one after another.
 def test_the_tutorial_from_start_to_end():
     report, mail, yearly, weekly, web, test = blocks("docs/tutorial.md")
     *before_the_crash, after, mailing, tree, approval, trial, curl, testing = blocks(

@@ -16,7 +16,7 @@ from sluicegate import Access, Waiting
 from sluicegate.client import AsyncClient
 from tests.support.browser import SHARED_LOOP, by_name
 from tests.support.gates import Gate, until
-from tests.support.outages import Outage
+from tests.support.outages import Outage, hurry
 from tests.support.servers import ROOT, Process, listening
 
 pytestmark = SHARED_LOOP
@@ -97,6 +97,7 @@ async def test_its_pages_are_gone_when_it_is_said_to_be_over(
 
 async def test_its_streams_and_a_decision_outlast_outages(page, tmp_path, monkeypatch):
     status = page.get_by_role("status")
+    await hurry(page)
     async with uploaded(page, tmp_path, monkeypatch) as reader:
         async with Outage(page, "**/jobs/**", 502):
             await page.reload()

@@ -14,7 +14,7 @@ from playwright.async_api import expect
 
 from sluicegate import Access
 from tests.support.browser import SHARED_LOOP, by_name
-from tests.support.outages import Outage
+from tests.support.outages import Outage, hurry
 from tests.support.servers import ROOT, Process, listening
 
 pytestmark = SHARED_LOOP
@@ -142,6 +142,7 @@ async def test_the_page_cancels_a_report(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("answer", [502, None], ids=["from a proxy", "no answer"])
 async def test_an_order_a_stream_and_a_cancel_outlast_outages(page, tmp_path, monkeypatch, answer):
     status, alert = page.get_by_role("status"), page.get_by_role("alert")
+    await hurry(page)
     async with example_held_in_april(tmp_path, monkeypatch) as (http, _):
         await page.goto(by_name(http.base_url))
         async with Outage(page, "**/events", answer):

@@ -3,11 +3,15 @@
 import doctest
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
 
+from click.testing import CliRunner
+
+from sluicegate.cli import main
 from tests.support.servers import ROOT, environment
 
 
@@ -28,9 +32,23 @@ def commands(*consoles):
 
 
 def type_in(command, shown, url):
-    """Runs a command in a shell, against this server. In `shown`, `...` stands for anything."""
+    """Runs a command against this server. In `shown`, `...` stands for anything."""
+    is_plain = command.startswith("sluicegate ") and not re.search(r"[|&;<>$`#]", command)
+    printed = (_run_here if is_plain else _run_in_a_shell)(command, url)
+    matches = doctest.OutputChecker().check_output(shown.strip(), printed.strip(), doctest.ELLIPSIS)
+    assert matches, f"$ {command}\n{printed}\nThe manual shows:\n{shown}"
+
+
+def _run_here(command, url):
+    """Spares the start of an interpreter, which takes longer than the command."""
+    arguments = [*shlex.split(command)[1:], "--url", url]
+    variables = dict.fromkeys(os.environ.keys() - environment().keys()) | {"no_proxy": "*"}
+    return CliRunner().invoke(main, arguments, env=variables, catch_exceptions=False).output
+
+
+def _run_in_a_shell(command, url):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    printed = subprocess.run(
+    return subprocess.run(
         command.replace("localhost:8000", url),
         shell=True,
         env=environment(PATH=path, SLUICEGATE_URL=url, no_proxy="*", PYTEST_ADDOPTS=""),
@@ -38,8 +56,6 @@ def type_in(command, shown, url):
         stderr=subprocess.STDOUT,
         text=True,
     ).stdout
-    matches = doctest.OutputChecker().check_output(shown.strip(), printed.strip(), doctest.ELLIPSIS)
-    assert matches, f"$ {command}\n{printed}\nThe manual shows:\n{shown}"
 
 
 def section(page, heading):

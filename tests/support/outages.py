@@ -3,6 +3,14 @@
 from tests.support.browser import HOST
 
 
+async def hurry(page):
+    """The page waits a second before it tries again. This cuts each such wait to 50 ms."""
+    await page.add_init_script(
+        """const later = setTimeout;
+        setTimeout = (call, wait, ...rest) => later(call, wait === 1000 ? 50 : wait, ...rest);"""
+    )
+
+
 class Outage:
     """Matching requests get this status and a proxy's page, or with None no answer at all."""
 

@@ -20,7 +20,8 @@ PLAIN_HTTP = {"timeout": 60, "trust_env": False, "verify": False}
 
 
 def environment(**variables):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLUICEGATE_")}
+    dropped = ("SLUICEGATE_", "SSL_CERT_")  # With the second, each client loads the certificates.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
     return inherited | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | variables
 
 

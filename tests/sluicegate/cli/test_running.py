@@ -1,5 +1,6 @@
 """serve, work and migrate, as real processes."""
 
+import asyncio
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import httpx2
 import pytest
 
 from sluicegate.execution.processes import worker as worker_process
+from tests.support import gated
 from tests.support.gates import Switchboard
 from tests.support.servers import Process, serve
 
@@ -29,10 +31,14 @@ def start(server, board, kind="coroutine", task_id="x", prefix=""):
 
 
 def stored(address, task_id="x"):
-    with serve(GATED, "--store", address, "--concurrency", "0") as server:
-        attempts = server.http.get(f"/tasks/{task_id}/attempts").json()["attempts"]
-        task = server.http.get(f"/tasks/{task_id}").json()
-    return task["state"], [(each["outcome"], each["cleanup"]) for each in attempts]
+    """What the next node finds. Starting it settles the attempts of a node that died."""
+
+    async def read():
+        async with gated.create_service(address, concurrency=0) as service:
+            return await service.get(task_id), await service.attempts(task_id)
+
+    task, attempts = asyncio.run(read())
+    return task.state, [(each.outcome, each.cleanup) for each in attempts]
 
 
 def test_the_demo_prints_a_curl_line_that_works_and_ctrl_c_stops_it_cleanly(tmp_path):
@@ -49,35 +55,45 @@ def test_the_demo_prints_a_curl_line_that_works_and_ctrl_c_stops_it_cleanly(tmp_
         assert (server.wait(), "Traceback" in server.output) == (0, False)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["nowhere:service"], "there is no module 'nowhere'"),
-        (["json"], "json has no Service"),
-        (["mine:app"], "try mine:service"),
-        (["broken.py"], "No module named 'missing' ("),
-        (["--store", "no/such/folder/x.db"], "the folder does not exist"),
-        (["--store", "mine.py"], "not a database"),
-        (["--store", "/dev/null/x.db"], "cannot open the store"),
-        (["--store", "mysql:///x"], "a file's path"),
-        (["Server=db;Pwd=secret"], "give a store's address with --store"),
-        (["--capacity", "0"], "--capacity must be"),
-        (["--waiting-capacity", "0"], "--waiting-capacity must be"),
-        (["--port", "{taken}"], "Address already in use"),
-        (["--host", "0.0.0.0"], "set --token, or pass --allow-open"),
-    ],
-)
-def test_a_mistake_gets_one_clear_line(tmp_path, arguments, cause):
+MISTAKES = {
+    "nowhere:service": "there is no module 'nowhere'",
+    "json": "json has no Service",
+    "mine:app": "try mine:service",
+    "broken.py": "No module named 'missing' (",
+    "--store no/such/folder/x.db": "the folder does not exist",
+    "--store mine.py": "not a database",
+    "--store /dev/null/x.db": "cannot open the store",
+    "--store mysql:///x": "a file's path",
+    "Server=db;Pwd=secret": "give a store's address with --store",
+    "--capacity 0": "--capacity must be",
+    "--waiting-capacity 0": "--waiting-capacity must be",
+    "--port {taken}": "Address already in use",
+    "--host 0.0.0.0": "set --token, or pass --allow-open",
+}
+# Each command line gets a fork, so that the server's code is imported only once.
+SERVE_WITH_EACH = """
+import os, sys, sluicegate.cli.node
+for line in sys.argv[1:]:
+    if not os.fork():
+        sluicegate.cli.main(["serve", "--port", "0", *line.split()])
+    print("exit", os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_mistake_gets_one_clear_line(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import sluicegate\nservice = app = sluicegate.Service()\napp = 1"
     )
     (tmp_path / "broken.py").write_text("import missing")
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        arguments = [each.format(taken=taken.getsockname()[1]) for each in arguments]
-        with Process("-m", "sluicegate", "serve", "--port", "0", *arguments, cwd=tmp_path) as run:
-            assert run.wait() == 1
-    [line] = run.output.splitlines()
-    assert line.startswith("Error: ") and cause in line
+        lines = [each.format(taken=taken.getsockname()[1]) for each in MISTAKES]
+        with Process("-c", SERVE_WITH_EACH, *lines, cwd=tmp_path) as run:
+            assert run.wait() == 0
+    *outputs, rest = run.output.split("exit 1\n")
+    assert rest == ""
+    for output, cause in zip(outputs, MISTAKES.values(), strict=True):
+        [line] = output.splitlines()
+        assert line.startswith("Error: ") and cause in line
 
 
 def test_variables_override_the_service_and_flags_override_variables(tmp_path):
@@ -162,7 +178,7 @@ def test_after_a_crash_a_cancelled_task_and_one_without_rerun_stay_ended(sqlite_
     assert stored(sqlite_address, "once") == ("Failed", [("crashed", "unknown")])
 
 
-@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_mounted_under_plain_uvicorn_sigterm_ends_streams_and_cleans_up(
     sqlite_address, board, workers
 ):

@@ -1,15 +1,18 @@
 """The commands, on tasks that make trees."""
 
+import asyncio
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
-from sluicegate import Context, Service, call
+from sluicegate import Context, Service, call, demo
 from sluicegate.cli import drawing, main
 from sluicegate.cli.exits import Exit
 from sluicegate.client import Client
+from sluicegate.testing import Harness
 from tests.support.servers import Process, serve
 
 ESCAPES = "\x1b[2J\x9b1m\r\n\u202eend"
@@ -194,10 +197,13 @@ def test_what_a_tree_holds_cannot_steer_the_terminal(run, client):
         assert text.replace("\n", "").isprintable()
 
 
-def test_the_demo_makes_a_tree_whose_undo_runs_on_a_cancel():
-    with serve("--store", ":memory:") as server, Client(server.url) as client:
-        done, undone = (client.submit("publish").task.id for _ in "12")
-        next(client.output(undone))
-        assert client.cancel(undone).undo == "finished"
-        assert [chunk.value for chunk in client.output(done)][-1] == "published"
-        assert client.result(done) == 7
+async def test_the_demo_makes_a_tree_whose_undo_runs_on_a_cancel(monkeypatch):
+    monkeypatch.setattr(demo, "asyncio", SimpleNamespace(sleep=lambda _: asyncio.sleep(0)))
+    async with Harness(demo.service) as harness:
+        done = await harness.run("publish")
+        chunks = [chunk.value async for chunk in demo.service.output(done.id)]
+        assert (done.result, chunks[-1]) == (7, "published")
+        await demo.service.pause(kind="read_page")
+        undone = await harness.start("publish")
+        await anext(demo.service.output(undone.id))
+        assert (await demo.service.cancel(undone.id)).undo == "finished"
