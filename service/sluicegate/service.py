@@ -163,7 +163,7 @@ class Service(Handlers):
         """Whatever handlers share, such as a connection pool. They see it as `ctx.state`."""
         self._resources = resources
         self._catalog.hooks = HookList(hooks)
-        self._declared_store = self._settings.store, self._settings.schema
+        self._declaration = origin.Declaration(self._settings)
         self._connections = SharedConnections(self._catalog)
         self._node: Node | None = None
         self._exit_stack: AsyncExitStack | None = None
@@ -243,7 +243,7 @@ class Service(Handlers):
             if self._settings.concurrency and not self.kinds:
                 log.warning(_NO_HANDLERS)
             hooks = self._catalog.hooks.running
-            describe = partial(origin.describe, self, self._declared_store, hooks)
+            describe = partial(self._declaration.describe, self, hooks)
             node = self._node = Node(self._settings, self._catalog, self.state, describe)
             await node.start([*self._schedules.values()] if self._settings.schedules else [])
             if machine.current.is_real:

@@ -18,7 +18,8 @@ from starlette.routing import Mount
 from sluicegate import Service
 
 forking = multiprocessing.get_context("fork")
-service = Service(os.environ.get("STORE", ":memory:"), grace=0)
+kill_after = float(os.environ.get("KILL_AFTER", 5))
+service = Service(os.environ.get("STORE", ":memory:"), grace=0, kill_after=kill_after)
 app = Starlette(routes=[Mount("/jobs", service.app)], lifespan=service.lifespan)
 
 users_listener = socket.create_server(("127.0.0.1", 0))

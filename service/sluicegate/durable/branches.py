@@ -1,8 +1,10 @@
 """A handler's branches: its asyncio task and those that it starts, with their timers and threads.
 
 To stop a handler cleanly, or to take it out of memory, the service has to know all that it has
-going. So it wraps the loop's ways to start a task, a timer and a thread. Outside a handler, each
-wrapper costs one read of a context variable.
+going. asyncio keeps no such tree, and users start work with plain `create_task`, `timeout` and
+`to_thread`. So the node wraps the loop's task factory, `call_at`, `call_later` and
+`run_in_executor`. Each wrapper finds the running handler in a context variable, and notes the new
+work in its `Branches`. Outside a handler, a wrapper costs one read of that variable.
 """
 
 import asyncio
@@ -27,25 +29,28 @@ if TYPE_CHECKING:
 TIMERS_BETWEEN_SWEEPS = 100
 
 in_durable_call: ContextVar[bool] = ContextVar("sluicegate_in_call", default=False)
-"""What a step starts belongs to that step, and a replay never sees it."""
+"""True inside a step. What a step starts is no branch of the handler, since a replay skips it."""
 
 _EXITS = (SystemExit, KeyboardInterrupt)
 
 
 class Branch(Coroutine[Any, Any, Any]):
-    """Wraps a task's coroutine. A cancel before the first step would skip an `async def`."""
+    """Wraps a task's coroutine, to see each time that it runs, and to throw `Suspended` into it.
+
+    An `async def` would not do as the wrapper: a cancel before its task starts would skip it.
+    """
 
     task: asyncio.Task[Any]
     branches: "Branches | None" = None
-    path = ""  # Its place among the handler's branches, which is the same on a replay.
+    path = ""  # Names the branch among the handler's, in the same way on each run.
     started: Counter[int] | None = None  # The branches that it has started, by their labels.
     batch: "Batch | None" = None
-    timeouts = 0  # Those that it has started.
+    timeouts = 0  # How many timeouts the branch has started.
     is_in_step = False
-    call: "PendingCall | None" = None  # The durable call that it is in.
-    is_guarded = False  # Its task's `cancel` has been replaced; see `cancellation.py`.
-    is_cancel_due = False  # It was in cleanup when the cancel came.
-    is_suspension_due = False
+    call: "PendingCall | None" = None  # The durable call that the branch is in.
+    is_guarded = False  # The task's `cancel` has been replaced; see `cancellation.py`.
+    is_cancel_due = False  # A cancel is waiting for the branch to finish its cleanup.
+    is_suspension_due = False  # The next cancel is thrown as `Suspended`.
 
     def __init__(self, coroutine: Any) -> None:
         self.coroutine = coroutine
@@ -64,7 +69,7 @@ class Branch(Coroutine[Any, Any, Any]):
         try:
             return self._resume(self.coroutine.throw, error)
         finally:
-            del exception, error  # Its traceback holds this frame.
+            del exception, error  # The error's traceback holds this frame.
 
     def close(self) -> None:
         self.coroutine.close()
@@ -78,7 +83,7 @@ class Branch(Coroutine[Any, Any, Any]):
         return getattr(self.coroutine, name)  # Debuggers and anyio read its frame and its name.
 
     def name_child(self, child: "Branch") -> None:
-        """A loop over a set starts its branches in any order, so their code and text name them."""
+        """Names it by its function and string arguments, as a loop over a set has no order."""
         texts = [each[:200] for each in interpreter.arguments_of(child) if type(each) is str]
         label = zlib.crc32(repr((getattr(child, "__qualname__", ""), texts)).encode())
         self.started = self.started or Counter()
@@ -102,11 +107,11 @@ class Branch(Coroutine[Any, Any, Any]):
                 raise asyncio.CancelledError from None
             raise
         except _EXITS as error:
-            # asyncio would let it out of the loop. `endings.raised` takes it out of the group.
+            # A bare exit would stop the event loop. `endings.raised` takes it out of the group.
             raise BaseExceptionGroup("a task of the handler tried to exit", [error]) from None
         except (Suspended, BaseExceptionGroup) as error:
             if isinstance(error, Suspended) or error.split(Suspended)[1] is None:
-                raise asyncio.CancelledError from None  # asyncio's own tools understand this.
+                raise asyncio.CancelledError from None  # `gather` and its kin know only this.
             raise
         finally:
             del value
@@ -115,7 +120,7 @@ class Branch(Coroutine[Any, Any, Any]):
 
 
 class MainBranch(Branch):
-    """The handler's own task. Every task pays for it, and nothing that it raises gets out."""
+    """The handler's own task. Its coroutine catches every exception, so `send` can be quick."""
 
     def send(self, value: Any = None) -> Any:
         awaited = self.coroutine.send(value)
@@ -129,7 +134,8 @@ class MainBranch(Branch):
 class Batch:
     """The branches of one `as_completed`, which starts them in the order of their addresses.
 
-    Nobody can tell which task has which coroutine, so they are dealt again, in a lasting order.
+    A replay needs one order. The caller never sees these tasks, so before the first one runs, the
+    coroutines are sorted and given to the tasks again.
     """
 
     def __init__(self, parent: Branch, given: Any) -> None:
@@ -154,7 +160,7 @@ class Batch:
 
 
 class Timer:
-    """A callback that a branch has scheduled. Once it is adopted, only the replay fires it."""
+    """A callback that a branch has scheduled. See `timeouts.py` for how one is adopted."""
 
     handle: asyncio.TimerHandle
 
@@ -175,7 +181,7 @@ class Timer:
 
     def __call__(self) -> None:
         branches = self.owner.branches if self.owner and self.is_timeout else None
-        if branches and branches.on_timeout:  # The replay may yet adopt it.
+        if branches and branches.on_timeout:  # `Timeouts` decides whether to adopt or fire it.
             self.is_due = True
             branches.on_timeout()
         elif not self.is_adopted:
@@ -192,8 +198,8 @@ class Branches:
     def __init__(self, loop: asyncio.AbstractEventLoop, main: Branch | None) -> None:
         self.loop = loop
         self.live: dict[asyncio.Task[Any], Branch] = {}
-        self.own = 0  # The live ones that no step started.
-        self.ended = 0
+        self.own = 0  # How many live branches no step started.
+        self.ended = 0  # How many such branches have ended.
         self.threads = 0
         self.on_timeout: Callable[[], None] | None = None
         self.on_activity: list[Callable[[Branch | None], None]] = []
@@ -214,7 +220,10 @@ class Branches:
 
     @property
     def has_timeouts(self) -> bool:
-        return any(each.is_timeout and each.is_pending for each in reversed(self._timers))
+        timers = self._timers  # Each durable call asks, and most handlers have none.
+        return bool(timers) and any(
+            each.is_timeout and each.is_pending for each in reversed(timers)
+        )
 
     def add(self, branch: Branch, task: Any) -> None:
         if "task" not in vars(branch) or branch.branches is None:
@@ -257,7 +266,7 @@ class Branches:
             await ended.wait()
 
     def close(self) -> None:
-        """What is still running is no longer the handler's, such as a library's background task."""
+        """Lets go of the tasks that outlive the handler, such as a library's background task."""
         for task, branch in self.live.items():
             task.remove_done_callback(self._remove)
             branch.detach()
@@ -395,7 +404,7 @@ def _following_timers(loop: object, schedule: Callable[..., Any]) -> Callable[..
             return schedule(*call, **named)
         when, callback, *args = call
         if (
-            interpreter.is_sleep(callback)  # Its branch shows that it is at work.
+            interpreter.is_sleep(callback)  # A sleeping branch already counts as at work.
             or type(callback) is Timer  # Each of the loop's two methods may call the other.
             or not (branches := _branches_of(handler, loop))
         ):

@@ -11,7 +11,7 @@ from sluicegate.models.tasks import Cleanup, Task, TaskId
 
 
 class Suspension(Struct, frozen=True):
-    """The handler has left memory. It runs again when one of these is done, or at `until`.
+    """The handler has left memory. It runs again when a record in `awaited` ends, or at `until`.
 
     With neither, it runs again at once.
     """
@@ -23,7 +23,7 @@ class Suspension(Struct, frozen=True):
 
 
 class Journal(Protocol):
-    """A call goes on trying while the store is out.
+    """A task's records. Each method goes on trying while the store is unavailable.
 
     A write begins at once, and is made even if its caller is cancelled. If the task is no longer
     the node's to write to, the run is interrupted, and the write raises `CancelledError`.
@@ -36,7 +36,7 @@ class Journal(Protocol):
         """The store's time."""
 
     def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
-        """While there is a callback, `records` follows the store, and it gets what has changed."""
+        """Keeps `records` up to date, and calls back with the changed keys. `None` stops that."""
 
     async def refresh(self) -> None: ...
 
@@ -44,7 +44,7 @@ class Journal(Protocol):
         """Raises `CancelledError` if the task is another node's. In doubt, it asks the store."""
 
     def check_room(self, name: str, size: int = 0, *, at_work: int = 0) -> None:
-        """Raises `InvalidCall` if another record, beside so many more, would pass a limit."""
+        """Raises `InvalidCall` if a new record would pass a limit, with `at_work` more to come."""
 
     def write(
         self,
@@ -67,7 +67,7 @@ class Journal(Protocol):
         has_failed: bool = False,
         digest: str | None = None,
     ) -> None:
-        """Keeps a record until `flush`. If none comes, it is never stored."""
+        """Keeps a record in memory until `flush`. Without a flush, it is never stored."""
 
     def flush(self) -> Awaitable[object] | None: ...
 
@@ -88,7 +88,7 @@ class Journal(Protocol):
         """The handler waits in memory, and only a signal, a child or this time will move it."""
 
     def holds_others_back(self) -> bool:
-        """Whether the last look found tasks waiting for a limit that this one counts against."""
+        """Whether the last check found tasks waiting for a limit that this one counts against."""
 
 
 class Children(Protocol):
@@ -105,7 +105,7 @@ class Children(Protocol):
         options: dict[str, Any],
         fails_fast: bool,
     ) -> None:
-        """Stores the children that are missing. Of a void record, it queues the failed again."""
+        """Stores the children that are missing. For a void record, failed ones run again."""
 
     async def results(self, name: str) -> list[Any]:
         """The result or error for each of the `work` that `add` was given, once all have ended."""

@@ -1,17 +1,19 @@
 """Gives a handler the outcomes of its durable calls in the same order on every run.
 
-With one branch there is only one order. With several, the order decides which of them wins a race,
-so it has to be stored like any result. Each outcome therefore gets an entry in a log, and is handed
-over only once that entry is stored. Outcomes go one at a time, each when the handler has gone quiet
-after the last, so the handler does the same between any two of them on every run.
+On a replay every recorded outcome is ready at once. A handler with several branches, such as those
+of a `gather`, could then see another of them win a race, and take a path that it never took. So the
+order is stored like any result. Each outcome gets an entry in a log, and is handed over only once
+that entry is stored. A cancel of a call is an outcome too. A lone branch needs no log.
 
-A cancel of a call is an outcome too. It is logged, and waits its turn, before the caller gets it.
+Outcomes go one at a time, each when the handler is quiet: none of its branches has run for a few
+iterations of the event loop. So the handler does the same between any two outcomes on every run.
 
 A replay follows the log, and starts no new work until the log is used up. If the code no longer
 makes the call that is next, the replay passes over that entry.
 
-Work that is not durable, such as a sleep, takes its time again on a replay. So an entry also says
-how far the handler had come, and waits until it is as far again.
+Work that is not durable, such as a sleep, takes its time again on a replay. So an entry also has
+the handler's progress, which counts its calls and its ended branches, and waits until the replay
+has made as much. A mark is an entry that has only that.
 """
 
 import asyncio
@@ -19,7 +21,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextvars import Context as Variables
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
 from typing import Protocol
 
@@ -30,7 +32,7 @@ from sluicegate.durable.journal import Journal
 from sluicegate.models.records import RecordKey, blame
 from sluicegate.models.time import to_seconds
 
-QUIET_ITERATIONS = 5  # An ending needs a turn of the loop for each `gather` or `shield` around it.
+QUIET_ITERATIONS = 5  # A task's end takes an iteration to pass each `gather` or `shield` around it.
 MAX_ITERATIONS = 100  # A branch that never rests must not hold up the others.
 
 # A branch may need time to reach its next call, as it did the first time. The replay waits for as
@@ -40,18 +42,25 @@ LEAST_PATIENCE, MOST_PATIENCE = 1.0, 60.0
 _LOG, _MARK = " turn", "mark"
 
 
-class State(Enum):
-    STARTING = auto()  # It has new work, which waits for the log to be used up.
-    WORKING = auto()  # It reads or writes the store.
-    RUNNING = auto()  # It is a step, in the user's function.
-    WAITING = auto()  # It waits for a signal, a time or a child.
-    READY = auto()  # It has an outcome, which has no entry yet.
-    QUEUED = auto()  # It waits for its entry's turn.
+class State(IntEnum):
+    """What a pending call is doing. An `IntEnum` is much quicker to hash than an `Enum`."""
+
+    STARTING = auto()  # Has new work, and waits for the log to be used up.
+    WORKING = auto()  # Reads or writes the store.
+    RUNNING = auto()  # Is in the user's function for a step.
+    WAITING = auto()  # Waits for a signal, a time or a child.
+    READY = auto()  # Has an outcome, which has no entry yet.
+    QUEUED = auto()  # Waits for its entry's turn.
+
+
+_AT_WORK = State.WORKING, State.RUNNING
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    key: str
+    """One outcome in the log."""
+
+    key: str  # Names the call, in the same way on every run.
     number: int
     place: int  # Usually its number. A call that new code adds goes in after an earlier entry.
     is_given_up: bool
@@ -68,8 +77,8 @@ class PendingCall:
     key: str
     record: RecordKey | None
     entry: Entry | None
-    is_ordered: bool
-    is_timer: bool = False
+    is_ordered: bool  # The handler had other branches when the call was made.
+    is_timer: bool = False  # It stands for an adopted timeout; see `timeouts.py`.
     is_named: bool = True  # A new receive has no lasting key until it may start.
     is_deferred: bool = False  # Its entry is stored only with the task's next record.
     state: State = State.WORKING
@@ -101,26 +110,26 @@ class Order:
         self._branches = branches
         self._observer: Observer | None = observer
         self._calls_made = self._logged_progress = 0
+        self._explained_progress: int | None = None  # How far the last outcome took the handler.
         self._loop = asyncio.get_running_loop()
         self._variables = Variables()
-        self._history: deque[Entry] = deque()
-        self._recorded: dict[str, Entry] = {}
-        self._queue: deque[Entry] = deque()
+        self._history: deque[Entry] = deque()  # The entries of earlier runs, in order.
+        self._recorded: dict[str, Entry] = {}  # The same, by key, until their calls are made.
+        self._queue: deque[Entry] = deque()  # This run's entries, until they are handed over.
         self._starting: list[PendingCall] = []
         self._ready: list[PendingCall] = []
-        self._numbers = self._place = self._time = 0
+        self._last_number = 0
+        self._place = self._time = 0  # Those of the last entry that was handed over.
         self._quiet_iterations = self._iterations = 0
         self._is_counting = self._had_branches = False
         self._patience: asyncio.TimerHandle | None = None
         self._is_patient = True
         self.calls: dict[str, PendingCall] = {}
         self.states: Counter[State] = Counter()
-        self.unseen_work = 0  # Callers elsewhere that have yet to go quiet.
+        self.unseen_work = 0  # Callers in other threads or processes that are not yet quiet.
         self.entries: defaultdict[RecordKey, list[RecordKey]] = defaultdict(list)  # By call.
-        self.last: PendingCall | None = None
-        self.interruptions: list[
-            PendingCall
-        ] = []  # The timeouts and cancels that the handler has had.
+        self._last: PendingCall | None = None  # The call whose outcome was handed over last.
+        self.interruptions: list[PendingCall] = []  # The timeouts and cancels handed over.
 
     @property
     def is_alone(self) -> bool:
@@ -146,7 +155,7 @@ class Order:
         records = self._journal.records
         for (name, number), record in records.items():
             if name == _LOG:
-                self._numbers = max(self._numbers, number)
+                self._last_number = max(self._last_number, number)
                 key, place, is_given_up, progress = msgspec.json.decode(record.value or "")
                 entry = Entry(key, number, place, is_given_up, progress, record.started_at)
                 self._logged_progress = max(self._logged_progress, progress)
@@ -157,7 +166,7 @@ class Order:
             self._time = min(each.started_at for each in records.values())
 
     def passes(self, key: str) -> bool:
-        """Whether a recorded outcome may be handed over with no more ado, which uses its entry."""
+        """Whether a recorded outcome may be handed over at once. If so, its entry is used up."""
         if self.calls or self._has_branches():
             return False
         if entry := self._recorded.get(key):
@@ -210,14 +219,10 @@ class Order:
             self._log(call)
 
     def log_progress(self) -> None:
-        """At a park, and when branches have become one, no outcome says how far they came."""
+        """Call it at a park or when only one branch is left, as no outcome will log their work."""
         had_branches, self._had_branches = self._had_branches, self._has_branches()
         if (had_branches or self._had_branches) and self._progress > self._logged_progress:
-            self._logged_progress = self._progress
-            number = self._numbers = self._numbers + 1
-            place = self._place if self._head() else number
-            value = msgspec.json.encode([f"{_MARK} {number}", place, False, self._progress])
-            self._journal.defer((_LOG, number), "turn", value.decode())
+            self._log_mark(self._place if self._head() else self._last_number + 1)
 
     async def until_its_turn(self, call: PendingCall) -> None:
         """Returns when the caller may have the call's outcome."""
@@ -230,9 +235,9 @@ class Order:
             self._pass_to(call.entry)
 
     def cancel(self, call: PendingCall) -> None:
-        """Makes the cancel the call's outcome, which `take` then waits for."""
+        """Makes the cancel the call's outcome, for which `until_its_turn` then waits."""
         if not call.is_cancelled:
-            call.is_cancelled, call.cause, call.time = True, self.last, (0,)
+            call.is_cancelled, call.cause, call.time = True, self._last, (0,)
             if call.entry and not call.entry.is_given_up:
                 call.entry.is_used, call.entry = True, None
             self.note_activity()
@@ -243,11 +248,12 @@ class Order:
         self._watch_if_needed()
 
     def _watch_if_needed(self) -> None:
-        """Looks for something to do once the handler is quiet."""
+        """Every durable call comes here, so a lone branch skips the counting."""
         if not self._is_counting and not self._is_plain():
             self.watch()
 
     def watch(self) -> None:
+        """Counts iterations until the handler is quiet, and then chooses an outcome."""
         if not self._is_counting:
             self._is_counting, self._iterations = True, 0
             self._loop.call_soon(self._count, context=self._variables)
@@ -263,9 +269,11 @@ class Order:
         return self._observer is not None and self._observer.has_other_work()
 
     def _is_plain(self) -> bool:
-        """One branch that works or computes needs no watching."""
-        at_work = self.states[State.WORKING] + self.states[State.RUNNING]
-        return not self.calls or (at_work == len(self.calls) and self.is_alone)
+        """Whether there is nothing to order: no call, or a lone one that is at work."""
+        if len(self.calls) != 1:
+            return not self.calls
+        [call] = self.calls.values()
+        return call.state in _AT_WORK and not self._has_branches()
 
     def _count(self) -> None:
         self._quiet_iterations += 1
@@ -283,6 +291,8 @@ class Order:
             observer.on_settled()
 
     def _choose(self) -> None:
+        if self._explained_progress is None:
+            self._explained_progress = self._progress
         if (head := self._head()) is None:
             self._start_and_log()
         if new := _first_unused(self._queue):
@@ -302,7 +312,7 @@ class Order:
 
     def _go_on_without(self, head: Entry, call: PendingCall | None) -> None:
         """The handler has not made the call that is next, or has not cancelled it."""
-        is_at_work = self.states[State.WORKING] or self.states[State.RUNNING]
+        is_at_work = any(self.states[each] for each in _AT_WORK)
         if self._is_patient and self._has_other_work():
             return self._wait_for(head)
         if not call and (self._starting or self._ready) and self._start_and_log():
@@ -320,12 +330,12 @@ class Order:
             self.watch()
 
     def _start_and_log(self) -> bool:
-        """Returns whether anything moved."""
+        """Starts the new calls, or else logs the ready ones. Returns whether it did either."""
         starting, self._starting = self._starting, []
         starting = [each for each in starting if each.state is State.STARTING and self._has(each)]
         for call in starting:
             self._release(call)
-        if starting or self.states[State.WORKING]:  # Its outcome may prove to have come earlier.
+        if starting or self.states[State.WORKING]:  # Their outcomes may prove to be earlier.
             return bool(starting)
         ready = {each: None for each in self._ready if not each.entry and self._has(each)}
         self._ready, was_queued = [], _first_unused(self._queue)
@@ -339,7 +349,7 @@ class Order:
         return _first_unused(self._queue) is not was_queued
 
     def _log(self, call: PendingCall) -> None:
-        number = self._numbers = self._numbers + 1
+        number = self._last_number = self._last_number + 1
         place = self._place if self._head() else number
         progress = self._logged_progress = self._progress
         entry = call.entry = Entry(call.key, number, place, call.is_cancelled, progress)
@@ -353,6 +363,13 @@ class Order:
             written = self._journal.write((_LOG, number), "turn", value)
             written.add_done_callback(partial(self._logged, call, entry))
 
+    def _log_mark(self, place: int) -> None:
+        """Logs an entry with no call, at which a replay waits until it has come as far as now."""
+        self._logged_progress = self._progress
+        number = self._last_number = self._last_number + 1
+        value = msgspec.json.encode([f"{_MARK} {number}", place, False, self._progress])
+        self._journal.defer((_LOG, number), "turn", value.decode())
+
     def _logged(self, call: PendingCall, entry: Entry, written: asyncio.Future[None]) -> None:
         if written.cancelled():  # The claim is lost, and the run is being interrupted.
             return
@@ -362,7 +379,7 @@ class Order:
         self._watch_if_needed()
 
     def _release_if_due(self, call: PendingCall, entry: Entry) -> None:
-        # anyio repeats a cancel at each turn of the loop, so that caller is never found waiting.
+        # anyio repeats a cancel in each iteration of the loop, so its caller is never seen waiting.
         is_expected = call.is_cancelled or not _is_over(call.released)
         if call.state is State.QUEUED and entry.is_stored and is_expected:
             self._hand_over(call, entry)
@@ -370,11 +387,16 @@ class Order:
 
     def _hand_over(self, call: PendingCall, entry: Entry) -> None:
         self._stop_waiting()
+        # Other work, such as a sleep, may have moved the handler on while the entry was committed.
+        explained = max(entry.progress, self._explained_progress or 0)
+        if self._progress > explained and entry.place == entry.number and not self._head():
+            self._log_mark(entry.place - 1)
+        self._explained_progress = None
         if call.record and not entry.is_given_up:
             self.entries[call.record].append((_LOG, entry.number))
         entry.is_used, self._place, self._time = True, entry.place, entry.time
         if not entry.is_given_up:
-            self.last = call
+            self._last = call
         if entry.is_given_up or call.is_timer:
             self.interruptions.append(call)
         self.move(call, State.WORKING)
@@ -417,6 +439,7 @@ class Order:
             self._patience = None
 
     def _head(self) -> Entry | None:
+        """The next entry to replay. With none, the run has caught up."""
         return _first_unused(self._history)
 
     def _has(self, call: PendingCall) -> bool:

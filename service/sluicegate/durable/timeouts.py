@@ -1,7 +1,8 @@
-"""Makes `asyncio.timeout`, `wait_for` and their kin durable, when they surround a durable call.
+"""Makes `asyncio.timeout`, `wait_for` and the like durable, when they surround a durable call.
 
-Such a timer is adopted: its deadline is stored, the loop no longer fires it, and its firing is an
-outcome in the run's `Order`. It is named after the call that it was first seen around.
+The loop's timer would start again from zero on each replay. So such a timer is adopted: its
+deadline is stored, the loop no longer fires it, and its firing is an outcome in the run's `Order`.
+Its record is named after the call that it was first seen around.
 """
 
 import asyncio
@@ -50,7 +51,7 @@ class Timeouts:
                     self._order.watch()
 
     def is_durable(self, timer: Timer) -> bool:
-        """Whether it is adopted, or will be as soon as the call under it has its name."""
+        """Whether a timer is adopted, or will be as soon as the call under it has its name."""
         owner = timer.owner if timer.is_timeout else None
         return timer.is_adopted or bool(owner and any(self._calls_under(owner, set())))
 
@@ -61,10 +62,10 @@ class Timeouts:
                 timer.fire()
         for timer in list(self._adopted):
             self._drop(timer)
-        del self._wait  # It would make a cycle with the replay.
+        del self._wait  # A method of the replay, which would make a reference cycle.
 
     def _is_in_a_race(self, timer: Timer) -> bool:
-        """Another branch's call might have ended this wait, as through an event or a queue."""
+        """Whether another branch's call could have beaten this timeout, as through an event."""
         record = self._journal.records.get((f" timeout {timer.name}", 1))
         return bool((record and not record.is_void) or (timer.is_due and self._order.calls))
 

@@ -1,8 +1,9 @@
 """Decides when a handler that only waits gives up its worker, and when it leaves memory.
 
-It gives up its worker as soon as all its durable calls are waits. It then lingers for a moment, so
-that a loop of short waits does not replay its whole past for each. After that it is suspended and
-its task is parked, unless that would lose something, such as a timer or a thread. Then it stays.
+The handler gives up its worker as soon as all its durable calls are waits. It then lingers for a
+moment, so that a loop of short waits does not replay its whole past for each. After that it is
+suspended and its task is parked. If that would lose something, such as a timer or a thread, the
+handler stays in memory.
 """
 
 import asyncio
@@ -16,14 +17,14 @@ from sluicegate.models.time import to_seconds
 
 RECORDS_THAT_DOUBLE_THE_LINGER = 500  # A longer past costs more to replay.
 
-# Nothing reports that a shield has closed or a thread has gone, so a handler that stays is looked
-# at again, at intervals between these in seconds.
-FIRST_LOOK, SLOWEST_LOOK = 0.01, 1.0
+# Nothing reports that a shield has closed or a thread has gone, so a handler that stays is checked
+# again, at intervals between these in seconds.
+FIRST_CHECK, SLOWEST_CHECK = 0.01, 1.0
 LONG_STAY = 1.0
 
 
-class Sleeper(Protocol):
-    """The run whose waits these are."""
+class Waiter(Protocol):
+    """The replay whose calls are waiting."""
 
     def only_waits(self) -> bool:
         """Whether the handler is quiet, and none of its durable calls is at work."""
@@ -37,19 +38,19 @@ class Sleeper(Protocol):
 
 
 class Waits:
-    def __init__(self, journal: Journal, linger: float, sleeper: Sleeper) -> None:
+    def __init__(self, journal: Journal, linger: float, waiter: Waiter) -> None:
         self._journal = journal
         self._linger = linger
-        self._sleeper: Sleeper | None = sleeper
+        self._waiter: Waiter | None = waiter
         self._loop = asyncio.get_running_loop()
         self._records: dict[asyncio.Future[None], RecordKey] = {}
         self._by_record: dict[RecordKey, list[asyncio.Future[None]]] = {}
         self._deadlines: dict[asyncio.Future[None], int] = {}
         self._replays: list[asyncio.Future[None]] = []
         self._rested_at: float | None = None
-        self._next_look: asyncio.TimerHandle | None = None
+        self._next_check: asyncio.TimerHandle | None = None
         self._suspension = Suspension([])
-        self.held: str | None = None
+        self.held: str | None = None  # Why the task is held. It then leaves memory regardless.
 
     @property
     def is_resting(self) -> bool:
@@ -61,12 +62,12 @@ class Waits:
         return Suspension([], self._journal.now() + 1, self.held) if self.held else self._suspension
 
     async def take_worker(self) -> None:
-        if self._rested_at is not None and self._sleeper:
+        if self._rested_at is not None and self._waiter:
             await self._journal.take_worker()
-            if self._rested_at is not None and self._sleeper:
+            if self._rested_at is not None and self._waiter:
                 self._rested_at = None
-                self._stop_looking()
-                self._sleeper.rest(False)
+                self._stop_checking()
+                self._waiter.rest(False)
 
     async def until_changed(
         self, key: RecordKey | None, deadline: int | None, on_wait: Callable[[], None]
@@ -101,36 +102,36 @@ class Waits:
                 journal.follow(None)
 
     async def until_replayed(self) -> None:
-        """Returns only if the handler cannot leave memory. A held task always does leave."""
-        self._replays.append(never := self._loop.create_future())
+        """Asks for the handler to leave memory now, and returns only if it cannot."""
+        self._replays.append(replayed := self._loop.create_future())
         try:
-            await never
+            await replayed
         finally:
-            self._replays.remove(never)
+            self._replays.remove(replayed)
 
     def settle(self) -> None:
-        """Called whenever the handler has gone quiet."""
-        if not (self._sleeper and (self._records or self._replays) and self._sleeper.only_waits()):
+        """Called whereplayed the handler has gone quiet."""
+        if not (self._waiter and (self._records or self._replays) and self._waiter.only_waits()):
             return
         if self._rested_at is None:
             self._rested_at = self._loop.time()
             self._journal.free_worker()
-            self._sleeper.rest(True)
-        if self._next_look is None or self._replays:
+            self._waiter.rest(True)
+        if self._next_check is None or self._replays:
             past = len(self._journal.records) / RECORDS_THAT_DOUBLE_THE_LINGER
-            self._look_in(0 if self._replays else self._linger * (1 + past))
+            self._check_in(0 if self._replays else self._linger * (1 + past))
 
     def hurry(self) -> None:
         """The node is stopping, so a handler that waits is parked at once."""
         self._linger = 0
-        if self._next_look:
-            self._look_in(0)
+        if self._next_check:
+            self._check_in(0)
 
     def interrupt(self) -> None:
-        self._sleeper = None  # It would make a cycle with the run.
-        self._stop_looking()
-        for never in self._replays:
-            never.cancel()
+        self._waiter = None  # The replay holds this, which would make a reference cycle.
+        self._stop_checking()
+        for replayed in self._replays:
+            replayed.cancel()
 
     def _on_poll(self, changed: list[RecordKey]) -> None:
         for key in changed:
@@ -142,24 +143,24 @@ class Waits:
             if deadline <= now:
                 _resolve(future)
 
-    def _look_in(self, seconds: float) -> None:
-        self._stop_looking()
-        self._next_look = self._loop.call_later(seconds, self._look, context=Variables())
+    def _check_in(self, seconds: float) -> None:
+        self._stop_checking()
+        self._next_check = self._loop.call_later(seconds, self._check, context=Variables())
 
-    def _stop_looking(self) -> None:
-        if self._next_look:
-            self._next_look.cancel()
-            self._next_look = None
+    def _stop_checking(self) -> None:
+        if self._next_check:
+            self._next_check.cancel()
+            self._next_check = None
 
-    def _look(self) -> None:
-        assert self._sleeper and self._rested_at is not None
+    def _check(self) -> None:
+        assert self._waiter and self._rested_at is not None
         stay = self._loop.time() - self._rested_at
-        self._look_in(min(max(stay / 2, FIRST_LOOK), SLOWEST_LOOK))
-        if not self._sleeper.only_waits():
+        self._check_in(min(max(stay / 2, FIRST_CHECK), SLOWEST_CHECK))
+        if not self._waiter.only_waits():
             return
         records = [self._journal.records[key] for key in self._by_record]
         until = min(self._deadlines.values(), default=None)
-        if self.held or self._sleeper.may_leave() or self._blocks_its_children(records, stay):
+        if self.held or self._waiter.may_leave() or self._blocks_its_children(records, stay):
             # A call that lacks only a worker may be what the waits depend on, so the task is ready.
             is_ready = self._replays or any(
                 each.done() for each in (*self._records, *self._deadlines)
@@ -169,14 +170,14 @@ class Waits:
                 if is_ready or self._journal.lacks_worker
                 else Suspension(records, until)
             )
-            return self._sleeper.suspend()
-        for never in self._replays:
-            _resolve(never)
+            return self._waiter.suspend()
+        for replayed in self._replays:
+            _resolve(replayed)
         if stay >= LONG_STAY:
             self._journal.note_long_stay(until)
 
     def _blocks_its_children(self, records: list[StoredRecord], stay: float) -> bool:
-        """In memory, it counts against limits. Waiting on for its children could be a deadlock."""
+        """A parent in memory counts against limits, which may keep its children from starting."""
         has_children = any(each.type not in ("receive", "delay") for each in records)
         return has_children and stay >= LONG_STAY and self._journal.holds_others_back()
 

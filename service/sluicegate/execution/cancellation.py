@@ -1,7 +1,10 @@
 """Interrupts a handler that is a coroutine, without cutting a shield or a cleanup short.
 
-asyncio passes a cancel from task to task over several turns of the loop, and a task may enter its
-cleanup in between. So each task's own `cancel` is guarded, and holds the cancel until it is out.
+`Task.cancel` strikes at any `await`, even one in a `finally` block. Checking first is not enough:
+asyncio passes a cancel from task to task over several iterations of the loop, and a task may enter
+its cleanup in between. So once a stop begins, the `cancel` method of each of the handler's tasks is
+replaced by a guard. The guard holds a cancel back while that task is in a shield or a cleanup, and
+tries again each time that the task has run. After `kill_after`, a cleanup no longer holds it back.
 """
 
 import asyncio
@@ -64,7 +67,7 @@ class Cancellation:
             await self._changed.wait()
         if self._deadline:
             self._deadline.cancel()
-        self._context._interrupter = None  # It is a reference cycle.
+        self._context._interrupter = None  # The context would make a reference cycle with this.
 
     def on_unshielded(self) -> None:
         # A cancel from inside the task would strike its next await, even one in another shield.
@@ -72,7 +75,7 @@ class Cancellation:
 
     def on_raised(self) -> None:
         if asyncio._get_running_loop() is self._loop and (branch := self._branches.current):
-            # It has had its interruption, and is now cleaning up.
+            # The context is raising the interruption in this branch, so no cancel is owed.
             branch.is_cancel_due = False
             self._is_due = self._is_due and branch is not self._main
 
@@ -86,7 +89,7 @@ class Cancellation:
 
     def _cancel(self, branch: Branch, msg: object = None) -> bool:
         task = branch.task
-        # The handler's own timeout is a callback of the loop, and may bound a cleanup.
+        # A cancel from a loop callback is the handler's own timeout, and may end a cleanup.
         if not task.done() and (self._is_delivering or asyncio.current_task() not in (None, task)):
             if branch in self._suspended:
                 return True

@@ -123,7 +123,7 @@ def _running(hooks: Sequence[Hooks], context: Context) -> AbstractContextManager
 
     def leave(manager: AbstractContextManager[object], *exception: Any) -> None:
         if generation == forks.generation:  # A child that the handler forked is no part of the run.
-            manager.__exit__(*exception)  # Its answer is dropped, so it can suppress nothing.
+            manager.__exit__(*exception)  # The answer is dropped, so a hook suppresses nothing.
 
     stack: ExitStack[None] = ExitStack()
     with stack:

@@ -43,11 +43,11 @@ class Environment(Generic[W]):
     linger: float
     kill_after: float
     replays_every_call: bool
-    hooks: Sequence[Hooks]  # These have `running`.
+    hooks: Sequence[Hooks]  # Those that have `running`.
 
 
 class Run(Generic[W]):
-    """Once started, it calls `on_end` exactly once, when the handler and its cleanup are done."""
+    """A started run calls `on_end` exactly once, when the handler and its cleanup are done."""
 
     __slots__ = (
         "_branches",
@@ -91,7 +91,7 @@ class Run(Generic[W]):
         self._shared = shared
         self.has_ended = False
         self._has_returned = False
-        self._main: Branch | None = None  # It is set once the handler runs on the loop.
+        self._main: Branch | None = None  # Set once the handler runs on the loop.
         self._branches: Branches | None = None
         self._calls: Calls | None = None
         self._cancellation: Cancellation | None = None
@@ -130,7 +130,7 @@ class Run(Generic[W]):
         return self._calls
 
     def rest(self, is_resting: bool) -> None:
-        """The timeout covers each stretch of running."""
+        """The handler's timeout stops while it waits, and starts anew when it goes on."""
         self._stop_timeout()
         if not is_resting:
             self._start_timeout()
@@ -199,7 +199,7 @@ class Run(Generic[W]):
         """Asks the handler to stop. The first reason wins, so a handler is interrupted once."""
         if self.interruption is None and not self._has_returned:
             if why == "shutdown" and self._replay and self._replay.is_resting:
-                why = "wait"  # It stayed in memory to wait, and another node takes that over.
+                why = "wait"  # The handler only waits, so its task can be parked.
             self.interruption = why
             if self._main:
                 self._cancel_task(why)
@@ -235,7 +235,7 @@ class Run(Generic[W]):
             self._task.set_name(name)
 
     async def _await(self, main: Branch, awaitable: Awaitable[Any] | None) -> None:
-        # Cancelling a task before its first step would skip all of it, so it is asked here instead.
+        # A task that is cancelled before it starts runs none of its code, so it checks here.
         if self.interruption:
             if awaitable is None:
                 return self._end(NOT_STARTED)
@@ -269,7 +269,7 @@ class Run(Generic[W]):
     def _start_timeout(self) -> None:
         if self.handler.timeout is not None and not self._has_returned:
             loop = self._shared.loop
-            seconds, variables = self.handler.timeout, Variables()  # It is not the handler's own.
+            seconds, variables = self.handler.timeout, Variables()  # No branch owns this timer.
             self._timer = loop.call_later(seconds, self.interrupt, "timeout", context=variables)
 
     def _stop_timeout(self) -> None:
@@ -318,7 +318,7 @@ class Run(Generic[W]):
         self.has_ended = True
         if self._timer:
             self._stop_timeout()
-        # Each would make a cycle with this run.
+        # Each of these would make a reference cycle with this run.
         self.context._run = self.context._calls_made = None
         self._job = self._calls = self._cancellation = None
         if main := self._main:

@@ -20,7 +20,7 @@ class ThreadPool:
         self._loop = loop
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._finished: deque[tuple[Callable[[Any], None], Any]] = deque()
-        self._loop_was_told = False
+        self._is_wake_due = False
         self._threads = 0
         self._busy = 0
 
@@ -32,7 +32,7 @@ class ThreadPool:
         Raises `RuntimeError` if no thread can be had.
         """
         if self._busy == self._threads:
-            # It is a daemon, so that a handler that never returns cannot hold up the exit.
+            # A daemon, so that a handler that never returns cannot hold up the exit.
             threading.Thread(target=self._serve, name="sluicegate-handler", daemon=True).start()
             self._threads += 1
         self._busy += 1
@@ -48,12 +48,12 @@ class ThreadPool:
             asyncio.set_event_loop(None)  # The next task must not find a loop that this one closed.
             del job  # An idle thread must not keep the task's input alive.
             # Waking the loop costs more than a short handler, so one wake serves many endings.
-            if not self._loop_was_told:
-                self._loop_was_told = True
+            if not self._is_wake_due:
+                self._is_wake_due = True
                 call_on_loop(self._loop, self._deliver)
 
     def _deliver(self) -> None:
-        self._loop_was_told = False  # This comes first, so a later ending tells the loop again.
+        self._is_wake_due = False  # Cleared first, so that a later ending wakes the loop again.
         while self._finished:
             on_end, result = self._finished.popleft()
             self._busy -= 1

@@ -18,6 +18,9 @@ from sluicegate.models.text import shown
 from sluicegate.values.payloads import Unencodable
 from sluicegate.values.results import Inexact
 
+process_functions: dict[tuple[str, str, str], Callable[..., Any]] = {}
+"""Each process handler's function, by its module, its name and its kind, for a worker to find."""
+
 
 class Catalog:
     def __init__(self) -> None:
@@ -34,6 +37,8 @@ class Catalog:
                 raise ValueError(f"{self.default.kind!r} is already the default handler")
             self.default = handler
         self.handlers[handler.kind] = handler
+        if handler.process and hasattr(function := handler.signature.function, "__qualname__"):
+            process_functions[function.__module__, function.__qualname__, handler.kind] = function
         self.declares_signals |= handler.signals is not None
 
     def find(self, kind: str | Callable[..., Any] | None) -> Handler:

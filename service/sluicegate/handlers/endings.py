@@ -28,12 +28,12 @@ class Ending(Struct, frozen=True):
     is_permanent: bool = False
     retry_after: float | None = None  # With none, the handler's backoff applies.
     uses_retry: bool = True
-    asks_for_retry: bool = False  # It raised nothing but `Retry`, so its children go on.
-    failed_records: Sequence[RecordKey] = ()  # Their errors ended the attempt.
-    handled_records: Sequence[RecordKey] = ()  # Their errors were being handled when it ended.
-    has_timed_out: bool = False  # So was an `asyncio.timeout` of the handler's own.
+    asks_for_retry: bool = False  # The handler raised only `Retry`, so its children go on.
+    failed_records: Sequence[RecordKey] = ()  # Those whose errors ended the attempt.
+    handled_records: Sequence[RecordKey] = ()  # Those whose errors were being handled then.
+    has_timed_out: bool = False  # The handler's own `asyncio.timeout` was among the causes.
     held: str | None = None  # Why the code and the stored task disagree.
-    exception: BaseException | None = None  # It is for the log, and stays in its own process.
+    exception: BaseException | None = None  # For the log. A worker process does not send it.
 
 
 NOT_STARTED = Ending("not_started")
@@ -45,7 +45,7 @@ def refused(name: str, message: str, cleanup: Cleanup) -> Ending:
 
 
 def held(detail: str, cleanup: Cleanup) -> Ending:
-    """No failure, since other code may fit the task."""
+    """The code does not fit the task. That is no failure, since other code may."""
     return Ending(cleanup, held=storable_text(detail, MAX_MESSAGE).replace("\0", "?"))
 
 

@@ -25,7 +25,7 @@ from sluicegate.models.tasks import Task, TaskDraft, TaskId, TaskState
 from sluicegate.models.text import size_of
 from sluicegate.ownership.journal import MAX_RECORD_BYTES, SPLIT_IT, Journals, StoredJournal
 from sluicegate.store import commands, constants
-from sluicegate.store.commands import NewChildren, NewRecord
+from sluicegate.store.commands import NewChildren
 from sluicegate.store.rows import StoredChild, decoded
 from sluicegate.values.results import Inexact
 
@@ -67,8 +67,8 @@ class StoredChildren:
         draft = self._draft(handler, input)
         own = digest([given_key(self._node.catalog, draft)])
         if record is None:
-            new = NewRecord(journal.task.seq, journal.task.claim, name, 0, "undo", undo=draft)
-            await journal.write_record(replace(new, digest=own, version=journal.version))
+            new = journal.new_record((name, 0), "undo", undo=draft, digest=own)
+            await journal.write_record(new)
         elif record.digest != own:
             raise _conflict(record)
 
@@ -140,7 +140,7 @@ class StoredChildren:
             else:
                 results[task_id] = self._result(record, kind, text)
         for ids in _batches(unsuccessful):
-            found = await self._journal.patiently(self._node.store.get, ids)
+            found = await self._journal.retrying(self._node.store.get, ids)
             results |= {id: no_result(decoded(stored.task)) for id, stored in found.items()}
         if paired is None:
             return list(results.values())
@@ -148,11 +148,11 @@ class StoredChildren:
 
     async def cancel(self, child: TaskId) -> None:
         by_parent = child, self._journal.task.seq, self._journal.task.claim
-        await self._journal.patiently(self._node.committer.request, commands.Cancel, by_parent)
+        await self._journal.retrying(self._node.committer.request, commands.Cancel, by_parent)
         self._node.watchers.anything_changed()
 
     async def get(self, child: TaskId) -> Task:
-        return decoded((await self._journal.patiently(self._node.store.get, [child]))[child].task)
+        return decoded((await self._journal.retrying(self._node.store.get, [child]))[child].task)
 
     def _is_of_this_code(self, record: StoredRecord) -> bool:
         return record.digest is not None and record.version == self._journal.version
@@ -221,7 +221,7 @@ class StoredChildren:
             (group.name, 0), StoredRecord(group.name, 0, group.type)
         )
         is_reopened = verdict == "ok" and (known.is_void or group.total > (known.total or 0))
-        if is_reopened and known is before:  # A read that has come since then knows more.
+        if is_reopened and known is before:  # A record that was read since then is newer.
             known.ended_at = None
         self._node.watchers.anything_changed()
         return bool(verdict == "ok")
@@ -254,7 +254,7 @@ class StoredChildren:
         children: list[StoredChild] = []
         first = record.first_child
         while first is not None and len(children) != record.spawned:
-            found = await self._journal.patiently(
+            found = await self._journal.retrying(
                 self._node.store.child_inputs, self._journal.task.seq, record.name, first
             )
             children += found
@@ -264,7 +264,7 @@ class StoredChildren:
     async def _children(self, record: StoredRecord) -> AsyncIterator[Any]:
         first = record.first_child
         while first is not None:
-            rows = await self._journal.patiently(
+            rows = await self._journal.retrying(
                 self._node.store.children, self._journal.task.seq, record.name, first
             )
             for _, *child in rows:
@@ -276,7 +276,7 @@ class StoredChildren:
         try:
             return self._node.catalog.read_result(kind, Raw(text))
         except SluicegateError as error:
-            if isinstance(error.__cause__, Inexact):  # No deploy could mend what was stored.
+            if isinstance(error.__cause__, Inexact):  # No other code could read it either.
                 raise InvalidCall(f"in the {record.type} {record.name!r}, {error}") from None
             raise Held(
                 f"in the {record.type} {record.name!r}, {error}: restore that type, or give the"

@@ -18,8 +18,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from sluicegate.execution.host import handed_down
 from sluicegate.runtime import forks
+from sluicegate.runtime.server_sockets import handed_down
 
 log = logging.getLogger("sluicegate")
 
@@ -43,7 +43,7 @@ def following_host(begin_stop: Callable[[], None], stopping: asyncio.Event) -> I
                 log.info("the server has closed its port")
                 begin_stop()
             await asyncio.sleep(LOOK_INTERVAL)
-        # gunicorn kills a worker that is silent for its --timeout, and a stopping one says nothing.
+        # A stopping worker sends no heartbeats of its own, and gunicorn would kill it at --timeout.
         while gunicorn:
             gunicorn.notify()
             await asyncio.sleep(LOOK_INTERVAL)
@@ -58,7 +58,7 @@ def following_host(begin_stop: Callable[[], None], stopping: asyncio.Event) -> I
 
 
 def _gunicorn_worker() -> Any:
-    """gunicorn gives an app no way to its worker, but that is what runs the event loop."""
+    """gunicorn has no API that gives an app its worker, whose `run` is further up the stack."""
     if module := sys.modules.get("gunicorn.workers.base"):
         for frame, _ in traceback.walk_stack(None):
             is_run = frame.f_code.co_name == "run"

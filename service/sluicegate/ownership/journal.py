@@ -70,7 +70,7 @@ class StoredJournal:
         self._calls: set[RecordKey] = set()  # The user's records, those on their way included.
         self._deferred: list[NewRecord] = []
         self._lacking_workers = 0
-        self._look_at_limits: asyncio.Task[bool] | None = None
+        self._limit_check: asyncio.Task[bool] | None = None
         self._writes: set[asyncio.Task[Any]] = set()
         self._next_read: asyncio.Task[None] | None = None
         self._reading = asyncio.Lock()
@@ -94,7 +94,7 @@ class StoredJournal:
         await asyncio.shield(self.refresh_soon())
 
     def refresh_soon(self) -> asyncio.Task[None]:
-        """Callers share a read, as long as it has not begun."""
+        """Reads the changed records. Callers share a read that has not yet begun."""
         if self._next_read is None:
             self._next_read = self.in_background(self._read())
         return self._next_read
@@ -103,7 +103,7 @@ class StoredJournal:
         lease = self._node.lease
         while lease.has_lapsed:  # A heartbeat's answer also says which claims have been taken.
             lease.renew_early()
-            await self.patiently(self._node.committer.flush)
+            await self.retrying(self._node.committer.flush)
         if self._workers.is_lost(self.task):
             raise asyncio.CancelledError
 
@@ -120,8 +120,17 @@ class StoredJournal:
         action: RecordAction = "write",
     ) -> asyncio.Future[None]:
         micros = None if timeout is None else to_micros(timeout)
-        outcome = value, has_failed, seconds_ago, micros
-        return self.write_record(self._record(key, type, outcome, digest, action))
+        new = self.new_record(
+            key,
+            type,
+            value=value,
+            has_failed=has_failed,
+            digest=digest,
+            seconds_ago=seconds_ago,
+            timeout=micros,
+            action=action,
+        )
+        return self.write_record(new)
 
     def defer(
         self,
@@ -131,7 +140,8 @@ class StoredJournal:
         has_failed: bool = False,
         digest: str | None = None,
     ) -> None:
-        self._deferred.append(self._record(key, type, (value, has_failed, 0, None), digest))
+        new = self.new_record(key, type, value=value, has_failed=has_failed, digest=digest)
+        self._deferred.append(new)
 
     def flush(self) -> Awaitable[object] | None:
         deferred, self._deferred = self._deferred, []
@@ -182,9 +192,9 @@ class StoredJournal:
         self._workers.note_long_stay(self.task, until)
 
     def holds_others_back(self) -> bool:
-        last = self._look_at_limits
+        last = self._limit_check
         if last is None or last.done():
-            self._look_at_limits = self.in_background(self._has_tasks_at_a_limit())
+            self._limit_check = self.in_background(self._has_tasks_at_a_limit())
         return last is not None and last.done() and last.result()
 
     async def _has_tasks_at_a_limit(self) -> bool:
@@ -196,23 +206,14 @@ class StoredJournal:
                     return True
         return False
 
-    def _record(
-        self,
-        key: RecordKey,
-        type: RecordType,
-        outcome: tuple[str | None, bool, float, int | None],
-        digest: str | None,
-        action: RecordAction = "write",
-    ) -> NewRecord:
-        claim, call = (self.task.seq, self.task.claim), (digest, self.version, action)
-        fields: tuple[Any, ...] = (*claim, *key, type, *outcome, None, *call)
-        return NewRecord(*fields)
+    def new_record(self, key: RecordKey, type: RecordType, **fields: Any) -> NewRecord:
+        return NewRecord(self.task.seq, self.task.claim, *key, type, version=self.version, **fields)
 
     async def _read(self) -> None:
         async with self._reading:
             self._next_read = None
             read = self._node.store.records
-            self.seen_change, changed = await self.patiently(read, self.task.seq, self.seen_change)
+            self.seen_change, changed = await self.retrying(read, self.task.seq, self.seen_change)
         for record in changed:
             self._keep(record)
         if self._on_change:
@@ -221,7 +222,7 @@ class StoredJournal:
     async def _read_output(self) -> None:
         emits: dict[str, int] = {}
         if self.task.has_journal:
-            found = await self.patiently(self._node.store.emits, self.task.seq, self.task.attempt)
+            found = await self.retrying(self._node.store.emits, self.task.seq, self.task.attempt)
             self._chunks, self._output_bytes, emits = found
         self._earlier_emits = EarlierEmits(emits)
 
@@ -250,7 +251,7 @@ class StoredJournal:
             and new.type not in HIDDEN_TYPES
             and (not earlier or earlier.is_void)
         ):
-            if new.type == "step":  # It had its place before it ran.
+            if new.type == "step":  # A step was counted against the limit before it ran.
                 self._calls.add(key)
             if key not in self._calls or new.type == "step":
                 self.check_room(new.name, 0 if new.has_failed else size)
@@ -261,7 +262,7 @@ class StoredJournal:
                 await self.request(commands.Record, new, size)
             finally:
                 self._record_bytes -= 0 if new.undo else size
-            # A read may have found it first, and then knows more.
+            # A read may have found the record first, and that copy has more fields.
             is_unread = self.records.get(key) is earlier and (not earlier or earlier.is_void)
             if is_unread and new.action == "write":
                 self._keep(_as_stored(new, self.now()))
@@ -271,15 +272,15 @@ class StoredJournal:
 
     async def request(self, command: Any, item: object, size: int) -> Any:
         try:
-            verdict = await self.patiently(self._node.committer.request, command, item, size)
+            verdict = await self.retrying(self._node.committer.request, command, item, size)
         except InvalidRequest as rejection:
             raise InvalidCall(str(rejection)) from None
         if verdict in (False, "refused"):
-            self._workers.lose(self.task)  # If a cancel was the cause, it has come first.
+            self._workers.lose(self.task)  # A cancel that caused this has already stopped the run.
             raise asyncio.CancelledError
         return verdict
 
-    async def patiently(self, call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    async def retrying(self, call: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         """Every write here is harmless to repeat, so one whose answer was lost is sent again."""
         while not self._node.committer.has_stopped:
             try:

@@ -10,7 +10,6 @@ from typing import Any
 
 from sluicegate.durable.branches import following_handlers
 from sluicegate.errors import StoreError, Unavailable
-from sluicegate.execution.host import withhold_from_forks
 from sluicegate.execution.processes.origin import Describe
 from sluicegate.execution.stalls import StallWatch
 from sluicegate.handlers.catalog import Catalog
@@ -26,6 +25,7 @@ from sluicegate.ownership.hook_calls import DoneHooks, EndedHooks
 from sluicegate.ownership.journal import Journals
 from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.upkeep import Pruner, RollupKeeper
+from sluicegate.runtime.server_sockets import withhold_from_forks
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.schedules.scheduler import Scheduler
 from sluicegate.store.address import is_postgres

@@ -69,7 +69,7 @@ async def submit_once(
         try:
             raise outcome
         finally:
-            del outcome, each  # Its traceback holds this frame.
+            del outcome, each  # The error's traceback holds this frame.
     return outcome
 
 
@@ -94,7 +94,7 @@ async def submit_one(
 
 
 def awaitable(send: Callable[[A], R]) -> Callable[[A], Awaitable[R]]:
-    """For a caller that blocks, whose durable calls never suspend."""
+    """Wraps a blocking `send` for `Durable.block`, which runs a coroutine that never suspends."""
 
     async def send_now(work: A) -> R:
         return send(work)

@@ -12,12 +12,13 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, Literal
 
-# Leaving one of these waits for work, and releases nothing.
+# These exits wait for work to finish, so they are ordinary waits and not cleanups.
 _GROUP_EXITS = {"TaskGroup.__aexit__", "TaskGroup._aexit", "Executor.__exit__", "Popen.__exit__"}
 _EXITS = {"__aexit__", "__exit__"}
 _CALLERS_OF_HANDLERS = {"sluicegate.execution.invocation", "sluicegate.durable.branches"}
@@ -70,14 +71,14 @@ def awaited_by(
         return None
     frames = frames_of(task.get_coro())
     names = [each.f_code.co_name for each in frames[-2:] if _module(each).startswith("asyncio.")]
-    if "_wait_for_one" in names:  # This is `as_completed`.
+    if "_wait_for_one" in names:  # The task is in `as_completed`.
         return "its_tasks"
     local = frames[-1].f_locals if names else {}
     if isinstance(owner := local.get("self"), _LOCKS):
         return owner
     if isinstance(owner, asyncio.TaskGroup):
         return list(owner._tasks)
-    if names and waiter is local.get("waiter"):  # This is `wait`, or `wait_for` before 3.12.
+    if names and waiter is local.get("waiter"):  # In `wait`, or `wait_for` before 3.12.
         return [task for each in local.get("fs") or [local["fut"]] for task in _parts(each)]
     return list(_parts(waiter))
 
@@ -129,6 +130,31 @@ def given_to_as_completed() -> Any:
             return frame.f_locals["aws" if frame.f_code.co_name == "__init__" else "fs"]
         frame = frame.f_back
     return None
+
+
+def globals_of_running_module() -> dict[str, Any]:
+    """The globals of the module whose top-level code has led to this call, if there is one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame.f_globals if frame else {}
+
+
+def descriptors_of(loop: asyncio.AbstractEventLoop) -> Iterator[int]:
+    """Those of a loop's servers, and maybe more. asyncio has a selector, and uvloop a set."""
+    if selector := getattr(loop, "_selector", None):
+        yield from list(selector.get_map() or ())
+        return
+    for member in [each for part in gc.get_referents(loop) if type(part) is set for each in part]:
+        with suppress(Exception):  # The member is no server, or is closing.
+            yield from [each.fileno() for each in member.sockets]
+
+
+def forget_closed_loop() -> None:
+    """After `asyncio.run` or `loop.close`, the next task's `get_event_loop` would be of no use."""
+    local = getattr(getattr(asyncio.events, "_event_loop_policy", None), "_local", None)
+    if local is not None and (local._loop is None or local._loop.is_closed()):
+        vars(local).clear()
 
 
 def _module(frame: FrameType) -> str:

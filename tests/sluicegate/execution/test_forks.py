@@ -163,7 +163,7 @@ def test_an_exit_from_a_loop_callback_drains_says_why_and_is_a_failure():
 
 
 def test_an_abandoned_thread_does_not_hold_up_the_exit():
-    with hosted("serve", PYTHONUNBUFFERED="") as server:
+    with hosted("serve", PYTHONUNBUFFERED="", KILL_AFTER="0") as server:
         server.http.post("/tasks", json={"id": "x", "kind": "abandon_a_thread"})
         server.expect("in the thread")
         server.signal(signal.SIGTERM)
@@ -172,7 +172,7 @@ def test_an_abandoned_thread_does_not_hold_up_the_exit():
 
 
 def test_an_abandoned_thread_does_not_hold_up_uvicorns_exit():
-    with hosted("uvicorn") as server:
+    with hosted("uvicorn", KILL_AFTER="0") as server:
         server.http.post("/tasks", json={"id": "x", "kind": "abandon_a_thread"})
         server.expect("in the thread")
         server.signal(signal.SIGTERM)

@@ -7,7 +7,7 @@ worker if it has any there, and otherwise to that logger's handlers in the servi
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sluicegate.execution.processes.messages import Logged
@@ -23,7 +23,7 @@ def levels() -> dict[str, int]:
 
 
 def handle(logged: Logged) -> None:
-    """Does in the service what is left to do with a worker's record."""
+    """The service's side: gives a record to those handlers that the worker has no match for."""
     with suppress(Exception):  # A broken log filter must not fail the task.
         record = logging.makeLogRecord(logged.record)
         logger = logging.getLogger(record.name)
@@ -43,34 +43,37 @@ def handle(logged: Logged) -> None:
                 handler.handle(record)
 
 
-class Forwarder:
-    """The worker's side. `send` says whether the record went to the service."""
+class Forwarder(logging.Handler):
+    """The worker's side: a handler on the root logger. `send` says whether the record went."""
 
     def __init__(self, send: Callable[[Logged], bool]) -> None:
+        super().__init__()
+        self._send = send
         self._levels = {"": logging.WARNING}
-        call_handlers, configure = logging.Logger.callHandlers, logging.basicConfig
-        last_resort, logging.lastResort = logging.lastResort, logging.NullHandler()
+        # As the last resort, it also gets the records of a logger that does not propagate.
+        self._last_resort, logging.lastResort = logging.lastResort, self
 
-        def forward(logger: logging.Logger, record: logging.LogRecord) -> None:
-            call_handlers(logger, record)
-            handled_by = [each.name for each in _chain(logger) if each.handlers]
-            was_observed = (
-                call_handlers.__module__ != "logging" or logging.Logger.callHandlers is not forward
-            )
-            was_sent = send(Logged(_fields(record), handled_by, was_observed))
-            if not (was_sent or handled_by) and last_resort and record.levelno >= last_resort.level:
-                last_resort.handle(record)
+    def emit(self, record: logging.LogRecord) -> None:
+        chain = _chain(logging.getLogger(record.name))
+        handled_by = [each.name for each in chain if each.handlers not in ([], [self])]
+        was_observed = logging.Logger.callHandlers.__module__ != "logging"
+        was_sent = self._send(Logged(_fields(record), handled_by, was_observed))
+        fallback = None if was_sent or handled_by else self._last_resort
+        if fallback and record.levelno >= fallback.level:
+            fallback.handle(record)
 
-        def configure_if_asked(**options: Any) -> None:
-            # `logging.info` calls this with no options. A root handler would hide the service's.
-            if options:
-                configure(**options)
-
-        logging.Logger.callHandlers = forward  # type: ignore[assignment, method-assign]
-        logging.basicConfig = configure_if_asked
+    @contextmanager
+    def out_of_the_way(self) -> Iterator[None]:
+        """For an import, whose `basicConfig` would do nothing if the root had a handler."""
+        logging.root.removeHandler(self)
+        try:
+            yield
+        finally:
+            logging.root.addHandler(self)
 
     def follow(self, levels: dict[str, int]) -> None:
         """Takes on the service's levels where they changed, so the worker's own stand elsewhere."""
+        logging.root.addHandler(self)  # The last job may have configured logging anew.
         if levels != self._levels:
             for name in levels.keys() | self._levels.keys():
                 if levels.get(name) != self._levels.get(name):

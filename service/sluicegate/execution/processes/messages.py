@@ -23,7 +23,7 @@ _REASONS: tuple[StopReason, ...] = get_args(StopReason)
 
 class Perform(Struct, frozen=True):
     job: int  # A worker's jobs are numbered from 1.
-    function: bytes  # It is a pickle.
+    function: bytes  # A pickle.
     input: str
     is_named: bool
     id: TaskId
@@ -42,7 +42,7 @@ class Started(Struct, frozen=True):
 class Logged(Struct, frozen=True):
     record: dict[str, Any]
     handled_by: list[str]  # These loggers have handlers in the worker, which have had the record.
-    was_observed: bool  # A library in the worker, such as Sentry, has seen the record.
+    was_observed: bool  # A library that wraps `callHandlers`, as Sentry does, saw it in the worker.
 
 
 class Ended(Struct, frozen=True):
@@ -55,12 +55,12 @@ ToService: TypeAlias = Started | Progress | Logged | FromHandler | Ended
 
 
 class StopFlag:
-    """Shared memory that says which job has been asked to stop, why, and whether it has heard."""
+    """Shared memory that says which job has been asked to stop, why, and whether it knows."""
 
     def __init__(self) -> None:
         spawning = multiprocessing.get_context("spawn")
         self._shared = spawning.RawValue("q", 0)  # One number holds both, so they change at once.
-        self._heard_by = spawning.RawValue("q", 0)
+        self._acknowledged = spawning.RawValue("q", 0)
 
     def set(self, job: int, reason: StopReason) -> None:
         self._shared.value = job * len(_REASONS) + _REASONS.index(reason)
@@ -71,7 +71,7 @@ class StopFlag:
         return _REASONS[reason] if stopped_job == job else None
 
     def acknowledge(self, job: int) -> None:
-        self._heard_by.value = job
+        self._acknowledged.value = job
 
-    def was_heard_by(self, job: int) -> bool:
-        return bool(self._heard_by.value == job)
+    def was_acknowledged(self, job: int) -> bool:
+        return bool(self._acknowledged.value == job)

@@ -1,8 +1,9 @@
-"""Tells a worker process which service it works for.
+"""How a worker process finds its service, its hooks and its handlers.
 
 A worker imports the user's modules afresh. Its copy of the `Service` therefore has the settings
-that the module wrote, and none that a command line or a test gave the node. The copy is known by
-the module global that holds it or, if none does, by the store that it was declared with.
+that the module wrote, and none that a command line or a test gave the node. The node sends those in
+an `Origin`. The copy is known by its name in the module that made it or, if it is no global there,
+by the store that it was declared with.
 """
 
 import importlib
@@ -11,24 +12,26 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from types import ModuleType
 from typing import Any
 
 from sluicegate.errors import DoNotRetry
+from sluicegate.handlers.catalog import process_functions
+from sluicegate.handlers.handler import Handler
 from sluicegate.hooks import Hooks
 from sluicegate.models.settings import Settings
+from sluicegate.runtime import interpreter
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
     settings: Settings
-    declared_store: tuple[str, str]  # It is an address and a schema.
-    home: tuple[str, str] | None  # It is a module's name, and that of the global.
-    hook_names: list[str]  # These are the classes of the hooks that have `running`.
-    hooks: bytes | str  # It is their pickle, or why there is none.
+    declared_store: tuple[str, str]  # An address and a schema.
+    home: tuple[str, str] | None  # The names of the service's module and of its global there.
+    hook_names: list[str]  # The classes of the hooks that have `running`.
+    hooks: bytes | str  # Their pickle, or why they have none.
 
     def load_hooks(self) -> Sequence[Hooks]:
-        """The worker's own if it can find them, as they may hold what cannot be copied."""
+        """Prefers the hooks of the worker's own copy, as they may hold what cannot be pickled."""
         if not self.hook_names:
             return ()
         if self.home:
@@ -40,7 +43,7 @@ class Origin:
         if isinstance(self.hooks, str):
             raise DoNotRetry(
                 f"the hooks cannot reach a worker process ({self.hooks}): give them to a Service"
-                " that is a global of a module, or let them be pickled"
+                " that is a global of the module that makes it, or let them be pickled"
             )
         copies: Sequence[Hooks] = pickle.loads(self.hooks)
         return copies
@@ -54,36 +57,65 @@ class Origin:
         return self.home and getattr(sys.modules.get(self.home[0]), self.home[1], None)
 
 
-Describe = Callable[[Settings], Origin]
-"""It is `describe`, with all but the node's settings given."""
-
 current: Origin | None = None
-"""It is set in a worker process, and so in that process's forks."""
+"""Set in a worker process, and so in that process's forks."""
 
 
-def describe(
-    service: object, declared_store: tuple[str, str], hooks: Sequence[Hooks], settings: Settings
-) -> Origin:
-    pickled: bytes | str
+class Declaration:
+    """Where a `Service` was made, and with which store. Make it in the service's constructor."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._store = settings.store, settings.schema
+        self._globals = interpreter.globals_of_running_module()
+
+    def describe(self, service: object, hooks: Sequence[Hooks], settings: Settings) -> Origin:
+        pickled: bytes | str
+        try:
+            pickled = pickle.dumps(hooks)
+        except Exception as error:
+            pickled = str(error)
+        module = self._globals.get("__name__")
+        name = next((name for name, each in self._globals.copy().items() if each is service), None)
+        home = (module, name) if module and name else None
+        settings = replace(settings, clock=None, authorize=None)
+        return Origin(settings, self._store, home, _names(hooks), pickled)
+
+
+Describe = Callable[[Settings], Origin]
+"""`Declaration.describe`, with all but the node's settings given."""
+
+
+def pickle_function(handler: Handler) -> bytes:
+    """pickle finds a function by its name, but a decorator above `@service.task` takes that name.
+
+    The worker then imports the function's module, and finds it among the declared handlers.
+    """
+    function = handler.signature.function
     try:
-        pickled = pickle.dumps(hooks)
-    except Exception as error:
-        pickled = str(error)
-    settings = replace(settings, clock=None, store_factory=None, authorize=None)
-    return Origin(settings, declared_store, _home_of(service), _names(hooks), pickled)
+        return pickle.dumps(function)
+    except Exception:
+        if not (function.__module__ and hasattr(function, "__qualname__")):
+            raise
+        return pickle.dumps(_Declared(function.__module__, function.__qualname__, handler.kind))
+
+
+class _Declared:
+    def __init__(self, *key: str) -> None:
+        self._key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_declared, self._key
+
+
+def _find_declared(module: str, name: str, kind: str) -> Callable[..., Any]:
+    module = importlib.import_module(module).__name__  # A worker's `__main__` has another name.
+    if (function := process_functions.get((module, name, kind))) is None:
+        raise pickle.PicklingError(
+            f"{kind!r} cannot be pickled, and importing {module} does not declare it:"
+            " a process handler needs a function at a module's top level"
+        )
+    return function
 
 
 def _names(hooks: Sequence[Hooks]) -> list[str]:
     return [type(each).__qualname__ for each in hooks]
-
-
-def _home_of(service: object) -> tuple[str, str] | None:
-    """Modules are listed as their imports end, so the one that made it precedes its importers."""
-    modules = sorted(sys.modules.copy().items(), key=lambda item: item[0].endswith("_main__"))
-    for module_name, module in modules:
-        if issubclass(type(module), ModuleType):
-            # Asking a lazy module for its attributes in the usual way would load it.
-            for name, value in object.__getattribute__(module, "__dict__").copy().items():
-                if value is service:
-                    return module_name, name
-    return None

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from sluicegate.context import Context, StopReason
 from sluicegate.execution.invocation import Claimed
-from sluicegate.execution.processes import groups, references
+from sluicegate.execution.processes import groups
 from sluicegate.execution.processes import logs as worker_logs
 from sluicegate.execution.processes.messages import (
     INTERRUPT,
@@ -28,7 +28,7 @@ from sluicegate.execution.processes.messages import (
     ToService,
     ToWorker,
 )
-from sluicegate.execution.processes.origin import Origin
+from sluicegate.execution.processes.origin import Origin, pickle_function
 from sluicegate.execution.processes.worker import SIGNALS, main
 from sluicegate.execution.relay import Answer, Ask, FromHandler, GivenUp, Quiet, Send
 from sluicegate.handlers.endings import NOT_STARTED, Ending
@@ -46,7 +46,7 @@ _starting = threading.Lock()
 
 
 class _Worker:
-    def __init__(self, presence: Path | None, origin: Origin | None) -> None:
+    def __init__(self, presence: Path | None, origin: Origin) -> None:
         with forks.postponed():
             self._pipe, their_pipe = _spawning.Pipe()
             their_lifeline, self._lifeline = _spawning.Pipe(duplex=False)
@@ -89,8 +89,8 @@ class _Worker:
         return message
 
     def interrupt(self, reason: StopReason) -> bool:
-        """Returns whether the worker had already heard."""
-        if self._stop_flag.was_heard_by(self.jobs):
+        """Signals the worker, unless it has acknowledged the stop. Returns whether it has."""
+        if self._stop_flag.was_acknowledged(self.jobs):
             return True
         self._stop_flag.set(self.jobs, reason)
         with suppress(ProcessLookupError, PermissionError):
@@ -98,7 +98,7 @@ class _Worker:
         return False
 
     def kill(self) -> None:
-        self._process.kill()  # This comes first, as a worker that is starting has no group yet.
+        self._process.kill()  # A worker that is still starting has no group yet.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._pid, signal.SIGKILL)
 
@@ -127,8 +127,8 @@ def _start(process: BaseProcess) -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     host = multiprocessing.current_process()
     with _starting:
-        # A daemonic process, such as hypercorn's, may have no children, lest it orphan them. Ours
-        # die with it, so the rule is lifted for them.
+        # A daemonic process, such as hypercorn's, may have no children, as it might orphan them.
+        # Ours die with their parent, so the rule is lifted for them.
         was_daemon, host.daemon = host.daemon, False
         try:
             process.start()
@@ -141,11 +141,11 @@ class ProcessPool:
     """Keeps workers for reuse. The dispatcher bounds their number, by what it claims."""
 
     def __init__(
-        self, kill_after: float, presence: Path | None, origin: Callable[[], Origin] | None
+        self, kill_after: float, presence: Path | None, origin: Callable[[], Origin]
     ) -> None:
         self.kill_after = kill_after
         self._presence = presence
-        self._origin = cache(origin or (lambda: None))  # Only a pool that is used pays for it.
+        self._origin = cache(origin)  # Only a pool that is used pays for it.
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._busy: set[_Worker] = set()
@@ -191,7 +191,7 @@ class Job:
         self._handler = handler
         self._work = work
         self._context = context
-        self._lock = threading.Lock()  # It keeps a signal from a worker that has moved on.
+        self._lock = threading.Lock()  # Stops a late signal from reaching the worker's next job.
         self._worker: _Worker | None = None
         self._was_started = False
         self._was_interrupted = False
@@ -199,7 +199,7 @@ class Job:
 
     def perform(self, on_start: Callable[[], None]) -> Ending:
         try:
-            function = references.pickled(self._handler.signature.function)
+            function = pickle_function(self._handler)
             worker = self._pool.take()
         except BaseException as error:
             return Ending("not_started", error=TaskError("NoProcess", str(error)), exception=error)
@@ -232,7 +232,7 @@ class Job:
 
     def _converse(self, worker: _Worker, function: bytes, on_start: Callable[[], None]) -> Ended:
         work, context = self._work, self._context
-        if context.cancelled:  # It came before `interrupt` could see the worker.
+        if context.cancelled:  # The interruption came before this job had a worker.
             return Ended(NOT_STARTED, is_reusable=True)
         worker.send(
             Perform(

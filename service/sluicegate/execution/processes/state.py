@@ -1,10 +1,11 @@
 """The settings of a worker process that a task may change, and that the next must not inherit."""
 
-import asyncio
 import os
 import resource
 import signal
 import sys
+
+from sluicegate.runtime import interpreter
 
 _SIGNALS = sorted(signal.valid_signals())
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
@@ -12,7 +13,7 @@ _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith(
 
 
 class WorkerState:
-    """The process as it is now. What modules hold, such as a loaded model, is no part of it."""
+    """A snapshot of the process. It leaves out module globals, such as a loaded model."""
 
     def __init__(self) -> None:
         self._folder = os.getcwd()
@@ -35,13 +36,13 @@ class WorkerState:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         sys.stdin, sys.stdout, sys.stderr = self._streams
         os.umask(self._umask)
-        _forget_closed_loop()
+        interpreter.forget_closed_loop()
         if (environment := dict(os.environ)) != self._environment:
             for name in environment.keys() - self._environment.keys():
                 del os.environ[name]
             os.environ.update(self._environment)
             if environment.get("TZ") != self._environment.get("TZ"):
-                return False  # The C library has read it, and so may others.
+                return False  # The C library keeps the time zone that it has read.
         try:
             os.chdir(self._folder)
         except OSError:
@@ -50,15 +51,8 @@ class WorkerState:
         return not is_closed and _lasting_settings() == self._lasting
 
 
-def _forget_closed_loop() -> None:
-    """After `asyncio.run` or `loop.close`, the next task's `get_event_loop` would be of no use."""
-    local = getattr(getattr(asyncio.events, "_event_loop_policy", None), "_local", None)
-    if local is not None and (local._loop is None or local._loop.is_closed()):
-        vars(local).clear()
-
-
 def _lasting_settings() -> object:
-    """A process may not be allowed to undo a change to these."""
+    """The settings that a process may not be allowed to change back."""
     return (
         os.geteuid(),
         os.getegid(),

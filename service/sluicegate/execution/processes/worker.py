@@ -60,7 +60,7 @@ def main(
     lifeline: Connection,
     stop_flag: StopFlag,
     presence: Path | None,
-    service: origin.Origin | None,
+    service: origin.Origin,
 ) -> None:
     origin.current = service
     os.setsid()
@@ -92,7 +92,7 @@ class _NoState:
 
 
 class _Worker:
-    """It is also the `Interrupter` and the `Running` of its job's context."""
+    """Runs jobs on the main thread. To a job's context, it is the `Interrupter` and the run."""
 
     def __init__(self, pipe: Connection, stop_flag: StopFlag) -> None:
         self._pipe = pipe
@@ -113,14 +113,14 @@ class _Worker:
         self._is_interruptible = False  # The main thread is in the handler, not yet interrupted.
         self._main_is_sending = 0
         self._kill_after = 0.0
-        self._main: MainBranch | None = None  # The handler has returned an awaitable.
+        self._main: MainBranch | None = None  # Runs an awaitable that the handler returned.
         self._branches: Branches | None = None
         self._cancellation: Cancellation | None = None
 
     def serve(self) -> None:
         threading.Thread(target=self._forward_reports, daemon=True).start()
         threading.Thread(target=self._read_messages, daemon=True).start()
-        logs = worker_logs.Forwarder(self.send)
+        self._logs = worker_logs.Forwarder(self.send)
         on_signal = self._on_signal
         for number in SIGNALS:
             signal.signal(number, on_signal)
@@ -128,7 +128,7 @@ class _Worker:
         self._state = WorkerState()
         with forks.in_each_child(lambda: forks.reset_signals(lambda _, each: each is on_signal)):
             while job := self._jobs.get():
-                logs.follow(job.log_levels)
+                self._logs.follow(job.log_levels)
                 self._serve_one(job)
         raise EOFError
 
@@ -209,9 +209,10 @@ class _Worker:
     def _load(self, function: bytes) -> Signature:
         if function not in self._signatures:
             try:
-                if origin.current and not self._hooks:
-                    self._hooks = origin.current.load_hooks()
-                self._signatures[function] = Signature(pickle.loads(function))
+                with self._logs.out_of_the_way():
+                    if origin.current and not self._hooks:
+                        self._hooks = origin.current.load_hooks()
+                    self._signatures[function] = Signature(pickle.loads(function))
             finally:
                 self._state = WorkerState()  # What an import does is part of the set-up.
         return self._signatures[function]

@@ -6,7 +6,6 @@ user's code opens is neither, as Python makes no descriptor inheritable unless i
 """
 
 import asyncio
-import gc
 import os
 import signal
 import socket
@@ -15,14 +14,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from sluicegate.runtime import forks
+from sluicegate.runtime import forks, interpreter
 
 _ANY_HOST = ("0.0.0.0", "::")
 
 
 class _Socket(NamedTuple):
     descriptor: int
-    address: Any  # It is a host and a port, or a path.
+    address: Any  # A host and a port, or a path.
     is_connected: bool
 
 
@@ -33,7 +32,7 @@ def withhold_from_forks(loop: asyncio.AbstractEventLoop) -> AbstractContextManag
     def give_up() -> None:
         signal.set_wakeup_fd(-1)
         forks.reset_signals(_is_the_hosts)
-        addresses = inherited | _server_addresses(_sockets(_served_by(loop)))
+        addresses = inherited | _server_addresses(_sockets(interpreter.descriptors_of(loop)))
         for each in _sockets(forks.open_descriptors() if addresses else ()):
             if _is_at(each.address, addresses):  # A client's socket has its listener's address.
                 forks.drop(each.descriptor)
@@ -53,16 +52,6 @@ def _is_the_hosts(number: int, handler: Any) -> bool:
         or isinstance(getattr(handler, "__self__", None), asyncio.AbstractEventLoop)
         or getattr(handler, "__module__", None) == "asyncio.unix_events"
     )
-
-
-def _served_by(loop: asyncio.AbstractEventLoop) -> Iterator[int]:
-    """No loop lists its servers. asyncio's has a selector, and uvloop's keeps them in a set."""
-    if selector := getattr(loop, "_selector", None):
-        yield from list(selector.get_map() or ())
-        return
-    for member in [each for part in gc.get_referents(loop) if type(part) is set for each in part]:
-        with suppress(Exception):  # It is no server, or it is closing.
-            yield from [each.fileno() for each in member.sockets]
 
 
 def _server_addresses(sockets: Iterable[_Socket]) -> set[Any]:
