@@ -1,17 +1,27 @@
-"""`claim` checks an observed value and, under `--claims`, prints it."""
+"""Fixtures that the kinds of verification share."""
 
 import pytest
+
+from verification.simulation.store import Database
 
 _observed = []
 
 
 @pytest.fixture
 def claim():
+    """Checks an observed value and, under `--claims`, prints it."""
+
     def check(statement, observed, expected):
         _observed.append((statement, observed, observed == expected))
         assert observed == expected, statement
 
     return check
+
+
+@pytest.fixture(scope="session")
+def database():
+    with Database() as database:
+        yield database
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -96,6 +96,6 @@ def prepare():
         schedule = service.schedule(every=0.25, name="declared", catch_up=1)
         schedule(call("tick", [Step(work=0.05)]))
     if bug := os.environ["CAMPAIGN_BUG"]:
-        from verification.campaign.bugs import BUGS
+        from verification.campaign.bugs import plant
 
-        BUGS[bug]()
+        plant(bug, service)

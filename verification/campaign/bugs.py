@@ -1,362 +1,283 @@
-"""Bugs that other task systems have shipped, patched into a node to show that they are caught."""
+"""Bugs that other task systems have shipped, planted in a node to show that they are caught.
 
+A class goes between the node and its store: see `verification.planting`. A function replaces a
+public method.
+"""
+
+import asyncio
 import contextlib
 import dataclasses
 import math
 import sqlite3
-from functools import wraps
+import time
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from sluicegate import Context, InvalidRequest, QueueFull, Service, Submission, TaskState
-from sluicegate.durable import children as child_calls
-from sluicegate.durable.replay import Replay
-from sluicegate.models.time import system_clock
-from sluicegate.ownership import committer, dispatch, lease
-from sluicegate.ownership.admission import Admission
-from sluicegate.ownership.bulk import BulkCalls
-from sluicegate.ownership.children import StoredChildren
-from sluicegate.ownership.hook_calls import DoneHooks
-from sluicegate.ownership.journal import StoredJournal
-from sluicegate.ownership.operations import Operations
-from sluicegate.runtime import interpreter
-from sluicegate.store import rows
-from sluicegate.store.commands import Admit, Admitted, Bulk, Renew, Steer, Succeed, Tick
-from sluicegate.store.sqlite.driver import SqliteStore
-from sluicegate.store.sqlite.file import SqliteFile
+from sluicegate import Context, Service, TaskState
+from sluicegate.store import commands as c
+from sluicegate.store import create_store
+from sluicegate.store.interface import CommitRejected
+from sluicegate.store.rows import read_task
+from verification.campaign.work import NODE_TIMEOUT, POISON
+from verification.planting import (
+    AltersCommands,
+    altering,
+    dropping_records,
+    each_with,
+    hiding_records,
+    with_bug,
+)
 
 
-def accepts_before_commit():
+def plant(name, service):
+    if isinstance(bug := BUGS[name], type):
+        service.configure(store_factory=lambda *given: with_bug(create_store(*given), bug))
+    else:
+        bug()
+
+
+class AcceptsBeforeCommit(AltersCommands):
     """Answers 202 from memory, and writes when a hundred tasks have gathered."""
-    unwritten = []
 
-    async def submit(operations, new):
-        unwritten.append(new)
-        if len(unwritten) == 100:
-            batch, unwritten[:] = unwritten[:], []
-            await operations.submit_many(batch)
-        admitted = Admitted({new.id: 0}, {}, set())
-        return Submission(True, rows.admitted_task(new, system_clock(), admitted))
+    unwritten = ()
 
-    Operations.submit = submit
+    def alter(self, command):
+        if not isinstance(command, c.Admit):
+            return command
+        self.unwritten, batch = [*self.unwritten, *command.tasks], []
+        if len(self.unwritten) >= 100:
+            self.unwritten, batch = [], self.unwritten
+        return replace(command, tasks=batch)
+
+    def answer(self, command, result):
+        if not isinstance(command, c.Admit):
+            return result
+        return replace(result, stored={new.id: 0 for new in command.tasks})
 
 
-def recovers_from_the_living():
+class RecoversFromTheLiving:
     """Takes any other node in the store for an earlier start of itself, and so for dead."""
-    SqliteFile.is_alive = lambda file, node: False
+
+    async def open(self, *patience):
+        await super().open(*patience)
+        for node in (await self.summary()).nodes:
+            await (impostor := create_store(self.description, node.id, None)).open()
+            await impostor.commit([c.Leave()])
+            await impostor.close(handlers_remain=True)
 
 
-def cancels_without_waiting():
+class CancelsWithoutWaiting:
     """Reports a cancel as complete once it has been stored."""
-    honest_cancel = Operations.cancel
 
-    async def cancel(operations, task_id, seconds):
-        task = await honest_cancel(operations, task_id, 0)
-        if task.done:
-            return task
-        return dataclasses.replace(task, state=TaskState.CANCELLED, done=True, cleanup="finished")
-
-    Operations.cancel = cancel
+    async def read(self, *arguments):
+        async for stored in super().read(*arguments):
+            if stored.task.state is TaskState.CANCELLING:
+                ending = {"state": TaskState.CANCELLED, "done": True, "cleanup": "finished"}
+                stored.task = dataclasses.replace(stored.task, **ending)
+            yield stored
 
 
-def cuts_a_cleanup_short():
-    """Interrupts a handler wherever it is, and then reports its cleanup as finished."""
-    Context.shield = lambda context: contextlib.nullcontext()
-    interpreter.is_cleaning_up = lambda frames: False
-
-
-def counts_after_storing():
+class CountsAfterStoring(altering(c.Admit, capacity=lambda capacity: capacity + 1)):
     """Finds that the queue is over its capacity only after the commit, and refuses then."""
-    honest_commit, honest_submit = SqliteStore.commit, Operations.submit
 
-    async def commit(store, commands):
-        for command in _of_type(Admit, commands):
-            command.capacity += 1
-        return await honest_commit(store, commands)
-
-    async def submit(operations, new):
-        submission = await honest_submit(operations, new)
-        counts = (await operations._store.summary()).counts
-        if (
-            sum(tasks for _, state, tasks in counts if state == "Queued")
-            > operations._admission._settings.capacity
-        ):
-            raise QueueFull("the queue is full")
-        return submission
-
-    SqliteStore.commit, Operations.submit = commit, submit
+    async def commit(self, commands):
+        receipt = await super().commit(commands)
+        for command, admitted in _of_type(c.Admit, commands, receipt):
+            if (await self.summary()).capacity_used > command.capacity:
+                admitted.stored.clear()
+        return receipt
 
 
-def writes_without_fencing():
-    """Stores an outcome against whichever claim its task has now."""
-    from sluicegate.store.postgres.driver import PostgresStore
+class WritesWithoutFencing:
+    """Stores a result against whichever claim its task has now."""
 
-    honest_commit = PostgresStore.commit
+    async def open(self, *patience):
+        self._ids = {}
+        await super().open(*patience)
 
-    async def commit(store, commands):
-        for command in _of_type(Succeed, commands):
-            for index, (seq, _, result) in enumerate(command.results):
-                sql = "SELECT claim FROM sluicegate.live WHERE seq = $1"
-                for (claim,) in await store._readers.fetch(sql, seq):
-                    command.results[index] = seq, claim, result
-        return await honest_commit(store, commands)
+    async def commit(self, commands):
+        receipt = await super().commit([await self._unfenced(each) for each in commands])
+        for _, claimed in _of_type(c.Claim, commands, receipt):
+            self._ids |= {task.seq: task.id for task in claimed.tasks}
+        return receipt
 
-    PostgresStore.commit = commit
+    async def _unfenced(self, command):
+        if not isinstance(command, c.Succeed):
+            return command
+        found = await self.get([self._ids[seq] for seq, _, _ in command.results])
+        # A task that never waits is claimed once in each attempt.
+        claims = {stored.seq: stored.task.attempt for stored in found.values()}
+        return c.Succeed([(seq, claims[seq], result) for seq, _, result in command.results])
 
 
-def ends_before_its_children():
+class EndsBeforeItsChildren:
     """Takes a parent's return for its end."""
 
-    async def join(replay, ending, is_cancelled):
-        return ending
-
-    child_calls.join = join
-
-
-def forgets_an_undo():
-    """Says that an undo is registered, and stores only a task's first."""
-    honest_add_undo = StoredChildren.add_undo
-
-    async def add_undo(children, *arguments):
-        if not children._journal.records:
-            await honest_add_undo(children, *arguments)
-
-    StoredChildren.add_undo = add_undo
+    async def commit(self, commands):
+        receipt = await super().commit(commands)
+        for command, _ in _of_type(c.Record, commands, receipt):
+            for new in command.records:
+                if new.type == "result":
+                    await super().commit([c.Succeed([(new.seq, new.claim, new.value)])])
+        return receipt
 
 
-def misses_a_wake_up():
-    """Parks a task without saying which records it waits for."""
-    honest_parking = dispatch.parking_for
-    dispatch.parking_for = lambda *given: replace(honest_parking(*given), awaited=[("none", 0)])
+class StepsWithoutItsLease:
+    """Believes that other nodes can see it alive, so it never asks whether a task is still its."""
+
+    def vouched_at(self):
+        return math.inf
 
 
-def repeats_a_step():
-    """Loads a journal without its steps."""
-    honest_load = Replay.load
-
-    async def load(replay):
-        await honest_load(replay)
-        records = replay.journal.records
-        for key in [key for key, record in records.items() if record.type == "step"]:
-            del records[key]
-
-    Replay.load = load
+class OnlyAnswersARetry(altering(c.Requeue, ids=lambda ids: [])):
+    def answer(self, command, result):
+        return set(command.ids) if isinstance(command, c.Requeue) else result
 
 
-def steps_without_its_lease():
-    """Begins a step without asking whether the task is still the node's."""
-
-    async def confirm_claim(journal):
-        pass
-
-    StoredJournal.confirm_claim = confirm_claim
-
-
-def spawns_anew_in_a_retry():
-    """Gives a child's name a new meaning in each attempt of its parent."""
-
-    def renaming(honest):
-        @wraps(honest)
-        def answer(replay, caller, name, *arguments):
-            return honest(replay, caller, f"{name}-{replay.journal.task.attempt}", *arguments)
-
-        return answer
-
-    child_calls.spawn = renaming(child_calls.spawn)
-    child_calls.result = renaming(child_calls.result)
-
-
-def forgets_a_pause():
-    """Answers a pause, and stores none."""
-    _rewrite(Steer, "changes", lambda change: replace(change, is_paused=False))
-
-
-def forgets_a_limit():
-    _rewrite(Steer, "changes", lambda change: replace(change, max_running=None))
-
-
-def forgets_a_capacity():
-    _rewrite(Steer, "changes", lambda change: replace(change, capacity=None))
-
-
-def forgets_a_rate():
-    _rewrite(Renew, "kinds", lambda kind: replace(kind, max_starts=None, period=None))
-
-
-def lets_a_group_take_all():
-    _before_commit(Renew, lambda command: setattr(command, "group_limit", None))
-
-
-def only_delays_a_debounce():
-    """Makes a debounced task wait, and leaves the earlier ones in the queue."""
-    _rewrite(Admit, "tasks", lambda new: replace(new, debounce=None, delay=new.debounce or 0))
-
-
-def stores_a_unique_task_twice():
-    _rewrite(Admit, "tasks", lambda new: replace(new, unique=False))
-
-
-def runs_a_stale_task():
-    _rewrite(Admit, "tasks", lambda new: replace(new, expires=None))
-
-
-def skips_ticks_silently():
-    _rewrite(Tick, "ticks", lambda tick: replace(tick, skipped=0))
-
-
-def only_answers_a_retry():
-    Operations.retry = Operations.get
-
-
-def stops_a_bulk_call_early():
-    """Acts on the first task of a batch, and counts the batch as done."""
-    _before_commit(Bulk, lambda command: setattr(command, "seqs", command.seqs[:1]))
-
-
-def cancels_more_than_it_is_asked():
+class CancelsMoreThanItIsAsked:
     """Loses the last character of a prefix."""
-    honest_act = BulkCalls.act
 
-    def act(calls, action, filter, *arguments):
-        if action == "cancel":
+    def search(self, filter, *deadline):
+        if filter.action == "cancel":
             filter = replace(filter, id_prefix=filter.id_prefix and filter.id_prefix[:-1])
-        return honest_act(calls, action, filter, *arguments)
-
-    BulkCalls.act = act
+        return super().search(filter, *deadline)
 
 
-def prunes_too_soon():
-    """Declares a retention of nothing."""
-    honest_renew = lease.Renew
-    lease.Renew = lambda *fields: replace(honest_renew(*fields), retention=0)
-
-
-def submits_outside_the_transaction():
-    honest_submit = Service.submit
-    Service.submit = lambda *arguments, connection, **options: honest_submit(*arguments, **options)
-
-
-def upgrades_without_the_results():
+class UpgradesWithoutTheResults:
     """Carries a task that has ended over to the new format, but not its result."""
-    honest_open = SqliteStore.open
 
-    async def open(store, *patience):
-        await honest_open(store, *patience)
-        with contextlib.closing(sqlite3.connect(store.description)) as database, database:
+    async def open(self, *patience):
+        await super().open(*patience)
+        with contextlib.closing(sqlite3.connect(self.description)) as database, database:
             database.execute("UPDATE endings SET result = '0' WHERE state = 'Succeeded'")
 
-    SqliteStore.open = open
 
-
-def takes_silence_for_death():
-    """Lets other nodes take a node's tasks after `node_timeout`, though it holds its lock."""
-    _before_commit(Renew, lambda command: setattr(command, "hang_timeout", 0))
-
-
-def starts_no_keeper():
+class StartsNoKeeper:
     """Leaves the lease to the node's own threads, all of which need the GIL."""
-    from sluicegate.store.postgres.keeper import Keeper
 
-    Keeper.note_heartbeat = lambda keeper, timeout: None
-
-
-def gives_up_after_a_stall():
-    """Interrupts its tasks once its heartbeat is late, without asking whether they are its own."""
-    lease.BEATS_AFTER_A_STALL = 0
-    SqliteStore.vouched_at = lambda store: -math.inf
+    def vouch_for_node(self, timeout):
+        pass
 
 
-def fails_the_neighbours_of_a_result():
-    """Fails every task whose result shared a command with one that was rejected."""
-    honest_entry_for = committer._entry_for
+class GivesUpAfterAStall(AltersCommands):
+    """Takes its tasks for lost once its heartbeat is late, though they are still its own."""
 
-    def entry_for(items, command, on_result, on_rejected):
-        def split(rejection):
-            for item in items:
-                on_rejected(item, rejection)
-            return []
+    listed_at = math.inf
 
-        entry = honest_entry_for(items, command, on_result, on_rejected)
-        return entry._replace(split=split) if isinstance(entry.command, Succeed) else entry
-
-    committer._entry_for = entry_for
+    def answer(self, command, result):
+        if not (isinstance(command, c.Poll) and command.lists_claims):
+            return result
+        earlier, self.listed_at = self.listed_at, time.monotonic()
+        return replace(result, claims=[]) if self.listed_at > earlier + NODE_TIMEOUT / 2 else result
 
 
-def refuses_the_neighbours_of_a_submit():
-    """Refuses a whole batch for one of its tasks."""
-
-    async def refuse_all(admission, tasks):
-        return [InvalidRequest("the store rejected a value") for _ in tasks]
-
-    Admission._submit_halves = refuse_all
-
-
-def announces_only_what_ran():
+class AnnouncesOnlyWhatRan(AltersCommands):
     """Calls no `done` hook for a task that ended in the queue."""
-    honest_call_hooks = DoneHooks._call_hooks
 
-    def call_hooks(announcements, batch):
-        ran = [each for each in batch if rows.read_task(each[1]).task.attempt]
-        honest_call_hooks(announcements, ran)
-        return [number for number, _ in batch]
+    skipped = frozenset()
 
-    DoneHooks._call_hooks = call_hooks
+    def alter(self, command):
+        if not isinstance(command, c.Announce):
+            return command
+        return replace(command, seen=[*self.skipped.union(command.seen)])
 
-
-def _before_commit(kind, change):
-    honest_commit = SqliteStore.commit
-
-    def commit(store, commands):
-        for command in _of_type(kind, commands):
-            change(command)
-        return honest_commit(store, commands)
-
-    SqliteStore.commit = commit
+    def answer(self, command, result):
+        if not isinstance(command, c.Announce):
+            return result
+        self.skipped = frozenset(n for n, row in result if not read_task(row).task.attempt)
+        return [(number, row) for number, row in result if number not in self.skipped]
 
 
-def _rewrite(kind, field, change):
-    _before_commit(kind, lambda each: setattr(each, field, [*map(change, getattr(each, field))]))
+def blaming_neighbours(command_type, field):
+    """Once the store has rejected one item of a command, all of that command's are rejected."""
+    blamed = []
+
+    class Bug:
+        async def commit(self, commands):
+            batches = [getattr(each, field) for each in commands if isinstance(each, command_type)]
+            for items in batches:
+                if POISON in repr(items):
+                    blamed.extend(items)
+                if any(item in blamed for item in items):
+                    raise CommitRejected("the store rejected a value")
+            return await super().commit(commands)
+
+    return Bug
 
 
-def _of_type(kind, commands):
-    return [command for command in commands if isinstance(command, kind)]
+def cut_a_cleanup_short():
+    """Interrupts a thread's sleep even in a shield, and then reports its cleanup as finished."""
+
+    def sleep(ctx, seconds):
+        time.sleep(seconds)
+        if ctx.cancelled:
+            raise asyncio.CancelledError
+
+    Context.sleep = sleep
+
+
+def spawn_anew_in_a_retry():
+    """Gives a child's name a new meaning in each attempt of its parent."""
+
+    def blocking(ctx):
+        def spawn(name, *work):
+            return calls.spawn(f"{name}-{ctx.attempt}", *work)
+
+        calls = honest(ctx)
+        return SimpleNamespace(spawn=spawn, step=calls.step)
+
+    honest = Context.blocking.fget
+    Context.blocking = property(blocking)
+
+
+def submit_outside_the_transaction():
+    honest = Service.submit
+    Service.submit = lambda *arguments, connection, **options: honest(*arguments, **options)
+
+
+def _only_delayed(tasks):
+    """A debounced task waits, and leaves the earlier ones in the queue."""
+    return [replace(new, debounce=None, delay=new.debounce or 0) for new in tasks]
+
+
+def _of_type(command_type, commands, receipt):
+    pairs = zip(commands, receipt.results, strict=True)
+    return [(command, result) for command, result in pairs if isinstance(command, command_type)]
 
 
 BUGS = {
-    bug.__name__: bug
-    for bug in (
-        accepts_before_commit,
-        recovers_from_the_living,
-        cancels_without_waiting,
-        cuts_a_cleanup_short,
-        counts_after_storing,
-        writes_without_fencing,
-        ends_before_its_children,
-        forgets_an_undo,
-        misses_a_wake_up,
-        repeats_a_step,
-        steps_without_its_lease,
-        spawns_anew_in_a_retry,
-        forgets_a_pause,
-        forgets_a_limit,
-        forgets_a_capacity,
-        forgets_a_rate,
-        lets_a_group_take_all,
-        only_delays_a_debounce,
-        stores_a_unique_task_twice,
-        runs_a_stale_task,
-        skips_ticks_silently,
-        only_answers_a_retry,
-        stops_a_bulk_call_early,
-        cancels_more_than_it_is_asked,
-        prunes_too_soon,
-        submits_outside_the_transaction,
-        upgrades_without_the_results,
-        takes_silence_for_death,
-        starts_no_keeper,
-        gives_up_after_a_stall,
-        fails_the_neighbours_of_a_result,
-        refuses_the_neighbours_of_a_submit,
-        announces_only_what_ran,
-    )
+    "accepts_before_commit": AcceptsBeforeCommit,
+    "recovers_from_the_living": RecoversFromTheLiving,
+    "cancels_without_waiting": CancelsWithoutWaiting,
+    "cuts_a_cleanup_short": cut_a_cleanup_short,
+    "counts_after_storing": CountsAfterStoring,
+    "writes_without_fencing": WritesWithoutFencing,
+    "ends_before_its_children": EndsBeforeItsChildren,
+    "forgets_an_undo": dropping_records(lambda new: new.type == "undo" and new.name == "newer"),
+    "misses_a_wake_up": altering(c.Park, parkings=each_with(awaited=[("none", 0)])),
+    "repeats_a_step": hiding_records(lambda record: record.type == "step"),
+    "steps_without_its_lease": StepsWithoutItsLease,
+    "spawns_anew_in_a_retry": spawn_anew_in_a_retry,
+    "forgets_a_pause": altering(c.Steer, changes=each_with(is_paused=False)),
+    "forgets_a_limit": altering(c.Steer, changes=each_with(max_running=None)),
+    "forgets_a_capacity": altering(c.Steer, changes=each_with(capacity=None)),
+    "forgets_a_rate": altering(c.Renew, kinds=each_with(max_starts=None, period=None)),
+    "lets_a_group_take_all": altering(c.Renew, group_limit=lambda limit: None),
+    "only_delays_a_debounce": altering(c.Admit, tasks=_only_delayed),
+    "stores_a_unique_task_twice": altering(c.Admit, tasks=each_with(unique=False)),
+    "runs_a_stale_task": altering(c.Admit, tasks=each_with(expires=None)),
+    "skips_ticks_silently": altering(c.Tick, ticks=each_with(skipped=0)),
+    "only_answers_a_retry": OnlyAnswersARetry,
+    "stops_a_bulk_call_early": altering(c.Bulk, seqs=lambda seqs: seqs[:1]),
+    "cancels_more_than_it_is_asked": CancelsMoreThanItIsAsked,
+    "prunes_too_soon": altering(c.Renew, retention=lambda retention: 0),
+    "submits_outside_the_transaction": submit_outside_the_transaction,
+    "upgrades_without_the_results": UpgradesWithoutTheResults,
+    "takes_silence_for_death": altering(c.Renew, hang_timeout=lambda timeout: 0),
+    "starts_no_keeper": StartsNoKeeper,
+    "gives_up_after_a_stall": GivesUpAfterAStall,
+    "fails_the_neighbours_of_a_result": blaming_neighbours(c.Succeed, "results"),
+    "refuses_the_neighbours_of_a_submit": blaming_neighbours(c.Admit, "tasks"),
+    "announces_only_what_ran": AnnouncesOnlyWhatRan,
 }

@@ -1,4 +1,4 @@
-"""Each script passes on the real service, and breaks known rules once a bug is patched into it.
+"""Each script passes on the real service, and breaks known rules once a bug is planted in it.
 
 The scripts wait on the ledger or the store, and on the clock only where a feature does.
 """

@@ -1,4 +1,4 @@
-"""Takes the model and a real store through the same steps, and compares them after each."""
+"""Takes the model and a real store through the same steps, and compares them on the way."""
 
 import math
 import reprlib
@@ -20,11 +20,15 @@ from sluicegate.store.rows import decoded, read_task
 from sluicegate.store.search import SeqRange
 from sluicegate.store.statistics import Period
 from tests.support.clock import Clock
+from verification.planting import with_bug
 
 from .reads import Model
 from .workload import Workload
 
 NEWEST = (Filter(), 2**62, 4, "result")
+
+# Every commit's answers are compared. Reads cost several times as much, and a wrong state lasts.
+STEPS_PER_READ = 3
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 1500
@@ -35,24 +39,24 @@ class Disagreement(AssertionError):
     pass
 
 
-async def check(address, mix, seed, model_type=Model):
+async def check(address, mix, seed, model_type=Model, store_bug=None):
     """Raises `Disagreement` at the first difference."""
     clock = await Clock(address).install()
     model = model_type(clock.now)
-    async with Check(address, clock, model, Workload(mix, seed, model)) as run:
+    async with Check(address, clock, model, Workload(mix, seed, model), store_bug) as run:
         for _ in range(mix.steps):
             await run.step()
 
 
 class Check(AsyncExitStack):
-    def __init__(self, address, clock, model, workload):
+    def __init__(self, address, clock, model, workload, store_bug=None):
         super().__init__()
         self._address, self._clock, self._model = address, clock, model
-        self._workload = workload
+        self._workload, self._store_bug = workload, store_bug
         self._stores = {}
         self._announced = {}  # By number.
         model.sees_presence = not is_postgres(address)
-        self._started = 0
+        self._started = self._steps = 0
         self._caller = None
         self._recent = deque(maxlen=5)
         self.push_async_callback(self._kill_all)
@@ -69,7 +73,10 @@ class Check(AsyncExitStack):
             await self._use_a_transaction()
         else:
             await self._commit(me, workload.commit(me))
-        await self._compare_reads(workload.random.choice(list(self._stores)))
+        self._steps += 1
+        if self._steps % STEPS_PER_READ == 0:
+            with self._model.unchanging():
+                await self._compare_reads(workload.random.choice(list(self._stores)))
         if workload.chance(0.01):
             await self._kill(me)
 
@@ -181,6 +188,8 @@ class Check(AsyncExitStack):
         self._started += 1
         name = f"node{self._started}"
         store = self._clock.create_store(self._address, name, lambda: None)
+        if self._store_bug:
+            store = with_bug(store, self._store_bug)
         await store.open()
         self._stores[name] = store
         return name

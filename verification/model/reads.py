@@ -1,7 +1,9 @@
 """One method for each read, which says what a store must answer."""
 
+import functools
 import json
 from collections import Counter
+from contextlib import contextmanager
 
 from sluicegate.models.limits import Group
 from sluicegate.models.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, Waiting
@@ -15,6 +17,17 @@ from .tree_reads import TreeReads
 
 
 class Model(BulkRules, Schedules, TreeReads):
+    @contextmanager
+    def unchanging(self):
+        """While no command runs, the answers that cost the most are worked out only once."""
+        names = ("where", "once_ready", "group_room", "snapshot")
+        vars(self).update({name: functools.cache(getattr(self, name)) for name in names})
+        try:
+            yield
+        finally:
+            for name in names:
+                delattr(self, name)
+
     def snapshot(self, task, payloads="all"):
         new, is_queued = task.new, task.state == TaskState.QUEUED
         progress = task.progress.get(task.attempt)

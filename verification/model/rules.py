@@ -30,8 +30,8 @@ class Rules(Sharing):
         return [getattr(self, type(each).__name__.lower())(me, each) for each in commands]
 
     def renew(self, me, command):
-        if all(node.seen_at + node.renew.timeout // 3 < self.now for node in self.nodes.values()):
-            for node in self.nodes.values():  # The store was out, so silence proves nothing.
+        if self._was_out():
+            for node in self.nodes.values():
                 node.expires_at = self.now + node.renew.timeout
         node = self.nodes.setdefault(me, ModelNode(command, self.now, 0, 0))
         node.seen_at, node.expires_at = self.now, self.now + command.timeout
@@ -232,8 +232,7 @@ class Rules(Sharing):
         """The tasks that a claim would take, whether it is cut short, and if groups take turns."""
         node = self.nodes.get(me)
         crashes = [task.crashes for task in self.where(node=me, is_suspect=True)]
-        runs_one_alone = any(each >= constants.CRASHES_TO_RUN_ALONE for each in crashes)
-        if node is None or node.expires_at <= self.now or runs_one_alone:
+        if node is None or self._has_lapsed(node) or self._runs_one_alone(crashes):
             return [], False, False
         if any(task.expires_at <= self.now for task in self.expiring()):
             return [], True, False
@@ -269,6 +268,14 @@ class Rules(Sharing):
         oldest = sorted(self.aliases, key=lambda id: self.aliases[id][1])
         return [id for id in oldest if self.aliases[id][1] <= self.now - longest]
 
+    def _was_out(self):
+        """When every node has been silent, the store was out, and silence proves nothing."""
+        nodes = self.nodes.values()
+        return all(node.seen_at + node.renew.timeout // 3 < self.now for node in nodes)
+
+    def _has_lapsed(self, node):
+        return node.expires_at <= self.now
+
     def _is_dead(self, node):
         patience = max(node.renew.hang_timeout - node.renew.timeout, 0) * self.sees_presence
         return node.expires_at + patience < self.now or node.is_known_dead
@@ -301,6 +308,12 @@ class Rules(Sharing):
 
     def _turn(self, task):
         return -task.new.priority, task.parent is None, task.seq
+
+    def _crashes_to_fail(self, tasks):
+        return constants.CRASHES_TO_FAIL_ALONE if len(tasks) == 1 else constants.CRASHES_TO_FAIL
+
+    def _runs_one_alone(self, crashes):
+        return any(each >= constants.CRASHES_TO_RUN_ALONE for each in crashes)
 
     def _are_light_enough(self, crashes):
         weights = [2 ** min(each, constants.CRASHES_TO_RUN_ALONE) for each in crashes]
@@ -352,7 +365,7 @@ class Rules(Sharing):
         node, tasks = self.nodes.pop(id), self.where(node=id)
         for each in self.announcements:
             each[3] = None if each[3] == id else each[3]
-        last = constants.CRASHES_TO_FAIL_ALONE if len(tasks) == 1 else constants.CRASHES_TO_FAIL
+        last = self._crashes_to_fail(tasks)
         unsuccessful_runs = []
         for task in tasks:
             runs_again = node.options(task.kind).rerun and task.crashes + 1 < last

@@ -1,6 +1,7 @@
 """What the model remembers. Nothing here is an index or a count: those are worked out each time."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from msgspec import structs
 
@@ -13,6 +14,8 @@ from sluicegate.store.constants import (
     NO_BOUND,
     ROW_BYTES,
 )
+
+_SEQ = attrgetter("seq")
 
 
 @dataclass(eq=False)
@@ -124,7 +127,9 @@ class ModelTask:
     @property
     def bound_by(self):
         """The group whose turns and limits it shares. Undos and all under them have none."""
-        return None if any(each.is_undo for each in (self, *self.ancestors)) else self.new.group
+        if self.parent and any(each.is_undo for each in (self, *self.ancestors)):
+            return None
+        return self.new.group
 
     @property
     def is_waiting(self):
@@ -201,7 +206,7 @@ class State:
         found = self.tasks.values()
         for name, value in fields.items():
             found = [task for task in found if getattr(task, name) == value]
-        return sorted(found, key=lambda task: task.seq)
+        return sorted(found, key=_SEQ)
 
     def claimed(self, seq, claim):
         return next((task for task in self.where(seq=seq, claim=claim) if task.node), None)
@@ -232,15 +237,17 @@ class State:
         names = ("max_running", "max_starts", "period")
         return structs.replace(options, **{name: stored[name] for name in names if stored[name]})
 
+    def usual_group_limit(self):
+        return min((node.renew.group_limit or NO_BOUND for node in self.nodes.values()), default=0)
+
     def group_room(self, group):
         if group is None:
             return NO_BOUND
         limits = self.limits_of(True, group)
-        usual = min((node.renew.group_limit or NO_BOUND for node in self.nodes.values()), default=0)
         running = sum(task.node is not None for task in self.where(bound_by=group))
         started = sum(name == f" {group}" for name, *_ in self.starts)
         return (not limits.is_paused) * min(
-            (limits.max_running or usual or NO_BOUND) - running,
+            (limits.max_running or self.usual_group_limit() or NO_BOUND) - running,
             (limits.max_starts or NO_BOUND) - started,
         )
 

@@ -19,11 +19,12 @@ from .tree_workload import TreeWorkload
 MOST_CALM_STEPS = 150
 
 
-async def check_trees(address, mix, seed, model_type=Model):
+async def check_trees(address, mix, seed, model_type=Model, store_bug=None):
     """Raises `BrokenInvariant` or `Disagreement`."""
     clock = await Clock(address).install()
     model = model_type(clock.now)
-    async with TreeCheck(address, clock, model, TreeWorkload(mix, seed, model)) as run:
+    workload = TreeWorkload(mix, seed, model)
+    async with TreeCheck(address, clock, model, workload, store_bug) as run:
         for _ in range(mix.steps):
             await run.step()
         await run.finish()

@@ -1,50 +1,86 @@
-"""The oracle finds bugs in the durable layer. Each is a patch of one of its methods."""
+"""The oracle finds bugs. Each is planted between a node and its store, or in a public method."""
+
+import asyncio
+import json
 
 import pytest
+from msgspec.structs import replace
 
-from sluicegate.durable.branches import Branch
-from sluicegate.durable.order import Order
-from sluicegate.durable.replay import Replay
-from sluicegate.durable.submits import EarlierSubmits
-from sluicegate.durable.timeouts import Timeouts
+from sluicegate import Context, Suspended
+from sluicegate.store.commands import Record
+from verification.planting import altering, dropping_records, hiding_records
 from verification.replay.programs import generate
 from verification.replay.trial import judge
+from verification.simulation.test_planted_bugs import in_the_store
 
 PROGRAMS = 200
 
 
-def nothing(*_):
-    pass
+def hiding(is_hidden):
+    return in_the_store(hiding_records(is_hidden))
 
 
-async def nothing_async(*_):
-    pass
+def logs_giving_up(record):
+    if record.type != "turn":
+        return False
+    _, _, is_given_up, _ = json.loads(record.value)
+    return is_given_up
 
 
-def throw_as_it_is(branch, error, *_):
-    return branch.coroutine.throw(error)
+def without_timeouts(records):
+    return [replace(new, timeout=10**12) if new.type == "timeout" else new for new in records]
 
 
-# Each has the seed where the search begins. Any change to a node's timing may move the find on.
+def cancel_what_waits(monkeypatch, database):
+    async def delay(*arguments):
+        try:
+            return await honest(*arguments)
+        except Suspended:
+            raise asyncio.CancelledError from None
+
+    honest = Context.delay
+    monkeypatch.setattr(Context, "delay", delay)
+
+
+# Each has the rules that it may break, and the seed where the search begins. Any change to a
+# node's timing may move the find on.
 BUGS = {
-    "a replay ignores the order of outcomes": (Order, "load", nothing, 11),
-    "a call that was given up is not logged": (Replay, "_give_up", nothing_async, 111),
-    "a receive that was given up keeps its signal": (Replay, "_close_wait", nothing, 39),
-    "a timeout is not stored": (Timeouts, "update", nothing, 131),
-    "a replay forgets its submits": (EarlierSubmits, "find", nothing, 18),
-    "a wait is felt as a cancel": (Branch, "throw", throw_as_it_is, 4),
+    "a replay ignores the order of outcomes": (
+        hiding(lambda record: record.type == "turn"),
+        {"changed", "skipped"},
+        1,
+    ),
+    "a call that was given up is not logged": (hiding(logs_giving_up), {"changed", "skipped"}, 1),
+    "a receive that was given up keeps its signal": (
+        in_the_store(dropping_records(lambda new: new.action == "give_up")),
+        {"lost"},
+        1,
+    ),
+    "a timeout is not stored": (
+        in_the_store(altering(Record, records=without_timeouts)),
+        {"hung"},
+        1,
+    ),
+    "a replay forgets its submits": (
+        hiding(lambda record: record.type == "submits"),
+        {"resubmitted"},
+        1,
+    ),
+    "a wait is felt as a cancel": (cancel_what_waits, {"cancelled"}, 1),
 }
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_breaks_a_rule_in_a_program_that_passes_without_it(bug, database):
-    owner, name, wrong, first = BUGS[bug]
+def test_a_planted_bug_breaks_its_rule_in_a_program_that_passes_without_it(bug, database):
+    plant, rules, first = BUGS[bug]
     for seed in range(first, first + PROGRAMS):
         if (program := generate(seed)).is_real:
             continue
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(owner, name, wrong)
-            violation = judge(program, seed, database).violation
-        if violation and not judge(program, seed, database).violation:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            plant(monkeypatch, database)
+            rule, _ = judge(program, seed, database).violation or (None, None)
+        if rule:
+            print("FOUND", bug, seed, rule)
+        if rule in rules and not judge(program, seed, database).violation:
             return
     pytest.fail(f"{PROGRAMS} programs did not find it")

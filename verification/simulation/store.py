@@ -94,7 +94,7 @@ class SimulatedStore(driver.SqliteStore):
         world = process.world
         super().__init__(MEMORY, process.name, on_change, world.wall_clock)
         self.description = "simulated"
-        self._process = process
+        self.process = process
         self._file = SimpleNamespace(
             writing=self._surround_commit,
             is_alive=world.seems_alive,
@@ -116,7 +116,7 @@ class SimulatedStore(driver.SqliteStore):
         await self._writer.run(nullcontext)
 
     def vouched_at(self):
-        return self._process.loop.time()
+        return self.process.loop.time()
 
     async def commit(self, commands):
         self._unsent.append(commands)
@@ -124,7 +124,7 @@ class SimulatedStore(driver.SqliteStore):
 
     @contextmanager
     def _surround_commit(self, *, adds_tasks):
-        process, commands = self._process, self._unsent.popleft()
+        process, commands = self.process, self._unsent.popleft()
         world = process.world
         world.faults.before_commit(process, commands, adds_tasks)
         try:

@@ -1,121 +1,156 @@
-"""The simulation can fail. Each bug is patched into the real node code or the real SQLite rules."""
+"""The simulation can fail.
 
-import inspect
-import textwrap
+A node's bug is planted between the node and its store, or in a public method. A rule's bug is
+planted in the model, which the checker compares with the real rules.
+"""
+
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
-from sluicegate.durable import steps
-from sluicegate.ownership.children import StoredChildren
-from sluicegate.ownership.dispatch import Dispatcher
-from sluicegate.ownership.journal import StoredJournal
-from sluicegate.ownership.lease import Lease
-from sluicegate.store.sqlite import driver
-from verification.simulation.store import Database
+from sluicegate import Context, OutcomeUnknown, Service, Unavailable
+from sluicegate.store.commands import Claimed, Polled, Renew
+from verification.model import bugs
+from verification.planting import AltersCommands, dropping_records, hiding_records, with_bug
+from verification.simulation import checker, process
+from verification.simulation.loop import SECOND
 from verification.simulation.world import simulate
 
 WORLDS = 150
 
 
+def in_the_store(bug):
+    def plant(monkeypatch, database):
+        honest = process.SimulatedStore
+        monkeypatch.setattr(process, "SimulatedStore", lambda *given: with_bug(honest(*given), bug))
+
+    return plant
+
+
+def in_the_model(bug):
+    def plant(monkeypatch, database):
+        monkeypatch.setattr(checker, "QuickModel", bugs.planted(bug, checker.QuickModel))
+
+    return plant
+
+
+class CallsALostAnswerARefusal:
+    async def commit(self, commands):
+        try:
+            return await super().commit(commands)
+        except OutcomeUnknown as error:
+            raise Unavailable(str(error)) from None
+
+
+class ListsOnlyKnownClaims(AltersCommands):
+    known = frozenset()
+
+    def answer(self, command, result):
+        if isinstance(result, Claimed):
+            self.known |= {(each.seq, each.claim) for each in result.tasks}
+        if isinstance(result, Polled):
+            return replace(result, claims=[each for each in result.claims if each in self.known])
+        return result
+
+
+class ForgetsEarlierEmits:
+    async def emits(self, seq, attempt):
+        chunks, size, _ = await super().emits(seq, attempt)
+        return chunks, size, {}
+
+
+def overrate_the_lease(monkeypatch, database):
+    """The node believes that its lease lasts for an hour, and the store is told the truth."""
+
+    class TellsTheTruth(AltersCommands):
+        def alter(self, command):
+            if not isinstance(command, Renew):
+                return command
+            hang_timeout = self.process.world.setup.settings["hang_timeout"] * SECOND
+            return replace(command, hang_timeout=max(hang_timeout, command.timeout))
+
+    honest = Service.configure
+    monkeypatch.setattr(
+        Service, "configure", lambda service, **given: honest(service, **given, hang_timeout=3600)
+    )
+    in_the_store(TellsTheTruth)(monkeypatch, database)
+
+
+def reverse_a_map(monkeypatch, database):
+    async def reversed_map(*arguments, **options):
+        return (await honest(*arguments, **options))[::-1]
+
+    honest = Context.map
+    monkeypatch.setattr(Context, "map", reversed_map)
+
+
+def keep_output(monkeypatch, database):
+    database.connection.execute(
+        "CREATE TEMP TRIGGER bug BEFORE DELETE ON chunks BEGIN SELECT RAISE(IGNORE); END"
+    )
+
+
 class Bug(NamedTuple):
-    place: object  # It is a function, or the name of a rule.
-    right: str
-    wrong: str
-    broken: str  # The violation begins with this.
+    plant: object
+    broken: str | tuple = ("the answer to", "the tasks")  # The violation begins with this.
     seed: int = 1  # The search begins here. Any change to a node's timing may move the find on.
 
 
-MODEL = ("the answer to", "the tasks")
-
 BUGS = {
     "a lost answer is called a refusal": Bug(
-        driver._failure_for, "return OutcomeUnknown", "return Unavailable", "a refused submission"
+        in_the_store(CallsALostAnswerARefusal), "a refused submission"
     ),
     "a claim whose answer was lost is kept": Bug(
-        Dispatcher._reconcile, "in stored - self._runs.keys()", "in ()", "everything ends", seed=2
+        in_the_store(ListsOnlyKnownClaims), "everything ends"
     ),
     "a node that is cut off runs on": Bug(
-        Lease.keep_beating, "on_lost()", "pass", "a handler runs only under its claim", seed=27
+        overrate_the_lease, "a handler runs only under its claim"
     ),
     "a step is seen before it is stored": Bug(
-        steps.end, "await stored", "pass", "a step's result is stored"
+        in_the_store(dropping_records(lambda new: new.type == "step")), "a step's result is stored"
     ),
     "a replay repeats a step": Bug(
-        steps.begin,
-        "not record.is_void",
-        "False",
+        in_the_store(hiding_records(lambda record: record.type == "step")),
         "a stored step does not run again",
-        seed=4,
     ),
     "a wake repeats output": Bug(
-        StoredJournal._emit, "if anchor is not None", "if False", "no attempt repeats its output"
+        in_the_store(ForgetsEarlierEmits), "no attempt repeats its output"
     ),
-    "a map's results are reversed": Bug(
-        StoredChildren.results, "(results.values())", "(results.values())[::-1]", "a parent gets"
-    ),
-    "a cancel misses the children": Bug("cancel", "record IS NOT NULL\n        )", "0)", MODEL),
-    "a child keeps its undos": Bug("_tell_parent", "WHERE has_succeeded AND", "WHERE 0 AND", MODEL),
-    "a signal is not delivered": Bug(
-        "signal", "new.now FROM last_signal WHERE", "0 FROM last_signal WHERE 0 AND", MODEL
-    ),
-    "a park misses a wake-up": Bug(
-        "park",
-        "AND ended_at IS NOT NULL",
-        "AND ended_at < 0",
-        (*MODEL, "no wake-up is lost"),
-        seed=11,
-    ),
+    "a map's results are reversed": Bug(reverse_a_map, "a parent gets"),
+    "a prune leaves output behind": Bug(keep_output, "a prune leaves nothing behind"),
+    "a cancel misses the children": Bug(in_the_model(bugs.a_cancel_misses_the_children)),
+    "a child keeps its undos": Bug(in_the_model(bugs.a_child_keeps_its_undos)),
+    "a signal is not delivered": Bug(in_the_model(bugs.a_signal_is_not_delivered)),
+    "a park misses a wake-up": Bug(in_the_model(bugs.a_park_misses_a_wake_up)),
     "a retry by hand never gets its key": Bug(
-        "requeue", "WHERE key IS NOT NULL", "WHERE 0", MODEL, seed=5
+        in_the_model(bugs.a_retry_by_hand_never_gets_its_key)
     ),
-    "a debounce supersedes nothing": Bug("_insert_alone", "attempt = 0", "attempt < 0", MODEL),
-    "unique ignores a running task": Bug(
-        "_insert_alone", "NOT IN ('Cancelling', 'Unwinding')", "= 'Queued'", MODEL
-    ),
-    "a task expires late": Bug("admit", "run_at + expires", "run_at + 2 * expires", MODEL),
-    "a paused kind starts": Bug("_views", "iif(is_paused, 0,", "iif(0, 0,", MODEL),
-    "a group's rate is not counted": Bug(
-        "_end_turns", "WHERE period IS NOT NULL", "WHERE 0", MODEL
-    ),
-    "a stale tick counts": Bug("tick", "settled_at = seen AND ", "", MODEL),
-    "a bulk delete deletes nothing": Bug(
-        "bulk",
-        "INSERT INTO remove SELECT NULL WHERE EXISTS (SELECT 1 FROM removed)",
-        "DELETE FROM removed",
-        MODEL,
-    ),
-    "a prune leaves output behind": Bug(
-        "prune", "DELETE FROM chunks WHERE seq = new.seq;", "", "a prune leaves nothing behind"
-    ),
+    "a debounce supersedes nothing": Bug(in_the_model(bugs.a_debounce_supersedes_nothing)),
+    "unique ignores a running task": Bug(in_the_model(bugs.unique_ignores_a_running_task)),
+    "a task expires late": Bug(in_the_model(bugs.a_task_expires_late)),
+    "a paused kind starts": Bug(in_the_model(bugs.a_paused_kind_starts)),
+    "a group's rate is not counted": Bug(in_the_model(bugs.a_groups_rate_is_not_counted)),
+    "a stale tick counts": Bug(in_the_model(bugs.a_stale_tick_counts)),
+    "a bulk delete deletes nothing": Bug(in_the_model(bugs.a_bulk_delete_deletes_nothing)),
 }
 
 # These may take dozens of worlds, which is too long for `make test`.
 RARE = {"a node that is cut off runs on", "a park misses a wake-up"}
 
 
-def plant(bug, monkeypatch):
-    is_rule = isinstance(bug.place, str)
-    source = driver._RULES[bug.place] if is_rule else inspect.getsource(bug.place)
-    assert source.count(bug.right) == 1
-    source = source.replace(bug.right, bug.wrong)
-    if is_rule:
-        monkeypatch.setitem(driver._RULES, bug.place, source)
-    else:
-        exec(textwrap.dedent(source), bug.place.__globals__, made := {})
-        monkeypatch.setattr(bug.place, "__code__", made[bug.place.__name__].__code__)
-
-
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARE)) for name in BUGS]
 )
-def test_a_planted_bug_is_caught(name, monkeypatch):
+def test_a_planted_bug_is_caught(name, monkeypatch, database):
     bug = BUGS[name]
-    with monkeypatch.context() as patches:
-        plant(bug, patches)
-        with Database() as database:
-            seeds = range(bug.seed, bug.seed + WORLDS)
-            outcomes = (simulate(seed, database, is_gentle=True) for seed in seeds)
-            caught = next((each for each in outcomes if each.violation), None)
+    bug.plant(monkeypatch, database)
+    try:
+        seeds = range(bug.seed, bug.seed + WORLDS)
+        outcomes = (simulate(seed, database, is_gentle=True) for seed in seeds)
+        caught = next((each for each in outcomes if each.violation), None)
+    finally:
+        database.connection.execute("DROP TRIGGER IF EXISTS bug")
     assert caught, f"{WORLDS} worlds did not catch it"
+    print("FOUND", name, caught.seed)
     assert caught.violation.startswith(bug.broken), (caught.seed, caught.violation)

@@ -6,21 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from click.testing import CliRunner
 
 from verification.simulation import __main__ as command
 from verification.simulation import history
 from verification.simulation.postgres import replay
-from verification.simulation.store import Database
-from verification.simulation.test_planted_bugs import BUGS, plant
+from verification.simulation.test_planted_bugs import BUGS
 from verification.simulation.world import simulate
-
-
-@pytest.fixture(scope="module")
-def database():
-    with Database() as database:
-        yield database
 
 
 def test_no_promise_is_broken_by_some_hundreds_of_crashes():
@@ -52,7 +44,7 @@ def test_postgres_takes_the_same_commits(database, postgres_address):
 
 
 def test_a_violation_exits_with_its_history_and_its_seed(monkeypatch):
-    plant(BUGS["a step is seen before it is stored"], monkeypatch)
+    BUGS["a step is seen before it is stored"].plant(monkeypatch, None)
     result = CliRunner().invoke(command.main, "--gentle --worlds 50")
     assert result.exit_code == 1
     assert " commits " in result.stdout
