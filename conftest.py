@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import os
 import signal
 import sys
@@ -37,6 +38,13 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Each full garbage collection would otherwise walk every test and every imported library."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ about commands and results, and depends on nothing but the store's interface.
 
 from msgspec.structs import replace
 
-from sluicegate.store.commands import Record
+from sluicegate.store.commands import Claim, Record
 
 
 def with_bug(store, bug):
@@ -61,11 +61,28 @@ def dropping_records(is_dropped):
 
 
 def hiding_records(is_hidden):
-    """Stores these records, and leaves them out when a journal is read."""
+    """Loads a journal without these records. A run still sees those that it writes itself."""
 
-    class Bug:
+    class Bug(AltersCommands):
+        written = frozenset()
+
+        def alter(self, command):
+            if isinstance(command, Record):
+                self.written |= {(new.seq, new.name, new.number) for new in command.records}
+            return command
+
+        def answer(self, command, result):
+            if isinstance(command, Claim):
+                seqs = {task.seq for task in result.tasks}
+                self.written = frozenset(each for each in self.written if each[0] not in seqs)
+            return result
+
         async def records(self, seq, after):
             change, records = await super().records(seq, after)
-            return change, [each for each in records if not is_hidden(each)]
+            return change, [
+                each
+                for each in records
+                if (seq, each.name, each.number) in self.written or not is_hidden(each)
+            ]
 
     return Bug

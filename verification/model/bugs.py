@@ -302,10 +302,8 @@ def a_park_misses_a_wake_up(honest, model, me, command):
 
 @instead_of(Model._add_children)
 def a_cancelled_task_can_spawn(honest, model, group):
-    if (task := model.claimed(group.seq, group.claim)) is None:
-        return honest(group)
-    with patch.object(task, "state", TaskState.RUNNING):
-        return honest(group)
+    verdict = honest(group)
+    return "ok" if verdict == "refused" and model.claimed(group.seq, group.claim) else verdict
 
 
 @instead_of(Model._tell_parent)

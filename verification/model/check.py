@@ -23,6 +23,7 @@ from tests.support.clock import Clock
 from verification.planting import with_bug
 
 from .reads import Model
+from .state import Disagreement
 from .workload import Workload
 
 NEWEST = (Filter(), 2**62, 4, "result")
@@ -33,10 +34,6 @@ STEPS_PER_READ = 3
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 1500
 _brief.maxlist = _brief.maxdict = 20
-
-
-class Disagreement(AssertionError):
-    pass
 
 
 async def check(address, mix, seed, model_type=Model, store_bug=None):

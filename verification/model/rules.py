@@ -15,7 +15,7 @@ from sluicegate.store.commands import (
 )
 
 from .sharing import Sharing
-from .state import ModelNode, ModelTask, within_budget
+from .state import Disagreement, ModelNode, ModelTask, within_budget
 from .trees import cancelled
 
 
@@ -327,7 +327,8 @@ class Rules(Sharing):
 
     def _create(self, new, seq, is_staged=False):
         seq = seq or self.last_seq + 1
-        assert seq > self.last_seq, f"{new.id} has the sequence number {seq}, which is not new"
+        if seq <= self.last_seq:
+            raise Disagreement(f"{new.id} has the sequence number {seq}, which is not new")
         self.last_seq = seq
         run_at = max(self.now + new.delay, new.run_at or 0)
         task = ModelTask(seq, new, self.now, run_at, run_at > self.now, is_staged)

@@ -18,6 +18,10 @@ from sluicegate.store.constants import (
 _SEQ = attrgetter("seq")
 
 
+class Disagreement(AssertionError):
+    """A store and the model differ."""
+
+
 @dataclass(eq=False)
 class ModelSignal:
     name: str

@@ -6,10 +6,12 @@ they are changed again. Creating, renaming and deleting a file take effect at on
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import struct
 import subprocess
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -25,10 +27,18 @@ class Control(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in _CONTROLS]
 
 
+@functools.cache
+def _compiled_shim():
+    with tempfile.TemporaryDirectory() as folder:
+        shim, source = Path(folder, "shim.so"), Path(__file__).with_name("shim.c")
+        subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", shim, source, "-ldl"], check=True)
+        return shim.read_bytes()
+
+
 def prepare(folder):
-    """Builds the shim in an empty folder, and returns the environment that preloads it."""
-    shim, source = folder / "shim.so", Path(__file__).with_name("shim.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", shim, source, "-ldl"], check=True)
+    """Puts the shim in an empty folder, and returns the environment that preloads it."""
+    (shim := folder / "shim.so").write_bytes(_compiled_shim())
+    shim.chmod(0o755)
     (folder / "store").mkdir()
     (folder / "cache").mkdir()
     (folder / "control").write_bytes(bytes(Control()))

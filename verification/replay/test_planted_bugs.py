@@ -79,8 +79,6 @@ def test_a_planted_bug_breaks_its_rule_in_a_program_that_passes_without_it(bug, 
         with pytest.MonkeyPatch.context() as monkeypatch:
             plant(monkeypatch, database)
             rule, _ = judge(program, seed, database).violation or (None, None)
-        if rule:
-            print("FOUND", bug, seed, rule)
         if rule in rules and not judge(program, seed, database).violation:
             return
     pytest.fail(f"{PROGRAMS} programs did not find it")

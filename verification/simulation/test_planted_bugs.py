@@ -152,5 +152,4 @@ def test_a_planted_bug_is_caught(name, monkeypatch, database):
     finally:
         database.connection.execute("DROP TRIGGER IF EXISTS bug")
     assert caught, f"{WORLDS} worlds did not catch it"
-    print("FOUND", name, caught.seed)
     assert caught.violation.startswith(bug.broken), (caught.seed, caught.violation)

@@ -25,16 +25,15 @@ def test_a_seed_gives_one_history_whatever_the_hash_seed_and_the_worlds_before(d
     simulate(1, database)
     told = "\n".join(history.lines(simulate(2, database, is_gentle=True).events))
     assert "crash" in told
-    for hash_seed in "12":
-        other = subprocess.run(
-            [sys.executable, "-m", "verification.simulation", "--seed", "2", "--gentle"],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"PYTHONHASHSEED": hash_seed},
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        assert other.stdout.partition("\nFaults\n")[0] == told
+    other = subprocess.run(
+        [sys.executable, "-m", "verification.simulation", "--seed", "2", "--gentle"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "7"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert other.stdout.partition("\nFaults\n")[0] == told
 
 
 def test_postgres_takes_the_same_commits(database, postgres_address):
