@@ -19,7 +19,7 @@ from sluicegate import (
     TaskRequest,
     TaskState,
 )
-from sluicegate.api.problem_types import PROBLEM_TYPES
+from sluicegate.api.problems import PROBLEM_TYPES
 from sluicegate.cli import main
 from sluicegate.cli.exits import Exit, failure_for
 from sluicegate.client import AsyncClient, Client
@@ -264,7 +264,7 @@ CONSTANTS = """
     store.constants.KEPT_ATTEMPTS ownership.hook_calls.MAX_BACKLOG
 
     models.protocol.MAX_PAGE_SIZE store.constants.BYTE_BUDGET ownership.admission.MAX_REPEATED_BYTES
-    api.requests.MAX_WAIT
+    models.protocol.MAX_WAIT
 """
 UNITS = {"KiB": 2**10, "MiB": 2**20, "MB": 10**6, "years": 365 * 86_400}
 

@@ -42,7 +42,6 @@ from sluicegate.handlers.hook_list import HookList
 from sluicegate.hooks import Hooks
 from sluicegate.models import machine
 from sluicegate.models.access import Access
-from sluicegate.models.bulk import run_in_parts
 from sluicegate.models.filters import (
     BulkAction,
     BulkOptions,
@@ -54,8 +53,8 @@ from sluicegate.models.filters import (
 from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.names import new_id
 from sluicegate.models.numbers import check_seconds
+from sluicegate.models.paging import collect_schedules, run_in_parts
 from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
-from sluicegate.models.schedule_pages import collect_schedules
 from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.settings import Settings
 from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest, make_request

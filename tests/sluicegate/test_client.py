@@ -37,7 +37,7 @@ from sluicegate import (
     TooLarge,
     Unavailable,
 )
-from sluicegate.client import AsyncClient, Client, _operations, _tries, _wires
+from sluicegate.client import AsyncClient, Client, _clients, _transport
 from sluicegate.store.constants import UNREAD_SIGNALS
 from tests.support.servers import ROOT, Process, listening, serve
 
@@ -219,13 +219,13 @@ def pauses(monkeypatch):
     """Every pause that a client takes. Its clock moves on, and no real time passes."""
     taken = []
 
-    async def sleep(wire, seconds):
+    async def sleep(transport, seconds):
         taken.append(seconds)
 
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(taken))
-    for wire in (_wires.AsyncWire, _wires.BlockingWire):
-        monkeypatch.setattr(wire, "sleep", sleep)
-    for module in (_operations, _tries):
+    for transport in (_transport.AsyncTransport, _transport.BlockingTransport):
+        monkeypatch.setattr(transport, "sleep", sleep)
+    for module in (_clients, _transport):
         monkeypatch.setattr(module, "time", clock)
     return taken
 
@@ -408,7 +408,7 @@ async def test_a_wait_outlasts_any_one_request(w, pauses, monkeypatch):
         w.gates.finish.set()
         return app
 
-    monkeypatch.setattr(_operations, "LONGEST_HOLD", 0.005)
+    monkeypatch.setattr(_transport, "MAX_LONG_POLL", 0.005)
     await w.client.submit("slow", id="a")
     w.front.faults += [None, lose_answer, answer(503), None, open_the_gates]
     assert (await w.client.wait("a")).result == "done"
@@ -425,7 +425,7 @@ async def test_a_cancel_is_cancelling_until_the_cleanup_has_run(w):
 
 
 async def test_a_stored_cancel_is_not_reported_as_a_refusal(w, pauses, monkeypatch):
-    monkeypatch.setattr(_operations, "LONGEST_HOLD", 0.005)
+    monkeypatch.setattr(_transport, "MAX_LONG_POLL", 0.005)
     await w.client.submit("slow", id="a")
     await w.gates.started.wait()
     w.front.faults += [None, answer(503, retry_after="3600")]

@@ -20,7 +20,7 @@ for command in main.commands:
 with contextlib.suppress(SystemExit):
     main(["list", "--url", sys.argv[1]])
 
-server = ("api", "execution", "ownership", "service", "store.postgres", "store.sqlite")
+server = ("api.app", "execution", "ownership", "service", "store.postgres", "store.sqlite")
 print("loaded", [name for name in server if f"sluicegate.{name}" in sys.modules])
 """
 

@@ -27,7 +27,7 @@ PLANTED = """
 from sluicegate.api import requests
 from verification.fuzz import __main__ as fuzz
 fuzz.CPU_SECONDS = {seconds}
-requests.read_place = lambda request: {bug}
+requests.read_position = lambda request, after: {bug}
 fuzz.main(["--target=stream", "--cases={cases}"])
 """
 

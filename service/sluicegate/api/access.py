@@ -11,7 +11,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -20,8 +20,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope
 
-from sluicegate.api import problems
 from sluicegate.api.local import why_not_local
+from sluicegate.api.operations import Need
+from sluicegate.api.responses import error_response, problem_response
 from sluicegate.errors import AccessDenied, InvalidRequest, TooLarge, Unavailable
 from sluicegate.handlers import annotations, markers
 from sluicegate.models.access import Access, Permission
@@ -31,9 +32,6 @@ from sluicegate.models.tasks import Task
 from sluicegate.values.payloads import MAX_BYTES
 
 log = logging.getLogger("sluicegate")
-
-Need: TypeAlias = Permission | Literal["any", "nothing"]
-"""What a route asks of its caller: one permission, any `Access` at all, or nothing."""
 
 HOST_APP = "sluicegate.host_app"
 _ACCESS = "sluicegate.access"
@@ -49,7 +47,7 @@ _LOCAL_ONLY = (
 def check_authorize(authorize: object) -> None:
     """Refuses a function that is written as a FastAPI dependency.
 
-    Nothing would run its `Depends(current_user)`, so it would take every caller for signed in.
+    Nothing would run its `Depends(current_user)`, so every caller would count as signed in.
     """
     if not callable(authorize):
         return
@@ -168,16 +166,16 @@ async def _ask(authorize: Callable[[Request], Any], request: Request) -> Access 
     except AccessDenied as error:
         return _deny(403, str(error))
     except TooLarge as error:
-        return problems.respond(problems.describe(error))
+        return error_response(error)
     except ClientDisconnect:
         hung_up = InvalidRequest("body: the client hung up before its end", "body")
-        return problems.respond(problems.describe(hung_up))
+        return error_response(hung_up)
     except Exception as error:
         if isinstance(error, HTTPException) and error.status_code >= 300:  # never a success
             return _answer_for(error)
         log.exception("authorize failed for %s %r", request.method, request.scope["path"])
         failure = Unavailable("the app's authorize function failed; see the server's log")
-        return problems.respond(problems.describe(failure, 500))
+        return error_response(failure, 500)
 
 
 def _answer_for(error: HTTPException) -> Response:
@@ -185,7 +183,7 @@ def _answer_for(error: HTTPException) -> Response:
     if status in (401, 403):
         return _deny(status, detail, dict(error.headers or {}))
     problem = Problem("about:blank", "The app refused the request", status, detail)
-    return problems.respond(problem, error.headers)
+    return problem_response(problem, error.headers)
 
 
 class _SharedBody:
@@ -208,4 +206,4 @@ class _SharedBody:
 
 
 def _deny(status: int, detail: str, headers: dict[str, str] | None = None) -> Response:
-    return problems.respond(problems.describe(AccessDenied(detail), status), headers)
+    return error_response(AccessDenied(detail), status, headers)

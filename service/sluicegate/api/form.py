@@ -12,17 +12,17 @@ from itertools import islice
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec import inspect as types
 
+from sluicegate.api.schemas import Json, describe_inputs
 from sluicegate.errors import SluicegateError
 from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.signature import Signature
+from sluicegate.models.overview import Form, FormField
 
 MOST_PARTS = 300  # The walk goes no deeper once it has seen this many.
 LONGEST_EXAMPLE = 1000  # A text or an array is padded to about this many characters at most.
-
-_Schema = dict[str, Any]
 
 _LIMITS = {
     "minimum": "at least {}",
@@ -60,38 +60,9 @@ _TEXTS = {
 }
 
 
-class FormField(Struct):
-    """`path` is empty for a bare input, and has `[]` for any item and `*` for any key.
-
-    `default` is JSON text.
-    """
-
-    path: str
-    type: str
-    required: bool
-    default: str | None
-    limits: list[str]
-    description: str | None
-
-
-class Form(Struct):
-    """`example_text` is the example as indented JSON, whose large numbers a browser keeps exact.
-
-    `example_fits` is false when a rule such as a pattern refuses it, and it has to be edited.
-    """
-
-    kind: str
-    description: str
-    queue: str
-    takes_input: bool
-    example: Any
-    example_text: str
-    example_fits: bool
-    fields: list[FormField]
-
-
-def make_form(handler: Handler, schema: _Schema, schemas: dict[str, _Schema]) -> Form:
-    """`schema` is the input's, and `schemas` has those that it refers to."""
+def make_form(handler: Handler) -> Form:
+    schemas: dict[str, Json] = {}
+    schema = describe_inputs(handler.signature, "input", schemas)
     signature, walk = handler.signature, _Walk(schemas, handler.signature)
     inputs = signature.inputs
     if len(inputs) == 1 and inputs[0].default_text:
@@ -111,10 +82,10 @@ def make_form(handler: Handler, schema: _Schema, schemas: dict[str, _Schema]) ->
 
 
 class _Walk:
-    def __init__(self, schemas: dict[str, _Schema], signature: Signature) -> None:
+    def __init__(self, schemas: dict[str, Json], signature: Signature) -> None:
         self.fields: list[FormField] = []
         self._schemas = schemas
-        self._open: list[_Schema] = []  # A type that contains itself is shown once.
+        self._open: list[Json] = []  # A type that contains itself is shown once.
         self._formats: dict[str, str] = {}
         for each in signature.inputs:
             path = each.name if len(signature.inputs) > 1 else ""
@@ -122,7 +93,7 @@ class _Walk:
                 found = _formats(types.type_info(each.codec.annotation), path, [])
                 self._formats |= {at: name for at, name in islice(found, 10 * MOST_PARTS) if name}
 
-    def visit(self, given: _Schema, path: str, is_required: bool = True) -> Any:
+    def visit(self, given: Json, path: str, is_required: bool = True) -> Any:
         """Notes the field and those inside it, and returns its example."""
         choices = list(self._choices(given))
         chosen = next((each for each in choices if each.get("type") != "null"), choices[0])
@@ -143,7 +114,7 @@ class _Walk:
             return None
         return {} if example is _ENDLESS and not path.endswith("[]") else example
 
-    def _choices(self, schema: _Schema) -> Iterator[_Schema]:
+    def _choices(self, schema: Json) -> Iterator[Json]:
         """The members of a union, with references followed. Each has what was said of the whole."""
         schema = dict(schema) if isinstance(schema, dict) else {}
         if name := schema.pop("$ref", None):
@@ -154,13 +125,13 @@ class _Walk:
         else:
             yield schema
 
-    def _type(self, schema: _Schema, path: str) -> str:
+    def _type(self, schema: Json, path: str) -> str:
         name = "choice" if _allowed(schema) else schema.get("type", "any")
         if name == "string":
             name = self._formats.get(path) or schema.get("format") or schema.get("contentEncoding")
         return str(name or "string")
 
-    def _example(self, schema: _Schema, path: str) -> Any:
+    def _example(self, schema: Json, path: str) -> Any:
         inside = None
         if schema.get("type") in ("object", "array"):
             parts = schema.get("properties") or schema.get("prefixItems") or schema
@@ -182,7 +153,7 @@ class _Walk:
                 return _TEXTS.get(self._type(schema, path), text)
         return inside
 
-    def _object(self, schema: _Schema, path: str) -> dict[str, Any]:
+    def _object(self, schema: Json, path: str) -> dict[str, Any]:
         example = {}
         for name, field in schema.get("properties", {}).items():
             is_required = name in schema.get("required", ())
@@ -196,7 +167,7 @@ class _Walk:
                 example[self._key(schema, path)] = value
         return example
 
-    def _key(self, schema: _Schema, path: str) -> str:
+    def _key(self, schema: Json, path: str) -> str:
         """Most schemas are silent about keys, and a digit passes for text and for a number."""
         keys = next(self._choices(schema.get("propertyNames", {})))
         default = _TEXTS.get(
@@ -204,7 +175,7 @@ class _Walk:
         )
         return str(next(iter(_allowed(keys)), default))
 
-    def _array(self, schema: _Schema, path: str) -> list[Any]:
+    def _array(self, schema: Json, path: str) -> list[Any]:
         if fixed := schema.get("prefixItems"):
             return [self.visit(each, f"{path}[{place}]") for place, each in enumerate(fixed)]
         item = self.visit(schema.get("items", {}), f"{path}[]")
@@ -252,7 +223,7 @@ def _formats(node: types.Type, path: str, seen: list[types.Type]) -> Iterator[tu
             yield from _formats(part, its_path, [*seen, node])
 
 
-def _number(schema: _Schema) -> int | float:
+def _number(schema: Json) -> int | float:
     """The first of a few likely numbers that is within the limits."""
     low: Any = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
     high: Any = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
@@ -267,13 +238,13 @@ def _number(schema: _Schema) -> int | float:
     return 0
 
 
-def _limits(schema: _Schema) -> Iterator[str]:
+def _limits(schema: Json) -> Iterator[str]:
     yield from (text.format(schema[name]) for name, text in _LIMITS.items() if name in schema)
     if values := _allowed(schema):
         yield f"one of {', '.join(map(_text, values))}"
 
 
-def _allowed(schema: _Schema) -> list[Any]:
+def _allowed(schema: Json) -> list[Any]:
     return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
 
 

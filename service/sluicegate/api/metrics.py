@@ -9,7 +9,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from sluicegate.api.problem_types import problem_type_of
+from sluicegate.api.problems import problem_type_of
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.models.settings import Settings

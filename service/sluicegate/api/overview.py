@@ -1,98 +1,46 @@
-"""The state of the whole service in one document, for the dashboard and for operators."""
+"""Reads the answers of the routes under `/overview`, each of which sums up many tasks."""
 
+import asyncio
+from collections.abc import Callable, Coroutine, Hashable
 from datetime import datetime
-from typing import Literal
+from functools import partial
+from typing import Any
 
-from msgspec import Struct
+import msgspec
 
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
+from sluicegate.models.overview import (
+    SPANS,
+    FailureGroup,
+    Failures,
+    FailureSample,
+    History,
+    HistoryPoint,
+    Holdups,
+    KindOverview,
+    LostNodeOverview,
+    NodeOverview,
+    Overview,
+)
 from sluicegate.models.protocol import MAX_PAGE_SIZE
-from sluicegate.models.tasks import TaskState
-from sluicegate.models.time import to_datetime
+from sluicegate.models.tasks import TaskError, TaskState
+from sluicegate.models.time import to_datetime, to_seconds
 from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.lease import BEATS_PER_TIMEOUT
-from sluicegate.ownership.node import Node
-from sluicegate.store.statistics import NodeStatus, Summary
+from sluicegate.store.constants import MINUTE
+from sluicegate.store.interface import Store
+from sluicegate.store.statistics import NodeStatus, Period, StoredFailures, Summary
 
 BEATS_TO_BE_LATE = 3
-
-
-class KindOverview(Struct):
-    """`declared` is false for a kind that is in the store but has no handler on this node.
-
-    `queue`, `limit` and `rate` are those that the code declares.
-    """
-
-    name: str
-    declared: bool
-    default: bool
-    counts: dict[TaskState, int]
-    waiting: int
-    queue: str | None
-    limit: int | None
-    rate: tuple[int, float] | None
-    oldest_due_at: datetime | None
-
-
-class NodeOverview(Struct):
-    """A node is late once it has missed three heartbeats."""
-
-    id: str
-    name: str
-    concurrency: int
-    running: int
-    kinds: list[str]
-    started_at: datetime
-    seen_at: datetime
-    status: Literal["alive", "late"]
-
-
-class LostNodeOverview(Struct):
-    """A node that died or fell silent in the last hour. `tasks` were taken from it."""
-
-    id: str
-    name: str
-    started_at: datetime
-    seen_at: datetime
-    lost_at: datetime
-    tasks: int
-
-
-class ScheduleOverview(Struct):
-    """One that this node declares. `GET /schedules` has them all, and says more."""
-
-    name: str
-    kind: str
-    cron: str | None
-    timezone: str
-    every: float | None
-    next_at: datetime | None
-
-
-class Overview(Struct):
-    """`now` is the store's clock. `oldest_due_at` is when the longest-waiting task fell due.
-
-    `waiting` is how many of the Running and Cancelling tasks in `counts` hold no worker.
-    """
-
-    now: datetime
-    capacity: int
-    capacity_used: int
-    waiting_capacity: int
-    waiting_capacity_used: int
-    counts: dict[TaskState, int]
-    waiting: int
-    oldest_due_at: datetime | None
-    kinds: list[KindOverview]
-    nodes: list[NodeOverview]
-    lost_nodes: list[LostNodeOverview]
-    schedules: list[ScheduleOverview]
+FAILURE_GROUPS_SHOWN = 50
+RECENT_SKIP = 60 * MINUTE
+CACHE_TIME_RATIO = 100  # So one view keeps the store busy for at most about 1% of the time.
+MAX_CACHE_TIME = 30  # After a write, the dashboard asks for fresh answers for longer than this.
 
 
 async def read_overview(node: Frontend, catalog: Catalog) -> Overview:
     summary = await node.store.summary()
-    declared = [*node.scheduler.declared] if isinstance(node, Node) else []
     totals = dict.fromkeys(TaskState, 0)
     by_kind = {kind: totals.copy() for kind in catalog.handlers}
     for kind, state, tasks in summary.counts:
@@ -123,12 +71,6 @@ async def read_overview(node: Frontend, catalog: Catalog) -> Overview:
             )
             for each in summary.lost_nodes
         ],
-        [
-            ScheduleOverview(
-                each.name, each.kind, each.cron, each.timezone, each.every, each.next_at
-            )
-            for each in await node.operations.schedules_named(declared[:MAX_PAGE_SIZE])
-        ],
     )
 
 
@@ -158,3 +100,88 @@ def _node(node: NodeStatus, now: int) -> NodeOverview:
 
 def _moment(timestamp: int | None) -> datetime | None:
     return None if timestamp is None else to_datetime(timestamp)
+
+
+async def read_history(store: Store, span: str, kind: str | None) -> History:
+    minutes, count = SPANS[span]
+    rollups = await store.rollups(kind, minutes, count)
+    stored = {period.start_at: period for period in rollups.periods}
+    step = minutes * MINUTE
+    last = rollups.now // step * step
+    starts = range(last - (count - 1) * step, last + 1, step)
+    points = [_point(stored.get(start) or Period(start)) for start in starts]
+    return History(to_datetime(rollups.now), kind, 60 * minutes, points)
+
+
+def _point(period: Period) -> HistoryPoint:
+    def seconds(micros: int, tasks: int = 1) -> float | None:
+        return to_seconds(micros // tasks) if period.timed else None
+
+    return HistoryPoint(
+        to_datetime(period.start_at),
+        period.accepted,
+        period.succeeded,
+        period.failed,
+        period.cancelled,
+        period.backlog,
+        mean_wait=seconds(period.total_wait, period.timed),
+        max_wait=seconds(period.max_wait),
+        mean_run=seconds(period.total_run, period.timed),
+        max_run=seconds(period.max_run),
+    )
+
+
+async def read_failures(store: Store, kind: str | None, since: int) -> Failures:
+    now, total, groups = await store.failures(kind, since, FAILURE_GROUPS_SHOWN)
+    return Failures(to_datetime(now), list(map(_group, groups)), total - len(groups))
+
+
+def _group(stored: StoredFailures) -> FailureGroup:
+    error = msgspec.json.decode(stored.error, type=TaskError)
+    traceback = stored.traceback and msgspec.json.decode(stored.traceback)
+    return FailureGroup(
+        stored.kind,
+        error.type,
+        stored.tasks,
+        stored.roots,
+        to_datetime(stored.first_at),
+        to_datetime(stored.last_at),
+        FailureSample(stored.id, error.message, traceback),
+    )
+
+
+async def read_holdups(node: Frontend) -> Holdups:
+    names = await node.store.needing_attention(RECENT_SKIP, MAX_PAGE_SIZE)
+    return Holdups(await node.operations.schedules_named(names.schedules), names.paused_groups)
+
+
+class SharedReads:
+    """Lets viewers share a costly read, so that open dashboards cannot slow the work down.
+
+    An answer is cached for a time in proportion to what it cost, so a cheap one is never old.
+    """
+
+    def __init__(self) -> None:
+        self._reads: dict[Hashable, asyncio.Task[bytes]] = {}
+
+    async def get(
+        self, key: Hashable, read: Callable[[], Coroutine[Any, Any, bytes]], *, fresh: bool
+    ) -> bytes:
+        loop = asyncio.get_running_loop()
+        task = self._reads.get(key)
+        if fresh or task is None or task.get_loop() is not loop:
+            task = self._reads[key] = loop.create_task(read(), name="sluicegate-view")
+            task.add_done_callback(partial(self._keep, key, loop.time()))
+        return await asyncio.shield(task)
+
+    def _keep(self, key: Hashable, started_at: float, task: asyncio.Task[bytes]) -> None:
+        if task.cancelled() or task.exception():
+            self._forget(key, task)
+        else:
+            loop = task.get_loop()
+            seconds = min((loop.time() - started_at) * CACHE_TIME_RATIO, MAX_CACHE_TIME)
+            loop.call_later(seconds, self._forget, key, task)
+
+    def _forget(self, key: Hashable, task: asyncio.Task[bytes]) -> None:
+        if self._reads.get(key) is task:  # Otherwise a fresh read has taken its place.
+            del self._reads[key]

@@ -1,69 +1,111 @@
-"""Reads requests: bodies into checked tasks, and query parameters into values."""
+"""Decodes requests: into the arguments that an operation declares, or into checked tasks."""
 
 import codecs
 import json
 import math
 import re
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct
 from starlette.requests import Request
 
+from sluicegate.api.operations import REQUIRED, Arguments, Body, Operation
 from sluicegate.errors import InvalidRequest, TooLarge, caught
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.submits import Submits
-from sluicegate.models.filters import FILTERS, Filter, check_filters
 from sluicegate.models.names import invalid, trimmed
-from sluicegate.models.protocol import END, MAX_CHUNK
-from sluicegate.models.submits import NewTask, TaskRequest, check_batch_size, meta_text, new_task
+from sluicegate.models.options import Option, json_fields
+from sluicegate.models.protocol import MAX_WAIT, OUTPUT_EVENT_ID
+from sluicegate.models.submits import (
+    SUBMIT_OPTIONS,
+    NewTask,
+    TaskRequest,
+    check_batch_size,
+    meta_text,
+    new_task,
+)
 from sluicegate.models.text import storable_text
 from sluicegate.values.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite, signal_value
 
 T = TypeVar("T")
 
-MAX_WAIT = 3600.0
-OUTPUT_EVENT_ID = f"^({END}-)?([0-9]{{1,9}})$"
-
-
-class SubmitBody(TaskRequest, frozen=True, forbid_unknown_fields=True):
-    """It inherits every option. Those named here have other forms in JSON than in Python."""
-
-    kind: str | None = None
-    input: Raw = UNSET  # type: ignore[assignment]
-    id: str = UNSET  # type: ignore[assignment]
-    priority: int | float = 0  # type: ignore[assignment]
-    delay: float | None = None
-    key: str | int | None = None
-    group: str | int | None = None
-    expires: float | None = None
-    debounce: float | None = None
-    text: str | UnsetType = UNSET
+SubmitBody: Any = msgspec.defstruct(
+    "SubmitBody",
+    [
+        ("kind", str | None, None),
+        ("input", Raw, UNSET),
+        ("text", str, UNSET),
+        *json_fields({name: each for name, each in SUBMIT_OPTIONS.items() if name != "id"}),
+        ("id", str, UNSET),
+    ],
+    bases=(TaskRequest,),
+    frozen=True,
+    forbid_unknown_fields=True,
+)
 
 
 class BatchBody(Struct, forbid_unknown_fields=True):
     tasks: list[msgspec.Raw]
 
 
-_FILTER_TYPES = dict.fromkeys(("group", "key"), str | int | None)
-BulkBody = msgspec.defstruct(
-    "BulkBody",
-    [
-        *((name, _FILTER_TYPES.get(name, str | None), None) for name in (*FILTERS, "cursor")),
-        ("ids", list[str] | None, None),
-        ("dry_run", bool, False),
-    ],
-    forbid_unknown_fields=True,
-)
-
-_bulk_decoder = msgspec.json.Decoder(BulkBody)
 _submit_decoder = msgspec.json.Decoder(SubmitBody)
 _batch_decoder = msgspec.json.Decoder(BatchBody)
 _any_decoder = msgspec.json.Decoder(Raw)
+_SPELLINGS = {bool: "true or false", int: "a whole number"}
 _NAMED_FIELD = re.compile(r"Object (?:(missing) required|contains unknown) field `(.*)`", re.DOTALL)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
 _TRACESTATE = re.compile(r"[ -~]{1,512}").fullmatch
 _PREFERRED_WAIT = re.compile(r'(?:^|,)\s*wait\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.IGNORECASE)
+
+
+async def read_arguments(operation: Operation[Any], request: Request) -> Arguments:
+    """Raises `InvalidRequest`. The node checks the values in the path and in the body."""
+    given, options = request.path_params | _read_query(operation, request), operation.parameters
+    if isinstance(body := operation.body, Body):
+        data = await read_body(request)
+        if data.strip() or not operation.body_is_optional:
+            fields = msgspec.structs.asdict(decode(_decoder_for(body), data))
+            given |= {name: value for name, value in fields.items() if value is not UNSET}
+        options = {**options, **body.fields}
+    return Arguments(given, options)
+
+
+@cache
+def _decoder_for(body: Body) -> msgspec.json.Decoder[Any]:
+    fields = [(name, option.json_type, UNSET) for name, option in body.fields.items()]
+    return msgspec.json.Decoder(msgspec.defstruct(body.name, fields, forbid_unknown_fields=True))
+
+
+def _read_query(operation: Operation[Any], request: Request) -> dict[str, Any]:
+    query, given = operation.query, {}
+    if operation.strict:
+        for name in request.query_params:
+            if name not in query:
+                unknown = f"is not one of the parameters: {', '.join(query)}"
+                raise invalid(name[:200], unknown if query else "belongs in the JSON body")
+    for name, option in query.items():
+        texts = set(request.query_params.getlist(name))
+        if name == "wait":
+            given[name] = read_wait(request, option.default)
+        elif len(texts) > 1:
+            raise invalid(name, "is given more than once, and takes one value")
+        # An HTML form sends a field that was left empty. In a write, that is a mistake.
+        elif texts and (texts != {""} or operation.method != "GET"):
+            given[name] = option.check_field(name, _parse(name, texts.pop(), option))
+        elif option.default is REQUIRED:
+            raise invalid(name, "is required")
+    return given
+
+
+def _parse(name: str, text: str, option: Option) -> object:
+    if (expected := _SPELLINGS.get(option.rule.json_type)) is None:
+        return text
+    try:
+        return msgspec.convert(text.strip() or option.default, option.rule.json_type, strict=False)
+    except msgspec.ValidationError:
+        raise invalid(name, f"must be {expected}") from None
 
 
 async def read_body(request: Request) -> bytes:
@@ -92,7 +134,7 @@ def read_submission(
     return submits.begin(_with_trace(body, request), new) if submits.hooks else new
 
 
-def _with_trace(body: SubmitBody, request: Request) -> SubmitBody:
+def _with_trace(body: TaskRequest, request: Request) -> TaskRequest:
     """Puts the W3C trace headers in the meta, for the hooks, if they are sound and they fit."""
     headers, meta = request.headers, dict(body.meta or {})
     if "traceparent" in meta or not _TRACEPARENT(parent := headers.get("traceparent", "").strip()):
@@ -104,15 +146,15 @@ def _with_trace(body: SubmitBody, request: Request) -> SubmitBody:
     return msgspec.structs.replace(body, meta=meta | trace) if fits else body
 
 
-def _checked(body: SubmitBody, catalog: Catalog) -> NewTask:
-    if body.id is UNSET:  # type: ignore[comparison-overlap]
+def _checked(body: Any, catalog: Catalog) -> NewTask:
+    if body.id is UNSET:
         raise invalid("id", "is required")
     if body.text is UNSET:
         try:
             return new_task(body, catalog.draft(body.kind, body.input))
         except UnicodeDecodeError:
             raise invalid("body", "is not valid UTF-8") from None
-    if body.input is not UNSET:  # type: ignore[comparison-overlap]
+    if body.input is not UNSET:
         raise invalid("text", "give either text or input, not both")
     try:
         return new_task(body, catalog.draft(body.kind, trimmed("text", body.text)))
@@ -132,40 +174,19 @@ def read_batch(
     ]
 
 
-def read_bulk(data: bytes) -> tuple[Filter, bool, str | None]:
-    """The filter, whether it is a dry run, and the cursor. A blank filter is an error here."""
-    fields = msgspec.structs.asdict(decode(_bulk_decoder, data))
-    ids, dry_run, cursor = map(fields.pop, ("ids", "dry_run", "cursor"))
-    return check_filters(fields, ids=ids), dry_run, cursor
-
-
-def read_filter(request: Request, *others: str) -> tuple[Filter, str | None]:
-    """The filter and the cursor. An empty parameter, as a form sends it, is left out."""
-    allow_only(request, *FILTERS, "roots", "cursor", *others)
-    given = request.query_params
-    for name in FILTERS:
-        if len(set(given.getlist(name))) > 1:
-            raise invalid(name, "is given more than once, and takes one value")
-    filters = {name: given.get(name) or None for name in FILTERS}
-    roots = read_option(request, "roots", False)
-    return check_filters(filters, roots=roots), given.get("cursor") or None
-
-
 def read_signal(data: bytes) -> str:
     """The value as JSON text, with every digit of its numbers."""
     return signal_value(decode(_any_decoder, data) if data.strip() else None)
 
 
-def read_place(request: Request) -> tuple[int, bool]:
-    """The last chunk that a reader of output has, and whether it has been told of the end."""
-    # A browser reconnects to the address that it began with, so the header comes first.
-    if last := request.headers.get("last-event-id"):
-        if not (found := re.match(OUTPUT_EVENT_ID, last)):
-            raise invalid("Last-Event-ID", "must be the id of an event of this stream")
-        return int(found[2]), bool(found[1])
-    if not 0 <= (after := read_option(request, "after", 0)) <= MAX_CHUNK:
-        raise invalid("after", "must be the number of a chunk, or 0")
-    return after, False
+def read_position(request: Request, after: int) -> tuple[int, bool]:
+    """The last chunk that a reader of output has, and whether it has had the `end` event."""
+    # A browser reconnects to the address that it began with, so the header overrules `after`.
+    if not (last := request.headers.get("last-event-id")):
+        return after, False
+    if not (found := re.match(OUTPUT_EVENT_ID, last)):
+        raise invalid("Last-Event-ID", "must be the id of an event of this stream")
+    return int(found[2]), bool(found[1])
 
 
 def read_wait(request: Request, default: float = 0) -> float:
@@ -182,24 +203,6 @@ def read_wait(request: Request, default: float = 0) -> float:
         if name == b"prefer" and (found := _PREFERRED_WAIT.search(value.decode("latin-1"))):
             return min(float(found[1]), MAX_WAIT)
     return default
-
-
-def allow_only(request: Request, *names: str) -> None:
-    """A misspelt filter must not pass for no filter."""
-    for name in request.query_params:
-        if name not in names:
-            raise invalid(name[:200], f"is not one of the parameters: {', '.join(names)}")
-
-
-def read_option(request: Request, name: str, default: T) -> T:
-    """A query parameter of the default's type."""
-    if not (given := request.query_params.get(name, "").strip()):
-        return default
-    try:
-        return msgspec.convert(given, type(default), strict=False)
-    except msgspec.ValidationError:
-        expected = "true or false" if isinstance(default, bool) else "a whole number"
-        raise invalid(name, f"must be {expected}") from None
 
 
 def decode(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
@@ -226,7 +229,7 @@ def _refuse_nan(data: bytes) -> None:
         field = storable_text(error.path.removeprefix("."), 200)
         raise invalid(field or "body", str(error)) from None
     except (ValueError, RecursionError):
-        pass  # It has another fault too, which the caller reports.
+        pass  # The body has another fault too, which `decode` reports.
 
 
 def _naming_the_field(message: str) -> InvalidRequest:

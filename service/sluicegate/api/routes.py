@@ -1,28 +1,45 @@
-"""One method for each route. They ask the node; none starts or cancels a handler."""
+"""Serves the operations. A route asks the node, and never starts or cancels a handler itself.
+
+An operation with a `call` in the table is served from that alone. Each of the others has a function
+here, which returns the operation's answer or a whole `Response`.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import aclosing, suppress
 from dataclasses import fields, replace
 from functools import partial
+from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluicegate.api import access, metrics, problems, requests
-from sluicegate.api.events import EventStream, event_id, output_events, snapshot_events
-from sluicegate.api.overview import read_overview
-from sluicegate.api.waits import Waits
+from sluicegate.api import access, metrics, openapi, operations, overview, problems, requests
+from sluicegate.api.form import make_form
+from sluicegate.api.operations import Arguments, Operation
+from sluicegate.api.responses import JsonResponse
+from sluicegate.api.streams import (
+    EventStream,
+    OpenRequests,
+    event_id,
+    output_events,
+    snapshot_events,
+)
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
-from sluicegate.models.filters import BulkAction
+from sluicegate.models import protocol
+from sluicegate.models.filters import FILTERS, BulkAction, check_filters
 from sluicegate.models.names import invalid
-from sluicegate.models.protocol import CANCEL_WAIT, PAGE_SIZE, BatchOutcome, SignalOutcome
+from sluicegate.models.schedules import SCHEDULE_OPTIONS
+from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Submission, Task, TaskId
+from sluicegate.models.time import to_timestamp
 from sluicegate.ownership.bulk import SECONDS_PER_PART
 from sluicegate.ownership.frontend import Frontend
+from sluicegate.ownership.operations import Operations
+from sluicegate.schedules.schedule import Schedule
 
 _NEEDS_NO_QUOTING = re.compile(r"[\w/.-]*", re.ASCII).fullmatch
 _encode = msgspec.json.Encoder().encode
@@ -31,173 +48,118 @@ _STATUS_FIELDS = [
 ]
 
 
-class Routes:
-    def __init__(self, catalog: Catalog, node: Callable[[], Frontend]) -> None:
-        self._catalog = catalog
-        self._node = node
-        self._waits = Waits()
+class Api:
+    """What the routes of one app share. `node()` raises `Unavailable` unless the service runs."""
 
-    async def submit(self, request: Request) -> Response:
-        try:
-            operations = self._node().operations
-            if (wait := requests.read_wait(request)) and not access.can(request, "read"):
-                return access.lacking("read", "waiting for a task")
-            body = await requests.read_body(request)
-            with self._catalog.hooks.submits() as submits:
-                new = requests.read_submission(body, self._catalog, request, submits)
-                submission = await operations.submit(new)
-        except SluicegateError as error:
-            metrics.count_refusal(self._node, error)
-            raise
-        task = submission.task
-        if wait and not task.done:
-            with suppress(SluicegateError):  # the task is stored, and the answer must say so
-                task = await self._wait(request, task.id, wait) or task
-        return submission_response(request, task, submission.accepted)
+    def __init__(
+        self, catalog: Catalog, settings: Callable[[], Settings], node: Callable[[], Frontend]
+    ) -> None:
+        self.catalog = catalog
+        self.settings = settings
+        self.node = node
+        self.open_requests = OpenRequests()
+        self.shared_reads = overview.SharedReads()
+        self.documents: dict[Hashable, dict[str, Any]] = {}
 
-    async def submit_batch(self, request: Request) -> Response:
-        try:
-            operations = self._node().operations
-            body = await requests.read_body(request)
-            with self._catalog.hooks.submits() as submits:
-                batch = requests.read_batch(body, self._catalog, request, submits)
-                submits.end(batch, answers := await operations.submit_many(batch))
-        except SluicegateError as error:
-            metrics.count_refusal(self._node, error)
-            raise
-        return json_response({"outcomes": [self._batch_outcome(request, each) for each in answers]})
 
-    async def get(self, request: Request) -> Response:
-        operations, task_id = self._node().operations, request.path_params["id"]
-        if wait := requests.read_wait(request):
-            task = await self._wait(request, task_id, wait)
-            return json_response(task)  # null only when nobody is left to read it
-        return json_response(await operations.get(task_id))
+Endpoint: TypeAlias = Callable[[Api, Request], Awaitable[Response]]
+_Route: TypeAlias = Callable[[Api, Request, Arguments], Awaitable[object]]
+_R = TypeVar("_R", bound=_Route)
 
-    async def cancel(self, request: Request) -> Response:
-        wait = requests.read_wait(request, CANCEL_WAIT)
-        wait = 0 if self._waits.is_full() else wait  # The cancel itself is never refused.
-        with self._waits.counted():
-            task = await self._node().operations.cancel(request.path_params["id"], wait)
-        return json_response(access.visible(request, task), 200 if task.done else 202)
+_ROUTES: dict[Operation[Any], _Route] = {}
 
-    async def retry(self, request: Request) -> Response:
-        task = await self._node().operations.retry(request.path_params["id"])
-        return json_response(access.visible(request, task), 202, _location(request, task))
 
-    async def attempts(self, request: Request) -> Response:
-        attempts = await self._node().operations.attempts(request.path_params["id"])
-        if not access.can(request, "steer"):
-            attempts = [replace(each, traceback=None) for each in attempts]
-        return json_response({"attempts": attempts})
+def endpoint_for(operation: Operation[Any]) -> Endpoint:
+    # A submit decodes its own request, so that its hooks and metrics see every refusal.
+    if operation is operations.SUBMIT:
+        return _submit
+    if operation is operations.SUBMIT_MANY:
+        return _submit_many
+    route = partial(_call_node, operation.call) if operation.call else _ROUTES[operation]
+    status = next(iter(operation.statuses))
 
-    async def events(self, request: Request) -> Response:
-        operations = self._node().operations
-        task = await operations.get(request.path_params["id"])
-        if not task.done:
-            self._waits.check_room()
-        if task.done and request.headers.get("last-event-id") == event_id(task):
-            return Response(status_code=204)
-        return EventStream(snapshot_events(operations, task), self._waits)
-
-    async def signal(self, request: Request) -> Response:
-        operations, path = self._node().operations, request.path_params
-        requests.allow_only(request, "signal_id")
-        value = requests.read_signal(await requests.read_body(request))
-        signal_id = request.query_params.get("signal_id")
-        accepted = await operations.signal(path["id"], path["name"], value, signal_id)
-        return json_response(SignalOutcome(accepted), 202 if accepted else 200)
-
-    async def output(self, request: Request) -> Response:
-        operations = self._node().operations
-        after, has_seen_the_end = requests.read_place(request)
-        task = await operations.get(request.path_params["id"])
-        if not task.done:
-            self._waits.check_room()
-        elif has_seen_the_end:
-            async with aclosing(operations.output(task.id, after)) as parts:
-                if await anext(parts, None) is None:
-                    return Response(status_code=204)
-        return EventStream(output_events(operations, task.id, after), self._waits)
-
-    async def steps(self, request: Request) -> Response:
-        steps = await self._node().operations.steps(request.path_params["id"])
-        return json_response({"steps": steps})
-
-    async def page(self, request: Request) -> Response:
-        filter, cursor = requests.read_filter(request, "limit", "payloads")
-        limit = requests.read_option(request, "limit", PAGE_SIZE)
-        payloads = requests.read_option(request, "payloads", True)
-        page = await self._node().operations.list(
-            filter, cursor, limit, payloads=payloads, seconds=SECONDS_PER_PART
-        )
-        if payloads:
-            return json_response(page)
-        # Left out, not null: null is a possible input and a possible result.
-        tasks = [{name: getattr(task, name) for name in _STATUS_FIELDS} for task in page.tasks]
-        return json_response({"tasks": tasks, "next_cursor": page.next_cursor})
-
-    async def count(self, request: Request) -> Response:
-        operations = self._node().operations
-        return json_response(
-            await operations.count(*requests.read_filter(request), SECONDS_PER_PART)
-        )
-
-    async def bulk(self, action: BulkAction, request: Request) -> Response:
-        operations = self._node().operations
-        if request.query_params:  # Passing over `?dry_run=true` would do what it was to prevent.
-            raise invalid(next(iter(request.query_params))[:200], "belongs in the JSON body")
-        asked = requests.read_bulk(await requests.read_body(request))
-        return json_response(await operations.bulk(action, *asked))
-
-    async def overview(self, request: Request) -> Response:
-        return json_response(await read_overview(self._node(), self._catalog))
-
-    async def metrics(self, request: Request) -> Response:
-        body = await metrics.render(self._node(), self._catalog.handlers)
-        return Response(body, media_type=metrics.MEDIA_TYPE)
-
-    async def alive(self, request: Request) -> Response:
-        return _Json(b'{"status":"alive"}')
-
-    async def ready(self, request: Request) -> Response:
-        node = self._node()
-        if not (cause := node.not_ready_because):
-            return _Json(b'{"status":"ready"}')
-        if access.can(request, "steer"):
-            raise Unavailable(cause)
-        # Anyone may probe, and the cause can name the store's path, host and user.
-        state = "needs a restart" if node.has_failed else "cannot accept tasks now"
-        raise Unavailable(f"the service {state}; see its log")
-
-    async def _wait(self, request: Request, task_id: TaskId, seconds: float) -> Task | None:
-        self._waits.check_room()
-        wait = partial(self._node().operations.wait, task_id, seconds)
-        return await self._waits.unless_client_leaves(request.receive, wait)
-
-    def _batch_outcome(
-        self, request: Request, answer: Submission | SluicegateError
-    ) -> BatchOutcome:
+    async def endpoint(api: Api, request: Request) -> Response:
+        answer = await route(api, request, await requests.read_arguments(operation, request))
+        if isinstance(answer, Response):
+            return answer
         if isinstance(answer, Submission):
-            task = access.visible(request, answer.task)
-            return BatchOutcome(_status_of(answer), answer.accepted, task=task)
-        metrics.count_refusal(self._node, answer)
-        problem = problems.describe(answer)
-        return BatchOutcome(problem.status, False, problem=problem)
+            return _submission_response(request, answer.task, answer.accepted)
+        if isinstance(answer, Task):
+            location = _location(request, answer) if operation.sets_location else None
+            return JsonResponse(_encode(access.visible(request, answer)), status, location)
+        return JsonResponse(_encode(answer), status)
+
+    return endpoint
 
 
-def json_response(answer: object, status: int = 200, location: str | None = None) -> Response:
-    return _Json(_encode(answer), status, location)
+def _call_node(
+    call: Callable[[Operations, Arguments], Awaitable[object]],
+    api: Api,
+    _: Request,
+    given: Arguments,
+) -> Awaitable[object]:
+    return call(api.node().operations, given)
 
 
-def submission_response(request: Request, task: Task, accepted: bool) -> Response:
+def _serves(operation: Operation[Any]) -> Callable[[_R], _R]:
+    def register(route: _R) -> _R:
+        _ROUTES[operation] = route
+        return route
+
+    return register
+
+
+# Tasks.
+
+
+async def _submit(api: Api, request: Request) -> Response:
+    try:
+        node = api.node()
+        if (wait := requests.read_wait(request)) and not access.can(request, "read"):
+            return access.lacking("read", "waiting for a task")
+        body = await requests.read_body(request)
+        with api.catalog.hooks.submits() as submits:
+            new = requests.read_submission(body, api.catalog, request, submits)
+            submission = await node.operations.submit(new)
+    except SluicegateError as error:
+        metrics.count_refusal(api.node, error)
+        raise
+    task = submission.task
+    if wait and not task.done:
+        with suppress(SluicegateError):  # The task is stored, and the answer must say so.
+            task = await _wait(api, request, task.id, wait) or task
+    return _submission_response(request, task, submission.accepted)
+
+
+async def _submit_many(api: Api, request: Request) -> Response:
+    try:
+        node = api.node()
+        body = await requests.read_body(request)
+        with api.catalog.hooks.submits() as submits:
+            batch = requests.read_batch(body, api.catalog, request, submits)
+            submits.end(batch, answers := await node.operations.submit_many(batch))
+    except SluicegateError as error:
+        metrics.count_refusal(api.node, error)
+        raise
+    outcomes = [_batch_outcome(api, request, each) for each in answers]
+    return JsonResponse(_encode(protocol.BatchOutcomes(outcomes)))
+
+
+def _batch_outcome(
+    api: Api, request: Request, answer: Submission | SluicegateError
+) -> protocol.BatchOutcome:
+    if isinstance(answer, Submission):
+        task = access.visible(request, answer.task)
+        return protocol.BatchOutcome(202 if answer.accepted else 200, answer.accepted, task=task)
+    metrics.count_refusal(api.node, answer)
+    problem = problems.describe(answer)
+    return protocol.BatchOutcome(problem.status, False, problem=problem)
+
+
+def _submission_response(request: Request, task: Task, accepted: bool) -> Response:
     task = access.visible(request, task)
     body = _encode(task)[:-1] + (b',"accepted":true}' if accepted else b',"accepted":false}')
-    return _Json(body, 202 if accepted else 200, _location(request, task))
-
-
-def _status_of(submission: Submission) -> int:
-    return 202 if submission.accepted else 200
+    return JsonResponse(body, 202 if accepted else 200, _location(request, task))
 
 
 def _location(request: Request, task: Task) -> str:
@@ -205,15 +167,201 @@ def _location(request: Request, task: Task) -> str:
     return path if _NEEDS_NO_QUOTING(path) else quote(path)
 
 
-class _Json(Response):
-    """Builds its few headers directly, as every submission pays for this."""
+async def _wait(api: Api, request: Request, task_id: TaskId, seconds: float) -> Task | None:
+    """The task once it is done or the time is up, or None if the client has hung up."""
+    api.open_requests.check_room()
+    wait = partial(api.node().operations.wait, task_id, seconds)
+    return await api.open_requests.unless_client_leaves(request.receive, wait)
 
-    def __init__(self, body: bytes, status: int = 200, location: str | None = None) -> None:
-        self.body, self.status_code, self.background = body, status, None
-        self.raw_headers = [
-            (b"content-type", b"application/json"),
-            (b"content-length", b"%d" % len(body)),
-            (b"cache-control", b"no-store"),  # A cookie does not stop a CDN from sharing an answer.
-        ]
-        if location:
-            self.raw_headers.append((b"location", location.encode()))
+
+@_serves(operations.GET)
+async def _get(api: Api, request: Request, given: Arguments) -> object:
+    if given.wait:
+        return await _wait(api, request, given.id, given.wait)
+    return await api.node().operations.get(given.id)
+
+
+@_serves(operations.CANCEL)
+async def _cancel(api: Api, request: Request, given: Arguments) -> object:
+    wait = 0 if api.open_requests.is_full() else given.wait  # The cancel itself is never refused.
+    with api.open_requests.counted():
+        task = await api.node().operations.cancel(given.id, wait)
+    return JsonResponse(_encode(access.visible(request, task)), 200 if task.done else 202)
+
+
+@_serves(operations.ATTEMPTS)
+async def _attempts(api: Api, request: Request, given: Arguments) -> object:
+    attempts = await api.node().operations.attempts(given.id)
+    if not access.can(request, "steer"):
+        attempts = [replace(each, traceback=None) for each in attempts]
+    return protocol.Attempts(attempts)
+
+
+@_serves(operations.WATCH)
+async def _watch(api: Api, request: Request, given: Arguments) -> object:
+    tasks = api.node().operations
+    task = await tasks.get(given.id)
+    if not task.done:
+        api.open_requests.check_room()
+    elif request.headers.get("last-event-id") == event_id(task):
+        return Response(status_code=204)
+    return EventStream(snapshot_events(tasks, task), api.open_requests)
+
+
+@_serves(operations.SIGNAL)
+async def _signal(api: Api, request: Request, given: Arguments) -> object:
+    value = requests.read_signal(await requests.read_body(request))
+    accepted = await api.node().operations.signal(given.id, given.name, value, given.signal_id)
+    return JsonResponse(_encode(protocol.SignalOutcome(accepted)), 202 if accepted else 200)
+
+
+@_serves(operations.OUTPUT)
+async def _output(api: Api, request: Request, given: Arguments) -> object:
+    tasks = api.node().operations
+    after, has_seen_the_end = requests.read_position(request, given.after)
+    task = await tasks.get(given.id)
+    if not task.done:
+        api.open_requests.check_room()
+    elif has_seen_the_end:
+        async with aclosing(tasks.output(task.id, after)) as parts:
+            if await anext(parts, None) is None:
+                return Response(status_code=204)
+    return EventStream(output_events(tasks, task.id, after), api.open_requests)
+
+
+@_serves(operations.STEPS)
+async def _steps(api: Api, request: Request, given: Arguments) -> object:
+    return protocol.Steps(await api.node().operations.steps(given.id))
+
+
+# Many tasks at once.
+
+
+@_serves(operations.LIST)
+async def _list(api: Api, request: Request, given: Arguments) -> object:
+    filter = check_filters(given.among(FILTERS), roots=given.roots)
+    page = await api.node().operations.list(
+        filter, given.cursor, given.limit, payloads=given.payloads, seconds=SECONDS_PER_PART
+    )
+    if given.payloads:
+        return page
+    # The payloads are left out, because null is a possible input and a possible result.
+    tasks = [{name: getattr(task, name) for name in _STATUS_FIELDS} for task in page.tasks]
+    return {"tasks": tasks, "next_cursor": page.next_cursor}
+
+
+@_serves(operations.COUNT)
+async def _count(api: Api, request: Request, given: Arguments) -> object:
+    filter = check_filters(given.among(FILTERS), roots=given.roots)
+    return await api.node().operations.count(filter, given.cursor, SECONDS_PER_PART)
+
+
+async def _bulk(action: BulkAction, api: Api, request: Request, given: Arguments) -> object:
+    filter = check_filters(given.among(FILTERS), ids=given.ids)
+    return await api.node().operations.bulk(action, filter, given.dry_run, given.cursor)
+
+
+_serves(operations.RETRY_MANY)(partial(_bulk, "retry"))
+_serves(operations.CANCEL_MANY)(partial(_bulk, "cancel"))
+_serves(operations.DELETE_MANY)(partial(_bulk, "delete"))
+
+
+# Schedules.
+
+
+@_serves(operations.SET_SCHEDULE)
+async def _set_schedule(api: Api, request: Request, given: Arguments) -> object:
+    try:
+        draft = api.catalog.for_schedule(api.catalog.draft(given.kind, given.input))
+    except UnicodeDecodeError:
+        raise invalid("body", "is not valid UTF-8") from None
+    schedule = Schedule.checked(given.name, draft, **given.among(SCHEDULE_OPTIONS))
+    return await api.node().operations.set_schedule(schedule)
+
+
+@_serves(operations.REMOVE_SCHEDULE)
+async def _remove_schedule(api: Api, request: Request, given: Arguments) -> object:
+    return protocol.ScheduleRemoval(await api.node().operations.remove_schedule(given.name))
+
+
+# The service as a whole.
+
+
+@_serves(operations.OVERVIEW)
+async def _overview(api: Api, request: Request, given: Arguments) -> object:
+    return await overview.read_overview(api.node(), api.catalog)
+
+
+@_serves(operations.OVERVIEW_HISTORY)
+async def _history(api: Api, request: Request, given: Arguments) -> object:
+    return await overview.read_history(api.node().store, given.span, given.kind)
+
+
+@_serves(operations.OVERVIEW_FAILURES)
+async def _failures(api: Api, request: Request, given: Arguments) -> object:
+    since = to_timestamp(given.since) if given.since else 0
+    read = partial(overview.read_failures, api.node().store, given.kind, since)
+    return await _shared(api, ("failures", given.kind, since), read, given.fresh)
+
+
+@_serves(operations.OVERVIEW_HOLDUPS)
+async def _holdups(api: Api, request: Request, given: Arguments) -> object:
+    read = partial(overview.read_holdups, api.node())
+    return await _shared(api, "holdups", read, given.fresh)
+
+
+@_serves(operations.OVERVIEW_STEPS)
+async def _shared_steps(api: Api, request: Request, given: Arguments) -> object:
+    tasks = api.node().operations
+
+    async def read() -> protocol.Steps:
+        return protocol.Steps(await tasks.steps(given.id))
+
+    return await _shared(api, ("steps", given.id), read, given.fresh)
+
+
+async def _shared(
+    api: Api, key: Hashable, read: Callable[[], Awaitable[object]], fresh: bool
+) -> Response:
+    async def encoded() -> bytes:
+        return _encode(await read())
+
+    return JsonResponse(await api.shared_reads.get(key, encoded, fresh=fresh))
+
+
+@_serves(operations.OVERVIEW_FORM)
+async def _form(api: Api, request: Request, given: Arguments) -> object:
+    return make_form(api.catalog.find(given.kind))
+
+
+@_serves(operations.METRICS)
+async def _metrics(api: Api, request: Request, given: Arguments) -> object:
+    body = await metrics.render(api.node(), api.catalog.handlers)
+    return Response(body, media_type=metrics.MEDIA_TYPE)
+
+
+@_serves(operations.OPENAPI)
+async def _openapi(api: Api, request: Request, given: Arguments) -> object:
+    settings = api.settings()
+    sign_in = settings.token is not None, settings.authorize is not None
+    key = (*api.catalog.handlers, sign_in)  # Both may change after the app is made.
+    if key not in api.documents:
+        api.documents = {key: openapi.make_document(api.catalog, *sign_in)}
+    return api.documents[key] | {"servers": [{"url": quote(request.scope.get("root_path") or "/")}]}
+
+
+@_serves(operations.ALIVE)
+async def _alive(api: Api, request: Request, given: Arguments) -> object:
+    return protocol.Probe("alive")
+
+
+@_serves(operations.READY)
+async def _ready(api: Api, request: Request, given: Arguments) -> object:
+    node = api.node()
+    if not (cause := node.not_ready_because):
+        return protocol.Probe("ready")
+    if access.can(request, "steer"):
+        raise Unavailable(cause)
+    # Anyone may probe, and the cause can name the store's path, host and user.
+    state = "needs a restart" if node.has_failed else "cannot accept tasks now"
+    raise Unavailable(f"the service {state}; see its log")

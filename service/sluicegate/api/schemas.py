@@ -2,95 +2,35 @@
 
 import inspect
 import re
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from sluicegate.api.failures import Failures
-from sluicegate.api.form import Form
-from sluicegate.api.history import History
-from sluicegate.api.holdups import Holdups
-from sluicegate.api.overview import Overview
-from sluicegate.api.portable import portable
-from sluicegate.api.requests import SubmitBody
-from sluicegate.api.schedule_routes import RunBody, ScheduleBody
-from sluicegate.api.steering_routes import LimitsBody, PauseBody
+from sluicegate.api.operations import OPERATIONS, Body, ref
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.signature import Signature
-from sluicegate.models.filters import FILTERS, MAX_IDS, WAITING_REASONS
-from sluicegate.models.limits import GroupPage, LimitsPage
-from sluicegate.models.names import MAX_NAME
-from sluicegate.models.numbers import MAX_COUNT, MAX_SECONDS
-from sluicegate.models.protocol import (
-    BatchOutcome,
-    BulkOutcome,
-    Count,
-    ScheduleRemoval,
-    SignalOutcome,
-)
-from sluicegate.models.schedules import SchedulePage
-from sluicegate.models.submits import MAX_BATCH, MAX_META, MAX_NOTE
-from sluicegate.models.tasks import Attempt, Chunk, Step, TaskPage
-from sluicegate.ownership.bulk import BULK_CURSOR
+from sluicegate.models.filters import FILTERS
+from sluicegate.models.limits import LIMIT_OPTIONS
+from sluicegate.models.options import ID, NOT_BLANK, Option
+from sluicegate.models.submits import MAX_BATCH, SUBMIT_OPTIONS
+from sluicegate.models.tasks import Submission
 from sluicegate.values import pydantic_types, results, standard_types
 from sluicegate.values.codec import Codec
 
 Json: TypeAlias = dict[str, Any]
 
 _HERE = "#/components/schemas/"
-_BLANK = r"[\s\x1c-\x1f\x85\u200b\u2060\ufeff]*"
-_CONTROLS = r"\x00-\x1f\x7f-\x9f\u2028\u2029"
-_TEXT = {"type": "string", "minLength": 1, "not": {"pattern": f"^{_BLANK}$"}}
-NAME = _TEXT | {"maxLength": MAX_NAME, "pattern": f"^[^{_CONTROLS}]+$"}
-ID = NAME | {"pattern": f"^[^/{_CONTROLS}]+$", "not": {"pattern": rf"^{_BLANK}\.?\.?{_BLANK}$"}}
-
 _NULL = {"type": "null"}
-_COUNT = {"type": "integer", "minimum": 1, "maximum": MAX_COUNT}
-_SPAN = {"minimum": 0.001, "maximum": MAX_SECONDS}
-_GROUP = {"anyOf": [NAME, {"type": "integer", "minimum": -(2**53), "maximum": 2**53}, _NULL]}
-
-# What the catalog checks beyond SubmitBody's types.
-_LIMITS: dict[str, Json] = {
-    "note": {"maxLength": MAX_NOTE},
-    "priority": {"minimum": -MAX_COUNT, "maximum": MAX_COUNT},
-    "delay": {"minimum": 0, "maximum": MAX_SECONDS, "description": "Seconds. Not with `run_at`."},
-    "run_at": {
-        "pattern": "^(19[7-9]|[2-8]|9[0-8]|99[0-8]|999[0-8])",
-        "description": "With an offset, in the years 1970 to 9998. Not with `delay`.",
-    },
-    "key": _GROUP,
-    "group": _GROUP | {"description": "Whose work it is. Groups take turns. A number is its text."},
-    "expires": _SPAN | {"description": "Seconds within which it must start, once it is due."},
-    "debounce": _SPAN
-    | {
-        "description": "Seconds to wait. It replaces the unstarted task of its kind and `key`."
-        " Not with `delay`, `run_at` or `unique`."
-    },
-    "unique": {"description": "Answer with the unfinished task of its kind and `key`, if any."},
-    "meta": {"description": f"Strings for the handler and for tools: {MAX_META:,} bytes as JSON."},
-}
-_STEERING: dict[str, Json] = {
-    "kind": {"anyOf": [NAME, _NULL]},
-    "group": _GROUP,
-    "limit": {"anyOf": [_COUNT, _NULL], "description": "How many may run at once."},
-    "rate": {"description": "So many starts in so many seconds, as `[100, 60]`."},
-    "capacity": {"anyOf": [_COUNT, _NULL], "description": "How many roots a group may queue."},
-}
+_SUBSCHEMA = ("items", "additionalProperties", "propertyNames")
+_SUBSCHEMAS = ("allOf", "anyOf", "oneOf", "prefixItems")
 # Every other field of an answer is always sent, whether or not it has a default in Python.
 _SOMETIMES_LEFT_OUT = {
     "Task": ("input", "note", "result"),
     "Problem": ("field", "group"),
-    "PauseBody": PauseBody.__struct_fields__,
-    "LimitsBody": LimitsBody.__struct_fields__,
-    "ScheduleBody": ScheduleBody.__struct_fields__,
-    "RunBody": ("id",),
     "BatchOutcome": ("task", "problem"),
 }
-
-
-def ref(name: str) -> Json:
-    return {"$ref": _HERE + name}
 
 
 def escaped(name: str) -> str:
@@ -102,47 +42,16 @@ def signal_schema(kind: str, name: str) -> str:
     return f"{escaped(kind)}.signal.{escaped(name)}"
 
 
-def describe_filters() -> dict[str, Json]:
-    moment = {"type": "string", "format": "date-time"}
-    return dict.fromkeys(FILTERS, NAME) | {
-        "state": ref("TaskState"),
-        "waiting": {"type": "string", "enum": [*WAITING_REASONS]},
-        "parent": ID,
-        "since": moment,
-        "until": moment,
-    }
-
-
-def _bulk_request() -> Json:
-    filters = {
-        name: schema | {"description": FILTERS[name].help}
-        for name, schema in describe_filters().items()
-        if name != "parent"
-    }
-    return {
-        "description": "At least one filter, or `ids`, is needed. Only roots are taken.",
-        "type": "object",
-        "properties": filters
-        | {
-            "ids": {"type": "array", "items": NAME, "maxItems": MAX_IDS},
-            "dry_run": {"type": "boolean", "description": "Only count."},
-            "cursor": {"type": ["string", "null"], "pattern": BULK_CURSOR},
-        },
-        "additionalProperties": False,
-    }
-
-
 def describe_bodies(catalog: Catalog) -> dict[str, Json]:
     """Every schema by name. A kind's names start with the kind, so that no two types collide."""
     schemas = _own_schemas()
-    common = schemas.pop("SubmitBody")
-    schemas["RunBody"]["properties"]["id"] = {"anyOf": [ID, _NULL]}
-    for body in ("PauseBody", "LimitsBody"):
-        for name, field in schemas[body]["properties"].items():
-            field |= _STEERING[name]
+    del schemas["BulkRequest"]["properties"]["parent"]  # A bulk call refuses this filter.
     # Some tools cannot read a tuple's schema in an answer.
     pair = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
-    schemas["Limits"]["properties"]["rate"] = _STEERING["rate"] | {"anyOf": [pair, _NULL]}
+    schemas["Limits"]["properties"]["rate"] = {
+        "anyOf": [pair, _NULL],
+        "description": LIMIT_OPTIONS["rate"].help,
+    }
     requests, tasks = [], []
     theirs: dict[str, Json] = {}
     for handler in catalog.handlers.values():
@@ -150,7 +59,7 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
         signature = handler.signature
         takes = describe_inputs(signature, f"{scope}.input", theirs)
         gives = _describe(signature.result.codec, f"{scope}.result", "serialization", theirs)
-        theirs[f"{scope}.Request"] = _request(handler, takes, common)
+        theirs[f"{scope}.Request"] = _request(handler, takes)
         result = {"anyOf": [gives, _NULL]} if gives else {}
         theirs |= _answers(f"{scope}.", kind={"const": handler.kind}, result=result)
         for name, annotation in (handler.signals or {}).items():
@@ -167,42 +76,18 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
     schemas |= {
         "TaskWithResult": {"oneOf": [ref(f"{each}Task") for each in tasks]},
         "Submission": {"oneOf": [ref(f"{each}Submission") for each in tasks]},
-        "BatchRequest": _object(tasks=_array("TaskRequest") | {"maxItems": MAX_BATCH})
+        "BatchRequest": _object(
+            tasks={"type": "array", "items": ref("TaskRequest"), "maxItems": MAX_BATCH}
+        )
         | {"additionalProperties": False},
-        "BatchOutcomes": _object(outcomes=_array("BatchOutcome")),
-        "BulkRequest": _bulk_request(),
-        "Attempts": _object(attempts=_array("Attempt")),
-        "Steps": _object(steps=_array("Step")),
     }
-    return portable(schemas | theirs)
+    return _for_generators(schemas | theirs)
 
 
 def _own_schemas() -> dict[str, Json]:
-    types = (
-        SubmitBody,
-        TaskPage,
-        Attempt,
-        Step,
-        Chunk,
-        BatchOutcome,
-        SignalOutcome,
-        Overview,
-        History,
-        Failures,
-        Holdups,
-        Form,
-        ScheduleBody,
-        RunBody,
-        SchedulePage,
-        ScheduleRemoval,
-        PauseBody,
-        LimitsBody,
-        LimitsPage,
-        GroupPage,
-    )
-    _, schemas = msgspec.json.schema_components(
-        (*types, Count, BulkOutcome), ref_template=_HERE + "{name}"
-    )
+    """The schemas of what the operations answer and take, but for those that depend on a kind."""
+    answers = [each.response for each in OPERATIONS if each.response is not Submission]
+    _, schemas = msgspec.json.schema_components(answers, ref_template=_HERE + "{name}")
     for name, schema in schemas.items():
         fields = schema.get("properties", {})
         for field in fields:
@@ -211,13 +96,36 @@ def _own_schemas() -> dict[str, Json]:
                 fields[field]["format"] = "date-time"
         if fields:
             schema["required"] = [f for f in fields if f not in _SOMETIMES_LEFT_OUT.get(name, ())]
+    for body in (each.body for each in OPERATIONS if isinstance(each.body, Body)):
+        schemas[body.name] = {
+            "description": body.description,
+            "type": "object",
+            "properties": _properties(body.fields),
+            "additionalProperties": False,
+        }
     return schemas
 
 
-def _request(handler: Handler, takes: Json, common: Json) -> Json:
-    fields = {name: field | _LIMITS.get(name, {}) for name, field in common["properties"].items()}
-    fields |= {"id": ID, "priority": {"type": "integer", "default": 0} | _LIMITS["priority"]}
-    fields |= {"kind": {"const": handler.kind}, "input": takes, "text": _text(takes)}
+def rule_schema(option: Option) -> Json:
+    """The schema of an option's values. States have a named one, which a task has too."""
+    return ref("TaskState") if option is FILTERS["state"] else dict(option.rule.schema)
+
+
+def _properties(options: Mapping[str, Option]) -> Json:
+    fields = {}
+    for name, option in options.items():
+        schema, default = rule_schema(option), option.default
+        field = {"anyOf": [schema, _NULL]} if default is None else schema
+        fields[name] = field | {"description": option.help}
+        if default is not msgspec.UNSET:
+            fields[name]["default"] = default
+    return fields
+
+
+def _request(handler: Handler, takes: Json) -> Json:
+    fields = {"kind": {"const": handler.kind}, "input": takes, "text": _text(takes)}
+    fields |= _properties(SUBMIT_OPTIONS)
+    fields["id"] = {**ID.schema, "description": SUBMIT_OPTIONS["id"].help}  # Never null here.
     ways = ["input", "text"]
     rules = _clashes()
     if takes and takes.get("type") != "string":
@@ -306,7 +214,7 @@ def _describe(
 
 
 def _text(takes: Json) -> Json:
-    return takes | _TEXT | {"minLength": max(takes.get("minLength", 1), 1)}
+    return takes | NOT_BLANK | {"minLength": max(takes.get("minLength", 1), 1)}
 
 
 def _answers(prefix: str, **fields: Json) -> dict[str, Json]:
@@ -331,5 +239,71 @@ def _object(**fields: Json) -> Json:
     return {"type": "object", "properties": fields, "required": [*fields]}
 
 
-def _array(name: str) -> Json:
-    return {"type": "array", "items": ref(name)}
+def _for_generators(schemas: dict[str, Json]) -> dict[str, Json]:
+    """Rewrites schemas so that client generators read them as meant. The same values stay valid.
+
+    A generator drops a schema that it cannot read, with every schema and answer that refers to it,
+    so one unusual input type would otherwise spoil a whole client.
+    """
+    # A generator names a class after its title, or else its key, in letters and digits only.
+    rewritten, taken = {}, set()
+    for name, schema in schemas.items():
+        rewritten[name] = _rewrite(schema)
+        title = schema["title"] if name.endswith(".Request") else name
+        while (letters := re.sub(r"[\W_]", "", title).lower()) in taken or not letters:
+            title += " kind"
+        taken.add(letters)
+        if title != name:
+            rewritten[name]["title"] = title
+    return rewritten
+
+
+def _rewrite(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    schema = {name: value for name, value in schema.items() if name != "title"}
+    for keyword in schema.keys() & _SUBSCHEMA:
+        schema[keyword] = _rewrite(schema[keyword])
+    for keyword in schema.keys() & _SUBSCHEMAS:
+        schema[keyword] = [_rewrite(each) for each in schema[keyword]]
+    if fields := schema.get("properties"):
+        required = schema.get("required", ())
+        schema["properties"] = {
+            name: _without_default(_rewrite(field), name in required)
+            for name, field in fields.items()
+        }
+    if "format" in schema and "anyOf" in schema:
+        format = {"format": schema.pop("format")}
+        schema["anyOf"] = [
+            each | format if each.get("type") == "string" else each for each in schema["anyOf"]
+        ]
+    if schema.get("items") is False:  # A tuple's `maxItems` says the same.
+        del schema["items"]
+    if schema.get("type") == "array" and "prefixItems" not in schema:
+        schema.setdefault("items", {})
+    if members := schema.get("anyOf"):  # A generator would make a class of a union in a union.
+        schema["anyOf"] = [
+            inner
+            for each in members
+            for inner in (each["anyOf"] if [*each] == ["anyOf"] else [each])
+        ]
+    values = schema.get("enum", ())
+    if len({type(each) for each in values if each is not None}) > 1 or _names_collide(values):
+        schema["anyOf"] = [{"const": each} for each in schema.pop("enum")]
+    return schema
+
+
+def _without_default(field: Any, is_required: bool) -> Any:
+    """Given a `default`, one generator requires the field, and another always sends it."""
+    if not isinstance(field, dict) or "default" not in field:
+        return field
+    default = field.pop("default")
+    if default is not None and not is_required:
+        text = msgspec.json.encode(default).decode()
+        field["description"] = f"{field.get('description', '')} The default is `{text}`.".lstrip()
+    return field
+
+
+def _names_collide(values: list[Any]) -> bool:
+    """Whether some values would give an enum's members one name."""
+    return len({re.sub(r"[\W_]", "", str(each)).lower() for each in values}) < len(values)

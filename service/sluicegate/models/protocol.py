@@ -2,14 +2,18 @@
 
 import msgspec
 
-from sluicegate.models.tasks import Task
+from sluicegate.models.tasks import Attempt, Step, Task
 
 CANCEL_WAIT = 30.0
+MAX_WAIT = 3600.0
 PAGE_SIZE = 50
 MAX_PAGE_SIZE = 200
 MAX_CHUNK = 999_999_999
 KEEP_ALIVE_INTERVAL = 15.0
-END = "end"  # This names the last event of a stream.
+END = "end"  # The name of a stream's last event.
+OUTPUT_EVENT_ID = f"^({END}-)?([0-9]{{1,9}})$"
+PAGE_CURSOR = "^[0-9]{1,18}$"
+BULK_CURSOR = r"^([0-9]{1,18})\.([0-9]{1,18})\.([0-9]{1,18})$"
 
 
 class Problem(msgspec.Struct, omit_defaults=True):
@@ -33,6 +37,22 @@ class BatchOutcome(msgspec.Struct, omit_defaults=True):
     accepted: bool
     task: Task | None = None
     problem: Problem | None = None
+
+
+class BatchOutcomes(msgspec.Struct):
+    outcomes: list[BatchOutcome]
+
+
+class Attempts(msgspec.Struct):
+    attempts: list[Attempt]
+
+
+class Steps(msgspec.Struct):
+    steps: list[Step]
+
+
+class Probe(msgspec.Struct):
+    status: str
 
 
 class SignalOutcome(msgspec.Struct):

@@ -14,7 +14,7 @@ from sluicegate.errors import OutcomeUnknown, Unavailable
 from sluicegate.models import machine
 from sluicegate.models.filters import BulkAction, Filter
 from sluicegate.models.names import invalid
-from sluicegate.models.protocol import BulkOutcome, Count
+from sluicegate.models.protocol import BULK_CURSOR, PAGE_CURSOR, BulkOutcome, Count
 from sluicegate.ownership.committer import Committer
 from sluicegate.ownership.endings import log_expired
 from sluicegate.ownership.upkeep import TASKS_PER_PRUNE
@@ -25,8 +25,6 @@ from sluicegate.store.search import MOST_CANDIDATES, Search, SeqRange
 
 TASKS_PER_BATCH = 320  # A submit may wait behind two batches.
 SECONDS_PER_PART = 1.0
-PAGE_CURSOR = "^[0-9]{1,18}$"
-BULK_CURSOR = r"^([0-9]{1,18})\.([0-9]{1,18})\.([0-9]{1,18})$"
 
 
 class BulkCalls:

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from sluicegate import Context, Service
-from sluicegate.api import events
+from sluicegate.api import streams
 from tests.support.gates import Gate, Switchboard, next_commit
 from tests.support.servers import listening, serve
 
@@ -63,7 +63,7 @@ async def test_the_current_snapshot_comes_first_the_final_last_and_then_204(http
 
 
 async def test_a_silent_task_sends_keep_alives(http, monkeypatch):
-    monkeypatch.setattr(events, "KEEP_ALIVE_INTERVAL", 0.01)
+    monkeypatch.setattr(streams, "KEEP_ALIVE_INTERVAL", 0.01)
     async with http.stream("GET", "/tasks/x/events") as response:
         lines = response.aiter_lines()
         assert [await anext(lines) for _ in range(4)][-1] == ": keep-alive"

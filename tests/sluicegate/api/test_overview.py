@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from sluicegate import Context, Service, Unavailable
-from sluicegate.api import sharing
-from sluicegate.api.sharing import SharedReads
+from sluicegate.api.overview import SharedReads
 from sluicegate.store.commands import Renew, RollUp
 from tests.support import gated
 from tests.support.commits import Commits
@@ -193,7 +192,7 @@ async def test_a_rollup_joins_heartbeats_and_stands_back_after_a_fault():
 
 
 async def test_viewers_share_a_read_unless_one_wants_it_fresh(monkeypatch):
-    monkeypatch.setattr(sharing, "REST_PER_SECOND", 1e12)
+    monkeypatch.setattr("sluicegate.api.overview.CACHE_TIME_RATIO", 1e12)
     shared, gate = SharedReads(), Gate()
 
     async def read():
@@ -209,7 +208,7 @@ async def test_viewers_share_a_read_unless_one_wants_it_fresh(monkeypatch):
 
 
 async def test_a_failed_read_is_not_kept(monkeypatch):
-    monkeypatch.setattr(sharing, "REST_PER_SECOND", 1e12)
+    monkeypatch.setattr("sluicegate.api.overview.CACHE_TIME_RATIO", 1e12)
     shared, answers = SharedReads(), []
 
     async def read():

@@ -8,8 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from sluicegate import Context, Service
-from sluicegate.api import events
-from sluicegate.api.waits import Waits
+from sluicegate.api import streams
 from sluicegate.store.constants import UNREAD_SIGNALS
 from tests.support.servers import listening
 from tests.support.trees import children, run, waiting
@@ -167,7 +166,7 @@ async def test_a_bad_place_is_refused_before_the_stream_opens(http, service, aft
 
 
 async def test_quiet_output_is_kept_alive_and_a_stop_is_not_the_end(http, service, monkeypatch):
-    monkeypatch.setattr(events, "KEEP_ALIVE_INTERVAL", 0.01)
+    monkeypatch.setattr(streams, "KEEP_ALIVE_INTERVAL", 0.01)
     await service.submit("listen", id="x")
     lines = []
     async with http.stream("GET", "/tasks/x/output") as response:
@@ -179,7 +178,7 @@ async def test_quiet_output_is_kept_alive_and_a_stop_is_not_the_end(http, servic
 
 
 async def test_output_counts_as_a_wait(http, service, monkeypatch):
-    monkeypatch.setattr(Waits, "is_full", lambda waits: waits._open >= 1)
+    monkeypatch.setattr(streams.OpenRequests, "is_full", lambda requests: requests._open >= 1)
     await service.submit("talk", id="x")
     async with http.stream("GET", "/tasks/x/output") as first:
         lines = first.aiter_lines()

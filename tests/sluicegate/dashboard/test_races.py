@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from playwright.async_api import expect
 
 from sluicegate import Context, Waiting
-from sluicegate.api import sharing
+from sluicegate.api import overview
 from tests.sluicegate.dashboard.scene import Scene, SlowLink, numbered, serving
 from tests.support.browser import SHARED_LOOP
 
@@ -97,8 +97,8 @@ async def test_escape_closes_only_the_dialog_when_nothing_in_it_has_focus(page):
 
 
 async def test_an_answer_that_viewers_share_does_not_hide_an_earlier_action(page, monkeypatch):
-    monkeypatch.setattr(sharing, "REST_PER_SECOND", 1e12)
-    monkeypatch.setattr(sharing, "LONGEST_REST", 3600)  # Only the browser's clock decides here.
+    monkeypatch.setattr(overview, "CACHE_TIME_RATIO", 1e12)
+    monkeypatch.setattr(overview, "MAX_CACHE_TIME", 3600)  # Only the browser's clock decides here.
     async with serving(page) as scene:
         await scene.run("fails_once", id="job")
         await page.clock.set_fixed_time(began := datetime.now(UTC))
@@ -113,8 +113,8 @@ async def test_an_answer_that_viewers_share_does_not_hide_an_earlier_action(page
 
 
 async def test_the_shared_steps_do_not_hide_a_signal_that_was_just_sent(page, monkeypatch):
-    monkeypatch.setattr(sharing, "REST_PER_SECOND", 1e12)
-    monkeypatch.setattr(sharing, "LONGEST_REST", 3600)
+    monkeypatch.setattr(overview, "CACHE_TIME_RATIO", 1e12)
+    monkeypatch.setattr(overview, "MAX_CACHE_TIME", 3600)
     scene = Scene(page)
 
     @scene.service.task

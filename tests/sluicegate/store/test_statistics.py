@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from sluicegate.api.history import read_history
+from sluicegate.api.overview import read_history
 from sluicegate.store.commands import RollUp
 from sluicegate.store.constants import LOST_NODES
 from tests.support.clock import Clock

@@ -1,12 +1,13 @@
-"""Takes a bulk call through its parts, for `Service` and for the clients."""
+"""Follows cursors to their end, for `Service` and for the clients: bulk calls, and schedules."""
 
 from collections.abc import Awaitable, Callable
 
-from sluicegate.errors import OutcomeUnknown, Unavailable
-from sluicegate.models.protocol import BulkOutcome
+from sluicegate.errors import InvalidRequest, OutcomeUnknown, Unavailable
+from sluicegate.models.protocol import MAX_PAGE_SIZE, BulkOutcome
+from sluicegate.models.schedules import SchedulePage, ScheduleStatus
 
 Part = Callable[[bool, str | None], Awaitable[BulkOutcome]]
-"""Does the next part, given whether it is a dry run, and the cursor."""
+"""Does the next part of a bulk call, given whether it is a dry run, and the cursor."""
 
 
 async def run_in_parts(
@@ -41,3 +42,19 @@ async def _to_the_end(
             progress(count)
         if cursor is None:
             return BulkOutcome(count, None, first_cursor)
+
+
+async def collect_schedules(
+    read_page: Callable[[str | None, int], Awaitable[SchedulePage]],
+    after: str | None,
+    limit: int | None,
+) -> list[ScheduleStatus]:
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise InvalidRequest("limit: must be a whole number, 1 or more", "limit")
+    found: list[ScheduleStatus] = []
+    while True:
+        size = MAX_PAGE_SIZE if limit is None else min(limit - len(found), MAX_PAGE_SIZE)
+        page = await read_page(after, size)
+        found += page.schedules
+        if (after := page.next_cursor) is None or len(found) == limit:
+            return found

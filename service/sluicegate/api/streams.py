@@ -1,27 +1,76 @@
-"""Server-Sent Events: a task's snapshots, and its output."""
+"""Requests that stay open: long polls, and Server-Sent Events of snapshots and of output."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+import resource
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any, TypeVar
 
 import msgspec
-from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluicegate.api import reconnects
-from sluicegate.api.waits import Waits
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.models.protocol import END, KEEP_ALIVE_INTERVAL
 from sluicegate.models.tasks import Task, TaskId
 from sluicegate.models.time import to_timestamp
 from sluicegate.ownership.operations import Operations
 
+T = TypeVar("T")
+
 _KEEP_ALIVE = b": keep-alive\n\n"
 
 
+class OpenRequests:
+    """Counts long polls and streams. Each holds a socket, and they may use half of the files."""
+
+    def __init__(self) -> None:
+        self._open = 0
+
+    def is_full(self) -> bool:
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return files != resource.RLIM_INFINITY and self._open >= files // 2
+
+    def check_room(self) -> None:
+        if self.is_full():
+            raise Unavailable(
+                f"{self._open:,} requests are already waiting on this node, which is half of its"
+                " limit of open files; try again, or raise that limit"
+            )
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
+
+    async def unless_client_leaves(
+        self, receive: Receive, work: Callable[[], Coroutine[Any, Any, T]]
+    ) -> T | None:
+        """The result of `work`, or None if the client hangs up first, which cancels the work.
+
+        Without this, uvicorn would let a request wait on after its client has gone.
+        """
+        waiting = asyncio.create_task(work())
+        listening = asyncio.create_task(_disconnect(receive))
+        try:
+            with self.counted():
+                await asyncio.wait([waiting, listening], return_when=asyncio.FIRST_COMPLETED)
+            return waiting.result() if waiting.done() else None
+        finally:
+            waiting.cancel()
+            listening.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 def event_id(task: Task) -> str:
-    """A reconnect that names the final event is told that there is no more."""
+    """A snapshot's id. A client that reconnects with the final one has seen the task end."""
     return f"{END}-{to_timestamp(task.ended_at)}" if task.ended_at else "live"
 
 
@@ -40,30 +89,19 @@ async def snapshot_events(operations: Operations, task: Task) -> AsyncGenerator[
 async def output_events(
     operations: Operations, task_id: TaskId, after: int
 ) -> AsyncGenerator[bytes]:
-    yield _KEEP_ALIVE  # It tells a client that the stream works, however long the task is quiet.
+    yield _KEEP_ALIVE  # The client learns that the stream works, even if the task is quiet.
     async with aclosing(operations.output(task_id, after)) as parts:
         async for chunks in parts:
             after = chunks[-1].number
             yield b"".join(_event(chunk.number, chunk) for chunk in chunks)
-    # The id keeps the place, because a task that is retried by hand emits more.
+    # The id has the last chunk's number, because a task that is retried by hand emits more.
     yield f"event: {END}\n".encode() + _event(f"{END}-{after}", {})
 
 
-def reconnect(scope: Scope, error: SluicegateError) -> Response | None:
-    """The answer that keeps an `EventSource` trying, if one has asked and the error may pass."""
-    if isinstance(error, Unavailable) and reconnects.is_event_source(
-        scope["method"], scope["path"], Headers(scope=scope).get("accept", "")
-    ):
-        # As with a 503, the connection is closed because the node may be short of sockets.
-        headers = reconnects.HEADERS | {"connection": "close"}
-        return Response(reconnects.try_again(error), headers=headers)
-    return None
-
-
 class EventStream(Response):
-    def __init__(self, events: AsyncGenerator[bytes], waits: Waits) -> None:
+    def __init__(self, events: AsyncGenerator[bytes], open_requests: OpenRequests) -> None:
         self._events = events
-        self._waits = waits
+        self._open_requests = open_requests
         self.raw_headers = [
             (b"content-type", b"text/event-stream"),
             (b"cache-control", b"no-store"),
@@ -73,7 +111,7 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         if scope["method"] != "HEAD":
-            await self._waits.unless_client_leaves(receive, lambda: self._stream(send))
+            await self._open_requests.unless_client_leaves(receive, lambda: self._stream(send))
         await send({"type": "http.response.body", "body": b""})
 
     async def _stream(self, send: Send) -> None:

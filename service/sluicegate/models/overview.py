@@ -1,0 +1,162 @@
+"""The answers of the routes under `/overview`, which the dashboard is built on."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from sluicegate.models.schedules import ScheduleStatus
+from sluicegate.models.tasks import TaskId, TaskState
+
+SPANS = {"hour": (1, 60), "day": (15, 96)}
+"""For each span of the history: the minutes in a point, and the number of points."""
+
+
+class KindOverview(Struct):
+    """`declared` is false for a kind that is in the store but has no handler on this node.
+
+    `queue`, `limit` and `rate` are those that the code declares.
+    """
+
+    name: str
+    declared: bool
+    default: bool
+    counts: dict[TaskState, int]
+    waiting: int
+    queue: str | None
+    limit: int | None
+    rate: tuple[int, float] | None
+    oldest_due_at: datetime | None
+
+
+class NodeOverview(Struct):
+    """A node is late once it has missed three heartbeats."""
+
+    id: str
+    name: str
+    concurrency: int
+    running: int
+    kinds: list[str]
+    started_at: datetime
+    seen_at: datetime
+    status: Literal["alive", "late"]
+
+
+class LostNodeOverview(Struct):
+    """A node that died or fell silent in the last hour. `tasks` were taken from it."""
+
+    id: str
+    name: str
+    started_at: datetime
+    seen_at: datetime
+    lost_at: datetime
+    tasks: int
+
+
+class Overview(Struct):
+    """`now` is the store's clock. `oldest_due_at` is when the longest-waiting task fell due.
+
+    `waiting` is how many of the Running and Cancelling tasks in `counts` hold no worker.
+    """
+
+    now: datetime
+    capacity: int
+    capacity_used: int
+    waiting_capacity: int
+    waiting_capacity_used: int
+    counts: dict[TaskState, int]
+    waiting: int
+    oldest_due_at: datetime | None
+    kinds: list[KindOverview]
+    nodes: list[NodeOverview]
+    lost_nodes: list[LostNodeOverview]
+
+
+class HistoryPoint(Struct):
+    """`backlog` is the most tasks that were seen Queued at once, or null if no node ran.
+
+    The times are seconds, of the last attempts of the tasks that succeeded or failed.
+    """
+
+    start_at: datetime
+    accepted: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    backlog: int | None
+    mean_wait: float | None
+    max_wait: float | None
+    mean_run: float | None
+    max_run: float | None
+
+
+class History(Struct):
+    """Each point covers `step` seconds. The oldest comes first, and the last is still filling."""
+
+    now: datetime
+    kind: str | None
+    step: int
+    points: list[HistoryPoint]
+
+
+class FailureSample(Struct):
+    id: TaskId
+    message: str
+    traceback: str | None
+
+
+class FailureGroup(Struct):
+    """`count` includes children, and `roots` does not. The sample is the latest failure."""
+
+    kind: str
+    error: str
+    count: int
+    roots: int
+    first_at: datetime
+    last_at: datetime
+    sample: FailureSample
+
+
+class Failures(Struct):
+    """The groups that failed last come first, and `more` are left out. It was read at `now`."""
+
+    now: datetime
+    groups: list[FailureGroup]
+    more: int
+
+
+class Holdups(Struct):
+    """Up to 200 of each. The `schedules` are held up or paused, or skipped in the last hour."""
+
+    schedules: list[ScheduleStatus]
+    paused_groups: list[str]
+
+
+class FormField(Struct):
+    """`path` is empty for a bare input, and has `[]` for any item and `*` for any key.
+
+    `default` is JSON text.
+    """
+
+    path: str
+    type: str
+    required: bool
+    default: str | None
+    limits: list[str]
+    description: str | None
+
+
+class Form(Struct):
+    """`example_text` is the example as indented JSON, whose large numbers a browser keeps exact.
+
+    `example_fits` is false when a rule such as a pattern refuses it, and it has to be edited.
+    """
+
+    kind: str
+    description: str
+    queue: str
+    takes_input: bool
+    example: Any
+    example_text: str
+    example_fits: bool
+    fields: list[FormField]
