@@ -99,9 +99,11 @@ def serve(*arguments, **options):
 
 
 class _EmbeddedServer(uvicorn.Server):
+    """Stops without uvicorn's fixed pauses, which would take longer than most tests do."""
+
     def __init__(self, config):
         super().__init__(config)
-        self.listening = asyncio.Event()
+        self.listening, self.stopping = asyncio.Event(), asyncio.Event()
 
     @contextmanager
     def capture_signals(self):
@@ -112,6 +114,21 @@ class _EmbeddedServer(uvicorn.Server):
             await super().startup(sockets)
         finally:
             self.listening.set()
+
+    async def main_loop(self):
+        await self.on_tick(0)  # Sets the default headers.
+        await self.stopping.wait()
+
+    async def shutdown(self, sockets=None):
+        for server in self.servers:
+            server.close()
+        await asyncio.sleep(0)  # A connection that was just accepted registers itself.
+        state = self.server_state
+        while state.connections or state.tasks:
+            for connection in list(state.connections):
+                connection.shutdown()
+            await asyncio.sleep(0.002)
+        await self.lifespan.shutdown()
 
 
 @asynccontextmanager
@@ -127,5 +144,5 @@ async def listening(app, lifespan="off"):
             async with httpx2.AsyncClient(base_url=url, **PLAIN_HTTP) as http:
                 yield http
         finally:
-            server.should_exit = True
+            server.stopping.set()
             await serving
