@@ -512,7 +512,7 @@ else:
         def __call__(self, input: _In, /, *, ctx: Context) -> _Out: ...
 
 
-# Each of the first two includes a handler's name, whose input and result can be anything.
+# `str` is a handler's name, whose input and result can be anything.
 TakesNone: TypeAlias = (
     str
     | Call[R]

@@ -177,7 +177,7 @@ class Service(Handlers):
 
     @property
     def kinds_to_run(self) -> tuple[str, ...]:
-        """The kinds in its `queues`. It raises `ValueError` if no handler has one of those."""
+        """The kinds in this service's `queues`. Raises `ValueError` for a queue with no handler."""
         return tuple(each.kind for each in self._catalog.in_queues(self._settings.queues))
 
     def configure(self, **settings: Any) -> None:
@@ -266,9 +266,9 @@ class Service(Handlers):
         self._frontend().begin_stop()
 
     async def stopped(self) -> None:
-        """Return once the service has been told to stop, and has drained. It still answers reads.
+        """Return once the service has been told to stop and has drained. Reads still work then.
 
-        Raises `Unavailable` if it stopped by itself, because a part of it failed.
+        Raises `Unavailable` if the service stopped by itself, because a part of it failed.
         """
         node = self._frontend_on_this_loop()
         await node.stopping.wait()
@@ -553,13 +553,7 @@ class Service(Handlers):
         if context := current_context.get():
             advise(context.kind, _HOLDS_A_WORKER)
         seconds = None if timeout is None else check_seconds("timeout", timeout)
-        operations = self._operations
-        task = await operations.wait(id, seconds)
-        if task.done:
-            return task
-        if operations.closed_because:
-            raise Unavailable(operations.closed_because)
-        raise TimeoutError(f"{task.id!r} is still {task.state}")
+        return await self._operations.until_done(id, seconds)
 
     def _add_schedule(self, schedule: Schedule) -> None:
         if (schedule.catch_up or 0) > self._settings.retention:
@@ -588,12 +582,12 @@ class Service(Handlers):
         raise Unavailable(_NOT_STARTED)
 
     def _frontend_on_this_loop(self) -> Frontend:
-        node = self._frontend()
-        if node.loop is not asyncio.get_running_loop():
+        frontend = self._frontend()
+        if frontend.loop is not asyncio.get_running_loop():
             raise RuntimeError(
                 "the service runs on another event loop: use service.blocking or service.connect()"
             )
-        return node
+        return frontend
 
     def _real_settings(self) -> Settings:
         """The settings in force. A fork or a worker process uses those of its parent's node."""

@@ -22,7 +22,7 @@ from sluicegate.models.settings import Settings
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import Submission, TaskDraft, TaskId
 from sluicegate.models.text import size_of
-from sluicegate.ownership.committer import Commit, Committer, unless_failed
+from sluicegate.ownership.committer import Commit, Committer, after_commit, unless_failed
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import rows
 from sluicegate.store.commands import Admit, Admitted
@@ -120,10 +120,7 @@ class Admission:
     async def _submit_halves(self, tasks: Sequence[NewTask]) -> list[Submission | SluicegateError]:
         """The store has rejected one of a batch, and the others must not fail with it."""
         answers = await self.submit_many(tasks[: len(tasks) // 2])
-        try:
-            return answers + await self.submit_many(tasks[len(tasks) // 2 :])
-        except Unavailable as fault:  # The first half is stored.
-            raise OutcomeUnknown(str(fault)) from None
+        return answers + await after_commit(self.submit_many(tasks[len(tasks) // 2 :]))
 
     async def _commit(self, tasks: Sequence[NewTask]) -> _Committed:
         answer: asyncio.Future[_Answer] = self._loop.create_future()

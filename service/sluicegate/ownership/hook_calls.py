@@ -137,11 +137,7 @@ class EndedHooks:
     def _call(self, calls: list[tuple[Task, Attempt]]) -> None:
         for task, attempt in calls:
             current_context.set(bare_context(task.id, task.kind, attempt.number, self._state))
-            for each in self.hooks:
-                try:
-                    each.ended(decoded(task), attempt)
-                except BaseException:
-                    log.exception("%s.ended failed for %r", type(each).__name__, task.id)
+            _call_each(self.hooks, "ended", task, attempt)
 
 
 class DoneHooks:
@@ -203,11 +199,16 @@ class DoneHooks:
                 return
             task = read_task(row).task
             current_context.set(bare_context(task.id, task.kind, task.attempt, self._state))
-            for each in self._hooks:
-                try:
-                    each.done(decoded(task))
-                except BaseException:
-                    log.exception("%s.done failed for %r", type(each).__name__, task.id)
+            _call_each(self._hooks, "done", task)
             self._seen.append(number)
             if time.monotonic() >= deadline:
                 return
+
+
+def _call_each(hooks: Sequence[Hooks], method: str, task: Task, *more: Attempt) -> None:
+    """Each hook gets its own copy of the payloads, and what it raises is only logged."""
+    for each in hooks:
+        try:
+            getattr(each, method)(decoded(task), *more)
+        except BaseException:
+            log.exception("%s.%s failed for %r", type(each).__name__, method, task.id)

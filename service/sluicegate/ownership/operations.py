@@ -154,6 +154,15 @@ class Operations:
         """The task once it is done, or as it is when the time runs out or the service stops."""
         return await self._wait_while(task_id, lambda task: not task.done, seconds)
 
+    async def until_done(self, task_id: TaskId, seconds: float | None) -> Task:
+        """`wait`, but raises `TimeoutError` or `Unavailable` for a task that is not done."""
+        task = await self.wait(task_id, seconds)
+        if task.done:
+            return task
+        if self.closed_because:
+            raise Unavailable(self.closed_because)
+        raise TimeoutError(f"{task.id!r} is still {task.state}")
+
     @_follows_aliases
     async def cancel(self, task_id: TaskId, seconds: float | None) -> Task:
         """The task once it has ended and been cleaned up, or still Cancelling."""
