@@ -8,7 +8,7 @@ from gevent import monkey
 monkey.patch_all()
 
 import asyncio, threading
-from sluicegate.common.background_loop import BackgroundLoop
+from sluicegate.runtime.background_loop import BackgroundLoop
 
 first, second = BackgroundLoop(), BackgroundLoop()
 for loop in (first, second):

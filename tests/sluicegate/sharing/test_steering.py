@@ -95,8 +95,8 @@ async def test_a_kind_that_only_another_node_declares_can_be_paused(tenants, add
     [
         ({}, "give either a kind or a group"),
         ({"kind": "work", "group": "a"}, "give either a kind or a group"),
-        ({"group": "a", "limit": 0}, "limit must be a whole number, 1 or more"),
-        ({"group": "a", "rate": 5}, r"rate is \(starts, seconds\)"),
+        ({"group": "a", "limit": 0}, "limit: must be a whole number, 1 or more"),
+        ({"group": "a", "rate": 5}, r"rate: is \(starts, seconds\)"),
         ({"kind": "work", "capacity": 5}, "capacity: is for a group"),
     ],
 )
