@@ -77,14 +77,12 @@ def create_service(address, ledger):
 
 @asynccontextmanager
 async def running(service, moment=None, is_chosen=None, fault=None):
-    """Calls `fault` just "before" or just "after" the first commit whose changes are chosen."""
+    """Calls `fault` just "before" or just "after" each commit whose changes are chosen."""
     store_type = PostgresStore if is_postgres(service.settings.store) else SqliteStore
     honest_commit, names = store_type.commit, {}
 
     def meet_fault(now, changes):
-        nonlocal moment
         if now == moment and is_chosen(changes):
-            moment = None
             fault()
 
     async def commit(store, sent):

@@ -110,7 +110,8 @@ class Order:
         self._branches = branches
         self._observer: Observer | None = observer
         self._calls_made = self._logged_progress = 0
-        self._explained_progress: int | None = None  # How far the last outcome took the handler.
+        # How far the last outcome took the handler. It is `None` until that has been seen.
+        self._explained_progress: int | None = None
         self._loop = asyncio.get_running_loop()
         self._variables = Variables()
         self._history: deque[Entry] = deque()  # The entries of earlier runs, in order.
@@ -352,6 +353,8 @@ class Order:
         number = self._last_number = self._last_number + 1
         place = self._place if self._head() else number
         progress = self._logged_progress = self._progress
+        if self._explained_progress is None:
+            self._explained_progress = progress
         entry = call.entry = Entry(call.key, number, place, call.is_cancelled, progress)
         self._queue.append(entry)
         value = msgspec.json.encode([call.key, place, call.is_cancelled, progress]).decode()

@@ -54,6 +54,11 @@ def raised(error: BaseException, context: Context | None) -> Ending:
 
     `DoNotRetry` beats any other error, and any other error beats `Retry`.
     """
+    stops = (asyncio.CancelledError, Suspended) if context and context.cancelled else ()
+    members = [each for each in _members(error) if not isinstance(each, stops)]
+    if not members and context and context.stop_reason == "wait":
+        return Ending()  # Nobody reads a suspension's traceback, and it takes milliseconds to make.
+
     # The first frame is our own call to the handler.
     frames = error.__traceback__ and error.__traceback__.tb_next
     try:
@@ -62,8 +67,6 @@ def raised(error: BaseException, context: Context | None) -> Ending:
         lines = traceback.format_tb(frames)
     trace = storable_text("".join(lines), MAX_TRACEBACK)
 
-    stops = (asyncio.CancelledError, Suspended) if context and context.cancelled else ()
-    members = [each for each in _members(error) if not isinstance(each, stops)]
     if not members:
         return Ending(traceback=trace, exception=error)
     final = [each for each in members if isinstance(each, DoNotRetry)]

@@ -16,7 +16,7 @@ from sluicegate import Service
 from tests.support import forking
 from tests.support.gates import Switchboard
 from tests.support.running import everywhere, run
-from tests.support.servers import Process, serve
+from tests.support.servers import Process
 
 MODULE = "tests.support.forking"
 UVICORN = ("-m", "uvicorn", f"{MODULE}:app", "--port", 0)
@@ -69,7 +69,9 @@ def test_a_process_handler_runs_under_a_daemonic_host():
 
 
 @pytest.mark.parametrize("host", SINGLE)
-def test_a_child_that_outlives_its_node_holds_no_port_client_lock_or_worker(host, sqlite_address):
+async def test_a_child_that_outlives_its_node_holds_no_port_client_lock_or_worker(
+    host, sqlite_address
+):
     with Switchboard() as board, hosted(host, STORE=sqlite_address) as server:
         worker = psutil.Process(ended(server, "worker_pid")["result"])
         with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
@@ -86,8 +88,8 @@ def test_a_child_that_outlives_its_node_holds_no_port_client_lock_or_worker(host
         socket.create_server(("127.0.0.1", int(server.port))).close()
         while is_alive(worker):
             pass
-        with serve(MODULE, "--store", sqlite_address) as successor:
-            assert successor.http.get("/tasks/x").json()["error"]["type"] == "Crashed"
+        async with submitter(sqlite_address) as successor:
+            assert (await successor.get("x")).error.type == "Crashed"
         child.say("still there?")
         assert child.hear() == "here"
         child.close()

@@ -215,12 +215,15 @@ def log_oddly():
         raise KeyError("caught")
     except KeyError:
         log.exception("with a traceback")
+    log.propagate = False
+    log.warning("past no handler")
 
 
 async def test_a_workers_records_reach_the_services_handlers_with_their_labels(caplog):
     caplog.set_level(logging.INFO, "mine")
     task, _ = await run(log_oddly, "process")
-    first, _ = caplog.records
+    first, _, last = caplog.records
+    assert last.getMessage() == "past no handler"
     assert (first.getMessage(), first.order, first.sluicegate_id) == ("plain", {"id": [7]}, task.id)
     assert "KeyError: 'caught'" in caplog.text
 

@@ -131,20 +131,24 @@ async def test_nothing_runs_twice_when_the_answer_to_any_commit_is_lost(
 ):
     for module in (committer, journal):
         monkeypatch.setattr(module, "RETRY_INTERVAL", 0)
-    losses = []
+    losses, ledger, is_untried = [], tmp_path / "ledger", sample_tree.untried(tried)
+
+    def is_chosen(changes):
+        return number not in losses and is_untried(changes)
 
     def lose_answer():
         losses.append(number)
         raise OutcomeUnknown("the answer was lost")
 
-    for number in itertools.count(1):
-        task_id = f"lost-at-{number}"
-        service = sample_tree.create_service(address, tmp_path / task_id)
-        async with sample_tree.running(service, "after", sample_tree.untried(tried), lose_answer):
-            runs, tasks = await finish_and_check(service, task_id, tmp_path / task_id)
-        assert {runs[name] for name in STEPS_AND_LEAVES} == {each.attempt for each in tasks} == {1}
-        if number not in losses:
-            break
+    number, service = 0, sample_tree.create_service(address, ledger)
+    async with sample_tree.running(service, "after", is_chosen, lose_answer):
+        for number in itertools.count(1):
+            ledger.write_text("")
+            runs, tasks = await finish_and_check(service, f"lost-at-{number}", ledger)
+            assert {runs[name] for name in STEPS_AND_LEAVES} == {1}
+            assert {each.attempt for each in tasks} == {1}
+            if number not in losses:
+                break
     assert number > FEWEST_COMMITS
 
 

@@ -642,3 +642,20 @@ async def test_a_process_handler_is_replayed_by_the_same_rules(tmp_path):
     async with Harness(service) as harness:
         assert (await harness.run(order, str(log))).state == "Succeeded"
     assert log.read_text().split() == ["charge", "left", "release"]
+
+
+async def test_a_branch_that_ends_while_an_outcome_is_committed_ends_first_on_a_replay(parking):
+    nap, step_returned, seen = Nap(parking), asyncio.Event(), []
+
+    async def work():
+        asyncio.get_running_loop().call_soon(step_returned.set)
+
+    @parking.task
+    async def handler(ctx: Context):
+        beside = asyncio.create_task(asyncio.sleep(0.02) if seen else step_returned.wait())
+        await ctx.step("work", work)
+        seen.append(beside.done())
+        await nap.take(ctx)
+
+    await nap.through(handler)
+    assert seen == [True, True]
