@@ -11,9 +11,6 @@ from itertools import pairwise
 import anyio
 import msgspec
 import pytest
-import sentry_sdk
-from sentry_sdk.integrations.logging import LoggingIntegration
-from sentry_sdk.transport import Transport
 
 from sluicegate import Context, DoNotRetry, Retry, Service
 from tests.support.gates import Gate
@@ -238,6 +235,11 @@ def fails():
 
 @pytest.fixture
 def sentry_events():
+    # Each worker process imports this module, and would spend a third of its start on these.
+    import sentry_sdk
+    from sentry_sdk.integrations.logging import LoggingIntegration
+    from sentry_sdk.transport import Transport
+
     events = []
 
     class InMemory(Transport):

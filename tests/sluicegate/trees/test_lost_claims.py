@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from sluicegate import Context, Service
-from sluicegate.ownership import lease
+from sluicegate.models import machine
 from tests.sluicegate.trees.test_crashes import expire_leases
 from tests.support.gates import Gate
 from tests.support.trees import children, outcomes, waiting
@@ -28,8 +27,7 @@ def node(address, parent):
 
 def let_the_lease_lapse(monkeypatch):
     """The loop's own clock does not notice, just as uvloop's does not within one turn."""
-    later = SimpleNamespace(monotonic=lambda: time.monotonic() + NO_HEARTBEAT)
-    monkeypatch.setattr(lease, "time", later)
+    monkeypatch.setattr(machine.current, "monotonic", lambda: time.monotonic() + NO_HEARTBEAT)
 
 
 @pytest.mark.parametrize("is_shielded", [False, True])
