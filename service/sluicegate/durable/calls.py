@@ -20,7 +20,6 @@ from sluicegate.durable.replay import Caller, Replay, Request
 from sluicegate.durable.steps import Outcome, read_failure, write_failure
 from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
 from sluicegate.handlers import annotations, callables
-from sluicegate.handlers.signature import context_parameter
 from sluicegate.models import machine
 from sluicegate.models.names import clean_name
 from sluicegate.models.numbers import check_seconds
@@ -318,7 +317,7 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
 def _arguments_of(call: Call[Any], context: Context) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A `call` leaves a handler's context out, so it goes back in its place."""
     args, kwargs = call.args, call.kwargs
-    if isinstance(call.handler, str) or not (found := context_parameter(call.handler)):
+    if isinstance(call.handler, str) or not (found := annotations.context_parameter(call.handler)):
         return args, kwargs
     position, name = found
     if position is not None and position <= len(args):

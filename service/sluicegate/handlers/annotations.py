@@ -54,6 +54,18 @@ def is_context(parameter: inspect.Parameter, function: Callable[..., Any]) -> bo
     return annotation is Context or Context in typing.get_args(annotation)
 
 
+def context_parameter(function: Callable[..., Any]) -> tuple[int | None, str] | None:
+    """The position, if it can be passed by one, and the name of a function's `Context`."""
+    try:
+        parameters = signature_of(function).parameters.values()
+    except (TypeError, ValueError):  # A built-in may have no signature.
+        return None
+    for position, each in enumerate(parameters):
+        if is_context(each, function):
+            return None if each.kind is each.KEYWORD_ONLY else position, each.name
+    return None
+
+
 def result_codec(function: Callable[..., Any]) -> ResultCodec:
     """The codec for what any callable returns. Never raises."""
     plain = function.__func__ if inspect.ismethod(function) else function

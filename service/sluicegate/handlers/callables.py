@@ -11,8 +11,8 @@ MAX_LAYERS = 100
 def is_async(function: Callable[..., Any]) -> bool:
     """Whether a call only makes a coroutine, and so belongs on the event loop.
 
-    A plain `def` that wraps an `async def` is not async: it may block, or call `asyncio.run`. It
-    runs in a thread, and if it returns an awaitable, that then runs on the loop.
+    A plain `def` that wraps an `async def` is not async, since it may block or call `asyncio.run`.
+    The wrapper runs in a thread, and an awaitable that it returns then runs on the loop.
     """
     while isinstance(function, partial):
         function = function.func

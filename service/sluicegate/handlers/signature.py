@@ -32,6 +32,8 @@ _NOTHING: Written = ("null\n", True)  # A bare null would be a value for the fir
 
 
 class Input:
+    """A parameter that takes its value from the task."""
+
     def __init__(self, parameter: inspect.Parameter, annotation: Any) -> None:
         self.name = parameter.name
         self.name_line = f"\n{parameter.name}"
@@ -49,7 +51,7 @@ class Input:
 
     @cached_property
     def stores_default(self) -> bool:
-        """Whether JSON keeps the default as it is. It would not keep a sentinel."""
+        """Whether JSON keeps the default as it is, which is not so for a sentinel."""
         text = self._stored_default
         return text is not None and (self.codec.read(text) == self.default) is True
 
@@ -69,12 +71,13 @@ class Input:
         return self.codec.read(self.if_absent) if self.if_absent else self.default
 
     def repeats(self, new: str | None, stored: str | None) -> bool:
-        """`None` is an input that the code which wrote it lacked, or whose default has no JSON."""
+        """Whether two stored texts give this parameter the same value.
+
+        A text is None if its writer lacked the parameter, or if the default has no JSON form.
+        """
         if new is not None and stored is not None:
-            if notes.split(new)[1].is_omitted and _is_default(
-                stored
-            ):  # The default may have changed.
-                return True
+            if notes.split(new)[1].is_omitted and _is_default(stored):
+                return True  # The default may have changed in between.
             return new == stored or self.codec.repeats(new, stored)
         if (given := new or stored) is None or _is_default(given):
             return True
@@ -134,7 +137,7 @@ class Signature:
         self._context_names = [each.name for each in contexts if each.kind is each.KEYWORD_ONLY]
         self._keywords = [each.name for each in self.inputs if each.is_keyword_only]
         self._positional = len(self.inputs) - len(self._keywords)
-        # An adapter, such as Django's, has rules that span its inputs and that no type can state.
+        # An adapter, such as Django's, has rules about several inputs that no type can state.
         self._check_together: Callable[..., None] | None = getattr(function, "__check__", None)
 
     @cached_property
@@ -391,15 +394,3 @@ def _read(one: Input, text: str | None) -> Any:
         return one.read(text)
     except Unencodable as error:
         raise error.for_field(f"input.{one.name}") from None
-
-
-def context_parameter(function: Callable[..., Any]) -> tuple[int | None, str] | None:
-    """The position, if it can be passed by one, and the name of a function's `Context`."""
-    try:
-        parameters = annotations.signature_of(function).parameters.values()
-    except (TypeError, ValueError):  # A built-in may have no signature.
-        return None
-    for position, each in enumerate(parameters):
-        if annotations.is_context(each, function):
-            return None if each.kind is each.KEYWORD_ONLY else position, each.name
-    return None

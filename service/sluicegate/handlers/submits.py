@@ -23,7 +23,7 @@ class Submits:
 
     def __init__(self, hooks: Sequence[Hooks]) -> None:
         self.hooks = hooks
-        # The key is the task's identity, since a batch may hold equal tasks with different answers.
+        # The key is `id(task)`, since a batch may hold equal tasks with different answers.
         self._open: dict[int, tuple[NewTask, _Entered]] = {}
 
     def __enter__(self) -> Self:

@@ -22,6 +22,10 @@ from sluicegate.values.payloads import SCALARS, Unencodable, are_scalars
 from sluicegate.values.reader import Reader, refusal
 
 _MOST_TRIED = 100  # Each unknown name costs a reading of the whole value.
+_CHANGED = (
+    "would not reach the handler as it is, because a validator or __post_init__ changes it"
+    " again; submit the plain data instead"
+)
 _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
@@ -54,10 +58,8 @@ class Codec:
         """The text to store for JSON that came from elsewhere."""
         try:
             data = _decode(json)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise refusal(error) from None
-        except RecursionError:
-            raise Unencodable(payloads.TOO_DEEP) from None
         if self.reader.traits.has_times and zones.may_have_suffix(json):
             payloads.text_of(data)  # Checks the depth, before a recursive walk.
             return self._store(zones.parse_suffixes(data), json, True)[0]
@@ -76,7 +78,7 @@ class Codec:
                     return value
             except Exception:  # The full reading below says what is wrong.
                 pass
-        return self._read(*notes.split(stored))
+        return self._read(json, notes.parse(line))
 
     def with_generated(self, stored: str) -> str:
         """Adds what default factories give now. A text that no longer fits is left as it is."""
@@ -143,28 +145,30 @@ class Codec:
         return data, self.reader.read(json)
 
     def _read(self, json: str, noted: Notes) -> Any:
-        optional = {*filter(None, noted.defaults), *(path for path, _ in noted.generated)}
         try:
             data, value = self._load(json, noted)
-            if not self.reader.traits.has_fields:
+            if not (traits := self.reader.traits).has_fields:
                 return value
-            diff = self._diff(data, value)
+            diff = Diff(data, value, traits.typed_dicts)
         except Unencodable:
-            if (found := self._load_newer(json, noted, optional)) is None:
+            if (found := self._load_newer(json, noted)) is None:
                 raise
             diff, value = found
-        for pattern in self._dropped(json, noted, diff):
-            if pattern not in optional and (path := diff.unknown[pattern][0]) not in optional:
-                raise _unknown(path)
+        if diff.unknown:
+            optional = noted.optional()
+            for pattern in self._dropped(json, noted, diff):
+                if optional.isdisjoint([pattern, path := diff.unknown[pattern][0]]):
+                    raise _unknown(path)
         for name, instance in diff.generated.values():  # A model's generated field stays unset.
             getattr(instance, "model_fields_set", set()).discard(name)
         return value
 
-    def _load_newer(self, json: str, noted: Notes, optional: set[Path]) -> tuple[Diff, Any] | None:
+    def _load_newer(self, json: str, noted: Notes) -> tuple[Diff, Any] | None:
         """Reads what newer code stored, as a type that refuses the defaults that it does not know.
 
         The refusal does not say which those are, so each name is tried. The rest keep their values.
         """
+        optional = noted.optional()
         names = {path[-1] for path in optional}
         for name in sorted(names, key=lambda name: (str(type(name)), name)):
             with suppress(Unencodable):
@@ -211,7 +215,7 @@ class Codec:
             except Unencodable:
                 return True
 
-        if not (diff.unknown and self.reader.traits.has_pydantic):
+        if not self.reader.traits.has_pydantic:
             return [*diff.unknown]
         try:
             whole = self._load(json, noted)[1]
@@ -271,9 +275,3 @@ def _check_unchanged(
         return  # Nothing says which member became which.
     elif is_built and cls is type(read) and not equality.same_scalar(given, read):
         raise Unencodable(_CHANGED, path)
-
-
-_CHANGED = (
-    "would not reach the handler as it is, because a validator or __post_init__ changes it"
-    " again; submit the plain data instead"
-)

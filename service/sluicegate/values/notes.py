@@ -37,6 +37,10 @@ class Notes(msgspec.Struct, omit_defaults=True):
     zones: list[tuple[Path, str, bool]] = []
     """The name of each time's zone, and whether that time is a dict's key."""
 
+    def optional(self) -> set[Path]:
+        """The fields that code which lacks them may drop."""
+        return {*filter(None, self.defaults), *(path for path, _ in self.generated)}
+
     def add_zones(self, zoned: Iterable[tuple[Path, Zoned, bool]]) -> None:
         """Raises `Unencodable` for a zone that could not be read back."""
         for path, text, is_key in zoned:
@@ -87,9 +91,13 @@ HAS_ZONES, HAS_GENERATED = '"zones":', '"generated":'
 """Stored text that lacks one of these has no such notes, and need not be parsed to find out."""
 
 
+def parse(line: str) -> Notes:
+    return _decode(line) if line else Notes()
+
+
 def split(stored: str) -> tuple[str, Notes]:
     json, _, line = stored.partition("\n")
-    return json, _decode(line) if line else Notes()
+    return json, parse(line)
 
 
 def join(json: str, notes: Notes) -> str:

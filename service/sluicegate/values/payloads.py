@@ -63,9 +63,7 @@ def encode(value: Any, special: set[type] | None = None) -> str:
     if value is None:
         return "null"
     if not (special := special_types(value) if special is None else special):
-        json = _encode_plain(value)
-        check_size(len(json))
-        return json.decode()
+        return text_of(value)
     json, data = _round_trip(value, special, _dump_output)
     if OrderedDict in special and msgspec.Raw not in special:
         return text_of(_restore(data, value))
@@ -97,7 +95,12 @@ def to_data(value: Any, special: set[type]) -> Any:
 
 def text_of(value: Any) -> str:
     """Plain data as JSON, in its own order."""
-    json = _encode_plain(value)
+    try:
+        json = _encode_data(value)
+    except RecursionError:
+        raise Unencodable(TOO_DEEP) from None
+    except ValueError as error:  # A lone surrogate, or an integer of thousands of digits.
+        raise Unencodable(str(error)) from None
     if len(json) > 2 * MAX_DEPTH:
         _check_limits(json, value)
     return json.decode()
@@ -195,15 +198,6 @@ def _inside(item: Any, found: set[type]) -> Collection[Any]:
             found.add(tzinfo)
         return ()
     return fields.parts(item)
-
-
-def _encode_plain(value: Any) -> bytes:
-    try:
-        return _encode_data(value)
-    except RecursionError:
-        raise Unencodable(TOO_DEEP) from None
-    except ValueError as error:  # A lone surrogate, or an integer of thousands of digits.
-        raise Unencodable(str(error)) from None
 
 
 def _round_trip(value: Any, special: set[type], dump: Callable[[Any], Any]) -> tuple[bytes, Any]:

@@ -92,11 +92,11 @@ class Reader:
         text, traits = payloads.text_of(data), self.traits
         if not (json and traits.may_be_rounded and traits.may_be_rounded(json)):
             try:
-                return text, data, self.read(text)
-            except Unencodable:
+                return text, data, self._read(text)
+            except Exception as error:  # The type's own validation may raise anything.
                 json = json or text.encode()
                 if not (traits.convert_numbers and _may_have_fraction(json)):
-                    raise
+                    raise refusal(error) from None
         data = _with_numbers_of(_decode(_converted(json, traits.convert_numbers)), data)
         return (text := payloads.text_of(data)), data, self.read(text)
 
@@ -157,9 +157,11 @@ class Reader:
 
 
 def refusal(error: Exception) -> Unencodable:
-    """Either library's error, with its path apart from its cause."""
+    """Any error as an `Unencodable`. Either library's has its path taken out of its message."""
     if isinstance(error, Unencodable):
         return Unencodable(str(error), error.path)
+    if isinstance(error, RecursionError):
+        return Unencodable(payloads.TOO_DEEP)
     cause, _, path = str(error).partition(" - at `$")
     path, cause = pydantic_types.describe(error) or (path.removesuffix("`"), cause)
     return Unencodable(cause, path)

@@ -19,6 +19,7 @@ from sluicegate.models.text import NOTES
 from sluicegate.values import hints, notes, payloads, pydantic_types, snapshots
 from sluicegate.values.codec import Codec
 from sluicegate.values.payloads import Oversized, Unencodable
+from sluicegate.values.reader import refusal
 
 MAX_NOTES = 3 * payloads.MAX_BYTES
 
@@ -158,7 +159,7 @@ def _take(value: Any, snapshot: _Snapshot, find: Callable[[snapshots.Name], type
         snapshot.hides |= not find and any(map(pydantic_types.is_secret, writer.classes))
         line = _encode(snapshot)
     except Exception as error:  # A class's own code may raise anything.
-        raise _unencodable(error) from None
+        raise refusal(error) from None
     if len(line) > MAX_NOTES:
         raise Oversized(f"{len(line):,} bytes with its types, over the limit of {MAX_NOTES:,}")
     find = find or snapshots.class_finder(writer.classes)
@@ -174,13 +175,7 @@ def _restore(snapshot: _Snapshot, find: Callable[[snapshots.Name], type]) -> Any
     try:
         return snapshots.read(snapshot.value, snapshot.table, find)
     except Exception as error:  # A class's own code may raise anything.
-        raise _unencodable(error) from None
-
-
-def _unencodable(error: Exception) -> Unencodable:
-    if isinstance(error, RecursionError):
-        return Unencodable(payloads.TOO_DEEP)
-    return error if isinstance(error, Unencodable) else Unencodable(str(error))
+        raise refusal(error) from None
 
 
 def _is_identical(read: Any, plain: Any) -> bool:

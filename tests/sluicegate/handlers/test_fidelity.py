@@ -71,12 +71,12 @@ async def test_order_and_zone_reach_a_child_and_order_makes_no_conflict(address)
             assert (await http.post("/tasks", json=body)).status_code == status
 
 
-async def test_an_ordered_dict_keeps_its_own_order_and_a_set_has_one_text():
+def test_an_ordered_dict_keeps_its_own_order_and_a_set_has_one_text():
     moved = OrderedDict(a=1, b=2)
     moved.move_to_end("a")
-    assert [*(await received(Box[dict[str, int]], Box(moved))).content] == ["b", "a"]
+    assert [*received(Box[dict[str, int]], Box(moved)).content] == ["b", "a"]
     assert payloads.encode(moved) == '{"b":2,"a":1}'
-    assert await received(Any, {"z": {*"fedcba"}}) == {"z": [*"abcdef"]}
+    assert received(Any, {"z": {*"fedcba"}}) == {"z": [*"abcdef"]}
 
 
 @pytest.mark.parametrize("moment", [NINE, REPEATED, SKIPPED], ids=str)
@@ -98,16 +98,16 @@ def test_a_time_keeps_its_zone_from_python_and_from_a_client(annotation, nest, m
         assert repr(signature.read_input(*stored)) == repr([value])
 
 
-async def test_a_suffix_is_a_zone_only_where_a_time_is_declared():
+def test_a_suffix_is_a_zone_only_where_a_time_is_declared():
     text = "2030-03-28T08:00:00Z[Europe/Berlin]"
     for given in (Raw(f'["{text}","{text}",1.10]'), [text, text, "1.10"]):
-        got = await received(tuple[datetime, str, Decimal], given)
+        got = received(tuple[datetime, str, Decimal], given)
         assert repr(got) == repr((NINE, text, Decimal("1.10")))
-    assert await received(Any, NINE) == "2030-03-28T09:00:00+01:00"
+    assert received(Any, NINE) == "2030-03-28T09:00:00+01:00"
 
 
-async def test_a_naive_time_keeps_its_fold():
-    assert (await received(datetime, REPEATED.replace(tzinfo=None))).fold == 1
+def test_a_naive_time_keeps_its_fold():
+    assert received(datetime, REPEATED.replace(tzinfo=None)).fold == 1
 
 
 class Nameless(tzinfo):
@@ -124,9 +124,9 @@ class Nameless(tzinfo):
     ],
     ids=["unknown", "inconsistent", "nameless"],
 )
-async def test_a_zone_that_cannot_be_kept_is_refused(given, cause):
+def test_a_zone_that_cannot_be_kept_is_refused(given, cause):
     with pytest.raises(InvalidRequest, match=rf"input\[0\]: .*{cause}"):
-        await received(list[datetime], [given])
+        received(list[datetime], [given])
 
 
 class Change(pydantic.BaseModel):
@@ -190,9 +190,9 @@ def test_a_marker_in_place_of_a_value_is_refused_where_it_is_declared(annotation
         Service().task(handler)
 
 
-async def test_a_constraint_from_fastapi_inside_annotated_applies():
+def test_a_constraint_from_fastapi_inside_annotated_applies():
     with pytest.raises(InvalidRequest, match="greater than 0"):
-        await received(Annotated[int, fastapi.Query(gt=0)], 0)
+        received(Annotated[int, fastapi.Query(gt=0)], 0)
 
 
 async def test_a_number_is_a_key():

@@ -78,42 +78,36 @@ async def test_a_thread_submits_a_call(service):
     assert await service.result(submission) == ["send", "a", "Hello", 2030]
 
 
-@pytest.mark.parametrize(
-    ("input", "field", "cause"),
-    [
+async def test_a_wrong_input_is_named_over_http_and_in_python(service):
+    cases = [
         ({}, "input.to", "is required by 'send'"),
         ({"to": "a", "cc": "b"}, "input.cc", "takes to, subject, day"),
         ({"to": "a", "ctx": 1}, "input.ctx", "not an input"),
         ({"to": "a", "day": "soon"}, "input.day", "date"),
         ("a", "input", "must be an object"),
         (["a"], "input", "must be an object"),
-    ],
-)
-async def test_a_wrong_input_is_named_over_http_and_in_python(service, input, field, cause):
+    ]
     async with listening(service.app) as http:
-        problem = (
-            await http.post("/tasks", json={"id": "x", "kind": "send", "input": input})
-        ).json()
-    with pytest.raises(InvalidRequest, match=cause) as refused:
-        await service.submit(send, input)
-    assert (problem["status"], problem["field"]) == (400, field)
-    assert (problem["detail"], field) == (str(refused.value), refused.value.field)
+        for input, field, cause in cases:
+            body = {"id": "x", "kind": "send", "input": input}
+            problem = (await http.post("/tasks", json=body)).json()
+            with pytest.raises(InvalidRequest, match=cause) as refused:
+                await service.submit(send, input)
+            assert (problem["status"], problem["field"]) == (400, field)
+            assert (problem["detail"], field) == (str(refused.value), refused.value.field)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
+async def test_a_wrong_call_is_refused(service):
+    for arguments, cause in [
         ((call(send),), "input.to: is required"),
         ((call(send, "a", "b", None),), "takes 2 by position, not 3"),
         ((call(send, "a", to="b"),), "input.to: is given twice"),
         ((call(one, txet="a"),), "input.txet: is not an input"),
         ((call(one), "a"), "not both"),
         ((call(print),), "not a handler"),
-    ],
-)
-async def test_a_wrong_call_is_refused(service, arguments, cause):
-    with pytest.raises(InvalidRequest, match=cause):
-        await service.submit(*arguments)
+    ]:
+        with pytest.raises(InvalidRequest, match=cause):
+            await service.submit(*arguments)
 
 
 async def test_the_size_limit_is_on_all_the_inputs_together(service):

@@ -14,8 +14,8 @@ from pydantic import (
     computed_field,
 )
 
-from sluicegate import InvalidRequest, Service
-from sluicegate.testing import Harness
+from sluicegate import InvalidRequest
+from tests.sluicegate.handlers.test_values import received
 
 
 class Secret(BaseModel):
@@ -55,24 +55,12 @@ class Holder(msgspec.Struct):
     model: Computed
 
 
-async def received(annotation, value):
-    service, seen = Service(), []
-
-    @service.task
-    def handler(input: annotation):
-        seen.append(input)
-
-    async with Harness(service) as harness:
-        await harness.run(handler, value)
-    return seen[0]
-
-
 @pytest.mark.parametrize(
     "model", [Secret(value="x"), ReadByAlias(V=5), Excluded(value=5), InCents(value=1)], ids=repr
 )
-async def test_a_model_that_would_arrive_changed_is_refused(model):
+def test_a_model_that_would_arrive_changed_is_refused(model):
     with pytest.raises(InvalidRequest, match="submit the plain data"):
-        await received(type(model), model)
+        received(type(model), model)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +74,8 @@ async def test_a_model_that_would_arrive_changed_is_refused(model):
     ],
     ids=repr,
 )
-async def test_any_other_arrives_equal(value):
-    assert await received(type(value), value) == value
+def test_any_other_arrives_equal(value):
+    assert received(type(value), value) == value
 
 
 @pytest.mark.parametrize(
@@ -98,8 +86,8 @@ async def test_any_other_arrives_equal(value):
         (Computed | Aliased, {"V": 5}, Aliased(V=5)),
     ],
 )
-async def test_plain_data_is_read_by_pydantic(annotation, given, expected):
-    assert await received(annotation, given) == expected
+def test_plain_data_is_read_by_pydantic(annotation, given, expected):
+    assert received(annotation, given) == expected
 
 
 @pytest.mark.parametrize(
@@ -111,7 +99,7 @@ async def test_plain_data_is_read_by_pydantic(annotation, given, expected):
         (Holder, {"model": {}}, "input.model"),
     ],
 )
-async def test_its_constraints_apply_outside_models_too(annotation, given, field):
+def test_its_constraints_apply_outside_models_too(annotation, given, field):
     with pytest.raises(InvalidRequest) as refused:
-        await received(annotation, given)
+        received(annotation, given)
     assert (refused.value.field, "\n" in str(refused.value)) == (field, False)

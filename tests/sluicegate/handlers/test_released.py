@@ -23,14 +23,15 @@ async def store(service, name):
     await service._node.operations.submit(NewTask(name, TaskDraft(name, STORED[name])))
 
 
-@pytest.mark.parametrize("name", CASES)
-async def test_a_stored_task_runs_and_its_resubmission_is_a_duplicate(name):
+async def test_a_stored_task_runs_and_its_resubmission_is_a_duplicate():
+    exact = ("text", "int_keys", "models", "model_bytes", "struct", "dataclass", "typed_dict")
     async with released_inputs.create_service(received := []) as service:
-        await store(service, name)
-        assert (await service.wait(name)).state == "Succeeded"
-        assert not await released_inputs.submit(service, name)
-    if name in ("text", "int_keys", "models", "model_bytes", "struct", "dataclass", "typed_dict"):
-        assert received == [CASES[name][1]]
+        for name, case in CASES.items():
+            received.clear()
+            await store(service, name)
+            assert (await service.wait(name)).state == "Succeeded", name
+            assert not await released_inputs.submit(service, name), name
+            assert name not in exact or received == [case[1]]
 
 
 @dataclass

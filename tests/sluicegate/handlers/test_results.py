@@ -81,6 +81,11 @@ class Slotted:
     at: Any
 
 
+@dataclasses.dataclass
+class Fault(Exception):
+    code: int
+
+
 class Doubled(msgspec.Struct, rename="upper"):
     number: int
 
@@ -178,6 +183,12 @@ def test_a_local_class_needs_an_annotation():
     assert codec.read(codec.write(value)) == value
     with pytest.raises(Unencodable, match="Local is not in the annotation"):
         ANY.write(value)
+
+
+def test_a_class_that_cannot_be_restored_is_refused_each_time():
+    for _ in range(2):
+        with pytest.raises(Unencodable, match="not safe"):
+            ANY.write(Fault(1))
 
 
 def test_a_refusal_says_where():

@@ -22,7 +22,6 @@ from typing_extensions import TypedDict
 
 from sluicegate.models.text import shown
 from sluicegate.values import fields, results, snapshots
-from sluicegate.values.codec import Codec
 
 TypeAliasType = getattr(typing, "TypeAliasType", typing_extensions.TypeAliasType)
 _numbers = itertools.count()
@@ -128,27 +127,19 @@ def seen(value):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_value_and_its_loose_data_both_read_back_as_the_value(seed):
-    rng = random.Random(seed)
-    for _ in range(40):
-        annotation, make = shape(rng, 4)
-        codec = Codec(annotation)
-        codec.reader.check_can_be_given()
-        value, loose = make()
-        text = codec.write(value)
-        assert seen(codec.read(text)) == seen(value), annotation
-        assert seen(codec.read(codec.write(loose))) == seen(value), annotation
-        assert codec.accept(text.partition("\n")[0].encode()) == text
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_result_and_a_signal_read_back_as_the_value(seed, monkeypatch):
+def test_an_input_a_result_and_a_signal_read_back_as_the_value(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setitem(sys.modules, "generated", module := types.ModuleType("generated"))
     for _ in range(40):
         annotation, make = shape(rng, 4)
-        value, _ = make()
         typed, untyped = results.for_type(annotation), results.for_type(Any)
+        value, loose = make()
+
+        text = (codec := typed.codec).write(value)
+        assert seen(codec.read(text)) == seen(value), annotation
+        assert seen(codec.read(codec.write(loose))) == seen(value), annotation
+        assert codec.accept(text.partition("\n")[0].encode()) == text
+
         text = typed.write(value)
         assert seen(typed.read(text)) == seen(value), annotation
         assert typed.read(shown(text)) == value, annotation  # As format 2 would have stored it.

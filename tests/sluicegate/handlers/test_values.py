@@ -25,6 +25,8 @@ from pydantic import BaseModel, Field, computed_field
 
 from sluicegate import InvalidRequest, Service, SluicegateError, TaskConflict, TooLarge
 from sluicegate.testing import Harness
+from sluicegate.values.payloads import Oversized
+from tests.sluicegate.handlers.test_deploys import taking
 
 T = TypeVar("T")
 TypeAliasType = getattr(typing, "TypeAliasType", typing_extensions.TypeAliasType)
@@ -32,17 +34,11 @@ Positive = TypeAliasType("Positive", Annotated[int, Field(gt=0)])
 Several = TypeAliasType("Several", Annotated[list[T], Field(min_length=2)], type_params=(T,))
 
 
-async def received(annotation, value):
-    """A `Raw` value takes the path of an HTTP body."""
-    service, seen = Service(), []
-
-    @service.task
-    async def handler(input: annotation):
-        seen.append(input)
-
-    async with Harness(service) as harness:
-        assert (await harness.run(handler, value)).error is None
-    return seen[0]
+def received(annotation, value):
+    """What the handler gets. A `Raw` value takes the path of an HTTP body."""
+    signature = taking(annotation)
+    write = signature.accept_input if type(value) is Raw else signature.write_input
+    return signature.read_input(*write(value))[0]
 
 
 async def returning(value, annotation=Any):
@@ -108,6 +104,11 @@ class Price(BaseModel):
 @pydantic.dataclasses.dataclass
 class Checked:
     body: bytes = Field(alias="Body")
+
+
+@pydantic.dataclasses.dataclass
+class Aliased:
+    size: int = Field(0, alias="Size")
 
 
 class Line(msgspec.Struct):
@@ -176,27 +177,27 @@ class Arbitrary(BaseModel, arbitrary_types_allowed=True):
     thing: Opaque
 
 
-async def test_what_is_unset_stays_unset_at_any_depth():
+def test_what_is_unset_stays_unset_at_any_depth():
     changes = [Change(name="Ann"), Change(email=None)]
-    box = await received(Box[list[Change]], Box(changes))
+    box = received(Box[list[Change]], Box(changes))
     assert [each.model_dump(exclude_unset=True) for each in box.content] == [
         {"name": "Ann"},
         {"email": None},
     ]
 
 
-async def test_an_unset_field_that_its_default_would_not_give_back_is_sent():
+def test_an_unset_field_that_its_default_would_not_give_back_is_sent():
     given = Stamped()
     given.change.tags.append("added")
-    got = await received(Stamped, given)
+    got = received(Stamped, given)
     assert (got, got.model_fields_set) == (given, {"id", "day", "change"})
     assert (got.change.model_fields_set, given.model_fields_set) == ({"tags"}, set())
 
 
-async def test_an_unset_tag_still_chooses_its_model():
-    assert (await received(Home, Home(pet=Dog()))).pet.model_fields_set == {"kind"}
-    assert await received(Cat | Dog, Dog(name="Rex")) == Dog(name="Rex")
-    assert await received(TypeAliasType("Pet", Cat | Dog), Dog()) == Dog()
+def test_an_unset_tag_still_chooses_its_model():
+    assert received(Home, Home(pet=Dog())).pet.model_fields_set == {"kind"}
+    assert received(Cat | Dog, Dog(name="Rex")) == Dog(name="Rex")
+    assert received(TypeAliasType("Pet", Cat | Dog), Dog()) == Dog()
 
 
 async def test_setting_a_field_to_its_default_is_other_work():
@@ -262,14 +263,14 @@ def short_id(value):
     ],
     ids=short_id,
 )
-async def test_a_value_arrives_exactly(annotation, given, expected):
-    got = await received(annotation, given)
+def test_a_value_arrives_exactly(annotation, given, expected):
+    got = received(annotation, given)
     assert (type(got), repr(got)) == (type(expected), repr(expected))
 
 
-async def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
+def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
     moment = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin"))
-    got = await received(Box[datetime], Box(moment))
+    got = received(Box[datetime], Box(moment))
     assert got.content.isoformat() == "2030-10-27T02:30:00+01:00"
 
 
@@ -291,6 +292,7 @@ async def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
         (Tree, Tree(1, [Tree(0)]), "input.children[0].size", "greater than 0"),
         (Upload, {"body": b"\xff"}, "input.body", "not UTF-8"),
         (list[str], [b"hello"], "input[0]", "got `bytes`"),
+        (Aliased, {"size": 1}, "input.size", "not a field"),
         (Line, LongLine(1), "input.extra", "not a field"),
         (list[Change], [Twin()], "input[0]", "as a Change"),
         (Change | Twin, Twin(), "input", "as a Change"),
@@ -309,11 +311,9 @@ async def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
     ],
     ids=short_id,
 )
-async def test_a_value_that_cannot_is_refused_with_its_place_and_cause(
-    annotation, given, field, cause
-):
+def test_a_value_that_cannot_is_refused_with_its_place_and_cause(annotation, given, field, cause):
     with pytest.raises(InvalidRequest, match=cause) as refused:
-        await received(annotation, given)
+        received(annotation, given)
     assert refused.value.field == field
 
 
@@ -383,11 +383,16 @@ class Pair(BaseModel):
         lambda: [Decimal("1" * 10**6)] * 10**5,
     ],
 )
-async def test_a_small_value_with_an_enormous_json_form_is_refused_unwritten(make):
-    task, _ = await returning(make())
-    assert (task.error.type, "over the limit" in task.error.message) == ("InvalidResult", True)
+def test_a_small_value_with_an_enormous_json_form_is_refused_unwritten(make):
+    with pytest.raises(Oversized):
+        taking(Any).write_result(make())
     with pytest.raises(TooLarge):
-        await received(Any, make())
+        received(Any, make())
+
+
+async def test_an_enormous_result_fails_its_task():
+    task, _ = await returning(doubled(lambda x: [x, x]))
+    assert (task.error.type, "over the limit" in task.error.message) == ("InvalidResult", True)
 
 
 class Shown(BaseModel, extra="forbid"):
