@@ -3,13 +3,13 @@
 import asyncio
 import time
 
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
     Admit,
     Claim,
     Leave,
-    NewTask,
     NodeKind,
     Renew,
     RollUp,

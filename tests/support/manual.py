@@ -48,10 +48,12 @@ def _run_here(command, url):
 
 def _run_in_a_shell(command, url):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # The tutorial runs pytest, and these plugins take seconds to import.
+    options = "-p no:schemathesis -p no:hypothesispytest -p no:xdist"
     return subprocess.run(
         command.replace("localhost:8000", url),
         shell=True,
-        env=environment(PATH=path, SLUICEGATE_URL=url, no_proxy="*", PYTEST_ADDOPTS=""),
+        env=environment(PATH=path, SLUICEGATE_URL=url, no_proxy="*", PYTEST_ADDOPTS=options),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

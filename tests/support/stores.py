@@ -2,13 +2,13 @@
 
 from types import SimpleNamespace
 
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.models.time import to_micros
 from sluicegate.store import commands
 from sluicegate.store.commands import (
     NewChildren,
     NewRecord,
-    NewTask,
     NodeKind,
     Parking,
     Renew,

@@ -5,8 +5,9 @@ from operator import attrgetter
 
 from msgspec import structs
 
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskState
-from sluicegate.store.commands import NewHold, NewTask, NodeKind, Parking, Renew, StoredLimits
+from sluicegate.store.commands import NewHold, NodeKind, Parking, Renew, StoredLimits
 from sluicegate.store.constants import (
     BYTE_BUDGET,
     CRASHES_OF_A_SUSPECT,

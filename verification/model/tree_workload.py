@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from sluicegate.durable.journal import Suspension
 from sluicegate.models.records import RESULT
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.ownership.journal import parking_for
 from sluicegate.store import commands
@@ -17,7 +18,6 @@ from sluicegate.store.commands import (
     NewHold,
     NewRecord,
     NewSignal,
-    NewTask,
     Parking,
     UnsuccessfulRun,
 )

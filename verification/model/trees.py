@@ -7,9 +7,10 @@ for. Each method here takes all the tasks of one command, so their order in it m
 from msgspec.structs import replace
 
 from sluicegate.models.records import RESULT
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
-from sluicegate.store.commands import NewTask, UnsuccessfulRun
+from sluicegate.store.commands import UnsuccessfulRun
 
 from .journals import Journals
 from .state import ModelRecord

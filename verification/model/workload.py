@@ -6,9 +6,10 @@ from random import Random
 
 from msgspec import structs
 
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import commands
-from sluicegate.store.commands import NewTask, NodeKind, Renew, UnsuccessfulRun
+from sluicegate.store.commands import NodeKind, Renew, UnsuccessfulRun
 from sluicegate.store.constants import BYTE_BUDGET, FEW_LANES
 from sluicegate.store.statistics import Total
 

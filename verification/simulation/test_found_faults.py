@@ -2,13 +2,13 @@
 
 import pytest
 
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft
 from sluicegate.store.commands import (
     Admit,
     Claim,
     NewRecord,
     NewSignal,
-    NewTask,
     NodeKind,
     Record,
     Renew,

@@ -12,16 +12,10 @@ from itertools import count
 
 import httpx2
 
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import commands
-from sluicegate.store.commands import (
-    NewChildren,
-    NewTask,
-    NodeKind,
-    Parking,
-    Renew,
-    UnsuccessfulRun,
-)
+from sluicegate.store.commands import NewChildren, NodeKind, Parking, Renew, UnsuccessfulRun
 
 from ..checks import check
 from ..contenders import OURS

@@ -8,10 +8,11 @@ import time
 from statistics import median
 
 from sluicegate import Service
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft
 from sluicegate.models.time import to_datetime
 from sluicegate.store import commands
-from sluicegate.store.commands import NewChildren, NewTask, NodeKind, Renew
+from sluicegate.store.commands import NewChildren, NodeKind, Renew
 
 from ..checks import check
 from ..contenders import OURS

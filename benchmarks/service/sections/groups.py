@@ -3,8 +3,9 @@
 import asyncio
 from typing import NamedTuple
 
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft
-from sluicegate.store.commands import Admit, Claim, NewTask, NodeKind, Renew
+from sluicegate.store.commands import Admit, Claim, NodeKind, Renew
 
 from ..contenders import OURS
 from ..ours import Ours

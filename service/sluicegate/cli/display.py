@@ -213,7 +213,7 @@ def _status(task: Task) -> str:
 def _progress(task: Task) -> str:
     if task.progress is None:
         return ""
-    percent = int(round(task.progress.fraction * 100, 6))  # This rounds down: 99.9% is not 100%.
+    percent = int(round(task.progress.fraction * 100, 6))  # Rounded down: 99.9% is not 100%.
     return f"{percent}% {task.progress.message or ''}".rstrip()
 
 

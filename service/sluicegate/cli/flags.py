@@ -12,7 +12,7 @@ from msgspec import UNSET, Raw
 from sluicegate.cli.exits import Failure
 from sluicegate.models.names import trimmed
 from sluicegate.models.numbers import MAX_SECONDS
-from sluicegate.models.options import Form, Option
+from sluicegate.models.options import Option, Syntax
 from sluicegate.values.payloads import TOO_DEEP
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -172,7 +172,7 @@ def _if_given(read: Callable[[str, Any], object]) -> Callable[..., object]:
     return lambda _, option, given: None if given in (None, ()) else read(option.opts[0], given)
 
 
-_FORMS: dict[Form, dict[str, Any]] = {
+_FORMS: dict[Syntax, dict[str, Any]] = {
     "text": {},
     "names": {"metavar": "NAMES", "multiple": True, "callback": _if_given(lambda _, names: names)},
     "pairs": {"metavar": "NAME=VALUE", "multiple": True, "callback": _if_given(_read_pairs)},

@@ -54,7 +54,7 @@ def _json_formatter() -> logging.Formatter:
         ) -> None:
             time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
             own = {"time": time, "level": record.levelname, "logger": record.name}
-            fields.update(own)  # These come first, and no `extra` replaces them.
+            fields.update(own)  # Set twice: they come first, and no `extra` replaces them.
             super().add_fields(fields, record, extra)
             fields.update(own)
 

@@ -189,7 +189,7 @@ def _ignore_store_variable(flags: dict[str, Any]) -> bool:
 
 
 def _configured(target: str | None, flags: dict[str, Any]) -> Service:
-    _tune_interpreter()  # This comes first, so that the user's module can overrule it.
+    _tune_interpreter()  # Before the import, so that the user's module can overrule it.
     service = Service() if target is None else _load_service(target)
     try:
         service.configure(**{name: value for name, value in flags.items() if value is not None})
@@ -325,7 +325,7 @@ def _exit_without_waiting(code: int) -> None:
     main = threading.main_thread()
     awaited = [each for each in threading.enumerate() if not each.daemon and each is not main]
     if awaited:
-        time.sleep(0.2)  # Those that waited for the children end now, and then Python exits itself.
+        time.sleep(0.2)  # Threads that waited for the children end now, and Python may exit.
     if names := sorted(each.name for each in awaited if each.is_alive()):
         log.warning("exiting without waiting for these threads: %r", names)
         atexit._run_exitfuncs()

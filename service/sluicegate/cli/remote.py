@@ -15,7 +15,7 @@ from msgspec import to_builtins
 
 from sluicegate.cli import display
 from sluicegate.cli.exits import Exit, Failure, failure_for
-from sluicegate.cli.flags import flag, together
+from sluicegate.cli.flags import flag
 from sluicegate.errors import OutcomeUnknown, SluicegateError
 from sluicegate.models.tasks import Chunk, Task, TaskId, TaskState
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 LOCAL_URL = "http://127.0.0.1:8000"
 PATIENCE = 2  # Seconds. A failure usually means a wrong address, or a service that is not up.
-FOLLOWING_PATIENCE = 60  # This outlasts a restart.
+FOLLOWING_PATIENCE = 60  # A minute outlasts a restart.
 
 ENDINGS = {TaskState.FAILED: Exit.FAILED, TaskState.CANCELLED: Exit.CANCELLED}
 
@@ -138,7 +138,7 @@ def _merged(*sources: Iterable[Task | Chunk]) -> Iterator[Task | Chunk]:
             yield item
 
 
-_shared_flags = together(
+_SHARED_FLAGS = (
     flag(
         "url",
         "The service, with its prefix.",
@@ -173,7 +173,9 @@ def command(name: str) -> Callable[[Callable[..., Exit | None]], click.Command]:
             except KeyboardInterrupt:
                 raise Failure("interrupted; that cancels no task", Exit.INTERRUPTED) from None
 
-        declared: click.Command = _shared_flags(click.command(name)(run))
+        declared = click.command(name)(run)
+        for add_to in _SHARED_FLAGS:  # Added last, they come after the command's own in its help.
+            add_to(declared)
         return declared
 
     return declare

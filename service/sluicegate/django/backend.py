@@ -114,7 +114,7 @@ _pending: WeakValueDictionary[tuple[int, str], _OnCommit] = WeakValueDictionary(
 """The enqueues that wait for a commit, by their connection and their task's id."""
 
 _to_notify: WeakSet[Any] = WeakSet()
-"""These connections have stored tasks that no worker has been told of."""
+"""The connections that have stored tasks since their last NOTIFY."""
 
 
 def _wake_workers(connection: Any) -> None:

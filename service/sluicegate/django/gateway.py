@@ -39,7 +39,7 @@ WSGI_STREAM = 0.5
 _Message = MutableMapping[str, Any]
 
 _lock = threading.Lock()
-_twins: WeakKeyDictionary[services.Registry, Service] = WeakKeyDictionary()
+_services: WeakKeyDictionary[services.Registry, Service] = WeakKeyDictionary()
 
 
 def answer(backend: BaseTaskBackend, request: HttpRequest, route: str) -> HttpResponseBase:
@@ -92,7 +92,7 @@ class _Exchange:
         try:
             async with service.connect():
                 await service.app(scope, self._receive, self._send)
-                await self._sent.put({})  # This ends a stream that the app left open.
+                await self._sent.put({})  # An empty message ends a stream left open.
                 await asyncio.sleep(LINGER)
         except Exception as error:
             if self._is_answered:  # The app has sent its own 500, so Django never sees this.
@@ -149,7 +149,7 @@ class _AsyncStream:
 
 def _scope(request: HttpRequest, route: str) -> _Message:
     headers = {name.lower(): value for name, value in request.headers.items() if value}
-    headers["host"] = request.get_host()  # This follows the project's settings for a proxy.
+    headers["host"] = request.get_host()  # Django applies its settings for a proxy.
     return {
         "type": "http",
         "http_version": "1.1",
@@ -163,13 +163,13 @@ def _scope(request: HttpRequest, route: str) -> _Message:
 
 
 def _service(backend: BaseTaskBackend) -> Service:
-    """A twin of the backend's, which asks for no token, and refuses another site's page."""
+    """A second service on the backend's store. The view signs users in, so it needs no token."""
     registry = services.of(backend)
-    if (service := _twins.get(registry)) is None:
+    if (service := _services.get(registry)) is None:
         store = registry.service.settings.store
         service = services.Registry(backend, store=store, origins=()).discover()
         service.configure(token=None, authorize=_checked_by_the_view)
-    return _twins.setdefault(registry, service)
+    return _services.setdefault(registry, service)
 
 
 async def _checked_by_the_view(request: object) -> Access:

@@ -141,4 +141,4 @@ def _pool_size(backend: BaseTaskBackend) -> int:
     if not pool:
         return CONCURRENCY
     sizes = pool if isinstance(pool, Mapping) else {}
-    return int(sizes.get("max_size") or sizes.get("min_size") or 4)  # That is psycopg's default.
+    return int(sizes.get("max_size") or sizes.get("min_size") or 4)  # 4 is psycopg's default.

@@ -73,7 +73,7 @@ class Runner(Hooks):
             else:
                 signals.task_finished.send_robust(self._sender, task_result=result)
         except TaskResultDoesNotExist:
-            pass  # It is a handler that was declared on the service itself.
+            pass  # The task is not Django's: its handler was declared on the service itself.
         finally:
             _clean_up()
 
@@ -81,7 +81,7 @@ class Runner(Hooks):
         db.close_old_connections()
         try:
             result = self._describe(ctx.id)
-        except Unavailable as error:  # The function has not been called, so this is not its fault.
+        except Unavailable as error:  # The function has not run, so no retry is used.
             raise Retry(counts=False) from error
         signals.task_started.send_robust(self._sender, task_result=result)
         context: list[Any] = [TaskContext(task_result=result)] if result.task.takes_context else []
@@ -94,7 +94,7 @@ class Runner(Hooks):
             self._exceptions[ctx.id, ctx.attempt] = error
 
 
-class Takes(NamedTuple):
+class Parameters(NamedTuple):
     """The arguments that a task's function can take. `None` is any."""
 
     most: int | None = None
@@ -103,7 +103,7 @@ class Takes(NamedTuple):
     required: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, task: AnyTask) -> "Takes":
+    def of(cls, task: AnyTask) -> "Parameters":
         """Reads the code, because `inspect.signature` evaluates annotations that may not exist."""
         function: Any = inspect.unwrap(
             task.func, stop=lambda each: getattr(each, "__code__", None) is not _PASSES_THROUGH
@@ -122,20 +122,20 @@ class Takes(NamedTuple):
         )
 
 
-class _Typed:
-    """Types the input by the function, so a worker holds a task whose arguments do not fit."""
+class _WithSignature:
+    """Gives a handler the signature of its Django function, to check arguments against."""
 
-    takes: Takes
+    parameters: Parameters
 
     def __check__(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        given = self.takes.by_position[: len(args)]
-        for name in self.takes.required:
+        given = self.parameters.by_position[: len(args)]
+        for name in self.parameters.required:
             if name not in given and name not in kwargs:
                 raise InvalidRequest(f"input.kwargs.{name}: is required", f"input.kwargs.{name}")
 
     @property
     def __signature__(self) -> inspect.Signature:
-        most, names = self.takes.most, self.takes.names
+        most, names = self.parameters.most, self.parameters.names
         args: Any = Annotated[list[Any], Meta(max_length=most)]
         keys = dict.fromkeys(names or (), Any)
         kwargs = (
@@ -150,25 +150,25 @@ class _Typed:
 
 
 @dataclass(frozen=True)
-class Handler(_Typed):
-    """Its parameters give the input its shape. The runner reads them with the rest of the task."""
+class SyncHandler(_WithSignature):
+    """`args` and `kwargs` only declare the input's shape. The runner reads the stored task."""
 
     runner: Runner
-    reduce: Callable[[], tuple[Any, ...]]  # This is how a worker process gets one of its own.
-    takes: Takes
+    reduce: Callable[[], tuple[Any, ...]]  # Tells pickle how a worker process rebuilds the handler.
+    parameters: Parameters
 
     def __call__(self, ctx: Context, args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
         return self.runner.call(ctx)
 
     def __reduce__(self) -> tuple[Any, ...]:
         function, arguments = self.reduce()
-        return function, (*arguments, self.takes)
+        return function, (*arguments, self.parameters)
 
 
 @dataclass(frozen=True)
-class AsyncHandler(_Typed):
+class AsyncHandler(_WithSignature):
     runner: Runner
-    takes: Takes
+    parameters: Parameters
 
     async def __call__(
         self,
@@ -191,7 +191,7 @@ def _stored(result: Result, value: Any) -> Any:
 def _clean_up(*, is_last: bool = False) -> None:
     """`is_last` says that the thread is about to end, and so cannot keep a connection."""
     for connection in db.connections.all(initialized_only=True):
-        if connection.in_atomic_block:  # It would stay in that block for the thread's next task.
+        if connection.in_atomic_block:  # The thread's next task must not inherit the block.
             connection.close()
             del db.connections[connection.alias]
     db.reset_queries()

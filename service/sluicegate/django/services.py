@@ -23,7 +23,7 @@ from sluicegate import Handlers, InvalidRequest, TaskNotFound
 from sluicegate.django import declarations, options, results
 from sluicegate.django.declarations import AnyTask, options_of
 from sluicegate.django.results import Result
-from sluicegate.django.running import AsyncHandler, Handler, Runner, Takes
+from sluicegate.django.running import AsyncHandler, Parameters, Runner, SyncHandler
 from sluicegate.models.handlers import RunOptions
 
 MAX_KIND = 100
@@ -107,9 +107,9 @@ class Registry:
             return kind
         task = replace(declared, backend=alias, queue_name=queue or declared.queue_name)
         handler = (
-            AsyncHandler(self.runner, Takes.of(task))
+            AsyncHandler(self.runner, Parameters.of(task))
             if inspect.iscoroutinefunction(task.func)
-            else Handler(self.runner, self._reduce, Takes.of(task))
+            else SyncHandler(self.runner, self._reduce, Parameters.of(task))
         )
         with _lock:
             try:
@@ -129,7 +129,7 @@ class Registry:
 
 
 def check_options(task: AnyTask) -> None:
-    """Raises `InvalidTask`. It needs no service, as it is called while apps are being imported."""
+    """Raises `InvalidTask` for a bad option. Uses no service, as apps may still be loading."""
     _add(Handlers(), "task", task, _nothing)
 
 
@@ -158,13 +158,13 @@ def _kind(alias: str, path: str, queue: str | None) -> str:
     return f"{hashlib.sha256(kind.encode()).hexdigest()[:12]}-{plain[13 - MAX_KIND :]}"
 
 
-def _handler_in_process(alias: str, store: str, schema: str, takes: Takes) -> Handler:
+def _handler_in_process(alias: str, store: str, schema: str, parameters: Parameters) -> SyncHandler:
     if not apps.ready:
         django.setup()
     registry = of(task_backends[alias])
     registry.discover().configure(store=store, schema=schema)
-    registry.runner.keeps_exceptions = False  # The node ends the task, and cannot reach them.
-    return Handler(registry.runner, registry._reduce, takes)
+    registry.runner.keeps_exceptions = False  # `ended` runs in the node's process, not here.
+    return SyncHandler(registry.runner, registry._reduce, parameters)
 
 
 _lock = threading.RLock()

@@ -19,7 +19,7 @@ from sluicegate.models.names import MAX_NAME, clean_id, clean_label, clean_name,
 from sluicegate.models.numbers import MAX_COUNT, MAX_SECONDS, check_count, check_rate, check_seconds
 from sluicegate.models.time import to_micros
 
-Form: TypeAlias = Literal[
+Syntax: TypeAlias = Literal[
     "text", "names", "pairs", "integer", "seconds", "rate", "time", "past", "flag"
 ]
 
@@ -34,7 +34,7 @@ class Rule:
     """The JSON Schema of the values that `check` accepts, if the API takes them."""
     json_type: Any = str
     """The type that a JSON body's field is decoded as, before `check` sees it."""
-    form: Form = "text"
+    form: Syntax = "text"
     """How the value is typed on a command line."""
 
 

@@ -63,7 +63,7 @@ def _usable_cores() -> int:
 
 
 def _current_folder() -> str:
-    with suppress(FileNotFoundError):  # It has been deleted.
+    with suppress(FileNotFoundError):  # The folder has been deleted.
         return os.getcwd()
     return ""
 

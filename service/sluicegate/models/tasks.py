@@ -21,7 +21,7 @@ else:
     R = TypeVar("R", covariant=True)
 
 TaskId: TypeAlias = str
-GroupName: TypeAlias = str | int | UUID  # It is stored and shown as text.
+GroupName: TypeAlias = str | int | UUID  # A group is stored and shown as text.
 Duration: TypeAlias = float | timedelta
 Cleanup: TypeAlias = Literal["not_started", "finished", "killed", "unknown"]
 AttemptOutcome: TypeAlias = Literal[
@@ -175,9 +175,9 @@ class Step:
     started_at: datetime
     ended_at: datetime | None = None
     deadline: datetime | None = None
-    result: Any = None  # It is a step's or a signal's, and is left null past the first 4 MB in all.
+    result: Any = None  # A step's or a signal's value. Null once an answer holds 4 MB of them.
     error: TaskError | None = None
-    child: TaskId | None = None  # It is a spawn's child, or the first of a map's that failed.
+    child: TaskId | None = None  # A spawn's child, or the first of a map's that failed.
     children: int | None = None
     children_ended: int | None = None
     child_states: dict[TaskState, int] | None = None  # A state that no child is in is left out.

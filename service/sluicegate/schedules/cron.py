@@ -89,7 +89,7 @@ def check_unambiguous(expression: str) -> None:
 
 
 def moments_after(normal: str, start: datetime) -> Iterator[datetime]:
-    """In a repeated hour, the first of these may be the earlier, past, occurrence of a time."""
+    """The moments that match. When the clocks go back, the first may be earlier than `start`."""
     _, minute, hour, *_ = normal.split()
     if minute.startswith("*") or hour.startswith("*"):
         yield from CronSim(normal, start)
@@ -97,7 +97,7 @@ def moments_after(normal: str, start: datetime) -> Iterator[datetime]:
     # cronsim treats fixed times as Debian's cron does only when there is no field for seconds.
     for wall in CronSim(normal, start.replace(tzinfo=None)):
         moment = wall.replace(tzinfo=start.tzinfo, fold=0)
-        while moment != moment.astimezone(UTC).astimezone(start.tzinfo):  # The clocks skip it.
+        while moment != moment.astimezone(UTC).astimezone(start.tzinfo):  # No such local time.
             moment = moment.replace(second=0) + _MINUTE
         yield moment
 
@@ -115,7 +115,7 @@ def _fields(expression: str) -> list[str]:
         if (year := fields.pop()) != "*":
             raise ValueError(f"the last field is the year, which must be *, not {year}")
         weekdays = _WEEKDAY_NUMBER.sub(_weekday_name, fields[-1])
-        # Their week ends on Saturday, but cronsim would count an open step on to Sunday.
+        # AWS's week ends on Saturday, but cronsim would count an open step on to Sunday.
         fields[-1] = re.sub(r"(?<![^,])([A-Z]+)/", r"\1-SAT/", weekdays)
     elif wrapped:
         raise ValueError("wrong number of fields: AWS's cron(...) has six")

@@ -43,11 +43,11 @@ class Schedule:
         return cls(schedule_name(name), draft, timing, **given)
 
     def to_declare(self) -> NewSchedule:
-        """Only nodes that declare it tick it, so its zone can be any object."""
+        """For a schedule in code. Only nodes with that code tick it, so any `tzinfo` will do."""
         return self._stored(self.timing, is_declared=True)
 
     def to_set(self) -> NewSchedule:
-        """Any node may tick it, and has only the store to go by."""
+        """For `set_schedule`. Any node may tick it, so its zone needs a name that can be stored."""
         if (size := len(self.draft.json.encode())) > MAX_INPUT:
             raise TooLarge(
                 f"input: has {size:,} bytes, over a schedule's limit of {MAX_INPUT:,}", "input"
@@ -75,7 +75,7 @@ def schedule_name(text: object) -> str:
 def zone_name(zone: datetime.tzinfo) -> str:
     """The name by which another machine finds the same zone."""
     if isinstance(zone, datetime.timezone):
-        return str(datetime.timezone(zone.utcoffset(None)))  # Its own name can be anything.
+        return str(datetime.timezone(zone.utcoffset(None)))  # The copy drops a custom name.
     if isinstance(zone, ZoneInfo) and zone.key:
         return zone.key
     raise invalid("timezone", f"{zone!r} cannot be stored; give a name such as 'Europe/Berlin'")

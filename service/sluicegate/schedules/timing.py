@@ -25,19 +25,21 @@ class StoredTiming(msgspec.Struct, frozen=True):
     every: float | None
 
 
-class Span(NamedTuple):
+class TickRange(NamedTuple):
     """The ticks between two times."""
 
     ticks: int
     before_last: int | None
     last: int | None
-    following: int | None  # This is the first tick after the span.
+    following: int | None  # The first tick after the range.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Timing:
-    cron: str | None  # This is as it was written, and `fields` is as it is read.
-    fields: str | None
+    """A cron expression in a zone, or an interval in seconds. Ticks are timestamps."""
+
+    cron: str | None  # As the user wrote it.
+    fields: str | None  # The same, as the six fields that cronsim reads.
     zone: tzinfo
     every: float | None
 
@@ -59,7 +61,7 @@ class Timing:
 
     @classmethod
     def read(cls, cron: str | None, timezone: str | tzinfo, every: float | None) -> Self:
-        """Also takes what only earlier releases accepted, since a store may still hold it."""
+        """Unlike `checked`, accepts an ambiguous timing, which a store of format 2 may hold."""
         if (cron is None) == (every is None):
             raise invalid("cron", "give either cron or every")
         if not isinstance(cron, str | None):
@@ -92,35 +94,35 @@ class Timing:
             yield from count((timestamp // period + 1) * period, period)
         start = to_datetime(timestamp).astimezone(self.zone)
         for tick in map(to_timestamp, crontab.moments_after(self.fields or "", start)):
-            if tick > timestamp:  # Every skipped time falls at the jump, and makes one tick.
+            if tick > timestamp:  # When the clocks go forward, the times skipped make one tick.
                 yield (timestamp := tick)
 
-    def span(self, after: int, until: int) -> Span:
+    def span(self, after: int, until: int) -> TickRange:
         """The ticks later than `after`, up to and including `until`."""
         if self.every is not None:
             period = to_micros(self.every)
             ticks = max(until // period - after // period, 0)
             last = max(after, until) // period * period
-            return Span(
+            return TickRange(
                 ticks, last - period if ticks > 1 else None, last if ticks else None, last + period
             )
         span = self._walk(after, until, COUNTED_TICKS + 1)
         if span.following is None or span.following > until:
             return span
-        too_late = until  # Only the last two ticks are still needed, so it bisects for them.
+        too_late = until  # There are too many ticks to count, so bisect for the last two.
         while too_late - after > to_micros(1):
             middle = (after + too_late) // 2
             has_both = self._walk(middle, until, 2).ticks == 2
             after, too_late = (middle, too_late) if has_both else (after, middle)
         return self._walk(after, until)._replace(ticks=span.ticks)
 
-    def _walk(self, after: int, until: int, most: int | None = None) -> Span:
+    def _walk(self, after: int, until: int, most: int | None = None) -> TickRange:
         ticks, before_last, last = 0, None, None
         for tick in self.ticks_after(after):
             if tick > until or ticks == most:
-                return Span(ticks, before_last, last, tick)
+                return TickRange(ticks, before_last, last, tick)
             ticks, before_last, last = ticks + 1, last, tick
-        return Span(ticks, before_last, last, None)
+        return TickRange(ticks, before_last, last, None)
 
 
 @lru_cache(maxsize=1024)

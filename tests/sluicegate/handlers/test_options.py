@@ -123,3 +123,9 @@ async def test_the_commands_submit_meta_and_exact_numbers_and_print_a_result(url
     assert await run("result", "bad") == (1, "")
     await run("submit", "divide", *exact, "--id", "later", "--delay", "60")
     assert await run("result", "later", "--timeout", "0") == (9, "")
+
+
+@pytest.mark.parametrize("name", ["retention", "capacity", "grace"])
+def test_none_is_not_taken_for_the_default_of_a_setting(name):
+    with pytest.raises(ValueError, match=f"^{name} must be .*, not None"):
+        Service(":memory:", **{name: None})

@@ -11,8 +11,8 @@ import pytest
 
 from sluicegate import TaskConflict
 from sluicegate.handlers.signature import Signature
+from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft
-from sluicegate.store.commands import NewTask
 from tests.support import released_inputs
 from tests.support.released_inputs import CASES, Change
 

@@ -4,6 +4,7 @@ As a program, it reads the names of scenarios, and answers each with its traceba
 """
 
 import asyncio
+import dataclasses
 import json
 import os
 import pickle
@@ -267,6 +268,14 @@ def an_error_has_its_class_and_traceback():
     assert finished(tasks.add.enqueue(None)).errors[0].exception_class is TypeError
     [error] = finished(tasks.bad_query.enqueue()).errors
     assert issubclass(error.exception_class, django.db.DatabaseError)
+
+
+def an_error_of_format_2_has_a_class_that_django_can_import():
+    stored = backend.service.blocking.get(finished(tasks.decline.enqueue("no funds")).id)
+    for name, expected in {"KeyError": KeyError, "Declined": sluicegate.TaskFailed}.items():
+        old = dataclasses.replace(stored, error=sluicegate.TaskError(name, "no funds"))
+        [error] = sluicegate.django.results.of(tasks.decline, old).errors
+        assert (error.exception_class, error.traceback) == (expected, f"{name}: no funds\n")
 
 
 def a_message_cannot_choose_what_django_imports():
