@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from sluicegate.models.time import to_micros, to_timestamp
 from sluicegate.store import create_store, is_postgres
-from sluicegate.store.postgres.upgrade import versioned
+from sluicegate.store.postgres.routines import versioned
 from tests.support import postgres
 
 

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from sluicegate.models.filters import Filter
 from sluicegate.store import is_postgres
 from sluicegate.store.commands import Admit, Announce, Claimed, Polled
-from sluicegate.store.constants import WAITING_CAPACITY
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, read_task
 from sluicegate.store.search import SeqRange
@@ -115,7 +114,7 @@ class Check(AsyncExitStack):
             self._recent.append(("stage", new, capacity))
             await self._caller.execute("BEGIN")
             settings = SimpleNamespace(
-                capacity=capacity, waiting_capacity=WAITING_CAPACITY, group_capacity=in_group
+                capacity=capacity, waiting_capacity=1_000_000, group_capacity=in_group
             )
             settings.schema = "sluicegate"
             is_new, stored, _ = await staging.stage(self._caller, new, settings)

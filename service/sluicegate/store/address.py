@@ -39,6 +39,12 @@ _MISTAKES = {
     ),
 }
 
+# A setting such as `sluicegate.is_news` lasts for one transaction, so all stores can share it.
+_AS_IDENTIFIER = re.compile(
+    r"(?<!current_setting\(')(?<!set_config\(')\bsluicegate(?=\.|'::regnamespace)"
+    r"|(?<=SCHEMA )sluicegate\b"
+)
+
 
 def named_store(given: str | os.PathLike[str] | None) -> str | None:
     """The store that the code names, or else the variable's. None stands for the default."""
@@ -92,3 +98,11 @@ def _file_name(path: str) -> str:
     if found := re.search("[\0\ud800-\udc7f\udd00-\udfff]", path):
         raise StoreError(f"the store's address has U+{ord(found[0]):04X}, which no path can have")
     return path
+
+
+def in_schema(sql: str, schema: str) -> str:
+    """Moves SQL that is written for the schema `sluicegate` to another.
+
+    `Settings` allows no quote, `$`, `%`, `:` or backslash in a schema, so none is escaped.
+    """
+    return _AS_IDENTIFIER.sub(f'"{schema}"', sql).replace("'sluicegate'", f"'{schema}'")

@@ -53,7 +53,6 @@ MAY_EXPIRE = "expires_at IS NOT NULL AND attempt = 0"
 
 TASKS_IN_A_TREE = 100_000
 LEVELS_IN_A_TREE = 32
-WAITING_CAPACITY = 1_000_000  # This is for programs that are too old to give their own.
 UNREAD_SIGNALS = 1000
 REVIEWED_AT_ONCE = 500
 

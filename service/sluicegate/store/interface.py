@@ -1,6 +1,8 @@
 """What a node asks of a store: one write, `commit`, and a few reads.
 
-Each read is carried out by the query of its name, which is one file in each store's `queries/`.
+Each read runs the query of its name. That is a file in `queries/`, or one in each store's own
+`queries/` where their indexes or their JSON functions call for different SQL.
+
 No read shows anything that a crash of the database could undo, except `peek`, which is a hint.
 """
 
@@ -33,7 +35,14 @@ from sluicegate.store.rows import (
     read_steps,
 )
 from sluicegate.store.search import Search, SeqRange
-from sluicegate.store.statistics import FailureGroups, NeedingAttention, Rollups, Summary, Total
+from sluicegate.store.statistics import (
+    FailureGroups,
+    NeedingAttention,
+    Period,
+    Rollups,
+    Summary,
+    Total,
+)
 
 log = logging.getLogger("sluicegate")
 
@@ -70,7 +79,7 @@ class Store(ABC):
     """One node's connection to the tasks. Once open, it fails only with `Unavailable`."""
 
     _node: str
-    description: str  # It is safe to print.
+    description: str  # Has no password, so it is safe to print.
     presence: Path | None = None  # A shared lock on this file says that the node is alive.
 
     async def open(self, patience: float = math.inf) -> None:
@@ -188,8 +197,10 @@ class Store(ABC):
 
     async def emits(self, seq: int, attempt: int) -> tuple[int, int, dict[str, int]]:
         """The chunks and bytes of a task's output, and one attempt's emits by their anchors."""
-        [(chunks, size, by_anchor)] = await self._query("emits", task=seq, of_attempt=attempt)
-        return chunks, size, msgspec.json.decode(by_anchor)
+        found = await self._query("emits", task=seq, of_attempt=attempt)
+        chunks, size = max(((row[2], row[3]) for row in found), default=(0, 0))
+        by_anchor = {anchor: emits for anchor, emits, _, _ in found if emits and anchor is not None}
+        return chunks, size, by_anchor
 
     async def attempts(self, task_id: TaskId) -> list[Attempt] | None:
         return rows.read_attempts(await self._query("history", task_id=task_id))
@@ -232,8 +243,11 @@ class Store(ABC):
 
         A skipped tick counts for `recent` microseconds. The query reads every schedule and limit.
         """
-        [(names,)] = await self._query("needing_attention", recent=recent, most=most)
-        return msgspec.json.decode(names, type=NeedingAttention)
+        found = sorted(map(tuple, await self._query("needing_attention", recent=recent, most=most)))
+        return NeedingAttention(
+            schedules=[name for is_group, _, name in found if not is_group],
+            paused_groups=[name for is_group, _, name in found if is_group],
+        )
 
     async def summary(self) -> Summary:
         [(summary,)] = await self._query("summary")
@@ -241,10 +255,8 @@ class Store(ABC):
 
     async def rollups(self, kind: str | None, minutes: int, periods: int) -> Rollups:
         """The latest periods of so many minutes each, for one kind or for all together."""
-        [(rollups,)] = await self._query(
-            "rollups", of_kind=kind or "", minutes=minutes, periods=periods
-        )
-        return msgspec.json.decode(rollups, type=Rollups)
+        found = await self._query("rollups", of_kind=kind or "", minutes=minutes, periods=periods)
+        return Rollups(found[0][0], [Period(*row[1:]) for row in found if row[1] is not None])
 
     async def totals(self) -> list[Total]:
         return sorted(Total(*row) for row in await self._query("totals"))

@@ -13,11 +13,14 @@ import pytest
 from sluicegate import Service
 from sluicegate.models.filters import Filter
 from sluicegate.store import create_store
-from sluicegate.store.postgres import connections, staging
-from sluicegate.store.postgres.upgrade import versioned
+from sluicegate.store.constants import FORMAT
+from sluicegate.store.postgres import connection as postgres_connection
+from sluicegate.store.postgres import staging
+from sluicegate.store.postgres.routines import versioned
 from tests.support import postgres
 from tests.support.stores import StoreNode, new
 
+STAGE = f"sluicegate.stage_task_{FORMAT}"
 SYNC = re.escape(versioned("PERFORM rules.sync();"))
 ROUNDS = 5
 
@@ -63,7 +66,7 @@ class Database(AsyncExitStack):
 
 @pytest.fixture
 async def database(server, monkeypatch):
-    monkeypatch.setattr(connections, "TIMEOUT", 60)
+    monkeypatch.setattr(postgres_connection, "TIMEOUT", 60)
     with postgres.fresh_database(server.address) as address:
         async with Database(address) as database:
             await database.node("migrator")
@@ -108,8 +111,8 @@ WAYS = {
     by_its_commit: (False, "rules.commit", SYNC),
     by_a_read: (True, "rules.sync_after", SYNC),
     by_a_page: (True, "rules.sync_after", SYNC),
-    by_a_duplicate: (True, "sluicegate.stage_task", SYNC),
-    by_a_read_of_a_staged_task: (False, "sluicegate.stage_task", "SET LOCAL synchronous_commit.*"),
+    by_a_duplicate: (True, STAGE, SYNC),
+    by_a_read_of_a_staged_task: (False, STAGE, "SET LOCAL synchronous_commit.*"),
 }
 
 

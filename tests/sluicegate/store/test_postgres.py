@@ -19,7 +19,7 @@ from sluicegate.store import create_store
 from sluicegate.store.commands import NodeKind
 from sluicegate.store.constants import FORMAT
 from sluicegate.store.postgres.driver import READERS
-from sluicegate.store.postgres.upgrade import versioned
+from sluicegate.store.postgres.routines import versioned
 from tests.support import gated, postgres
 from tests.support.gates import Gate
 from tests.support.stores import StoreNode, new, succeeded
@@ -55,7 +55,9 @@ async def test_nodes_that_start_at_once_migrate_once_into_their_own_schema(
         "SELECT DISTINCT schemaname FROM pg_tables WHERE schemaname !~ '^(pg_|information)'"
     )
     assert [row[0] for row in schemas] == ["sluicegate"]
-    assert await connection.fetchval("SELECT count(*) FROM sluicegate.migrations") == FORMAT
+    assert await connection.fetchval("SELECT array_agg(version) FROM sluicegate.migrations") == [
+        FORMAT
+    ]
 
 
 async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_address, connection):
@@ -78,7 +80,6 @@ async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_addres
 async def test_a_newer_schema_is_refused(postgres_address, connection):
     await start_and_stop(postgres_address)
     await connection.execute("INSERT INTO sluicegate.migrations VALUES (999)")
-    await connection.execute("UPDATE sluicegate.store SET oldest_code = 998")
     with pytest.raises(StoreError, match="upgrade Sluicegate"):
         await start_and_stop(postgres_address)
 

@@ -11,8 +11,8 @@ import pytest
 from sluicegate import InvalidRequest, OutcomeUnknown, Unavailable
 from sluicegate.store import create_store
 from sluicegate.store.interface import CommitRejected, DiskFull
+from sluicegate.store.postgres import connection as postgres_connection
 from sluicegate.store.postgres import connection as wire
-from sluicegate.store.postgres import connections
 from tests.support import postgres
 from tests.support.stores import StoreNode, new
 
@@ -44,7 +44,7 @@ async def admin(postgres_address):
 
 
 async def session_of(connections):
-    return (await connections.fetch("SELECT pg_backend_pid()"))[0][0]
+    return (await postgres_connection.fetch("SELECT pg_backend_pid()"))[0][0]
 
 
 async def waiting_session(admin, event):
@@ -161,7 +161,7 @@ async def test_a_cancelled_call_does_not_wait_for_the_server(node, admin):
 
 @pytest.fixture
 def short_timeout(monkeypatch):
-    monkeypatch.setattr(connections, "TIMEOUT", 0.3)
+    monkeypatch.setattr(postgres_connection, "TIMEOUT", 0.3)
     monkeypatch.setattr(wire, "TICK", 0.01)
 
 
@@ -180,7 +180,7 @@ async def test_an_answer_that_came_while_the_loop_was_blocked_counts(
     with psycopg.connect(postgres_address, autocommit=True) as other:
         while not other.execute("SELECT FROM sluicegate.tasks WHERE id = 'x'").rowcount:
             pass
-    time.sleep(2 * connections.TIMEOUT)
+    time.sleep(2 * postgres_connection.TIMEOUT)
     assert (await adding).stored
 
 
@@ -188,7 +188,7 @@ async def test_many_slow_turns_fail_neither_a_connect_nor_a_large_commit(node, s
     node.store._writer._idle.pop().close()
     adding = asyncio.create_task(node.add(*(new(str(n), input=" " * 10**6) for n in range(4))))
     while not adding.done():
-        time.sleep(connections.TIMEOUT / 3)
+        time.sleep(postgres_connection.TIMEOUT / 3)
         await asyncio.sleep(0)
     assert len(adding.result().stored) == 4
 

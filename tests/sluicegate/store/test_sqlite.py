@@ -49,7 +49,7 @@ async def test_a_newer_file_is_refused_untouched(sqlite_address):
     async with Service(sqlite_address):
         pass
     with closing(sqlite3.connect(sqlite_address)) as connection:
-        connection.executescript("PRAGMA user_version = 999; UPDATE store SET oldest_code = 998")
+        connection.executescript("PRAGMA user_version = 999")
     assert "upgrade Sluicegate" in await refusal(sqlite_address)
 
 
@@ -83,7 +83,8 @@ async def test_an_opening_that_is_cancelled_leaves_no_thread_and_no_living_node(
 
 
 def test_no_statement_has_the_json_arrows_that_the_oldest_supported_sqlite_lacks():
-    scripts = Path(sqlite_file.__file__).parent.glob("*/*.sql")
+    folder = Path(sqlite_file.__file__).parent
+    scripts = [*folder.rglob("*.sql"), *folder.parent.glob("queries/*.sql")]
     assert [script.name for script in scripts if "->" in script.read_text()] == []
 
 

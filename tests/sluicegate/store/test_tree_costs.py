@@ -25,7 +25,7 @@ from sluicegate.store.commands import (
 )
 from sluicegate.store.constants import REVIEWED_AT_ONCE
 from sluicegate.store.interface import Receipt
-from sluicegate.store.postgres.upgrade import versioned
+from sluicegate.store.postgres.routines import versioned
 from tests.support.stores import (
     StoreNode,
     children,

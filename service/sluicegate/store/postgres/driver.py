@@ -23,13 +23,14 @@ from sluicegate.store.postgres.connection import (
     why,
 )
 from sluicegate.store.postgres.keeper import Keeper
-from sluicegate.store.postgres.upgrade import VERSION, upgrade, versioned
+from sluicegate.store.postgres.routines import VERSION, versioned
+from sluicegate.store.postgres.upgrade import upgrade
 from sluicegate.store.rows import Row
 
 POLL_INTERVAL = 0.1
 READERS = 4
 
-# These are classes of SQLSTATE: what a value, a constraint or a trigger can cause, and what the
+# Classes of SQLSTATE: what a value, a constraint or a trigger can cause, and what the
 # server can find wrong with a call before it begins.
 _CAUSED_BY_DATA = ("20", "21", "22", "23", "27", "2F", "38", "39", "44", "54", "P0")
 _BAD_CALL = ("22", "3F", "42", "54")
@@ -41,11 +42,11 @@ class PostgresStore(Store):
     ) -> None:
         parsed = PostgresAddress(address)
         self.description = parsed.description
-        self.conninfo = parsed.conninfo  # It may hold the password.
+        self.conninfo = parsed.conninfo  # May hold the password.
         self._schema = schema
         self._node = node
         self._on_change = on_change
-        # They are apart, so that no number of reads delays a commit.
+        # The pools are apart, so that no number of reads delays a commit.
         self._writer = Pool(1, self.conninfo)
         self._readers = Pool(READERS if on_change else 1, self.conninfo)
         self._commit = self.sql("CALL rules.commit($1, $2, NULL, NULL, NULL)")
@@ -98,7 +99,7 @@ class PostgresStore(Store):
         if "ids" in arguments:  # psycopg would send a tuple as a record.
             arguments["ids"] = list(arguments["ids"])
         try:
-            if name == "peek":  # It is only a hint, so it need not wait for a sync.
+            if name == "peek":  # A peek is only a hint, so it need not wait for a sync.
                 return await self._readers.fetch(self._peek, self._node, *arguments.values())
             sql = _statement(self._schema, name, *arguments)
             found = await self._readers.fetch(sql, self._durable_commits, *arguments.values())
@@ -132,7 +133,7 @@ class PostgresStore(Store):
                 async with asyncio.timeout(30):
                     await connection.closed.wait()
             async with SilenceLimit(TIMEOUT):
-                await connection.fetch("SELECT")  # This finds a silent cut.
+                await connection.fetch("SELECT")  # Finds a connection that was cut silently.
 
 
 def _failed_commit(error: Exception) -> Unavailable:

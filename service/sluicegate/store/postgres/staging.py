@@ -3,6 +3,7 @@
 The drivers are told apart by their packages, so that none has to be installed.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from sluicegate.errors import InvalidRequest, StoreError
 from sluicegate.models.settings import Settings
 from sluicegate.models.submits import NewTask
 from sluicegate.store import rows
-from sluicegate.store.postgres.schema import in_schema
+from sluicegate.store.address import in_schema
+from sluicegate.store.constants import FORMAT
 
 _SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, or a session"
 
@@ -34,11 +36,13 @@ async def stage(connection: Any, new: NewTask, settings: Settings) -> Staged:
         raise TypeError("this connection blocks: use service.blocking.submit")
     with _naming_a_missing_store():
         if driver == "asyncpg":
-            return _read(await connection.fetchval(_statement(settings, "$1, $2"), *arguments))
+            return _read(
+                await connection.fetchval(_statement(settings.schema, "$1, $2"), *arguments)
+            )
         if driver == "sqlalchemy":
             return _read(await connection.scalar(_sqlalchemy_statement(settings, *arguments)))
         async with _cursor(driver, connection) as cursor:
-            await cursor.execute(_statement(settings, "%s, %s"), arguments)
+            await cursor.execute(_statement(settings.schema, "%s, %s"), arguments)
             return _read((await cursor.fetchone())[0])
 
 
@@ -50,7 +54,7 @@ def stage_blocking(connection: Any, new: NewTask, settings: Settings) -> Staged:
         if driver == "sqlalchemy":
             return _read(connection.scalar(_sqlalchemy_statement(settings, *arguments)))
         with _cursor(driver, connection) as cursor:
-            cursor.execute(_statement(settings, "%s, %s"), arguments)
+            cursor.execute(_statement(settings.schema, "%s, %s"), arguments)
             return _read(cursor.fetchone()[0])
 
 
@@ -113,17 +117,18 @@ def _cursor(driver: str, connection: Any) -> Any:
     return cursor(connection.connection, row_factory=psycopg.rows.tuple_row)
 
 
-def _statement(settings: Settings, placeholders: str) -> str:
-    return in_schema(f"SELECT sluicegate.stage_task({placeholders})", settings.schema)
+@functools.cache
+def _statement(schema: str, placeholders: str) -> str:
+    return in_schema(f"SELECT sluicegate.stage_task_{FORMAT}({placeholders})", schema)
 
 
 def _sqlalchemy_statement(settings: Settings, submission: str, capacity: int) -> Any:
     from sqlalchemy import text
 
-    sql = text(_statement(settings, ":submission, :capacity"))
+    sql = text(_statement(settings.schema, ":submission, :capacity"))
     return sql.bindparams(submission=submission, capacity=capacity)
 
 
 def _read(answer: str) -> Staged:
-    is_new, row, group_capacity, *_ = msgspec.json.decode(answer)
+    is_new, row, group_capacity = msgspec.json.decode(answer)
     return is_new, row and rows.read_task(row), group_capacity

@@ -1,10 +1,8 @@
 """Brings a database to this code's format, and installs this code's rules beside any others.
 
-All of it is one transaction, so a kill loses nothing.
+The whole upgrade is one transaction, so a kill loses nothing.
 """
 
-import hashlib
-import re
 import zlib
 
 from psycopg import errors
@@ -12,57 +10,45 @@ from psycopg import errors
 from sluicegate.errors import StoreError
 from sluicegate.store import constants, formats
 from sluicegate.store.address import DEFAULT_SCHEMA
-from sluicegate.store.commands import ORDER
 from sluicegate.store.formats import MustWait
 from sluicegate.store.postgres.connection import Connection, Rows, why
-from sluicegate.store.postgres.schema import in_schema
-
-# Plans are kept for as long as a connection lasts, and a queue's statistics are always out of date.
-# These settings leave the planner only the index lookups that the statements were written for.
-_PLANNER = """
-    SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
-    SET enable_mergejoin = off SET enable_sort = off SET enable_memoize = off SET jit = off
-    SET plan_cache_mode = force_generic_plan
-"""
-_CALL_EACH_RULE = "".join(
-    f"WHEN '{rule}' THEN result := rules.{rule}(me, body, now);\n"
-    for rule in (command.__struct_config__.tag for command in ORDER)
-)
-_SCRIPTS = {
-    f"{folder}/{name}": script
-    for folder in ("rules", "queries")
-    for name, script in formats.scripts(
-        "postgres", folder, PLANNER=_PLANNER, CALL_EACH_RULE=_CALL_EACH_RULE
-    ).items()
-}
-VERSION = hashlib.sha256("".join(_SCRIPTS.values()).encode()).hexdigest()[:8]
+from sluicegate.store.postgres.routines import SCRIPT, VERSION, versioned
 
 # The timeout is well below deadlock_timeout. So when an upgrade and a caller's transaction wait
 # for each other, the upgrade gives way before the server would abort the caller.
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '200ms'"
 
-# No rule of an earlier format is right for the new tables. A process that still calls one fails,
-# and the procedure that it commits through is left in place to say why.
-_RETIRE_RULES = """
-    WITH routine AS (SELECT * FROM pg_proc WHERE pronamespace = 'sluicegate'::regnamespace),
-    relation AS (
-        SELECT * FROM pg_class
-        WHERE relnamespace = 'sluicegate'::regnamespace AND relname ~ '_[0-9a-f]{8}$'
-    )
-    SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ') || ' CASCADE' FROM routine
-    WHERE prokind = 'f' AND proname ~ '_[0-9a-f]{8}$|^stage(_task|_format_1)?$' HAVING count(*) > 0
+# Drops the functions, views and types whose names match a pattern.
+_DROP_RULES = """
+    SELECT 'DROP ROUTINE ' || string_agg(oid::regprocedure::text, ', ') || ' CASCADE' FROM pg_proc
+    WHERE pronamespace = 'sluicegate'::regnamespace AND proname ~ $1 HAVING count(*) > 0
     UNION ALL
     SELECT format(
         'DROP %s IF EXISTS %s CASCADE', CASE relkind WHEN 'v' THEN 'VIEW' ELSE 'TYPE' END,
         oid::regclass
-    ) FROM relation WHERE relkind IN ('v', 'c')
-    UNION ALL
+    ) FROM pg_class
+    WHERE relnamespace = 'sluicegate'::regnamespace AND relkind IN ('v', 'c') AND relname ~ $1
+"""
+# No rule of an earlier format is right for the new tables. A process that still calls one fails,
+# and the procedure that it commits through is replaced by one that says why.
+_OLD_RULES = "^(?!commit_).*_[0-9a-f]{8}$|^stage(_|$)"
+_REFUSE_OLD_COMMITS = """
     SELECT format(
         $sql$ CREATE OR REPLACE PROCEDURE sluicegate.%I(%s) LANGUAGE plpgsql AS $$ BEGIN
             RAISE 'it has been upgraded, and this node is too old for it: upgrade Sluicegate';
         END $$ $sql$,
         proname, pg_get_function_arguments(oid)
-    ) FROM routine WHERE prokind = 'p' AND proname ~ '^commit_(batch|[0-9a-f]{8})$'
+    ) FROM pg_proc
+    WHERE pronamespace = 'sluicegate'::regnamespace AND prokind = 'p' AND proname ~ '^commit_'
+"""
+# The versions of the rules that no node uses. The newest is spared, because a process that only
+# submits has no row in `nodes`, and the outgoing release's may still be running.
+_UNUSED_VERSIONS = """
+    SELECT version FROM (
+        SELECT right(proname, 8) AS version FROM pg_proc
+        WHERE pronamespace = 'sluicegate'::regnamespace AND proname ~ '^apply_[0-9a-f]{8}$'
+        ORDER BY oid DESC OFFSET 1
+    ) AS installed WHERE NOT EXISTS (SELECT FROM sluicegate.nodes WHERE rules = version)
 """
 # Whoever could use the tasks can use the new tables and views too.
 _COPY_GRANTS = """
@@ -74,11 +60,6 @@ _COPY_GRANTS = """
     WHERE oid = 'sluicegate.tasks'::regclass AND grantee::regrole::text <> quote_ident(current_user)
     GROUP BY grantee
 """
-
-
-def versioned(sql: str, schema: str = DEFAULT_SCHEMA) -> str:
-    """Gives each `rules.NAME` and `sluicegate.NAME` the name that it is installed under."""
-    return in_schema(re.sub(r"\brules\.(\w+)", rf"sluicegate.\1_{VERSION}", sql), schema)
 
 
 async def upgrade(connection: Connection, schema: str, name: str) -> None:
@@ -115,8 +96,7 @@ class _Upgrade:
             if (format := await self._read_format()) < constants.FORMAT:
                 await self._migrate(format)
             if not await self._has_rules():
-                await self._fetch("".join(_SCRIPTS.values()))
-                await self._run_each(_COPY_GRANTS)
+                await self._install_rules()
         await self._fetch("COMMIT")
 
     def _lock(self) -> int:
@@ -125,19 +105,21 @@ class _Upgrade:
         return int.from_bytes(b"sluicega") ^ own ^ default
 
     async def _migrate(self, format: int) -> None:
-        await (self._shut_out_old_code() if format else self._create_schema())
-        steps = formats.steps_from("postgres", format)
-        for index, step in enumerate(steps):
-            if format:
+        if format:
+            await self._shut_out_old_code()
+            steps = formats.migration("postgres", format)
+            for index, step in enumerate(steps):
                 formats.show_progress(self._name, steps, index)
-            await self._fetch(step.sql)
-        if not format:  # The first migration makes these, and nobody is left to call them.
-            await self._fetch("DROP ROUTINE sluicegate.stage, sluicegate.commit_batch")
-        await self._fetch(
-            "INSERT INTO sluicegate.migrations SELECT generate_series($1::int + 1, $2)",
-            format,
-            constants.FORMAT,
-        )
+                await self._fetch(step.sql)
+        else:
+            await self._create_store()
+        await self._fetch("INSERT INTO sluicegate.migrations VALUES ($1)", constants.FORMAT)
+
+    async def _install_rules(self) -> None:
+        for (version,) in await self._fetch(_UNUSED_VERSIONS):
+            await self._run_each(_DROP_RULES, f"_{version}$")
+        await self._fetch(SCRIPT)
+        await self._run_each(_COPY_GRANTS)
 
     async def _shut_out_old_code(self) -> None:
         # Commits take this lock too, so none holds a table that we need, and no old node can join.
@@ -153,13 +135,14 @@ class _Upgrade:
         await self._fetch("LOCK TABLE sluicegate.migrations, sluicegate.tasks")
         # Any node that is left has died. With this timeout, even a fresh lease has run out.
         await self._fetch("UPDATE sluicegate.nodes SET timeout = -1, expires_at = 0")
-        await self._run_each(_RETIRE_RULES)
+        await self._run_each(_DROP_RULES, _OLD_RULES)
+        await self._run_each(_REFUSE_OLD_COMMITS)
 
-    async def _create_schema(self) -> None:
+    async def _create_store(self) -> None:
         # IF NOT EXISTS would need the right to create schemas even where one was made for us.
         if not await self._fetch("SELECT oid FROM pg_namespace WHERE nspname = 'sluicegate'"):
             await self._fetch("CREATE SCHEMA sluicegate")
-        await self._fetch("CREATE TABLE sluicegate.migrations (version integer PRIMARY KEY)")
+        await self._fetch(formats.schema("postgres"))
 
     async def _read_format(self) -> int:
         """The store's format, which is 0 if there is none. Refuses a later one."""
@@ -171,7 +154,7 @@ class _Upgrade:
         if not {"migrations", "tasks", "nodes"} <= {table for (table,) in tables}:
             raise StoreError(f"the schema {self._schema} in {self._name} is another program's")
         [(format,)] = await self._fetch("SELECT max(version) FROM sluicegate.migrations")
-        formats.check_usable(self._name, format, oldest_code=format)
+        formats.refuse_later_format(self._name, format)
         return int(format)
 
     async def _has_rules(self) -> bool:
@@ -183,9 +166,9 @@ class _Upgrade:
             )
         )
 
-    async def _run_each(self, query: str) -> None:
+    async def _run_each(self, query: str, *arguments: object) -> None:
         """Runs the statements that a query gives, which already have their true names."""
-        for (statement,) in await self._fetch(query):
+        for (statement,) in await self._fetch(query, *arguments):
             await self._connection.fetch(statement)
 
     async def _fetch(self, sql: str, *arguments: object) -> Rows:

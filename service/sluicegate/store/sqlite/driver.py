@@ -36,7 +36,17 @@ CALL_EACH_RULE = "".join(
     for rule in (command.__struct_config__.tag for command in ORDER)
 )
 _RULES = formats.scripts("sqlite", "rules", CALL_EACH_RULE=CALL_EACH_RULE)
-_QUERIES = formats.scripts("sqlite", "queries")
+_SHARED_QUERIES = formats.shared_queries(
+    JSON_OBJECT="json_object",
+    JSON_OBJECT_AGG="json_group_object",
+    VALUE_BYTES="length(CAST(value AS BLOB))",
+    IS_IN_RECORD="child.seq BETWEEN first_child AND last_child",
+)
+# SQLite has no schemas, and needs no hint to join by an index.
+_QUERIES = formats.scripts("sqlite", "queries") | {
+    name: re.sub(r"sluicegate\.|ANY \(ARRAY\[(.*?)\]\)", r"\1", query.select)
+    for name, query in _SHARED_QUERIES.items()
+}
 for _name in ("get", "page"):
     _QUERIES[_name] += _QUERIES["_snapshots"]
 for _name in ("schedules", "schedules_named"):

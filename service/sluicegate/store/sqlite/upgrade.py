@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from functools import partial
 
 from sluicegate.errors import StoreError
 from sluicegate.store import constants, formats
@@ -29,21 +30,17 @@ def read_format(connection: sqlite3.Connection, name: str) -> int:
     ).fetchone()
     if owner != _APPLICATION_ID and (owner or format or objects):
         raise StoreError(f"{name} is another program's database; it was left untouched")
-    if format > constants.FORMAT:
-        [(oldest_code,)] = connection.execute("SELECT oldest_code FROM store").fetchall()
-        formats.check_usable(name, format, oldest_code)
+    formats.refuse_later_format(name, format)
     return int(format)
 
 
 def upgrade(connection: sqlite3.Connection, name: str, format: int) -> None:
-    steps = formats.steps_from("sqlite", format)
-
-    def begin_step(index: int) -> None:
-        if format:
-            formats.show_progress(name, steps, index)
-
-    connection.create_function("begin_step", 1, begin_step)
-    script = "".join(f"SELECT begin_step({index});{step.sql}" for index, step in enumerate(steps))
+    if format:
+        steps = formats.migration("sqlite", format)
+        connection.create_function("begin_step", 1, partial(formats.show_progress, name, steps))
+        script = "".join(f"SELECT begin_step({n});{step.sql}" for n, step in enumerate(steps))
+    else:
+        script = formats.schema("sqlite")
     connection.executescript(
         f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {constants.FORMAT};"
         f" PRAGMA application_id = {_APPLICATION_ID}; COMMIT"

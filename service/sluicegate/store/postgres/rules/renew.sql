@@ -11,9 +11,9 @@ BEGIN
     WHERE (SELECT max(seen_at + timeout / 3) FROM sluicegate.nodes) < now;
 
     INSERT INTO sluicegate.nodes (id, format, name, concurrency, timeout, started_at, seen_at,
-        expires_at, group_limit, hang_timeout, declared, retention, has_done_hook)
+        expires_at, group_limit, hang_timeout, declared, retention, has_done_hook, rules)
     SELECT me, {FORMAT}, name, concurrency, timeout, now, now, now + timeout, group_limit,
-        hang_timeout, declared, retention, has_done_hook
+        hang_timeout, declared, retention, has_done_hook, '$VERSION'
     FROM jsonb_populate_record(NULL::sluicegate.nodes, body)
     ON CONFLICT (id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at
     RETURNING started_at = now INTO has_joined;

@@ -1,9 +1,9 @@
 -- Stores one task in the caller's transaction, taking no lock but its id's. The first commit after
--- that transaction's counts the task and gives it its place. Programs call this function with
--- no node, so its name carries no version, and its answer only ever grows at the end.
+-- that transaction's counts the task and gives it its place. A program may call this function
+-- before its own release's rules are installed, so the name carries the format and no version.
 
-CREATE OR REPLACE FUNCTION sluicegate.stage_task(submission text, capacity bigint) RETURNS text
-LANGUAGE plpgsql {PLANNER} AS $$
+CREATE OR REPLACE FUNCTION sluicegate.stage_task_{FORMAT}(submission text, capacity bigint)
+RETURNS text LANGUAGE plpgsql {PLANNER} AS $$
 DECLARE
     task jsonb := submission;
     is_new boolean;
@@ -11,8 +11,7 @@ DECLARE
 BEGIN
     LOCK TABLE sluicegate.migrations IN ACCESS SHARE MODE;
     is_new := '{}' <> rules.insert_tasks(
-        jsonb_build_array(task),
-        jsonb_build_object('capacity', capacity, 'waiting_capacity', {WAITING_CAPACITY}) || task,
+        jsonb_build_array(task), jsonb_build_object('capacity', capacity) || task,
         {STAGED}, rules.clock()
     );
     SELECT json_build_array(

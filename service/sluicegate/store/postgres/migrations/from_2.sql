@@ -1,0 +1,57 @@
+-- Brings a store of format 2 up to schema.sql.
+
+UPDATE sluicegate.store SET oldest_code = {FORMAT};
+ALTER TABLE sluicegate.nodes
+    ADD hang_timeout bigint NOT NULL DEFAULT 0,
+    ADD declared text[] NOT NULL DEFAULT '{}',
+    ADD retention bigint,
+    ADD has_done_hook boolean NOT NULL DEFAULT false,
+    ADD tried_holds_to bigint NOT NULL DEFAULT 0,
+    ADD rules text;
+ALTER TABLE sluicegate.starts
+    ADD counted_at bigint NOT NULL DEFAULT 0;
+ALTER TABLE sluicegate.schedules
+    ADD begins_at bigint NOT NULL DEFAULT 0,
+    ADD ran text NOT NULL DEFAULT '[]';
+ALTER TABLE sluicegate.tasks
+    ADD is_dropped boolean NOT NULL DEFAULT false;
+ALTER TABLE sluicegate.live
+    ADD held_claim integer,
+    ADD held_at bigint;
+ALTER TABLE sluicegate.records
+    ADD digest text,
+    ADD version text,
+    ADD is_given_up boolean NOT NULL DEFAULT false,
+    ADD signal bigint,
+    ADD has_dropped boolean NOT NULL DEFAULT false;
+
+-- These indexes come back with other definitions.
+DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by_error;
+
+{MISSING_TABLES}
+
+UPDATE sluicegate.schedules SET ran = '[[0,' || settled_at || ']]';
+
+-- Format 2 stored its default `catch_up` as 60 seconds. A declared schedule gets its own from code.
+UPDATE sluicegate.schedules SET catch_up = 1000000000000000000, version = version || '.3'
+WHERE origin = 'set' AND catch_up = 60000000;
+
+-- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
+UPDATE sluicegate.records SET signal = pair.signal FROM (
+    SELECT seq, name, receives.number, taken.number AS signal FROM (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM sluicegate.records WHERE type = 'receive' AND value IS NOT NULL
+    ) AS receives JOIN (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM sluicegate.signals WHERE is_read
+    ) AS taken USING (seq, name, age)
+) AS pair WHERE (records.seq, records.name, records.number) = (pair.seq, pair.name, pair.number);
+
+-- Format 2 cut a long type short, and left its escapes in.
+UPDATE sluicegate.endings SET error_type = sluicegate.error_key(sluicegate.error_type(error))
+WHERE strpos(error_type, E'\\') > 0 OR length(error_type) = 200;
+
+-- Step: building indexes
+{MISSING_INDEXES}

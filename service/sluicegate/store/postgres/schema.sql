@@ -1,0 +1,521 @@
+-- The tables and indexes of a new store. A migration takes from here those that an older store
+-- lacks. Times are microseconds since 1970. meta, note, input, result, error, traceback and
+-- progress are JSON, kept as text because jsonb refuses \u0000 and rewrites numbers.
+--
+-- Several indexes are on -seq, so that the planner cannot use them to look up a seq.
+
+-- The store ---------------------------------------------------------------------------------------
+
+-- The one row of values that belong to the whole store.
+CREATE TABLE sluicegate.store (
+    is_only_row  boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
+    oldest_code  integer NOT NULL,  -- Code of format 2 refuses the store by this number.
+    commits      bigint NOT NULL,  -- How many commits there have been.
+    turns        bigint NOT NULL DEFAULT 0,  -- The latest turn of any group.
+    group_limit  integer,  -- The lowest that any node has.
+    schedules    integer NOT NULL DEFAULT 0,  -- How many schedules there are.
+    rolled_up_to bigint NOT NULL DEFAULT 0  -- The rollups include endings up to this time.
+);
+INSERT INTO sluicegate.store (oldest_code, commits) VALUES ({FORMAT}, 0);
+
+-- The highest version here is the store's format.
+CREATE TABLE sluicegate.migrations (
+    version integer PRIMARY KEY
+);
+
+-- Always empty. A transaction writes here so that its commit waits for the disk.
+CREATE TABLE sluicegate.syncs ();
+ALTER TABLE sluicegate.syncs REPLICA IDENTITY FULL;
+
+-- Tasks -------------------------------------------------------------------------------------------
+
+-- An error's type is its first value. Only that is parsed, as a cast of the whole would fail on a
+-- message with a NUL. Escaped backslashes and quotes are respelled, so that a quote ends the value.
+CREATE FUNCTION sluicegate.error_type(error text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+DECLARE
+    type text := split_part(error, '"', 4);
+BEGIN
+    IF strpos(type, E'\\') = 0 THEN
+        RETURN type;
+    END IF;
+    type := split_part(replace(replace(error, E'\\\\', E'\\u005c'), E'\\"', E'\\u0022'), '"', 4);
+    -- Text cannot hold a NUL, so ASCII's substitute character stands in for one.
+    RETURN ('"' || replace(type, E'\\u0000', E'\\u001a') || '"')::json #>> '{}';
+END $$;
+
+-- A type as indexes and `endings.error_type` hold it. A long one would not fit an index entry.
+CREATE FUNCTION sluicegate.error_key(type text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+BEGIN
+    RETURN CASE WHEN length(type) <= 200 THEN type
+        ELSE left(type, 200) || encode(sha256(convert_to(type, 'SQL_ASCII')), 'hex') END;
+END $$;
+
+-- What was submitted. Each task also has one row in `live` or in `endings`.
+CREATE TABLE sluicegate.tasks (
+    -- Never reused, so a stale claim can match no later task.
+    seq         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    accepted_at bigint NOT NULL,
+    priority    integer NOT NULL,
+    id          text COLLATE "C" NOT NULL UNIQUE,
+    kind        text COLLATE "C" NOT NULL,
+    key         text COLLATE "C",
+    note        text,
+    input       text NOT NULL,
+    is_named    boolean NOT NULL DEFAULT false,  -- The input is an object by parameter name.
+    meta        text,
+    parent      bigint,
+    root        bigint,
+    level       integer NOT NULL DEFAULT 1,  -- Its depth in its tree, from 1.
+    group_name  text COLLATE "C",
+    record      text,  -- Its name in its parent. An undo has none.
+    -- The parent's code no longer asks for this child, so its ending fails no record.
+    is_dropped  boolean NOT NULL DEFAULT false
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX tasks_by_parent ON sluicegate.tasks (parent, (-seq)) WHERE parent IS NOT NULL;
+-- For filters. The service's own keys begin with a space.
+CREATE INDEX tasks_by_key ON sluicegate.tasks (ltrim(key), (-seq)) WHERE key IS NOT NULL;
+CREATE INDEX tasks_by_group ON sluicegate.tasks (group_name, (-seq)) WHERE group_name IS NOT NULL;
+
+-- Unfinished tasks. The row is narrow because every change of state rewrites it.
+CREATE TABLE sluicegate.live (
+    seq          bigint PRIMARY KEY,
+    run_at       bigint NOT NULL,
+    started_at   bigint,
+    rank         bigint NOT NULL,  -- Lowest goes first: -2 * priority, less 1 for a child.
+    blockers     integer NOT NULL,  -- The bits of `Blocker`. A ready task has none.
+    claim        integer NOT NULL DEFAULT 0,  -- How many times it has been claimed.
+    attempt      integer NOT NULL DEFAULT 0,
+    failures     integer NOT NULL DEFAULT 0,
+    crashes      integer NOT NULL DEFAULT 0,
+    size         integer NOT NULL,  -- The bytes of its payloads.
+    kind         text COLLATE "C" NOT NULL,
+    state        text COLLATE "C" NOT NULL DEFAULT 'Queued',  -- See `SHOWN_STATE` in constants.py.
+    key          text COLLATE "C",
+    node         text COLLATE "C",
+    cleanup      text,
+    error        text,
+    parent       bigint,
+    has_journal  boolean NOT NULL DEFAULT false,
+    claimed_from text,  -- Its state before the claim, unless that was Queued.
+    verdict      text,  -- Its next state, once its children and undos are over.
+    wait_reason  text,
+    retried_at   bigint,  -- When it was queued again after an ending.
+    wait_detail  text,
+    group_name   text COLLATE "C",  -- NULL for an undo, which no group holds back.
+    expires_at   bigint,
+    first_sent   bigint,  -- When the first task that it debounces was sent.
+    held_claim   integer,  -- A delayed task is held if this is its latest claim.
+    held_at      bigint  -- The start of an unbroken series of held claims.
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
+    vacuum_truncate = false);
+-- A blocked task is not in this index, so a claim never walks past it.
+CREATE INDEX live_ready ON sluicegate.live (kind, rank, seq)
+    WHERE node IS NULL AND blockers = 0 AND group_name IS NULL;
+CREATE INDEX live_ready_in_group ON sluicegate.live (group_name, kind, rank, seq)
+    WHERE node IS NULL AND blockers = 0 AND group_name IS NOT NULL;
+CREATE INDEX live_expiring ON sluicegate.live (expires_at)
+    WHERE expires_at IS NOT NULL AND attempt = 0;
+-- On one text, so that the planner cannot use it in place of live_by_key.
+CREATE INDEX live_by_key_and_kind ON sluicegate.live ((kind || ' ' || key)) WHERE key IS NOT NULL;
+-- The condition is spelled differently, so that it cannot stand in for live_ready.
+CREATE INDEX live_ready_since ON sluicegate.live (kind, run_at)
+    WHERE node IS NULL AND blockers + 0 = 0;
+-- The numbers in these conditions are bits of `Blocker`.
+CREATE INDEX live_delayed ON sluicegate.live (run_at) WHERE blockers & 1 <> 0;
+CREATE INDEX live_staged ON sluicegate.live (seq) WHERE blockers & 4 <> 0;
+CREATE INDEX live_staged_in_group ON sluicegate.live (group_name)
+    WHERE blockers & 4 <> 0 AND group_name IS NOT NULL;
+CREATE INDEX live_suspects ON sluicegate.live (node) WHERE blockers & 8 <> 0;
+CREATE INDEX live_by_key ON sluicegate.live (key, (blockers & 2), seq) WHERE key IS NOT NULL;
+-- An index on the node would take each claim in its middle, which costs more than at the end.
+CREATE INDEX live_claimed ON sluicegate.live (started_at) WHERE node IS NOT NULL;
+CREATE INDEX live_cancelling ON sluicegate.live (node) WHERE state = 'Cancelling';
+CREATE INDEX live_by_parent ON sluicegate.live (parent) WHERE parent IS NOT NULL;
+CREATE INDEX live_to_review ON sluicegate.live (seq) WHERE blockers & 32 <> 0;
+CREATE INDEX live_held ON sluicegate.live (held_at) WHERE held_claim = claim;
+-- For filters by the reason to wait. A task that is simply ready is not in this index.
+CREATE INDEX live_waiting ON sluicegate.live (kind, state, (CASE
+    WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
+    WHEN blockers & 17 <> 0 AND wait_reason IN ('time', 'signal', 'children', 'undo')
+        THEN wait_reason
+    WHEN blockers & 6 = 2 THEN 'key' WHEN blockers & 1 <> 0 THEN 'time'
+    ELSE ''
+END), (-seq)) WHERE (blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE;
+CREATE INDEX live_by_error
+    ON sluicegate.live (sluicegate.error_key(sluicegate.error_type(error)), (-seq))
+    WHERE error IS NOT NULL;
+
+-- Finished tasks.
+CREATE TABLE sluicegate.endings (
+    seq        bigint PRIMARY KEY,
+    run_at     bigint NOT NULL,
+    started_at bigint,
+    ended_at   bigint NOT NULL,
+    claim      integer NOT NULL,
+    attempt    integer NOT NULL,
+    size       integer NOT NULL,
+    is_child   boolean NOT NULL DEFAULT false,
+    kind       text COLLATE "C" NOT NULL,
+    state      text COLLATE "C" NOT NULL,
+    cleanup    text,
+    error      text,
+    result     text,
+    error_type text COLLATE "C"  -- Stored, so that failures can be counted in an index alone.
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX endings_by_state ON sluicegate.endings (state, kind, is_child, (-seq));
+CREATE INDEX endings_by_time ON sluicegate.endings (ended_at) WITH (deduplicate_items = off)
+    WHERE NOT is_child;
+-- Groups the failures for the overview.
+CREATE INDEX failures ON sluicegate.endings (kind, error_type, ended_at, is_child, seq)
+    WHERE state = 'Failed' AND error_type IS NOT NULL;
+CREATE INDEX child_endings_by_time ON sluicegate.endings (ended_at) WHERE is_child;
+-- The condition is spelled differently, so that it cannot stand in for endings_by_time.
+CREATE INDEX endings_by_kind_and_time ON sluicegate.endings (kind, ended_at)
+    WITH (deduplicate_items = off) WHERE is_child IS FALSE;
+CREATE INDEX endings_by_error ON sluicegate.endings (error_type, (-seq)) WHERE error IS NOT NULL;
+
+-- Attempts that did not succeed. A running or successful one is read from its task.
+CREATE TABLE sluicegate.attempts (
+    seq        bigint NOT NULL,
+    number     integer NOT NULL,
+    started_at bigint NOT NULL,
+    ended_at   bigint NOT NULL,
+    outcome    text NOT NULL,
+    cleanup    text,
+    error      text,
+    traceback  text,
+    PRIMARY KEY (seq, number)
+);
+
+-- Each task's latest progress, kept apart so that a report rewrites no other row.
+CREATE TABLE sluicegate.reports (
+    seq      bigint PRIMARY KEY,
+    attempt  integer NOT NULL,
+    progress text NOT NULL
+) WITH (fillfactor = 70);
+
+-- Ids that were sent with `unique`, and were answered with a task that was already there.
+CREATE TABLE sluicegate.aliases (
+    id      text COLLATE "C" PRIMARY KEY,
+    seq     bigint NOT NULL,
+    sent_at bigint NOT NULL
+);
+CREATE INDEX aliases_by_time ON sluicegate.aliases (sent_at);
+
+-- Final endings that the `done` hooks have yet to see. Each has its own copy of the task, as JSON,
+-- because the task may be retried or deleted first.
+CREATE TABLE sluicegate.announcements (
+    number   bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    kind     text COLLATE "C" NOT NULL,
+    node     text COLLATE "C",
+    size     integer NOT NULL,
+    snapshot text NOT NULL
+);
+CREATE INDEX announcements_by_node ON sluicegate.announcements (node, number);
+
+-- Nodes -------------------------------------------------------------------------------------------
+
+-- The processes that hold a lease, and so may claim tasks.
+CREATE TABLE sluicegate.nodes (
+    id             text PRIMARY KEY,
+    name           text NOT NULL,
+    concurrency    integer NOT NULL,
+    timeout        bigint NOT NULL,
+    started_at     bigint NOT NULL,
+    seen_at        bigint NOT NULL,
+    expires_at     bigint NOT NULL,
+    format         integer NOT NULL DEFAULT 1,
+    group_limit    integer,
+    hang_timeout   bigint NOT NULL DEFAULT 0,
+    declared       text[] NOT NULL DEFAULT '{}',  -- Its kinds in any queue.
+    retention      bigint,
+    has_done_hook  boolean NOT NULL DEFAULT false,
+    tried_holds_to bigint NOT NULL DEFAULT 0,  -- It has tried the held tasks up to this `held_at`.
+    rules          text  -- The version of the rules that it calls.
+);
+
+-- The kinds that each node runs, with the limits that its code declares.
+CREATE TABLE sluicegate.node_kinds (
+    kind        text COLLATE "C" NOT NULL,
+    node        text NOT NULL REFERENCES sluicegate.nodes ON DELETE CASCADE,
+    process     boolean NOT NULL,
+    rerun       boolean NOT NULL,
+    max_running integer,
+    max_starts  integer,
+    period      bigint,
+    PRIMARY KEY (kind, node)
+);
+
+-- What the nodes of each kind have declared. A row outlasts those nodes.
+CREATE TABLE sluicegate.kinds (
+    kind          text COLLATE "C" PRIMARY KEY,
+    retention     bigint NOT NULL,
+    has_done_hook boolean NOT NULL
+);
+
+-- Nodes that others removed for dead, and that have not come back.
+CREATE TABLE sluicegate.lost_nodes (
+    id         text COLLATE "C" PRIMARY KEY,
+    name       text NOT NULL,
+    started_at bigint NOT NULL,
+    seen_at    bigint NOT NULL,
+    lost_at    bigint NOT NULL,
+    tasks      bigint NOT NULL  -- How many were taken from it.
+);
+
+-- Sharing out the workers -------------------------------------------------------------------------
+
+-- Each kind has a lane, which counts its tasks by state. The head and the turn concern only tasks
+-- with no group. No ready task comes before the head, and with no head none is ready. A claim
+-- starts at the head, past the dead index entries that wait for a vacuum. In the same way, no open
+-- lane of a group comes before `first_level` and `first_turn`.
+CREATE TABLE sluicegate.lanes (
+    kind             text COLLATE "C" PRIMARY KEY,
+    head_rank        bigint,
+    head_seq         bigint,
+    turn             bigint NOT NULL DEFAULT 0,
+    first_level      bigint,
+    first_turn       bigint,
+    queued           bigint NOT NULL DEFAULT 0,
+    queued_children  bigint NOT NULL DEFAULT 0,
+    running          bigint NOT NULL DEFAULT 0,
+    cancelling       bigint NOT NULL DEFAULT 0,
+    waiting          bigint NOT NULL DEFAULT 0,
+    sleeping         bigint NOT NULL DEFAULT 0,
+    waiting_children bigint NOT NULL DEFAULT 0,
+    unwinding        bigint NOT NULL DEFAULT 0,
+    succeeded        bigint NOT NULL DEFAULT 0,
+    failed           bigint NOT NULL DEFAULT 0,
+    cancelled        bigint NOT NULL DEFAULT 0
+) WITH (fillfactor = 20);
+
+-- A group has a lane for each kind of which it has an unfinished task.
+CREATE TABLE sluicegate.group_lanes (
+    turn          bigint NOT NULL,  -- Within a priority, the lowest goes first.
+    head_rank     bigint,  -- The rank of its first ready task.
+    head_seq      bigint,  -- No ready task of that rank is older.
+    tasks         integer NOT NULL,
+    queued        integer NOT NULL,
+    running       integer NOT NULL,  -- The tasks that a node has.
+    capacity_used integer NOT NULL,
+    is_held       boolean NOT NULL DEFAULT false,  -- The group is paused, or at its limit or rate.
+    group_name    text COLLATE "C" NOT NULL,
+    kind          text COLLATE "C" NOT NULL,
+    PRIMARY KEY (group_name, kind)
+) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
+-- A lane that can give nothing is not in this index, so a claim never walks past it.
+CREATE INDEX group_lanes_open ON sluicegate.group_lanes (kind, ((head_rank + 1) >> 1), turn)
+    WHERE head_rank IS NOT NULL AND NOT is_held;
+
+-- Limits set at run time, for a kind or a group. NULL leaves the code's own in force.
+CREATE TABLE sluicegate.limits (
+    is_group    boolean NOT NULL,
+    name        text COLLATE "C" NOT NULL,
+    is_paused   boolean NOT NULL DEFAULT false,
+    max_running integer,
+    max_starts  integer,
+    period      bigint,
+    capacity    integer,
+    PRIMARY KEY (is_group, name)
+);
+
+-- Runs of starts that still count against a rate. Starts are numbered, so two lookups count them.
+CREATE TABLE sluicegate.starts (
+    kind       text COLLATE "C" NOT NULL,
+    first      bigint NOT NULL,
+    last       bigint NOT NULL,
+    frees_at   bigint NOT NULL,
+    counted_at bigint NOT NULL DEFAULT 0,  -- Shows when the clock has gone back.
+    PRIMARY KEY (kind, first)
+);
+CREATE INDEX starts_by_expiry ON sluicegate.starts (frees_at);
+CREATE INDEX starts_by_time ON sluicegate.starts (counted_at);
+
+-- Schedules ---------------------------------------------------------------------------------------
+
+-- A schedule's `origin` is 'set', 'declared', or 'undeclared' once no node declares it any more.
+CREATE TABLE sluicegate.schedules (
+    name        text COLLATE "C" PRIMARY KEY,
+    version     text NOT NULL,
+    origin      text NOT NULL,
+    timing      text NOT NULL,
+    catch_up    bigint NOT NULL,
+    is_paused   boolean NOT NULL DEFAULT false,
+    settled_at  bigint NOT NULL,  -- Every tick up to this time has been submitted or skipped.
+    next_at     bigint,  -- The first tick after that, once a node has worked it out.
+    due_at      bigint,  -- When a node should next look at the schedule.
+    held_by     text,  -- Why the tick at `next_at` waits.
+    tried_at    bigint,
+    last_at     bigint,
+    last_task   text COLLATE "C",
+    skipped     bigint NOT NULL DEFAULT 0,
+    skipped_at  bigint,
+    skipped_for text,
+    kind        text NOT NULL,
+    group_name  text COLLATE "C",
+    is_named    boolean NOT NULL,
+    input       text NOT NULL,
+    begins_at   bigint NOT NULL DEFAULT 0,  -- When its times were defined.
+    ran         text NOT NULL DEFAULT '[]'  -- A `TickHistory`, in case the clock goes back.
+);
+CREATE INDEX schedules_by_due_time ON sluicegate.schedules (due_at, name)
+    WHERE NOT is_paused AND origin <> 'undeclared';
+CREATE INDEX schedules_held ON sluicegate.schedules (tried_at, name)
+    WHERE NOT is_paused AND origin <> 'undeclared' AND held_by IS NOT NULL;
+CREATE INDEX schedules_by_group ON sluicegate.schedules (group_name, name) WHERE group_name IS NOT NULL;
+CREATE INDEX schedules_by_settled_time ON sluicegate.schedules (settled_at)
+    WHERE NOT is_paused AND origin <> 'undeclared';
+
+-- The nodes whose code declares the stored version of a schedule.
+CREATE TABLE sluicegate.declarers (
+    name text COLLATE "C" NOT NULL,
+    node text NOT NULL,
+    PRIMARY KEY (name, node)
+);
+CREATE INDEX declarers_by_node ON sluicegate.declarers (node);
+
+-- Trees -------------------------------------------------------------------------------------------
+
+-- A task has a journal from its first record, output or signal until it is pruned.
+CREATE TABLE sluicegate.journals (
+    seq             bigint PRIMARY KEY,
+    changes         bigint NOT NULL DEFAULT 0,  -- Rises when a record is made or done.
+    size            bigint NOT NULL DEFAULT 0,  -- About how many bytes a prune has to delete.
+    children        integer NOT NULL DEFAULT 0,  -- Children and undos that have not ended.
+    descendants     integer NOT NULL DEFAULT 0,  -- Counted only for a root.
+    unread          integer NOT NULL DEFAULT 0,  -- Signals that wait for a receive.
+    worst_cleanup   integer NOT NULL DEFAULT 0,  -- The worst CLEANUP_RANK of its descendants.
+    has_undone      boolean NOT NULL DEFAULT false,
+    tree_has_undone boolean NOT NULL DEFAULT false,
+    pruned_id       text  -- A deleted task's id, while it has children.
+) WITH (fillfactor = 70);
+CREATE INDEX journals_pruned ON sluicegate.journals (seq) WHERE pruned_id IS NOT NULL;
+
+-- A record is what a durable call left behind, so that a replay can return the same.
+CREATE TABLE sluicegate.records (
+    seq           bigint NOT NULL,
+    name          text NOT NULL,
+    number        integer NOT NULL,
+    type          text NOT NULL,
+    place         bigint NOT NULL,  -- The journal's `changes` when the record was made.
+    change        bigint NOT NULL,  -- The journal's `changes` when it last changed.
+    started_at    bigint NOT NULL,
+    deadline      bigint,
+    ended_at      bigint,  -- Set once the record is done.
+    has_failed    boolean NOT NULL DEFAULT false,
+    is_void       boolean NOT NULL DEFAULT false,  -- The next attempt makes the call again.
+    awaited_by    integer,  -- The claim that was parked until it is done.
+    total         integer,  -- From here to `requeued_to`, for children.
+    spawned       integer,
+    unfinished    integer,
+    fails_fast    boolean NOT NULL DEFAULT false,
+    first_child   bigint,
+    last_child    bigint,
+    first_failure bigint,
+    requeued_to   bigint,  -- The last child queued again since it became void.
+    value         text,
+    digest        text,  -- A digest of the call's arguments.
+    version       text,  -- The version of the code that made the call.
+    is_given_up   boolean NOT NULL DEFAULT false,
+    signal        bigint,  -- The row in `signals` that a receive has taken.
+    has_dropped   boolean NOT NULL DEFAULT false,
+    PRIMARY KEY (seq, name, number)
+) WITH (fillfactor = 70);
+-- The condition is always true. It keeps the planner from looking up a name here.
+CREATE INDEX records_by_change ON sluicegate.records (seq, change) WHERE change > 0;
+CREATE INDEX records_of_maps ON sluicegate.records (seq) WHERE type = 'map';
+CREATE INDEX records_unreceived ON sluicegate.records (seq, name, number)
+    WHERE type = 'receive' AND ended_at IS NULL;
+CREATE INDEX records_pending ON sluicegate.records (seq)
+    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
+
+-- Undos that have not started. When a child succeeds, its parent becomes their owner.
+CREATE TABLE sluicegate.undos (
+    number   bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    owner    bigint NOT NULL,
+    added_by bigint NOT NULL,  -- The task that registered it, under the name `added_as`.
+    added_as text NOT NULL,
+    kind     text NOT NULL,
+    is_named boolean NOT NULL DEFAULT false,
+    input    text NOT NULL
+);
+CREATE INDEX undos_by_owner ON sluicegate.undos (owner, number);
+
+-- An undo that has failed, and not yet succeeded on a retry, is listed under each of its ancestors.
+CREATE TABLE sluicegate.failed_undos (
+    ancestor bigint NOT NULL,
+    undo     bigint NOT NULL,
+    PRIMARY KEY (ancestor, undo)
+);
+CREATE INDEX failed_undos_by_undo ON sluicegate.failed_undos (undo);
+
+-- A signal that has been received keeps its row, with no value, so that a resend is still known.
+CREATE TABLE sluicegate.signals (
+    number    bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    seq       bigint NOT NULL,
+    name      text NOT NULL,
+    signal_id text NOT NULL,
+    sent_at   bigint NOT NULL,
+    is_read   boolean NOT NULL DEFAULT false,
+    value     text,
+    UNIQUE (seq, signal_id)
+);
+CREATE INDEX signals_unread ON sluicegate.signals (seq, name, number) WHERE NOT is_read;
+
+-- A task's output, in the pieces in which it was emitted.
+CREATE TABLE sluicegate.chunks (
+    seq     bigint NOT NULL,
+    number  integer NOT NULL,
+    attempt integer NOT NULL,
+    bytes   integer NOT NULL,  -- The size of the output, up to this chunk.
+    anchor  text,  -- The durable call before it. A chunk from a step has none.
+    value   text NOT NULL,
+    PRIMARY KEY (seq, number)
+);
+
+-- Statistics --------------------------------------------------------------------------------------
+
+-- What happened to one kind in one minute. The kind '' is all kinds together.
+CREATE TABLE sluicegate.rollups (
+    kind       text COLLATE "C" NOT NULL,
+    minute     bigint NOT NULL,  -- Counted from 1970.
+    accepted   bigint NOT NULL,
+    succeeded  bigint NOT NULL,
+    failed     bigint NOT NULL,
+    cancelled  bigint NOT NULL,
+    backlog    bigint,  -- The most tasks that were seen Queued at once.
+    timed      bigint NOT NULL,  -- How many tasks the four times below are about.
+    total_wait bigint NOT NULL,
+    max_wait   bigint NOT NULL,
+    total_run  bigint NOT NULL,
+    max_run    bigint NOT NULL,
+    PRIMARY KEY (kind, minute)
+) WITH (fillfactor = 70);
+CREATE INDEX rollups_by_minute ON sluicegate.rollups (minute);
+
+-- How many tasks the rollups have counted as accepted, and not yet as ended.
+CREATE TABLE sluicegate.rollup_balances (
+    kind       text COLLATE "C" PRIMARY KEY,
+    unfinished bigint NOT NULL
+);
+
+-- What all nodes have ever counted, for /metrics.
+CREATE TABLE sluicegate.totals (
+    metric text COLLATE "C" NOT NULL,
+    kind   text COLLATE "C" NOT NULL,
+    label  text COLLATE "C" NOT NULL,
+    bucket text COLLATE "C" NOT NULL,
+    events bigint NOT NULL,
+    micros bigint NOT NULL,
+    PRIMARY KEY (metric, kind, label, bucket)
+) WITH (fillfactor = 50);
+
+-- Each node's last addition to the totals. A row outlives its node's lease, as a resend may.
+CREATE TABLE sluicegate.tallies (
+    node    text COLLATE "C" PRIMARY KEY,
+    number  bigint NOT NULL,
+    sent_at bigint NOT NULL
+);
+CREATE INDEX tallies_by_time ON sluicegate.tallies (sent_at);

@@ -1,0 +1,46 @@
+-- Brings a store of format 2 up to schema.sql.
+
+UPDATE store SET oldest_code = {FORMAT};
+ALTER TABLE nodes ADD hang_timeout INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE nodes ADD declared TEXT NOT NULL DEFAULT '[]';
+ALTER TABLE nodes ADD retention INTEGER;
+ALTER TABLE nodes ADD has_done_hook INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE nodes ADD tried_holds_to INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE starts ADD counted_at INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE schedules ADD begins_at INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE schedules ADD ran TEXT NOT NULL DEFAULT '[]';
+ALTER TABLE tasks ADD is_dropped INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE live ADD held_claim INTEGER;
+ALTER TABLE live ADD held_at INTEGER;
+ALTER TABLE records ADD digest TEXT;
+ALTER TABLE records ADD version TEXT;
+ALTER TABLE records ADD is_given_up INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE records ADD signal INTEGER;
+ALTER TABLE records ADD has_dropped INTEGER NOT NULL DEFAULT 0;
+
+-- This index comes back with another definition.
+DROP INDEX live_held;
+
+{MISSING_TABLES}
+
+UPDATE schedules SET ran = '[[0,' || settled_at || ']]';
+
+-- Format 2 stored its default `catch_up` as 60 seconds. A declared schedule gets its own from code.
+UPDATE schedules SET catch_up = 1000000000000000000, version = version || '.3'
+WHERE origin = 'set' AND catch_up = 60000000;
+
+-- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
+UPDATE records SET signal = pair.signal FROM (
+    SELECT seq, name, receives.number, taken.number AS signal FROM (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM records WHERE type = 'receive' AND value IS NOT NULL
+    ) AS receives JOIN (
+        SELECT seq, name, number,
+            row_number() OVER (PARTITION BY seq, name ORDER BY number DESC) AS age
+        FROM signals WHERE is_read
+    ) AS taken USING (seq, name, age)
+) AS pair WHERE (records.seq, records.name, records.number) = (pair.seq, pair.name, pair.number);
+
+-- Step: building indexes
+{MISSING_INDEXES}

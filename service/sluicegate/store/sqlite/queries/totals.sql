@@ -1,1 +1,0 @@
-SELECT metric, kind, label, bucket, events, micros FROM totals
