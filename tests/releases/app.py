@@ -2,8 +2,15 @@
 
 import asyncio
 import os
+import time
 
 from sluicegate import Context, Service
+
+CLOCK_VARIABLE = "CLOCK_IS_BEHIND_BY"
+
+
+def clock():
+    return time.time() - float(os.environ.get(CLOCK_VARIABLE, 0))
 
 
 async def echo(value):
@@ -33,6 +40,8 @@ async def hold(value, ctx: Context):
 def create_service(store=":memory:", **settings):
     # No lease runs out by accident, however busy the machine is.
     service = Service(store, node_timeout=120, **settings)
+    if CLOCK_VARIABLE in os.environ:
+        service.configure(clock=clock)
     for handler in (echo, pid, fail, hold):
         service.task(handler)
     service.task(name="confirm")(echo)
@@ -56,6 +65,7 @@ async def tick(ctx: Context):
 
 # Only releases from format 2 on can run these.
 trees = create_service()
+branching = create_service()
 
 
 @trees.task
@@ -71,3 +81,21 @@ async def root(does: list[str], ctx: Context):
     await ctx.add_undo("undo", pid, "undone")
     await ctx.emit("begun")
     return await ctx.map("branches", branch, does)
+
+
+async def ask(ctx, who):
+    return [await ctx.step(f"ask-{who}", os.getpid), await ctx.receive(who)]
+
+
+@branching.task
+async def both(ctx: Context):
+    return await asyncio.gather(ask(ctx, "buyer"), ask(ctx, "seller"))
+
+
+@branching.task
+async def both_in_time(seconds: float, ctx: Context):
+    try:
+        async with asyncio.timeout(seconds):
+            return await asyncio.gather(ask(ctx, "buyer"), ask(ctx, "seller"))
+    except TimeoutError:
+        return "too late"

@@ -1,4 +1,4 @@
-"""Runs `sluicegate migrate`, and sends itself a signal as a step begins: ADDRESS STEP SIGNAL."""
+"""Runs `sluicegate migrate`, and kills itself as a step begins: ADDRESS STEP."""
 
 import logging
 import signal
@@ -6,14 +6,12 @@ import sys
 
 from sluicegate.cli import main
 
-address, step, signal_name = sys.argv[1:]
+address, step = sys.argv[1:]
 
 
 def interrupt(record):
     if f"step {step} of" in record.getMessage():
-        print(f"{signal_name} at {record.getMessage()}", flush=True)
-        logging.getLogger("sluicegate").filters.clear()
-        signal.raise_signal(signal.Signals[signal_name])
+        signal.raise_signal(signal.SIGKILL)
     return True
 
 

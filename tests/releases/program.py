@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import sys
 import traceback
 from contextlib import aclosing
@@ -11,10 +12,11 @@ import asyncpg
 import msgspec
 
 import sluicegate
-from sluicegate import SluicegateError, TaskRequest, TaskState
+from sluicegate import Service, SluicegateError, TaskRequest, TaskState
 from sluicegate.client import AsyncClient, Client
 from sluicegate.store import create_store
 from tests.releases import app, surface
+from tests.support.error_types import TYPES, fail_as
 
 _caller = {}
 
@@ -28,28 +30,31 @@ async def describe_surface():
 
 
 async def connect(address):
-    await disconnect()
-    _caller.update(address=address, connection=await asyncpg.connect(address))
+    _caller.update(address=address, connection=await asyncpg.connect(address), queries=[])
+    _caller["connection"].add_query_logger(_caller["queries"].append)
 
 
 async def disconnect():
-    if connection := _caller.pop("connection", None):
-        await connection.close()
-    if service := _caller.pop("service", None):
-        await asyncio.to_thread(service.blocking.close)
+    """Answers with the first statement that went through the connection, and its arguments."""
+    await _caller.pop("connection").close()
+    return [_caller["queries"][0].query, *_caller["queries"][0].args]
 
 
-async def execute(sql):
-    await _caller["connection"].execute(sql)
+async def stage(id, kind, **options):
+    service = app.create_service(_caller["address"])
+    await service.submit(kind, None, id=id, connection=_caller["connection"], **options)
 
 
-async def stage(id, input=None, kind="echo", capacity=1000, **options):
-    """A submit with `connection=`. It answers with the submission, or the name of the error."""
-    service = app.create_service(_caller["address"], capacity=capacity)
-    try:
-        return await service.submit(kind, input, id=id, connection=_caller["connection"], **options)
-    except (SluicegateError, asyncpg.PostgresError) as error:
-        return type(error).__name__
+async def fail_with_every_type(address):
+    service = Service(address)
+    service.task(name="ends")(fail_as)
+    service.task(name="waits", retries=1, backoff=3600)(fail_as)
+    async with service:
+        for number, name in enumerate(TYPES):
+            for kind in ("ends", "waits"):
+                await service.submit(kind, name, id=f"{kind}{number}")
+                while not (await service.get(f"{kind}{number}")).error:
+                    pass
 
 
 async def read_format_1(address):
@@ -87,16 +92,6 @@ async def read_trees(address):
         }
 
 
-async def submit_as_a_connected_program(id):
-    """Its connection to the store stays open between calls. It answers with any error."""
-    if "service" not in _caller:
-        _caller["service"] = app.create_service(_caller["address"])
-    try:
-        return await asyncio.to_thread(_caller["service"].blocking.submit, "echo", 1, id=id)
-    except SluicegateError as error:
-        return str(error)
-
-
 async def prune_the_newest_of_format_1(address):
     """Leaves the first of three tasks, and answers with the last one's sequence number."""
     from sluicegate.tasks import TaskDraft
@@ -119,21 +114,6 @@ async def use_client(url):
         blocking.append(list(client.watch("blocking")))
     async with AsyncClient(url, patience=0) as client:
         return [blocking, await _use(client)]
-
-
-async def read_every_task(url):
-    """What each of the client's reads says of each task, by id."""
-    async with AsyncClient(url, patience=0) as client:
-        read, cursor = {}, ""
-        while cursor is not None:
-            page = await client.list(cursor=cursor or None, limit=4)
-            cursor = page.next_cursor
-            for task in page.tasks:
-                async with aclosing(client.watch(task.id)) as snapshots:
-                    views = [task, await client.get(task.id), await anext(snapshots)]
-                views += [e for e in (await client.list(state=task.state)).tasks if e.id == task.id]
-                read[task.id] = {"views": views, "attempts": await client.attempts(task.id)}
-        return read
 
 
 async def use_service():
@@ -178,6 +158,7 @@ async def _use(api):
 
 
 if __name__ == "__main__":
+    logging.disable()
     with asyncio.Runner() as runner:
         for line in sys.stdin:
             function, arguments, options = json.loads(line)

@@ -80,7 +80,7 @@ def _gathered(function, parameter):
 
 
 def _text(default):
-    return repr(default).partition(" at 0x")[0]
+    return repr(default).partition(" at 0x")[0].replace("Sentinel.UNSET", "None")
 
 
 def _command(command):

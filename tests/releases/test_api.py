@@ -1,22 +1,36 @@
 """A program written against the released API keeps working."""
 
+import asyncio
 import inspect
+import json
 from inspect import Parameter
 
 import pytest
 
-from tests.releases import surface
-from tests.releases.answers import as_known_to, timeless
+from tests.releases import program, stored, surface
+from tests.releases.answers import as_json, as_known_to, timeless, with_todays_waits
+from tests.releases.calls import statuses
 from tests.support.releases import TODAY
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+REMOVED = {  # See CHANGELOG.md.
+    "sluicegate.Service.submit_blocking",
+    "Service().submit_blocking",
+    "sluicegate.Task.waiting_for",
+}
 GATHERING = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 @pytest.fixture(scope="module")
-def old(shared_old_program):
-    return shared_old_program.call("describe_surface")
+def released():
+    # Only some versions of click have this stand-in for no default.
+    return json.loads(stored.read("api.json").replace(b"Sentinel.UNSET", b"None"))
+
+
+@pytest.fixture(scope="module")
+def old(released):
+    return released["surface"]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +72,7 @@ def breaks(old, new):
 
 def test_every_name_is_still_there(old, today):
     assert "sluicegate.Service.submit" in old["names"]
-    assert set(old["names"]) - set(today["names"]) == set()
+    assert set(old["names"]) - set(today["names"]) == REMOVED
 
 
 def test_every_error_is_caught_by_what_caught_it(old, today):
@@ -67,7 +81,8 @@ def test_every_error_is_caught_by_what_caught_it(old, today):
 
 
 def test_every_call_still_binds_with_the_same_defaults(old, today):
-    found = {name: set(breaks(call, today["calls"][name])) for name, call in old["calls"].items()}
+    kept = {name: call for name, call in old["calls"].items() if name not in REMOVED}
+    found = {name: set(breaks(call, today["calls"][name])) for name, call in kept.items()}
     assert "sluicegate.client.Client.submit" in found
     assert {name: ways for name, ways in found.items() if ways} == {  # See CHANGELOG.md.
         "sluicegate.Service": {"the default of store was 'sluicegate.db'"},
@@ -106,27 +121,15 @@ def test_every_command_and_flag_is_still_there(old, today):
             assert was_required or not argument["required"], name
 
 
-def test_a_program_gets_the_same_answers_from_its_service(shared_old_program):
-    expected = timeless(shared_old_program.call("use_service"))
-    with TODAY.program() as program:
-        assert as_known_to(expected, timeless(program.call("use_service"))) == expected
+async def test_a_program_gets_the_same_answers_from_its_service(released):
+    expected = with_todays_waits(released["service"])
+    assert as_known_to(expected, timeless(as_json(await program.use_service()))) == expected
 
 
-def test_the_released_client_and_every_route_work_as_they_did(released, shared_old_program):
-    answers = []
-    for release in (released, TODAY):
-        with release.serve(":memory:", "--capacity=3") as node:
-            paths = node.http.get("/openapi.json").json()["paths"]
-            routes = {(method, path) for path in paths for method in paths[path]}
-            used = timeless(shared_old_program.call("use_client", node.url))
-            statuses = {
-                f"{method} {path}": node.http.request(method, path.format(id="good")).status_code
-                for method, path in [*(answers[0]["routes"] if answers else routes), ("get", "/")]
-                if method != "parameters"
-            }
-            answers.append({"routes": routes, "client": used, "statuses": statuses})
-    then, now = answers
-    assert ("post", "/tasks") in then["routes"]
-    assert then["routes"] <= now["routes"]
-    assert now["statuses"] == then["statuses"]
-    assert as_known_to(then["client"], now["client"]) == then["client"]
+def test_the_client_and_every_route_work_as_they_did(released):
+    expected = with_todays_waits(released["client"])
+    with TODAY.serve(":memory:", "--capacity=3") as node:
+        used = timeless(as_json(asyncio.run(program.use_client(node.url))))
+        assert as_known_to(expected, used) == expected
+        assert ["post", "/tasks"] in released["routes"]
+        assert statuses(node.http, released["routes"]) == released["statuses"]

@@ -8,10 +8,12 @@ import pytest
 
 from sluicegate.store import is_postgres
 from tests.releases import next_version
-from tests.releases.format_1 import HELD, end_leases
+from tests.releases.calls import HELD, end_leases
 from tests.releases.next_version import NEEDS_APPROVAL
 from tests.support import postgres
 from tests.support.releases import TODAY, submit, task_when
+
+AT_LIMIT = {"reason": "limit", "detail": None}
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +52,9 @@ def test_the_next_release_runs_beside_this_one_and_is_rolled_back(later, address
         submit(newer, "over_limit", "limited")
         for node in (today, newer):
             task_when(node, "held", state="Running", attempt=1)
-            task_when(node, "behind", waiting_for="key")
-            task_when(node, "over_limit", waiting_for="limit")
-            task_when(node, "unapproved", waiting_for="limit")
+            task_when(node, "behind", waiting={"reason": "key", "detail": "held"})
+            task_when(node, "over_limit", waiting=AT_LIMIT)
+            task_when(node, "unapproved", waiting=AT_LIMIT)
             assert len(node.http.get("/tasks").json()["tasks"]) == 6
         assert today.http.post("/tasks/over_limit/cancel").json()["state"] == "Cancelled"
 
@@ -72,7 +74,7 @@ def test_the_next_release_runs_beside_this_one_and_is_rolled_back(later, address
         assert task_when(again, "after", done=True)["result"] == again.pid
 
         # It leaves alone a wait that it does not know, but can still cancel the task.
-        task_when(again, "unapproved", waiting_for="limit", attempt=0)
+        task_when(again, "unapproved", waiting=AT_LIMIT, attempt=0)
         assert again.http.post("/tasks/withdrawn/cancel").json()["state"] == "Cancelled"
 
         # When the next release is back and ends that wait, today's node runs the task.

@@ -1,77 +1,114 @@
-"""Nodes of an earlier format and of today never work on one store at the same time."""
+"""Code of an earlier format never works on a store beside today's.
 
-import signal
+These tests do in the store what a process of that format would.
+"""
 
+import asyncio
+import fcntl
+import sqlite3
+from contextlib import asynccontextmanager, closing, contextmanager
+from pathlib import Path
+
+import asyncpg
 import pytest
 
-from tests.releases.format_1 import HELD, end_leases
-from tests.support.releases import TODAY, eventually, ready, submit, task_when
+from sluicegate import Service, StoreError
+from sluicegate.store import create_store
+from tests.releases.calls import end_leases
+from tests.support import postgres
 
-WAITING = "waiting for .*nodes of an earlier release are using it"
-
-
-@pytest.fixture(params=["released", "released_2"])
-def earlier(request):
-    return request.getfixturevalue(request.param)
+pytestmark = pytest.mark.parametrize("format", [1, 2])
+on_postgres = pytest.mark.parametrize("dialect", ["postgres"])
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
-def test_a_new_node_waits_for_the_old_and_then_takes_over(earlier, address, ending):
-    with earlier.serve(address) as old, TODAY.node(address) as new:
-        new.expect(WAITING)
-        submit(old, "before", "pid")
-        assert task_when(old, "before", done=True)["result"] == old.pid
-        if ending == signal.SIGKILL:
-            submit(old, "held", "hold")
-            task_when(old, "held", progress=HELD)
-        assert "upgrading" not in new.output
-
-        old.signal(ending)
-        old.wait()
-        if ending == signal.SIGKILL:
-            end_leases(address, seconds=0.3)
-        with ready(new):
-            submit(new, "after", "pid")
-            assert task_when(new, "after", done=True)["result"] == new.pid
-            task_when(new, "before", result=old.pid)
-            if ending == signal.SIGKILL:
-                task_when(new, "held", state="Succeeded", attempt=2)
+@contextmanager
+def living_node(old):
+    """The fixture's killed node shows life again: a lease, or a lock on its file."""
+    if old.dialect == "postgres":
+        postgres.execute(old.address, "UPDATE sluicegate.nodes SET expires_at = 1e18")
+        yield
+        end_leases(old.address)
+    else:
+        with closing(sqlite3.connect(old.address)) as connection:
+            [(node,)] = connection.execute("SELECT id FROM nodes")
+        Path(f"{old.address}-locks").mkdir()
+        with Path(f"{old.address}-locks", node).open("w") as presence:
+            fcntl.flock(presence, fcntl.LOCK_SH)
+            yield
 
 
-def test_a_new_node_can_be_stopped_while_it_waits(earlier, address):
-    with earlier.serve(address) as old, TODAY.node(address) as new:
-        new.expect(WAITING)
-        new.signal(signal.SIGTERM)
-        assert new.wait() in (0, -signal.SIGTERM)
-        assert "Traceback" not in new.output
-        submit(old, "after", "echo")
-        task_when(old, "after", state="Succeeded")
+@asynccontextmanager
+async def connected(old):
+    connection = await asyncpg.connect(old.address)
+    try:
+        yield connection
+    finally:
+        await connection.close()
 
 
-def test_an_old_node_refuses_to_start_on_the_new_format(earlier, address):
-    with TODAY.python("-m", "sluicegate", "migrate", "--store", address) as migrator:
-        assert migrator.wait() == 0
-    with earlier.node(address) as old:
-        assert old.wait() == 1
-    assert "upgrade Sluicegate" in old.output
+async def stage(old, connection, id):
+    """The release's own statement for a submit with `connection=`."""
+    sql, submission, capacity = old.answers["staging"]
+    await connection.fetchval(sql, submission.replace('"staged"', f'"{id}"'), capacity)
 
 
-def test_an_old_node_that_wakes_on_the_new_format_fails_loudly(earlier, postgres_address):
-    with earlier.serve(postgres_address) as old:
-        submit(old, "held", "hold")
-        task_when(old, "held", progress=HELD)
-        old.signal(signal.SIGSTOP)
-        end_leases(postgres_address)
-        with TODAY.serve(postgres_address) as new:
-            task_when(new, "held", state="Succeeded", attempt=2)
-            old.signal(signal.SIGCONT)
+async def assert_must_wait(old, reason):
+    with pytest.raises(StoreError, match=f"yet: {reason}"):
+        await create_store(old.address, "new", None).open(patience=0)
 
-            answer = old.http.post("/tasks", json={"id": "late", "kind": "echo", "input": 1})
-            assert answer.status_code == 503
-            old.expect("this node is too old for it: upgrade Sluicegate")
 
-            def is_not_ready():
-                assert old.http.get("/readyz").status_code == 503
+async def test_a_new_node_waits_for_the_old_and_then_takes_over(restore, format, caplog):
+    old = restore(format)
+    with living_node(old):
+        await assert_must_wait(old, "nodes of an earlier release are using it")
+        upgrading = asyncio.create_task(old.upgrade())
+        while "waiting for" not in caplog.text:
+            assert not upgrading.done()
+            await asyncio.sleep(0.01)
+        assert "upgrading" not in caplog.text
+    await upgrading
+    assert "upgrading" in caplog.text
 
-            eventually(is_not_ready)
-            assert new.http.get("/tasks/late").status_code == 404
+
+@on_postgres
+async def test_the_upgrade_waits_for_a_transaction_that_has_staged_a_task(restore, format):
+    old = restore(format)
+    async with connected(old) as connection, connection.transaction():
+        await stage(old, connection, "first")
+        await assert_must_wait(old, "an open transaction")
+        await stage(old, connection, "second")
+    async with Service(await old.upgrade()).connect() as service:
+        assert [(await service.get(id)).state for id in ("first", "second")] == ["Queued"] * 2
+
+
+@on_postgres
+async def test_an_old_process_that_is_left_fails_loudly_on_postgres(restore, format):
+    old = restore(format)
+    async with connected(old) as connection:
+        await stage(old, connection, "before")  # Its statement is now prepared.
+        name, arguments = await connection.fetchrow(
+            "SELECT oid::regproc::text, cardinality(proargmodes) FROM pg_proc WHERE prokind = 'p'"
+        )
+        await old.upgrade()
+        with pytest.raises(asyncpg.UndefinedFunctionError):
+            await stage(old, connection, "after")
+        with pytest.raises(asyncpg.RaiseError, match="too old for it: upgrade Sluicegate"):
+            await connection.execute(f"CALL {name}({', '.join(['NULL'] * arguments)})")
+        # An old node that starts now reads these, and refuses a format above its own.
+        assert await connection.fetchval("SELECT max(version) FROM sluicegate.migrations") > format
+        assert await connection.fetchval("SELECT oldest_code FROM sluicegate.store") > format
+
+
+@pytest.mark.parametrize("dialect", ["sqlite"])
+async def test_an_old_process_that_is_left_fails_loudly_on_sqlite(restore, format):
+    old = restore(format)
+    with closing(sqlite3.connect(old.address, isolation_level=None)) as connection:
+        connection.execute("DELETE FROM nodes WHERE id = 'gone'")  # Every commit has such a step.
+        await old.upgrade()
+        with pytest.raises(sqlite3.OperationalError, match="upgrade_sluicegate"):
+            connection.execute("DELETE FROM nodes WHERE id = 'gone'")
+        # An old node that starts now reads these, and refuses a format above its own.
+        [numbers] = connection.execute(
+            "SELECT user_version, oldest_code FROM pragma_user_version, store"
+        )
+        assert min(numbers) > format

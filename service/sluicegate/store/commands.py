@@ -29,10 +29,10 @@ class Blocker(IntFlag):
 
     TIME = 1
     KEY = 2
-    STAGED = 4  # It was written in a caller's transaction, and no node has counted it yet.
-    SUSPECT = 8  # Its node has died more than once, so it runs in ever smaller company.
-    TREE = 16  # It waits for a child, a signal or an undo.
-    REVIEW = 32  # Its ending is decided, and what it waited for may be over.
+    STAGED = 4  # Written in a caller's transaction, and no node has counted it yet.
+    SUSPECT = 8  # Several nodes have died while running it, so it runs beside fewer tasks.
+    TREE = 16  # Waiting for a child, a signal or an undo.
+    REVIEW = 32  # The task will end. Check whether its children and undos have finished.
 
 
 class Command(Struct, Generic[R], tag_field="rule", tag=str.lower):
@@ -82,7 +82,7 @@ class Renewed(Struct, frozen=True):
     crashes: list[Crash]  # The oldest task's is first.
     should_prune: int  # Something is past its retention.
     schedules_due_at: int | None = None  # Some node should look at the schedules by then.
-    declares: int = 0  # This node's declarations of schedules still stand.
+    declares: int = 0  # Whether this node's declarations of schedules still stand.
 
 
 class Renew(Command[Renewed]):
@@ -155,8 +155,8 @@ class Admitted(Struct, frozen=True):
     waits: dict[str, str]  # By kind: what a ready task waits for, unless that is a node.
     known: set[TaskId]
     contended: set[TaskId] = set()  # A caller's open transaction holds these ids.
-    too_many_wait: bool = False  # It is `waiting_capacity` that has been reached.
-    aliases: dict[TaskId, TaskId] = {}  # These known ids lead to other tasks.
+    too_many_wait: bool = False  # Whether the limit reached was `waiting_capacity`.
+    aliases: dict[TaskId, TaskId] = {}  # Known ids that stand for other tasks.
     full_groups: dict[str, int] = {}  # Each has its capacity.
     # For each task with a key or a group: its own entry for `waits`, the task ahead, and its time.
     own_waits: dict[TaskId, tuple[str | None, TaskId | None, int]] = {}
@@ -206,12 +206,12 @@ class Steer(Command[list[StoredLimits]]):
 
 class NewSchedule(Struct, frozen=True, gc=False):
     name: str
-    version: str  # It is a digest of the next four fields.
+    version: str  # A digest of the next four fields.
     draft: TaskDraft
     group: str | None
     timing: str
     catch_up: int
-    is_declared: bool  # It comes from this node's code, and ticks only while a node declares it.
+    is_declared: bool  # From this node's code, so it ticks only while a node declares it.
 
 
 class Define(Command[list[Literal["stored", "declared", "too_many", "not_a_node"]]]):
@@ -337,9 +337,9 @@ class NewRecord(Struct, frozen=True, gc=False):
     name: str
     number: int
     type: RecordType
-    value: str | None = None  # It is a step's result or error, or a handler's own result.
+    value: str | None = None  # A step's result or error, or a handler's own result.
     has_failed: bool = False
-    seconds_ago: float = 0  # This is when a step began.
+    seconds_ago: float = 0  # When a step began.
     timeout: int | None = None  # A delay or a receive is over after this long.
     undo: TaskDraft | None = None
     digest: str | None = None
@@ -372,16 +372,16 @@ class NewChildren(Struct, frozen=True):
     name: str
     type: Literal["spawn", "map"]
     total: int
-    first: int  # This many have been sent before.
+    first: int  # How many children earlier commands have sent.
     tasks: list[NewTask]
     fails_fast: bool = False  # The first that does not succeed cancels the rest.
     inherits_priority: bool = True
-    again: list[TaskId] = []  # These children of a void record are queued again, oldest first.
+    again: list[TaskId] = []  # Children of a void record to queue again, oldest first.
     is_void: bool = False  # More of those are to come.
-    delay: int = 0  # This and `run_at` say when those are due.
+    delay: int = 0  # With `run_at`, when the children in `again` are due.
     run_at: int | None = None
-    draft: TaskDraft | None = None  # Those take this input for their kind, and start afresh.
-    dropped: list[TaskId] = []  # These are cancelled, and their endings do not fail the record.
+    draft: TaskDraft | None = None  # A new input, with which those of its kind start afresh.
+    dropped: list[TaskId] = []  # Children to cancel, whose endings do not fail the record.
     digest: str | None = None
     version: str | None = None
 
@@ -505,14 +505,14 @@ class Polled(Struct, frozen=True):
     cancelling: list[ClaimId]
     claims: list[ClaimId]
     due_at: int | None  # When time alone next makes a task claimable.
-    changed: list[int] = []  # These journals have changed since the node read them.
+    changed: list[int] = []  # The journals that have changed since the node read them.
 
 
 class Poll(Command[Polled]):
     """Changes nothing. Answers this node's cancelled claims and, if asked, all of its claims."""
 
     lists_claims: bool = False
-    journals: list[tuple[int, int]] = []  # Each is a task's seq, and the last change seen.
+    journals: list[tuple[int, int]] = []  # Pairs of a task's seq and the last change seen.
 
 
 ORDER: tuple[type[Command[Any]], ...] = (

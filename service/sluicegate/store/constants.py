@@ -8,15 +8,15 @@ BYTE_BUDGET = 4_000_000
 """The payloads that one commit, claim, read or prune handles. The first task always fits."""
 
 KEPT_ATTEMPTS = 20
-ATTEMPT_BYTES = 10_000  # A prune reckons this for each attempt, with its traceback.
-ROW_BYTES = 100  # It reckons this for each record, chunk and signal, besides its value.
-DESCENDANT_BYTES = 2000  # A bulk call reckons this for each task under a root.
+ATTEMPT_BYTES = 10_000  # A prune's estimate for one attempt, with its traceback.
+ROW_BYTES = 100  # A prune's estimate for one record, chunk or signal, besides its value.
+DESCENDANT_BYTES = 2000  # A bulk call's estimate for one task under a root.
 ENDING_BYTES = f"""endings.size + {ATTEMPT_BYTES} * CASE WHEN attempt > {KEPT_ATTEMPTS}
     THEN {KEPT_ATTEMPTS} WHEN state = 'Succeeded' THEN attempt - 1 ELSE attempt END"""
 ADVANCED_AT_ONCE = 2000
 LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
-REACH = 20  # It looks at this many sequence numbers for each slot.
+REACH = 20  # That first look covers this many sequence numbers for each slot.
 
 # When a node dies, nobody knows which of its tasks killed it. So a task that has seen two deaths
 # becomes a suspect. Its weight doubles with each further death, and a node carries only so much
@@ -34,7 +34,7 @@ MINUTE = 60_000_000
 SHORTEST_HOLD, LONGEST_HOLD = 1_000_000, 5 * MINUTE
 ROLLUPS_KEPT = 24 * 60 * MINUTE
 TALLIES_KEPT = 7 * 24 * 60 * MINUTE  # An outage must be shorter, or a resend could count twice.
-IS_TIMED = "(attempt > 0 AND state <> 'Cancelled')"  # Its last attempt ran to its end.
+IS_TIMED = "(attempt > 0 AND state <> 'Cancelled')"  # The last attempt ran to its end.
 LOST_NODES = 100
 LOST_NODES_KEPT = 60 * MINUTE
 
@@ -76,10 +76,10 @@ IS_CLAIMED = f"live.state IN {CLAIMED}"
 CLEANUP_RANK = (
     "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
 )
-# These records tell of what has happened, so each is done at once and a cancel does not refuse it.
+# Records of what has already happened. Each is done at once, and a cancel does not refuse it.
 FACTS = "('step', 'turn', 'timeout', 'submits')"
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
-# These records become void when their task's children are cancelled. A result that waits for the
+# Records that become void when their task's children are cancelled. A result that waits for the
 # children is one, or a retry would succeed with it and never run them again.
 IS_CUT_SHORT = "(unfinished > 0 OR type = 'result')"
 

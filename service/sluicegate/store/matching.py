@@ -9,8 +9,8 @@ from sluicegate.store.commands import Blocker
 
 _TIME, _KEY, _STAGED, _TREE = map(int, (Blocker.TIME, Blocker.KEY, Blocker.STAGED, Blocker.TREE))
 
-# These two are spelled as in the index `live_waiting`. HOLD is the reason for a task's wait, or ''
-# if its own row does not give one.
+# The next two are spelled as in the index `live_waiting`. HOLD is the reason for a task's wait, or
+# '' if its own row does not give one.
 IS_HELD = "(blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE"
 HOLD = f"""CASE
     WHEN blockers & {_TIME} <> 0 AND held_claim = live.claim THEN 'code'
@@ -20,7 +20,7 @@ HOLD = f"""CASE
     ELSE ''
 END"""
 HOLDS = "VALUES ('code'), ('time'), ('key'), ('signal'), ('children'), ('undo'), ('')"
-# Each is a state that callers see, and one that it stands for while no node has the task.
+# Pairs of a state that callers see, and one that it stands for while no node has the task.
 UNCLAIMED_STATES = """VALUES ('Queued', 'Queued'), ('Queued', 'QueuedChild'),
     ('Running', 'Waiting'), ('Running', 'Sleeping'), ('Running', 'WaitingChild'),
     ('Cancelling', 'Unwinding')"""

@@ -49,8 +49,8 @@ class StoredTask(Struct, gc=False):
     is_named: bool
     size: int
     chunks: int
-    input: str = ""  # With its notes, which `task.input` leaves out.
-    result: str = ""  # The same.
+    input: str = ""  # As stored, with the notes on types that `task.input` leaves out.
+    result: str = ""  # As stored, likewise.
 
     @property
     def draft(self) -> TaskDraft:
@@ -63,7 +63,7 @@ class StoredChild(Struct, gc=False):
     kind: str
     input: str
     is_named: bool
-    ending: str | None  # Its state, once it has ended.
+    ending: str | None  # The child's state, once it has ended.
     has_failed_undo: bool
 
     @property
@@ -271,7 +271,7 @@ class StoredSchedule(Struct, frozen=True, gc=False):
     group: str | None
     is_named: int
     input: str
-    begins_at: int  # Its times were defined then, so an earlier tick is not counted as skipped.
+    begins_at: int  # When the times were defined. An earlier tick is not counted as skipped.
     ran: str  # A `TickHistory`, as JSON.
 
     @property
@@ -292,12 +292,12 @@ class ScheduleRow(Struct, frozen=True, gc=False):
     schedule: StoredSchedule
     origin: Literal["set", "declared", "undeclared"]
     is_paused: int
-    next_at: int | None  # It is unknown until a node has looked at the schedule.
+    next_at: int | None  # Unknown until a node has looked at the schedule.
     held_by: str | None
     last_at: int | None
     last_task: TaskId | None
     last_state: TaskState | None
-    unfinished: TaskId | None  # This run has the schedule's key.
+    unfinished: TaskId | None  # The run that holds the schedule's key.
     skipped: int
     skipped_at: int | None
     skipped_for: str | None

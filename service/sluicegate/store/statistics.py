@@ -25,7 +25,7 @@ class Period(Struct, frozen=True, array_like=True):
 
 class Rollups(Struct, frozen=True):
     now: int
-    periods: list[Period]  # They are in no order, and those with nothing to say are left out.
+    periods: list[Period]  # In no order. A period with no rollup is left out.
 
 
 class Total(Struct, frozen=True, array_like=True, order=True):
@@ -45,7 +45,7 @@ class LostNode(Struct, frozen=True, array_like=True):
     started_at: int
     seen_at: int
     lost_at: int
-    tasks: int  # This many were taken from it.
+    tasks: int  # How many tasks were taken from the node.
 
 
 class StoredFailures(Struct, frozen=True, array_like=True):

@@ -18,6 +18,7 @@ from sluicegate import Service, StoreError, TaskNotFound, Unavailable
 from sluicegate.store import create_store
 from sluicegate.store.commands import NodeKind
 from sluicegate.store.constants import FORMAT
+from sluicegate.store.postgres import routines, upgrade
 from sluicegate.store.postgres.driver import READERS
 from sluicegate.store.postgres.routines import versioned
 from tests.support import gated, postgres
@@ -75,6 +76,26 @@ async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_addres
             assert (await service._node.store._writer.fetch("SELECT current_user"))[0][0] == role
     finally:
         await connection.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
+
+
+async def test_rules_are_dropped_once_no_node_uses_them(postgres_address, connection, monkeypatch):
+    async def install(version, *, leaves_a_node=False):
+        for module in (routines, upgrade):
+            monkeypatch.setattr(module, "VERSION", version * 8)
+        store = create_store(postgres_address, version, None)
+        await store.open()
+        if leaves_a_node:
+            await StoreNode(store).beat()
+        await store.close()
+        names = await connection.fetch(
+            "SELECT proname FROM pg_proc UNION SELECT typname FROM pg_type"
+        )
+        return {name[-1] for (name,) in names if name.endswith("_" + name[-1] * 8)}
+
+    await install("a", leaves_a_node=True)
+    await install("b")
+    assert await install("c") == {"a", "b", "c"}  # A process that only submits may still use b.
+    assert await install("d") == {"a", "c", "d"}
 
 
 async def test_a_newer_schema_is_refused(postgres_address, connection):

@@ -4,7 +4,6 @@ import asyncio
 import fcntl
 import os
 import shutil
-import signal
 import sqlite3
 import stat
 import subprocess
@@ -25,7 +24,6 @@ from sluicegate.store.sqlite import driver
 from sluicegate.store.sqlite import file as sqlite_file
 from sluicegate.store.sqlite.backup import back_up
 from tests.support import gated
-from tests.support.releases import Release
 from tests.support.servers import ROOT, Process, environment
 from tests.support.stores import new
 
@@ -294,36 +292,6 @@ async def test_a_commit_is_rejected_whole_for_its_data_and_for_nothing_else(valu
 
 def admit(*ids):
     return Admit([new(each) for each in ids], 100)
-
-
-OLD_SUBMITTER = """
-import signal, sys
-from tests.support.gated import create_service
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-blocking = create_service(sys.argv[1]).blocking
-blocking.submit("echo", "x", id="before", delay=999)
-print("submitted")
-signal.sigwait([signal.SIGUSR1])
-blocking.submit("echo", "x", id="after")
-"""
-
-
-async def test_the_upgrade_waits_for_old_nodes_and_fences_old_submitters(
-    sqlite_address, tmp_path_factory
-):
-    old = Release.from_commit("c7a65ec", tmp_path_factory.mktemp("release"))
-    work = "-m", "sluicegate", "work", "tests.support.gated", "--store", sqlite_address
-    with old.python(*work) as node, old.python("-c", OLD_SUBMITTER, sqlite_address) as submitter:
-        node.expect("is running")
-        submitter.expect("submitted")
-        with Process("-m", "sluicegate", "migrate", "--store", sqlite_address) as migrate:
-            migrate.expect("nodes of an earlier release")
-            node.signal(signal.SIGTERM)
-            assert (node.wait(), migrate.wait()) == (0, 0)
-        submitter.signal(signal.SIGUSR1)
-        assert submitter.wait() == 1
-    assert "upgrade_sluicegate" in submitter.output.splitlines()[-1]
-    assert await ids(sqlite_address) == {"before"}
 
 
 async def start_on_a_full_disk(folder):

@@ -67,9 +67,9 @@ CREATE TABLE sluicegate.tasks (
     meta        text,
     parent      bigint,
     root        bigint,
-    level       integer NOT NULL DEFAULT 1,  -- Its depth in its tree, from 1.
+    level       integer NOT NULL DEFAULT 1,  -- The depth in the tree, from 1.
     group_name  text COLLATE "C",
-    record      text,  -- Its name in its parent. An undo has none.
+    record      text,  -- The parent's record that made this child. An undo has none.
     -- The parent's code no longer asks for this child, so its ending fails no record.
     is_dropped  boolean NOT NULL DEFAULT false
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
@@ -98,8 +98,8 @@ CREATE TABLE sluicegate.live (
     error        text,
     parent       bigint,
     has_journal  boolean NOT NULL DEFAULT false,
-    claimed_from text,  -- Its state before the claim, unless that was Queued.
-    verdict      text,  -- Its next state, once its children and undos are over.
+    claimed_from text,  -- The state before the claim, unless that was Queued.
+    verdict      text,  -- The next state, once children and undos are over.
     wait_reason  text,
     retried_at   bigint,  -- When it was queued again after an ending.
     wait_detail  text,
@@ -229,10 +229,10 @@ CREATE TABLE sluicegate.nodes (
     format         integer NOT NULL DEFAULT 1,
     group_limit    integer,
     hang_timeout   bigint NOT NULL DEFAULT 0,
-    declared       text[] NOT NULL DEFAULT '{}',  -- Its kinds in any queue.
+    declared       text[] NOT NULL DEFAULT '{}',  -- The node's kinds, in any queue.
     retention      bigint,
     has_done_hook  boolean NOT NULL DEFAULT false,
-    tried_holds_to bigint NOT NULL DEFAULT 0,  -- It has tried the held tasks up to this `held_at`.
+    tried_holds_to bigint NOT NULL DEFAULT 0,  -- The latest `held_at` that it has tried.
     rules          text  -- The version of the rules that it calls.
 );
 

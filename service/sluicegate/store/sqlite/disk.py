@@ -14,7 +14,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-RESERVE = 16 * 2**20  # This covers a full log and the largest commit.
+RESERVE = 16 * 2**20  # Enough for a full log and the largest commit.
 _NO_LIMIT = 2**32 - 2
 
 
@@ -47,14 +47,14 @@ class Space:
         if self._pages_while_full:
             pages = min(pages, 0 if adds_tasks else self._pages_while_full)
         if pages != self._page_limit:
-            self._pragma(f"max_page_count = {max(pages, 1)}")  # It never goes below the size.
+            self._pragma(f"max_page_count = {max(pages, 1)}")  # SQLite raises it to the size.
             self._page_limit = pages
 
     def make_room(self) -> None:
         """Follows a write that did not fit."""
         with suppress(sqlite3.Error, OSError):
             os.ftruncate(self._reserve_file, 0)
-            self._pragma("wal_checkpoint(FULL)")  # This mode keeps out a writer with no turn.
+            self._pragma("wal_checkpoint(FULL)")  # FULL keeps out a writer with no turn.
             if not self._pages_while_full:
                 spare_pages = self._free_bytes() // 2 // self._page_size
                 self._pages_while_full = self._pragma("page_count") + spare_pages

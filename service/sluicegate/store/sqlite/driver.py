@@ -89,8 +89,10 @@ class SqliteStore(Store):
         try:
             await self._writer.run(self._connect)
         except BaseException as error:
-            self._writer.run(self._file.close)
+            closed = self._writer.run(self._file.close)
             self._writer.stop()
+            if isinstance(error, formats.MustWait):  # The next try opens the same `SqliteFile`.
+                await closed
             if isinstance(error, sqlite3.Error | OSError):
                 cause = self._explain(error)
                 raise StoreError(f"cannot open the store {self.description}: {cause}") from None
@@ -198,9 +200,9 @@ class SqliteStore(Store):
 
     def _notice_others(self) -> float:
         if self._is_open and self._on_change:
-            with suppress(sqlite3.Error):  # This is only a hint. The next commit reports a fault.
+            with suppress(sqlite3.Error):  # Only a hint is lost. The next commit reports a fault.
                 (version,) = self._writing.execute("PRAGMA data_version").fetchone()
-                if version != self._data_version:  # This connection's commits never change it.
+                if version != self._data_version:  # Only others' commits change it.
                     self._data_version, self._last_news = version, time.monotonic()
                     call_on_loop(self._loop, self._on_change)
         is_alone = time.monotonic() - self._last_news > 3  # Another node would have renewed.

@@ -23,8 +23,8 @@ TURN_PATIENCE = 0.5  # A holder of the turn that gives no sign of life for this 
 CHECKPOINT_PAGES = 1000
 
 # The folder of locks has a file for each process that has the store open, and these two.
-_WRITE_LOCK = "write"  # Its holder has the turn. It records the inode of the store.
-_LOG_LOCK = "log"  # Every user of the log shares it. It records the inodes of -wal and -shm.
+_WRITE_LOCK = "write"  # Held by whoever has the turn. Records the store's inode.
+_LOG_LOCK = "log"  # Every user of the log shares this lock. Records the inodes of -wal and -shm.
 _REPLACED = "it or its log was deleted or replaced under running processes; stop those first"
 _SETTINGS = """
     PRAGMA synchronous = FULL;
@@ -46,7 +46,7 @@ class SqliteFile:
         self._log, self._index = f"{self.name}-wal", f"{self.name}-shm"
         self._opened = ExitStack()
         self._pins = ExitStack()
-        self._write_lock: int | None = None  # It stays open, as reopening costs half a commit.
+        self._write_lock: int | None = None  # Kept open, as reopening costs half a commit.
         self._turns: list[locks.Turn] = []
         self._presence_lock: int | None = None
         self._space: disk.Space | None = None
@@ -59,14 +59,16 @@ class SqliteFile:
             raise StoreError(f"SQLite 3.35 or later is needed, not {sqlite3.sqlite_version}")
         if self._path is None:
             return self._connect_writer()
-        self._has_living_nodes()  # This frees the reserves of dead ones, for a disk that is full.
+        self._has_living_nodes()  # Frees the reserves of dead nodes, for a disk that is full.
         format = self._inspect(self._path)
         disk.create_private(self._path)
         disk.make_folder_beside(self.name, self._locks)
         self._write_lock = self._open_lock(_WRITE_LOCK, self._opened)
         folder = _keep(os.open(self._locks, os.O_RDONLY), self._opened)
-        for lock in (self._write_lock, folder):
-            self._turns.append(self._opened.enter_context(closing(locks.Turn(lock))))
+        self._turns = [
+            self._opened.enter_context(closing(locks.Turn(lock)))
+            for lock in (self._write_lock, folder)
+        ]
         is_ready = format >= constants.FORMAT and not is_backup(self.name)
         patience = TURN_PATIENCE if is_ready else LOCK_TIMEOUT
         with self._turns[0].take(patience, LOCK_TIMEOUT) as holder:
@@ -224,7 +226,7 @@ class SqliteFile:
             return
         with path.open("r+b") as file:  # SQLite has no lock on it that closing this could drop.
             if not self._has_living_nodes():
-                connection.execute("BEGIN IMMEDIATE")  # This keeps other programs from the log.
+                connection.execute("BEGIN IMMEDIATE")  # Keeps other programs from the log.
                 while part := file.read(2**20):
                     file.seek(-len(part), os.SEEK_CUR)
                     file.write(part)
@@ -273,8 +275,8 @@ class SqliteFile:
             # If another program has begun a new log, ours is stale, and would corrupt the file.
             is_stale = self._log in lost and (self.name in lost or _size(self._log) > 0)
             if lost and not is_stale:
-                # This moves the log's commits into the file that they were meant for. Left in the
-                # log, they would be lost with it, or would corrupt the file that took its place.
+                # A checkpoint moves the log's commits into the file that they belong to. Left in
+                # the log, they would be lost with it, or corrupt the file that took its place.
                 with suppress(sqlite3.Error):
                     self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         return self.lost_because is not None

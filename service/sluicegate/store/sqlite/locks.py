@@ -25,7 +25,7 @@ from enum import Enum, auto
 
 from sluicegate.runtime import forks
 
-# Each is a start and a length.
+# The byte ranges to pin, each as a start and a length.
 DATABASE_IN_USE = 2**30 + 2, 510  # Whoever can lock these for writing may delete the log.
 INDEX_IN_USE = 128, 1  # Whoever can lock this byte of the -shm file for writing resets that file.
 

@@ -28,8 +28,8 @@ CREATE TABLE tasks (
     accepted_at INTEGER NOT NULL,
     parent      INTEGER,
     root        INTEGER,
-    level       INTEGER NOT NULL DEFAULT 1,  -- Its depth in its tree, from 1.
-    record      TEXT,  -- Its name in its parent. An undo has none.
+    level       INTEGER NOT NULL DEFAULT 1,  -- The depth in the tree, from 1.
+    record      TEXT,  -- The parent's record that made this child. An undo has none.
     is_named    INTEGER NOT NULL DEFAULT 0,  -- The input is an object by parameter name.
     meta        TEXT,
     note        TEXT,
@@ -65,8 +65,8 @@ CREATE TABLE live (
     retried_at   INTEGER,  -- When it was queued again after an ending.
     parent       INTEGER,
     has_journal  INTEGER NOT NULL DEFAULT 0,
-    claimed_from TEXT,  -- Its state before the claim, unless that was Queued.
-    verdict      TEXT,  -- Its next state, once its children and undos are over.
+    claimed_from TEXT,  -- The state before the claim, unless that was Queued.
+    verdict      TEXT,  -- The next state, once children and undos are over.
     wait_reason  TEXT,
     wait_detail  TEXT,
     cleanup      TEXT,
@@ -178,10 +178,10 @@ CREATE TABLE nodes (
     format         INTEGER NOT NULL DEFAULT 1,
     group_limit    INTEGER,
     hang_timeout   INTEGER NOT NULL DEFAULT 0,
-    declared       TEXT NOT NULL DEFAULT '[]',  -- Its kinds in any queue.
+    declared       TEXT NOT NULL DEFAULT '[]',  -- The node's kinds, in any queue.
     retention      INTEGER,
     has_done_hook  INTEGER NOT NULL DEFAULT 0,
-    tried_holds_to INTEGER NOT NULL DEFAULT 0  -- It has tried the held tasks up to this `held_at`.
+    tried_holds_to INTEGER NOT NULL DEFAULT 0  -- The latest `held_at` that it has tried.
 ) WITHOUT ROWID;
 
 -- Every commit compiles this trigger, and only connections of this format have its function. So a

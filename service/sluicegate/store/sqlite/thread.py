@@ -1,7 +1,7 @@
 """A thread that owns one SQLite connection, so that the event loop never waits for the disk."""
 
 import asyncio
-import queue  # Its names are looked up late, as gevent may patch them after this import.
+import queue  # Not `from queue import`, as gevent may patch the module after this line.
 import threading
 import time
 from collections.abc import Callable

@@ -10,6 +10,7 @@ DROP INDEX sluicegate.tasks_ready, sluicegate.tasks_delayed, sluicegate.tasks_st
     sluicegate.tasks_keyed, sluicegate.tasks_ended, sluicegate.tasks_by_state;
 
 ALTER TABLE sluicegate.offers RENAME TO node_kinds;
+ALTER INDEX sluicegate.offers_pkey RENAME TO node_kinds_pkey;
 ALTER TABLE sluicegate.nodes
     ADD format integer NOT NULL DEFAULT 1,
     ADD group_limit integer,

@@ -1,6 +1,7 @@
 -- Brings a store of format 2 up to schema.sql.
 
 UPDATE sluicegate.store SET oldest_code = {FORMAT};
+ALTER INDEX sluicegate.offers_pkey RENAME TO node_kinds_pkey;
 ALTER TABLE sluicegate.nodes
     ADD hang_timeout bigint NOT NULL DEFAULT 0,
     ADD declared text[] NOT NULL DEFAULT '{}',

@@ -9,7 +9,7 @@ BEGIN
         WITH RECURSIVE fitting AS MATERIALIZED (
             SELECT kind, state FROM rules.counts AS counts WHERE {COUNT_FITS}
         ), ready AS MATERIALIZED (
-            -- This is what a kind's ready tasks wait for, unless their group holds them back.
+            -- What a kind's ready tasks wait for, unless their group holds them back.
             SELECT kind, coalesce(
                 (SELECT 'paused' FROM sluicegate.limits
                     WHERE is_group = false AND name = fitting.kind AND is_paused),

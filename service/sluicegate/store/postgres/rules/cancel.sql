@@ -45,7 +45,7 @@ BEGIN
             RETURNING seq, rules.moved(kind, source, state, in_group => group_name) AS movement,
                 has_journal, was_parked, attempt, started_at, cleanup
         ), recorded AS (
-            -- This is `end_attempts` without its lookups, which a large tree cannot afford.
+            -- Does what `end_attempts` does, without its lookups, which are slow in a large tree.
             INSERT INTO sluicegate.attempts (seq, number, started_at, ended_at, outcome, cleanup)
             SELECT seq, attempt, started_at, now, 'cancelled', cleanup FROM changed WHERE was_parked
         ), forgotten AS (

@@ -15,7 +15,7 @@ END $$;
 
 -- A tree expires with its root. A task that is pruned leaves its journal behind until its children
 -- have gone too, so a large tree goes a little at a time. They read their parent's id from it.
--- It gives way to any lock at once, as every commit would wait behind it.
+-- A prune gives way to any lock at once, as every commit would wait behind it.
 CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 DECLARE

@@ -104,7 +104,7 @@ BEGIN
     INTO movements, keys, children FROM ended;
 
     PERFORM rules.move(movements), rules.pass_keys(keys), rules.add_announcements(seqs),
-        rules.tell_parents(children, now);
+        rules.update_parents(children, now);
 END $$;
 
 -- Ends tasks that have never started, and so have no children or undos.

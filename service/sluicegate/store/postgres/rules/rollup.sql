@@ -6,7 +6,7 @@ DECLARE
     since bigint := greatest(
         (SELECT rolled_up_to FROM sluicegate.store WHERE is_only_row), now - {ROLLUPS_KEPT}
     );
-    -- It stops short of the present, in which more may still end.
+    -- A rollup stops short of this microsecond, in which more tasks may still end.
     until bigint := least(now - 1, (
         SELECT ended_at FROM sluicegate.endings WHERE NOT is_child AND ended_at > since
         ORDER BY ended_at LIMIT 1 OFFSET most

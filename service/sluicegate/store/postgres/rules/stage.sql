@@ -20,7 +20,7 @@ BEGIN
         input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name
     ) INTO answer FROM rules.snapshots
     WHERE id = coalesce((SELECT id FROM rules.aliased WHERE alias = task ->> 'id'), task ->> 'id');
-    IF answer IS NOT NULL AND answer ->> 4 IS NULL THEN  -- This snapshot has a task but no state.
+    IF answer IS NOT NULL AND answer ->> 4 IS NULL THEN  -- The task is visible, but not its state.
         RAISE serialization_failure
             USING MESSAGE = 'the store was upgraded during this transaction';
     END IF;

@@ -25,7 +25,7 @@ BEGIN
     INTO movements, keys, seqs, children FROM ended;
 
     PERFORM rules.move(movements), rules.pass_keys(keys), rules.add_announcements(seqs),
-        rules.tell_parents(children, now);
+        rules.update_parents(children, now);
 
     -- A cancel that found a child to stop has left a verdict, which beats the result.
     IF coalesce(cardinality(movements), 0) < jsonb_array_length(body -> 'results') THEN

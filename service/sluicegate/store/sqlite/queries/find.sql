@@ -1,5 +1,5 @@
 -- One step of a search, as `search.py` describes it. Only the branches of the named source run.
--- It answers the number of candidates, the lowest of them, and those that match.
+-- The row has the number of candidates, the lowest of them, and those that match.
 WITH RECURSIVE asked AS MATERIALIZED (SELECT {FILTER_COLUMNS} FROM (SELECT :filter AS filter)),
 fitting AS MATERIALIZED (
     SELECT counts.kind, counts.state, roots IS TRUE OR action IS NOT NULL AS roots,

@@ -1,5 +1,5 @@
 -- Keeps a group's lane true. A lane exists only while it has a task, so idle groups are forgotten.
--- It uses `instr` because a list of three after IN would make a temporary table for each call.
+-- `instr` stands in for IN, where a list of three would make a temporary table for each call.
 CREATE TEMP TRIGGER move_in_group INSTEAD OF INSERT ON move WHEN new.group_name IS NOT NULL BEGIN
     INSERT INTO change_lane VALUES (new.group_name, new.kind, new.rank,
         new.tasks * ((instr('Succeeded Failed Cancelled', new.source) IS NOT 0)

@@ -82,7 +82,7 @@ CREATE TEMP TRIGGER finish INSTEAD OF INSERT ON finish BEGIN
 
     INSERT INTO ended_children SELECT seq, 0, cleanup FROM reviewed CROSS JOIN endings USING (seq)
     WHERE is_child;
-    INSERT INTO tell_parents VALUES (new.now);
+    INSERT INTO update_parents VALUES (new.now);
 END;
 
 -- Ends the tasks in `reviewed`, which have never started, and so have no children or undos.

@@ -9,7 +9,7 @@ CREATE TEMP TABLE additions (
 CREATE TEMP TABLE sampled (kind, queued, unfinished);
 
 CREATE TEMP TRIGGER rollup INSTEAD OF INSERT ON rollup_command BEGIN
-    -- It stops short of the present, in which more may still end.
+    -- A rollup stops short of this microsecond, in which more tasks may still end.
     INSERT INTO rolling (since, until)
     SELECT since, min(new.now - 1, coalesce((
         SELECT ended_at FROM endings WHERE NOT is_child AND ended_at > since
@@ -31,7 +31,7 @@ CREATE TEMP TRIGGER rollup INSTEAD OF INSERT ON rollup_command BEGIN
         iif(is_timed, max(max_wait, 0), 0), iif(is_timed, total_run, 0),
         iif(is_timed, max(max_run, 0), 0)
     FROM (
-        -- This is all that a drain pays for each task, so whatever can wait for the sums does.
+        -- This select runs once for each task, so it leaves all that it can to the sums.
         SELECT kind, state, ended_at / {MINUTE} AS minute, {IS_TIMED} AS is_timed,
             count(*) AS tasks, sum(max(started_at - run_at, 0)) AS total_wait,
             max(started_at - run_at) AS max_wait, sum(max(ended_at - started_at, 0)) AS total_run,

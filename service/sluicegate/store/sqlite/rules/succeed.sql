@@ -33,7 +33,7 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON succeed_command BEGIN
     INSERT INTO pass_key SELECT key FROM successes WHERE key IS NOT NULL;
 
     INSERT INTO ended_children SELECT seq, 1, 'finished' FROM successes WHERE parent IS NOT NULL;
-    INSERT INTO tell_parents VALUES (new.now);
+    INSERT INTO update_parents VALUES (new.now);
     INSERT INTO unwind VALUES (new.now);
 
     DELETE FROM successes;

@@ -1,6 +1,6 @@
 -- Follows the endings of children and undos. All are counted before any sibling is cancelled, so
 -- their order means nothing.
-CREATE FUNCTION rules.tell_parents(seqs bigint[], now bigint) RETURNS void
+CREATE FUNCTION rules.update_parents(seqs bigint[], now bigint) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
     ended record;

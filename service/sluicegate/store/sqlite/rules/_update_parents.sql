@@ -1,9 +1,9 @@
 -- Follows the endings of the children and undos in `ended_children`. All are counted before any
 -- sibling is cancelled, so their order means nothing.
 CREATE TEMP TABLE ended_children (seq INTEGER PRIMARY KEY, has_succeeded, cleanup);
-CREATE TEMP VIEW tell_parents (now) AS SELECT NULL;
+CREATE TEMP VIEW update_parents (now) AS SELECT NULL;
 
-CREATE TEMP TRIGGER tell_parents INSTEAD OF INSERT ON tell_parents
+CREATE TEMP TRIGGER update_parents INSTEAD OF INSERT ON update_parents
 WHEN EXISTS (SELECT 1 FROM ended_children) BEGIN
     UPDATE undos SET owner = (SELECT parent FROM tasks WHERE seq = owner) WHERE owner IN (
         SELECT seq FROM ended_children CROSS JOIN tasks USING (seq)
@@ -13,7 +13,7 @@ WHEN EXISTS (SELECT 1 FROM ended_children) BEGIN
     INSERT INTO undo_ended SELECT seq, has_succeeded
     FROM ended_children CROSS JOIN tasks USING (seq) WHERE record IS NULL;
 
-    INSERT INTO tell_parent
+    INSERT INTO update_parent
     SELECT parent, record, count(*), min(seq) FILTER (WHERE NOT (has_succeeded OR is_dropped)),
         max(max(coalesce(worst_cleanup, 0), {CLEANUP_RANK})),
         max(tree_has_undone IS 1), new.now
@@ -24,10 +24,10 @@ WHEN EXISTS (SELECT 1 FROM ended_children) BEGIN
     INSERT INTO cancel_targets SELECT new.now WHERE EXISTS (SELECT 1 FROM targets);
 END;
 
-CREATE TEMP VIEW tell_parent (seq, name, ended, failure, cleanup, has_undone, now) AS
+CREATE TEMP VIEW update_parent (seq, name, ended, failure, cleanup, has_undone, now) AS
 SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
-CREATE TEMP TRIGGER tell_parent INSTEAD OF INSERT ON tell_parent BEGIN
+CREATE TEMP TRIGGER update_parent INSTEAD OF INSERT ON update_parent BEGIN
     UPDATE journals SET children = children - new.ended,
         worst_cleanup = max(worst_cleanup, new.cleanup),
         tree_has_undone = tree_has_undone OR new.has_undone
