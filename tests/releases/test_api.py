@@ -86,7 +86,7 @@ def test_every_call_still_binds_with_the_same_defaults(old, today):
     assert "sluicegate.client.Client.submit" in found
     assert {name: ways for name, ways in found.items() if ways} == {  # See CHANGELOG.md.
         "sluicegate.Service": {"the default of store was 'sluicegate.db'"},
-        "sluicegate.Service.schedule": {"the default of catch_up was 60"},
+        "sluicegate.Task": {"got an unexpected keyword argument 'waiting_for'"},
     }
 
 

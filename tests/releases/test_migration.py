@@ -84,7 +84,7 @@ async def test_every_answer_of_format_2_is_the_same_after_the_upgrade(restore):
 
     async with app.create_service(old.address).connect() as service:
         assert (await service.get("alias")).id == "original"
-        schedules = {each.name: each for each in (await service.schedules()).schedules}
+        schedules = {each.name: each for each in await service.schedules()}
         assert schedules["yearly"].catch_up is None
 
 
