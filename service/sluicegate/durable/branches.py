@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 from sluicegate.context import Context, current_context
+from sluicegate.durable.order import PendingCall
 from sluicegate.errors import Suspended
 from sluicegate.runtime import interpreter
 from sluicegate.runtime.threads import call_on_loop
@@ -44,7 +45,7 @@ class Branch(Coroutine[Any, Any, Any]):
     batch: "Batch | None" = None
     timeouts = 0  # How many timeouts the branch has started.
     is_in_step = False
-    call: Any = None  # The `order.PendingCall` that the branch is in, if any.
+    call: PendingCall | None = None  # The durable call that the branch is in.
     is_guarded = False  # The task's `cancel` has been replaced; see `cancellation.py`.
     is_cancel_due = False  # A cancel is waiting for the branch to finish its cleanup.
     is_suspension_due = False  # The next cancel is thrown as `Suspended`.

@@ -27,7 +27,6 @@ from typing import Protocol
 
 import msgspec
 
-from sluicegate.durable.branches import Branches
 from sluicegate.durable.journal import Journal
 from sluicegate.models.records import RecordKey, blame
 from sluicegate.models.time import to_seconds
@@ -94,6 +93,8 @@ class Observer(Protocol):
     def has_branches(self) -> bool:
         """Whether two calls, or a call and a timeout, could race."""
 
+    def ended_branches(self) -> int: ...
+
     def has_other_work(self) -> bool:
         """Whether anything but a durable call may yet make the handler go on."""
 
@@ -105,9 +106,8 @@ class Observer(Protocol):
 
 
 class Order:
-    def __init__(self, journal: Journal, branches: Branches, observer: Observer) -> None:
+    def __init__(self, journal: Journal, observer: Observer) -> None:
         self._journal = journal
-        self._branches = branches
         self._observer: Observer | None = observer
         self._calls_made = self._logged_progress = 0
         # How far the last outcome took the handler. It is `None` until that has been seen.
@@ -150,7 +150,7 @@ class Order:
 
     @property
     def _progress(self) -> int:
-        return self._calls_made + self._branches.ended
+        return self._calls_made + (self._observer.ended_branches() if self._observer else 0)
 
     def load(self) -> None:
         records = self._journal.records

@@ -97,7 +97,7 @@ class Replay:
         self.journal = journal
         self.children = children
         self.replays_every_call = replays_every_call
-        self.order = Order(journal, branches, self)
+        self.order = Order(journal, self)
         self.running_steps: dict[str, RunningStep] = {}
         self.awaited_children: set[str] = set()  # The handler has asked how these ended.
         self.last_earlier_place = 0  # The place of the newest record from before this run.
@@ -378,6 +378,9 @@ class Replay:
         return bool(
             self._has_unseen_branches or branches.own > 1 or branches.has_timeouts or self._idle
         )
+
+    def ended_branches(self) -> int:
+        return self._branches.ended
 
     def has_other_work(self) -> bool:
         branches = self._branches
