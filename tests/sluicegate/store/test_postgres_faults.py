@@ -43,8 +43,8 @@ async def admin(postgres_address):
     await connection.close()
 
 
-async def session_of(connections):
-    return (await postgres_connection.fetch("SELECT pg_backend_pid()"))[0][0]
+async def session_of(pool):
+    return (await pool.fetch("SELECT pg_backend_pid()"))[0][0]
 
 
 async def waiting_session(admin, event):
