@@ -10,13 +10,22 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
-SHARED_LOOP = pytest.mark.asyncio(loop_scope="module")
+SHARED_LOOP = pytest.mark.asyncio(loop_scope="session")
 PATIENCE_MS = 30_000
 HOST = "shop.test"
 
 _COMMANDS = ("chromium", "chromium-browser", "google-chrome")
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 _NAMED = [f"--host-resolver-rules=MAP {HOST} 127.0.0.1", "--no-proxy-server"]
+# Each new window would draw the address bar's popups, which costs more than the test itself. This
+# switch replaces Playwright's own, so it repeats the features of that list that matter here.
+_UNUSED = [
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,AimEnabled"
+    ",DestroyProfileOnBrowserClose,HttpsUpgrades,HttpsFirstBalancedModeAutoEnable,LensOverlay"
+    ",MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PaintHolding,PreconnectToSearch"
+    ",AvoidUnnecessaryBeforeUnloadCheckSync,AvoidCorsURLLoaderRestartOnRedirect"
+    ",ThirdPartyStoragePartitioning"
+]
 
 
 def by_name(url):
@@ -29,21 +38,22 @@ async def chromium():
     path = next(filter(None, map(shutil.which, _COMMANDS)), None)
     if path is None:
         pytest.skip(f"none of {', '.join(_COMMANDS)} is on PATH")
+    arguments = _OFFLINE + _NAMED + _UNUSED
     expect.set_options(timeout=PATIENCE_MS)
     async with (
         async_playwright() as playwright,
-        await playwright.chromium.launch(executable_path=path, args=_OFFLINE + _NAMED) as browser,
+        await playwright.chromium.launch(executable_path=path, args=arguments) as browser,
     ):
         yield browser
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def browser():
     async with chromium() as browser:
         yield browser
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="session")
 async def page(browser):
     """A fresh tab. An uncaught error or a breach of the page's policy fails the test."""
     faults = []

@@ -150,7 +150,7 @@ def _is_cross_site(method: str, headers: dict[bytes, bytes], trusted: Collection
 
 
 async def _ask(authorize: Callable[[Request], Any], request: Request) -> Access | Response:
-    """Only an `Access` lets the caller in, whatever else the app's function returns or raises."""
+    """Calls `authorize`. Anything but an `Access`, returned or raised, becomes a refusal."""
     try:
         is_async = inspect.iscoroutinefunction(authorize)
         answer = authorize(request) if is_async else await run_in_threadpool(authorize, request)

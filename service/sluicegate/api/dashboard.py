@@ -25,7 +25,7 @@ def dashboard_routes() -> list[BaseRoute]:
 
     async def serve(request: Request) -> Response:
         name = request.path_params.get("name")
-        if name == _PAGE:  # Its links work only from the root.
+        if name == _PAGE:  # The page's relative links work only from the root.
             raise HTTPException(404)
         response = await files.get_response(name or _PAGE, request.scope)
         response.headers.update(headers)

@@ -21,7 +21,7 @@ from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.signature import Signature
 from sluicegate.models.overview import Form, FormField
 
-MOST_PARTS = 300  # The walk goes no deeper once it has seen this many.
+MAX_FIELDS = 300  # The walk goes no deeper once it has seen this many.
 LONGEST_EXAMPLE = 1000  # A text or an array is padded to about this many characters at most.
 
 _LIMITS = {
@@ -91,7 +91,7 @@ class _Walk:
             path = each.name if len(signature.inputs) > 1 else ""
             with suppress(Exception):  # msgspec cannot describe every annotation.
                 found = _formats(types.type_info(each.codec.annotation), path, [])
-                self._formats |= {at: name for at, name in islice(found, 10 * MOST_PARTS) if name}
+                self._formats |= {at: name for at, name in islice(found, 10 * MAX_FIELDS) if name}
 
     def visit(self, given: Json, path: str, is_required: bool = True) -> Any:
         """Notes the field and those inside it, and returns its example."""
@@ -110,9 +110,9 @@ class _Walk:
         example = self._example(chosen, path)
         if "default" in chosen:
             return chosen["default"]
-        if example is _ENDLESS and any(each.get("type") == "null" for each in choices):
+        if example is _TOO_DEEP and any(each.get("type") == "null" for each in choices):
             return None
-        return {} if example is _ENDLESS and not path.endswith("[]") else example
+        return {} if example is _TOO_DEEP and not path.endswith("[]") else example
 
     def _choices(self, schema: Json) -> Iterator[Json]:
         """The members of a union, with references followed. Each has what was said of the whole."""
@@ -135,8 +135,8 @@ class _Walk:
         inside = None
         if schema.get("type") in ("object", "array"):
             parts = schema.get("properties") or schema.get("prefixItems") or schema
-            if any(parts is each for each in self._open) or len(self.fields) > MOST_PARTS:
-                return _ENDLESS
+            if any(parts is each for each in self._open) or len(self.fields) > MAX_FIELDS:
+                return _TOO_DEEP
             self._open.append(parts)
             inside = (self._object if schema["type"] == "object" else self._array)(schema, path)
             self._open.pop()
@@ -180,17 +180,21 @@ class _Walk:
             return [self.visit(each, f"{path}[{place}]") for place, each in enumerate(fixed)]
         item = self.visit(schema.get("items", {}), f"{path}[]")
         length = min(schema.get("minItems") or 1, schema.get("maxItems", LONGEST_EXAMPLE))
-        if item is _ENDLESS:
+        if item is _TOO_DEEP:
             return []
         return [item] * min(length, max(LONGEST_EXAMPLE // len(_text(item)), 1))
 
 
-_ENDLESS = object()
+_TOO_DEEP = object()
+"""In place of the example of a type that contains itself, or of one past `MAX_FIELDS`."""
 
 
 def _formats(node: types.Type, path: str, seen: list[types.Type]) -> Iterator[tuple[str, str]]:
-    """msgspec's schemas say only "string" for some types, so this finds those by their paths."""
-    yield path, ""  # Each part gives something, so that the caller can bound the search.
+    """The formats that msgspec leaves out of its schemas, by the path of their field.
+
+    Its schemas say only "string" for a time that needs no zone, and nothing of a dict's keys.
+    """
+    yield path, ""  # Every node yields, so that the caller can bound the search.
     parts: list[tuple[types.Type, str]] = []
     match node:
         case types.DateTimeType(tz=tz):

@@ -19,8 +19,8 @@ _FORWARDING_HEADERS = frozenset(
     b" x-cluster-client-ip x-envoy-external-address cf-connecting-ip fastly-client-ip"
     b" fly-client-ip true-client-ip".split()
 )
-# Starlette's TestClient and httpx's ASGITransport report these peers, with any Host. No socket has
-# the first, and only root can connect from the port of the second.
+# Starlette's TestClient and httpx's ASGITransport report these peers, with any Host. A real caller
+# cannot pose as either: "testclient" is no address, and only root can connect from port 123.
 _TEST_CLIENT = "testclient"
 _ASGI_TRANSPORT = ("127.0.0.1", 123)
 

@@ -35,7 +35,7 @@ async def render(node: Frontend, kinds: Iterable[str]) -> bytes:
 
 
 async def _paused(node: Frontend) -> set[str]:
-    """The kinds that are paused. Groups are users' text and without number, so none is a label."""
+    """The paused kinds. Groups are left out, because a label needs a bounded set of values."""
     found: set[str] = set()
     cursor = None
     while True:

@@ -3,7 +3,7 @@
 Routing, the reading of requests, the access check, the OpenAPI document and the clients' requests
 and retries all come from this table. The clients import it, so it loads no server code.
 
-A plain operation names the node's method in `call`, and needs nothing else in this package. One
+A plain operation calls the node's method in `call`, and needs nothing else in this package. One
 that waits, streams or shapes its answer has a function in `routes.py`.
 """
 
@@ -100,7 +100,7 @@ class Operation(Generic[R]):
     needs: Need
     effect: Effect = Effect.NONE
     parameters: Mapping[str, Option] = field(default_factory=dict)
-    """Those that `path` names are in the path, and the rest are in the query."""
+    """A parameter is in the path if `path` names it, and otherwise in the query."""
     strict: bool = False
     """Refuses any other query parameter, so that a misspelt filter cannot pass for no filter."""
     headers: Mapping[str, Option] = field(default_factory=dict)

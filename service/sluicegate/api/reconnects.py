@@ -1,4 +1,4 @@
-"""What an `EventSource` is told in place of a 503.
+"""The answer that an `EventSource` gets in place of a 503, here and from Django's view.
 
 A browser gives up for good on any answer but a 200, and reconnects when a stream ends. So it gets a
 stream that ends at once. Callers that did not ask for a stream by name still get the 503.

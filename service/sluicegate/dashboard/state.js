@@ -12,12 +12,12 @@ const SHARED_MS = 5000;
 const OLDEST_SHARED_MS = 45_000; // A slow read may begin before a write, and is then kept for 30 s.
 const NOTICE_MS = 5000;
 const CHARACTERS_PER_MS = 50;
-const REST_PER_MS = 100;
-const LONGEST_REST_MS = 60_000;
+const CACHE_TIME_RATIO = 100;
+const MAX_CACHE_MS = 60_000;
 
 export const state = {
-  visit: null, // It has the address, the page's `data` or `problem`, and the page's own fields.
-  service: null, // It is what every page shows of the whole service.
+  visit: null, // The address, the page's `data` or `problem`, and the page's own fields.
+  service: null, // What every page shows of the whole service.
   outage: null,
   signIn: null,
   dialog: null,
@@ -145,8 +145,8 @@ function reader(signal) {
       const asked = Date.now();
       const text = await api.read(address, signal);
       signal.throwIfAborted();
-      const rest = isCostly ? Math.min(LONGEST_REST_MS, (Date.now() - asked) * REST_PER_MS) : 0;
-      const until = Date.now() + Math.max(keep, rest, text.length / CHARACTERS_PER_MS);
+      const forCost = isCostly ? Math.min(MAX_CACHE_MS, (Date.now() - asked) * CACHE_TIME_RATIO) : 0;
+      const until = Date.now() + Math.max(keep, forCost, text.length / CHARACTERS_PER_MS);
       const value = text === answer?.text ? answer.value : JSON.parse(text);
       answers.set(address, (answer = { text, value, until }));
     }

@@ -55,7 +55,7 @@ export function standing(task, now) {
   }
 }
 
-/** It gives no cause: that is in the task's error, and nowhere else. */
+/** The words give no cause, which is shown only in the task's error. */
 export const cleanupWords = ({ cleanup }) => cleanup.replace("_", " ");
 
 /** Accepted, taken, ended and cleaned up: for each, its name, how it stands and the words. */

@@ -118,7 +118,7 @@ class FailureGroup(Struct):
 
 
 class Failures(Struct):
-    """The groups that failed last come first, and `more` are left out. It was read at `now`."""
+    """Failed tasks as of `now`, the latest group first. `more` counts the groups left out."""
 
     now: datetime
     groups: list[FailureGroup]
@@ -126,7 +126,10 @@ class Failures(Struct):
 
 
 class Holdups(Struct):
-    """Up to 200 of each. The `schedules` are held up or paused, or skipped in the last hour."""
+    """What needs attention: up to 200 schedules, and up to 200 paused groups.
+
+    A schedule is listed if it is held up or paused, or has skipped a tick in the last hour.
+    """
 
     schedules: list[ScheduleStatus]
     paused_groups: list[str]

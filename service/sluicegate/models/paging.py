@@ -16,6 +16,7 @@ async def run_in_parts(
     confirm: Callable[[int], bool] | None,
     progress: Callable[[int], object] | None,
 ) -> int:
+    """How many tasks a bulk call took. Raises `OutcomeUnknown` if it stops after taking some."""
     if dry_run or confirm is None:
         return (await _to_the_end(part, dry_run, None, progress)).count
     counted = await _to_the_end(part, True, None, None)
@@ -49,6 +50,7 @@ async def collect_schedules(
     after: str | None,
     limit: int | None,
 ) -> list[ScheduleStatus]:
+    """The schedules named after `after`, up to `limit` of them. Raises `InvalidRequest`."""
     if limit is not None and (type(limit) is not int or limit < 1):
         raise InvalidRequest("limit: must be a whole number, 1 or more", "limit")
     found: list[ScheduleStatus] = []

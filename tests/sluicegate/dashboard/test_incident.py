@@ -187,4 +187,5 @@ async def test_a_long_wait_is_a_concern_only_if_no_pause_explains_it(page, postg
         await expect(concerns.locator("b")).to_have_text(["Kind echo is paused"])
         await scene.service.submit_many([TaskRequest("held"), TaskRequest("held")])
         clock.advance(400)
+        await scene.come_back()
         await expect(concerns).to_contain_text("The oldest, of held, has been due for 7 min.")

@@ -140,7 +140,7 @@ function limitWords({ limit, rate, capacity }) {
   );
 }
 
-/** It sends only what was edited, so that it cannot undo what someone else has set meanwhile. */
+/** Sends only the edited limits, so as not to undo what someone else has set meanwhile. */
 function askForLimits(scope, name, shown) {
   const { limit, rate, capacity } = shown;
   const edited = {}; // A field stays in it, since a try whose answer was lost may have stored it.
