@@ -8,6 +8,7 @@ import pytest
 from starlette.middleware.base import BaseHTTPMiddleware
 
 from sluicegate import Service
+from sluicegate.store import create_store
 from tests.support.gates import Gate, Switchboard
 from tests.support.servers import listening, serve
 from tests.support.stores import admitted_by
@@ -16,6 +17,8 @@ from tests.support.stores import admitted_by
 class Scene:
     def __init__(self, service):
         self.service, self.work, self.cleanup, self.events = service, Gate(), Gate(), []
+
+        service.configure(store_factory=self._create_store)
 
         @service.task(default=True)
         async def shout(text: str):
@@ -29,6 +32,10 @@ class Scene:
         @service.task
         async def unrelated():
             return "fine"
+
+    def _create_store(self, *arguments):
+        self.store = create_store(*arguments)
+        return self.store
 
     async def state(self, query=""):
         return (await self.http.get(f"/tasks/x{query}")).json()["state"]
@@ -97,7 +104,7 @@ async def test_cancelled_means_cleaned_up(scene, claim):
 
 
 async def test_a_client_that_hangs_up_before_the_202(scene, claim):
-    store, disk = scene.service._node.store, Gate()
+    store, disk = scene.store, Gate()
     commit = store.commit
 
     async def held_commit(commands):

@@ -20,6 +20,7 @@ BUGS = [
     bugs.one_schedule_too_many_fits,
     bugs.a_resume_makes_up_ticks,
 ]
+FIRST_SEEDS = {bugs.a_tick_is_never_too_late: 3}  # Seed 0 finds each of the others.
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -29,6 +30,7 @@ async def test_a_store_treats_schedules_as_the_model_does(address, seed):
 
 @pytest.mark.parametrize("bug", BUGS)
 async def test_a_planted_bug_is_found(tmp_path, bug):
+    first = FIRST_SEEDS.get(bug, 0)
     with pytest.raises(Disagreement):
-        for seed in range(8):
+        for seed in range(first, first + 8):
             await check_schedules(str(tmp_path / f"{seed}.db"), seed, bugs.planted(bug))

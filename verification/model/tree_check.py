@@ -1,8 +1,11 @@
 """The check for trees. It adds the invariants and the reads of journals, and runs to the end."""
 
 import json
+import sqlite3
+from contextlib import closing
 from types import SimpleNamespace
 
+import asyncpg
 from msgspec.structs import replace
 
 from sluicegate.models.filters import Filter
@@ -36,6 +39,16 @@ class TreeCheck(Check):
         self._invariants = Invariants()
         self._followed = {}  # By task: the last change read, and the records known to be done.
 
+    async def __aenter__(self):
+        """The tables are read on a connection of the check's own."""
+        if is_postgres(self._address):
+            self._inspector = await asyncpg.connect(self._address)
+            self.push_async_callback(self._inspector.close)
+        else:
+            await self._start_node()  # It creates the file.
+            self._inspector = self.enter_context(closing(sqlite3.connect(self._address)))
+        return self
+
     async def finish(self):
         """The faults stop, so one new node must bring every task to its end."""
         model = self._model
@@ -61,25 +74,23 @@ class TreeCheck(Check):
         self._invariants.check_all_pruned()
 
     async def _look_at_commit(self, store, commands, results):
-        tables = await self._tables(store)
+        tables = await self._tables()
         self._invariants.check(commands, results, tables)
         new = [row for row in tables.tasks if row.id not in self._model.tasks]
         undos = sorted((row.seq, row.id) for row in new if row.parent and row.record is None)
         return {row.id: row.seq for row in new}, [id for _, id in undos]
 
-    async def _tables(self, store):
+    async def _tables(self):
         if is_postgres(self._address):
             each = (
                 "(SELECT coalesce(json_agg(each), '[]') FROM (SELECT {} FROM sluicegate.{}) each)"
             )
             sql = ", ".join(each.format(columns, name) for name, columns in TABLES.items())
-            [texts] = await store._readers.fetch(f"SELECT {sql}")
+            [texts] = await self._inspector.fetch(f"SELECT {sql}")
             found = [[row.values() for row in json.loads(text)] for text in texts]
         else:
             queries = [f"SELECT {columns} FROM {name}" for name, columns in TABLES.items()]
-            found = await store._reader.run(
-                lambda: [store._reading.execute(sql).fetchall() for sql in queries]
-            )
+            found = [self._inspector.execute(sql).fetchall() for sql in queries]
         tables = SimpleNamespace()
         for (name, columns), rows in zip(TABLES.items(), found, strict=True):
             named = (dict(zip(columns.split(", "), row, strict=True)) for row in rows)

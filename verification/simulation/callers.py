@@ -93,7 +93,7 @@ class Callers:
             world.timeline.after(0, pace, self._call_some)
 
     async def _call(self, process, call, *arguments):
-        if process.is_stopping and (process.role.only_connects or process.service._node is None):
+        if process.is_stopping and process.role.only_connects:
             return
         process.calls += 1
         try:

@@ -51,7 +51,7 @@ class Replay(TreeCheck):
         self._seqs, self._ids = {}, {}  # By SQLite's: PostgreSQL's.
         for commit in commits:
             self._model.now = self._clock.now = commit.now
-            await self._store._readers.fetch(f"UPDATE public.clock SET now = {commit.now}")
+            await self._inspector.execute(f"UPDATE public.clock SET now = {commit.now}")
             self._new, self._undos, results = {}, [], []
             commands, types = self._translated(commit.commands), [*map(type, commit.commands)]
             if commit.found_dead and c.Renew in types:

@@ -14,7 +14,6 @@ from sluicegate.errors import Unavailable
 from sluicegate.store.interface import Receipt
 from sluicegate.store.sqlite import driver
 from sluicegate.store.sqlite.file import MEMORY, SqliteFile
-from sluicegate.store.sqlite.thread import _resolve
 
 
 class Database:
@@ -87,6 +86,11 @@ class Thread:
         self._jobs.popleft()
         if self._jobs:
             self._later(self._perform)
+
+
+def _resolve(future, set_outcome, value):
+    if not future.cancelled():
+        set_outcome(value)
 
 
 class SimulatedStore(driver.SqliteStore):

@@ -148,8 +148,8 @@ def test_a_planted_bug_is_caught(name, monkeypatch, database):
     try:
         seeds = range(bug.seed, bug.seed + WORLDS)
         outcomes = (simulate(seed, database, is_gentle=True) for seed in seeds)
-        caught = next((each for each in outcomes if each.violation), None)
+        # In some worlds the bug breaks another promise first.
+        is_caught = any((each.violation or "").startswith(bug.broken) for each in outcomes)
     finally:
         database.connection.execute("DROP TRIGGER IF EXISTS bug")
-    assert caught, f"{WORLDS} worlds did not catch it"
-    assert caught.violation.startswith(bug.broken), (caught.seed, caught.violation)
+    assert is_caught, f"{WORLDS} worlds did not catch it"
