@@ -7,6 +7,7 @@ public method.
 import asyncio
 import contextlib
 import dataclasses
+import json
 import math
 import sqlite3
 import time
@@ -119,7 +120,8 @@ class EndsBeforeItsChildren:
         for command, _ in _of_type(c.Record, commands, receipt):
             for new in command.records:
                 if new.type == "result":
-                    await super().commit([c.Succeed([(new.seq, new.claim, new.value)])])
+                    result = json.dumps(json.loads(new.value)[0])
+                    await super().commit([c.Succeed([(new.seq, new.claim, result)])])
         return receipt
 
 

@@ -99,13 +99,13 @@ class Bug(NamedTuple):
 
 BUGS = {
     "a lost answer is called a refusal": Bug(
-        in_the_store(CallsALostAnswerARefusal), "a refused submission"
+        in_the_store(CallsALostAnswerARefusal), "a refused submission", seed=9
     ),
     "a claim whose answer was lost is kept": Bug(
-        in_the_store(ListsOnlyKnownClaims), "everything ends"
+        in_the_store(ListsOnlyKnownClaims), "everything ends", seed=2
     ),
     "a node that is cut off runs on": Bug(
-        overrate_the_lease, "a handler runs only under its claim"
+        overrate_the_lease, "a handler runs only under its claim", seed=21
     ),
     "a step is seen before it is stored": Bug(
         in_the_store(dropping_records(lambda new: new.type == "step")), "a step's result is stored"
@@ -113,30 +113,31 @@ BUGS = {
     "a replay repeats a step": Bug(
         in_the_store(hiding_records(lambda record: record.type == "step")),
         "a stored step does not run again",
+        seed=6,
     ),
     "a wake repeats output": Bug(
-        in_the_store(ForgetsEarlierEmits), "no attempt repeats its output"
+        in_the_store(ForgetsEarlierEmits), "no attempt repeats its output", seed=6
     ),
-    "a map's results are reversed": Bug(reverse_a_map, "a parent gets"),
+    "a map's results are reversed": Bug(reverse_a_map, "a parent gets", seed=3),
     "a prune leaves output behind": Bug(keep_output, "a prune leaves nothing behind"),
-    "a cancel misses the children": Bug(in_the_model(bugs.a_cancel_misses_the_children)),
-    "a child keeps its undos": Bug(in_the_model(bugs.a_child_keeps_its_undos)),
-    "a signal is not delivered": Bug(in_the_model(bugs.a_signal_is_not_delivered)),
-    "a park misses a wake-up": Bug(in_the_model(bugs.a_park_misses_a_wake_up)),
+    "a cancel misses the children": Bug(in_the_model(bugs.a_cancel_misses_the_children), seed=6),
+    "a child keeps its undos": Bug(in_the_model(bugs.a_child_keeps_its_undos), seed=3),
+    "a signal is not delivered": Bug(in_the_model(bugs.a_signal_is_not_delivered), seed=3),
+    "a park misses a wake-up": Bug(in_the_model(bugs.a_park_misses_a_wake_up), seed=3),
     "a retry by hand never gets its key": Bug(
-        in_the_model(bugs.a_retry_by_hand_never_gets_its_key)
+        in_the_model(bugs.a_retry_by_hand_never_gets_its_key), seed=3
     ),
-    "a debounce supersedes nothing": Bug(in_the_model(bugs.a_debounce_supersedes_nothing)),
+    "a debounce supersedes nothing": Bug(in_the_model(bugs.a_debounce_supersedes_nothing), seed=2),
     "unique ignores a running task": Bug(in_the_model(bugs.unique_ignores_a_running_task)),
-    "a task expires late": Bug(in_the_model(bugs.a_task_expires_late)),
-    "a paused kind starts": Bug(in_the_model(bugs.a_paused_kind_starts)),
-    "a group's rate is not counted": Bug(in_the_model(bugs.a_groups_rate_is_not_counted)),
-    "a stale tick counts": Bug(in_the_model(bugs.a_stale_tick_counts)),
-    "a bulk delete deletes nothing": Bug(in_the_model(bugs.a_bulk_delete_deletes_nothing)),
+    "a task expires late": Bug(in_the_model(bugs.a_task_expires_late), seed=6),
+    "a paused kind starts": Bug(in_the_model(bugs.a_paused_kind_starts), seed=3),
+    "a group's rate is not counted": Bug(in_the_model(bugs.a_groups_rate_is_not_counted), seed=2),
+    "a stale tick counts": Bug(in_the_model(bugs.a_stale_tick_counts), seed=2),
+    "a bulk delete deletes nothing": Bug(in_the_model(bugs.a_bulk_delete_deletes_nothing), seed=2),
 }
 
-# These may take dozens of worlds, which is too long for `make test`.
-RARE = {"a node that is cut off runs on", "a park misses a wake-up"}
+# This may take dozens of worlds, which is too long for `make test`.
+RARE = {"a node that is cut off runs on"}
 
 
 @pytest.mark.parametrize(
