@@ -59,9 +59,7 @@ class TreeCheck(Check):
             await self._commit(name, [Leave()])
         me = await self._start_node()
         for _ in range(MOST_CALM_STEPS):
-            self._clock.advance(1)
-            model.now = self._clock.now
-            await self._commit(me, self._workload.calm_commit(me))
+            await self._calm_step(me)
             if not model.where(ended_at=None):
                 break
         self._invariants.check_all_ended()
@@ -69,9 +67,17 @@ class TreeCheck(Check):
         deletion = Filter(action="delete", began=model.now)
         kept = [task.seq for task in model.where(parent=None) if model.failed_undos(task)]
         await self._commit(me, [Bulk(deletion, kept)])
-        while model.tasks:
+        for _ in range(MOST_CALM_STEPS):
             await self._commit(me, [Prune(1000)])
+            if not model.tasks:
+                break
+            await self._calm_step(me)  # A dead node's retention holds until its lease runs out.
         self._invariants.check_all_pruned()
+
+    async def _calm_step(self, me):
+        self._clock.advance(1)
+        self._model.now = self._clock.now
+        await self._commit(me, self._workload.calm_commit(me))
 
     async def _look_at_commit(self, store, commands, results):
         tables = await self._tables()
