@@ -150,7 +150,7 @@ async def test_hooks_that_cannot_reach_a_process_fail_its_task_with_advice():
     service.task(process=True, retries=3)(os.getpid)
     async with Harness(service) as harness:
         task = await harness.run(os.getpid)
-    assert task.attempt == 1 and "a global of a module" in task.error.message
+    assert task.attempt == 1 and "a global of the module" in task.error.message
 
 
 async def test_ended_is_shown_each_attempt_as_it_was_stored(address):
