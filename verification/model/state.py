@@ -72,6 +72,7 @@ class ModelTask:
     is_delayed: bool  # It stays so after its time has come, until an Advance.
     is_staged: bool = False
     has_key: bool = False
+    first_input: str | None = None  # It is kept once the input has been replaced.
     expires_at: int | None = None
     first_sent: int | None = None
     state: TaskState = TaskState.QUEUED
@@ -156,8 +157,12 @@ class ModelTask:
 
     @property
     def size(self):
-        payloads = (self.new.draft.input, self.new.note, self.result)
+        payloads = (self.new.draft.input, self.first_input, self.new.note, self.result)
         return sum(len(each.encode()) for each in payloads if each)
+
+    def set_input(self, draft):
+        self.first_input = self.first_input or self.new.draft.input
+        self.new = structs.replace(self.new, draft=draft)
 
     def note_change(self, value=None):
         self.has_journal = True

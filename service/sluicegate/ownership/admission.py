@@ -204,9 +204,10 @@ def group_full(group: str, capacity: int) -> QueueFull:
 def repeat_or_conflict(
     new: NewTask, stored: StoredTask, same_work: SameWork
 ) -> Submission | TaskConflict:
-    """The answer to a submission whose id is taken. A draft never changes once it is stored."""
+    """The answer to a submission whose id is taken. It is compared with the first submission."""
     is_alias = stored.task.id != new.id  # `unique` looked at its kind and key, never its input.
-    if (is_alias and stored.task.kind == new.draft.kind) or same_work(new, stored.draft):
+    first = stored.first_draft or stored.draft
+    if (is_alias and stored.task.kind == new.draft.kind) or same_work(new, first):
         return Submission(False, stored.task)
     differs = "input" if stored.task.kind == new.draft.kind else "kind"
     return TaskConflict(f"the id {new.id!r} belongs to a task with another {differs}")

@@ -93,7 +93,8 @@ RECORD_REASON = "CASE type WHEN 'receive' THEN 'signal' WHEN 'map' THEN 'childre
 # A row of the view `snapshots` as `rows.read_task` takes it.
 SNAPSHOT_FIELDS = """true, seq, id, kind, state, blockers, waits_for, priority, key, attempt,
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta,
-    note, input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name"""
+    note, input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name,
+    first_input, first_is_named"""
 
 IN_RULES: dict[str, object] = {
     **{name: value for name, value in globals().items() if name.isupper()},

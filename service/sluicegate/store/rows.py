@@ -51,6 +51,7 @@ class StoredTask(Struct, gc=False):
     chunks: int
     input: str = ""  # As stored, with the notes on types that `task.input` leaves out.
     result: str = ""  # As stored, likewise.
+    first_draft: TaskDraft | None = None  # What was submitted, if the input has been replaced.
 
     @property
     def draft(self) -> TaskDraft:
@@ -95,7 +96,7 @@ def read_task(row: Row) -> StoredTask:
     _, seq, task_id, kind, state, blockers, once_ready, priority, key, attempt, *rest = row
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, *rest = rest
     is_named, meta, note, input, result, parent, is_undo, reason, detail, undo, chunks = rest[:11]
-    group = rest[11]
+    group, first_input, first_is_named = rest[11:14]
     queued, done = state == TaskState.QUEUED, ended_at is not None
     waits_for = reason_to_wait(blockers, once_ready) if queued or reason else None
     waiting = _waiting(waits_for) if waits_for else None
@@ -128,7 +129,8 @@ def read_task(row: Row) -> StoredTask:
         undo=undo,
         group=group,
     )
-    return StoredTask(seq, task, bool(is_named), size, chunks or 0, input, result)
+    first = TaskDraft(kind, first_input, bool(first_is_named)) if first_input else None
+    return StoredTask(seq, task, bool(is_named), size, chunks or 0, input, result, first)
 
 
 def admitted_task(new: NewTask, now: int, admitted: Admitted) -> Task:

@@ -71,7 +71,10 @@ CREATE TABLE sluicegate.tasks (
     group_name  text COLLATE "C",
     record      text,  -- The parent's record that made this child. An undo has none.
     -- The parent's code no longer asks for this child, so its ending fails no record.
-    is_dropped  boolean NOT NULL DEFAULT false
+    is_dropped  boolean NOT NULL DEFAULT false,
+    -- What was submitted, once `input` has been replaced. A resend is compared with these.
+    first_input    text,
+    first_is_named boolean
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 CREATE INDEX tasks_by_parent ON sluicegate.tasks (parent, (-seq)) WHERE parent IS NOT NULL;
 -- For filters. The service's own keys begin with a space.

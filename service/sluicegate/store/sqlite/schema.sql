@@ -35,7 +35,10 @@ CREATE TABLE tasks (
     note        TEXT,
     input       TEXT NOT NULL,
     -- The parent's code no longer asks for this child, so its ending fails no record.
-    is_dropped  INTEGER NOT NULL DEFAULT 0
+    is_dropped  INTEGER NOT NULL DEFAULT 0,
+    -- What was submitted, once `input` has been replaced. A resend is compared with these.
+    first_input    TEXT,
+    first_is_named INTEGER
 );
 CREATE UNIQUE INDEX tasks_by_id ON tasks (id);
 CREATE INDEX tasks_by_parent ON tasks (parent) WHERE parent IS NOT NULL;

@@ -15,7 +15,9 @@ ALTER TABLE sluicegate.schedules
     ADD begins_at bigint NOT NULL DEFAULT 0,
     ADD ran text NOT NULL DEFAULT '[]';
 ALTER TABLE sluicegate.tasks
-    ADD is_dropped boolean NOT NULL DEFAULT false;
+    ADD is_dropped boolean NOT NULL DEFAULT false,
+    ADD first_input text,
+    ADD first_is_named boolean;
 ALTER TABLE sluicegate.live
     ADD held_claim integer,
     ADD held_at bigint;

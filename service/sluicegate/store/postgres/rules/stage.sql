@@ -14,11 +14,7 @@ BEGIN
         jsonb_build_array(task), jsonb_build_object('capacity', capacity) || task,
         {STAGED}, rules.clock()
     );
-    SELECT json_build_array(
-        fits, seq, id, kind, state, blockers, waits_for, priority, key, attempt, cleanup,
-        progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta, note,
-        input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name
-    ) INTO answer FROM rules.snapshots
+    SELECT json_build_array({SNAPSHOT_FIELDS}) INTO answer FROM rules.snapshots
     WHERE id = coalesce((SELECT id FROM rules.aliased WHERE alias = task ->> 'id'), task ->> 'id');
     IF answer IS NOT NULL AND answer ->> 4 IS NULL THEN  -- The task is visible, but not its state.
         RAISE serialization_failure

@@ -10,6 +10,8 @@ ALTER TABLE starts ADD counted_at INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE schedules ADD begins_at INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE schedules ADD ran TEXT NOT NULL DEFAULT '[]';
 ALTER TABLE tasks ADD is_dropped INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE tasks ADD first_input TEXT;
+ALTER TABLE tasks ADD first_is_named INTEGER;
 ALTER TABLE live ADD held_claim INTEGER;
 ALTER TABLE live ADD held_at INTEGER;
 ALTER TABLE records ADD digest TEXT;

@@ -3,7 +3,8 @@ SELECT fits, seq, id, kind, state, blockers, waits_for, priority, key, attempt, 
     progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta,
     iif(fits AND :payloads = 'all', note, NULL), iif(fits AND :payloads = 'all', input, NULL),
     iif(fits AND :payloads <> 'none', result, NULL),
-    parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name
+    parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name,
+    iif(fits AND :payloads = 'all', first_input, NULL), first_is_named
 FROM (
     SELECT seq, :payloads = 'none' OR sum(size) OVER (ORDER BY seq DESC) - size < {BYTE_BUDGET}
         AS fits

@@ -147,7 +147,8 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
         WHEN EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = tasks.seq) THEN 'failed'
         WHEN tree_has_undone AND endings.state <> 'Succeeded' THEN 'finished'
     END FROM journals WHERE seq = tasks.seq) AS undo,
-    (SELECT max(number) FROM chunks WHERE seq = tasks.seq) AS chunks, tasks.group_name
+    (SELECT max(number) FROM chunks WHERE seq = tasks.seq) AS chunks, tasks.group_name,
+    first_input, first_is_named
 FROM tasks
     LEFT JOIN live ON live.seq = tasks.seq
     LEFT JOIN endings ON endings.seq = tasks.seq;
