@@ -14,6 +14,9 @@ RecordType = Literal[
 HIDDEN_TYPES = frozenset({"result", "turn", "timeout", "submits"})
 """These records are the replay's own, and callers never see them."""
 
+FACT_TYPES = ("step", "turn", "timeout", "submits")
+"""Records of what has already happened. Each is done at once, and a cancel does not refuse it."""
+
 RecordAction = Literal["write", "give_up", "set_aside"]
 
 RESULT: RecordKey = ("", 0)

@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, Unavailable
+from sluicegate.models.records import FACT_TYPES
 from sluicegate.store.commands import ORDER, Command, Emit, Record
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import CommitRejected, Store
@@ -87,6 +88,14 @@ class Commit:
 
     def has_only(self, command: type[Command[Any]]) -> bool:
         return {type(entry.command) for entry in self._entries} == {command}
+
+    @property
+    def has_only_facts(self) -> bool:
+        """Whether all it does is to record what has happened, which changes nothing else."""
+        match self._entries:
+            case [_Entry(Record(records))]:
+                return all(each.type in FACT_TYPES for each in records)
+        return False
 
     async def write(self, store: Store) -> None:
         entries = sorted(self._entries, key=lambda entry: _PLACE[type(entry.command)])

@@ -130,7 +130,8 @@ class Dispatcher:
                 self._workers.asked_for = slots
                 commit.add(commands.Claim(slots, process_slots), self._take)
         is_renewing = self._lease.is_due
-        if self._settings.concurrency:
+        # Without a poll, a commit of facts needs no lock on PostgreSQL.
+        if self._settings.concurrency and not (commit.is_for_journals and commit.has_only_facts):
             following = self._journals.following.copy()
             poll = commands.Poll(
                 is_renewing, [(each.task.seq, each.seen_change) for each in following]

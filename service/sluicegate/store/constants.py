@@ -1,5 +1,6 @@
 """The numbers in the rules of both stores. A rule's file writes one as `{NAME}`."""
 
+from sluicegate.models.records import FACT_TYPES
 from sluicegate.store.commands import Blocker
 
 FORMAT = 3
@@ -76,8 +77,7 @@ IS_CLAIMED = f"live.state IN {CLAIMED}"
 CLEANUP_RANK = (
     "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
 )
-# Records of what has already happened. Each is done at once, and a cancel does not refuse it.
-FACTS = "('step', 'turn', 'timeout', 'submits')"
+FACTS = str(FACT_TYPES)
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
 # Records that become void when their task's children are cancelled. A result that waits for the
 # children is one, or a retry would succeed with it and never run them again.

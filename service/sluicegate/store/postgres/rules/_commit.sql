@@ -77,6 +77,17 @@ BEGIN
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;  -- A rule must see the commit before.
     END IF;
+
+    IF commands #>> '{0,rule}' = 'record' AND jsonb_array_length(commands) = 1 THEN
+        SELECT * INTO now, results FROM rules.unlocked_apply(commands);  -- See _facts.sql.
+        IF results IS NOT NULL THEN
+            PERFORM rules.sync();
+            RETURN;
+        END IF;
+        ROLLBACK;  -- No row may be held while the lock is waited for.
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+    END IF;
+
     SET LOCAL synchronous_commit = off;
     SELECT * INTO now, commits, results, is_news FROM rules.apply(me, commands);
     COMMIT;

@@ -110,7 +110,7 @@ END $$;
 
 CREATE FUNCTION rules.record(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN to_json(array(
+    RETURN coalesce(rules.add_facts(body -> 'records', now), to_json(array(
         SELECT rules.add_record(value, now) FROM jsonb_array_elements(body -> 'records')
-    ));
+    )));
 END $$;
