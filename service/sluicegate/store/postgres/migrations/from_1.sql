@@ -79,7 +79,8 @@ ALTER TABLE sluicegate.tasks
     ADD is_named boolean NOT NULL DEFAULT false,
     ADD meta text, ADD parent bigint, ADD root bigint, ADD level integer NOT NULL DEFAULT 1,
     ADD group_name text COLLATE "C",
-    ADD record text, ADD is_dropped boolean NOT NULL DEFAULT false;
+    ADD record text, ADD is_dropped boolean NOT NULL DEFAULT false,
+    ADD first_input text, ADD first_is_named boolean;
 
 -- Step: building indexes
 {MISSING_INDEXES}
