@@ -93,7 +93,7 @@ async def running(service, moment=None, is_chosen=None, fault=None):
             _note_stored(service.state.note, names, command, result)
             if isinstance(command, commands.Claim):
                 changes += [f"claim {names[task.seq]} {task.claim}" for task in result.tasks]
-            elif isinstance(command, commands.Advance) and result.reviewed:
+            elif isinstance(command, commands.Advance) and result.unwound:
                 changes.append("review")
         meet_fault("after", changes)
         return receipt

@@ -108,7 +108,7 @@ class StoreNode:
         return (await self.store.commit([command(list(items))])).results[0]
 
     async def review_all(self):
-        while (await self.commit()).advance.reviewed:
+        while (await self.commit()).advance.unwound:
             pass
 
     async def beat(self, **fields):

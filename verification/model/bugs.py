@@ -278,7 +278,7 @@ def a_bulk_delete_deletes_nothing(honest, model, me, command):
 
 @instead_of(Model._cancel_children)
 def a_cancel_misses_the_children(honest, model, task):
-    with patch.object(model, "_cancel"):
+    with patch.object(model, "cancels", {}):
         honest(task)
 
 
@@ -308,8 +308,13 @@ def a_cancelled_task_can_spawn(honest, model, group):
 
 @instead_of(Model._tell_parent)
 def a_failed_map_goes_on(honest, model, child):
-    honest(child)
-    return []
+    with patch.object(model, "cancels", {}):
+        honest(child)
+
+
+@instead_of(Model.awaits_cancel)
+def a_claim_outruns_a_cancel(honest, model, task):
+    return False
 
 
 # Schedules

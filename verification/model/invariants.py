@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from sluicegate.store.commands import Blocker, Park, Record, Requeue
+from sluicegate.store.commands import Blocker, Claimed, Leave, Park, Record, Requeue
 
 LANE_COLUMNS = {
     "Queued": "queued",
@@ -23,6 +23,7 @@ TABLES = {
     "records": "seq, name, number, type, deadline, ended_at, unfinished, spawned, total",
     "signals": "seq, name, sent_at, is_read",
     "chunks": "seq",
+    "cancels": "parent",
     "undos": "owner",
     "failed_undos": "undo",
 }
@@ -54,6 +55,7 @@ class Invariants:
         self._children = Counter(row.parent for row in tables.live)
         self._note(commands, results)
         self._no_child_outlives_its_parent()
+        self._no_cancel_is_outrun(commands, results)
         self._undos_run_in_order()
         self._no_wake_is_lost()
         self._counts_are_true()
@@ -84,6 +86,16 @@ class Invariants:
                 is_excused = task.id in self._retried and task.record is None
                 has_parent = row.parent in (self._tasks if is_excused else self._live)
                 _require(has_parent, "no child outlives its parent", task)
+
+    def _no_cancel_is_outrun(self, commands, results):
+        if Leave in map(type, commands):  # A crash after the claim may have failed a parent.
+            return
+        for claimed in (task for each in results if type(each) is Claimed for task in each.tasks):
+            task = self._tasks[claimed.seq]
+            while task.record is not None:
+                parent = self._live[task.parent]
+                _require(not parent.verdict, "nothing starts under a cancel", claimed.id, parent)
+                task = self._tasks[task.parent]
 
     def _undos_run_in_order(self):
         for undo, owner in list(self._owners.items()):

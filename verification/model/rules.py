@@ -166,14 +166,21 @@ class Rules(Sharing):
         for task in self.tasks.values():
             task.is_delayed &= task.run_at > self.now
         self.starts = [start for start in self.starts if start[1] > self.now]
-        self._review(reviewed := self.where(needs_review=True))
-        return Advanced(len(reviewed), {id: self.tasks[id].kind for id in expired})
+        reached = self._spread_cancels(command.limit)
+        self._review(reviewed := self._next_reviews(command.limit))
+        return Advanced(reached + len(reviewed), {id: self.tasks[id].kind for id in expired})
 
     def claim(self, me, command):
         slots, process_slots, given = command.slots, command.process_slots, next(self._claims, None)
         tasks, was_cut_short, is_by_turns = self.choose(me, slots, process_slots)
+        is_left_out = any(map(self.awaits_cancel, tasks))
+        tasks = [task for task in tasks if not self.awaits_cancel(task)]
+        was_cut_short |= is_left_out
         if is_by_turns:
-            node, tasks = self.nodes[me], tasks[: max(len(given.tasks), 1) if given else None]
+            node, tasks = (
+                self.nodes[me],
+                tasks[: max(len(given.tasks), not is_left_out) if given else None],
+            )
             others = [each for each in self.where(can_start=True) if each not in tasks]
             was_cut_short = bool(given and given.was_cut_short) or any(
                 not each.is_suspect and self.has_slot(node, each, tasks, slots, process_slots)

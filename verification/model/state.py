@@ -1,6 +1,7 @@
 """What the model remembers. Nothing here is an index or a count: those are worked out each time."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 from operator import attrgetter
 
 from msgspec import structs
@@ -184,6 +185,15 @@ class ModelTask:
 
 
 @dataclass
+class ModelCancel:
+    """It has yet to reach the children after `reached`."""
+
+    reached: int
+    last_child: int
+    asked_at: int
+
+
+@dataclass
 class ModelNode:
     renew: Renew
     started_at: int
@@ -205,6 +215,7 @@ class State:
         self.uncommitted = {}  # These tasks are in a caller's open transaction.
         self.limits = {}  # By whether it is a group, and its name.
         self.aliases = {}  # By id: a task, and when the id was sent.
+        self.cancels = {}  # By parent and record's name, which is "" for all children.
         self.turns = {}  # By group and kind.
         self.kinds = {}  # By kind: its retention, and whether it has a `done` hook.
         self.announcements = []  # Each is a kind, a snapshot, a size and the node that has it.
@@ -224,6 +235,12 @@ class State:
     def children(self, task):
         """Those that have not ended, undos included."""
         return self.where(parent=task, ended_at=None)
+
+    def awaits_cancel(self, task):
+        """Whether a cancel is on its way down to the task."""
+        line = takewhile(attrgetter("record_key"), [task, *task.ancestors])
+        above = ((each.parent, name) for each in line for name in ("", each.record_key[0]))
+        return task.state != TaskState.CANCELLING and any(each in self.cancels for each in above)
 
     def failed_undos(self, task):
         return [undo for undo in self.where(is_failed_undo=True) if task in undo.ancestors]
@@ -307,6 +324,7 @@ class State:
         if me not in self.nodes:
             return None
         times = [0 for _ in self.where(is_staged=True) + self.where(needs_review=True)]
+        times += [0 for _ in self.cancels]
         times += [task.expires_at for task in self.expiring()]
         delayed = [(task.kind, task.run_at) for task in self.where(is_delayed=True, ended_at=None)]
         for due in (delayed, [start[:2] for start in self.starts]):

@@ -111,7 +111,10 @@ async def test_a_bug_in_a_store_breaks_its_promise(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bug", [bugs.a_cancelled_task_can_spawn, bugs.a_failed_map_goes_on])
+@pytest.mark.parametrize(
+    "bug",
+    [bugs.a_cancelled_task_can_spawn, bugs.a_failed_map_goes_on, bugs.a_claim_outruns_a_cancel],
+)
 async def test_a_bug_in_the_model_is_found(tmp_path, bug):
     with pytest.raises(Disagreement):
         for seed in SEEDS:

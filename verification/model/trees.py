@@ -4,6 +4,8 @@ A task that will not succeed first gets a verdict, and is reviewed until nothing
 for. Each method here takes all the tasks of one command, so their order in it means nothing.
 """
 
+from itertools import islice
+
 from msgspec.structs import replace
 
 from sluicegate.models.records import RESULT
@@ -13,7 +15,7 @@ from sluicegate.store import constants
 from sluicegate.store.commands import UnsuccessfulRun
 
 from .journals import Journals
-from .state import ModelRecord
+from .state import ModelCancel, ModelRecord, within_budget
 
 CLEANUPS = ["not_started", "finished", "killed", "unknown"]
 
@@ -74,6 +76,7 @@ class Trees(Journals):
             if not child.ended_at:
                 self._cancel(child)
         if record.is_void:
+            self.cancels.pop((task, group.name), None)
             self._reopen(record, group)
         if len(record.children) == group.first:
             for new in group.tasks:
@@ -169,6 +172,8 @@ class Trees(Journals):
         task.parking, task.is_asleep = None, False
 
     def _cancel(self, task):
+        if task.state == TaskState.CANCELLING:
+            return
         if task.node is None:
             if task.parking:
                 self._end_attempt(task, cancelled(task, task.cleanup))
@@ -180,11 +185,49 @@ class Trees(Journals):
         self._cancel_children(task)
 
     def _cancel_children(self, task):
-        for key, record in task.records.items():
-            if record.unfinished or key == RESULT:
-                record.make_void()
-            for child in record.unfinished:
-                self._cancel(child)
+        if RESULT in task.records:
+            task.records[RESULT].make_void()
+        if self.children(task):
+            self.cancels.setdefault((task, ""), ModelCancel(0, constants.LAST_SEQ, self.now))
+
+    def _spread_cancels(self, most):
+        """Returns how many children it has looked at. A cancel that finds none counts as one."""
+        room = most
+        while room and self.cancels:
+            seen = list(islice(self._unreached(), room))
+            room -= len(seen)
+            last_key, last_child = seen[-1]
+            if last_child and not room:
+                self.cancels[last_key].reached = last_child.seq
+            for key in {key for key, _ in seen if room or not last_child or key != last_key}:
+                del self.cancels[key]
+            for (_, name), child in seen:
+                if child and not child.is_undo and name in ("", child.record_key[0]):
+                    self._cancel(child)
+        if not room:
+            running = [task for task in self.where() if task.node]
+            line = {each for task in running for each in (task, *task.ancestors)}
+            awaiting = [task for task in self.where(ended_at=None) if self.awaits_cancel(task)]
+            for task in [task for task in awaiting if task in line][:most]:
+                self._cancel(task)
+        return most - room
+
+    def _unreached(self):
+        def place(item):
+            (parent, _), cancel = item
+            return -cancel.asked_at, parent.seq, cancel.last_child
+
+        for key, cancel in sorted(self.cancels.items(), key=place):
+            children = self.children(key[0])
+            left = [child for child in children if cancel.reached < child.seq <= cancel.last_child]
+            yield from ((key, child) for child in left or [None])
+
+    def _next_reviews(self, most):
+        def bytes_of(task):
+            undo = task.undos and task.undos[max(task.undos)]
+            return task.size + (constants.UNDO_BYTES + len(undo.input.encode()) if undo else 0)
+
+        return within_budget(self.where(needs_review=True)[::-1][:most], bytes_of)
 
     def _review(self, tasks):
         ending = []
@@ -217,14 +260,11 @@ class Trees(Journals):
             if self.kinds.get(task.kind, (0, False))[1]:
                 self.announcements.append([task.kind, self.snapshot(task), task.size, None])
 
-        children = sorted((task for task in tasks if task.parent), key=lambda task: task.seq)
-        stopped = [sibling for child in children for sibling in self._tell_parent(child)]
-        for sibling in stopped:
-            self._cancel(sibling)
+        for child in sorted((task for task in tasks if task.parent), key=lambda task: task.seq):
+            self._tell_parent(child)
 
     def _tell_parent(self, child):
-        """Returns the siblings that have to be cancelled."""
-        parent, has_failed, stopped = child.parent, child.state != TaskState.SUCCEEDED, []
+        parent, has_failed = child.parent, child.state != TaskState.SUCCEEDED
         parent.worst_below = worst(parent.worst_below, child.cleanup, child.worst_below)
         parent.tree_has_undone |= child.tree_has_undone
         if child.is_undo:
@@ -235,10 +275,16 @@ class Trees(Journals):
                 parent.undos, child.undos = parent.undos | child.undos, {}
             elif not record.has_failed and not child.is_dropped:
                 record.has_failed, record.first_failure = True, child
-                stopped = record.unfinished if record.fails_fast else []
+                if record.fails_fast and record.unfinished and not parent.verdict:
+                    cancel = ModelCancel(
+                        record.children[0].seq - 1, record.children[-1].seq, self.now
+                    )
+                    self.cancels.setdefault((parent, child.record_key[0]), cancel)
+            if parent.verdict:
+                record.make_void()
             self._complete_if_over(parent, child.record_key)
         if not self.children(parent):
+            self.cancels = {key: each for key, each in self.cancels.items() if key[0] is not parent}
             if RESULT in parent.records and parent.records[RESULT].ended_at is None:
                 self._complete(parent, RESULT)
             parent.needs_review = bool(parent.verdict) and parent.node is None
-        return stopped

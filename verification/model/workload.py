@@ -80,6 +80,7 @@ class Workload:
         self.mix, self.random, self._model = mix, Random(seed), model
         self.viewer = Random(seed)  # It draws for what only operators see, which moves no task.
         self._counter = Random(seed)
+        self._bounds = Random(f"bounds {seed}")
         self._tallies = 0
         self.kinds = [f"kind{number}" for number in range(mix.kinds)]
         self.groups = [f"grüppe {number}" for number in range(mix.groups)]
@@ -126,7 +127,7 @@ class Workload:
             self.chance(0.5) and self._admit(),
             self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             mix.steers and self.chance(mix.steers) and commands.Steer(self._limits_changes()),
-            self.chance(0.8) and commands.Advance(),
+            self.chance(0.8) and commands.Advance(self._bounds.choice([1, 1, 2, 3, 500])),
             self.chance(mix.claims) and commands.Claim(*self.slots()),
             self.viewer.random() < 0.4 and self.announce(me),
             self.chance(mix.leaves) and commands.Leave(),

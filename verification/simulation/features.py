@@ -34,6 +34,7 @@ FEATURES = (
         "a claim of a suspect",
     ),
     *("a claim given back unstarted", "a handler that outlasted its claim", "a refused record"),
+    "a cancel that went on in a later commit",
 )
 
 
@@ -97,6 +98,7 @@ _COUNTERS = {
     c.Record: _record,
     c.Spawn: _spawn,
     c.Tick: _tick,
+    c.Advance: lambda model, *_: [("a cancel that went on in a later commit", bool(model.cancels))],
     c.Emit: lambda _, __, result: [("a stored chunk", sum(result))],
     c.Requeue: lambda _, __, result: [("a retry by hand", len(result))],
     c.Prune: lambda _, __, result: [("a pruned task", result)],

@@ -85,7 +85,7 @@ def _tell(command, result, ids):
         case c.Define(schedules):
             return listed("Define", (each.name for each in schedules), result)
         case c.Advance():
-            reviews = [f"{result.reviewed} reviewed"] * bool(result.reviewed)
+            reviews = [f"{result.unwound} unwound"] * bool(result.unwound)
             return listed("Advance", [*reviews, *(f"{id} expired" for id in result.expired)])
         case c.Poll():
             return listed("Poll finds cancelled", (claim(*each) for each in result.cancelling))

@@ -27,6 +27,7 @@ class Setup:
     replay: bool
     commit_time: float
     read_time: float
+    unwound_at_once: int  # A small bound makes a small tree's cancel take many commits.
 
 
 def some_setup(random, is_gentle):
@@ -66,4 +67,5 @@ def some_setup(random, is_gentle):
         replay=random.random() < 0.1,
         commit_time=pick([0.0002, 0.003, 0.02]),
         read_time=pick([0.0001, 0.002, 0.01]),
+        unwound_at_once=pick([1, 2, 500]),
     )

@@ -86,7 +86,7 @@ class Frontend:
 
     def _advanced(self, advanced: Advanced, _: int) -> None:
         log_expired(advanced)
-        if advanced.reviewed or advanced.expired:
+        if advanced.unwound or advanced.expired:
             self.watchers.anything_changed()
             self.committer.wake_to_unwind()
 

@@ -19,6 +19,7 @@ from sluicegate.store.statistics import Total
 R = TypeVar("R")
 
 SCHEDULES = 100_000
+UNWOUND_AT_ONCE = 500
 
 ClaimId = tuple[int, int]
 """A task's sequence number, and how many times it has been claimed. Neither is ever reused."""
@@ -282,8 +283,9 @@ class Tick(Command[Ticked]):
 
 
 class Cancel(Command[None]):
-    """Makes tasks and all under them Cancelling, but for undos, and ends those that can end.
+    """Makes tasks Cancelling, but for undos, and ends those that can end.
 
+    No claim takes a task under them from now on, and `Advance` makes those Cancelling too.
     A parent's cancel of its child comes with the parent's claim, and counts only while that stands.
     """
 
@@ -291,15 +293,18 @@ class Cancel(Command[None]):
 
 
 class Advanced(Struct, frozen=True):
-    reviewed: int
+    unwound: int  # Above zero if a tree has taken a step, and so may have another to take.
     expired: dict[TaskId, str]  # Each has its kind.
 
 
 class Advance(Command[Advanced]):
     """Makes delayed tasks ready once they are due, and fails some of those that have expired.
 
-    It also takes the next step for some trees that are unwinding, and forgets old starts of rates.
+    It also forgets old starts of rates, and takes the next step for trees that are unwinding: it
+    spreads cancels to about `limit` tasks, and reviews up to as many.
     """
+
+    limit: int = UNWOUND_AT_ONCE
 
 
 class ClaimedTask(Struct, frozen=True, array_like=True, gc=False):

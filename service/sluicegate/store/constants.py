@@ -12,9 +12,10 @@ KEPT_ATTEMPTS = 20
 ATTEMPT_BYTES = 10_000  # A prune's estimate for one attempt, with its traceback.
 ROW_BYTES = 100  # A prune's estimate for one record, chunk or signal, besides its value.
 DESCENDANT_BYTES = 2000  # A bulk call's estimate for one task under a root.
+UNDO_BYTES = 40_000  # A review's estimate for starting one undo, besides its input.
 ENDING_BYTES = f"""endings.size + {ATTEMPT_BYTES} * CASE WHEN attempt > {KEPT_ATTEMPTS}
     THEN {KEPT_ATTEMPTS} WHEN state = 'Succeeded' THEN attempt - 1 ELSE attempt END"""
-ADVANCED_AT_ONCE = 2000
+ADVANCED_AT_ONCE = 1000
 LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
 REACH = 20  # That first look covers this many sequence numbers for each slot.
@@ -55,7 +56,7 @@ MAY_EXPIRE = "expires_at IS NOT NULL AND attempt = 0"
 TASKS_IN_A_TREE = 100_000
 LEVELS_IN_A_TREE = 32
 UNREAD_SIGNALS = 1000
-REVIEWED_AT_ONCE = 500
+LAST_SEQ = 2**62
 
 # A live task's `state` is finer than the one that callers see. Each has a count in its lane:
 #
@@ -70,6 +71,7 @@ SHOWN_STATE = """CASE live.state WHEN 'QueuedChild' THEN 'Queued' WHEN 'Unwindin
     ELSE live.state END"""
 QUEUED = "('Queued', 'QueuedChild')"
 CLAIMED = "('Running', 'Cancelling')"
+CANCELLED = "('Cancelling', 'Unwinding')"
 IN_CAPACITY = "('Queued', 'Waiting')"
 ENDED = "('Succeeded', 'Failed', 'Cancelled')"
 # PostgreSQL would take "node IS NOT NULL" for a reason to search the index of claims.
@@ -79,9 +81,6 @@ CLEANUP_RANK = (
 )
 FACTS = str(FACT_TYPES)
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
-# Records that become void when their task's children are cancelled. A result that waits for the
-# children is one, or a retry would succeed with it and never run them again.
-IS_CUT_SHORT = "(unfinished > 0 OR type = 'result')"
 
 # No park says what a claimed task waits for, so its pending records do. They are ranked as in
 # `ownership/journal.py`, and chosen as in the index `records_pending`.

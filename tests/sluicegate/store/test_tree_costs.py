@@ -13,6 +13,7 @@ import pytest
 from sluicegate.models.filters import Filter
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.commands import (
+    UNWOUND_AT_ONCE,
     Cancel,
     Emit,
     NewChunk,
@@ -23,7 +24,6 @@ from sluicegate.store.commands import (
     Signal,
     Spawn,
 )
-from sluicegate.store.constants import REVIEWED_AT_ONCE
 from sluicegate.store.interface import Receipt
 from sluicegate.store.postgres.routines import versioned
 from tests.support.stores import (
@@ -198,7 +198,7 @@ async def test_ten_times_the_work_costs_about_ten_times_as_much(address, work):
 async def test_a_cancel_ends_a_large_tree_in_commits_of_bounded_cost(address):
     async with counting(address) as (node, cost):
         dearest = []
-        for count in (REVIEWED_AT_ONCE, 6 * REVIEWED_AT_ONCE):
+        for count in (UNWOUND_AT_ONCE, 6 * UNWOUND_AT_ONCE):
             [root] = await node.claim(submissions=[new(f"root{count}")])
             await node.send(Spawn, children(root, "map", names(root, count)))
             await node.send(Park, parking(root, "map"))

@@ -135,7 +135,7 @@ CREATE INDEX live_by_key ON sluicegate.live (key, (blockers & 2), seq) WHERE key
 -- An index on the node would take each claim in its middle, which costs more than at the end.
 CREATE INDEX live_claimed ON sluicegate.live (started_at) WHERE node IS NOT NULL;
 CREATE INDEX live_cancelling ON sluicegate.live (node) WHERE state = 'Cancelling';
-CREATE INDEX live_by_parent ON sluicegate.live (parent) WHERE parent IS NOT NULL;
+CREATE INDEX live_by_parent ON sluicegate.live (parent, (-seq)) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON sluicegate.live (seq) WHERE blockers & 32 <> 0;
 CREATE INDEX live_held ON sluicegate.live (held_at) WHERE held_claim = claim;
 -- For filters by the reason to wait. A task that is simply ready is not in this index.
@@ -434,7 +434,19 @@ CREATE INDEX records_unreceived ON sluicegate.records (seq, name, number)
 CREATE INDEX records_pending ON sluicegate.records (seq)
     WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
 
--- Undos that have not started. When a child succeeds, its parent becomes their owner.
+-- Cancels that have yet to reach some of a task's children, which are those after `reached`.
+CREATE TABLE sluicegate.cancels (
+    parent     bigint NOT NULL,
+    reached    bigint NOT NULL,
+    last_child bigint NOT NULL,
+    asked_at   bigint NOT NULL,
+    record     text NOT NULL,  -- Only this record's children are cancelled, unless it is ''.
+    PRIMARY KEY (parent, record)
+);
+CREATE INDEX cancels_in_order ON sluicegate.cancels (asked_at DESC, parent, last_child);
+
+-- Undos that have not started. A child that succeeds passes only its newest to its parent, and the
+-- next when that has started. So a task's newest is that of all the work that it answers for.
 CREATE TABLE sluicegate.undos (
     number   bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     owner    bigint NOT NULL,

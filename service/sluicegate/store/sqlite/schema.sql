@@ -382,7 +382,19 @@ CREATE INDEX records_unreceived ON records (seq, name, number)
 CREATE INDEX records_pending ON records (seq)
     WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
 
--- Undos that have not started. When a child succeeds, its parent becomes their owner.
+-- Cancels that have yet to reach some of a task's children, which are those after `reached`.
+CREATE TABLE cancels (
+    parent     INTEGER NOT NULL,
+    reached    INTEGER NOT NULL,
+    last_child INTEGER NOT NULL,
+    asked_at   INTEGER NOT NULL,
+    record     TEXT NOT NULL,  -- Only this record's children are cancelled, unless it is ''.
+    PRIMARY KEY (parent, record)
+) WITHOUT ROWID;
+CREATE INDEX cancels_in_order ON cancels (asked_at DESC, parent, last_child);
+
+-- Undos that have not started. A child that succeeds passes only its newest to its parent, and the
+-- next when that has started. So a task's newest is that of all the work that it answers for.
 CREATE TABLE undos (
     number   INTEGER PRIMARY KEY,
     owner    INTEGER NOT NULL,

@@ -29,7 +29,8 @@ ALTER TABLE sluicegate.records
     ADD has_dropped boolean NOT NULL DEFAULT false;
 
 -- These indexes come back with other definitions.
-DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by_error;
+DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by_error,
+    sluicegate.live_by_parent;
 
 {MISSING_TABLES}
 

@@ -5,7 +5,6 @@ LANGUAGE plpgsql STRICT AS $$
 DECLARE
     ended record;
     children_left integer;
-    stopped bigint[] := '{}';
 BEGIN
     FOR ended IN
         SELECT parent, record AS name, array_agg(seq) AS seqs,
@@ -30,13 +29,14 @@ BEGIN
         IF ended.name IS NULL THEN
             PERFORM rules.undos_ended(ended.seqs, ended.succeeded);
         ELSE
-            UPDATE sluicegate.undos SET owner = ended.parent WHERE owner = ANY (ended.succeeded);
-            stopped := stopped || rules.children_ended(
+            PERFORM rules.pass_undos(ended.succeeded), rules.children_ended(
                 ended.parent, ended.name, cardinality(ended.seqs), ended.first_failure, now
             );
         END IF;
 
         IF children_left = 0 THEN
+            DELETE FROM sluicegate.cancels WHERE parent = ended.parent;
+
             PERFORM rules.complete(seq, name, number, now) FROM sluicegate.records
             WHERE (seq, name, number) = (ended.parent, '', 0) AND ended_at IS NULL;
 
@@ -44,23 +44,31 @@ BEGIN
             WHERE seq = ended.parent AND verdict IS NOT NULL AND NOT {IS_CLAIMED};
         END IF;
     END LOOP;
-
-    IF stopped <> '{}' THEN
-        PERFORM rules.cancel_trees(stopped, now);
-    END IF;
 END $$;
 
--- Returns the children to cancel, which are the rest if this is the first failure of a map that
--- fails fast.
+-- Hands each of these children's newest undo to its parent.
+CREATE FUNCTION rules.pass_undos(seqs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    UPDATE sluicegate.undos SET owner = (SELECT parent FROM sluicegate.tasks WHERE seq = owner)
+    WHERE number = ANY (array(
+        SELECT (SELECT max(number) FROM sluicegate.undos WHERE owner = child)
+        FROM unnest(seqs) AS child
+    ));
+END $$;
+
+-- A task with a verdict has cut its children short, so their record becomes void. Otherwise the
+-- first failure of a map that fails fast cancels the rest.
 CREATE FUNCTION rules.children_ended(
     task bigint, its_name text, how_many integer, failure bigint, now bigint
-) RETURNS bigint[] LANGUAGE plpgsql AS $$
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+    is_cut_short boolean := (SELECT verdict FROM sluicegate.live WHERE seq = task) IS NOT NULL;
     after record;
 BEGIN
     UPDATE sluicegate.records SET unfinished = unfinished - how_many,
         has_failed = has_failed OR failure IS NOT NULL,
-        first_failure = coalesce(first_failure, failure)
+        first_failure = coalesce(first_failure, failure), is_void = is_void OR is_cut_short,
+        requeued_to = CASE WHEN NOT is_cut_short THEN requeued_to END
     WHERE (seq, name, number) = (task, its_name, 0)
     RETURNING first_child, last_child, fails_fast AND first_failure = failure AS stops_the_rest,
         {CHILDREN_ARE_DONE} AS is_done
@@ -68,13 +76,11 @@ BEGIN
 
     IF after.is_done THEN
         PERFORM rules.complete(task, its_name, 0, now);
-    ELSIF after.stops_the_rest THEN
-        RETURN array(
-            SELECT seq FROM sluicegate.tasks WHERE parent = task AND record = its_name
-                AND -seq BETWEEN -after.last_child AND -after.first_child
-        );
+    ELSIF after.stops_the_rest AND NOT is_cut_short THEN
+        INSERT INTO sluicegate.cancels (parent, record, reached, last_child, asked_at)
+        VALUES (task, its_name, after.first_child - 1, after.last_child, now)
+        ON CONFLICT DO NOTHING;
     END IF;
-    RETURN '{}';
 END $$;
 
 CREATE FUNCTION rules.undos_ended(undos bigint[], succeeded bigint[]) RETURNS void

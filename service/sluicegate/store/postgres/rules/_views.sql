@@ -69,6 +69,21 @@ SELECT seq, blockers, run_at,
     ) END AS ahead
 FROM sluicegate.live;
 
+-- The tasks that a cancel is on its way down to. It stops at an undo.
+CREATE VIEW rules.awaiting_cancel AS
+SELECT seq FROM sluicegate.live WHERE state NOT IN {CANCELLED} AND (
+    WITH RECURSIVE above (parent, record) AS (
+        SELECT parent, record FROM sluicegate.tasks WHERE seq = live.seq AND record IS NOT NULL
+        UNION ALL SELECT tasks.parent, tasks.record
+        FROM above JOIN sluicegate.tasks ON tasks.seq = ANY (ARRAY[above.parent])
+        WHERE tasks.record IS NOT NULL
+    )
+    SELECT true FROM above WHERE (
+        SELECT true FROM sluicegate.cancels
+        WHERE parent = above.parent AND record IN ('', above.record) LIMIT 1
+    ) LIMIT 1
+);
+
 -- An alias whose task has been deleted leads nowhere.
 CREATE VIEW rules.aliased AS
 SELECT aliases.id AS alias, tasks.id
@@ -86,6 +101,7 @@ FROM sluicegate.lanes, LATERAL (VALUES
 CREATE VIEW rules.next_due AS
 SELECT least(
     (SELECT 0 FROM sluicegate.live WHERE blockers & {STAGED} <> 0 ORDER BY seq LIMIT 1),
+    (SELECT 0 FROM sluicegate.cancels ORDER BY asked_at DESC LIMIT 1),
     (SELECT 0 FROM sluicegate.live WHERE blockers & {REVIEW} <> 0 ORDER BY seq LIMIT 1),
     (SELECT run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0 ORDER BY run_at LIMIT 1),
     (SELECT min(expires_at) FROM sluicegate.live WHERE {MAY_EXPIRE}),

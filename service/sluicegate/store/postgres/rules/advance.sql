@@ -1,5 +1,7 @@
 CREATE FUNCTION rules.advance(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
+    most integer := body -> 'limit';
+    reached integer := 0;
     reviewed bigint[] := '{}';
     expired bigint[];
     kinds json := '{}';
@@ -12,10 +14,13 @@ BEGIN
         ));
 
         SELECT array_agg(seq), coalesce(json_object_agg(id, kind), '{}') INTO expired, kinds FROM (
-            SELECT seq, kind, (SELECT id FROM sluicegate.tasks WHERE seq = live.seq)
-            FROM sluicegate.live
-            WHERE {MAY_EXPIRE} AND expires_at <= now ORDER BY expires_at LIMIT {ADVANCED_AT_ONCE}
-        ) AS oldest;
+            SELECT seq, kind, (SELECT id FROM sluicegate.tasks WHERE seq = oldest.seq),
+                sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
+            FROM (
+                SELECT seq, kind, size FROM sluicegate.live WHERE {MAY_EXPIRE} AND expires_at <= now
+                ORDER BY expires_at LIMIT {ADVANCED_AT_ONCE}
+            ) AS oldest
+        ) AS summed WHERE bytes_before < {BYTE_BUDGET};
         PERFORM rules.end_unstarted(expired, 'Failed', '{EXPIRED_ERROR}', now);
 
         PERFORM rules.unblock(array(
@@ -23,16 +28,31 @@ BEGIN
             ORDER BY run_at LIMIT {ADVANCED_AT_ONCE}
         ), {TIME});
 
-        WITH forgotten AS (DELETE FROM sluicegate.starts WHERE frees_at <= now RETURNING kind)
+        WITH forgotten AS (
+            DELETE FROM sluicegate.starts WHERE frees_at <= least(now, (
+                SELECT frees_at FROM sluicegate.starts WHERE frees_at <= now
+                ORDER BY frees_at LIMIT 1 OFFSET {ADVANCED_AT_ONCE}
+            )) RETURNING kind
+        )
         SELECT array_agg(DISTINCT substr(kind, 2)) INTO freed FROM forgotten
         WHERE starts_with(kind, ' ');
         PERFORM rules.hold_groups(freed);
 
+        reached := rules.spread_cancels(most, now);
+
+        -- A child is younger than its parent, so the newest go first.
         reviewed := array(
-            SELECT seq FROM sluicegate.live WHERE blockers & {REVIEW} <> 0
-            ORDER BY seq DESC LIMIT {REVIEWED_AT_ONCE}
+            SELECT seq FROM (
+                SELECT seq, sum(bytes) OVER (ROWS UNBOUNDED PRECEDING) - bytes AS bytes_before FROM (
+                    SELECT seq, size + coalesce(CASE WHEN has_journal THEN (
+                        SELECT {UNDO_BYTES} + octet_length(input) FROM sluicegate.undos
+                        WHERE owner = live.seq ORDER BY owner DESC, number DESC LIMIT 1
+                    ) END, 0) AS bytes
+                    FROM sluicegate.live WHERE blockers & {REVIEW} <> 0 ORDER BY seq DESC LIMIT most
+                ) AS newest
+            ) AS summed WHERE bytes_before < {BYTE_BUDGET}
         );
         PERFORM rules.review(reviewed, now);
     END IF;
-    RETURN json_build_object('reviewed', cardinality(reviewed), 'expired', kinds);
+    RETURN json_build_object('unwound', reached + cardinality(reviewed), 'expired', kinds);
 END $$;

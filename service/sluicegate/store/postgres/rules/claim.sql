@@ -65,6 +65,17 @@ BEGIN
         choice := rules.choose(near, lanes, slots, process_slots);
     END IF;
 
+    -- A task that a cancel has yet to reach must not start.
+    IF (SELECT max(asked_at) FROM sluicegate.cancels) IS NOT NULL THEN
+        SELECT coalesce(array_agg(place) FILTER (WHERE may_start), '{}'),
+            choice.was_cut_short OR bool_and(may_start) IS FALSE
+        INTO choice.chosen, choice.was_cut_short FROM (
+            SELECT ctid AS place,
+                (SELECT true FROM rules.awaiting_cancel WHERE seq = live.seq) IS NULL AS may_start
+            FROM sluicegate.live WHERE ctid = ANY (choice.chosen) OFFSET 0
+        ) AS checked;
+    END IF;
+
     WITH claimed AS (
         UPDATE sluicegate.live SET state = 'Running', node = me, claim = claim + 1, error = NULL,
             claimed_from = nullif(state, 'Queued'),

@@ -70,6 +70,12 @@ BEGIN
         UPDATE sluicegate.records
         SET first_child = (SELECT seq FROM sluicegate.tasks WHERE id = undo ->> 'id' COLLATE "C")
         WHERE (seq, name, number) = (its_task, its_name, 0);
+
+        -- The next undo comes up the way that this one did.
+        WHILE its_task <> task LOOP
+            PERFORM rules.pass_undos(ARRAY[its_task]);
+            its_task := (SELECT parent FROM sluicegate.tasks WHERE seq = its_task);
+        END LOOP;
     END LOOP;
 
     UPDATE sluicegate.journals SET has_undone = true, tree_has_undone = true WHERE seq = ANY (seqs);

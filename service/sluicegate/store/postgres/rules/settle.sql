@@ -65,10 +65,8 @@ BEGIN
         array_agg(seq) FILTER (WHERE unwinds), array_agg(seq) FILTER (WHERE unwinds AND has_journal)
     INTO movements, ended_attempts, unwinding, parents FROM changed;
 
-    PERFORM rules.move(movements), rules.end_attempts(ended_attempts, now);
-    IF parents IS NOT NULL THEN
-        PERFORM rules.cancel_trees(rules.abandon_children(parents), now);
-    END IF;
+    PERFORM rules.move(movements), rules.end_attempts(ended_attempts, now),
+        rules.cancel_children(parents, now);
     PERFORM rules.review(unwinding, now);
 END $$;
 

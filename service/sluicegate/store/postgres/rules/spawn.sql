@@ -68,6 +68,8 @@ DECLARE
     );
     again bigint[];
 BEGIN
+    DELETE FROM sluicegate.cancels WHERE (parent, record) = (task, its_name);
+
     SELECT requeued_to, fails_fast, first_child INTO before FROM sluicegate.records
     WHERE (seq, name, number) = (task, its_name, 0);
 
@@ -162,7 +164,7 @@ BEGIN
             RETURNING seq
         )
         SELECT array_agg(seq) INTO dropped FROM marked;
-        PERFORM rules.cancel_trees(dropped, now);
+        PERFORM rules.cancel_tasks(dropped, now);
     END IF;
     IF before.is_void THEN
         PERFORM rules.reopen(task, its_name, given, now);

@@ -5,10 +5,8 @@ CREATE TEMP VIEW update_parents (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER update_parents INSTEAD OF INSERT ON update_parents
 WHEN EXISTS (SELECT 1 FROM ended_children) BEGIN
-    UPDATE undos SET owner = (SELECT parent FROM tasks WHERE seq = owner) WHERE owner IN (
-        SELECT seq FROM ended_children CROSS JOIN tasks USING (seq)
-        WHERE has_succeeded AND record IS NOT NULL
-    );
+    INSERT INTO pass_undo SELECT seq FROM ended_children CROSS JOIN tasks USING (seq)
+    WHERE has_succeeded AND record IS NOT NULL AND EXISTS (SELECT 1 FROM undos WHERE owner = seq);
 
     INSERT INTO undo_ended SELECT seq, has_succeeded
     FROM ended_children CROSS JOIN tasks USING (seq) WHERE record IS NULL;
@@ -16,16 +14,16 @@ WHEN EXISTS (SELECT 1 FROM ended_children) BEGIN
     INSERT INTO update_parent
     SELECT parent, record, count(*), min(seq) FILTER (WHERE NOT (has_succeeded OR is_dropped)),
         max(max(coalesce(worst_cleanup, 0), {CLEANUP_RANK})),
-        max(tree_has_undone IS 1), new.now
+        max(tree_has_undone IS 1),
+        (SELECT verdict FROM live WHERE seq = tasks.parent) IS NOT NULL, new.now
     FROM ended_children CROSS JOIN tasks USING (seq) LEFT JOIN journals USING (seq)
     GROUP BY parent, record;
 
     DELETE FROM ended_children;
-    INSERT INTO cancel_targets SELECT new.now WHERE EXISTS (SELECT 1 FROM targets);
 END;
 
-CREATE TEMP VIEW update_parent (seq, name, ended, failure, cleanup, has_undone, now) AS
-SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+CREATE TEMP VIEW update_parent (seq, name, ended, failure, cleanup, has_undone, is_cut_short, now) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER update_parent INSTEAD OF INSERT ON update_parent BEGIN
     UPDATE journals SET children = children - new.ended,
@@ -33,17 +31,17 @@ CREATE TEMP TRIGGER update_parent INSTEAD OF INSERT ON update_parent BEGIN
         tree_has_undone = tree_has_undone OR new.has_undone
     WHERE seq = new.seq;
 
-    -- The first failure of a map that fails fast cancels the rest.
-    INSERT INTO targets SELECT live.seq FROM records
-        CROSS JOIN live INDEXED BY live_by_parent
-            ON live.parent = new.seq AND live.seq BETWEEN first_child AND last_child
-        CROSS JOIN tasks ON tasks.seq = live.seq AND record = new.name
-    WHERE (records.seq, name, number) = (new.seq, new.name, 0)
-        AND new.failure IS NOT NULL AND fails_fast AND NOT has_failed;
+    -- A task with a verdict has cut its children short, so their record becomes void. Otherwise the
+    -- first failure of a map that fails fast cancels the rest.
+    INSERT OR IGNORE INTO cancels (parent, record, reached, last_child, asked_at)
+    SELECT seq, name, first_child - 1, last_child, new.now FROM records
+    WHERE (seq, name, number) = (new.seq, new.name, 0) AND new.failure IS NOT NULL AND fails_fast
+        AND NOT has_failed AND unfinished > new.ended AND NOT new.is_cut_short;
 
     UPDATE records SET unfinished = unfinished - new.ended,
         has_failed = has_failed OR new.failure IS NOT NULL,
-        first_failure = coalesce(first_failure, new.failure)
+        first_failure = coalesce(first_failure, new.failure), is_void = is_void OR new.is_cut_short,
+        requeued_to = iif(new.is_cut_short, NULL, requeued_to)
     WHERE (seq, name, number) = (new.seq, new.name, 0);
 
     INSERT INTO complete SELECT seq, name, number, new.now FROM records
@@ -70,6 +68,8 @@ END;
 CREATE TEMP VIEW last_child_ended (seq, now) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER last_child_ended INSTEAD OF INSERT ON last_child_ended BEGIN
+    DELETE FROM cancels WHERE parent = new.seq;
+
     INSERT INTO complete SELECT seq, name, number, new.now FROM records
     WHERE (seq, name, number) = (new.seq, '', 0) AND ended_at IS NULL;
 

@@ -57,6 +57,21 @@ SELECT seq, blockers, run_at,
     ) END AS ahead
 FROM live;
 
+-- The tasks that a cancel is on its way down to. It stops at an undo.
+CREATE TEMP VIEW awaiting_cancel AS
+SELECT seq FROM live WHERE state NOT IN {CANCELLED} AND (
+    WITH RECURSIVE above (parent, record) AS (
+        SELECT parent, record FROM tasks WHERE seq = live.seq AND record IS NOT NULL
+        UNION ALL SELECT tasks.parent, tasks.record
+        FROM above JOIN tasks ON tasks.seq = above.parent
+        WHERE tasks.record IS NOT NULL
+    )
+    SELECT true FROM above WHERE (
+        SELECT true FROM cancels
+        WHERE parent = above.parent AND record IN ('', above.record) LIMIT 1
+    ) LIMIT 1
+);
+
 -- An alias whose task has been deleted leads nowhere.
 CREATE TEMP VIEW aliased AS
 SELECT aliases.id AS alias, tasks.id FROM aliases CROSS JOIN tasks USING (seq);
@@ -94,6 +109,7 @@ SELECT id AS node, (SELECT min(due_at) FROM (
     ))
     UNION ALL SELECT min(expires_at) FROM live WHERE {MAY_EXPIRE}
     UNION ALL SELECT 0 WHERE EXISTS (SELECT 1 FROM live WHERE blockers & {REVIEW})
+        OR EXISTS (SELECT 1 FROM cancels)
 )) AS due_at
 FROM nodes;
 

@@ -1,20 +1,25 @@
--- Makes the tasks in `targets` Cancelling, with all under them but undos. It ends none of them:
--- a node ends those that it runs, and a review the others.
+-- Notes that a task's children are to be cancelled. A result that waits for the children becomes
+-- void, or a retry would succeed with it and never run them again.
+CREATE TEMP VIEW cancel_children (seq, now) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER cancel_children INSTEAD OF INSERT ON cancel_children BEGIN
+    UPDATE records SET is_void = 1 WHERE (seq, name, number) = (new.seq, '', 0);
+
+    INSERT OR IGNORE INTO cancels (parent, record, reached, last_child, asked_at)
+    SELECT seq, '', 0, {LAST_SEQ}, new.now FROM journals WHERE seq = new.seq AND children > 0;
+END;
+
+-- Makes the tasks in `targets` Cancelling, and leaves those under them to `spread_cancels`. It ends
+-- none of them: a node ends those that it runs, and a review the others.
 CREATE TEMP TABLE targets (seq INTEGER PRIMARY KEY);
 CREATE TEMP TABLE named (id TEXT);
 CREATE TEMP VIEW cancel_targets (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
-    INSERT OR IGNORE INTO targets SELECT seq FROM (
-        WITH RECURSIVE tree (seq) AS (
-            SELECT seq FROM targets
-            UNION SELECT live.seq FROM tree CROSS JOIN live ON live.parent = tree.seq
-                CROSS JOIN tasks ON tasks.seq = live.seq WHERE record IS NOT NULL
-        )
-        SELECT seq FROM tree
-    );
+    DELETE FROM targets WHERE (SELECT state FROM live WHERE seq = targets.seq) IN {CANCELLED};
 
-    UPDATE records SET is_void = 1, requeued_to = NULL WHERE seq IN targets AND {IS_CUT_SHORT};
+    INSERT INTO cancel_children SELECT seq, new.now FROM targets CROSS JOIN live USING (seq)
+    WHERE has_journal;
 
     INSERT INTO end_attempt SELECT seq, new.now, 'cancelled', cleanup, NULL, NULL
     FROM targets CROSS JOIN live USING (seq)
@@ -27,7 +32,7 @@ CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
 
     UPDATE live SET state = 'Cancelling',
         verdict = coalesce(
-            (SELECT 'Cancelled' FROM records WHERE seq = live.seq AND unfinished > 0), verdict
+            (SELECT 'Cancelled' FROM journals WHERE seq = live.seq AND children > 0), verdict
         )
     WHERE seq IN targets AND +node IS NOT NULL;
 
@@ -41,6 +46,65 @@ CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
     WHERE group_name IS NOT NULL;
 
     DELETE FROM targets;
+END;
+
+-- Takes the cancels down their trees until it has looked at `most` children, and counts those in
+-- `spreading`. The latest cancel goes first, so that a small one never waits for a large one.
+CREATE TEMP TABLE spreading (most, room);
+CREATE TEMP TABLE seen_children (place INTEGER PRIMARY KEY, parent, record, seq);
+CREATE TEMP VIEW spread_cancels (most, now) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER spread_cancels INSTEAD OF INSERT ON spread_cancels
+WHEN EXISTS (SELECT 1 FROM cancels) BEGIN
+    INSERT INTO spreading VALUES (new.most, new.most);
+
+    -- A trigger has no loop, so this calls it once for each level that a tree can have.
+    INSERT INTO spread_one_level SELECT new.now FROM (
+        WITH RECURSIVE levels (level) AS (
+            SELECT 1 UNION ALL SELECT level + 1 FROM levels WHERE level < {LEVELS_IN_A_TREE}
+        )
+        SELECT level FROM levels
+    );
+
+    -- Running tasks do not wait their turn. Their ancestors come too, so that each knows why its
+    -- child has ended.
+    INSERT INTO targets SELECT seq FROM (
+        WITH RECURSIVE line (seq) AS (
+            SELECT seq FROM live INDEXED BY live_by_node
+            WHERE node IS NOT NULL AND parent IS NOT NULL AND (SELECT room FROM spreading) = 0
+            UNION SELECT parent FROM line CROSS JOIN tasks USING (seq)
+        )
+        SELECT seq FROM line CROSS JOIN awaiting_cancel USING (seq) ORDER BY seq LIMIT new.most
+    );
+    INSERT INTO cancel_targets VALUES (new.now);
+END;
+
+CREATE TEMP VIEW spread_one_level (now) AS SELECT NULL;
+
+CREATE TEMP TRIGGER spread_one_level INSTEAD OF INSERT ON spread_one_level
+WHEN (SELECT room FROM spreading) > 0 AND EXISTS (SELECT 1 FROM cancels) BEGIN
+    INSERT INTO seen_children (parent, record, seq) SELECT cancels.parent, record, seq
+    FROM cancels INDEXED BY cancels_in_order LEFT JOIN live INDEXED BY live_by_parent
+        ON live.parent = cancels.parent AND seq > reached AND seq <= last_child
+    ORDER BY asked_at DESC, cancels.parent, last_child LIMIT (SELECT room FROM spreading);
+
+    -- Only the cancel that used the room up may have more children.
+    UPDATE cancels SET reached = (SELECT seq FROM seen_children ORDER BY place DESC)
+    WHERE (parent, record) = (
+        SELECT parent, record FROM seen_children
+        WHERE place = (SELECT room FROM spreading) AND seq IS NOT NULL
+    );
+    DELETE FROM cancels WHERE (parent, record) IN (
+        SELECT parent, record FROM seen_children EXCEPT SELECT parent, record FROM seen_children
+        WHERE place = (SELECT room FROM spreading) AND seq IS NOT NULL
+    );
+
+    INSERT OR IGNORE INTO targets SELECT seq FROM seen_children AS seen CROSS JOIN tasks USING (seq)
+    WHERE tasks.record IS NOT NULL AND seen.record IN ('', tasks.record);
+
+    UPDATE spreading SET room = room - (SELECT count(*) FROM seen_children);
+    DELETE FROM seen_children;
+    INSERT INTO cancel_targets VALUES (new.now);
 END;
 
 CREATE TEMP TRIGGER cancel INSTEAD OF INSERT ON cancel_command BEGIN

@@ -41,6 +41,8 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
         ) WHERE bytes_before >= {BYTE_BUDGET}
     );
 
+    INSERT INTO leave_out_cancelled VALUES (NULL);
+
     -- A visit counts every task as having been Queued, so the others are moved there first.
     INSERT INTO move SELECT kind, state, 'Queued', count(*), NULL, NULL, group_name FROM chosen
     WHERE state <> 'Queued' GROUP BY kind, state, group_name;
@@ -71,6 +73,15 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
     DELETE FROM claiming;
     DELETE FROM open_lanes;
     DELETE FROM chosen;
+END;
+
+-- A task that a cancel has yet to reach must not start.
+CREATE TEMP VIEW leave_out_cancelled (unused) AS SELECT NULL;
+
+CREATE TEMP TRIGGER leave_out_cancelled INSTEAD OF INSERT ON leave_out_cancelled
+WHEN EXISTS (SELECT 1 FROM cancels) BEGIN
+    DELETE FROM chosen WHERE EXISTS (SELECT 1 FROM awaiting_cancel WHERE seq = chosen.seq);
+    UPDATE claiming SET was_cut_short = 1 WHERE changes() > 0;
 END;
 
 CREATE TEMP VIEW visit_lane (kind, node, now, tasks) AS SELECT NULL, NULL, NULL, NULL;

@@ -50,10 +50,27 @@ CREATE TEMP TRIGGER start_undo INSTEAD OF INSERT ON start_undo BEGIN
     UPDATE records SET first_child = (SELECT max(seq) FROM tasks)
     WHERE (seq, name, number) = (SELECT added_by, added_as, 0 FROM undos WHERE number = new.number);
 
+    -- The next undo comes up the way that this one did.
+    INSERT INTO pass_undo SELECT seq FROM (
+        WITH RECURSIVE line (seq) AS (
+            SELECT added_by FROM undos WHERE number = new.number
+            UNION ALL SELECT parent FROM line CROSS JOIN tasks USING (seq) WHERE seq <> new.seq
+        )
+        SELECT seq FROM line WHERE seq <> new.seq
+    );
+
     DELETE FROM undos WHERE number = new.number;
     UPDATE journals SET children = children + 1, has_undone = 1, tree_has_undone = 1
     WHERE seq = new.seq;
     UPDATE live SET wait_reason = 'undo' WHERE seq = new.seq;
+END;
+
+-- Hands a child's newest undo to its parent.
+CREATE TEMP VIEW pass_undo (seq) AS SELECT NULL;
+
+CREATE TEMP TRIGGER pass_undo INSTEAD OF INSERT ON pass_undo BEGIN
+    UPDATE undos SET owner = (SELECT parent FROM tasks WHERE seq = new.seq)
+    WHERE number = (SELECT max(number) FROM undos WHERE owner = new.seq);
 END;
 
 CREATE TEMP VIEW finish (now) AS SELECT NULL;

@@ -58,14 +58,7 @@ END;
 CREATE TEMP VIEW unwind (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER unwind INSTEAD OF INSERT ON unwind WHEN EXISTS (SELECT 1 FROM reviewed) BEGIN
-    UPDATE records SET is_void = 1, requeued_to = NULL
-    WHERE seq IN (SELECT seq FROM reviewed) AND {IS_CUT_SHORT};
-
-    INSERT INTO targets SELECT live.seq FROM reviewed CROSS JOIN live ON live.parent = reviewed.seq
-        CROSS JOIN tasks ON tasks.seq = live.seq
-    WHERE record IS NOT NULL;
-    INSERT INTO cancel_targets SELECT new.now WHERE EXISTS (SELECT 1 FROM targets);
-
+    INSERT INTO cancel_children SELECT seq, new.now FROM reviewed CROSS JOIN journals USING (seq);
     INSERT INTO review VALUES (new.now);
 END;
 

@@ -103,6 +103,8 @@ CREATE TEMP VIEW reopen (now, seq, name, requeued_to, fails_fast, stuck, given) 
 SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER reopen INSTEAD OF INSERT ON reopen BEGIN
+    DELETE FROM cancels WHERE (parent, record) = (new.seq, new.name);
+
     INSERT INTO requeued (seq, due) SELECT seq, (SELECT max(
         new.now + json_extract(new.given, '$.delay'),
         coalesce(json_extract(new.given, '$.run_at'), 0)
