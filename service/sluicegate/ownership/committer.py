@@ -29,6 +29,7 @@ T = TypeVar("T")
 _MakeCommand = Callable[[list[T]], Command[R]]
 
 ITEMS_PER_COMMAND = 500
+FEWEST_RECORDS_TO_HALVE = 32
 RETRY_INTERVAL = 0.2
 
 _PLACE = {command: place for place, command in enumerate(ORDER)}
@@ -162,6 +163,7 @@ class Committer:
         self._loop = asyncio.get_running_loop()
         self._has_work = asyncio.Event()
         self._is_for_journals = True
+        self._was_idle = True
         self._requests: dict[_MakeCommand[Any, Any] | None, deque[_Request]] = {}
         self.has_stopped = False
         self.must_unwind = False  # For a connection. A node advances in every commit.
@@ -186,11 +188,11 @@ class Committer:
         Requests share a command, and never wait behind submissions. Raises `InvalidRequest` if the
         store rejects the item.
         """
-        return unless_failed(await self._enqueue(command, item, size))
+        return unless_failed(await self.enqueue(command, item, size))
 
     async def flush(self) -> int:
         """Commits what is pending, and returns the store's time."""
-        now: int = unless_failed(await self._enqueue(None, None, 0))
+        now: int = unless_failed(await self.enqueue(None, None, 0))
         return now
 
     def refusal(self) -> Unavailable:
@@ -200,6 +202,7 @@ class Committer:
     async def run(self) -> None:
         try:
             while True:
+                self._was_idle = not self._has_work.is_set()
                 await self._has_work.wait()
                 self._has_work.clear()
                 commit, self._is_for_journals = Commit(is_for_journals=self._is_for_journals), True
@@ -214,15 +217,19 @@ class Committer:
             self.has_stopped = True
             self._refuse_waiting()
 
-    def _enqueue(
+    def enqueue(
         self, command: _MakeCommand[T, Any] | None, item: T, size: int
     ) -> asyncio.Future[Any]:
+        """`request` for a caller with no task. The future's result may be the error."""
         if self.has_stopped:
             raise self.refusal()
         answer = self._loop.create_future()
         self._requests.setdefault(command, deque()).append(_Request(item, size, answer))
-        self._has_work.set() if command in (Record, Emit) else self.wake()
+        self._wake_for(command)
         return answer
+
+    def _wake_for(self, command: _MakeCommand[Any, Any] | None) -> None:
+        self._has_work.set() if command in (Record, Emit) else self.wake()
 
     async def _write(self, commit: Commit) -> bool:
         self._add_requests(commit)
@@ -254,8 +261,11 @@ class Committer:
             if not waiting:
                 continue
             taken: list[_Request] = []
-            size = 0
-            while waiting and len(taken) < ITEMS_PER_COMMAND and size < BYTE_BUDGET:
+            size, most = 0, ITEMS_PER_COMMAND
+            if command is Record and self._was_idle and len(waiting) >= FEWEST_RECORDS_TO_HALVE:
+                # From now on, half of the handlers run while the other half's records are written.
+                most = min(most, len(waiting) // 2)
+            while waiting and len(taken) < most and size < BYTE_BUDGET:
                 taken.append(waiting.popleft())
                 size += taken[-1].size
             answer = partial(_answer, taken)
@@ -265,7 +275,7 @@ class Committer:
                 commit.succeeded.append(answer)
             commit.failed.append(answer)
             if waiting:
-                self.wake()
+                self._wake_for(command)
 
     def _refuse_waiting(self, _: object = None) -> None:
         for waiting in self._requests.values():

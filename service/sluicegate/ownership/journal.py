@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from contextvars import Context as Variables
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from sluicegate.durable.journal import Suspension
 from sluicegate.durable.output import EarlierEmits, mark
@@ -54,6 +55,13 @@ class Journals:
     following: "dict[StoredJournal, None]"  # A set's order would differ from run to run.
 
 
+class _Write(NamedTuple):
+    new: NewRecord
+    size: int
+    earlier: StoredRecord | None  # What the journal had under the key when the write began.
+    written: asyncio.Future[None]  # The caller's. Cancelling it does not stop the write.
+
+
 class StoredJournal:
     """See `durable.journal.Journal` for what each method promises."""
 
@@ -71,7 +79,9 @@ class StoredJournal:
         self._deferred: list[NewRecord] = []
         self._lacking_workers = 0
         self._limit_check: asyncio.Task[bool] | None = None
-        self._writes: set[asyncio.Task[Any]] = set()
+        self._loop = asyncio.get_running_loop()
+        self._variables = Variables()  # With the handler's, a callback would count as its work.
+        self._writes: set[asyncio.Future[Any]] = set()
         self._next_read: asyncio.Task[None] | None = None
         self._reading = asyncio.Lock()
         self._emitting = asyncio.Lock()
@@ -257,18 +267,44 @@ class StoredJournal:
                 self.check_room(new.name, 0 if new.has_failed else size)
             self._calls.add(key)
 
-        async def write() -> None:
-            try:
-                await self.request(commands.Record, new, size)
-            finally:
-                self._record_bytes -= 0 if new.undo else size
-            # A read may have found the record first, and that copy has more fields.
-            is_unread = self.records.get(key) is earlier and (not earlier or earlier.is_void)
-            if is_unread and new.action == "write":
-                self._keep(_as_stored(new, self.now()))
-
         self._record_bytes += size
-        return asyncio.shield(self.in_background(write()))
+        written = self._loop.create_future()
+        self._send(_Write(new, size, earlier, written))
+        return written
+
+    def _send(self, write: _Write) -> None:
+        """Does what `request` does, with no task of its own, which each step would pay for."""
+        if self._node.committer.has_stopped:
+            write.written.cancel()
+            return
+        answer = self._node.committer.enqueue(commands.Record, write.new, write.size)
+        self._writes.add(answer)
+        answer.add_done_callback(partial(self._answered, write), context=self._variables)
+
+    async def _send_again(self, write: _Write) -> None:
+        await asyncio.sleep(RETRY_INTERVAL)
+        self._send(write)
+
+    def _answered(self, write: _Write, answer: asyncio.Future[Any]) -> None:
+        self._writes.discard(answer)
+        if isinstance(verdict := answer.result(), Unavailable):
+            self.in_background(self._send_again(write))
+            return
+        new, size, earlier, written = write
+        self._record_bytes -= 0 if new.undo else size
+        if verdict is False:
+            self._workers.lose(self.task)  # A cancel that caused this has already stopped the run.
+            written.cancel()
+        elif verdict is True:
+            # A read may have found the record first, and that copy has more fields.
+            is_unread = self.records.get((new.name, new.number)) is earlier
+            if is_unread and (not earlier or earlier.is_void) and new.action == "write":
+                self._keep(_as_stored(new, self.now()))
+            if not written.done():
+                written.set_result(None)
+        elif not written.done():
+            written.set_exception(InvalidCall(str(verdict)))
+            written.exception()  # A caller that does not wait never reads it.
 
     async def request(self, command: Any, item: object, size: int) -> Any:
         try:
