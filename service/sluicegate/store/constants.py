@@ -19,6 +19,8 @@ ADVANCED_AT_ONCE = 1000
 LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
 REACH = 20  # That first look covers this many sequence numbers for each slot.
+SHORTEST_EPOCH = 50  # In commits.
+MOVED_PER_EPOCH = 500
 
 # When a node dies, nobody knows which of its tasks killed it. So a task that has seen two deaths
 # becomes a suspect. Its weight doubles with each further death, and a node carries only so much

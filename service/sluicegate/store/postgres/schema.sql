@@ -3,20 +3,43 @@
 -- progress are JSON, kept as text because jsonb refuses \u0000 and rewrites numbers.
 --
 -- Several indexes are on -seq, so that the planner cannot use them to look up a seq.
+--
+-- A table NAME_rows is updated all the time, and is used through the view NAME. The view hides no
+-- row: it only steers a lookup past old versions. rules/_epochs.sql explains epochs and marks.
 
 -- The store ---------------------------------------------------------------------------------------
 
 -- The one row of values that belong to the whole store.
-CREATE TABLE sluicegate.store (
-    is_only_row  boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
+CREATE TABLE sluicegate.store_rows (
+    is_only_row  boolean NOT NULL DEFAULT true,
     oldest_code  integer NOT NULL,  -- Code of format 2 refuses the store by this number.
     commits      bigint NOT NULL,  -- How many commits there have been.
     turns        bigint NOT NULL DEFAULT 0,  -- The latest turn of any group.
     group_limit  integer,  -- The lowest that any node has.
     schedules    integer NOT NULL DEFAULT 0,  -- How many schedules there are.
-    rolled_up_to bigint NOT NULL DEFAULT 0  -- The rollups include endings up to this time.
-);
-INSERT INTO sluicegate.store (oldest_code, commits) VALUES ({FORMAT}, 0);
+    rolled_up_to bigint NOT NULL DEFAULT 0,  -- The rollups include endings up to this time.
+    marks        jsonb NOT NULL DEFAULT '{}',
+    page         bigint NOT NULL DEFAULT 0,  -- Where this row was when the epoch began.
+    stagers      text[] NOT NULL DEFAULT '{}',  -- The transactions that the mark 'staged' waits for.
+    epoch        bigint PRIMARY KEY DEFAULT 0  -- The commit that began the epoch.
+) WITH (fillfactor = 10, vacuum_truncate = false);
+INSERT INTO sluicegate.store_rows (oldest_code, commits) VALUES ({FORMAT}, 0);
+
+CREATE FUNCTION sluicegate.stored_marks() RETURNS jsonb
+LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $$
+BEGIN
+    RETURN (SELECT marks FROM sluicegate.store_rows ORDER BY epoch DESC LIMIT 1);
+END $$;
+
+-- A commit keeps the marks in a setting while it runs. A mark that was never set is 0.
+CREATE FUNCTION sluicegate.mark(name text) RETURNS bigint LANGUAGE sql STABLE AS $$
+    SELECT coalesce((coalesce(
+        nullif(current_setting('sluicegate.marks', true), '')::jsonb, sluicegate.stored_marks()
+    ) -> name)::bigint, 0)
+$$;
+
+CREATE VIEW sluicegate.store AS
+SELECT *, ctid FROM sluicegate.store_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
 
 -- The highest version here is the store's format.
 CREATE TABLE sluicegate.migrations (
@@ -221,8 +244,8 @@ CREATE INDEX announcements_by_node ON sluicegate.announcements (node, number);
 -- Nodes -------------------------------------------------------------------------------------------
 
 -- The processes that hold a lease, and so may claim tasks.
-CREATE TABLE sluicegate.nodes (
-    id             text PRIMARY KEY,
+CREATE TABLE sluicegate.node_rows (
+    id             text NOT NULL,
     name           text NOT NULL,
     concurrency    integer NOT NULL,
     timeout        bigint NOT NULL,
@@ -236,13 +259,18 @@ CREATE TABLE sluicegate.nodes (
     retention      bigint,
     has_done_hook  boolean NOT NULL DEFAULT false,
     tried_holds_to bigint NOT NULL DEFAULT 0,  -- The latest `held_at` that it has tried.
-    rules          text  -- The version of the rules that it calls.
+    rules          text,  -- The version of the rules that it calls.
+    epoch          bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (epoch, id)
 );
+CREATE VIEW sluicegate.nodes AS
+SELECT * FROM sluicegate.node_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
+ALTER VIEW sluicegate.nodes ALTER epoch SET DEFAULT sluicegate.mark('epoch');
 
 -- The kinds that each node runs, with the limits that its code declares.
 CREATE TABLE sluicegate.node_kinds (
     kind        text COLLATE "C" NOT NULL,
-    node        text NOT NULL REFERENCES sluicegate.nodes ON DELETE CASCADE,
+    node        text NOT NULL,
     process     boolean NOT NULL,
     rerun       boolean NOT NULL,
     max_running integer,
@@ -274,8 +302,8 @@ CREATE TABLE sluicegate.lost_nodes (
 -- with no group. No ready task comes before the head, and with no head none is ready. A claim
 -- starts at the head, past the dead index entries that wait for a vacuum. In the same way, no open
 -- lane of a group comes before `first_level` and `first_turn`.
-CREATE TABLE sluicegate.lanes (
-    kind             text COLLATE "C" PRIMARY KEY,
+CREATE TABLE sluicegate.lane_rows (
+    kind             text COLLATE "C" NOT NULL,
     head_rank        bigint,
     head_seq         bigint,
     turn             bigint NOT NULL DEFAULT 0,
@@ -291,11 +319,17 @@ CREATE TABLE sluicegate.lanes (
     unwinding        bigint NOT NULL DEFAULT 0,
     succeeded        bigint NOT NULL DEFAULT 0,
     failed           bigint NOT NULL DEFAULT 0,
-    cancelled        bigint NOT NULL DEFAULT 0
+    cancelled        bigint NOT NULL DEFAULT 0,
+    first_ended      bigint NOT NULL DEFAULT 0,  -- A mark: no stored root ended before this time.
+    epoch            bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (epoch, kind)
 ) WITH (fillfactor = 20);
+CREATE VIEW sluicegate.lanes AS
+SELECT * FROM sluicegate.lane_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
+ALTER VIEW sluicegate.lanes ALTER epoch SET DEFAULT sluicegate.mark('epoch');
 
 -- A group has a lane for each kind of which it has an unfinished task.
-CREATE TABLE sluicegate.group_lanes (
+CREATE TABLE sluicegate.group_lane_rows (
     turn          bigint NOT NULL,  -- Within a priority, the lowest goes first.
     head_rank     bigint,  -- The rank of its first ready task.
     head_seq      bigint,  -- No ready task of that rank is older.
@@ -306,11 +340,17 @@ CREATE TABLE sluicegate.group_lanes (
     is_held       boolean NOT NULL DEFAULT false,  -- The group is paused, or at its limit or rate.
     group_name    text COLLATE "C" NOT NULL,
     kind          text COLLATE "C" NOT NULL,
-    PRIMARY KEY (group_name, kind)
+    epoch         bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (group_name, epoch, kind)
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 -- A lane that can give nothing is not in this index, so a claim never walks past it.
-CREATE INDEX group_lanes_open ON sluicegate.group_lanes (kind, ((head_rank + 1) >> 1), turn)
+CREATE INDEX group_lanes_open ON sluicegate.group_lane_rows (kind, ((head_rank + 1) >> 1), turn)
     WHERE head_rank IS NOT NULL AND NOT is_held;
+-- On an expression, so that the planner cannot use it for the view's condition.
+CREATE INDEX group_lanes_by_epoch ON sluicegate.group_lane_rows ((epoch + 0));
+CREATE VIEW sluicegate.group_lanes AS
+SELECT *, ctid FROM sluicegate.group_lane_rows WHERE epoch >= (SELECT sluicegate.mark('groups'));
+ALTER VIEW sluicegate.group_lanes ALTER epoch SET DEFAULT sluicegate.mark('epoch');
 
 -- Limits set at run time, for a kind or a group. NULL leaves the code's own in force.
 CREATE TABLE sluicegate.limits (

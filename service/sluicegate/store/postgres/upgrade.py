@@ -151,7 +151,7 @@ class _Upgrade:
         )
         if not tables:
             return 0
-        if not {"migrations", "tasks", "nodes"} <= {table for (table,) in tables}:
+        if not {"migrations", "tasks", "starts"} <= {table for (table,) in tables}:
             raise StoreError(f"the schema {self._schema} in {self._name} is another program's")
         [(format,)] = await self._fetch("SELECT max(version) FROM sluicegate.migrations")
         formats.refuse_later_format(self._name, format)

@@ -11,7 +11,10 @@ DROP INDEX sluicegate.tasks_ready, sluicegate.tasks_delayed, sluicegate.tasks_st
 
 ALTER TABLE sluicegate.offers RENAME TO node_kinds;
 ALTER INDEX sluicegate.offers_pkey RENAME TO node_kinds_pkey;
-ALTER TABLE sluicegate.nodes
+ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey;
+ALTER TABLE sluicegate.nodes RENAME TO node_rows;
+ALTER TABLE sluicegate.node_rows
+    DROP CONSTRAINT nodes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, id),
     ADD format integer NOT NULL DEFAULT 1,
     ADD group_limit integer,
     ADD hang_timeout bigint NOT NULL DEFAULT 0,

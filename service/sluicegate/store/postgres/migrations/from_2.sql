@@ -2,7 +2,26 @@
 
 UPDATE sluicegate.store SET oldest_code = {FORMAT};
 ALTER INDEX sluicegate.offers_pkey RENAME TO node_kinds_pkey;
-ALTER TABLE sluicegate.nodes
+ALTER TABLE sluicegate.store RENAME TO store_rows;
+ALTER TABLE sluicegate.store_rows
+    DROP CONSTRAINT store_pkey, DROP CONSTRAINT store_is_only_row_check,
+    ADD marks jsonb NOT NULL DEFAULT '{}',
+    ADD page bigint NOT NULL DEFAULT 0,
+    ADD stagers text[] NOT NULL DEFAULT '{}',
+    ADD epoch bigint PRIMARY KEY DEFAULT 0,
+    SET (fillfactor = 10, vacuum_truncate = false);
+ALTER TABLE sluicegate.lanes RENAME TO lane_rows;
+ALTER TABLE sluicegate.lane_rows
+    DROP CONSTRAINT lanes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, kind),
+    ADD first_ended bigint NOT NULL DEFAULT 0;
+ALTER TABLE sluicegate.group_lanes RENAME TO group_lane_rows;
+ALTER TABLE sluicegate.group_lane_rows
+    DROP CONSTRAINT group_lanes_pkey, ADD epoch bigint NOT NULL DEFAULT 0,
+    ADD PRIMARY KEY (group_name, epoch, kind);
+ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey;
+ALTER TABLE sluicegate.nodes RENAME TO node_rows;
+ALTER TABLE sluicegate.node_rows
+    DROP CONSTRAINT nodes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, id),
     ADD hang_timeout bigint NOT NULL DEFAULT 0,
     ADD declared text[] NOT NULL DEFAULT '{}',
     ADD retention bigint,

@@ -42,12 +42,12 @@ DECLARE
     body jsonb;
     result json;
     answered json[] := '{}';
+    marks_before text;
 BEGIN
     PERFORM pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, 0);
     now := rules.clock();
     is_news := false;
-    UPDATE sluicegate.store SET commits = store.commits + 1 WHERE is_only_row
-    RETURNING store.commits INTO commits;
+    SELECT * INTO commits, marks_before FROM rules.count_commit(now);
 
     FOR number IN 0 .. jsonb_array_length(commands) - 1 LOOP
         body := commands -> number;
@@ -56,6 +56,10 @@ BEGIN
         END CASE;
         answered := answered || result;
     END LOOP;
+
+    IF current_setting('sluicegate.marks') <> marks_before THEN
+        UPDATE sluicegate.store SET marks = current_setting('sluicegate.marks')::jsonb;
+    END IF;
 
     results := to_json(answered);
     -- A commit that has moved no task is no news to the other nodes.

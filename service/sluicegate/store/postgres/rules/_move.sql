@@ -45,7 +45,7 @@ BEGIN
         FROM unnest(movements) GROUP BY kind, source, target
     ) AS alike, LATERAL (VALUES (source, -moved), (target, moved)) AS change (state, tasks)
     GROUP BY kind
-    ON CONFLICT (kind) DO UPDATE SET
+    ON CONFLICT (epoch, kind) DO UPDATE SET
         head_rank = least(lane.head_rank, excluded.head_rank),
         head_seq = least(lane.head_seq, excluded.head_seq),
         queued = lane.queued + excluded.queued,

@@ -16,6 +16,7 @@ BEGIN
 
     PERFORM rules.undeclare(gone);
     DELETE FROM sluicegate.nodes WHERE id = gone;
+    DELETE FROM sluicegate.node_kinds WHERE node = gone;
     UPDATE sluicegate.announcements SET node = NULL WHERE node = gone;
 END $$;
 

@@ -15,7 +15,7 @@ BEGIN
     SELECT me, {FORMAT}, name, concurrency, timeout, now, now, now + timeout, group_limit,
         hang_timeout, declared, retention, has_done_hook, '$VERSION'
     FROM jsonb_populate_record(NULL::sluicegate.nodes, body)
-    ON CONFLICT (id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at
+    ON CONFLICT (epoch, id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at
     RETURNING started_at = now INTO has_joined;
 
     INSERT INTO sluicegate.node_kinds (kind, node, process, rerun, max_running, max_starts, period)
