@@ -258,6 +258,7 @@ CONSTANTS = """
     schedules.schedule.MAX_SCHEDULE_NAME schedules.schedule.MAX_INPUT store.address.MAX_PATH
 
     store.constants.TASKS_IN_A_TREE store.constants.LEVELS_IN_A_TREE ownership.journal.MAX_RECORDS
+    durable.steps.MAX_RESULT
     ownership.journal.MAX_RECORD_BYTES ownership.journal.MAX_OUTPUT_BYTES
 
     context.MAX_PROGRESS_MESSAGE handlers.endings.MAX_MESSAGE handlers.endings.MAX_TRACEBACK

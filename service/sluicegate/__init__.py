@@ -30,6 +30,7 @@ from sluicegate.errors import (
     Unavailable,
 )
 from sluicegate.handlers.declarations import Handlers
+from sluicegate.handlers.retries import step
 from sluicegate.hooks import Hooks
 from sluicegate.models.access import Access
 from sluicegate.models.limits import Group, GroupPage, Limits, LimitsPage
@@ -110,4 +111,5 @@ __all__ = [
     "Unavailable",
     "Waiting",
     "call",
+    "step",
 ]

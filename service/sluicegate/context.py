@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
@@ -77,6 +78,17 @@ class Interrupter(Protocol):
 
     def on_raised(self) -> None:
         """The context is about to raise `CancelledError` itself, in the calling task or thread."""
+
+
+class TimedTry(Protocol):
+    """One call of a `@step` function, which may have a timeout."""
+
+    threads: list[Future[None]]
+
+    @property
+    def seconds_left(self) -> float: ...
+
+    def raise_if_overdue(self) -> None: ...
 
 
 class Durable(Protocol):
@@ -260,6 +272,8 @@ class Context:
             if self._interrupter:
                 self._interrupter.on_raised()
             raise Suspended if self._stop_reason == "wait" else asyncio.CancelledError
+        if timed := current_try.get():
+            timed.raise_if_overdue()
 
     def shield(self) -> AbstractContextManager[None, None]:
         """Hold a cancel, a timeout or a shutdown back until the `with` block ends.
@@ -282,6 +296,8 @@ class Context:
             while (left := deadline - time.monotonic()) > 0:
                 if self._stop_reason and not self._shields:  # A cleanup has only `kill_after`.
                     left = min(left, max(self._cleanup_ends_at - time.monotonic(), 0))
+                if timed := current_try.get():  # In a shield, an overdue step sleeps on.
+                    left = min(left, max(timed.seconds_left, 0.01))
                 with suppress(Empty):
                     wakeups.get(timeout=min(left, threading.TIMEOUT_MAX / 2))
                 self.raise_if_cancelled()
@@ -318,6 +334,7 @@ class Context:
 
         Once the result is stored, the function never runs again. If it raises, that is stored too,
         and raised as `StepFailed`. A blocking function runs in a thread, which a cancel waits for.
+        A `@step` function is tried as often as its options say, and only its last failure counts.
         """
         return await self._durable().step(name, function, args, kwargs)
 
@@ -694,6 +711,7 @@ _sleepers: dict[SimpleQueue[None], Context] = {}
 _innermost_shield: ContextVar[_Shield | None] = ContextVar("sluicegate_shield", default=None)
 
 current_context: ContextVar[Context | None] = ContextVar("sluicegate_context", default=None)
+current_try: ContextVar[TimedTry | None] = ContextVar("sluicegate_try", default=None)
 
 
 @functools.cache

@@ -115,7 +115,7 @@ class Suspended(BaseException):
 
 
 class DoNotRetry(Exception):
-    """Raise this from a handler to fail the task at once, whatever retries are left."""
+    """Raise this from a handler or a step to fail it at once, whatever retries are left."""
 
 
 class InvalidCall(DoNotRetry):
@@ -124,6 +124,8 @@ class InvalidCall(DoNotRetry):
 
 class Retry(Exception):
     """Raise this from a handler to free its worker, and run again as a new attempt.
+
+    From a `@step` function, it sets the step's next try, and leaves the attempt alone.
 
     Args:
         after: Seconds, or a `timedelta`, to wait first. The default is the handler's backoff.

@@ -9,6 +9,11 @@ from .state import ModelRecord, ModelSignal, State
 FACTS = ("step", "turn", "timeout", "submits")
 
 
+def _gives_way(record, new):
+    is_later = new.type != "backoff" or new.tries > record.tries
+    return record.is_void or (record.type == "backoff" and is_later)
+
+
 class Journals(State):
     def __init__(self, now):
         super().__init__(now)
@@ -34,10 +39,12 @@ class Journals(State):
             if key in task.records:
                 {"give_up": self._give_up, "set_aside": self._set_aside}[new.action](task, key)
             return True
-        if task is None or (task.state == TaskState.CANCELLING and new.type not in FACTS):
+        if task is None or (
+            task.state == TaskState.CANCELLING and new.type not in (*FACTS, "backoff")
+        ):
             return False
         task.note_change(new.undo.input if new.undo else new.value)
-        if key not in task.records or task.records[key].is_void:
+        if key not in task.records or _gives_way(task.records[key], new):
             task.records.pop(key, None)  # The new one takes the last place.
             task.records[key] = ModelRecord(
                 new.type,
@@ -47,6 +54,7 @@ class Journals(State):
                 value=new.value,
                 digest=new.digest,
                 version=new.version,
+                tries=new.tries,
             )
             task.crashes = 0
             if new.undo:
@@ -59,13 +67,13 @@ class Journals(State):
             self._deliver(task, new.name)
         record = task.records[key]
         if record.ended_at is None and record.deadline and record.deadline <= self.now:
-            record.has_failed = record.type == "receive"
+            record.has_failed = record.type != "delay"
             self._complete(task, key)
         return True
 
     def _give_up(self, task, key):
         record = task.records[key]
-        if record.type in ("receive", "delay") and not record.is_given_up:
+        if record.type in ("receive", "delay", "backoff") and not record.is_given_up:
             record.is_given_up = True
             self._complete(task, key)
             if record.signal:

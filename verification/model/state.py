@@ -44,6 +44,7 @@ class ModelRecord:
     digest: str | None = None
     version: str | None = None
     is_given_up: bool = False
+    tries: int = 1
     signal: ModelSignal | None = None  # A receive has taken it, and may yet give it back.
     total: int | None = None
     fails_fast: bool = False

@@ -59,9 +59,10 @@ class TreeReads(Rules):
         return len(task.chunks), sum(len(new.value) for _, new in task.chunks.values()), anchors
 
     def _waiting_in_memory(self, task):
-        for type, reason in {"receive": "signal", "map": "children", "delay": "time"}.items():
+        waits = {"signal": ["receive"], "children": ["map"], "time": ["delay", "backoff"]}
+        for reason, types in waits.items():
             for (name, _), record in task.records.items():
-                if record.type == type and not record.ended_at and not record.is_void:
+                if record.type in types and not record.ended_at and not record.is_void:
                     return Waiting(reason, name)
         return None
 
@@ -98,4 +99,5 @@ class TreeReads(Rules):
             digest=record.digest,
             version=record.version,
             is_given_up=record.is_given_up,
+            tries=record.tries,
         )

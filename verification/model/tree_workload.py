@@ -30,7 +30,7 @@ _TREES = Mix(
     steps=120, nodes=2, kinds=2, capacity=2, batch=8, bounded=0.05, keyed=0.15, delayed=0.1,
     claims=0.9, ends=0.3, gives_up=0.4, cancels=0.08, leaves=0.02, pauses=0.15, stages=0.04,
     calls=("step", "undo", "undo", "spawn", "map", "map", "receive", "delay", "emit", "fact",
-           "action"),
+           "backoff", "action"),
 )  # fmt: skip
 
 TREE_MIXES = {
@@ -38,7 +38,7 @@ TREE_MIXES = {
     "undos": replace_mix(_TREES, gives_up=0.9, cancels=0.15, calls=("undo", "undo", "spawn")),
     "maps": replace_mix(_TREES, nodes=1, gives_up=0.3, failures=0.6, calls=("map",)),
     "waits": replace_mix(
-        _TREES, failures=0.1, pauses=0.3, calls=("receive", "receive", "delay", "action")
+        _TREES, failures=0.1, pauses=0.3, calls=("receive", "receive", "delay", "backoff", "action")
     ),
     "retries": replace_mix(
         _TREES,
@@ -179,6 +179,13 @@ class TreeWorkload(Workload):
         value, seconds = _FAILED_STEP if fails else self._payload(), self.random.choice([0, 0.5])
         new = NewRecord(task.seq, task.claim, name, 0, "step", value, fails, seconds)
         return [replace(new, digest=self._new_id(), version=self._name("version"))]
+
+    def _call_backoff(self, task):
+        """Backoffs share the names of steps, so that either may come first."""
+        name, tries = self._name("step"), self.random.randint(1, 3)
+        timeout = self.random.randint(0, 2) * SECOND
+        new = NewRecord(task.seq, task.claim, name, 0, "backoff", _FAILED_STEP, True, 0, timeout)
+        return [replace(new, tries=tries)]
 
     def _call_fact(self, task):
         type = self.random.choice(FACTS[1:])

@@ -185,8 +185,9 @@ class Trees(Journals):
         self._cancel_children(task)
 
     def _cancel_children(self, task):
-        if RESULT in task.records:
-            task.records[RESULT].make_void()
+        for key, record in task.records.items():
+            if key == RESULT or record.type == "backoff":
+                record.make_void()
         if self.children(task):
             self.cancels.setdefault((task, ""), ModelCancel(0, constants.LAST_SEQ, self.now))
 

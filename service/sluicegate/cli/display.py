@@ -188,13 +188,18 @@ def _outcome(step: Step) -> str:
         states = step.child_states or {}
         others = [f"{states[each]:,} {each}" for each in _UNSUCCESSFUL if each in states]
         return ", ".join([f"{step.children_ended or 0:,} of {step.children or 0:,} ended", *others])
-    if step.error:
-        return _brief(_error(step.error))
     if step.child:
         return printable(step.child)
+    parts = []
+    if step.tries and (step.tries > 1 or not step.ended_at):
+        parts.append(f"{step.tries:,} {'try' if step.tries == 1 else 'tries'}")
     if step.deadline and not step.ended_at:
-        return f"until {local_time(step.deadline)}"
-    return "" if step.result is None else _brief(json_line(step.result))
+        parts.append(f"until {local_time(step.deadline)}")
+    if step.error:
+        parts.append(_brief(_error(step.error)))
+    elif step.result is not None:
+        parts.append(_brief(json_line(step.result)))
+    return ", ".join(parts)
 
 
 def _brief(text: str) -> str:

@@ -149,12 +149,18 @@ function mapOf({ id, state, accepted_at: at }, maps) {
 function stepFacts(step, task) {
   const { type, started_at: from } = step;
   return {
-    detail: isMap(step) ? mapCounts(step, task) : outcome(step),
+    detail: isMap(step) ? mapCounts(step, task) : [tries(step), outcome(step)].flat(),
     tone: TONES[step.state] ?? "Cancelled",
     isWait: type === "receive" || type === "delay",
     from,
     to: type === "undo" ? from : (step.ended_at ?? task.ended_at),
   };
+}
+
+function tries({ tries: count, deadline, ended_at: end }) {
+  if (!count || (count === 1 && end)) return "";
+  const next = deadline ? `, next ${relative(deadline, now())}` : "";
+  return `${count} ${count === 1 ? "try" : "tries"}${next} · `;
 }
 
 function outcome({ error, child, result, text, deadline, state: word }) {

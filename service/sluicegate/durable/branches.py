@@ -11,13 +11,13 @@ import asyncio
 import zlib
 from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from sluicegate.context import Context, current_context
+from sluicegate.context import Context, current_context, current_try
 from sluicegate.durable.order import PendingCall
 from sluicegate.errors import Suspended
 from sluicegate.runtime import interpreter
@@ -297,6 +297,7 @@ class Branches:
     ) -> asyncio.Future[Any]:
         """Cancelling the future does not stop a call that has begun, so the thread reports."""
         unclaimed = [call]  # The thread or a cancel takes it, whichever is first.
+        ended: Future[None] | None = None
 
         def run() -> Any:
             try:
@@ -306,23 +307,27 @@ class Branches:
             try:
                 return call()
             finally:
-                call_on_loop(self.loop, self._thread_ended)
+                call_on_loop(self.loop, on_end)
 
         def give_up(_: object) -> None:
             try:
                 unclaimed.pop()
             except IndexError:
                 return
-            self._thread_ended()
+            on_end()
+
+        def on_end() -> None:
+            self.threads -= 1
+            self.note_activity(None)
+            if ended:
+                ended.set_result(None)
 
         future = schedule(run)
         self.threads += 1
+        if timed := current_try.get():
+            timed.threads.append(ended := Future())
         future.add_done_callback(give_up)
         return future
-
-    def _thread_ended(self) -> None:
-        self.threads -= 1
-        self.note_activity(None)
 
     def _remove(self, task: asyncio.Task[Any]) -> None:
         if branch := self.live.pop(task, None):

@@ -6,9 +6,10 @@ All else is a request to the run's `Replay`, which lives on the node's loop.
 
 import asyncio
 import inspect
+import logging
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, TypeVar, TypeVarTuple
@@ -18,14 +19,18 @@ from sluicegate.durable import children, output, signals, steps, submits
 from sluicegate.durable.branches import in_durable_call
 from sluicegate.durable.replay import Caller, Replay, Request
 from sluicegate.durable.steps import Outcome, read_failure, write_failure
+from sluicegate.durable.tries import StepCall, Threads
 from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
-from sluicegate.handlers import annotations, callables
+from sluicegate.handlers import annotations, endings
+from sluicegate.handlers.retries import RetryPolicy, policy_of
 from sluicegate.models import machine
 from sluicegate.models.names import clean_name
 from sluicegate.models.numbers import check_seconds
 from sluicegate.models.records import RecordKey, blame
 from sluicegate.models.tasks import Call, Duration, Task, TaskId
 from sluicegate.values import digests, payloads, results
+
+log = logging.getLogger("sluicegate")
 
 A = TypeVar("A")
 Ts = TypeVarTuple("Ts")
@@ -38,13 +43,11 @@ anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
 _STOPS = (asyncio.CancelledError, Suspended)
 
 
-class Port(Protocol):
+class Port(Threads, Protocol):
     """The way to a `Replay`. If the run is interrupted, a call raises `CancelledError`."""
 
     async def ask(self, request: Request[A], context: Context, *, blocks: bool) -> A:
         """With `blocks`, the call blocks its thread, and the coroutine never suspends."""
-
-    def in_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]: ...
 
 
 class Calls:
@@ -83,7 +86,8 @@ class Calls:
         try:
             outcome = await self._begin_step(name, digests.digest(args, kwargs))
             if outcome is None:
-                run = partial(self._run, name, partial(function, *args, **kwargs), codec)
+                bound = partial(function, *args, **kwargs)
+                run = partial(self._run, name, bound, codec, policy_of(function))
                 outcome, original = await self._perform(name, run)
         finally:
             anchor.set(f"step {name}")
@@ -262,42 +266,54 @@ class Calls:
         return await self._ask(end) or outcome, original
 
     async def _run(
-        self, name: str, function: Callable[[], Any], codec: results.ResultCodec
+        self,
+        name: str,
+        function: Callable[[], Any],
+        codec: results.ResultCodec,
+        policy: RetryPolicy | None,
     ) -> tuple[Outcome, BaseException | None, bool]:
         """Calls a step. Returns its outcome, what it raised, and whether a cancel is now due."""
-        entered, was_cancelled = _step.set(name), False
-        task = None if self._blocks else asyncio.current_task()
-        cancels = task.cancelling() if task else 0
+        entered, step = _step.set(name), StepCall(self._port, self._context, self._blocks)
         try:
-            if self._blocks or callables.is_async(function):
-                value = function()
+            if policy:
+                back_off = partial(self._back_off, name, policy)
+                value = await step.repeatedly(function, policy.timeout, back_off)
             else:
-                running = self._port.in_thread(partial(copy_context().run, function))
-                while not running.done():
-                    try:
-                        await asyncio.wait([running])
-                    except asyncio.CancelledError:
-                        was_cancelled = True
-                value = running.result()
-            if inspect.isawaitable(value):
-                value = asyncio.run(_awaited(value)) if self._blocks else await value
+                value = await step.once(function)
         except BaseException as error:
             # A failure that a stop or a cancel caused must not be replayed as the step's own.
             if self._context.cancelled or isinstance(error, GeneratorExit):
                 raise
-            if was_cancelled or (task and task.cancelling() > cancels):
-                if isinstance(error, asyncio.CancelledError):
-                    raise
-                was_cancelled = True
-            return write_failure(error), error, was_cancelled
+            if step.is_cancelled and isinstance(error, asyncio.CancelledError):
+                raise
+            return write_failure(error), error, step.is_cancelled
         finally:
             _step.reset(entered)
         try:
-            return Outcome(codec.write(value)), None, was_cancelled
+            return Outcome(codec.write(value, limit=steps.MAX_RESULT)), None, step.has_kept_a_cancel
         except payloads.Unencodable as error:
             cause = f"result{error.path}: {error}" if error.path else str(error)
             refusal = InvalidCall(f"the result of the step {name!r} cannot be stored: {cause}")
-            return write_failure(refusal), None, was_cancelled
+            return write_failure(refusal), None, step.has_kept_a_cancel
+
+    async def _back_off(
+        self, name: str, policy: RetryPolicy, error: Exception, has_timed_out: bool
+    ) -> bool:
+        """Stores a failed try, and waits for the next. Returns false if there is none."""
+        ending = endings.raised(error, None)
+        if not (policy.is_worth_retrying(ending) or (has_timed_out and not ending.is_permanent)):
+            return False
+        failures = await self._ask(_request(steps.count_failures, name)) + ending.uses_retry
+        if failures > policy.retries and ending.uses_retry:
+            return False
+        seconds = ending.retry_after
+        seconds = policy.retry_delay(max(failures, 1)) if seconds is None else seconds
+        level = logging.WARNING if ending.uses_retry else logging.INFO
+        cause = ending.error and f"{ending.error.type}: {ending.error.message}"
+        log.log(level, "the step %r is tried again in %.2f s, after %r", name, seconds, cause)
+        may_wait = not self._context._is_caller_shielded()
+        await self._ask(Request(steps.back_off, (name, ending.error, failures, seconds), may_wait))
+        return True
 
 
 def _request(answer: Callable[[Replay, Caller, *Ts], Awaitable[A]], *arguments: *Ts) -> Request[A]:
@@ -308,10 +324,6 @@ def _end_step(
     name: str, outcome: Outcome | None, seconds: float, was_cancelled: bool
 ) -> Request[Outcome | None]:
     return Request(steps.end, (name, outcome, seconds, was_cancelled), is_cleanup=True)
-
-
-async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
 
 
 def _arguments_of(call: Call[Any], context: Context) -> tuple[tuple[Any, ...], dict[str, Any]]:

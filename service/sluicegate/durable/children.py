@@ -10,7 +10,7 @@ from sluicegate.durable.journal import Suspension
 from sluicegate.durable.order import PendingCall
 from sluicegate.durable.replay import Caller, Replay
 from sluicegate.errors import TaskCancelled, TaskFailed, no_result
-from sluicegate.handlers.endings import Ending
+from sluicegate.handlers.endings import Ending, classes_of
 from sluicegate.models.records import RESULT, blame
 from sluicegate.models.tasks import Task, TaskError, TaskId, TaskState
 from sluicegate.models.text import NOTES
@@ -115,7 +115,8 @@ async def join(replay: Replay, ending: Ending, is_cancelled: bool) -> Ending | S
             task = await replay.children.get(record.first_failure)
             if task.state is TaskState.FAILED:
                 error = TaskError("TaskFailed", f"the child {record.name!r}: {no_result(task)}")
-                return Ending(error=error, failed_records=[(record.name, 0), RESULT])
+                failed, classes = [(record.name, 0), RESULT], [classes_of(TaskFailed)]
+                return Ending(error=error, error_classes=classes, failed_records=failed)
     return ending
 
 

@@ -57,6 +57,7 @@ class Journal(Protocol):
         timeout: float | None = None,
         digest: str | None = None,
         action: RecordAction = "write",
+        tries: int = 1,
     ) -> asyncio.Future[None]: ...
 
     def defer(

@@ -214,9 +214,10 @@ class Replay:
             )
         self._names.add(name)
         record = self.journal.records.get((name, 0))
-        if record and record.type != type:
+        if record and record.call_type != type:
             raise Held(
-                f"{name!r} was recorded by a {record.type}, and is now a {type}: give it a new name"
+                f"{name!r} was recorded by a {record.call_type}, and is now a {type}:"
+                " give it a new name"
             )
         return record
 
@@ -275,7 +276,7 @@ class Replay:
         await self.order.begin(call, is_new=is_new)
         if is_new and self._waits.held:
             raise Held(self._waits.held)
-        await self._take_worker(call)
+        await self.take_worker(call)
         if is_new and not call.is_deferred and (deferred := self.journal.flush()):
             await deferred
 
@@ -327,6 +328,12 @@ class Replay:
             raise blame(TimeoutError("an earlier run of this handler gave this call up"), key)
         call.time = record.end_order
         return record
+
+    async def take_worker(self, call: PendingCall) -> None:
+        if self._waits.is_resting:
+            self.order.move(call, State.WAITING)
+            await self._waits.take_worker()
+            self.order.move(call, State.WORKING)
 
     async def replay_if_asked(self, call: PendingCall) -> None:
         """Call it after storing something new. A `Harness` then runs the handler from the top."""
@@ -398,6 +405,8 @@ class Replay:
     def on_settled(self) -> None:
         if self._idle is None:
             self._waits.settle()
+        elif not self.is_stopping and any(map(self._has_backoff, self.order.calls.values())):
+            self._waits.resume(self)  # The handler has returned, but its step has tries to make.
         elif not self._idle.done() and (self.is_stopping or self.order.only_waits):
             self._idle.set_result(None)
 
@@ -407,13 +416,17 @@ class Replay:
             if self._idle:
                 self.order.watch()
 
+    def _has_backoff(self, call: PendingCall) -> bool:
+        record = call.record and self.journal.records.get(call.record)
+        return record is not None and record.type == "backoff"
+
     def _note_new_call(self) -> None:
         self._just_returned.clear()
         self._earlier_interruptions = len(self.order.interruptions)
 
     async def _until_its_turn(self, call: PendingCall) -> None:
         if not self._is_closed:
-            await self._take_worker(call)
+            await self.take_worker(call)
             await self.order.until_its_turn(call)
 
     async def _give_up(self, call: PendingCall) -> None:
@@ -427,23 +440,17 @@ class Replay:
 
     def _close_wait(self, call: PendingCall) -> None:
         """Marks a wait's record as given up, so that the next receive gets its signal."""
-        if call.record and _is_wait(call):
+        if call.record and (_is_wait(call) or self._has_backoff(call)):
             record = self.journal.records.get(call.record)
             if not (record and record.is_given_up):
                 kind: RecordType = "receive" if call.record[1] else "delay"
                 self.journal.write(call.record, kind, action="give_up")
 
-    async def _take_worker(self, call: PendingCall) -> None:
-        if self._waits.is_resting:
-            self.order.move(call, State.WAITING)
-            await self._waits.take_worker()
-            self.order.move(call, State.WORKING)
-
     async def _until_deadline(self, call: PendingCall, deadline: int) -> None:
         while deadline > self.journal.now():
             await self._until_changed(call, None, deadline)
         call.time = deadline, 0
-        await self._take_worker(call)
+        await self.take_worker(call)
 
     async def _until_changed(
         self, call: PendingCall, key: RecordKey | None, deadline: int | None

@@ -2,10 +2,14 @@
 
 The step's function runs where the handler does. So a step takes two requests: `begin`, which gives
 the recorded outcome if there is one, and otherwise `end`, which stores the new one.
+
+Between the tries of a `@step`, its record is a `backoff`: a wait that has the count of tries and
+the last error. Each try's record replaces the one before, so any number of tries take one record.
+The handler sees nothing of them, so they are one call in the order.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +22,10 @@ from sluicegate.errors import DoNotRetry, InvalidCall, Retry, StepFailed
 from sluicegate.handlers import endings
 from sluicegate.models.records import Held, RecordKey, StoredRecord, blame
 from sluicegate.models.tasks import TaskError
+from sluicegate.models.time import to_seconds
 from sluicegate.values import payloads, results
+
+MAX_RESULT = 16 * 2**20
 
 
 class Outcome(NamedTuple):
@@ -34,11 +41,17 @@ class _Failure(msgspec.Struct, array_like=True, omit_defaults=True):
     # `DoNotRetry` and `Retry` pass through a step as themselves, so these describe one of them.
     classes: list[str] = []  # The error's own comes first, and then its bases.
     attributes: dict[str, str] = {}
+    error_classes: Sequence[list[str]] = ()  # For the handler's `retry_on`.
+
+
+class _Backoff(msgspec.Struct, array_like=True):
+    error: TaskError
+    failures: int  # The tries that have used one of `retries`.
 
 
 async def begin(replay: Replay, caller: Caller, name: str, digest: str) -> Outcome | None:
     record = replay.claim_name(name, "step")
-    if record and not record.is_void:
+    if record and record.type == "step" and not record.is_void:
         if record.version == replay.journal.version and record.digest != digest:
             raise Held(
                 f"the step {name!r} has other arguments than it was recorded with: give"
@@ -48,7 +61,33 @@ async def begin(replay: Replay, caller: Caller, name: str, digest: str) -> Outco
     replay.journal.check_room(name, at_work=len(replay.running_steps))
     call = await start(replay, caller, f"step {name}", (name, 0))
     replay.running_steps[name] = RunningStep(call, (name, 0), digest, caller.branch)
+    if record and _backoff_of(replay, name):
+        await _until_next_try(replay, name)
     return None
+
+
+async def count_failures(replay: Replay, caller: Caller, name: str) -> int:
+    backoff = _backoff_of(replay, name)
+    return msgspec.json.decode(backoff.value or "", type=_Backoff).failures if backoff else 0
+
+
+async def back_off(
+    replay: Replay, caller: Caller, name: str, error: TaskError, failures: int, seconds: float
+) -> None:
+    """Stores that a try has failed, and returns when the next may start."""
+    call, value = replay.running_steps[name].call, payloads.encode(_Backoff(error, failures))
+    tries, seconds_ago = _tries_so_far(replay, name, 0)
+    await replay.journal.write(
+        (name, 0),
+        "backoff",
+        value,
+        has_failed=True,
+        seconds_ago=seconds_ago,
+        timeout=seconds,
+        tries=tries,
+    )
+    await replay.replay_if_asked(call)
+    await _until_next_try(replay, name)
 
 
 async def end(
@@ -65,9 +104,15 @@ async def end(
     journal, call = replay.journal, step.call
 
     def write(outcome: Outcome) -> Awaitable[None]:
-        text, failed = outcome
+        tries, seconds_ago = _tries_so_far(replay, name, seconds)
         return journal.write(
-            step.record, "step", text, has_failed=failed, seconds_ago=seconds, digest=step.digest
+            step.record,
+            "step",
+            outcome.text,
+            has_failed=outcome.has_failed,
+            seconds_ago=seconds_ago,
+            digest=step.digest,
+            tries=tries,
         )
 
     async def store() -> None:
@@ -124,8 +169,9 @@ async def recorded_outcome(
 def write_failure(error: BaseException) -> Outcome:
     ending = endings.raised(error, None)
     failure = _Failure(ending.error or TaskError(type(error).__name__, ""), ending.traceback)
+    failure.error_classes = ending.error_classes
     if control := endings.deciding_control(error):
-        failure.classes = list(map(_name_of, type(control).__mro__))
+        failure.classes = endings.classes_of(type(control))
         for name, value in {"args": control.args, **vars(control)}.items():
             with suppress(payloads.Unencodable):
                 if not name.startswith("_sluicegate"):
@@ -138,7 +184,7 @@ def read_failure(name: str, text: str, original: BaseException | None = None) ->
     failure = msgspec.json.decode(text, type=_Failure)
     error: BaseException
     if failure.classes:
-        known = {_name_of(each): each for each in (*_family(DoNotRetry), *_family(Retry))}
+        known = {endings.name_of(each): each for each in (*_family(DoNotRetry), *_family(Retry))}
         kind = next(known[each] for each in failure.classes if each in known)
         error = kind.__new__(kind)
         error.args = (failure.error.message,)
@@ -147,15 +193,46 @@ def read_failure(name: str, text: str, original: BaseException | None = None) ->
                 setattr(error, attribute, results.for_type(Any).read(value))
     else:
         error = StepFailed(name, failure.error, failure.traceback)
-    return blame(endings.standing_for(error, failure.error, failure.traceback, original), (name, 0))
+    ending = endings.Ending(
+        error=failure.error,
+        traceback=failure.traceback,
+        error_classes=failure.error_classes,
+        exception=original,
+    )
+    return blame(endings.standing_for(error, ending), (name, 0))
+
+
+def _backoff_of(replay: Replay, name: str) -> StoredRecord | None:
+    """A failed attempt voids the backoff, so that the next has all of the step's tries."""
+    record = replay.journal.records.get((name, 0))
+    return record if record and record.type == "backoff" and not record.is_void else None
+
+
+def _tries_so_far(replay: Replay, name: str, seconds: float) -> tuple[int, float]:
+    """The tries with the one that has just ended, and how long ago the step's record began."""
+    if backoff := _backoff_of(replay, name):
+        return backoff.tries + 1, to_seconds(replay.journal.now() - backoff.started_at)
+    return 1, seconds
+
+
+async def _until_next_try(replay: Replay, name: str) -> None:
+    journal, call = replay.journal, replay.running_steps[name].call
+    backoff = journal.records[name, 0]
+
+    def end_wait() -> Awaitable[None]:
+        value, tries = backoff.value, backoff.tries
+        return journal.write((name, 0), "backoff", value, has_failed=True, timeout=0, tries=tries)
+
+    if backoff.ended_at is None:
+        await replay.until_done(call, (name, 0), at_deadline=end_wait)
+    call.time = ()  # The step's outcome is yet to come.
+    await replay.take_worker(call)
+    await journal.confirm_claim()
+    replay.order.move(call, State.RUNNING)
 
 
 async def _raise(error: BaseException) -> None:
     raise error
-
-
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _family(kind: type[Exception]) -> list[type[Exception]]:

@@ -12,7 +12,7 @@ from contextvars import Context as Variables
 from typing import Protocol
 
 from sluicegate.durable.journal import Journal, Suspension
-from sluicegate.models.records import RecordKey, StoredRecord
+from sluicegate.models.records import WAIT_TYPES, RecordKey, StoredRecord
 from sluicegate.models.time import to_seconds
 
 RECORDS_THAT_DOUBLE_THE_LINGER = 500  # A longer past costs more to replay.
@@ -110,7 +110,7 @@ class Waits:
             self._replays.remove(replayed)
 
     def settle(self) -> None:
-        """Called whereplayed the handler has gone quiet."""
+        """Called when the handler has gone quiet."""
         if not (self._waiter and (self._records or self._replays) and self._waiter.only_waits()):
             return
         if self._rested_at is None:
@@ -132,6 +132,11 @@ class Waits:
         self._stop_checking()
         for replayed in self._replays:
             replayed.cancel()
+
+    def resume(self, waiter: Waiter) -> None:
+        """Lets the handler rest and leave memory again, after `interrupt`."""
+        self._waiter = waiter
+        self.settle()
 
     def _on_poll(self, changed: list[RecordKey]) -> None:
         for key in changed:
@@ -178,7 +183,7 @@ class Waits:
 
     def _blocks_its_children(self, records: list[StoredRecord], stay: float) -> bool:
         """A parent in memory counts against limits, which may keep its children from starting."""
-        has_children = any(each.type not in ("receive", "delay") for each in records)
+        has_children = any(each.type not in WAIT_TYPES for each in records)
         return has_children and stay >= LONG_STAY and self._journal.holds_others_back()
 
 

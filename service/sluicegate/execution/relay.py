@@ -62,6 +62,8 @@ Send = Callable[[Answer], None]
 class NodePort:
     """The port of a handler in the node's own process."""
 
+    signal_main: Callable[[], None] | None = None
+
     def __init__(
         self, loop: asyncio.AbstractEventLoop, threads: ThreadPool, replay: Callable[[], Replay]
     ) -> None:
@@ -97,7 +99,9 @@ class RelayedPort:
         *,
         pickles: bool,
         look_for_interruption: Callable[[], None] = lambda: None,
+        signal_main: Callable[[], None] | None = None,
     ) -> None:
+        self.signal_main = signal_main
         self._send_with_reply = send
         self._pickles = pickles
         self._look_for_interruption = look_for_interruption

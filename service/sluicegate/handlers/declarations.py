@@ -10,7 +10,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.signature import Signature
 from sluicegate.models.handlers import TASK_OPTIONS, TaskOptions, check_name
-from sluicegate.models.options import refuse_unknown
+from sluicegate.models.options import checked, refuse_unknown
 from sluicegate.models.schedules import SCHEDULE_OPTIONS, TickOptions
 from sluicegate.models.tasks import Call
 from sluicegate.schedules.schedule import Schedule
@@ -38,17 +38,13 @@ class Handlers:
 
         Raises `TypeError` or `ValueError` if the function or an option is not valid.
         """
-        refuse_unknown("task", options, TASK_OPTIONS)
-        options = {
-            name: option.check(name, options.get(name, option.default))
-            for name, option in TASK_OPTIONS.items()
-        }
+        options = checked("task", options, TASK_OPTIONS)
         name = options.pop("name")
 
         def declare(function: _F) -> _F:
             self._check_can_declare()
             kind = getattr(function, "__name__", "") if name is None else name
-            self._catalog.add(Handler(kind, Signature(function, kind), **options))
+            self._catalog.add(Handler(kind=kind, signature=Signature(function, kind), **options))
             return function
 
         if isinstance(function, str):

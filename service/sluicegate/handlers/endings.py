@@ -15,7 +15,7 @@ from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 MAX_MESSAGE = MAX_ERROR_TEXT
 MAX_TRACEBACK = 8000
 
-_RECORDED = "_sluicegate_recorded"
+_RECORDED, _CLASSES = "_sluicegate_recorded", "_sluicegate_classes"
 
 
 class Ending(Struct, frozen=True):
@@ -26,6 +26,7 @@ class Ending(Struct, frozen=True):
     error: TaskError | None = None
     traceback: str | None = None
     is_permanent: bool = False
+    error_classes: Sequence[list[str]] = ()  # The `classes_of` each error but a `Retry`.
     retry_after: float | None = None  # With none, the handler's backoff applies.
     uses_retry: bool = True
     asks_for_retry: bool = False  # The handler raised only `Retry`, so its children go on.
@@ -85,6 +86,11 @@ def raised(error: BaseException, context: Context | None) -> Ending:
         handled_records=[key for each in contexts if (key := blamed(each))],
         has_timed_out=any(type(each) is TimeoutError and not blamed(each) for each in contexts),
         is_permanent=bool(final),
+        error_classes=[
+            [*classes_of(type(each)), *behind]
+            for each in others
+            for behind in vars(each).get(_CLASSES) or [[]]
+        ],
         retry_after=max((each.after for each in retries if each.after is not None), default=None),
         uses_retry=bool(final or others) or any(each.counts for each in retries),
         asks_for_retry=not others,
@@ -92,12 +98,21 @@ def raised(error: BaseException, context: Context | None) -> Ending:
     )
 
 
-def standing_for(
-    error: BaseException, described: TaskError, trace: str | None, original: BaseException | None
-) -> BaseException:
-    """If `error` ends the attempt, the attempt shows what the step first raised."""
-    vars(error)[_RECORDED] = described, trace, original
+def standing_for(error: BaseException, step: Ending) -> BaseException:
+    """If `error` ends the attempt, the attempt is shown and retried by what the step raised."""
+    vars(error)[_RECORDED] = step.error, step.traceback, step.exception
+    vars(error)[_CLASSES] = step.error_classes
     return error
+
+
+def name_of(kind: type) -> str:
+    """A worker process imports the main module under another name."""
+    return f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
+
+
+def classes_of(kind: type) -> list[str]:
+    """The class's own name comes first, and then those of its bases."""
+    return [name_of(each) for each in kind.__mro__ if each is not object]
 
 
 def deciding_control(error: BaseException) -> BaseException | None:

@@ -5,26 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sluicegate.errors import InvalidRequest
+from sluicegate.handlers.retries import RetryPolicy
 from sluicegate.handlers.signature import Signature
-from sluicegate.models import machine
 from sluicegate.models.handlers import check_name
 from sluicegate.models.names import clean_name, invalid
 from sluicegate.values import results
 from sluicegate.values.payloads import Unencodable
 
-MAX_BACKOFF = 3600.0
-
 
 @dataclass(frozen=True, slots=True)
-class Handler:
+class Handler(RetryPolicy):
     """`TaskOptions` says what each option means. Durations are seconds."""
 
     kind: str
     signature: Signature
     default: bool
-    retries: int
-    backoff: float
-    timeout: float | None
     process: bool
     rerun: bool
     limit: int | None
@@ -52,12 +47,6 @@ class Handler:
             return results.for_type(self.signals[name]).settle(text)
         except Unencodable as error:
             raise error.for_field("value") from None
-
-    def retry_delay(self, failures: int) -> float:
-        """Seconds to wait after that many failures: doubling, jittered upwards, and capped."""
-        doubled: float = self.backoff * 2 ** min(failures - 1, 64)
-        ceiling = max(MAX_BACKOFF, self.backoff)
-        return min(doubled, ceiling) * machine.current.uniform(1, 1.25)
 
 
 def _checked_signals(kind: str, signals: object) -> dict[str, Any]:

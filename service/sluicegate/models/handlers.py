@@ -20,19 +20,41 @@ def check_name(what: str, name: str) -> str:
     return name
 
 
+def _check_errors(name: str, given: Any) -> tuple[type[BaseException], ...]:
+    errors = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in errors):
+        raise ValueError(
+            f"{name} must be an exception class or a tuple of them, not {given!r:.100}:"
+            " to decide by more than the class, catch the error and raise Retry or DoNotRetry"
+        )
+    return errors
+
+
 _TRUTH = Rule(lambda _, value: bool(value))
 
 
-class RunOptions(TypedDict, total=False):
-    """How a handler's tasks are run. Django's `task` takes these too."""
+class StepOptions(TypedDict, total=False):
+    """What `@step` takes. Handlers take these too."""
 
     retries: Annotated[int, Option(count(0), "How many more attempts follow a failure.", default=0)]
     backoff: Annotated[
         Duration, Option(seconds(), "The wait before the first retry. It doubles.", default=1)
     ]
+    max_backoff: Annotated[
+        Duration | None, Option(seconds(), "The longest such wait. By default, about an hour.")
+    ]
+    retry_on: Annotated[
+        type[BaseException] | tuple[type[BaseException], ...] | None,
+        Option(Rule(_check_errors), "Retry only these exceptions, timeouts and `Retry`."),
+    ]
     timeout: Annotated[
         Duration | None, Option(seconds(0.001), "How long an attempt may run before it fails.")
     ]
+
+
+class RunOptions(StepOptions, total=False):
+    """How a handler's tasks are run. Django's `task` takes these too."""
+
     process: Annotated[
         bool, Option(_TRUTH, "Run this plain def in a process, not a thread.", default=False)
     ]
@@ -58,4 +80,5 @@ class TaskOptions(RunOptions, total=False):
     ]
 
 
+STEP_OPTIONS = declared(StepOptions)
 TASK_OPTIONS = declared(TaskOptions)

@@ -92,6 +92,14 @@ def refuse_unknown(function: str, given: Iterable[str], options: Mapping[str, Op
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
 
 
+def checked(
+    function: str, given: Mapping[str, Any], options: Mapping[str, Option]
+) -> dict[str, Any]:
+    """The value of every option. Raises `TypeError` for an unknown one, or `ValueError`."""
+    refuse_unknown(function, given, options)
+    return {name: each.check(name, given.get(name, each.default)) for name, each in options.items()}
+
+
 def _field_error(name: str, error: ValueError) -> InvalidRequest:
     """A rule's refusal, as the error of a request."""
     if isinstance(error, InvalidRequest):

@@ -8,7 +8,17 @@ RecordKey = tuple[str, int]
 """A record's name, and 0. A receive has the signal's name, and which receive it is, from 1."""
 
 RecordType = Literal[
-    "step", "spawn", "map", "undo", "receive", "delay", "result", "turn", "timeout", "submits"
+    "step",
+    "spawn",
+    "map",
+    "undo",
+    "receive",
+    "delay",
+    "result",
+    "turn",
+    "timeout",
+    "submits",
+    "backoff",
 ]
 
 HIDDEN_TYPES = frozenset({"result", "turn", "timeout", "submits"})
@@ -16,6 +26,9 @@ HIDDEN_TYPES = frozenset({"result", "turn", "timeout", "submits"})
 
 FACT_TYPES = ("step", "turn", "timeout", "submits")
 """Records of what has already happened. Each is done at once, and a cancel does not refuse it."""
+
+WAIT_TYPES = ("receive", "delay", "backoff")
+"""These records end at a signal or a time. A backoff is a step's record between two tries."""
 
 RecordAction = Literal["write", "give_up", "set_aside"]
 
@@ -47,6 +60,16 @@ class StoredRecord(Struct, gc=False):
     digest: str | None = None  # Of the call's arguments. A record of format 2 has none.
     version: str | None = None  # Of the code that made the call.
     is_given_up: bool = False  # The caller of a receive or a delay stopped waiting for it.
+    tries: int = 1  # How often a step's function has ended.
+
+    @property
+    def call_type(self) -> RecordType:
+        return "step" if self.type == "backoff" else self.type
+
+    def gives_way_to(self, type: RecordType, tries: int) -> bool:
+        """Whether a write of such a record replaces this one."""
+        is_later = type != "backoff" or tries > self.tries
+        return self.is_void or (self.type == "backoff" and is_later)
 
     @property
     def end_order(self) -> tuple[int, int]:

@@ -166,7 +166,8 @@ class Step:
 
     `type` is `step`, `spawn`, `map`, `undo`, `receive` or `delay`. `state` is `waiting`,
     `succeeded`, `failed` or `cancelled`, or `registered` for an undo that has not
-    started. More of either may come.
+    started. A step is `waiting` for its next try until `deadline`, and then `running`. More of
+    either may come.
     """
 
     name: str
@@ -176,7 +177,8 @@ class Step:
     ended_at: datetime | None = None
     deadline: datetime | None = None
     result: Any = None  # A step's or a signal's value. Null once an answer holds 4 MB of them.
-    error: TaskError | None = None
+    error: TaskError | None = None  # While a step has tries left, that of its last.
+    tries: int | None = None  # How many of a step's tries have ended.
     child: TaskId | None = None  # A spawn's child, or the first of a map's that failed.
     children: int | None = None
     children_ended: int | None = None

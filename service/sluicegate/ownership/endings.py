@@ -150,7 +150,9 @@ def unsuccessful_run(run: Run[ClaimedTask], ending: Ending) -> UnsuccessfulRun:
     may_run_again = handler.rerun or (ending.cleanup == "finished" and outcome != "lost")
     is_failure = outcome in ("failed", "timeout")
     if uses_retry:
-        may_run_again &= claimed.failures < handler.retries and not ending.is_permanent
+        may_run_again &= claimed.failures < handler.retries and (
+            not ending.is_permanent if outcome == "timeout" else handler.is_worth_retrying(ending)
+        )
     if is_failure and delay is None:
         delay = handler.retry_delay(claimed.failures + 1)
     if not (may_run_again or is_failure or outcome == "cancelled"):

@@ -15,6 +15,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.filters import Filter
 from sluicegate.models.records import (
     HIDDEN_TYPES,
+    WAIT_TYPES,
     RecordAction,
     RecordKey,
     RecordType,
@@ -38,7 +39,7 @@ MAX_OUTPUT_BYTES = 16 * 2**20
 
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
 
-_REASONS = {"receive": "signal", "delay": "time"}
+_REASONS = {"receive": "signal", "delay": "time", "backoff": "time"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,6 @@ class Journals:
 class _Write(NamedTuple):
     new: NewRecord
     size: int
-    earlier: StoredRecord | None  # What the journal had under the key when the write began.
     written: asyncio.Future[None]  # The caller's. Cancelling it does not stop the write.
 
 
@@ -128,6 +128,7 @@ class StoredJournal:
         timeout: float | None = None,
         digest: str | None = None,
         action: RecordAction = "write",
+        tries: int = 1,
     ) -> asyncio.Future[None]:
         micros = None if timeout is None else to_micros(timeout)
         new = self.new_record(
@@ -139,6 +140,7 @@ class StoredJournal:
             seconds_ago=seconds_ago,
             timeout=micros,
             action=action,
+            tries=tries,
         )
         return self.write_record(new)
 
@@ -256,12 +258,11 @@ class StoredJournal:
     def write_record(self, new: NewRecord) -> asyncio.Future[None]:
         key, size = (new.name, new.number), size_of(new.undo.input if new.undo else new.value)
         earlier = self.records.get(key)
-        if (
-            new.action == "write"
-            and new.type not in HIDDEN_TYPES
-            and (not earlier or earlier.is_void)
-        ):
-            if new.type == "step":  # A step was counted against the limit before it ran.
+        if new.action == "write" and new.type not in HIDDEN_TYPES and _is_new(new, earlier):
+            if new.type in (
+                "step",
+                "backoff",
+            ):  # A step was counted against the limit before it ran.
                 self._calls.add(key)
             if key not in self._calls or new.type == "step":
                 self.check_room(new.name, 0 if new.has_failed else size)
@@ -269,7 +270,7 @@ class StoredJournal:
 
         self._record_bytes += size
         written = self._loop.create_future()
-        self._send(_Write(new, size, earlier, written))
+        self._send(_Write(new, size, written))
         return written
 
     def _send(self, write: _Write) -> None:
@@ -290,15 +291,14 @@ class StoredJournal:
         if isinstance(verdict := answer.result(), Unavailable):
             self.in_background(self._send_again(write))
             return
-        new, size, earlier, written = write
+        new, size, written = write
         self._record_bytes -= 0 if new.undo else size
         if verdict is False:
             self._workers.lose(self.task)  # A cancel that caused this has already stopped the run.
             written.cancel()
         elif verdict is True:
             # A read may have found the record first, and that copy has more fields.
-            is_unread = self.records.get((new.name, new.number)) is earlier
-            if is_unread and (not earlier or earlier.is_void) and new.action == "write":
+            if new.action == "write" and _is_new(new, self.records.get((new.name, new.number))):
                 self._keep(_as_stored(new, self.now()))
             if not written.done():
                 written.set_result(None)
@@ -358,10 +358,14 @@ def parking_for(task: ClaimedTask, suspension: Suspension) -> Parking:
     )
 
 
+def _is_new(new: NewRecord, stored: StoredRecord | None) -> bool:
+    return stored is None or stored.gives_way_to(new.type, new.tries)
+
+
 def _as_stored(new: NewRecord, now: int) -> StoredRecord:
-    record = StoredRecord(new.name, new.number, new.type, value=new.value)
+    record = StoredRecord(new.name, new.number, new.type, value=new.value, tries=new.tries)
     record.digest, record.version = new.digest, new.version
-    if new.type not in ("receive", "delay", "result"):
+    if new.type not in WAIT_TYPES and new.type != "result":
         record.ended_at = now
     if new.type == "timeout":
         record.deadline = now + (new.timeout or 0)

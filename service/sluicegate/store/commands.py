@@ -350,6 +350,7 @@ class NewRecord(Struct, frozen=True, gc=False):
     digest: str | None = None
     version: str | None = None
     action: RecordAction = "write"
+    tries: int = 1
 
 
 class Record(Command[list[bool]]):
@@ -357,10 +358,11 @@ class Record(Command[list[bool]]):
 
     A record that exists stays as it is, unless it is void. Sent again after its deadline, a delay
     becomes done, and a receive fails. A new record resets the task's count of crashes.
+    A backoff ends as a delay does, and gives way to a later try's, or to a record of another type.
 
     "give_up" ends a receive or a delay, and puts a receive's signal back in the mailbox.
     "set_aside" fails a receive that has a signal, which then stays with it, even if it is given up.
-    A Cancelling task may do these two, and write nothing but `constants.FACTS`.
+    A Cancelling task may do these two, and write nothing but backoffs and `constants.FACTS`.
     """
 
     records: list[NewRecord]

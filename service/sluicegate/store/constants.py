@@ -1,6 +1,6 @@
 """The numbers in the rules of both stores. A rule's file writes one as `{NAME}`."""
 
-from sluicegate.models.records import FACT_TYPES
+from sluicegate.models.records import FACT_TYPES, WAIT_TYPES
 from sluicegate.store.commands import Blocker
 
 FORMAT = 3
@@ -81,14 +81,15 @@ IS_CLAIMED = f"live.state IN {CLAIMED}"
 CLEANUP_RANK = (
     "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
 )
-FACTS = str(FACT_TYPES)
+FACTS, WAITS = str(FACT_TYPES), str(WAIT_TYPES)
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
 
 # No park says what a claimed task waits for, so its pending records do. They are ranked as in
 # `ownership/journal.py`, and chosen as in the index `records_pending`.
 MAY_WAIT_IN_MEMORY = "live.state = 'Running' AND has_journal"
-FIRST_WAIT = """WHERE seq = tasks.seq AND ended_at IS NULL AND type IN ('receive', 'map', 'delay')
-    AND NOT is_void ORDER BY type <> 'receive', type <> 'map', place LIMIT 1"""
+FIRST_WAIT = """WHERE seq = tasks.seq AND ended_at IS NULL
+    AND type IN ('receive', 'map', 'delay', 'backoff') AND NOT is_void
+    ORDER BY type <> 'receive', type <> 'map', place LIMIT 1"""
 RECORD_REASON = "CASE type WHEN 'receive' THEN 'signal' WHEN 'map' THEN 'children' ELSE 'time' END"
 
 # A row of the view `snapshots` as `rows.read_task` takes it.

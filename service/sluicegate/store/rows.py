@@ -229,17 +229,23 @@ def step_of(
 ) -> Step:
     """`is_over` says that the task's handler waits for no more."""
     has_children = record.total is not None
-    has_error = record.type == "step" and record.has_failed
+    is_step = record.call_type == "step"
+    has_error = is_step and record.has_failed
     value = record.value
+    state = _state(record, child_states or {}, is_over)
+    ended_at, deadline = record.ended_at, record.deadline
+    if record.type == "backoff":  # The wait may have ended, but the step has not.
+        ended_at, deadline = None, deadline if state == "waiting" else None
     return Step(
         name=record.name,
-        type=record.type,
-        state=_state(record, child_states or {}, is_over),
+        type=record.call_type,
+        state=state,
         started_at=to_datetime(record.started_at),
-        ended_at=None if record.ended_at is None else to_datetime(record.ended_at),
-        deadline=None if record.deadline is None else to_datetime(record.deadline),
+        ended_at=None if ended_at is None else to_datetime(ended_at),
+        deadline=None if deadline is None else to_datetime(deadline),
         result=Raw(shown(value)) if value and not has_children and not has_error else None,
         error=TaskError(**msgspec.json.decode(record.value or "")[0]) if has_error else None,
+        tries=record.tries if is_step else None,
         child=record.value if record.type == "spawn" else record.first_failure,
         children=record.total,
         children_ended=(record.spawned or 0) - (record.unfinished or 0) if has_children else None,
@@ -255,6 +261,9 @@ def _state(record: StoredRecord, child_states: dict[TaskState, int], is_over: bo
         return "set_aside"
     if record.is_given_up:
         return "cancelled"
+    if record.type == "backoff":
+        is_left = record.is_void or is_over
+        return "cancelled" if is_left else "running" if record.ended_at else "waiting"
     if record.ended_at is None and (record.unfinished or not is_over):
         return "waiting"
     if record.ended_at is not None and not record.has_failed:

@@ -38,7 +38,7 @@ class Unencodable(ValueError):
 
 
 class Oversized(Unencodable):
-    """The value's JSON is over `MAX_BYTES`."""
+    """The value's JSON is over its limit, which for most is `MAX_BYTES`."""
 
 
 class GeneratedKey(str):
@@ -58,15 +58,15 @@ _encode_data = msgspec.json.Encoder(enc_hook=str.__str__).encode  # For `Zoned` 
 _refuse_non_finite = json.JSONEncoder(allow_nan=False, default=repr).encode
 
 
-def encode(value: Any, special: set[type] | None = None) -> str:
+def encode(value: Any, special: set[type] | None = None, limit: int = MAX_BYTES) -> str:
     """Any supported value as JSON that is known to read back. `special` is its `special_types`."""
     if value is None:
         return "null"
-    if not (special := special_types(value) if special is None else special):
-        return text_of(value)
-    json, data = _round_trip(value, special, _dump_output)
+    if not (special := special_types(value, limit) if special is None else special):
+        return text_of(value, limit)
+    json, data = _round_trip(value, special, _dump_output, limit)
     if OrderedDict in special and msgspec.Raw not in special:
-        return text_of(_restore(data, value))
+        return text_of(_restore(data, value), limit)
     return json.decode()
 
 
@@ -93,7 +93,7 @@ def to_data(value: Any, special: set[type]) -> Any:
     return _restore(data, value) if any(map(_loses_detail, special)) else data
 
 
-def text_of(value: Any) -> str:
+def text_of(value: Any, limit: int = MAX_BYTES) -> str:
     """Plain data as JSON, in its own order."""
     try:
         json = _encode_data(value)
@@ -102,13 +102,13 @@ def text_of(value: Any) -> str:
     except ValueError as error:  # A lone surrogate, or an integer of thousands of digits.
         raise Unencodable(str(error)) from None
     if len(json) > 2 * MAX_DEPTH:
-        _check_limits(json, value)
+        _check_limits(json, value, limit)
     return json.decode()
 
 
-def check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise Oversized(f"{size:,} bytes as JSON, over the limit of {MAX_BYTES:,}")
+def check_size(size: int, limit: int = MAX_BYTES) -> None:
+    if size > limit:
+        raise Oversized(f"{size:,} bytes as JSON, over the limit of {limit:,}")
 
 
 def check_finite(data: Any) -> None:
@@ -129,7 +129,7 @@ def _not_finite(data: Any, path: str) -> Iterator[Unencodable]:
             yield from _not_finite(item, f"{path}[{index}]")
 
 
-def special_types(value: Any) -> set[type]:
+def special_types(value: Any, limit: int = MAX_BYTES) -> set[type]:
     """The types in a value that JSON does not have. With none, the value is plain.
 
     `tzinfo` is among them if a time may have a zone that is more than an offset, `float` if a
@@ -139,7 +139,7 @@ def special_types(value: Any) -> set[type]:
     midway, and a small value whose parts are shared can have more JSON than there is memory.
     """
     found: set[type] = set()
-    if type(value) is str and len(value) <= MAX_BYTES:
+    if type(value) is str and len(value) <= limit:
         return found
     level: Iterable[list[Any]] = [[(value,), 1]]  # Each has some parts, and how often they appear.
     size = 0
@@ -147,7 +147,7 @@ def special_types(value: Any) -> set[type]:
         below: dict[int, list[Any]] = {}
         for parts, times in level:
             own = len(parts)
-            for item in parts if own <= MAX_BYTES else ():
+            for item in parts if own <= limit else ():
                 kind = type(item)
                 if kind is str:
                     own += len(item)
@@ -166,10 +166,10 @@ def special_types(value: Any) -> set[type]:
                     below[id(item)] = [inside, times]
                 elif depth == MAX_DEPTH and kind in (list, dict):
                     raise Unencodable(TOO_DEEP)
-                elif (own := own + _length(item)) > MAX_BYTES:
+                elif (own := own + _length(item)) > limit:
                     break
-            if (size := size + own * times) > MAX_BYTES:
-                raise Oversized(f"over the limit of {MAX_BYTES:,} bytes as JSON")
+            if (size := size + own * times) > limit:
+                raise Oversized(f"over the limit of {limit:,} bytes as JSON")
         if not below:
             return found
         level = below.values()
@@ -200,7 +200,9 @@ def _inside(item: Any, found: set[type]) -> Collection[Any]:
     return fields.parts(item)
 
 
-def _round_trip(value: Any, special: set[type], dump: Callable[[Any], Any]) -> tuple[bytes, Any]:
+def _round_trip(
+    value: Any, special: set[type], dump: Callable[[Any], Any], limit: int = MAX_BYTES
+) -> tuple[bytes, Any]:
     """A value's JSON, and the data that this decodes to."""
     try:
         builtins = msgspec.to_builtins(value, enc_hook=dump)
@@ -210,14 +212,14 @@ def _round_trip(value: Any, special: set[type], dump: Callable[[Any], Any]) -> t
         raise Unencodable(TOO_DEEP) from None
     except Exception as error:  # A model's own serializer may raise anything.
         raise Unencodable(str(error)) from None
-    _check_limits(json, data)
+    _check_limits(json, data, limit)
     if b"null" in json and data != builtins:  # msgspec writes NaN and infinity as null.
         check_finite(builtins)
     return json, data
 
 
-def _check_limits(json: bytes, data: Any) -> None:
-    check_size(len(json))
+def _check_limits(json: bytes, data: Any, limit: int) -> None:
+    check_size(len(json), limit)
     if json.count(b"[") + json.count(b"{") <= MAX_DEPTH or not isinstance(data, list | dict):
         return
     level = [data]

@@ -21,7 +21,7 @@ from sluicegate.values.codec import Codec
 from sluicegate.values.payloads import Oversized, Unencodable
 from sluicegate.values.reader import refusal
 
-MAX_NOTES = 3 * payloads.MAX_BYTES
+MAX_NOTES = 3 * payloads.MAX_BYTES  # A value with a higher limit has more, in proportion.
 
 
 class Inexact(Unencodable):
@@ -55,13 +55,13 @@ class ResultCodec:
         self._plain_type = dict if annotation == dict[str, Any] else annotation
         self._fingerprint = snapshots.fingerprint(annotation)
 
-    def write(self, value: Any, *, or_json: bool = False) -> str:
+    def write(self, value: Any, *, or_json: bool = False, limit: int = payloads.MAX_BYTES) -> str:
         """Text that `read` turns into an equal value of the same type.
 
         With `or_json`, a value that has JSON but no such text is stored, and `read` refuses it.
         """
-        special = payloads.special_types(value)
-        json = self._json(value, special) if special else payloads.text_of(value)
+        special = payloads.special_types(value, limit)
+        json = self._json(value, special, limit) if special else payloads.text_of(value, limit)
         if not special and (self._takes_anything or type(value) is self._plain_type):
             return json
         try:
@@ -70,7 +70,7 @@ class ResultCodec:
                     return json
             elif not hints.matches(self._hint, value):
                 self._read_json(json.encode())  # A tuple may stand for a list, but no more.
-            return json + _take(value, _Snapshot(annotation=self._fingerprint), self._find)
+            return json + _take(value, _Snapshot(annotation=self._fingerprint), self._find, limit)
         except Unencodable as error:
             if not or_json:
                 raise
@@ -101,12 +101,12 @@ class ResultCodec:
                 return self.write(value)
         return signal
 
-    def _json(self, value: Any, special: set[type]) -> str:
+    def _json(self, value: Any, special: set[type], limit: int) -> str:
         traits = self.codec.reader.traits
         if traits.has_pydantic and traits.convert_bytes and special & {bytes, bytearray}:
             with suppress(Unencodable):  # Finished work must not fail for missing its annotation.
                 value = traits.convert_bytes(value)
-        return payloads.encode(value, special)
+        return payloads.encode(value, special, limit)
 
     def _accept(self, json: str) -> Any:
         if self._takes_anything:
@@ -151,7 +151,12 @@ def signal_text(value: Any) -> str:
         raise error.for_field("value") from None
 
 
-def _take(value: Any, snapshot: _Snapshot, find: Callable[[snapshots.Name], type] | None) -> str:
+def _take(
+    value: Any,
+    snapshot: _Snapshot,
+    find: Callable[[snapshots.Name], type] | None,
+    limit: int = payloads.MAX_BYTES,
+) -> str:
     """A snapshot that is known to restore. With no `find`, the reader's classes are not known."""
     writer = snapshots.Writer()
     try:
@@ -160,8 +165,8 @@ def _take(value: Any, snapshot: _Snapshot, find: Callable[[snapshots.Name], type
         line = _encode(snapshot)
     except Exception as error:  # A class's own code may raise anything.
         raise refusal(error) from None
-    if len(line) > MAX_NOTES:
-        raise Oversized(f"{len(line):,} bytes with its types, over the limit of {MAX_NOTES:,}")
+    if len(line) > (most := MAX_NOTES * limit // payloads.MAX_BYTES):
+        raise Oversized(f"{len(line):,} bytes with its types, over the limit of {most:,}")
     find = find or snapshots.class_finder(writer.classes)
     for cls, (name, _, _) in zip(writer.classes, writer.table, strict=True):
         if find(name) is not cls:

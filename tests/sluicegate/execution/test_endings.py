@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from sluicegate import Context, DoNotRetry, NotRetryable, Service, Waiting
-from sluicegate.handlers.handler import MAX_BACKOFF
+from sluicegate.handlers.retries import MAX_BACKOFF
 from sluicegate.store.commands import Report
 from sluicegate.testing import Harness
 from tests.support.clock import Clock

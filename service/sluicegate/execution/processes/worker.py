@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from sluicegate.context import Context, StopReason, label_log_records
+from sluicegate.context import Context, StopReason, current_try, label_log_records
 from sluicegate.durable.branches import Branches, MainBranch, following_handlers
 from sluicegate.durable.calls import Calls
 from sluicegate.execution import invocation
@@ -107,10 +107,12 @@ class _Worker:
             lambda message, _: self.send(message),
             pickles=True,
             look_for_interruption=self._look_for_interruption,
+            signal_main=self._signal_main,
         )
         self._job = 0
         self._context: Context | None = None
         self._is_interruptible = False  # The main thread is in the handler, not yet interrupted.
+        self._is_spoiled = False  # A step's timeout has struck, and may have left anything undone.
         self._main_is_sending = 0
         self._kill_after = 0.0
         self._main: MainBranch | None = None  # Runs an awaitable that the handler returned.
@@ -150,8 +152,7 @@ class _Worker:
                 self._interrupt_if_asked()
 
     def on_unshielded(self) -> None:
-        if forks.generation == self._generation:
-            signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
+        self._signal_main()
 
     def on_raised(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -179,7 +180,7 @@ class _Worker:
         if context.cancelled and context._was_cut and ending.result is None:
             ending = replace(ending, cleanup="killed")
         flush_streams()
-        is_reusable = self._state.restore()
+        is_reusable = self._state.restore() and not self._is_spoiled
         with self._sending:
             self._send_report()
             self._context = self._cancellation = self._main = self._branches = None
@@ -250,9 +251,16 @@ class _Worker:
             context._stop(reason, self._kill_after, self._cancellation)
             self._cancellation.deliver()
 
+    def _signal_main(self) -> None:
+        if forks.generation == self._generation:
+            signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
+
     def _on_signal(self, number: int, _: object) -> None:
         if number == INTERRUPT:  # The others are ignored: the service decides when its work stops.
             self._interrupt_if_asked()
+            if (timed := current_try.get()) and not (self._main_is_sending or self._branches):
+                self._is_spoiled = True
+                timed.raise_if_overdue()
 
     def _interrupt_if_asked(self) -> None:
         """Only the main thread calls this."""

@@ -464,6 +464,7 @@ CREATE TABLE sluicegate.records (
     is_given_up   boolean NOT NULL DEFAULT false,
     signal        bigint,  -- The row in `signals` that a receive has taken.
     has_dropped   boolean NOT NULL DEFAULT false,
+    tries         integer NOT NULL DEFAULT 1,  -- How often a step's function has ended.
     PRIMARY KEY (seq, name, number)
 ) WITH (fillfactor = 70);
 -- The condition is always true. It keeps the planner from looking up a name here.
@@ -471,8 +472,9 @@ CREATE INDEX records_by_change ON sluicegate.records (seq, change) WHERE change 
 CREATE INDEX records_of_maps ON sluicegate.records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON sluicegate.records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
+CREATE INDEX records_of_backoffs ON sluicegate.records (seq) WHERE type = 'backoff' AND NOT is_void;
 CREATE INDEX records_pending ON sluicegate.records (seq)
-    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
+    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay', 'backoff');
 
 -- Cancels that have yet to reach some of a task's children, which are those after `reached`.
 CREATE TABLE sluicegate.cancels (

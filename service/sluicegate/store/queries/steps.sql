@@ -1,18 +1,21 @@
--- A task's records, with their values as far as the byte budget goes. A task always gives a row.
+-- A task's records, with their values as far as the byte budget goes. One value that is larger than
+-- the budget uses none of it. A task always gives a row.
 -- Each row ends with the record's children counted by state (an undo's task is its one child), and
 -- with whether the task's handler is over.
 QUERY (task_id text) RETURNS (
     name text, number integer, type text, change bigint, place bigint, started_at bigint,
     deadline bigint, ended_at bigint, has_failed boolean, is_void boolean, total integer,
     spawned integer, unfinished integer, fails_fast boolean, first_child bigint, first_failure text,
-    value text, digest text, version text, is_given_up boolean, child_states json, is_over boolean
+    value text, digest text, version text, is_given_up boolean, tries integer,
+    child_states json, is_over boolean
 ) AS
 SELECT name, number, type, change, place, started_at, deadline, ended_at, has_failed, is_void,
     total, spawned, unfinished, fails_fast, first_child,
     (SELECT id FROM sluicegate.tasks AS child WHERE child.seq = first_failure),
-    CASE WHEN sum({VALUE_BYTES}) OVER (ORDER BY place) <= {BYTE_BUDGET}
+    CASE WHEN {VALUE_BYTES} <= {BYTE_BUDGET} AND {BYTE_BUDGET} >= sum({VALUE_BYTES})
+        FILTER (WHERE {VALUE_BYTES} <= {BYTE_BUDGET}) OVER (ORDER BY place)
         OR has_failed OR type = 'spawn' THEN value END,
-    digest, version, is_given_up,
+    digest, version, is_given_up, tries,
     CASE
         WHEN spawned > 0 AND NOT (has_failed OR is_void OR has_dropped OR unfinished > 0)
             THEN {JSON_OBJECT}('Succeeded', spawned)

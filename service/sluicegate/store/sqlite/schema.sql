@@ -373,14 +373,16 @@ CREATE TABLE records (
     is_given_up   INTEGER NOT NULL DEFAULT 0,
     signal        INTEGER,  -- The row in `signals` that a receive has taken.
     has_dropped   INTEGER NOT NULL DEFAULT 0,
+    tries         INTEGER NOT NULL DEFAULT 1,  -- How often a step's function has ended.
     PRIMARY KEY (seq, name, number)
 );
 CREATE INDEX records_by_change ON records (seq, change);
 CREATE INDEX records_of_maps ON records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
+CREATE INDEX records_of_backoffs ON records (seq) WHERE type = 'backoff' AND NOT is_void;
 CREATE INDEX records_pending ON records (seq)
-    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay');
+    WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay', 'backoff');
 
 -- Cancels that have yet to reach some of a task's children, which are those after `reached`.
 CREATE TABLE cancels (

@@ -45,7 +45,8 @@ ALTER TABLE sluicegate.records
     ADD version text,
     ADD is_given_up boolean NOT NULL DEFAULT false,
     ADD signal bigint,
-    ADD has_dropped boolean NOT NULL DEFAULT false;
+    ADD has_dropped boolean NOT NULL DEFAULT false,
+    ADD tries integer NOT NULL DEFAULT 1;
 
 -- These indexes come back with other definitions.
 DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by_error,

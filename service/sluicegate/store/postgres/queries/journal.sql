@@ -4,7 +4,7 @@ CREATE FUNCTION rules.journal(task bigint, after bigint) RETURNS TABLE (
     name text, number integer, type text, change bigint, place bigint, started_at bigint,
     deadline bigint, ended_at bigint, has_failed boolean, is_void boolean, total integer,
     spawned integer, unfinished integer, fails_fast boolean, first_child bigint, first_failure text,
-    value text, digest text, version text, is_given_up boolean
+    value text, digest text, version text, is_given_up boolean, tries integer
 ) LANGUAGE plpgsql STABLE {PLANNER} AS $$
 #variable_conflict use_column
 BEGIN
@@ -12,7 +12,7 @@ BEGIN
         name, records.number, type, change, place, started_at, deadline, ended_at, has_failed,
         is_void, total, spawned, unfinished, fails_fast, first_child,
         (SELECT id::text COLLATE "default" FROM sluicegate.tasks WHERE seq = first_failure), value,
-        digest, version, is_given_up
+        digest, version, is_given_up, tries
     FROM (
         SELECT (SELECT changes FROM sluicegate.journals WHERE seq = task) OFFSET 0
     ) AS head LEFT JOIN (

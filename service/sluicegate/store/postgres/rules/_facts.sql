@@ -12,7 +12,7 @@ BEGIN
         SELECT *, row_number() OVER (PARTITION BY seq ORDER BY ordinality) AS place
         FROM ROWS FROM (jsonb_to_recordset(facts) AS (
             seq bigint, name text, number integer, type text, value text, has_failed boolean,
-            seconds_ago float8, timeout bigint, digest text, version text
+            seconds_ago float8, timeout bigint, digest text, version text, tries integer
         )) WITH ORDINALITY
     ), noted AS (
         UPDATE sluicegate.journals SET changes = changes + added, size = size + bytes
@@ -24,10 +24,10 @@ BEGIN
         RETURNING journals.seq, changes - added AS earlier
     )
     INSERT INTO sluicegate.records (seq, name, number, type, place, change, started_at, deadline,
-        ended_at, has_failed, value, digest, version)
+        ended_at, has_failed, value, digest, version, tries)
     SELECT seq, name, number, type, earlier + place, earlier + place,
         now - trunc(1e6 * seconds_ago)::bigint, now + timeout, now, has_failed, value, digest,
-        version
+        version, tries
     FROM given JOIN noted USING (seq)
     ON CONFLICT DO NOTHING;
 END $$;

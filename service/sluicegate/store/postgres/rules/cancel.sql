@@ -1,10 +1,13 @@
 -- Notes that these tasks' children are to be cancelled. A result that waits for the children becomes
--- void, or a retry would succeed with it and never run them again.
+-- void, or a retry would succeed with it and never run them again. So is each backoff, which
+-- gives a retry all of that step's tries.
 CREATE FUNCTION rules.cancel_children(parents bigint[], now bigint) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
     UPDATE sluicegate.records SET is_void = true
     WHERE seq = ANY (parents) AND name = '' AND number = 0;
+    UPDATE sluicegate.records SET is_void = true
+    WHERE seq = ANY (parents) AND type = 'backoff' AND NOT is_void;
 
     INSERT INTO sluicegate.cancels (parent, record, reached, last_child, asked_at)
     SELECT seq, '', 0, {LAST_SEQ}, now FROM sluicegate.journals

@@ -7,7 +7,7 @@ DECLARE
 BEGIN
     SELECT signal, value INTO taken FROM sluicegate.records
     WHERE (seq, name, number) = (task, its_name, its_number)
-        AND type IN ('receive', 'delay') AND NOT is_given_up;
+        AND type IN {WAITS} AND NOT is_given_up;
     IF NOT FOUND THEN
         RETURN;
     END IF;
@@ -49,7 +49,8 @@ DECLARE
 BEGIN
     SELECT crashes > 0 INTO has_crashed FROM sluicegate.live
     WHERE seq = task AND claim = (given -> 'claim')::integer
-        AND {IS_CLAIMED} AND (state = 'Running' OR its_type IN {FACTS} OR action <> 'write');
+        AND {IS_CLAIMED}
+        AND (state = 'Running' OR its_type IN {FACTS} OR its_type = 'backoff' OR action <> 'write');
     IF NOT FOUND THEN
         RETURN false;
     ELSIF action = 'give_up' THEN
@@ -64,7 +65,7 @@ BEGIN
     );
 
     INSERT INTO sluicegate.records (seq, name, number, type, place, change, started_at, deadline,
-        ended_at, has_failed, value, digest, version)
+        ended_at, has_failed, value, digest, version, tries)
     VALUES (
         task, its_name, its_number, its_type, latest, latest,
         now - trunc(1e6 * (given -> 'seconds_ago')::float8)::bigint,
@@ -73,16 +74,17 @@ BEGIN
             its_type = 'result' AND (SELECT children FROM sluicegate.journals WHERE seq = task) = 0
         ) THEN now END,
         (given -> 'has_failed')::boolean, given ->> 'value', given ->> 'digest',
-        given ->> 'version'
+        given ->> 'version', (given -> 'tries')::integer
     )
     ON CONFLICT (seq, name, number) DO UPDATE SET
         (type, place, change, started_at, deadline, ended_at, has_failed, is_void, awaited_by,
-            value, digest, version, is_given_up, signal) = (
+            value, digest, version, is_given_up, signal, tries) = (
             excluded.type, latest, latest, excluded.started_at, excluded.deadline,
             excluded.ended_at, excluded.has_failed, false, NULL, excluded.value, excluded.digest,
-            excluded.version, false, NULL
+            excluded.version, false, NULL, excluded.tries
         )
-    WHERE records.is_void;
+    WHERE records.is_void
+        OR (records.type = 'backoff' AND (its_type <> 'backoff' OR excluded.tries > records.tries));
     is_new := FOUND;
     IF is_new AND has_crashed THEN
         PERFORM rules.forget_crashes(task);
@@ -97,8 +99,8 @@ BEGIN
         PERFORM rules.deliver(task, its_name, now);
     END IF;
 
-    IF its_type IN ('receive', 'delay') THEN
-        UPDATE sluicegate.records SET has_failed = type = 'receive'
+    IF its_type IN {WAITS} THEN
+        UPDATE sluicegate.records SET has_failed = type <> 'delay'
         WHERE (seq, name, number) = (task, its_name, its_number)
             AND ended_at IS NULL AND deadline <= now;
         IF FOUND THEN

@@ -19,6 +19,7 @@ ALTER TABLE records ADD version TEXT;
 ALTER TABLE records ADD is_given_up INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE records ADD signal INTEGER;
 ALTER TABLE records ADD has_dropped INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE records ADD tries INTEGER NOT NULL DEFAULT 1;
 
 -- This index comes back with another definition.
 DROP INDEX live_held;

@@ -1,9 +1,11 @@
 -- Notes that a task's children are to be cancelled. A result that waits for the children becomes
--- void, or a retry would succeed with it and never run them again.
+-- void, or a retry would succeed with it and never run them again. So is each backoff, which
+-- gives a retry all of that step's tries.
 CREATE TEMP VIEW cancel_children (seq, now) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER cancel_children INSTEAD OF INSERT ON cancel_children BEGIN
     UPDATE records SET is_void = 1 WHERE (seq, name, number) = (new.seq, '', 0);
+    UPDATE records SET is_void = 1 WHERE seq = new.seq AND type = 'backoff' AND NOT is_void;
 
     INSERT OR IGNORE INTO cancels (parent, record, reached, last_child, asked_at)
     SELECT seq, '', 0, {LAST_SEQ}, new.now FROM journals WHERE seq = new.seq AND children > 0;

@@ -2,7 +2,10 @@ CREATE TEMP VIEW add_record (now, seq, name, number, type, given) AS
 SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
-    DELETE FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number) AND is_void;
+    DELETE FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number) AND (
+        is_void OR (type = 'backoff'
+            AND (new.type <> 'backoff' OR json_extract(new.given, '$.tries') > tries))
+    );
 
     INSERT INTO forget_crashes SELECT new.seq WHERE NOT EXISTS (
         SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number)
@@ -20,14 +23,15 @@ CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
     ) AS BLOB)));
 
     INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, deadline,
-        ended_at, has_failed, value, digest, version)
+        ended_at, has_failed, value, digest, version, tries)
     SELECT seq, new.name, new.number, new.type, changes, changes,
         new.now - CAST(1e6 * json_extract(new.given, '$.seconds_ago') AS INTEGER),
         new.now + json_extract(new.given, '$.timeout'),
         CASE WHEN new.type IN {FACTS} OR new.type = 'undo' OR (new.type = 'result' AND children = 0)
             THEN new.now END,
         json_extract(new.given, '$.has_failed'), json_extract(new.given, '$.value'),
-        json_extract(new.given, '$.digest'), json_extract(new.given, '$.version')
+        json_extract(new.given, '$.digest'), json_extract(new.given, '$.version'),
+        json_extract(new.given, '$.tries')
     FROM journals WHERE seq = new.seq;
 
     -- A signal that is already here beats the deadline.
@@ -41,7 +45,7 @@ END;
 CREATE TEMP VIEW time_out (seq, name, number, now) AS SELECT NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER time_out INSTEAD OF INSERT ON time_out BEGIN
-    UPDATE records SET has_failed = type = 'receive'
+    UPDATE records SET has_failed = type <> 'delay'
     WHERE (seq, name, number) = (new.seq, new.name, new.number);
     INSERT INTO complete VALUES (new.seq, new.name, new.number, new.now);
 END;
@@ -81,7 +85,7 @@ CREATE TEMP TRIGGER apply_record INSTEAD OF INSERT ON apply_record BEGIN
 
     INSERT INTO give_up SELECT new.now, seq, name, number, signal FROM records
     WHERE new.action = 'give_up' AND (seq, name, number) = (new.seq, new.name, new.number)
-        AND type IN ('receive', 'delay') AND NOT is_given_up;
+        AND type IN {WAITS} AND NOT is_given_up;
 
     INSERT INTO set_aside SELECT new.now, seq, name, number FROM records
     WHERE new.action = 'set_aside' AND (seq, name, number) = (new.seq, new.name, new.number)
@@ -95,6 +99,7 @@ CREATE TEMP TRIGGER record INSTEAD OF INSERT ON record_command BEGIN
         SELECT 1 FROM live WHERE seq = json_extract(value, '$.seq')
             AND claim = json_extract(value, '$.claim') AND node IS NOT NULL
             AND (state = 'Running' OR json_extract(value, '$.type') IN {FACTS}
+                OR json_extract(value, '$.type') = 'backoff'
                 OR json_extract(value, '$.action') <> 'write')
     ), value
     FROM json_each(new.body, '$.records');
