@@ -41,7 +41,7 @@ class Evidence:
         for task_id, runs in grouped(self.accountable, lambda attempt: attempt.id).items():
             if not (task := self.history.stored.get(task_id)):
                 continue
-            shown = [answer for answer in self.answers.get(task_id, ()) if answer.task]
+            shown = [a for a in self.answers.get(task_id, ()) if a.task and not _is_ahead(a.task)]
             since = min((each.sent for each in self.asked(task_id, "submit")), default=0)
             for run in sorted(runs, key=lambda run: run.first):
                 earliest = max([since, *(a.sent for a in shown if a.task.attempt < run.number)])
@@ -84,6 +84,10 @@ class Evidence:
                 began_in_time = attempt.first < lease_at_risk
                 return replace(attempt, last=lease_at_risk) if began_in_time else None
         return attempt
+
+
+def _is_ahead(task):
+    return task.state in ("Running", "Cancelling") and not task.attempt
 
 
 def more_at_once_than(most, attempts):

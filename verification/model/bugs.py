@@ -96,7 +96,19 @@ def a_claim_has_no_budget(honest, model, *arguments):
     return _without_a_budget(honest, *arguments)
 
 
+@instead_of(Model._may_go_ahead)
+def any_task_goes_ahead(honest, model, me, task):
+    return True
+
+
 # Leases and crashes
+
+
+@instead_of(Model.renew)
+def a_task_ahead_crashes(honest, model, me, command):
+    for task in model.where(is_ahead=True):
+        task.is_ahead = not (task.node and model._is_dead(model.nodes[task.node]))
+    return honest(me, command)
 
 
 @instead_of(Model._is_dead)

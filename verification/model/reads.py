@@ -42,7 +42,7 @@ class Model(BulkRules, Schedules, TreeReads):
             result=_value(task.result) if payloads != "none" else None,
             error=_error(task.error),
             progress=None if is_queued else progress,
-            attempt=task.attempt,
+            attempt=task.shown_attempt,
             cleanup=task.cleanup if task.ended_at else None,
             waiting=self._waiting(task),
             parent=task.parent.new.id if task.parent else None,
@@ -52,7 +52,7 @@ class Model(BulkRules, Schedules, TreeReads):
             key=new.key and new.key.lstrip(),
             accepted_at=_time(task.accepted_at),
             run_at=_time(task.run_at),
-            started_at=_time(task.started_at) if task.attempt else None,
+            started_at=_time(task.started_at) if task.shown_attempt else None,
             ended_at=_time(task.ended_at),
             meta=_value(new.meta) or {},
             group=new.group,
@@ -77,7 +77,8 @@ class Model(BulkRules, Schedules, TreeReads):
         if task.state == TaskState.SUCCEEDED:
             last |= {"ended_at": _time(task.ended_at), "outcome": "succeeded"}
             return [*attempts, Attempt(**last, cleanup="finished")]
-        return [*attempts, Attempt(**last)] if task.node or task.parking else attempts
+        is_under_way = not task.is_ahead if task.node else task.parking
+        return [*attempts, Attempt(**last)] if is_under_way else attempts
 
     def page(self, filter, before, limit, payloads):
         found = [task for task in reversed(self.matching(filter)) if task.seq < before]
@@ -132,7 +133,7 @@ class Model(BulkRules, Schedules, TreeReads):
         return "time" if task.is_delayed else self.once_ready(task.kind, task.bound_by)
 
     def _status(self, id, node):
-        renew, running = node.renew, len(self.where(node=id))
+        renew, running = node.renew, len(self.where(node=id, is_ahead=False))
         kinds = sorted(each.kind for each in renew.kinds)
         times = (node.started_at, node.seen_at, renew.timeout)
         return NodeStatus(id, renew.name, renew.concurrency, running, kinds, *times)

@@ -1,5 +1,8 @@
 """One method for each command, which changes the state and returns the command's result."""
 
+from functools import partial
+from itertools import takewhile
+
 from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.commands import (
@@ -37,7 +40,7 @@ class Rules(Sharing):
         node.seen_at, node.expires_at = self.now, self.now + command.timeout
 
         dead = [id for id, each in self.nodes.items() if self._is_dead(each)]
-        crashed = [task for task in self.where() if task.node in dead]
+        crashed = [task for task in self.where(is_ahead=False) if task.node in dead]
         for id in sorted(dead):
             self._remove_node(id)
         crashes = [
@@ -61,6 +64,11 @@ class Rules(Sharing):
             for each in within_budget(free[: command.limit], lambda each: each[2]):
                 each[3] = me
         return [snapshot for _, snapshot, _, node in self.announcements if node == me]
+
+    def confirm(self, me, command):
+        for seq, claim in command.claims:
+            for task in self.where(seq=seq, claim=claim):
+                task.is_ahead = False
 
     def report(self, me, command):
         for seq, claim, progress in command.reports:
@@ -171,24 +179,33 @@ class Rules(Sharing):
         return Advanced(reached + len(reviewed), {id: self.tasks[id].kind for id in expired})
 
     def claim(self, me, command):
-        slots, process_slots, given = command.slots, command.process_slots, next(self._claims, None)
+        slots, process_slots = command.slots + command.ahead, command.process_slots
+        given = next(self._claims, None)
         tasks, was_cut_short, is_by_turns = self.choose(me, slots, process_slots)
         is_left_out = any(map(self.awaits_cancel, tasks))
         tasks = [task for task in tasks if not self.awaits_cancel(task)]
         was_cut_short |= is_left_out
+        chosen, free = tasks, command.slots
+        tasks = tasks[:free] + list(takewhile(partial(self._may_go_ahead, me), tasks[free:]))
         if is_by_turns:
             node, tasks = (
                 self.nodes[me],
                 tasks[: max(len(given.tasks), not is_left_out) if given else None],
             )
             others = [each for each in self.where(can_start=True) if each not in tasks]
-            was_cut_short = bool(given and given.was_cut_short) or any(
+            is_stopped = len(tasks) >= free and not all(
+                self._may_go_ahead(me, each) for each in chosen[len(tasks) :][:1]
+            )
+            has_more = not is_stopped and any(
                 not each.is_suspect and self.has_slot(node, each, tasks, slots, process_slots)
                 for each in others
             )
+            was_cut_short = bool(given and given.was_cut_short) or has_more
             self._end_turns(node, tasks, slots, process_slots)
         elif tasks and tasks[0].bound_by:  # It is a suspect.
             self._end_turns(self.nodes[me], tasks, 0, 0)
+        for place, task in enumerate(tasks):
+            task.is_ahead = place >= free
         return Claimed([self._start(me, task) for task in tasks], was_cut_short)
 
     def leave(self, me, command):
@@ -274,6 +291,12 @@ class Rules(Sharing):
         longest = max((retention for retention, _ in self.kinds.values()), default=self.now)
         oldest = sorted(self.aliases, key=lambda id: self.aliases[id][1])
         return [id for id in oldest if self.aliases[id][1] <= self.now - longest]
+
+    def _may_go_ahead(self, me, task):
+        options = self.in_force(self.nodes[me].options(task.kind))
+        is_bounded = options.max_running or options.max_starts or self.has_limit(task.bound_by)
+        is_plain = options.rerun and not options.process and not task.expires_at
+        return is_plain and not is_bounded and not task.attempt
 
     def _was_out(self):
         """When every node has been silent, the store was out, and silence proves nothing."""
@@ -367,7 +390,8 @@ class Rules(Sharing):
         new = task.new
         work = (new.id, task.kind, new.draft.input, int(new.draft.is_named), new.meta)
         in_tree = int(task.parent is not None), int(task.has_journal), new.group
-        return ClaimedTask(task.seq, task.claim, *work, task.attempt, task.failures, *in_tree)
+        rank = -2 * new.priority - (task.parent is not None)
+        return ClaimedTask(task.seq, task.claim, *work, task.attempt, task.failures, *in_tree, rank)
 
     def _remove_node(self, id):
         node, tasks = self.nodes.pop(id), self.where(node=id)
@@ -379,5 +403,7 @@ class Rules(Sharing):
             runs_again = node.options(task.kind).rerun and task.crashes + 1 < last
             state = TaskState.QUEUED if runs_again else TaskState.FAILED
             crash = ("crashed", "unknown", constants.CRASH_ERROR)
+            if task.is_ahead:
+                state, crash = TaskState.QUEUED, (None, "unknown")
             unsuccessful_runs.append(UnsuccessfulRun(task.seq, task.claim, state, *crash))
         self._end_runs(unsuccessful_runs)

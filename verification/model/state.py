@@ -83,6 +83,7 @@ class ModelTask:
     attempt: int = 0
     failures: int = 0
     crashes: int = 0
+    is_ahead: bool = False  # It was claimed ahead, and is not known to have started.
     started_at: int | None = None
     retried_at: int | None = None
     ended_at: int | None = None
@@ -119,6 +120,10 @@ class ModelTask:
     @property
     def was_just_held(self):
         return self.hold is not None and self.hold.claim == self.claim
+
+    @property
+    def shown_attempt(self):
+        return 0 if self.started_at is None or (self.node and self.is_ahead) else self.attempt
 
     @property
     def is_held(self):
@@ -267,6 +272,12 @@ class State:
 
     def usual_group_limit(self):
         return min((node.renew.group_limit or NO_BOUND for node in self.nodes.values()), default=0)
+
+    def has_limit(self, group):
+        limits = self.limits_of(True, group)
+        return bool(group) and bool(
+            limits.max_running or limits.max_starts or self.usual_group_limit() < NO_BOUND
+        )
 
     def group_room(self, group):
         if group is None:

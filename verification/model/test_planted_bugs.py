@@ -21,6 +21,8 @@ BUGS = {
     bugs.a_limit_is_passed: "limits",
     bugs.a_rate_is_passed: "limits",
     bugs.process_slots_are_passed: "limits",
+    bugs.any_task_goes_ahead: "limits",
+    bugs.a_task_ahead_crashes: "leases",
     bugs.a_lease_never_runs_out: "leases",
     bugs.an_outage_costs_leases: "leases",
     bugs.a_lapsed_node_claims: "leases",

@@ -148,7 +148,11 @@ class Trees(Journals):
         if unsuccessful.outcome:
             self._end_attempt(task, unsuccessful)
         elif not task.parking:
-            task.attempt -= 1
+            starts = {number: started_at for number, started_at, *_ in task.unsuccessful_runs}
+            task.started_at = (
+                task.started_at if unsuccessful.delay else starts.get(task.attempt - 1)
+            )
+            task.attempt -= not unsuccessful.cleanup
         elif wanted == TaskState.CANCELLED:
             self._end_attempt(task, cancelled(task, task.cleanup))
         for key in task.records.keys() & set(unsuccessful.failed_records):

@@ -81,6 +81,7 @@ class Workload:
         self.viewer = Random(seed)  # It draws for what only operators see, which moves no task.
         self._counter = Random(seed)
         self._bounds = Random(f"bounds {seed}")
+        self._hurrier = Random(seed)  # It draws for claiming ahead.
         self._tallies = 0
         self.kinds = [f"kind{number}" for number in range(mix.kinds)]
         self.groups = [f"grüppe {number}" for number in range(mix.groups)]
@@ -119,6 +120,9 @@ class Workload:
             self.viewer.random() < 0.4 and commands.RollUp(self.viewer.choice([0, 2, 1000])),
             self._counter.random() < 0.2 and self._tally(),
             self.chance(0.5 if me in model.nodes else 0.9) and self._renew(me),
+            self.confirm(
+                me, [(each.seq, each.claim) for each in unsuccessful_runs if each.outcome]
+            ),
             commands.Report([(*each, self._progress()) for each in self._some_claims(me, 0.2)]),
             commands.Succeed([(*each, self._payload()) for each in results]),
             commands.Settle(unsuccessful_runs),
@@ -128,7 +132,7 @@ class Workload:
             self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             mix.steers and self.chance(mix.steers) and commands.Steer(self._limits_changes()),
             self.chance(0.8) and commands.Advance(self._bounds.choice([1, 1, 2, 3, 500])),
-            self.chance(mix.claims) and commands.Claim(*self.slots()),
+            self.chance(mix.claims) and self.claim(),
             self.viewer.random() < 0.4 and self.announce(me),
             self.chance(mix.leaves) and commands.Leave(),
             commands.Poll(pick.choice([False, True])),
@@ -142,6 +146,16 @@ class Workload:
     def lasting_renew(self):
         kinds = [NodeKind(kind) for kind in self.kinds]
         return Renew("host", 10, 3600 * SECOND, kinds, declared=self.kinds)
+
+    def claim(self):
+        return commands.Claim(*self.slots(), self._hurrier.choice([0, 0, 1, self.mix.batch]))
+
+    def confirm(self, me, needed):
+        """A node confirms a start before it writes anything but a result under that claim."""
+        ahead = [(task.seq, task.claim) for task in self._model.where(node=me, is_ahead=True)]
+        ahead += self._claims.get(me, [])[-2:]
+        claims = {each for each in ahead if each in needed or self._hurrier.random() < 0.3}
+        return claims and commands.Confirm(sorted(claims))
 
     def slots(self):
         return self.random.randint(0, self.mix.batch), self.random.randint(0, 3)

@@ -35,6 +35,7 @@ class Callers:
         self._last_steps = {}  # By schedule: its last step before the calm.
         usual = {
             self._submit: 10,
+            self._submit_a_backlog: 0.7,
             self._submit_again: 2,
             self._cancel: 2,
             self._retry: 2,
@@ -106,6 +107,19 @@ class Callers:
     async def _submit(self, process):
         requests = [self._some_request() for _ in range(self._random.choice([1, 1, 1, 3]))]
         self._sent += requests
+        await self._send(process, requests, is_first=True)
+
+    async def _submit_a_backlog(self, process):
+        """Most of its tasks are short, so a node claims ahead."""
+        ways, number = (
+            self._random.choices(["quick", *WAYS], [50] + [1] * len(WAYS), k=10),
+            self._world.new_number,
+        )
+        groups = self._random.choice([[None], GROUPS])
+        requests = [
+            TaskRequest("plain", way, id=f"t{number()}", group=self._random.choice(groups))
+            for way in ways
+        ]
         await self._send(process, requests, is_first=True)
 
     async def _submit_again(self, process):

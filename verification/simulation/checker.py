@@ -59,6 +59,7 @@ class Checker:
         self._signals = Counter()
         self._new_signals = Counter()  # By id: the answers that called it new.
         self._pauses = {}  # By subject and setting: the number of the last commit that asked.
+        self._begun = set()  # The tasks whose handlers have been called.
         self._acted = []  # Each is a commit's number, its node and the tasks that a bulk call took.
 
     def require(self, holds, promise, *evidence):
@@ -142,7 +143,7 @@ class Checker:
 
     def _note_changes(self):
         for id, task in self.model.tasks.items():
-            if self._states.get(task) != (state := (task.state, task.attempt)):
+            if self._states.get(task) != (state := (task.state, task.shown_attempt)):
                 self._states[task] = state
                 self._changes[id].append((self.commits, task, *state))
                 if task.ended_at:
@@ -151,6 +152,8 @@ class Checker:
 
     def _check_ending(self, task):
         id = task.new.id
+        if task.cleanup == "not_started":
+            self.require(task not in self._begun, "a task that began is not called unstarted", id)
         if task.result is not None:
             self.require(int(task.result) in self.results[task], "a result is its handler's", id)
         said = [(attempt, chunk.value) for attempt, chunk in task.chunks.values()]
@@ -230,6 +233,9 @@ class Checker:
         history.add(process.name, f"begins {ctx.id}, attempt {ctx.attempt}")
         self.runs.append(run)
         run.check_claim()
+        if run.has_claim:
+            self._begun.add(run.task)
+            self._world.reached["a start of a task claimed ahead"] += run.task.is_ahead
         busy = sum(each.holds_a_worker and each.process is process for each in self.runs)
         self.require(busy <= process.role.concurrency, "a node keeps to its concurrency", ctx.id)
         try:
@@ -247,12 +253,12 @@ class Run:
     def __init__(self, checker, ctx, holds_a_worker):
         self.process, self.holds_a_worker = ctx.state, holds_a_worker
         self._checker, self._id, self._attempt = checker, ctx.id, ctx.attempt
-        self._task, self._claim = checker.claims[self.process.name, ctx.id]
+        self.task, self._claim = checker.claims[self.process.name, ctx.id]
         self._signals = 0
 
     @property
     def has_claim(self):
-        return self._task.node == self.process.name and self._task.claim == self._claim
+        return self.task.node == self.process.name and self.task.claim == self._claim
 
     def check_claim(self):
         """So attempts never overlap, keys and limits hold, and no cleanup is reported early."""
@@ -264,34 +270,34 @@ class Run:
             world.reached["a handler that outlasted its claim"] += 1
 
     def result(self):
-        self._checker.results[self._task].append(number := self.process.world.new_number())
+        self._checker.results[self.task].append(number := self.process.world.new_number())
         return number
 
     def began_step(self, name):
-        record = self._task.records.get((name, 0))
+        record = self.task.records.get((name, 0))
         self._require(not record or record.is_void, "a stored step does not run again", name)
 
     def got_step(self, name, value):
-        record = self._task.records.get((name, 0))
+        record = self.task.records.get((name, 0))
         is_stored = record and record.value == str(value)
         self._require(is_stored, "a step's result is stored before it is seen", name)
 
     def added_undo(self, name):
-        self._require((name, 0) in self._task.records, "an undo is stored before its work", name)
+        self._require((name, 0) in self.task.records, "an undo is stored before its work", name)
 
     def emitted(self, value):
-        said = [(attempt, chunk.value) for attempt, chunk in self._task.chunks.values()]
+        said = [(attempt, chunk.value) for attempt, chunk in self.task.chunks.values()]
         self._require((self._attempt, f'"{value}"') in said, "no output is swallowed", value)
 
     def waited(self, name):
-        record = self._task.records.get((name, 0))
+        record = self.task.records.get((name, 0))
         is_over = record and record.ended_at and record.ended_at >= record.deadline
         self._require(is_over, "a delay lasts until its time", name)
 
     def got_signal(self, value):
         received = [
             number
-            for (name, number), record in self._task.records.items()
+            for (name, number), record in self.task.records.items()
             if name == "go" and (record.value or "").partition(NOTES)[0] == str(value)
         ]
         is_next = len(received) == 1 and received[0] > self._signals
@@ -300,7 +306,7 @@ class Run:
         self.process.world.reached["a signal that was received"] += 1
 
     def got_results(self, name, results):
-        record = self._task.records.get((name, 0))
+        record = self.task.records.get((name, 0))
         stored = record and [each.result and int(each.result) for each in record.children]
         is_right = stored == results and not record.unfinished
         self._require(is_right, "a parent gets its children's results, in order", name, results)

@@ -34,6 +34,7 @@ FEATURES = (
         "a claim of a suspect",
     ),
     *("a claim given back unstarted", "a handler that outlasted its claim", "a refused record"),
+    *("a start of a task claimed ahead", "a confirmed start"),
     "a cancel that went on in a later commit",
 )
 
@@ -99,6 +100,7 @@ _COUNTERS = {
     c.Spawn: _spawn,
     c.Tick: _tick,
     c.Advance: lambda model, *_: [("a cancel that went on in a later commit", bool(model.cancels))],
+    c.Confirm: lambda _, command, __: [("a confirmed start", len(command.claims))],
     c.Emit: lambda _, __, result: [("a stored chunk", sum(result))],
     c.Requeue: lambda _, __, result: [("a retry by hand", len(result))],
     c.Prune: lambda _, __, result: [("a pruned task", result)],

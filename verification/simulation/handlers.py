@@ -20,6 +20,8 @@ handlers = Handlers()
 async def leaf(ctx: Context, way: str) -> int:
     world = ctx.state.world
     with world.checker.running(ctx) as run:
+        if way == "quick":
+            return run.result()
         try:
             if way == "slow":
                 ctx.progress(0.5)

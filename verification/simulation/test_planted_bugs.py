@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from sluicegate import Context, OutcomeUnknown, Service, Unavailable
+from sluicegate.ownership.workers import Workers
 from sluicegate.store.commands import Claimed, Polled, Renew
 from verification.model import bugs
 from verification.planting import AltersCommands, dropping_records, hiding_records, with_bug
@@ -77,6 +78,10 @@ def overrate_the_lease(monkeypatch, database):
     in_the_store(TellsTheTruth)(monkeypatch, database)
 
 
+def overrate_the_workers(monkeypatch, database):
+    monkeypatch.setattr(Workers, "free_now", lambda _: 100)
+
+
 def reverse_a_map(monkeypatch, database):
     async def reversed_map(*arguments, **options):
         return (await honest(*arguments, **options))[::-1]
@@ -107,6 +112,8 @@ BUGS = {
     "a node that is cut off runs on": Bug(
         overrate_the_lease, "a handler runs only under its claim", seed=21
     ),
+    "tasks claimed ahead need no worker": Bug(overrate_the_workers, "a node keeps to its"),
+    "a task claimed ahead counts as crashed": Bug(in_the_model(bugs.a_task_ahead_crashes)),
     "a step is seen before it is stored": Bug(
         in_the_store(dropping_records(lambda new: new.type == "step")), "a step's result is stored"
     ),

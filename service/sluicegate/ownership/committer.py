@@ -25,6 +25,7 @@ log = logging.getLogger("sluicegate")
 
 R = TypeVar("R")
 T = TypeVar("T")
+C = TypeVar("C", bound=Command[Any])
 
 _MakeCommand = Callable[[list[T]], Command[R]]
 
@@ -86,6 +87,9 @@ class Commit:
     ) -> None:
         """Adds one command for many items. After a rejection, `on_result` gets some at a time."""
         self._entries.append(_entry_for(items, command, on_result, on_rejected))
+
+    def commands(self, command: type[C]) -> list[C]:
+        return [entry.command for entry in self._entries if isinstance(entry.command, command)]
 
     def has_only(self, command: type[Command[Any]]) -> bool:
         return {type(entry.command) for entry in self._entries} == {command}

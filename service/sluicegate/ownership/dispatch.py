@@ -22,6 +22,7 @@ from sluicegate.handlers.handler import Handler
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import AttemptOutcome, TaskId
 from sluicegate.models.time import to_seconds
+from sluicegate.ownership.ahead import TasksAhead
 from sluicegate.ownership.children import StoredChildren
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.endings import PendingEndings, log_hold, unsuccessful_run
@@ -72,6 +73,8 @@ class Dispatcher:
         self._runs: dict[ClaimId, Run[ClaimedTask]] = {}
         self._workers = Workers(self._runs, settings.concurrency, committer)
         self._endings = PendingEndings(committer, self._forget)
+        self._ahead = TasksAhead(self._give_back)
+        self._will_start_ahead = False
         self._reports = _ProgressReports(self._runs, committer, journals.watchers)
         self._environment = Environment(
             loop,
@@ -101,13 +104,17 @@ class Dispatcher:
         return len(self._runs)
 
     @property
+    def _has_unstarted_claims(self) -> bool:
+        return bool(self._ahead) or len(self._endings) > self._workers.ended
+
+    @property
     def has_running_handlers(self) -> bool:
         return not all(run.has_ended for run in self._runs.values())
 
     @property
     def is_at_rest(self) -> bool:
         """Whether every claimed task has been waiting in memory for longer than `linger`."""
-        return len(self._runs) == len(self._workers.staying)
+        return len(self._runs) == len(self._workers.staying) and not self._has_unstarted_claims
 
     @property
     def next_due_at(self) -> int | None:
@@ -120,15 +127,15 @@ class Dispatcher:
 
     def add_to(self, commit: Commit) -> None:
         self._reports.add_to(commit)
+        if is_overtaken := self._ahead.are_overtaken_in(commit):
+            self._ahead.give_back()
+        self._ahead.add_to(commit)
         ending = self._endings.add_to(commit)
         self._workers.asked_for = 0
         self._workers.resume(ending)  # Handlers that waited in memory go before new claims.
         # A record makes no task ready, so a commit that is only for records claims nothing.
         if not commit.is_probe and not commit.is_for_journals:
-            slots, process_slots = self.free_slots(ending)
-            if slots > 0:
-                self._workers.asked_for = slots
-                commit.add(commands.Claim(slots, process_slots), self._take)
+            self._claim(commit, ending, may_claim_ahead=not is_overtaken)
         is_renewing = self._lease.is_due
         # Without a poll, a commit of facts needs no lock on PostgreSQL.
         if self._settings.concurrency and not (commit.is_for_journals and commit.has_only_facts):
@@ -146,7 +153,7 @@ class Dispatcher:
             ending, self._workers.staying
         )
         return (
-            min(self._workers.free(ending), self._claims_per_commit),
+            max(min(self._workers.free(ending) - len(self._ahead), self._claims_per_commit), 0),
             self._settings.processes - len(busy_processes),
         )
 
@@ -162,10 +169,12 @@ class Dispatcher:
     def stop_claiming(self) -> None:
         self.is_claiming = False
         self._environment.linger = 0
+        self._ahead.give_back()
         for run in self._runs.values():
             run.hurry()
 
     def interrupt_all(self, why: StopReason) -> None:
+        self._ahead.give_back()
         for run in self._runs.values():
             run.interrupt(why)
 
@@ -181,21 +190,61 @@ class Dispatcher:
         journal = StoredJournal(self._journals, self._workers, task)
         return journal, StoredChildren(self._journals, journal)
 
-    def _take(self, claimed: Claimed, _: int) -> None:
+    def _claim(self, commit: Commit, ending: list[ClaimId], *, may_claim_ahead: bool) -> None:
+        slots, process_slots = self.free_slots(ending)
+        self._ahead.pace.note_claim(self._loop.time(), has_free_workers=slots > 0)
+        ahead = max(self._ahead.wanted - slots, 0) if may_claim_ahead and self.is_claiming else 0
+        if slots or ahead:
+            self._workers.asked_for = slots
+            claim = commands.Claim(slots, process_slots, ahead)
+            commit.add(claim, partial(self._take, claim))
+
+    def _take(self, claim: commands.Claim, claimed: Claimed, _: int) -> None:
         self._workers.asked_for = 0
-        runs = [Run(self._environment, self._handlers[task.kind], task) for task in claimed.tasks]
+        tasks = claimed.tasks
+        if tasks:
+            self.idle.clear()
+            self._watchers.changed(task.id for task in tasks)
+        if claim.slots and tasks:
+            # The next commit is sent first, so that the store works while the handlers start.
+            self._loop.call_soon(self._start, self._add_runs(tasks[: claim.slots]))
+        if len(tasks) > claim.slots:
+            self._ahead.add(tasks[claim.slots :])
+        if (
+            claimed.was_cut_short
+            or len(tasks) > claim.slots
+            or len(tasks) == self._claims_per_commit
+        ):
+            self._committer.wake()
+        elif len(tasks) < claim.slots:  # The backlog is gone, and the next may be of slow tasks.
+            self._ahead.pace.tasks = 0
+
+    def _add_runs(self, tasks: list[ClaimedTask]) -> list[Run[ClaimedTask]]:
+        runs = [Run(self._environment, self._handlers[task.kind], task) for task in tasks]
         for run in runs:
             claim = run.work.seq, run.work.claim
             self._runs[claim] = run
             if run.handler.process:
                 self._in_processes.add(claim)
-        if runs:
-            self.idle.clear()
-            self._watchers.changed(task.id for task in claimed.tasks)
-            # The next commit is sent first, so that the store works while the handlers start.
-            self._loop.call_soon(self._start, runs)
-        if claimed.was_cut_short or len(runs) == self._claims_per_commit:
-            self._committer.wake()
+        return runs
+
+    def _start_ahead_soon(self) -> None:
+        if not self._will_start_ahead and self._ahead:
+            self._will_start_ahead = True
+            # The caller may be a handler, whose variables the next must not inherit.
+            self._loop.call_soon(self._start_ahead, context=contextvars.Context())
+
+    def _start_ahead(self) -> None:
+        self._will_start_ahead = False
+        if not self.is_claiming or self._lease.has_lapsed:
+            self._ahead.give_back()
+        elif tasks := self._ahead.take(self._workers.free_now()):
+            self._start(self._add_runs(tasks))
+            self._committer.wake()  # A commit confirms each start, unless the result comes first.
+
+    def _give_back(self, claim: ClaimId) -> None:
+        self._endings.append((claim, UnsuccessfulRun(*claim)))
+        self._committer.wake()
 
     def _start(self, runs: list[Run[ClaimedTask]]) -> None:
         now = self._loop.time()
@@ -211,19 +260,27 @@ class Dispatcher:
 
     def _end(self, run: Run[ClaimedTask], ending: Ending | Suspension) -> None:
         task = run.work
+        claim = task.seq, task.claim
+        self._workers.ended += 1
+        if run.has_replay:  # Its children, and its own next run, go before any task claimed ahead.
+            self._workers.resting.discard(claim)
+        else:
+            self._ahead.pace.note_end(run.started_at)
+        self._start_ahead_soon()
         outcome: AttemptOutcome | None = "succeeded"
         if isinstance(ending, Suspension):
-            self._endings.append(((task.seq, task.claim), parking_for(task, ending)))
+            self._endings.append((claim, parking_for(task, ending)))
             outcome = None
         elif ending.result is not None:  # The work was done, even if it had been asked to stop.
-            self._endings.append(((task.seq, task.claim), ending.result))
+            self._endings.append((claim, ending.result))
+            self._ahead.unconfirmed.discard(claim)
         else:
             unsuccessful = unsuccessful_run(run, ending)
-            self._endings.append(((task.seq, task.claim), unsuccessful))
+            self._endings.append((claim, unsuccessful))
             outcome = unsuccessful.outcome
         if ending.held:
             on_first_hold = partial(log_hold, run.context, ending.held)
-            self._endings.hold((task.seq, task.claim), ending.held, on_first_hold)
+            self._endings.hold(claim, ending.held, on_first_hold)
         self._committer.wake()
         if outcome:
             self._on_attempt(task.kind, outcome, self._loop.time() - run.started_at)
@@ -234,16 +291,17 @@ class Dispatcher:
 
     def _forget(self, claims: list[ClaimId]) -> None:
         ended = [self._runs.pop(claim, None) for claim in claims]
+        self._workers.ended -= len(ended) - ended.count(None)
         if self._ended_hooks.hooks:
             self._ended_hooks.stored(claims)
         self._in_processes.difference_update(claims if self._in_processes else ())
-        self._workers.resting.difference_update(claims if self._workers.resting else ())
         for claim in claims if self._workers.staying else ():
             self._workers.staying.pop(claim, None)
         if self._watchers:
             self._watchers.changed(run.work.id for run in ended if run)
-            if any(run and (run.work.is_child or run.has_replay) for run in ended):
-                self._watchers.anything_changed()  # Others in their trees may have changed too.
+            # Others in their trees may have changed too, and a task that was given back has no run.
+            if any(run is None or run.work.is_child or run.has_replay for run in ended):
+                self._watchers.anything_changed()
 
     def _polled(
         self, lists_claims: bool, followed: dict[StoredJournal, None], polled: Polled, now: int
@@ -260,10 +318,13 @@ class Dispatcher:
         for claim in polled.cancelling:
             if run := self._runs.get(claim):
                 run.interrupt("cancelled")
+        if polled.cancelling:
+            self._ahead.give_back(set(polled.cancelling))
         if lists_claims:
             self._reconcile(set(polled.claims))
         self.wake_at(polled.due_at, now)
-        if not self._runs:
+        self._start_ahead_soon()
+        if not self._runs and not self._has_unstarted_claims:
             self.idle.set()
         if self.is_at_rest:
             self._has_rested.set()
@@ -273,9 +334,10 @@ class Dispatcher:
 
         Commits are serial, so no difference is due to a commit in flight.
         """
-        for unheard_of in stored - self._runs.keys():  # The answer to its commit was lost.
-            self._endings.append((unheard_of, UnsuccessfulRun(*unheard_of)))
-            self._committer.wake()
+        waiting = self._ahead.claims()
+        for unheard_of in stored - self._runs.keys() - waiting:  # Its commit's answer was lost.
+            self._give_back(unheard_of)
+        self._ahead.give_back(waiting - stored)
         for taken_away in self._runs.keys() - stored:
             self._runs[taken_away].lose()
 

@@ -63,6 +63,9 @@ class PendingEndings:
         self._holds: dict[ClaimId, tuple[NewHold, Callable[[], None]]] = {}
         self.append = self._waiting.append
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
     def hold(self, claim: ClaimId, detail: str, on_first_hold: Callable[[], None]) -> None:
         """Marks the task as held. The claim's ending must leave the task waiting for a time."""
         self._holds[claim] = NewHold(*claim, detail), on_first_hold

@@ -22,6 +22,7 @@ class Workers:
         # The runs that have rested for longer than `linger`, each with its wait's deadline.
         self.staying: dict[ClaimId, int | None] = {}
         self.asked_for = 0  # The workers reserved for the claim that is in flight.
+        self.ended = 0  # The runs whose endings are not yet stored.
 
     def lose(self, task: ClaimedTask) -> None:
         if run := self._runs.get((task.seq, task.claim)):
@@ -57,6 +58,10 @@ class Workers:
         return (
             self._concurrency - len(self._runs) + len(idle | self.resting if self.resting else idle)
         )
+
+    def free_now(self) -> int:
+        """How many workers can start a task that is already claimed."""
+        return 0 if self._resuming else self.free([]) + self.ended - self.asked_for
 
     def resume(self, ending: list[ClaimId]) -> None:
         if not self._resuming:

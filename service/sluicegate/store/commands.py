@@ -103,6 +103,12 @@ class Renew(Command[Renewed]):
     has_done_hook: bool = False
 
 
+class Confirm(Command[None]):
+    """Says that tasks which were claimed ahead have started, so that their attempts count."""
+
+    claims: list[ClaimId]
+
+
 class Report(Command[None]):
     """Stores the progress of running tasks, each given as a claim's id and its JSON."""
 
@@ -322,6 +328,7 @@ class ClaimedTask(Struct, frozen=True, array_like=True, gc=False):
     is_child: int = 0
     has_journal: int = 0
     group: str | None = None
+    rank: int = 0
 
 
 class Claimed(Struct, frozen=True):
@@ -330,10 +337,17 @@ class Claimed(Struct, frozen=True):
 
 
 class Claim(Command[Claimed]):
-    """Takes up to `slots` ready tasks, of which up to `process_slots` may need a process."""
+    """Takes up to `slots` ready tasks, of which up to `process_slots` may need a process.
+
+    It then claims up to `ahead` more, and stops at the first that has had an attempt, may expire,
+    needs a process, must not rerun, or is under a limit or a rate. Until such a task is confirmed
+    or ends, reads show no attempt. If its node dies meanwhile, nobody knows whether it started: no
+    attempt or crash is recorded, but its attempt's number is spent and its cleanup is "unknown".
+    """
 
     slots: int
     process_slots: int = 0
+    ahead: int = 0
 
 
 class NewRecord(Struct, frozen=True, gc=False):
@@ -525,7 +539,8 @@ class Poll(Command[Polled]):
 ORDER: tuple[type[Command[Any]], ...] = (
     RollUp,
     Tally,
-    *(Renew, Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Admit, Signal),
+    *(Renew, Confirm),
+    *(Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Admit, Signal),
     *(Cancel, Define, Amend, Withdraw, Tick),
     *(Steer, Advance, Claim, Announce, Leave, Bulk, Prune, Poll),
 )

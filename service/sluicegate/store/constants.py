@@ -78,6 +78,9 @@ IN_CAPACITY = "('Queued', 'Waiting')"
 ENDED = "('Succeeded', 'Failed', 'Cancelled')"
 # PostgreSQL would take "node IS NOT NULL" for a reason to search the index of claims.
 IS_CLAIMED = f"live.state IN {CLAIMED}"
+# The column stays set once the claim is over.
+IS_AHEAD = f"(is_ahead AND {IS_CLAIMED})"
+MAY_GO_AHEAD = "(attempt = 0 AND expires_at IS NULL)"
 CLEANUP_RANK = (
     "CASE cleanup WHEN 'finished' THEN 1 WHEN 'killed' THEN 2 WHEN 'unknown' THEN 3 ELSE 0 END"
 )

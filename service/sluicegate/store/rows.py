@@ -97,6 +97,7 @@ def read_task(row: Row) -> StoredTask:
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, *rest = rest
     is_named, meta, note, input, result, parent, is_undo, reason, detail, undo, chunks = rest[:11]
     group, first_input, first_is_named = rest[11:14]
+    attempt = 0 if started_at is None else attempt  # See `Claim.ahead`.
     queued, done = state == TaskState.QUEUED, ended_at is not None
     waits_for = reason_to_wait(blockers, once_ready) if queued or reason else None
     waiting = _waiting(waits_for) if waits_for else None

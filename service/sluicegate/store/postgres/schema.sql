@@ -133,7 +133,8 @@ CREATE TABLE sluicegate.live (
     expires_at   bigint,
     first_sent   bigint,  -- When the first task that it debounces was sent.
     held_claim   integer,  -- A delayed task is held if this is its latest claim.
-    held_at      bigint  -- The start of an unbroken series of held claims.
+    held_at      bigint,  -- The start of an unbroken series of held claims.
+    is_ahead     boolean NOT NULL DEFAULT false  -- Claimed ahead, and not known to have started.
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
     vacuum_truncate = false);
 -- A blocked task is not in this index, so a claim never walks past it.

@@ -9,7 +9,7 @@ FROM task LEFT JOIN sluicegate.attempts ON attempts.seq = ANY (ARRAY[task.seq])
 UNION ALL
 SELECT attempt, started_at, NULL, NULL, NULL, NULL, NULL
 FROM sluicegate.live WHERE seq = (SELECT seq FROM task)
-    AND ({IS_CLAIMED} OR (wait_reason IS NOT NULL AND verdict IS NULL))
+    AND (({IS_CLAIMED} AND NOT is_ahead) OR (wait_reason IS NOT NULL AND verdict IS NULL))
 UNION ALL
 SELECT attempt, started_at, ended_at, 'succeeded', cleanup, NULL, NULL
 FROM sluicegate.endings WHERE seq = (SELECT seq FROM task) AND (state = 'Succeeded') IS TRUE

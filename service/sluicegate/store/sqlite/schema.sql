@@ -75,7 +75,8 @@ CREATE TABLE live (
     cleanup      TEXT,
     error        TEXT,
     held_claim   INTEGER,  -- A delayed task is held if this is its latest claim.
-    held_at      INTEGER  -- The start of an unbroken series of held claims.
+    held_at      INTEGER,  -- The start of an unbroken series of held claims.
+    is_ahead     INTEGER NOT NULL DEFAULT 0  -- Claimed ahead, and not known to have started.
 );
 -- A blocked task is not in this index, so a claim never walks past it.
 CREATE INDEX live_ready ON live (kind, rank)

@@ -39,7 +39,8 @@ ALTER TABLE sluicegate.tasks
     ADD first_is_named boolean;
 ALTER TABLE sluicegate.live
     ADD held_claim integer,
-    ADD held_at bigint;
+    ADD held_at bigint,
+    ADD is_ahead boolean NOT NULL DEFAULT false;
 ALTER TABLE sluicegate.records
     ADD digest text,
     ADD version text,

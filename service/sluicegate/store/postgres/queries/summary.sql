@@ -30,7 +30,10 @@ CREATE FUNCTION rules.summary() RETURNS json LANGUAGE sql STABLE {PLANNER} AS $$
                 'kinds', array(
                     SELECT kind FROM sluicegate.node_kinds WHERE node = nodes.id ORDER BY kind
                 ),
-                'running', (SELECT count(*) FROM sluicegate.live WHERE node = nodes.id COLLATE "C")
+                'running', (
+                    SELECT count(*) FROM sluicegate.live
+                    WHERE node = nodes.id COLLATE "C" AND NOT is_ahead
+                )
             ) FROM sluicegate.nodes ORDER BY id
         )
     )

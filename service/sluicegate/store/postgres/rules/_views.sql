@@ -7,7 +7,7 @@ AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
 -- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. What was
 -- set at run time beats the node's own.
 CREATE VIEW rules.allowances AS
-SELECT kind, node, process, head_rank, head_seq, turn,
+SELECT kind, node, process, rerun, head_rank, head_seq, turn,
     first_level, first_turn,
     first_turn IS NOT NULL AND (
         SELECT true FROM sluicegate.group_lanes
@@ -168,7 +168,8 @@ SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.
     ) AS progress,
     coalesce(live.error, endings.error) AS error, accepted_at,
     coalesce(live.run_at, endings.run_at) AS run_at,
-    coalesce(live.started_at, endings.started_at) AS started_at, ended_at,
+    CASE WHEN {IS_AHEAD} THEN NULL ELSE coalesce(live.started_at, endings.started_at) END
+        AS started_at, ended_at,
     coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result,
     CASE WHEN tasks.parent IS NOT NULL THEN coalesce(
         (SELECT id FROM sluicegate.tasks AS above WHERE above.seq = tasks.parent),

@@ -1,6 +1,27 @@
+-- These tasks, up to the first that must not be claimed ahead of a free worker.
+CREATE FUNCTION rules.may_go_ahead(me text, chosen tid[]) RETURNS tid[] LANGUAGE plpgsql AS $$
+DECLARE
+    bounded text[] := array(
+        SELECT kind FROM rules.allowances
+        WHERE node = me AND (process OR NOT rerun OR coalesce(limit_room, rate_room) IS NOT NULL)
+    );
+    has_group_limit boolean := (SELECT group_limit IS NOT NULL FROM sluicegate.store WHERE is_only_row);
+    stop integer;
+BEGIN
+    SELECT min(array_position(chosen, ctid)) INTO stop FROM sluicegate.live
+    WHERE ctid = ANY (chosen) AND (NOT {MAY_GO_AHEAD} OR kind = ANY (bounded) OR (
+        group_name IS NOT NULL AND (has_group_limit OR (
+            SELECT coalesce(max_running, max_starts) FROM sluicegate.limits
+            WHERE is_group AND name = group_name
+        ) IS NOT NULL)
+    ));
+    RETURN CASE WHEN stop IS NULL THEN chosen ELSE chosen[:stop - 1] END;
+END $$;
+
 CREATE FUNCTION rules.claim(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    slots integer := body -> 'slots';
+    free_slots integer := body -> 'slots';
+    slots integer := free_slots + (body -> 'ahead')::integer;
     process_slots integer := body -> 'process_slots';
     may_claim boolean;
     has_suspects boolean;
@@ -13,6 +34,7 @@ DECLARE
     lanes rules.open_lane[];
     near tid[];
     choice record;
+    with_workers tid[];
     claimed_tasks text;
     kinds text[];
     counts bigint[];
@@ -72,8 +94,14 @@ BEGIN
         INTO choice.chosen, choice.was_cut_short FROM (
             SELECT ctid AS place,
                 (SELECT true FROM rules.awaiting_cancel WHERE seq = live.seq) IS NULL AS may_start
-            FROM sluicegate.live WHERE ctid = ANY (choice.chosen) OFFSET 0
+            FROM sluicegate.live WHERE ctid = ANY (choice.chosen)
+            ORDER BY array_position(choice.chosen, ctid)
         ) AS checked;
+    END IF;
+
+    with_workers := choice.chosen[:free_slots];
+    IF cardinality(choice.chosen) > free_slots THEN
+        choice.chosen := with_workers || rules.may_go_ahead(me, choice.chosen[free_slots + 1:]);
     END IF;
 
     WITH claimed AS (
@@ -81,7 +109,8 @@ BEGIN
             claimed_from = nullif(state, 'Queued'),
             -- A task that wakes goes on with its attempt.
             attempt = attempt + (wait_reason IS NULL)::integer,
-            started_at = CASE WHEN wait_reason IS NULL THEN now ELSE started_at END
+            started_at = CASE WHEN wait_reason IS NULL THEN now ELSE started_at END,
+            is_ahead = ctid <> ALL (with_workers)
         WHERE ctid = ANY (choice.chosen)
         RETURNING rank, seq, claim, kind, attempt, failures, has_journal, claimed_from, group_name,
             CASE WHEN has_groups THEN (places -> seq::text)::integer ELSE 1 END AS place
@@ -94,7 +123,7 @@ BEGIN
                 CASE WHEN is_named THEN ',1,' ELSE ',0,' END, coalesce(to_json(meta)::text, 'null'),
                 ',', attempt, ',', failures, CASE WHEN parent IS NULL THEN ',0' ELSE ',1' END,
                 CASE WHEN has_journal THEN ',1,' ELSE ',0,' END,
-                coalesce(to_json(group_name)::text, 'null'), ']'
+                coalesce(to_json(group_name)::text, 'null'), ',', rank, ']'
             ) FROM sluicegate.tasks WHERE seq = claimed.seq
         ), ',') FROM (SELECT * FROM claimed ORDER BY place, rank, seq) AS claimed
     ), (

@@ -1,13 +1,17 @@
--- Removes a node, and records a crash for each task that it still has.
+-- Removes a node, and records a crash for each task that it still has. One that was claimed ahead
+-- may never have started, so it has no outcome.
 CREATE FUNCTION rules.remove_node(gone text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     tasks integer := (SELECT count(*) FROM sluicegate.live WHERE node = gone);
     last_crash integer := CASE tasks WHEN 1 THEN {CRASHES_TO_FAIL_ALONE} ELSE {CRASHES_TO_FAIL} END;
 BEGIN
     PERFORM rules.end_runs(jsonb_agg(jsonb_build_object(
-        'seq', seq, 'claim', claim, 'outcome', 'crashed', 'cleanup', 'unknown',
-        'error', '{CRASH_ERROR}',
-        'state', CASE WHEN rerun AND crashes + 1 < last_crash THEN 'Queued' ELSE 'Failed' END
+        'seq', seq, 'claim', claim, 'cleanup', 'unknown',
+        'outcome', CASE WHEN NOT is_ahead THEN 'crashed' END,
+        'error', CASE WHEN NOT is_ahead THEN '{CRASH_ERROR}' END,
+        'state', CASE
+            WHEN is_ahead OR (rerun AND crashes + 1 < last_crash) THEN 'Queued' ELSE 'Failed'
+        END
     )), now)
     FROM sluicegate.live, LATERAL (
         SELECT rerun FROM sluicegate.node_kinds WHERE kind = live.kind AND node = gone LIMIT 1

@@ -33,7 +33,9 @@ BEGIN
     );
 
     dead := array(SELECT id FROM sluicegate.nodes WHERE expires_at < now ORDER BY id);
-    crashed := array(SELECT seq FROM sluicegate.live WHERE dead <> '{}' AND node = ANY (dead));
+    crashed := array(
+        SELECT seq FROM sluicegate.live WHERE dead <> '{}' AND node = ANY (dead) AND NOT is_ahead
+    );
     PERFORM rules.remove_node(id, now) FROM unnest(dead) AS id;
     PERFORM rules.agree_on_group_limit(), rules.try_holds(me, now);
     IF has_joined OR dead <> '{}' THEN

@@ -45,7 +45,12 @@ BEGIN
             wait_detail = NULL,
             node = NULL,
             run_at = CASE WHEN delay > 0 THEN now + delay ELSE run_at END,
-            attempt = attempt - (outcome IS NULL AND NOT woke)::integer,
+            -- A cleanup with no outcome means that the handler may have seen the attempt's number.
+            attempt = attempt - (outcome IS NULL AND NOT woke AND given.cleanup IS NULL)::integer,
+            started_at = CASE WHEN outcome IS NULL AND NOT woke AND (delay > 0) IS NOT TRUE THEN (
+                SELECT started_at FROM sluicegate.attempts
+                WHERE (seq, number) = (live.seq, live.attempt - 1)
+            ) ELSE started_at END,
             failures = failures + (uses_retry IS TRUE)::integer,
             crashes = crashes + crashed,
             cleanup = coalesce(given.cleanup, live.cleanup),

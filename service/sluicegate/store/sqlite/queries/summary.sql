@@ -28,7 +28,7 @@ SELECT json_object(
             'id', id, 'name', name, 'concurrency', concurrency,
             'started_at', started_at, 'seen_at', seen_at, 'timeout', timeout,
             'kinds', json((SELECT json_group_array(kind) FROM node_kinds WHERE node = nodes.id)),
-            'running', (SELECT count(*) FROM live WHERE node = nodes.id)
+            'running', (SELECT count(*) FROM live WHERE node = nodes.id AND NOT is_ahead)
         )) FROM nodes
     ))
 )

@@ -11,10 +11,10 @@ CREATE TEMP TABLE line (
     place INTEGER PRIMARY KEY, group_name TEXT UNIQUE, level, room DEFAULT {NO_BOUND}
 );
 CREATE TEMP TABLE candidates (
-    group_name, level, turn, rank, seq, kind, state, size, process, share
+    group_name, level, turn, rank, seq, kind, state, size, process, share, may_go_ahead
 );
 CREATE TEMP TABLE rounds (
-    place INTEGER PRIMARY KEY, group_name, seq, kind, state, size, process, is_past_share
+    place INTEGER PRIMARY KEY, group_name, seq, kind, state, size, process, is_past_share, may_go_ahead
 );
 
 CREATE TEMP VIEW name_lanes (kind, process, room) AS SELECT NULL, NULL, NULL;
@@ -33,7 +33,7 @@ SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 CREATE TEMP TRIGGER read_group_lane INSTEAD OF INSERT ON read_lane WHEN new.group_name <> '' BEGIN
     INSERT INTO candidates
     SELECT group_name, (rank + 1) >> 1, new.turn, rank, seq, kind, state, size, new.process,
-        new.share
+        new.share, {MAY_GO_AHEAD}
     FROM live INDEXED BY live_ready_in_group
     WHERE node IS NULL AND blockers = 0 AND (group_name, kind) = (new.group_name, new.kind)
     ORDER BY rank, seq LIMIT new.most;
@@ -41,7 +41,8 @@ END;
 
 CREATE TEMP TRIGGER read_lane INSTEAD OF INSERT ON read_lane WHEN new.group_name = '' BEGIN
     INSERT INTO candidates
-    SELECT '', (rank + 1) >> 1, new.turn, rank, seq, kind, state, size, new.process, new.share
+    SELECT '', (rank + 1) >> 1, new.turn, rank, seq, kind, state, size, new.process, new.share,
+        {MAY_GO_AHEAD}
     FROM live INDEXED BY live_ready
     WHERE node IS NULL AND blockers = 0 AND group_name IS NULL AND kind = new.kind
     ORDER BY rank, seq LIMIT new.most;
@@ -78,14 +79,15 @@ CREATE TEMP TRIGGER take_turns INSTEAD OF INSERT ON take_turns BEGIN
         FROM line GROUP BY level
     ) AS levels ON levels.level = line.level;
 
-    INSERT INTO rounds (group_name, seq, kind, state, size, process, is_past_share)
-    SELECT group_name, seq, kind, state, size, process, round > share FROM (
+    INSERT INTO rounds (group_name, seq, kind, state, size, process, is_past_share, may_go_ahead)
+    SELECT group_name, seq, kind, state, size, process, round > share, may_go_ahead FROM (
         SELECT *, row_number() OVER (PARTITION BY group_name ORDER BY level, turn, rank, seq)
             AS round
         FROM candidates
     ) ORDER BY level, round, turn, group_name LIMIT new.slots;
 
-    INSERT INTO chosen SELECT place, seq, kind, state, size, process, nullif(group_name, '')
+    INSERT INTO chosen SELECT place, seq, kind, state, size, process, nullif(group_name, ''),
+        may_go_ahead AND (SELECT allows_ahead FROM open_lanes WHERE kind = rounds.kind)
     FROM rounds WHERE place < (SELECT min(place) FROM (
         SELECT place FROM rounds WHERE is_past_share
         UNION ALL SELECT place FROM (

@@ -1,7 +1,7 @@
 -- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. What was
 -- set at run time beats the node's own.
 CREATE TEMP VIEW allowances AS
-SELECT kind, node, process, head_rank, head_seq, turn,
+SELECT kind, node, process, rerun, head_rank, head_seq, turn,
     EXISTS (SELECT 1 FROM group_lanes) AND EXISTS (
         SELECT 1 FROM group_lanes WHERE kind = own.kind AND head_rank IS NOT NULL AND NOT is_held
     ) AS has_groups,
@@ -145,7 +145,8 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
     ) AS progress,
     coalesce(live.error, endings.error) AS error, accepted_at,
     coalesce(live.run_at, endings.run_at) AS run_at,
-    coalesce(live.started_at, endings.started_at) AS started_at, ended_at,
+    CASE WHEN {IS_AHEAD} THEN NULL ELSE coalesce(live.started_at, endings.started_at) END
+        AS started_at, ended_at,
     coalesce(live.size, endings.size) AS size, is_named, meta, note, input, result,
     CASE WHEN tasks.parent IS NOT NULL THEN coalesce(
         (SELECT id FROM tasks AS above WHERE above.seq = tasks.parent),

@@ -1,9 +1,10 @@
-CREATE TEMP TABLE claiming (slots, process_slots, was_cut_short, has_groups);
+CREATE TEMP TABLE claiming (slots, process_slots, was_cut_short, has_groups, free_slots);
 
 CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
     -- A node takes nothing if its lease has run out, or while it runs a suspect that must be alone.
     INSERT INTO claiming
-    SELECT json_extract(new.body, '$.slots'), json_extract(new.body, '$.process_slots'), 0, 0
+    SELECT json_extract(new.body, '$.slots') + json_extract(new.body, '$.ahead'),
+        json_extract(new.body, '$.process_slots'), 0, 0, json_extract(new.body, '$.slots')
     FROM nodes WHERE id = new.node AND expires_at > new.now AND NOT EXISTS (
         SELECT 1 FROM live INDEXED BY live_suspects
         WHERE blockers & {SUSPECT} AND node = new.node AND crashes >= {CRASHES_TO_RUN_ALONE}
@@ -14,7 +15,7 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
     WHERE EXISTS (SELECT 1 FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now);
 
     -- Suspects go first, and each has a claim to itself.
-    INSERT INTO chosen SELECT 1, seq, kind, state, size, process, group_name
+    INSERT INTO chosen SELECT 1, seq, kind, state, size, process, group_name, 0
     FROM claiming CROSS JOIN claimable_suspects
     WHERE node = new.node AND min(slots, iif(process, process_slots, 1)) > 0 ORDER BY seq LIMIT 1;
 
@@ -24,7 +25,8 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
         SELECT kind, process,
             min(slots, coalesce(limit_room, slots), coalesce(rate_room, slots),
                 iif(process, process_slots, slots)) AS room,
-            head_rank, head_seq, turn, allowances.has_groups
+            head_rank, head_seq, turn, allowances.has_groups,
+            rerun AND NOT process AND limit_room IS NULL AND rate_room IS NULL
         FROM claiming CROSS JOIN allowances
         WHERE node = new.node AND (head_seq IS NOT NULL OR allowances.has_groups)
     ) WHERE room > 0;
@@ -43,6 +45,20 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
 
     INSERT INTO leave_out_cancelled VALUES (NULL);
 
+    -- Past the free slots, the claim stops at the first task that must not be claimed ahead.
+    DELETE FROM chosen WHERE (SELECT count(*) FROM chosen) > (SELECT free_slots FROM claiming)
+        AND (rank, seq) >= (
+            SELECT rank, seq FROM (
+                SELECT * FROM chosen ORDER BY rank, seq
+                LIMIT -1 OFFSET coalesce((SELECT free_slots FROM claiming), 0)
+            ) WHERE NOT may_go_ahead OR group_name IS NOT NULL AND (
+                (SELECT group_limit FROM store) IS NOT NULL OR EXISTS (
+                    SELECT 1 FROM limits WHERE is_group = 1 AND name = group_name
+                        AND coalesce(max_running, max_starts) IS NOT NULL
+                )
+            ) LIMIT 1
+        );
+
     -- A visit counts every task as having been Queued, so the others are moved there first.
     INSERT INTO move SELECT kind, state, 'Queued', count(*), NULL, NULL, group_name FROM chosen
     WHERE state <> 'Queued' GROUP BY kind, state, group_name;
@@ -50,7 +66,11 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
     -- A task that wakes goes on with its attempt.
     UPDATE live SET state = 'Running', node = new.node, claim = claim + 1, error = NULL,
         claimed_from = nullif(state, 'Queued'), attempt = attempt + (wait_reason IS NULL),
-        started_at = iif(wait_reason IS NULL, new.now, started_at)
+        started_at = iif(wait_reason IS NULL, new.now, started_at),
+        is_ahead = seq NOT IN (
+            SELECT seq FROM chosen ORDER BY rank, seq
+            LIMIT coalesce((SELECT free_slots FROM claiming), 0)
+        )
     WHERE seq IN (SELECT seq FROM chosen);
 
     -- A lane that was read and gave nothing is visited too, as its head may be out of date.
@@ -66,7 +86,7 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
     SELECT '{"was_cut_short":' || iif((SELECT was_cut_short FROM claiming), 'true', 'false')
         || ',"tasks":' || json_group_array(json_array(
             seq, claim, id, live.kind, input, is_named, meta, attempt, failures,
-            live.parent IS NOT NULL, has_journal, tasks.group_name
+            live.parent IS NOT NULL, has_journal, tasks.group_name, live.rank
         )) || '}'
     FROM chosen CROSS JOIN live USING (seq) CROSS JOIN tasks USING (seq);
 

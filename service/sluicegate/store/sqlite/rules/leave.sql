@@ -1,4 +1,5 @@
--- Removes a node, and records a crash for each of the `tasks` that it still has.
+-- Removes a node, and records a crash for each of the `tasks` that it still has. One that was
+-- claimed ahead may never have started, so it has no outcome.
 CREATE TEMP VIEW remove_node (id, now, tasks) AS SELECT NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN
@@ -6,12 +7,12 @@ CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN
     SELECT seq, new.now,
         CASE
             WHEN state = 'Cancelling' THEN 'Cancelled'
-            WHEN rerun
+            WHEN is_ahead OR rerun
                 AND crashes + 1 < iif(new.tasks = 1, {CRASHES_TO_FAIL_ALONE}, {CRASHES_TO_FAIL})
                 THEN 'Queued'
             ELSE 'Failed'
         END,
-        'crashed', 'unknown', '{CRASH_ERROR}', NULL, 0, 0, 0
+        iif(is_ahead, NULL, 'crashed'), 'unknown', iif(is_ahead, NULL, '{CRASH_ERROR}'), NULL, 0, 0, 0
     FROM live CROSS JOIN node_kinds USING (kind, node) WHERE node = new.id;
     INSERT INTO unwind VALUES (new.now);
 

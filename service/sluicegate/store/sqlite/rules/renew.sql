@@ -39,7 +39,8 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
         ORDER BY lost_at DESC, id LIMIT -1 OFFSET {LOST_NODES}
     );
 
-    INSERT INTO crashed SELECT seq, attempt FROM dead_nodes CROSS JOIN live ON node = dead_nodes.id;
+    INSERT INTO crashed SELECT seq, attempt FROM dead_nodes CROSS JOIN live ON node = dead_nodes.id
+    WHERE NOT is_ahead;
     INSERT INTO remove_node SELECT id, new.now, tasks FROM dead_nodes ORDER BY id;
     INSERT INTO agree_on_group_limit VALUES (NULL);
     INSERT INTO agree_on_kinds SELECT NULL FROM nodes

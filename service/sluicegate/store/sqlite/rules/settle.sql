@@ -43,7 +43,11 @@ CREATE TEMP TRIGGER end_runs INSTEAD OF INSERT ON end_runs BEGIN
         wait_detail = NULL,
         node = NULL,
         run_at = iif(new.delay > 0, new.now + new.delay, run_at),
-        attempt = attempt - (new.outcome IS NULL AND wait_reason IS NULL),
+        -- A cleanup with no outcome means that the handler may have seen the attempt's number.
+        attempt = attempt - (new.outcome IS NULL AND wait_reason IS NULL AND new.cleanup IS NULL),
+        started_at = iif(new.outcome IS NULL AND wait_reason IS NULL AND NOT new.delay, (
+            SELECT started_at FROM attempts WHERE seq = new.seq AND number = live.attempt - 1
+        ), started_at),
         failures = failures + new.uses_retry,
         crashes = crashes + (new.outcome IS 'crashed'),
         cleanup = coalesce(new.cleanup, cleanup),
