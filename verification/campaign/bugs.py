@@ -1,7 +1,7 @@
 """Bugs that other task systems have shipped, planted in a node to show that they are caught.
 
 A class goes between the node and its store: see `verification.planting`. A function replaces a
-public method.
+public method, or the machine's clock.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from sluicegate import Context, Service, TaskState
+from sluicegate.models import machine
 from sluicegate.store import commands as c
 from sluicegate.store import create_store
 from sluicegate.store.interface import CommitRejected
@@ -125,11 +126,9 @@ class EndsBeforeItsChildren:
         return receipt
 
 
-class StepsWithoutItsLease:
-    """Believes that other nodes can see it alive, so it never asks whether a task is still its."""
-
-    def vouched_at(self):
-        return math.inf
+def step_without_its_lease():
+    """Times its lease by a clock that stands still in a freeze, and so never doubts its claims."""
+    machine.current.monotonic = time.process_time
 
 
 class OnlyAnswersARetry(altering(c.Requeue, ids=lambda ids: [])):
@@ -259,7 +258,7 @@ BUGS = {
     "forgets_an_undo": dropping_records(lambda new: new.type == "undo" and new.name == "newer"),
     "misses_a_wake_up": altering(c.Park, parkings=each_with(awaited=[("none", 0)])),
     "repeats_a_step": hiding_records(lambda record: record.type == "step"),
-    "steps_without_its_lease": StepsWithoutItsLease,
+    "steps_without_its_lease": step_without_its_lease,
     "spawns_anew_in_a_retry": spawn_anew_in_a_retry,
     "forgets_a_pause": altering(c.Steer, changes=each_with(is_paused=False)),
     "forgets_a_limit": altering(c.Steer, changes=each_with(max_running=None)),
