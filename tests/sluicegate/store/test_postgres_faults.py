@@ -221,3 +221,27 @@ async def test_a_database_that_publishes_all_its_tables_can_hold_the_store(postg
         AND relkind = 'r' AND relreplident = 'd'
         AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = pg_class.oid AND indisprimary)"""
     )
+
+
+@pytest.mark.skipif(not postgres.find_binaries(), reason="PostgreSQL is not installed")
+async def test_calls_that_give_up_on_a_lost_replica_leave_no_session_behind(monkeypatch):
+    sessions = """SELECT count(*) FROM pg_stat_activity
+        WHERE application_name = 'node' AND state = 'active'"""
+    with postgres.ThrowawayPostgres(fsync="off", synchronous_standby_names="absent") as server:
+        admin = await asyncpg.connect(server.address)
+        async with (
+            opened(f"{server.address}?synchronous_commit=local"),
+            opened(f"{server.address}?application_name=node") as node,
+        ):
+            monkeypatch.setattr(postgres_connection, "TIMEOUT", 0.3)
+            for round in range(3):
+                with pytest.raises(Unavailable):
+                    await node.add(new(f"timed out {round}"))
+                for call in (node.add(new(f"cancelled {round}")), node.get("x")):
+                    calling = asyncio.create_task(call)
+                    await asyncio.wait([calling], timeout=0.1)
+                    calling.cancel()
+                    await asyncio.gather(calling, return_exceptions=True)
+                assert await admin.fetchval(sessions) <= 2  # The writer's, and the one reader's.
+        assert await admin.fetchval(sessions) == 0
+        await admin.close()

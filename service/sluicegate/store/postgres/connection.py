@@ -12,6 +12,7 @@ outlasts its transaction anywhere.
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, Self, TypeVarTuple
 
 import psycopg
@@ -25,6 +26,7 @@ from sluicegate.runtime import forks
 
 TICK = 0.1
 TIMEOUT = 4.0  # Short enough for a second try before a node gives up its tasks.
+CANCEL_TIMEOUT, CANCEL_INTERVAL = 1.0, 0.01
 
 FAULTS = (OSError, psycopg.Error)
 
@@ -91,6 +93,7 @@ class Connection:
         self._answered: asyncio.Future[None] | None = None
         self._result: PGresult | None = None
         self._error: psycopg.Error | None = None
+        self._cancelling: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket, self._receive)
 
@@ -110,7 +113,8 @@ class Connection:
     async def fetch(self, sql: str, *arguments: object) -> Rows:
         """The rows of the last statement. Only `sql` with no arguments may hold several.
 
-        An error that the server reports leaves the connection usable. A cancel closes it.
+        An error that the server reports leaves the connection usable. A cancel closes it, once
+        the server has been asked to stop.
         """
         if not arguments:
             return await self._exchange(self._libpq.send_query, sql.encode())
@@ -125,14 +129,16 @@ class Connection:
 
     def is_open(self) -> bool:
         """Looks at the socket, since a blocked loop may not have seen the server hang up."""
+        if self._cancelling:
+            return False
         for _ in range(2):  # The server's last message comes before the end of the stream.
             if not self.closed.is_set():
                 self._receive()
         return not self.closed.is_set()
 
     def close(self) -> None:
-        """Never waits for the server."""
-        if self.closed.is_set():
+        """Never waits for the server. `closed` is set later if a statement is being cancelled."""
+        if self.closed.is_set() or self._cancelling:
             return
         self.closed.set()
         for stop_watching in (self._loop.remove_writer, self._loop.remove_reader):
@@ -149,10 +155,28 @@ class Connection:
             if self._libpq.flush():
                 self._loop.add_writer(self._socket, self._send_more)
             await self._answered
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and self._answered:
+                self._cancelling = self._loop.create_task(self._cancel(), context=Context())
+                self._cancelling.add_done_callback(self._close_after_cancel)
             self.close()
             raise
         return self._rows()
+
+    async def _cancel(self) -> None:
+        """A session that waits for a replica or a lock does not notice that its client has gone.
+
+        Left alone, it would keep its place among the server's connections for as long as it waits.
+        """
+        with suppress(*FAULTS):
+            async with SilenceLimit(CANCEL_TIMEOUT):
+                while self._answered:  # A cancel is lost if it arrives before its statement.
+                    await self._opened.cancel_safe()
+                    await asyncio.sleep(CANCEL_INTERVAL if self._answered else 0)
+
+    def _close_after_cancel(self, _: object = None) -> None:
+        self._cancelling = None
+        self.close()
 
     def _dump(self, arguments: Sequence[object]) -> Sequence[Any]:
         try:
@@ -202,7 +226,7 @@ class Connection:
 
     def _fail(self, error: psycopg.Error) -> None:
         self._error = self._error or error  # The server may have said why it would hang up.
-        self.close()
+        self._close_after_cancel()
         self._wake()
 
     def _wake(self) -> None:
@@ -246,15 +270,20 @@ class Pool:
             finally:
                 connection.close() if self._is_closed else self._idle.append(connection)
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """Waits only for the cancels of statements that were given up."""
         self._is_closed = True
-        while self._idle:
-            self._idle.pop().close()
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+        for connection in idle:
+            await connection.closed.wait()
 
     async def _take(self) -> Connection:
         while self._idle:
             if (connection := self._idle.pop()).is_open():
                 return connection
+            await connection.closed.wait()  # Its session ends before another takes its place.
         try:
             return await Connection.open(self._conninfo, TIMEOUT)
         except FAULTS as error:

@@ -71,10 +71,10 @@ class PostgresStore(Store):
 
     async def close(self, *, handlers_remain: bool = False) -> None:
         self._keeper.leave_running() if handlers_remain else self._keeper.stop()
-        self._writer.close()
-        self._readers.close()
         if self._hints:
             self._hints.cancel()
+        await asyncio.gather(self._writer.close(), self._readers.close())
+        if self._hints:
             await asyncio.wait([self._hints])
 
     def vouch_for_node(self, timeout: float) -> None:
