@@ -253,7 +253,7 @@ CONSTANTS = """
     values.payloads.MAX_BYTES values.results.MAX_NOTES
     values.payloads.MAX_DEPTH models.names.MAX_NAME kind
     models.submits.MAX_NOTE models.submits.MAX_META models.numbers.MAX_COUNT
-    models.numbers.MAX_SECONDS models.submits.MAX_BATCH ownership.operations.MAX_BATCH_INPUT
+    models.numbers.MAX_SECONDS models.submits.MAX_BATCH ownership.admission.MAX_BATCH_INPUT
     models.filters.MAX_IDS store.constants.UNREAD_SIGNALS store.commands.SCHEDULES
     schedules.schedule.MAX_SCHEDULE_NAME schedules.schedule.MAX_INPUT store.address.MAX_PATH
 
@@ -264,7 +264,7 @@ CONSTANTS = """
     context.MAX_PROGRESS_MESSAGE handlers.endings.MAX_MESSAGE handlers.endings.MAX_TRACEBACK
     store.constants.KEPT_ATTEMPTS ownership.hook_calls.MAX_BACKLOG
 
-    models.protocol.MAX_PAGE_SIZE store.constants.BYTE_BUDGET ownership.admission.MAX_REPEATED_BYTES
+    models.protocol.MAX_PAGE_SIZE store.constants.BYTE_BUDGET store.constants.MAX_REPEATED_BYTES
     models.protocol.MAX_WAIT
 """
 UNITS = {"KiB": 2**10, "MiB": 2**20, "MB": 10**6, "years": 365 * 86_400}

@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import logging
 import os
+import time
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -35,13 +36,14 @@ from sluicegate.context import (
     current_context,
     label_log_records,
 )
-from sluicegate.errors import InvalidRequest, SluicegateError, Unavailable
+from sluicegate.errors import InvalidRequest, QueueFull, SluicegateError, Unavailable
 from sluicegate.execution.processes import origin
 from sluicegate.handlers.declarations import Handlers
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.hooks import Hooks
 from sluicegate.models import machine
 from sluicegate.models.access import Access
+from sluicegate.models.backfill import Backfill, Progress, Requests, without_await
 from sluicegate.models.filters import (
     BulkAction,
     BulkOptions,
@@ -71,9 +73,7 @@ from sluicegate.models.tasks import (
     Work,
     id_of,
 )
-from sluicegate.ownership.admission import (
-    staged_answer,
-)
+from sluicegate.ownership.admission import unless_refused
 from sluicegate.ownership.blocking import Bridge, run_on
 from sluicegate.ownership.connection import SharedConnections
 from sluicegate.ownership.frontend import Frontend, find_store
@@ -84,12 +84,16 @@ from sluicegate.ownership.resubmits import (
     Batch,
     awaitable,
     calling_handler,
+    refuse_outside_a_step,
+    stage_once,
     submit_once,
     submit_one,
 )
+from sluicegate.ownership.staged import StagedBatch
+from sluicegate.runtime.threads import run_blocking
 from sluicegate.schedules.schedule import Schedule
 from sluicegate.store import create_store
-from sluicegate.store.address import DEFAULT, is_postgres, named_store
+from sluicegate.store.address import DEFAULT, named_store
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, decoded_submission
 from sluicegate.values.results import signal_text
@@ -325,23 +329,35 @@ class Service(Handlers):
         """
         with self._catalog.hooks.submits() as submits:
             new = self._catalog.prepare(make_request(kind, input, options), submits)
-            send = self._submit if connection is None else partial(self._stage, connection)
+            if connection is not None:
+                return unless_refused((await self._send_batch([new], connection))[0])
             handler = calling_handler()
-            is_staged = connection is not None
-            return await (submit_one(handler, new, send, is_staged) if handler else send(new))
+            return await (submit_one(handler, new, self._submit) if handler else self._submit(new))
 
     def check(self, request: TaskRequest) -> None:
         """Raise the `InvalidRequest` that submitting this would. It uses no store and no hook."""
         self._catalog.check(request)
 
-    async def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
-        """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
+    async def submit_many(
+        self, requests: Sequence[TaskRequest], *, connection: Any = None
+    ) -> _Answers:
+        """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error.
+
+        With a `connection`, they are written in its transaction, as with `submit`.
+        """
         with self._catalog.hooks.submits() as submits:
             batch = self._catalog.prepare_many(requests, submits)
-            handler, send = calling_handler(), self._submit_many
-            answers = await (submit_once(handler, batch, send) if handler else send(batch))
-            submits.end(batch, answers)
+            submits.end(batch, answers := await self._send_batch(batch, connection))
             return answers
+
+    async def submit_all(self, requests: Requests, *, progress: Progress = None) -> int:
+        """Store any number of tasks, waiting for room, and return how many were new.
+
+        It leaves half of `capacity` to others. `progress` is told how many requests, from the
+        first, are stored. Raises the `InvalidRequest` or `TaskConflict` of the first request that
+        is refused, once all before it are stored, or `Unavailable` after an outage of 30 seconds.
+        """
+        return await self._backfill(requests, self._submit_part, asyncio.sleep, progress)
 
     async def get(self, id: TaskId) -> Task:
         """The task as it is now. Raises `TaskNotFound`."""
@@ -544,10 +560,41 @@ class Service(Handlers):
         return decoded_submission(await self._operations.submit(new))
 
     async def _submit_many(self, batch: Sequence[NewTask | InvalidRequest]) -> _Answers:
-        answers = await self._operations.submit_many(batch)
-        return [
-            decoded_submission(each) if isinstance(each, Submission) else each for each in answers
-        ]
+        return _decoded(await self._operations.submit_many(batch))
+
+    async def _send_batch(self, batch: Batch, connection: Any) -> _Answers:
+        async def stage(batch: Batch) -> _Answers:
+            own = StagedBatch(batch, self._real_settings(), self._catalog.same_work)
+            return self._staged(own, await staging.stage(connection, own.tasks, own.settings))
+
+        send, once = (self._submit_many, submit_once) if connection is None else (stage, stage_once)
+        handler = calling_handler()
+        return await (once(handler, batch, send) if handler else send(batch))
+
+    async def _submit_part(self, part: Sequence[NewTask]) -> Sequence[Submission | SluicegateError]:
+        return await self._operations.submit_all(part)
+
+    async def _backfill(
+        self,
+        requests: Requests,
+        send: Callable[[Sequence[NewTask]], Awaitable[Sequence[Submission | SluicegateError]]],
+        sleep: Callable[[float], Awaitable[None]],
+        progress: Progress,
+    ) -> int:
+        refuse_outside_a_step()
+        with self._catalog.hooks.submits() as submits:
+
+            def prepare(request: TaskRequest) -> tuple[NewTask, int]:
+                new = self._catalog.prepare(request, submits)
+                return new, len(new.draft.input)
+
+            async def send_part(part: Sequence[NewTask]) -> Sequence[Submission | SluicegateError]:
+                for new, answer in zip(part, answers := await send(part), strict=True):
+                    if not isinstance(answer, QueueFull | Unavailable):  # Those are sent again.
+                        submits.end([new], [answer])
+                return answers
+
+            return await Backfill(prepare, send_part, sleep, progress).run(requests)
 
     async def _wait(self, id: TaskId, timeout: Duration | None) -> Task:
         if context := current_context.get():
@@ -597,19 +644,11 @@ class Service(Handlers):
             return origin.current.settings
         return self._settings
 
-    def _staging_settings(self) -> Settings:
-        if not is_postgres((settings := self._real_settings()).store):
-            raise InvalidRequest("connection: needs a PostgreSQL store", "connection")
-        return settings
-
-    async def _stage(self, connection: Any, new: NewTask) -> Submission:
-        return self._staged(new, await staging.stage(connection, new, self._staging_settings()))
-
-    def _staged(self, new: NewTask, staged: staging.Staged) -> Submission:
-        answer = staged_answer(new, staged, self._real_settings(), self._catalog.same_work)
-        if answer.accepted and (node := self._node) and node.process == os.getpid():
+    def _staged(self, batch: StagedBatch, staged: Sequence[staging.Staged]) -> _Answers:
+        node = self._node
+        if node and node.process == os.getpid() and any(each.is_new for each in staged):
             node.loop.call_soon_threadsafe(node.expect_staged_task)
-        return decoded_submission(answer)
+        return _decoded(batch.answers(staged))
 
 
 class Blocking:
@@ -692,38 +731,57 @@ class Blocking:
         service = self._service
         with service._catalog.hooks.submits() as submits:
             new = service._catalog.prepare(make_request(kind, input, options), submits)
+            if connection is not None:
+                return unless_refused(self._send_batch([new], connection)[0])
 
             def send(new: NewTask) -> Submission:
-                if connection is None:
-                    return run_on(self._bridge.loop(), partial(service._submit, new))
-                staged = staging.stage_blocking(connection, new, service._staging_settings())
-                return service._staged(new, staged)
+                return run_on(self._bridge.loop(), partial(service._submit, new))
 
             if handler := calling_handler():
-                is_staged, now = connection is not None, awaitable(send)
-                return handler.block(lambda calls: submit_one(calls, new, now, is_staged))
+                return handler.block(lambda calls: submit_one(calls, new, awaitable(send)))
             return send(new)
 
-    def submit_many(self, requests: Sequence[TaskRequest]) -> _Answers:
+    def submit_many(self, requests: Sequence[TaskRequest], *, connection: Any = None) -> _Answers:
         """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
         with self._service._catalog.hooks.submits() as submits:
             batch = self._service._catalog.prepare_many(requests, submits)
-            submits.end(batch, answers := self._submit_many(batch))
+            submits.end(batch, answers := self._send_batch(batch, connection))
             return answers
+
+    def submit_all(self, requests: Iterable[TaskRequest], *, progress: Progress = None) -> int:
+        """Store any number of tasks, waiting for room, and return how many were new."""
+        service = self._service
+
+        def send(part: Sequence[NewTask]) -> Sequence[Submission | SluicegateError]:
+            if context := current_context.get():  # Nothing else stops a thread that waits for room.
+                context.raise_if_cancelled()
+            return run_on(self._bridge.loop(), partial(service._submit_part, part))
+
+        source, sleep = without_await(requests), awaitable(time.sleep)
+        return run_blocking(service._backfill(source, awaitable(send), sleep, progress))
 
     def close(self) -> None:
         """Close the connection that a call opened, as exiting does. A later call opens another."""
         self._bridge.close()
 
-    def _submit_many(self, batch: Batch) -> _Answers:
-        loop = self._bridge.loop()
+    def _send_batch(self, batch: Batch, connection: Any) -> _Answers:
+        service = self._service
+        loop = self._bridge.loop() if connection is None else None
 
         def send(batch: Batch) -> _Answers:
-            return run_on(loop, partial(self._service._submit_many, batch))
+            if loop:
+                return run_on(loop, partial(service._submit_many, batch))
+            own = StagedBatch(batch, service._real_settings(), service._catalog.same_work)
+            return service._staged(own, staging.stage_blocking(connection, own.tasks, own.settings))
 
         if handler := calling_handler():
-            return handler.block(lambda calls: submit_once(calls, batch, awaitable(send)))
+            once = submit_once if loop else stage_once
+            return handler.block(lambda calls: once(calls, batch, awaitable(send)))
         return send(batch)
+
+
+def _decoded(answers: _Answers) -> _Answers:
+    return [decoded_submission(each) if isinstance(each, Submission) else each for each in answers]
 
 
 def _with_input(schedule: ScheduleStatus) -> ScheduleStatus:

@@ -117,7 +117,7 @@ class Check(AsyncExitStack):
                 capacity=capacity, waiting_capacity=1_000_000, group_capacity=in_group
             )
             settings.schema = "sluicegate"
-            is_new, stored, _ = await staging.stage(self._caller, new, settings)
+            [(is_new, stored, *_)] = await staging.stage(self._caller, [new], settings)
             seq = stored and stored.seq
             self._compare("stage", is_new, model.stage(new, capacity, in_group, seq))
             task = (model.tasks | model.uncommitted).get(new.id) or model.leads_to(new.id)

@@ -226,6 +226,17 @@ SUBMIT_MANY = Operation(
     response=protocol.BatchOutcomes,
     statuses={200: "An outcome for each, in order."},
 )
+SUBMIT_ALL = Operation(
+    "submitAll",
+    "POST",
+    "/backfills",
+    "Submit the next part of many tasks, leaving half of the capacity to others.",
+    needs="submit",
+    effect=Effect.IDEMPOTENT,
+    body=ref("BatchRequest"),
+    response=protocol.BatchOutcomes,
+    statuses={200: "An outcome for each, in order. Send those that found no room again."},
+)
 GET = Operation(
     "get",
     "GET",

@@ -27,7 +27,7 @@ from sluicegate.api.streams import (
     output_events,
     snapshot_events,
 )
-from sluicegate.errors import SluicegateError, Unavailable
+from sluicegate.errors import QueueFull, SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models import protocol
 from sluicegate.models.filters import FILTERS, BulkAction, check_filters
@@ -73,8 +73,8 @@ def endpoint_for(operation: Operation[Any]) -> Endpoint:
     # A submit decodes its own request, so that its hooks and metrics see every refusal.
     if operation is operations.SUBMIT:
         return _submit
-    if operation is operations.SUBMIT_MANY:
-        return _submit_many
+    if operation in (operations.SUBMIT_MANY, operations.SUBMIT_ALL):
+        return partial(_submit_many, is_backfill=operation is operations.SUBMIT_ALL)
     route = partial(_call_node, operation.call) if operation.call else _ROUTES[operation]
     status = next(iter(operation.statuses))
 
@@ -131,27 +131,29 @@ async def _submit(api: Api, request: Request) -> Response:
     return _submission_response(request, task, submission.accepted)
 
 
-async def _submit_many(api: Api, request: Request) -> Response:
+async def _submit_many(api: Api, request: Request, *, is_backfill: bool) -> Response:
     try:
         node = api.node()
         body = await requests.read_body(request)
         with api.catalog.hooks.submits() as submits:
             batch = requests.read_batch(body, api.catalog, request, submits)
-            submits.end(batch, answers := await node.operations.submit_many(batch))
+            answers = await node.operations.submit_many(batch, is_backfill=is_backfill)
+            submits.end(batch, answers)
     except SluicegateError as error:
         metrics.count_refusal(api.node, error)
         raise
-    outcomes = [_batch_outcome(api, request, each) for each in answers]
+    for answer in answers:
+        is_a_wait = is_backfill and isinstance(answer, QueueFull)
+        if isinstance(answer, SluicegateError) and not is_a_wait:
+            metrics.count_refusal(api.node, answer)
+    outcomes = [_batch_outcome(request, each) for each in answers]
     return JsonResponse(_encode(protocol.BatchOutcomes(outcomes)))
 
 
-def _batch_outcome(
-    api: Api, request: Request, answer: Submission | SluicegateError
-) -> protocol.BatchOutcome:
+def _batch_outcome(request: Request, answer: Submission | SluicegateError) -> protocol.BatchOutcome:
     if isinstance(answer, Submission):
         task = access.visible(request, answer.task)
         return protocol.BatchOutcome(202 if answer.accepted else 200, answer.accepted, task=task)
-    metrics.count_refusal(api.node, answer)
     problem = problems.describe(answer)
     return protocol.BatchOutcome(problem.status, False, problem=problem)
 

@@ -1,17 +1,20 @@
 """The commands that submit, read and change single tasks, and that list and count them."""
 
 import shlex
-from typing import Any
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from typing import Any, BinaryIO, cast
 
 import click
-from msgspec import UNSET
+from msgspec import UNSET, Raw, defstruct, json
 
 from sluicegate.cli import display
 from sluicegate.cli.drawing import draw_tree
-from sluicegate.cli.exits import Exit, Failure
+from sluicegate.cli.exits import Exit, Failure, failure_for
 from sluicegate.cli.flags import flags_for, input_flags, pop_value, value_flags
 from sluicegate.cli.remote import (
     ENDINGS,
+    FOLLOWING_PATIENCE,
     Remote,
     command,
     following,
@@ -19,13 +22,16 @@ from sluicegate.cli.remote import (
     if_in_doubt,
     watch_option,
 )
-from sluicegate.errors import TaskCancelled, TaskFailed
+from sluicegate.errors import InvalidRequest, SluicegateError, TaskCancelled, TaskFailed
 from sluicegate.models.filters import FILTERS
 from sluicegate.models.names import new_id
 from sluicegate.models.numbers import MAX_SECONDS
+from sluicegate.models.options import json_fields
 from sluicegate.models.protocol import CANCEL_WAIT, MAX_CHUNK, MAX_PAGE_SIZE, PAGE_SIZE
-from sluicegate.models.submits import SUBMIT_OPTIONS
+from sluicegate.models.submits import SUBMIT_OPTIONS, TaskRequest
 from sluicegate.models.tasks import Task, TaskId, TaskState
+
+_PROGRESS_STEP = 10_000
 
 _roots = click.option("--roots", is_flag=True, help="Leave out children and undos.")
 
@@ -61,6 +67,52 @@ def submit(
         news = "was accepted" if accepted else f"was already there, and is {display.standing(task)}"
         click.echo(f"{display.printable(task.id)} {news}", err=True)
     return remote.print_submitted(task, accepted=accepted, watch=watch)
+
+
+@command("submit-all")
+@click.argument("file", type=click.File("rb"))
+def submit_all(remote: Remote, file: BinaryIO) -> None:
+    """Submit a task for each line of FILE, waiting for room, and print how many were new.
+
+    A line is a JSON object with a kind, an input and any of the options of a submit. The FILE -
+    is standard input. Half of the service's capacity is left to others.
+
+    \b
+    Example:
+      echo '{"kind": "countdown", "input": 3, "id": "launch-1"}' | sluicegate submit-all -
+    """
+    stored = 0
+
+    def progress(count: int) -> None:
+        nonlocal stored
+        if count // _PROGRESS_STEP > stored // _PROGRESS_STEP:
+            click.echo(f"{count:,} are stored", err=True)
+        stored = count
+
+    def stopped(failure: Failure) -> Failure:
+        where = f"at task {stored + 1:,}; those before it are stored"
+        return Failure(f"{failure.message} ({where})", Exit(failure.exit_code))
+
+    try:
+        new = remote.connect(FOLLOWING_PATIENCE).submit_all(_read_lines(file), progress=progress)
+    except SluicegateError as error:
+        raise stopped(failure_for(error)) from None
+    except KeyboardInterrupt:
+        raise stopped(Failure("interrupted", Exit.INTERRUPTED)) from None
+    click.echo(display.json_line({"count": new}) if remote.as_json else new)
+
+
+def _read_lines(file: BinaryIO) -> Iterator[TaskRequest]:
+    fields = [("kind", str | None, None), ("input", Raw, UNSET), *json_fields(SUBMIT_OPTIONS)]
+    shape = defstruct("Line", fields, bases=(TaskRequest,), frozen=True, forbid_unknown_fields=True)
+    decode = json.Decoder(shape).decode
+    for number, line in enumerate(file, start=1):
+        if text := line.removeprefix(BOM_UTF8).strip():
+            try:
+                request = decode(text)
+            except (ValueError, RecursionError) as error:
+                raise InvalidRequest(f"line {number:,}: {error}") from None
+            yield cast(TaskRequest, request)
 
 
 @command("show")

@@ -3,13 +3,21 @@
 import functools
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 from uuid import UUID
 
 import httpx2
-from msgspec import UNSET
+from msgspec import UNSET, Raw
 
 from sluicegate.api import operations, problems
 from sluicegate.api.operations import Effect, Operation
@@ -19,7 +27,6 @@ from sluicegate.client._transport import (
     AsyncTransport,
     BlockingTransport,
     Transport,
-    run_blocking,
 )
 from sluicegate.errors import (
     InvalidRequest,
@@ -28,6 +35,7 @@ from sluicegate.errors import (
     Unavailable,
     no_result,
 )
+from sluicegate.models.backfill import Backfill, Progress, Requests, without_await
 from sluicegate.models.filters import BulkOptions, Filters, as_text, split_options
 from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.names import clean_id, clean_name, new_id
@@ -38,6 +46,7 @@ from sluicegate.models.protocol import (
     END,
     MAX_PAGE_SIZE,
     PAGE_SIZE,
+    BatchOutcomes,
     BulkOutcome,
 )
 from sluicegate.models.schedules import ScheduleOptions, SchedulePage, ScheduleStatus
@@ -55,6 +64,7 @@ from sluicegate.models.tasks import (
     TaskState,
     id_of,
 )
+from sluicegate.runtime.threads import run_blocking
 from sluicegate.values.payloads import signal_value
 
 P = ParamSpec("P")
@@ -116,20 +126,25 @@ class AsyncClient:
                 sent[index] = submission_fields(request, ids[index])
             except InvalidRequest as error:
                 answers[index] = error
-        prepared = prepare(operations.SUBMIT_MANY, {}, encode_body({"tasks": [*sent.values()]}))
-        retries = self._transport.retries(prepared.operation.effect)
         with _reporting_ids(*ids):
-            response = await self._transport.send(prepared, retries)
-        outcomes = decode(response.content, operations.SUBMIT_MANY.response).outcomes
-        for index, outcome in zip(sent, outcomes, strict=True):
-            if outcome.task:
-                made_id = ids[index] if requests[index].id is None else None
-                answers[index] = _submission(outcome.accepted, outcome.task, made_id)
-            elif outcome.problem:
-                answer = answers[index] = retries.final_error(problems.error_in(outcome.problem))
-                if isinstance(answer, OutcomeUnknown):
-                    answer.ids = (ids[index],)
+            received = await self._send_batch(operations.SUBMIT_MANY, [*sent.values()])
+        for index, answer in zip(sent, received, strict=True):
+            if isinstance(answer, Submission) and requests[index].id is None:
+                answer = _submission(answer.accepted, answer.task, ids[index])
+            elif isinstance(answer, OutcomeUnknown):
+                answer.ids = (ids[index],)
+            answers[index] = answer
         return [answers[index] for index in range(len(requests))]
+
+    async def submit_all(self, requests: Requests, *, progress: Progress = None) -> int:
+        """Store any number of tasks, waiting for room, and return how many were new.
+
+        It leaves half of `capacity` to others. `progress` is told how many requests, from the
+        first, are stored. Raises the `InvalidRequest` or `TaskConflict` of the first request that
+        is refused, once all before it are stored, or `Unavailable`.
+        """
+        send = functools.partial(self._send_batch, operations.SUBMIT_ALL)
+        return await Backfill(_encoded, send, self._transport.sleep, progress).run(requests)
 
     async def get(self, id: TaskId) -> Task:
         """The task as it is now. Raises `TaskNotFound`."""
@@ -350,6 +365,20 @@ class AsyncClient:
         task = decode(response.content, Task)
         return _submission(response.status_code == 202, task, task_id if made_id else None)
 
+    async def _send_batch(
+        self, operation: Operation[BatchOutcomes], tasks: Sequence[object]
+    ) -> _Answers:
+        retries = self._transport.retries(operation.effect)
+        prepared = prepare(operation, {}, encode_body({"tasks": tasks}))
+        response = await self._transport.send(prepared, retries)
+        answers: _Answers = []
+        for outcome in decode(response.content, operation.response).outcomes:
+            if outcome.task:
+                answers.append(Submission(outcome.accepted, outcome.task))
+            elif outcome.problem:
+                answers.append(retries.final_error(problems.error_in(outcome.problem)))
+        return answers
+
     async def _bulk(self, operation: Operation[BulkOutcome], options: BulkOptions) -> int:
         filters, ids, how = split_options(options)
         fields = as_text(filters) | {"ids": ids}
@@ -379,6 +408,11 @@ class AsyncClient:
 def _id_for(request: TaskRequest) -> TaskId:
     given = request.id
     return new_id() if given is None else str(given) if isinstance(given, UUID) else given
+
+
+def _encoded(request: TaskRequest) -> tuple[Raw, int]:
+    body = encode_body(submission_fields(request, _id_for(request)))
+    return Raw(body), len(body)
 
 
 def _submission(accepted: bool, task: Task, made_id: TaskId | None) -> Submission:
@@ -474,6 +508,10 @@ class Client:
     retry_many = _blocking(AsyncClient.retry_many)
     cancel_many = _blocking(AsyncClient.cancel_many)
     delete_many = _blocking(AsyncClient.delete_many)
+
+    def submit_all(self, requests: Iterable[TaskRequest], *, progress: Progress = None) -> int:
+        """Store any number of tasks, waiting for room, and return how many were new."""
+        return run_blocking(self._client.submit_all(without_await(requests), progress=progress))
 
     def watch(self, id: TaskId) -> Generator[Task]:
         """The task as it is now, then as it changes, until it is done. Reconnects as needed."""

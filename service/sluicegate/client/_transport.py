@@ -10,9 +10,9 @@ import random
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing, suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import httpx2
 import msgspec
@@ -239,14 +239,6 @@ class BlockingTransport(Transport):
     async def close(self) -> None:
         if self._owns_http:
             self._http.close()
-
-
-def run_blocking(work: Awaitable[T]) -> T:
-    try:
-        work.__await__().send(None)
-    except StopIteration as stop:
-        return cast(T, stop.value)
-    raise AssertionError("work on a blocking transport was suspended")
 
 
 def _is_event_stream(response: httpx2.Response) -> bool:

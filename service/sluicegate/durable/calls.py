@@ -320,6 +320,10 @@ def _request(answer: Callable[[Replay, Caller, *Ts], Awaitable[A]], *arguments: 
     return Request(answer, arguments)
 
 
+def is_in_step() -> bool:
+    return _step.get() is not None
+
+
 def _end_step(
     name: str, outcome: Outcome | None, seconds: float, was_cancelled: bool
 ) -> Request[Outcome | None]:

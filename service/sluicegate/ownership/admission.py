@@ -26,15 +26,14 @@ from sluicegate.ownership.committer import Commit, Committer, after_commit, unle
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import rows
 from sluicegate.store.commands import Admit, Admitted
-from sluicegate.store.constants import BYTE_BUDGET
+from sluicegate.store.constants import BYTE_BUDGET, MAX_REPEATED_BYTES
 from sluicegate.store.interface import CommitRejected, Store
-from sluicegate.store.postgres.staging import Staged
 from sluicegate.store.rows import StoredTask
 
 INBOX_SIZE = 2048
 TASKS_PER_COMMIT = 1000
+MAX_BATCH_INPUT = 4_000_000
 SMALLEST_SHARE = 16  # Fewer submissions are not worth splitting over two commits.
-MAX_REPEATED_BYTES = 32_000_000
 
 SameWork = Callable[[NewTask, TaskDraft], bool]
 
@@ -155,7 +154,7 @@ class Admission:
                     if isinstance(answers[index], Submission):
                         size += stored.size
                         if size > MAX_REPEATED_BYTES:
-                            answers[index] = _too_large_to_repeat(stored.task.id)
+                            answers[index] = too_large_to_repeat(stored.task.id)
         except Unavailable as fault:  # Plain `Unavailable` would say that nothing was stored.
             raise OutcomeUnknown(str(fault)) from None
         return answers
@@ -186,6 +185,14 @@ def unless_refused(answer: Submission | SluicegateError) -> Submission:
     raise copy(answer)  # The caller holds the original, so raising that would make a cycle.
 
 
+def valid_tasks(batch: Sequence[NewTask | InvalidRequest]) -> list[NewTask]:
+    """Raises `TooLarge` if they are too much for one batch."""
+    valid = [item for item in batch if isinstance(item, NewTask)]
+    if sum(len(new.draft.input) for new in valid) > MAX_BATCH_INPUT:
+        raise TooLarge(f"tasks: their inputs are over {MAX_BATCH_INPUT:,} characters", "tasks")
+    return valid
+
+
 def queue_full(settings: Settings, too_many_wait: bool = False) -> QueueFull:
     if too_many_wait:
         return QueueFull(
@@ -213,25 +220,11 @@ def repeat_or_conflict(
     return TaskConflict(f"the id {new.id!r} belongs to a task with another {differs}")
 
 
-def staged_answer(
-    new: NewTask, staged: Staged, settings: Settings, same_work: SameWork
-) -> Submission:
-    """The answer to a submission that was written in its caller's own transaction."""
-    is_new, stored, group_capacity = staged
-    if new.group and group_capacity:
-        raise group_full(new.group, group_capacity)
-    if stored is None:
-        raise queue_full(settings)
-    if is_new:
-        return Submission(True, stored.task)
-    return unless_refused(repeat_or_conflict(new, stored, same_work))
-
-
 def _try_again(new: NewTask, reason: str) -> Unavailable:
     return Unavailable(f"{new.id!r} {reason}; try again")
 
 
-def _too_large_to_repeat(task_id: TaskId) -> TooLarge:
+def too_large_to_repeat(task_id: TaskId) -> TooLarge:
     return TooLarge(
         f"tasks: {task_id!r} is already stored, but the answer has reached its limit of"
         f" {MAX_REPEATED_BYTES:,} bytes; get that task by its id",

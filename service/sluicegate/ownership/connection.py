@@ -30,7 +30,7 @@ class Connection(Frontend):
 
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         super().__init__(settings, catalog)
-        self.committer.parts += self.admission, self, self.totals
+        self.committer.parts += self.admission, self.backfills, self, self.totals
 
     async def open(self) -> None:
         if self.store.description == ":memory:":

@@ -5,6 +5,7 @@ import contextvars
 import logging
 import os
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 
 from sluicegate.errors import Unavailable
 from sluicegate.handlers.catalog import Catalog
@@ -50,9 +51,17 @@ class Frontend:
         self.totals = Totals(committer)
         self.watchers = Watchers(store)
         self.admission = Admission(store, committer, self.watchers, settings, catalog.same_work)
+        half = replace(settings, capacity=max(settings.capacity // 2, 1))
+        self.backfills = Admission(store, committer, self.watchers, half, catalog.same_work)
         self._schedules = Schedules(store, committer, settings, catalog)
         self.operations = Operations(
-            store, committer, self.admission, self.watchers, self._schedules, catalog
+            store,
+            committer,
+            self.admission,
+            self.backfills,
+            self.watchers,
+            self._schedules,
+            catalog,
         )
         self._loops: list[asyncio.Task[None]] = []
         self.stopping = asyncio.Event()
@@ -95,6 +104,7 @@ class Frontend:
             await self.committer.run()
         finally:
             self.admission.close()
+            self.backfills.close()
 
     def _supervise(self, *loops: Coroutine[None, None, None]) -> None:
         """Runs loops until `_end_loops`. If one of them raises, the frontend fails."""

@@ -84,7 +84,8 @@ class Node(Frontend):
         self._pruner = Pruner(store)
         self._done_hooks = DoneHooks(catalog.hooks.done, committer, state)
         # The dispatcher follows admission, as a new task may overtake those claimed ahead.
-        committer.parts += self.lease, self.admission, self.dispatcher, self, self._pruner
+        committer.parts += self.lease, self.admission, self.backfills, self.dispatcher
+        committer.parts += self, self._pruner
         committer.parts += RollupKeeper(self.lease, self.totals), self.totals, self._done_hooks
         self._stalls = StallWatch(handlers, self.dispatcher.idle.is_set)
         self._guards = ExitStack()

@@ -21,7 +21,6 @@ from sluicegate.errors import (
     SluicegateError,
     TaskEnded,
     TaskNotFound,
-    TooLarge,
     Unavailable,
     no_result,
     not_found,
@@ -46,7 +45,7 @@ from sluicegate.models.tasks import (
     TaskState,
 )
 from sluicegate.models.text import NOTES, size_of
-from sluicegate.ownership.admission import Admission
+from sluicegate.ownership.admission import Admission, valid_tasks
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
 from sluicegate.ownership.committer import Committer, after_commit
 from sluicegate.ownership.limits import as_limits, fields_to_change
@@ -64,8 +63,6 @@ T = TypeVar("T")
 _OfTask = Callable[Concatenate["Operations", TaskId, P], Coroutine[Any, Any, T]]
 
 Kind = str | Callable[..., Any]
-
-MAX_BATCH_INPUT = 4_000_000
 
 
 def _follows_aliases(operation: _OfTask[P, T]) -> _OfTask[P, T]:
@@ -92,6 +89,7 @@ class Operations:
         store: Store,
         committer: Committer,
         admission: Admission,
+        backfills: Admission,
         watchers: Watchers,
         schedules: Schedules,
         catalog: Catalog,
@@ -101,6 +99,7 @@ class Operations:
         self._committer = committer
         self._watchers = watchers
         self._admission = admission
+        self._backfills = backfills
         self._schedules = schedules
         self._bulk = BulkCalls(store, committer, watchers)
         self.closed_because: str | None = None
@@ -112,15 +111,21 @@ class Operations:
         return self._admission.submit(new)
 
     async def submit_many(
-        self, batch: Sequence[NewTask | InvalidRequest]
+        self, batch: Sequence[NewTask | InvalidRequest], *, is_backfill: bool = False
     ) -> builtins.list[Submission | SluicegateError]:
         """An answer for each, in order. An item that was found invalid is its own answer."""
         self.check_accepting()
-        valid = [item for item in batch if isinstance(item, NewTask)]
-        if sum(len(new.draft.input) for new in valid) > MAX_BATCH_INPUT:
-            raise TooLarge(f"tasks: their inputs are over {MAX_BATCH_INPUT:,} characters", "tasks")
-        answers = iter(await self._admission.submit_many(valid))
+        admission = self._backfills if is_backfill else self._admission
+        answers = iter(await admission.submit_many(valid_tasks(batch)))
         return [next(answers) if isinstance(item, NewTask) else item for item in batch]
+
+    async def submit_all(self, part: Sequence[NewTask]) -> Sequence[Submission | SluicegateError]:
+        """One part of a backfill. An outage is each task's answer, and a stopped service raises."""
+        self.check_accepting()
+        try:
+            return await self._backfills.submit_many(part)
+        except Unavailable as fault:
+            return [fault] * len(part)
 
     @_follows_aliases
     async def get(self, task_id: TaskId) -> Task:

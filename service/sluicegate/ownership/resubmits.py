@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ import msgspec
 
 from sluicegate import errors
 from sluicegate.context import Durable, current_context
+from sluicegate.durable.calls import is_in_step
 from sluicegate.errors import InvalidRequest, SluicegateError
 from sluicegate.models.records import blame
 from sluicegate.models.submits import NewTask
@@ -73,24 +73,47 @@ async def submit_once(
     return outcome
 
 
-async def submit_one(
-    handler: Durable,
-    new: NewTask,
-    send: Callable[[NewTask], Awaitable[Submission]],
-    is_staged: bool,
-) -> Submission:
+async def stage_once(
+    handler: Durable, batch: Batch, stage: Callable[[Batch], Awaitable[Answers]]
+) -> Answers:
+    """`submit_once`, in a caller's transaction. An earlier run's may have been rolled back."""
     was_sent = False
 
-    async def send_batch(_: Batch) -> Answers:
+    async def send(batch: Batch) -> Answers:
         nonlocal was_sent
         was_sent = True
+        return await stage(batch)
+
+    answers = await submit_once(handler, batch, send)
+    if not was_sent:
+        again = [
+            msgspec.structs.replace(new, id=answer.task.id)
+            for new, answer in zip(batch, answers, strict=True)
+            if isinstance(new, NewTask) and isinstance(answer, Submission)
+        ]
+        for answer in await stage(again):
+            # If other code gave the task another input, that stands.
+            if not isinstance(answer, errors.TaskConflict | errors.TooLarge):
+                unless_refused(answer)
+    return answers
+
+
+async def submit_one(
+    handler: Durable, new: NewTask, send: Callable[[NewTask], Awaitable[Submission]]
+) -> Submission:
+    async def send_batch(_: Batch) -> Answers:
         return [await send(new)]
 
-    submission = unless_refused((await submit_once(handler, [new], send_batch))[0])
-    if is_staged and not was_sent:  # The earlier run's transaction may have been rolled back.
-        with suppress(errors.TaskConflict):  # Other code gave it another input, which stands.
-            await send(msgspec.structs.replace(new, id=submission.task.id))
-    return submission
+    return unless_refused((await submit_once(handler, [new], send_batch))[0])
+
+
+def refuse_outside_a_step() -> None:
+    """A wake would run `submit_all` again, and no record could hold an answer for each request."""
+    if calling_handler() and not is_in_step():
+        raise errors.InvalidCall(
+            "a handler that wakes would call submit_all again: call it inside ctx.step, or use"
+            " ctx.map to run the tasks as children"
+        )
 
 
 def awaitable(send: Callable[[A], R]) -> Callable[[A], Awaitable[R]]:

@@ -8,6 +8,8 @@ FORMAT = 3
 BYTE_BUDGET = 4_000_000
 """The payloads that one commit, claim, read or prune handles. The first task always fits."""
 
+MAX_REPEATED_BYTES = 32_000_000  # The stored tasks that answer the duplicates of one batch.
+
 KEPT_ATTEMPTS = 20
 ATTEMPT_BYTES = 10_000  # A prune's estimate for one attempt, with its traceback.
 ROW_BYTES = 100  # A prune's estimate for one record, chunk or signal, besides its value.

@@ -227,7 +227,7 @@ async def test_configure_reaches_an_app_that_is_already_mounted():
 
 NEEDS = {
     "read": "list get attempts watch output steps count overviewSteps",
-    "submit": "submit submitMany overviewForm",
+    "submit": "submit submitMany submitAll overviewForm",
     "signal": "signal",
     "cancel": "cancel",
     "steer": "retry retryMany cancelMany deleteMany schedules setSchedule removeSchedule"

@@ -57,3 +57,17 @@ def test_a_bulk_command_acts_only_once_it_has_been_told_to(run, url):
 )
 def test_a_bad_filter_names_its_cause(run, line, cause):
     assert cause in run(line, Exit.INVALID).stderr
+
+
+def test_submit_all_takes_a_task_from_each_line_and_says_where_it_stopped(run):
+    lines = [
+        '\ufeff{"kind": "echo", "input": 1, "id": "line-1", "run_at": "2020-01-01T00:00:00Z"}',
+        "",
+        '{"kind": "echo", "input": 2, "id": "line-2", "delay": 0.001, "group": 7}',
+    ]
+    stopped = run("submit-all -", Exit.INVALID, "\r\n".join([*lines, '{"colour": "red"}'])).stderr
+    assert "line 4: " in stopped and "colour" in stopped and "at task 3" in stopped
+    lines.append('{"kind": "echo", "input": 3}')
+    assert run("submit-all -", stdin="\n".join(lines)).stdout == "1\n"
+    conflict = '{"kind": "echo", "input": 4, "id": "line-1"}'
+    assert "at task 1" in run("submit-all -", Exit.CONFLICT, conflict).stderr

@@ -20,7 +20,7 @@ from sluicegate.store.postgres.routines import versioned
 from tests.support import postgres
 from tests.support.stores import StoreNode, new
 
-STAGE = f"sluicegate.stage_task_{FORMAT}"
+STAGE = f"sluicegate.stage_tasks_{FORMAT}"
 SYNC = re.escape(versioned("PERFORM rules.sync();"))
 ROUNDS = 5
 
@@ -95,14 +95,14 @@ async def by_a_page(database, id):
 
 async def by_a_duplicate(database, id):
     await by_its_commit(database, id)
-    is_new, stored, _ = await staging.stage(await database.connect(), new(id), Service().settings)
-    assert stored and not is_new
+    [staged] = await staging.stage(await database.connect(), [new(id)], Service().settings)
+    assert staged.stored and not staged.is_new
 
 
 async def by_a_read_of_a_staged_task(database, id):
     reader = await database.node("reader")
     await reader.get(id)
-    await staging.stage(await database.connect(), new(id), Service().settings)
+    await staging.stage(await database.connect(), [new(id)], Service().settings)
     assert await reader.get(id)
 
 

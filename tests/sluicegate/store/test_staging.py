@@ -142,6 +142,40 @@ async def test_the_task_exists_if_and_only_if_the_transaction_commits(
             await service.get("undone")
 
 
+@every_driver
+async def test_each_task_of_a_batch_has_its_own_answer(postgres_address, transaction):
+    requests = [
+        TaskRequest("echo", "x", id="new"),
+        TaskRequest("echo", "x", id="new"),
+        TaskRequest("echo", "y", id="new"),
+        TaskRequest("echo", "x", id="old"),
+        TaskRequest("echo", 1),
+        TaskRequest("echo", "x", key="k", unique=True),
+        TaskRequest("echo", "x", id="first", group="g"),
+        TaskRequest("echo", "x", group="g"),
+        TaskRequest("echo", "x"),
+    ]
+    limits = {"capacity": 3, "group_capacity": 1, "concurrency": 0}
+    async with gated.create_service(postgres_address, **limits) as service:
+        await service.submit("echo", "x", id="old")
+        for commits in (False, True):
+            with suppress(RollBack):
+                async with transaction(postgres_address) as connection:
+                    if "blocking" in transaction.__name__:
+                        answers = service.blocking.submit_many(requests, connection=connection)
+                    else:
+                        answers = await service.submit_many(requests, connection=connection)
+                    if not commits:
+                        raise RollBack
+            assert [getattr(each, "accepted", type(each)) for each in answers] == [
+                *(True, False, TaskConflict, False, InvalidRequest, InvalidRequest),
+                *(True, QueueFull, QueueFull),
+            ]
+            assert [each.group for each in answers[-2:]] == ["g", None]
+        await next_commit(service)
+        assert [each.id for each in (await service.list()).tasks] == ["first", "new", "old"]
+
+
 async def test_an_open_transaction_holds_up_only_its_own_id(postgres_address):
     async with gated.create_service(postgres_address) as service:
         async with with_asyncpg(postgres_address) as connection:
@@ -228,3 +262,18 @@ async def test_serializable_transactions_that_submit_do_not_abort_each_other(pos
             service.blocking.submit("echo", "x", connection=connection)
     async with service:
         assert len((await service.list()).tasks) == 2
+
+
+@pytest.mark.parametrize("bound", ["capacity", "group_capacity"])
+async def test_serializable_transactions_keep_the_bound_with_no_node(postgres_address, bound):
+    service = gated.create_service(postgres_address, **{bound: 10})
+    await service.migrate()
+    accepted = 0
+    with psycopg.connect(postgres_address) as connection:
+        connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        for number in range(65):
+            with suppress(QueueFull):
+                service.blocking.submit("echo", "x", group="g", connection=connection)
+                accepted += number >= 15
+            connection.commit() if number >= 15 else connection.rollback()
+    assert accepted == 10

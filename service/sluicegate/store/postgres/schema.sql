@@ -50,6 +50,11 @@ CREATE TABLE sluicegate.migrations (
 CREATE TABLE sluicegate.syncs ();
 ALTER TABLE sluicegate.syncs REPLICA IDENTITY FULL;
 
+-- About how many tasks have been staged since a node last left none. Unlike a row, a sequence can
+-- be read and advanced by serializable transactions without a conflict.
+CREATE SEQUENCE IF NOT EXISTS sluicegate.stagings MINVALUE 0 START 1;
+GRANT ALL ON sluicegate.stagings TO PUBLIC;  -- Only a role that may use the schema can reach it.
+
 -- Tasks -------------------------------------------------------------------------------------------
 
 -- An error's type is its first value. Only that is parsed, as a cast of the whole would fail on a

@@ -1,4 +1,4 @@
-"""Stores a task through the caller's own PostgreSQL connection, in the caller's transaction.
+"""Stores tasks through the caller's own PostgreSQL connection, in the caller's transaction.
 
 The drivers are told apart by their packages, so that none has to be installed.
 """
@@ -6,55 +6,58 @@ The drivers are told apart by their packages, so that none has to be installed.
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from sluicegate.errors import InvalidRequest, StoreError
+from sluicegate.errors import StoreError
 from sluicegate.models.settings import Settings
 from sluicegate.models.submits import NewTask
 from sluicegate.store import rows
 from sluicegate.store.address import in_schema
+from sluicegate.store.commands import Admit
 from sluicegate.store.constants import FORMAT
 
 _SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, or a session"
 
 _NO_SUCH_SCHEMA_OR_FUNCTION = ("3F000", "42883")
 
-Staged = tuple[bool, rows.StoredTask | None, int | None]
-"""Whether the task is new, the stored task with its id, and its group's capacity if that is full.
 
-There is no task if it found no room.
-"""
+class Staged(NamedTuple):
+    """What became of one task. With no `stored`, it found no room."""
+
+    is_new: bool
+    stored: rows.StoredTask | None  # The task with its id.
+    group_capacity: int | None  # Given only if its group is full.
+    is_left_out: bool  # A duplicate, past the limit on the size of an answer.
 
 
-async def stage(connection: Any, new: NewTask, settings: Settings) -> Staged:
-    driver, arguments = _driver(connection), (_submission(new, settings), settings.capacity)
+async def stage(connection: Any, tasks: Sequence[NewTask], settings: Settings) -> list[Staged]:
+    """The tasks have distinct ids, and none has `debounce` or `unique`."""
+    driver, body = _driver(connection), _body(tasks, settings)
     if not _is_async(connection):
         raise TypeError("this connection blocks: use service.blocking.submit")
     with _naming_a_missing_store():
         if driver == "asyncpg":
-            return _read(
-                await connection.fetchval(_statement(settings.schema, "$1, $2"), *arguments)
-            )
+            return _read(await connection.fetchval(_statement(settings.schema, "$1"), body))
         if driver == "sqlalchemy":
-            return _read(await connection.scalar(_sqlalchemy_statement(settings, *arguments)))
+            return _read(await connection.scalar(_sqlalchemy_statement(settings, body)))
         async with _cursor(driver, connection) as cursor:
-            await cursor.execute(_statement(settings.schema, "%s, %s"), arguments)
+            await cursor.execute(_statement(settings.schema, "%s"), [body])
             return _read((await cursor.fetchone())[0])
 
 
-def stage_blocking(connection: Any, new: NewTask, settings: Settings) -> Staged:
-    driver, arguments = _driver(connection), (_submission(new, settings), settings.capacity)
+def stage_blocking(connection: Any, tasks: Sequence[NewTask], settings: Settings) -> list[Staged]:
+    driver, body = _driver(connection), _body(tasks, settings)
     if _is_async(connection):
         raise TypeError("this connection is asynchronous: use await submit")
     with _naming_a_missing_store():
         if driver == "sqlalchemy":
-            return _read(connection.scalar(_sqlalchemy_statement(settings, *arguments)))
+            return _read(connection.scalar(_sqlalchemy_statement(settings, body)))
         with _cursor(driver, connection) as cursor:
-            cursor.execute(_statement(settings.schema, "%s, %s"), arguments)
+            cursor.execute(_statement(settings.schema, "%s"), [body])
             return _read(cursor.fetchone()[0])
 
 
@@ -73,15 +76,9 @@ def _naming_a_missing_store() -> Iterator[None]:
         ) from error
 
 
-def _submission(new: NewTask, settings: Settings) -> str:
-    for option in ("debounce", "unique"):  # Both need the lock that only a node's commit takes.
-        if getattr(new, option):
-            raise InvalidRequest(f"{option}: does not work with connection=", option)
-    fields = msgspec.to_builtins(new) | {
-        "waiting_capacity": settings.waiting_capacity,
-        "group_capacity": settings.group_capacity,
-    }
-    return msgspec.json.encode(fields).decode()
+def _body(tasks: Sequence[NewTask], settings: Settings) -> str:
+    capacities = settings.capacity, settings.waiting_capacity, settings.group_capacity
+    return msgspec.json.encode(Admit([*tasks], *capacities)).decode()
 
 
 def _driver(connection: Any) -> str:
@@ -118,17 +115,18 @@ def _cursor(driver: str, connection: Any) -> Any:
 
 
 @functools.cache
-def _statement(schema: str, placeholders: str) -> str:
-    return in_schema(f"SELECT sluicegate.stage_task_{FORMAT}({placeholders})", schema)
+def _statement(schema: str, placeholder: str) -> str:
+    return in_schema(f"SELECT sluicegate.stage_tasks_{FORMAT}({placeholder})", schema)
 
 
-def _sqlalchemy_statement(settings: Settings, submission: str, capacity: int) -> Any:
+def _sqlalchemy_statement(settings: Settings, body: str) -> Any:
     from sqlalchemy import text
 
-    sql = text(_statement(settings.schema, ":submission, :capacity"))
-    return sql.bindparams(submission=submission, capacity=capacity)
+    return text(_statement(settings.schema, ":body")).bindparams(body=body)
 
 
-def _read(answer: str) -> Staged:
-    is_new, row, group_capacity = msgspec.json.decode(answer)
-    return is_new, row and rows.read_task(row), group_capacity
+def _read(answer: str) -> list[Staged]:
+    return [
+        Staged(is_new, row and rows.read_task(row), *rest)
+        for is_new, row, *rest in msgspec.json.decode(answer)
+    ]

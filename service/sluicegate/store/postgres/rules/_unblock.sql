@@ -35,5 +35,8 @@ BEGIN
         PERFORM rules.unblock(seqs, {STAGED});
         PERFORM rules.pass_keys(array_agg(DISTINCT key))
         FROM sluicegate.live WHERE seq = ANY (seqs) AND key IS NOT NULL;
+        IF NOT EXISTS (SELECT FROM sluicegate.live WHERE blockers & {STAGED} <> 0) THEN
+            PERFORM setval('sluicegate.stagings', 0);
+        END IF;
     END IF;
 END $$;

@@ -1,3 +1,13 @@
+-- Whether to read the staged tasks. Serializable transactions that read each other's abort each
+-- other, so they do it only if so many may have been staged that the room would not suffice.
+CREATE FUNCTION rules.must_read_staged(spare bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF current_setting('transaction_isolation') <> 'serializable' THEN
+        RETURN true;
+    END IF;
+    RETURN (SELECT last_value > spare FROM sluicegate.stagings);
+END $$;
+
 -- How many of `wanted` tasks fit. Staged tasks are in no lane yet, so they are counted here.
 CREATE FUNCTION rules.room(capacity bigint, waiting_capacity bigint, wanted integer) RETURNS bigint
 LANGUAGE plpgsql STABLE AS $$
@@ -5,15 +15,13 @@ DECLARE
     room bigint;
     most_staged bigint;
 BEGIN
-    SELECT (
-            SELECT CASE WHEN sum(sleeping) >= waiting_capacity THEN 0
-                ELSE capacity - coalesce(sum(queued + waiting), 0) END
-            FROM sluicegate.lanes
-        ),
-        coalesce(max(seq) - min(seq) + 1, 0)
-    INTO room, most_staged FROM sluicegate.live WHERE blockers & {STAGED} <> 0
-        -- Serializable transactions that read each other's staged tasks would abort each other.
-        AND current_setting('transaction_isolation') <> 'serializable';
+    SELECT CASE WHEN sum(sleeping) >= waiting_capacity THEN 0
+        ELSE capacity - coalesce(sum(queued + waiting), 0) END
+    INTO room FROM sluicegate.lanes;
+    IF rules.must_read_staged(room - wanted) THEN
+        SELECT max(seq) - min(seq) + 1 INTO most_staged
+        FROM sluicegate.live WHERE blockers & {STAGED} <> 0;
+    END IF;
     IF most_staged > 0 AND room - most_staged < wanted THEN
         room := room - (SELECT count(*) FROM sluicegate.live WHERE blockers & {STAGED} <> 0);
     END IF;
@@ -21,17 +29,18 @@ BEGIN
 END $$;
 
 -- A group's capacity and how much of it is free, or no row if it has none. Staged tasks count.
-CREATE FUNCTION rules.group_capacity(its_name text, usual integer)
+CREATE FUNCTION rules.group_capacity(its_name text, usual integer, wanted integer DEFAULT 1)
 RETURNS TABLE (capacity integer, room bigint) LANGUAGE sql STABLE AS $$
-    SELECT capacity, capacity - coalesce(
-        (SELECT sum(capacity_used) FROM sluicegate.group_lanes WHERE group_name = its_name), 0
-    ) - (
+    SELECT capacity, unused - CASE WHEN rules.must_read_staged(unused - wanted) THEN (
         SELECT count(*) FROM sluicegate.live
         WHERE blockers & {STAGED} <> 0 AND group_name = its_name
-            AND current_setting('transaction_isolation') <> 'serializable'
-    ) FROM coalesce(
+    ) ELSE 0 END
+    FROM coalesce(
         (SELECT capacity FROM sluicegate.limits WHERE is_group AND name = its_name), usual
-    ) AS capacity WHERE capacity IS NOT NULL AND its_name IS NOT NULL
+    ) AS capacity, LATERAL (
+        SELECT capacity - coalesce(sum(capacity_used), 0) AS unused
+        FROM sluicegate.group_lanes WHERE group_name = its_name
+    ) AS counted WHERE capacity IS NOT NULL AND its_name IS NOT NULL
 $$;
 
 -- The tasks that are new and that their groups have room for, in order.
@@ -44,7 +53,7 @@ LANGUAGE sql STABLE AS $$
         WHERE (SELECT seq FROM sluicegate.tasks WHERE id = task ->> 'id') IS NULL
             AND (SELECT id FROM rules.aliased WHERE alias = task ->> 'id') IS NULL
         GROUP BY 1
-    ) AS groups LEFT JOIN rules.group_capacity(its_name, usual) ON true,
+    ) AS groups LEFT JOIN rules.group_capacity(its_name, usual, cardinality(tasks)) ON true,
         unnest(tasks, places) WITH ORDINALITY AS each (task, place, number)
     WHERE number <= coalesce(room, number)
 $$;
@@ -110,6 +119,8 @@ BEGIN
 
     IF staged = 0 THEN
         PERFORM rules.move(movements), rules.pass_keys(keys);
+    ELSE
+        PERFORM nextval('sluicegate.stagings') FROM jsonb_object_keys(stored);
     END IF;
     RETURN stored;
 END $$;

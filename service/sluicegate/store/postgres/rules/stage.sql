@@ -1,33 +1,48 @@
--- Stores one task in the caller's transaction, taking no lock but its id's. The first commit after
--- that transaction's counts the task and gives it its place. A program may call this function
+-- Stores the tasks of an `Admit` in the caller's transaction, taking no lock but their ids'. The
+-- first commit after that transaction's gives each its place. A program may call this function
 -- before its own release's rules are installed, so the name carries the format and no version.
 
-CREATE OR REPLACE FUNCTION sluicegate.stage_task_{FORMAT}(submission text, capacity bigint)
+CREATE OR REPLACE FUNCTION sluicegate.stage_tasks_{FORMAT}(admit text)
 RETURNS text LANGUAGE plpgsql {PLANNER} AS $$
 DECLARE
-    task jsonb := submission;
+    body jsonb := admit;
+    stored jsonb;
+    task jsonb;
     is_new boolean;
     answer json;
+    answers json[] := '{}';
+    repeated bigint := 0;
+    has_seen_others boolean := false;
 BEGIN
     LOCK TABLE sluicegate.migrations IN ACCESS SHARE MODE;
-    is_new := '{}' <> rules.insert_tasks(
-        jsonb_build_array(task), jsonb_build_object('capacity', capacity) || task,
-        {STAGED}, rules.clock()
-    );
-    SELECT json_build_array({SNAPSHOT_FIELDS}) INTO answer FROM rules.snapshots
-    WHERE id = coalesce((SELECT id FROM rules.aliased WHERE alias = task ->> 'id'), task ->> 'id');
-    IF answer IS NOT NULL AND answer ->> 4 IS NULL THEN  -- The task is visible, but not its state.
-        RAISE serialization_failure
-            USING MESSAGE = 'the store was upgraded during this transaction';
-    END IF;
-    IF NOT is_new THEN  -- The task that was already there may not be durable yet.
+    stored := rules.insert_tasks(body -> 'tasks', body - 'tasks', {STAGED}, rules.clock());
+
+    FOR task IN SELECT jsonb_array_elements(body -> 'tasks') LOOP
+        is_new := stored ? (task ->> 'id');
+        has_seen_others := has_seen_others OR NOT is_new;
+        SELECT json_build_array({SNAPSHOT_FIELDS}) INTO answer FROM rules.snapshots
+        WHERE id = coalesce((SELECT id FROM rules.aliased WHERE alias = task ->> 'id'), task ->> 'id');
+        IF answer IS NULL THEN
+            answers := answers || json_build_array(false, NULL, (
+                SELECT capacity
+                FROM rules.group_capacity(task ->> 'group', (body ->> 'group_capacity')::integer)
+                WHERE room <= 0
+            ), false);
+        ELSIF answer ->> 4 IS NULL THEN  -- The task is visible, but not its state.
+            RAISE serialization_failure
+                USING MESSAGE = 'the store was upgraded during this transaction';
+        ELSIF is_new OR repeated <= {MAX_REPEATED_BYTES} THEN
+            repeated := repeated + CASE WHEN is_new THEN 0 ELSE octet_length(answer::text) END;
+            answers := answers || json_build_array(is_new, answer, NULL, false);
+        ELSE
+            answers := answers || json_build_array(false, NULL, NULL, true);
+        END IF;
+    END LOOP;
+
+    IF has_seen_others THEN  -- A task that was already there may not be durable yet.
         PERFORM rules.sync();
     ELSIF current_setting('synchronous_commit') = 'off' THEN
-        SET LOCAL synchronous_commit = on;  -- A node shows the task as soon as it can see it.
+        SET LOCAL synchronous_commit = on;  -- A node shows a task as soon as it can see it.
     END IF;
-    RETURN json_build_array(is_new, answer, CASE WHEN answer IS NULL THEN (
-        SELECT own.capacity
-        FROM rules.group_capacity(task ->> 'group', (task ->> 'group_capacity')::integer) AS own
-        WHERE room <= 0
-    ) END);
+    RETURN to_json(answers);
 END $$;
