@@ -135,6 +135,8 @@ class Service(Handlers):
         group_limit: int | None = None,
         queues: Iterable[str] | None = None,
         processes: int | None = None,
+        max_tasks_per_process: int | None = None,
+        max_process_memory: int | str | None = None,
         grace: Duration = Settings.grace,
         kill_after: Duration = Settings.kill_after,
         retention: Duration = Settings.retention,

@@ -39,7 +39,7 @@ BLOCKS = {
     "as_completed": 2,
 }
 # These change how other statements are written.
-TRAITS = ("errors", "retries", "shared_signals", "sets", "any_start_order", "slow_cleanup")
+TRAITS = ("errors", "retries", "shared_signals", "sets", "any_start_order", "slow_cleanup", "tries")
 FEATURES = (*CALLS, *BLOCKS, *TRAITS)
 
 CONCURRENT = {"gather", "task_group", "semaphore", "wait", "as_completed"}
@@ -145,7 +145,12 @@ class _Generator:
         match kind:
             case "step" | "child" | "spawn":
                 job = self.job(name, may_fail=True)
-                return {"job": job, "is_caught": bool(job[2]) and not (may_raise and chance(0.7))}
+                options = {
+                    "job": job,
+                    "is_caught": bool(job[2]) and not (may_raise and chance(0.7)),
+                }
+                has_tries = kind == "step" and chance(0.5, "tries")
+                return options | ({"backoff": self.seconds()} if has_tries else {})
             case "cancel" | "unawaited":
                 return {"job": self.job(name)}
             case "map" | "set_loop":
@@ -242,8 +247,9 @@ class _Writer:
             for line in getattr(self, f"_{each.kind}")(each.name, *each.bodies, **each.options)
         ]
 
-    def _step(self, name, job, is_caught):
-        call = f"{self.ctx}.step({name!r}, {self.work}, {job}{self.argument})"
+    def _step(self, name, job, is_caught, backoff=None):
+        work = f"run.in_tries({self.work}, {job}, {backoff})" if backoff else self.work
+        call = f"{self.ctx}.step({name!r}, {work}, {job}{self.argument})"
         lines = [f"x = run.got({name!r}, {call})"]
         return _catching(lines, name, verb="got") if is_caught else lines
 

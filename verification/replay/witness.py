@@ -12,7 +12,7 @@ import zlib
 from collections import Counter, defaultdict
 from itertools import count
 
-from sluicegate import DoNotRetry, StepFailed, TaskFailed
+from sluicegate import DoNotRetry, Retry, StepFailed, TaskFailed, step
 
 RULES = {
     "changed": "a place sees again what it has seen",
@@ -26,7 +26,7 @@ RULES = {
     "abandoned": "a handler that returns waits for its steps",
     "cancelled": "a wait runs no `except CancelledError`",
     "uncleaned": "a handler that leaves memory runs its `finally` blocks",
-    "early": "no delay or timeout ends before its time",
+    "early": "no delay, backoff or timeout ends before its time",
     "differs": "a program with no race ends as it does in memory",
     "hung": "the task ends",
     "held": "the task is never held",
@@ -35,6 +35,7 @@ RULES = {
 
 FAILURES = (StepFailed, DoNotRetry, TaskFailed, ExceptionGroup)
 MOST_RUNS = 500
+STEP_RETRIES = 2
 CLOCK_ERROR = 0.002  # In seconds.
 
 
@@ -70,6 +71,8 @@ class Witness:
         self._children = defaultdict(set)
         self._finished, self._answered = set(), set()
         self._submits = {}
+        self._tries = Counter()  # Of this attempt, less one for each crash, which may lose a try.
+        self._next_tries, self._stumbles = {}, Counter()
 
     def broke(self, rule, detail):
         if not self.violation:
@@ -97,6 +100,8 @@ class Witness:
             self._reached.discard(place)
         self._tentative.clear()
         self._steps_begun -= self._steps_begun_lately
+        self._tries -= Counter(self._tries.keys())
+        self._next_tries.clear()
         self._children_begun.clear()
         if self.runs:
             self.runs[-1].was_cut_off = True
@@ -107,6 +112,8 @@ class Witness:
         self._seen = {place: self._seen[place] for place in self._stored}
         self._reached.clear()
         self._steps_begun.clear()
+        self._tries.clear()
+        self._next_tries.clear()
         self._children_begun.clear()
 
     def saw(self, place, text, *, is_stored=False, outlasts_a_retry=False):
@@ -138,6 +145,21 @@ class Witness:
         self._steps_begun.add(name)
         self._steps_begun_lately.add(name)
         return self._begin_work(name)
+
+    def begin_try(self, name, backoff, stumbles):
+        """With `stumbles`, the step asks for all its retries before it does its work."""
+        self._tries[name] += 1
+        if self._tries[name] > 1 + STEP_RETRIES:
+            self.broke("repeated", f"{name} is tried more often than its retries allow")
+        if (left := self._next_tries.get(name, 0) - self.clock()) > CLOCK_ERROR:
+            self.broke("early", f"the backoff of {name} had {left:.4f} s left")
+        self._next_tries[name] = self.clock() + backoff
+        if not stumbles:
+            self._steps_begun.discard(name)
+        elif self._stumbles[name] < STEP_RETRIES:
+            self._stumbles[name] += 1
+            self.note(f"  {name} asks for another try")
+            raise Retry(backoff)
 
     def begin_child(self, name, id):
         self._children[name].add(id)
@@ -317,6 +339,21 @@ class Run:
 
     def set(self, items):
         return _Set(items, self._witness.random)
+
+    def in_tries(self, work, job, backoff):
+        """`work` as a `@step`. Only a job that always raises is retried for its own error."""
+        stumbles = job[2] != "raises"
+
+        def try_blocking(*arguments) -> str:
+            self._witness.begin_try(job[0], backoff, stumbles)
+            return work(*arguments)
+
+        async def try_async(*arguments) -> str:
+            return await try_blocking(*arguments)
+
+        function = try_blocking if work == self.work_blocking else try_async
+        retry_on = () if stumbles else Declined
+        return step(function, retries=STEP_RETRIES, backoff=backoff, retry_on=retry_on)
 
     async def work(self, job, x=None) -> str:
         result = self._witness.begin_step(job[0])

@@ -275,7 +275,9 @@ class Run:
 
     def began_step(self, name):
         record = self.task.records.get((name, 0))
-        self._require(not record or record.is_void, "a stored step does not run again", name)
+        if record and not record.is_void:
+            self._require(record.type == "backoff", "a stored step does not run again", name)
+            self._require(record.ended_at, "no step is tried before its backoff has ended", name)
 
     def got_step(self, name, value):
         record = self.task.records.get((name, 0))

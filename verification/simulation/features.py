@@ -20,6 +20,7 @@ FEATURES = (
     *(f"a {what} that {end}" for what in ("root", "child") for end in ("succeeded", "failed")),
     *("a root that was cancelled", "a child that was cancelled", "a tree that succeeded"),
     *("an undo that succeeded", "an undo that failed", "a child that was queued again"),
+    "a step that was tried again",
     *("a stored step", "a stored chunk", "output that was read", "a signal that was received"),
     *(f"a task parked for {reason}" for reason in ("signal", "time", "children")),
     *_WAITS.values(),
@@ -77,6 +78,7 @@ def _claim(model, _, result):
 def _record(_, command, result):
     for record, is_allowed in zip(command.records, result, strict=True):
         yield "a stored step", is_allowed and record.type == "step"
+        yield "a step that was tried again", is_allowed and record.tries > 1
         yield "a refused record", not is_allowed
 
 

@@ -4,7 +4,16 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from sluicegate import Context, DoNotRetry, Handlers, Retry, StepFailed, TaskCancelled, TaskFailed
+from sluicegate import (
+    Context,
+    DoNotRetry,
+    Handlers,
+    Retry,
+    StepFailed,
+    TaskCancelled,
+    TaskFailed,
+    step,
+)
 
 LEAVES = {
     "plain": {"retries": 1, "backoff": 0.05, "timeout": 0.4},
@@ -74,6 +83,8 @@ async def _make(ctx, run, name, call, *details):
                     raise ValueError
                 return world.new_number()
 
+            if may_fail == "retried":
+                work = step(work, retries=2, backoff=world.random.choice([0, 0.01, 0.2]))
             with suppress(StepFailed if may_fail == "caught" else ()):
                 run.got_step(name, await ctx.step(name, work))
         case ("undo",):
@@ -132,7 +143,7 @@ def _some_call(random, depth, calls=("receive", "receive", "both", "both")):
     pick = random.choice
     match call := pick(["step", "step", "undo", "emit", "emit", "delay", "spawn", "map", *calls]):
         case "step":
-            return [call, pick([None, None, "caught", "uncaught"])]
+            return [call, pick([None, None, "caught", "uncaught", "retried", "retried"])]
         case "delay":
             return [call, pick([0.01, 0.2])]
         case "receive":

@@ -19,6 +19,7 @@ _settings = partial(flags_for, SETTINGS, has_variable=True, default=None)  # Non
 _node_flags = together(
     _settings("store", "schema", "capacity", "group_capacity", "waiting_capacity"),
     _settings("concurrency", "group_limit", "queues", "grace"),
+    _settings("max_tasks_per_process", "max_process_memory"),
     _option("reload", "Start again when a Python file in this folder changes.", is_flag=True),
     _option(
         "log_format",

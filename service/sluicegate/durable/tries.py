@@ -133,7 +133,9 @@ class Try:
     def call(self, function: Callable[[], Any], signal_main: Callable[[], None] | None) -> Any:
         ended = threading.Event()
         if signal_main and self.timeout and threading.current_thread() is threading.main_thread():
-            threading.Thread(target=self._keep_signalling, args=(signal_main, ended)).start()
+            threading.Thread(
+                target=self._keep_signalling, args=(signal_main, ended), daemon=True
+            ).start()
         entered = current_try.set(self)
         try:
             try:

@@ -1,5 +1,6 @@
 """Checks the numbers that callers choose. Each check raises `ValueError`."""
 
+import re
 from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
@@ -10,6 +11,7 @@ MAX_COUNT = 2**31 - 1
 
 _NUMBERS = (int, float, Real, Decimal)  # The first two spare most calls the slow test of `Real`.
 _NOT_NUMBERS = ("bool", "timedelta64")  # Both pass for integers, NumPy's in a unit of its own.
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i)?)?b?", re.ASCII).fullmatch
 
 
 def whole_number(value: object) -> int | None:
@@ -35,6 +37,19 @@ def check_seconds(name: str, value: object, least: float = 0) -> float:
     raise ValueError(
         f"{name} must be a number of seconds or a timedelta, {least} to 100 years, not {value!r}"
     )
+
+
+def check_memory(name: str, value: object) -> int:
+    """The bytes in a size, which is a number of them or a text such as `512MB` or `2 GiB`."""
+    size = whole_number(value)
+    if isinstance(value, str) and (found := _SIZE(value.strip().lower())):
+        base = 1024 if found[3] else 1000
+        size = int(float(found[1]) * base ** (" kmgt".index(found[2] or " ")))
+    if size is None or size < 10**6:  # So small a number was meant in another unit.
+        raise ValueError(
+            f"{name} must be 1 MB or more, in bytes or with a unit as in '512MB', not {value!r}"
+        )
+    return size
 
 
 def check_rate(rate: object) -> tuple[int, float]:

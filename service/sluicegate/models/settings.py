@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
+from sluicegate.models.numbers import check_memory
 from sluicegate.models.options import Option, Rule, count, declared, seconds
 
 
@@ -97,6 +98,13 @@ class Settings:
         frozenset[str] | None, Option(_QUEUES, "Run only these queues' tasks, such as default,gpu.")
     ] = None
     processes: Annotated[int, Option(count(1), "How many process=True tasks run at once.")]
+    max_tasks_per_process: Annotated[
+        int | None, Option(count(1), "Replace a worker process after it has run so many tasks.")
+    ] = None
+    max_process_memory: Annotated[
+        int | None,
+        Option(Rule(check_memory), "Replace a worker process that outgrows this, such as 512MB."),
+    ] = None
     grace: Annotated[
         float, Option(seconds(), "How long running tasks get to finish at shutdown.")
     ] = 20

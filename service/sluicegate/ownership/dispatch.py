@@ -69,7 +69,7 @@ class Dispatcher:
         self._on_attempt = on_attempt
         self._ended_hooks = ended_hooks
         loop = self._loop = asyncio.get_running_loop()
-        processes = ProcessPool(settings.kill_after, presence, origin)
+        processes = ProcessPool(settings, presence, origin)
         self._runs: dict[ClaimId, Run[ClaimedTask]] = {}
         self._workers = Workers(self._runs, settings.concurrency, committer)
         self._endings = PendingEndings(committer, self._forget)

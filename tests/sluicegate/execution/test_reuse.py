@@ -22,6 +22,7 @@ import pytest
 from sluicegate import Context, Service
 from tests.support.gates import Switchboard
 from tests.support.running import declare, everywhere, run
+from tests.support.trees import waiting
 
 tenant = contextvars.ContextVar("tenant", default=None)
 set_on_import = contextvars.ContextVar("set_on_import", default=False)
@@ -262,3 +263,71 @@ async def test_an_interruption_never_tears_a_message():
     finally:
         log.removeFilter(note)
     assert (task.state, task.cleanup, task.error) == ("Cancelled", "finished", None)
+
+
+hoard = []
+
+
+def leak(megabytes: int) -> int:
+    hoard.append(b"x" * megabytes * 10**6)
+    return os.getpid()
+
+
+async def test_a_process_is_replaced_between_tasks_at_either_limit():
+    service = Service(":memory:", max_tasks_per_process=3, max_process_memory="200 MB")
+    service.task(leak, process=True)
+    async with service:
+        pids = [await service.result(await service.submit(leak, mb)) for mb in (0, 200, 0, 0, 0)]
+        assert pids == [pids[0]] * 2 + [pids[2]] * 3 and pids[0] != pids[2]
+        assert not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [(10**9, 10**9), ("512mb", 512 * 10**6), (" 1.5 GiB", 3 * 2**29), ("2000000", 2 * 10**6)],
+)
+def test_a_size_of_memory_is_read_as_people_write_it(given, size):
+    assert Service(max_process_memory=given).settings.max_process_memory == size
+
+
+@pytest.mark.parametrize("given", [512, "512", "lots", "-1GB", True])
+def test_a_size_of_memory_with_no_clear_meaning_is_refused(given):
+    with pytest.raises(ValueError, match="with a unit as in '512MB'"):
+        Service(max_process_memory=given)
+
+
+def wait_leaving(ctx: Context, what: str) -> list[int]:
+    first = ctx.blocking.step("pid", os.getpid)
+    if first == os.getpid() and what == "subprocess":
+        hoard.append(subprocess.Popen(["sleep", "600"]))
+    if first == os.getpid() and what == "thread":
+        threading.Thread(target=threading.Event().wait).start()
+    ctx.blocking.receive("go")
+    return [first, os.getpid()]
+
+
+async def test_a_wait_keeps_its_process_unless_it_leaves_work_running():
+    service, is_kept = Service(":memory:"), {}
+    service.configure(linger=0)
+    service.task(wait_leaving, process=True)
+    async with service:
+        for what in ("nothing", "subprocess", "thread"):
+            await service.submit(wait_leaving, what, id=what)
+            await waiting(service, what, "signal")
+            await service.signal(what, "go")
+            before, after = await service.result(what)
+            is_kept[what] = before == after
+    assert is_kept == {"nothing": True, "subprocess": False, "thread": False}
+
+
+def configure_logging(path: str) -> None:
+    logging.basicConfig(filename=path, format="own %(message)s")
+    logging.warning("written")
+
+
+async def test_a_task_in_a_process_may_call_basic_config(tmp_path):
+    service = Service(":memory:")
+    service.task(configure_logging, process=True)
+    async with service:
+        await service.result(await service.submit(configure_logging, str(tmp_path / "log")))
+    assert (tmp_path / "log").read_text() == "own written\n"

@@ -1,4 +1,4 @@
-"""Waits for the processes of a killed group to be gone."""
+"""Finds the processes of a worker's group, and waits for those of a killed one to be gone."""
 
 import os
 import time
@@ -24,6 +24,13 @@ def wait_until_empty(group: int) -> bool:
     return True
 
 
+def living_members(group: int) -> list[int]:
+    """Empty on a system that has no `/proc`."""
+    # A dead process stays in its group until it is reaped, which some containers never do.
+    pids = (each.name for each in _PROC.glob("[0-9]*"))
+    return [int(pid) for pid in pids if _lives_in(group, pid)]
+
+
 def _has_living_member(group: int) -> bool:
     try:
         os.killpg(group, 0)
@@ -31,10 +38,7 @@ def _has_living_member(group: int) -> bool:
         return False
     except PermissionError:
         pass
-    if not (_PROC / "self/stat").exists():
-        return True
-    # A dead process stays in its group until it is reaped, which some containers never do.
-    return any(_lives_in(group, name) for name in os.listdir(_PROC) if name.isdigit())
+    return not (_PROC / "self/stat").exists() or bool(living_members(group))
 
 
 def _lives_in(group: int, pid: str) -> bool:

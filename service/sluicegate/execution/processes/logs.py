@@ -52,6 +52,7 @@ class Forwarder(logging.Handler):
         self._levels = {"": logging.WARNING}
         # As the last resort, it also gets the records of a logger that does not propagate.
         self._last_resort, logging.lastResort = logging.lastResort, self
+        logging.basicConfig = self.out_of_the_way()(logging.basicConfig)
 
     def emit(self, record: logging.LogRecord) -> None:
         chain = _chain(logging.getLogger(record.name))
@@ -64,7 +65,7 @@ class Forwarder(logging.Handler):
 
     @contextmanager
     def out_of_the_way(self) -> Iterator[None]:
-        """For an import, whose `basicConfig` would do nothing if the root had a handler."""
+        """For `basicConfig`, which does nothing if the root has a handler, and for an import."""
         logging.root.removeHandler(self)
         try:
             yield

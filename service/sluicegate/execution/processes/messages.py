@@ -48,6 +48,7 @@ class Logged(Struct, frozen=True):
 class Ended(Struct, frozen=True):
     ending: Ending
     is_reusable: bool
+    memory: int = 0  # The worker's resident bytes.
 
 
 ToWorker: TypeAlias = Perform | Answer

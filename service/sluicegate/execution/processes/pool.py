@@ -1,6 +1,7 @@
 """The service's side of `process=True`: reusing, interrupting and killing worker processes."""
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import signal
@@ -33,8 +34,11 @@ from sluicegate.execution.processes.worker import SIGNALS, main
 from sluicegate.execution.relay import Answer, Ask, FromHandler, GivenUp, Quiet, Send
 from sluicegate.handlers.endings import NOT_STARTED, Ending
 from sluicegate.handlers.handler import Handler
+from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Progress, TaskError
 from sluicegate.runtime import forks
+
+log = logging.getLogger("sluicegate")
 
 RESEND_INTERVAL = 0.05
 
@@ -109,6 +113,9 @@ class _Worker:
         self._close()
         return groups.wait_until_empty(self._pid)
 
+    def has_subprocesses(self) -> bool:
+        return len(groups.living_members(self._pid)) > 2  # Two are the worker and its guardian.
+
     def describe_death(self) -> str:
         code = self._process.exitcode or 0
         return f"exited with code {code}" if code >= 0 else f"died: {signal.strsignal(-code)}"
@@ -141,9 +148,11 @@ class ProcessPool:
     """Keeps workers for reuse. The dispatcher bounds their number, by what it claims."""
 
     def __init__(
-        self, kill_after: float, presence: Path | None, origin: Callable[[], Origin]
+        self, settings: Settings, presence: Path | None, origin: Callable[[], Origin]
     ) -> None:
-        self.kill_after = kill_after
+        self.kill_after = settings.kill_after
+        self._most_jobs = settings.max_tasks_per_process
+        self._most_memory = settings.max_process_memory
         self._presence = presence
         self._origin = cache(origin)  # Only a pool that is used pays for it.
         self._lock = threading.Lock()
@@ -160,6 +169,12 @@ class ProcessPool:
             worker = self._idle.pop() if self._idle else _Worker(self._presence, self._origin())
             self._busy.add(worker)
             return worker
+
+    def is_worn(self, worker: _Worker, memory: int) -> bool:
+        if self._most_memory and memory > self._most_memory:
+            log.info("replacing a worker process that has grown to %d MB", memory // 10**6)
+            return True
+        return self._most_jobs is not None and worker.jobs >= self._most_jobs
 
     def release(self, worker: _Worker, *, is_reusable: bool) -> bool:
         """Returns false if the worker was discarded, and some of its group would not die."""
@@ -194,7 +209,7 @@ class Job:
         self._lock = threading.Lock()  # Stops a late signal from reaching the worker's next job.
         self._worker: _Worker | None = None
         self._was_started = False
-        self._was_interrupted = False
+        self._interruption: StopReason | None = None
         self._was_killed = False
 
     def perform(self, on_start: Callable[[], None]) -> Ending:
@@ -213,10 +228,7 @@ class Job:
         with self._lock:
             self._worker = None
 
-        # An interruption may leave subprocesses running, and any object half changed. So the whole
-        # group goes, before the attempt is said to have ended.
-        is_spoiled = self._was_killed or (self._was_started and self._was_interrupted)
-        is_reusable = ended is not None and ended.is_reusable and not is_spoiled
+        is_reusable = ended is not None and self._leaves_reusable(worker, ended)
         is_clean = self._pool.release(worker, is_reusable=is_reusable)
         if ended is not None:
             return ended.ending if is_clean else replace(ended.ending, cleanup="unknown")
@@ -226,9 +238,19 @@ class Job:
         return Ending("unknown" if self._was_started else "not_started", error=death)
 
     def interrupt(self, reason: StopReason) -> None:
-        self._was_interrupted = True
+        self._interruption = reason
         self._signal(reason)
         asyncio.get_running_loop().call_later(self._pool.kill_after, self._kill)
+
+    def _leaves_reusable(self, worker: _Worker, ended: Ended) -> bool:
+        if self._was_killed or not ended.is_reusable or self._pool.is_worn(worker, ended.memory):
+            return False
+        # An interruption may leave subprocesses running, and any object half changed. So the whole
+        # group goes, before the attempt is said to have ended. A wait strikes only at a durable
+        # call, but the next run would start the handler's subprocesses a second time.
+        if self._interruption == "wait" and ended.ending.error is None:
+            return ended.ending.cleanup != "killed" and not worker.has_subprocesses()
+        return not (self._was_started and self._interruption)
 
     def _converse(self, worker: _Worker, function: bytes, on_start: Callable[[], None]) -> Ended:
         work, context = self._work, self._context

@@ -51,6 +51,15 @@ class WorkerState:
         return not is_closed and _lasting_settings() == self._lasting
 
 
+def resident_memory() -> int:
+    """In bytes. Linux's peak would include the service's own, from before this process's `exec`."""
+    if sys.platform == "linux":
+        with open("/proc/self/statm", "rb") as file:
+            return int(file.read().split()[1]) * resource.getpagesize()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
 def _lasting_settings() -> object:
     """The settings that a process may not be allowed to change back."""
     return (

@@ -38,7 +38,7 @@ from sluicegate.execution.processes.messages import (
     ToService,
     ToWorker,
 )
-from sluicegate.execution.processes.state import WorkerState
+from sluicegate.execution.processes.state import WorkerState, resident_memory
 from sluicegate.execution.relay import RelayedPort
 from sluicegate.handlers import endings
 from sluicegate.handlers.endings import Ending
@@ -112,7 +112,7 @@ class _Worker:
         self._job = 0
         self._context: Context | None = None
         self._is_interruptible = False  # The main thread is in the handler, not yet interrupted.
-        self._is_spoiled = False  # A step's timeout has struck, and may have left anything undone.
+        self._is_spoiled = False  # A job has left work half done, so this process runs no other.
         self._main_is_sending = 0
         self._kill_after = 0.0
         self._main: MainBranch | None = None  # Runs an awaitable that the handler returned.
@@ -175,8 +175,12 @@ class _Worker:
             job.id, job.kind, job.attempt, _NoState(), report, job.meta, self, job.group
         )
         self._job, self._context, self._kill_after = job.job, context, job.kill_after
+        earlier_threads = set(threading.enumerate())
         ending = self._perform(job, context)
         context._run = None
+        if context.stop_reason == "wait":  # The next run would start its threads a second time.
+            new_threads = set(threading.enumerate()) - earlier_threads
+            self._is_spoiled |= not all(each.daemon for each in new_threads)
         if context.cancelled and context._was_cut and ending.result is None:
             ending = replace(ending, cleanup="killed")
         flush_streams()
@@ -184,7 +188,7 @@ class _Worker:
         with self._sending:
             self._send_report()
             self._context = self._cancellation = self._main = self._branches = None
-            self._pipe.send(Ended(replace(ending, exception=None), is_reusable))
+            self._pipe.send(Ended(replace(ending, exception=None), is_reusable, resident_memory()))
 
     def _perform(self, job: Perform, context: Context) -> Ending:
         try:
