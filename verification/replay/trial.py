@@ -221,6 +221,7 @@ class VirtualTrial(Trial):
         self.setup = SimpleNamespace(
             commit_time=random.choice([0.0002, 0.003, 0.02]),
             read_time=random.choice([0.0001, 0.002, 0.01]),
+            unwound_at_once=500,
         )
         self.faults = self
         self.history = SimpleNamespace(add=lambda who, what: self.note(f"{who} {what}"))
