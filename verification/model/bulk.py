@@ -13,7 +13,7 @@ SECOND = 1_000_000
 class BulkRules:
     def matching(self, filter):
         """Oldest first."""
-        return [task for task in self.where(is_staged=False) if self._matches(task, filter)]
+        return [task for task in self.where() if self._matches(task, filter)]
 
     def bulk(self, me, command):
         action = command.filter.action

@@ -52,6 +52,7 @@ class Check(AsyncExitStack):
         self._stores = {}
         self._announced = {}  # By number.
         model.sees_presence = not is_postgres(address)
+        model.stages_submits = is_postgres(address)
         self._started = self._steps = 0
         self._caller = None
         self._recent = deque(maxlen=5)

@@ -97,15 +97,16 @@ class Model(BulkRules, Schedules, TreeReads):
         return found
 
     def summary(self):
-        counts = Counter((task.kind, task.state) for task in self.where(is_staged=False))
+        counts = Counter((task.kind, task.state) for task in self.where())
         ready = self.where(can_start=True, is_suspect=False)
+        ready += [each for each in self.where(is_staged=True, is_delayed=False) if not each.new.key]
         return Summary(
             self.now,
             sorted((kind, state, tasks) for (kind, state), tasks in counts.items()),
             {task.kind: task.run_at for task in sorted(ready, key=lambda task: -task.run_at)},
             [self._status(id, node) for id, node in sorted(self.nodes.items())],
             Counter(task.kind for task in self.where(is_waiting=True)),
-            len(self.where(bound="capacity", is_staged=False)),
+            len(self.where(bound="capacity")),
             len(self.where(bound="waiting_capacity")),
             lost_nodes=list(self.lost_nodes.values()),
         )

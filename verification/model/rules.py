@@ -6,6 +6,7 @@ from itertools import takewhile
 from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.commands import (
+    Admit,
     Admitted,
     Advanced,
     Blocker,
@@ -16,6 +17,7 @@ from sluicegate.store.commands import (
     Renewed,
     UnsuccessfulRun,
 )
+from sluicegate.store.constants import SEATS, TASKS_PER_SEAT
 
 from .sharing import Sharing
 from .state import Disagreement, ModelNode, ModelTask, within_budget
@@ -23,12 +25,16 @@ from .trees import cancelled
 
 
 class Rules(Sharing):
+    stages_submits = False  # Only PostgreSQL does.
+
     def commit(self, me, commands, seqs, undo_ids=(), claims=()):
         """The store chooses each new id's sequence number, and the ids of the undos it starts.
 
         While groups take turns, it may also end a claim early, as `claims` show.
         """
         self._claims = iter(claims)
+        if self._stages_without_the_lock(commands):
+            return [self._stage_all(commands[0].tasks, seqs)]
         self._seqs, self._undo_ids = seqs, iter(undo_ids)
         return [getattr(self, type(each).__name__.lower())(me, each) for each in commands]
 
@@ -103,7 +109,31 @@ class Rules(Sharing):
         self._pass_keys(tasks)
         return {task.new.id for task in tasks}
 
+    def _stages_without_the_lock(self, commands):
+        match commands:
+            case [Admit(tasks, capacity, waiting_capacity, may_stage=True)] if self.stages_submits:
+                taken = self.tasks | self.uncommitted
+                used = len(self.where(bound="capacity")) + len(tasks)
+                return (
+                    used + SEATS * TASKS_PER_SEAT <= capacity
+                    and len(self.where(bound="waiting_capacity")) < waiting_capacity
+                    and not any(new.id in taken or self.leads_to(new.id) for new in tasks)
+                )
+        return False
+
+    def _stage_all(self, tasks, seqs):
+        stored = {}
+        for new in tasks:
+            task = self.tasks[new.id] = self._create(new, seqs.get(new.id), is_staged=True)
+            stored[new.id] = self._blockers_at_first(task) | Blocker.STAGED
+        waits = {new.draft.kind: self.once_ready(new.draft.kind) for new in tasks}
+        return Admitted(
+            stored, {kind: wait for kind, wait in waits.items() if wait != "node"}, set()
+        )
+
     def admit(self, me, command):
+        if command.may_stage:
+            self._count_staged(self.where())
         stored, known, contended = [], set(), set()
         too_many_wait = len(self.where(bound="waiting_capacity")) >= command.waiting_capacity
         capacity = 0 if too_many_wait else command.capacity

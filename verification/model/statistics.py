@@ -48,7 +48,7 @@ class Statistics(Rules):
                 self._count_ending(task)
         self._rolled_up_to = until
 
-        minute, unfinished = self.now // MINUTE, self.where(ended_at=None, is_staged=False)
+        minute, unfinished = self.now // MINUTE, self.where(ended_at=None)
         queued = Counter(task.kind for task in unfinished if task.state == TaskState.QUEUED)
         self._facts["backlog"] += [(kind, minute, tasks) for kind, tasks in queued.items()]
         self._facts["whole backlog"].append((None, minute, queued.total()))

@@ -10,7 +10,7 @@ from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.store import commands
 from sluicegate.store.commands import NodeKind, Renew, UnsuccessfulRun
-from sluicegate.store.constants import BYTE_BUDGET, FEW_LANES
+from sluicegate.store.constants import BYTE_BUDGET, FEW_LANES, SEATS, TASKS_PER_SEAT
 from sluicegate.store.statistics import Total
 
 from .bulk import some_filter
@@ -42,6 +42,7 @@ class Mix:
     leaves: float = 0.03
     pauses: float = 0.2
     stages: float = 0.1
+    lone_submits: float = 0  # A commit is only a submit that may be staged.
     groups: int = 0
     steers: float = 0  # A commit changes a pause or a limit.
     repeats: float = 0  # A task has `expires`, and a keyed one `debounce` or `unique`.
@@ -59,6 +60,7 @@ MIXES = {
         _PLAIN, kinds=FEW_LANES + 2, capacity=40, batch=5, claims=0.6, prioritised=0.02, cancels=0
     ),
     "keys": Mix(capacity=10, keyed=0.9, cancels=0.3, bounded=0.1, stages=0.3),
+    "web": Mix(steps=150, capacity=30, lone_submits=0.4, bulk=0.15, claims=0.5),
     "limits": Mix(kinds=2, bounded=0.8, keyed=0, delayed=0.05),
     "groups": replace(_PLAIN, groups=7, capacity=60, batch=8, claims=0.5, prioritised=0.1),
     "steering": Mix(steps=200, groups=3, steers=0.25, keyed=0.1, capacity=30, bounded=0.3),
@@ -106,6 +108,8 @@ class Workload:
         mix, pick, model = self.mix, self.random, self._model
         if opening := next(self._opening, None):
             return opening
+        if mix.lone_submits and self.chance(mix.lone_submits):
+            return [self._lone_submit()]
         if self.chance(0.07):
             return [self._prune()]
         if self.chance(mix.bulk):
@@ -238,6 +242,13 @@ class Workload:
         return commands.Admit(
             self._new_tasks(), self.capacity(), group_capacity=self.group_capacity()
         )
+
+    def _lone_submit(self):
+        """Its capacity is either near, or just far enough for it to be staged."""
+        plain = {"key": None, "group": None, "debounce": None, "unique": False}
+        tasks = [structs.replace(new, **plain) for new in self._new_tasks()[:TASKS_PER_SEAT]]
+        margin = self.random.choice([0, 1, 1]) * SEATS * TASKS_PER_SEAT
+        return commands.Admit(tasks, self.capacity() + margin, may_stage=True)
 
     def _old_id(self):
         return f"task{self.random.randint(0, self._ids)}"

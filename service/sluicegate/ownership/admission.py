@@ -26,7 +26,7 @@ from sluicegate.ownership.committer import Commit, Committer, after_commit, unle
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import rows
 from sluicegate.store.commands import Admit, Admitted
-from sluicegate.store.constants import BYTE_BUDGET, MAX_REPEATED_BYTES
+from sluicegate.store.constants import BYTE_BUDGET, MAX_REPEATED_BYTES, TASKS_PER_SEAT
 from sluicegate.store.interface import CommitRejected, Store
 from sluicegate.store.rows import StoredTask
 
@@ -114,7 +114,9 @@ class Admission:
         self._inbox.cancel()
 
     def _admit(self, requests: list[_Request]) -> Admit:
-        return Admit(list(_first_of_each_id(requests).values()), *self._capacities)
+        tasks = list(_first_of_each_id(requests).values())
+        may_stage = len(tasks) <= TASKS_PER_SEAT and not any(new.key or new.group for new in tasks)
+        return Admit(tasks, *self._capacities, may_stage)
 
     async def _submit_halves(self, tasks: Sequence[NewTask]) -> list[Submission | SluicegateError]:
         """The store has rejected one of a batch, and the others must not fail with it."""

@@ -170,7 +170,7 @@ class Committer:
         self._was_idle = True
         self._requests: dict[_MakeCommand[Any, Any] | None, deque[_Request]] = {}
         self.has_stopped = False
-        self.must_unwind = False  # For a connection. A node advances in every commit.
+        self.must_unwind = False  # Even a commit that only submits has to advance.
 
     def wake(self) -> None:
         self._is_for_journals = False

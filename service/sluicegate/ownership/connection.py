@@ -14,7 +14,6 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.settings import Settings
 from sluicegate.ownership.committer import Commit
 from sluicegate.ownership.frontend import Frontend
-from sluicegate.store.commands import Admit
 
 FIRST_POLL, SLOWEST_POLL = 0.005, 0.2
 OPEN_PATIENCE = 10.0  # A node waits for older nodes to stop, but a web request has to be answered.
@@ -48,10 +47,8 @@ class Connection(Frontend):
             await self.store.close(handlers_remain=False)
 
     def add_to(self, commit: Commit) -> None:
-        """Advances trees, so that a cancelled one ends with no node. A submit skips this."""
-        if self.committer.must_unwind or not commit.has_only(Admit):
-            self.committer.must_unwind = False
-            self._advance(commit)
+        """Advances trees, so that a cancelled one ends with no node."""
+        self._advance(commit)
 
     async def _poll_for_watchers(self) -> None:
         """Only nodes get news. Polls back off: a short task is seen soon, a long one cheaply."""

@@ -20,7 +20,7 @@ from sluicegate.ownership.upkeep import Totals
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import create_store
 from sluicegate.store.address import anchored, sqlite_path
-from sluicegate.store.commands import Advance, Advanced
+from sluicegate.store.commands import Admit, Advance, Advanced
 from sluicegate.store.sqlite.default import claim_default
 
 log = logging.getLogger("sluicegate")
@@ -90,7 +90,10 @@ class Frontend:
         self._supervise(self.watchers.refresh(), self.watchers.sweep())
 
     def _advance(self, commit: Commit) -> None:
-        if not commit.is_probe and not commit.is_for_journals:
+        # A lone `Admit` may need no lock. Whoever claims the task advances first.
+        is_only_a_submit = commit.has_only(Admit) and not self.committer.must_unwind
+        if not (commit.is_probe or commit.is_for_journals or is_only_a_submit):
+            self.committer.must_unwind = False
             commit.add(Advance(), self._advanced)
 
     def _advanced(self, advanced: Advanced, _: int) -> None:

@@ -30,7 +30,7 @@ class Blocker(IntFlag):
 
     TIME = 1
     KEY = 2
-    STAGED = 4  # Written in a caller's transaction, and no node has counted it yet.
+    STAGED = 4  # Written without the store's lock, and in no lane yet.
     SUSPECT = 8  # Several nodes have died while running it, so it runs beside fewer tasks.
     TREE = 16  # Waiting for a child, a signal or an undo.
     REVIEW = 32  # The task will end. Check whether its children and undos have finished.
@@ -175,12 +175,16 @@ class Admit(Command[Admitted]):
     A root takes a slot of `capacity` while it is Queued or waits for children, and one of
     `waiting_capacity` while it waits for a signal or a time. A slot of `capacity` is also one of
     its group's.
+
+    With `may_stage`, it first counts what is staged. If it is the whole commit, PostgreSQL may
+    stage its tasks instead, without the lock. They must then fit one seat, and have no key or group.
     """
 
     tasks: list[NewTask]
     capacity: int
     waiting_capacity: int = 1_000_000
     group_capacity: int | None = None
+    may_stage: bool = False
 
 
 class StoredLimits(Struct, frozen=True, array_like=True):

@@ -24,6 +24,10 @@ REACH = 20  # That first look covers this many sequence numbers for each slot.
 SHORTEST_EPOCH = 50  # In commits.
 MOVED_PER_EPOCH = 500
 
+# Submits that PostgreSQL stages without the lock: how many run at once, and the tasks of each.
+SEATS, TASKS_PER_SEAT = 32, 16
+MOST_STAGED = 200  # With this many, a submit takes the lock and counts them.
+
 # When a node dies, nobody knows which of its tasks killed it. So a task that has seen two deaths
 # becomes a suspect. Its weight doubles with each further death, and a node carries only so much
 # weight, which halves its company each time until the culprit dies alone.

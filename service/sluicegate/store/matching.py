@@ -39,7 +39,7 @@ def _state_fits(state: str) -> str:
 COUNT_FITS = f"""counts.tasks > 0 AND counts.kind = coalesce(asked.kind, counts.kind)
     AND {_state_fits("counts.state")}"""
 
-MATCHES = f"""NOT task.is_staged AND {_state_fits("task.state")}
+MATCHES = f"""{_state_fits("task.state")}
     AND (asked.kind IS NULL OR task.kind = asked.kind)
     AND (asked."group" IS NULL OR task.group_name = asked."group")
     AND (asked.key IS NULL OR task.key = asked.key)

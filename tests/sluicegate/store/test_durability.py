@@ -13,6 +13,7 @@ import pytest
 from sluicegate import Service
 from sluicegate.models.filters import Filter
 from sluicegate.store import create_store
+from sluicegate.store.commands import Admit, Blocker
 from sluicegate.store.constants import FORMAT
 from sluicegate.store.postgres import connection as postgres_connection
 from sluicegate.store.postgres import staging
@@ -99,10 +100,20 @@ async def by_a_duplicate(database, id):
     assert staged.stored and not staged.is_new
 
 
-async def by_a_read_of_a_staged_task(database, id):
+async def by_a_callers_commit(database, id):
+    await staging.stage(await database.connect(), [new(id)], Service().settings)
+
+
+async def by_a_submit_without_the_lock(database, id):
+    writer = await database.node("writer")
+    [admitted] = (await writer.store.commit([Admit([new(id)], 10_000, may_stage=True)])).results
+    assert admitted.stored[id] == Blocker.STAGED
+
+
+async def by_a_read_of_a_submit_without_the_lock(database, id):
     reader = await database.node("reader")
     await reader.get(id)
-    await staging.stage(await database.connect(), [new(id)], Service().settings)
+    await by_a_submit_without_the_lock(database, id)
     assert await reader.get(id)
 
 
@@ -112,7 +123,9 @@ WAYS = {
     by_a_read: (True, "rules.sync_after", SYNC),
     by_a_page: (True, "rules.sync_after", SYNC),
     by_a_duplicate: (True, STAGE, SYNC),
-    by_a_read_of_a_staged_task: (False, STAGE, "SET LOCAL synchronous_commit.*"),
+    by_a_callers_commit: (False, STAGE, "SET LOCAL synchronous_commit.*"),
+    by_a_submit_without_the_lock: (False, "rules.commit", SYNC),
+    by_a_read_of_a_submit_without_the_lock: (True, "rules.sync_after", SYNC),
 }
 
 

@@ -92,7 +92,7 @@ class PostgresStore(Store):
             [(now, commits, results)] = await self._writer.fetch(self._commit, self._node, encoded)
         except FAULTS as error:
             raise _failed_commit(error) from None
-        self._durable_commits = commits or self._durable_commits  # Facts are not counted.
+        self._durable_commits = commits or self._durable_commits  # Unlocked ones have no number.
         return Receipt.read(now, commands, results)
 
     async def _query(self, name: str, **arguments: Any) -> Sequence[Row]:

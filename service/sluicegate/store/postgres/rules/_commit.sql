@@ -22,13 +22,17 @@ BEGIN
     DELETE FROM sluicegate.syncs WHERE ctid = place;
 END $$;
 
--- Syncs unless the reader knows all commits so far to be durable. Returns how many there are.
+-- Syncs unless the reader knows all commits so far to be durable. Returns how many there are. A
+-- staged task is in no counted commit until a later one gives it its place.
 CREATE FUNCTION rules.sync_after(durable_commits bigint) RETURNS bigint
 LANGUAGE plpgsql {PLANNER} AS $$
 DECLARE
-    seen bigint := (SELECT commits FROM sluicegate.store WHERE is_only_row);
+    seen bigint;
+    first_staged bigint;
 BEGIN
-    IF seen > durable_commits THEN
+    SELECT commits, (SELECT min(seq) FROM rules.staged) INTO seen, first_staged
+    FROM sluicegate.store;
+    IF seen > durable_commits OR first_staged IS NOT NULL THEN
         PERFORM rules.sync();
     END IF;
     RETURN seen;
@@ -92,8 +96,18 @@ BEGIN
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
 
+    IF (commands #> '{0,may_stage}')::boolean AND jsonb_array_length(commands) = 1 THEN
+        SELECT * INTO now, results, is_news FROM rules.staged_apply(me, commands -> 0);
+        IF results IS NULL THEN  -- See _submits.sql.
+            ROLLBACK;
+            SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        END IF;
+    END IF;
+
     SET LOCAL synchronous_commit = off;
-    SELECT * INTO now, commits, results, is_news FROM rules.apply(me, commands);
+    IF results IS NULL THEN
+        SELECT * INTO now, commits, results, is_news FROM rules.apply(me, commands);
+    END IF;
     COMMIT;
 
     IF is_news THEN  -- NOTIFY holds a global lock through its commit, so it has one to itself.

@@ -10,6 +10,9 @@
 -- An epoch begins only when the store's row has had to leave its page, which shows that old versions
 -- are being kept. So with no such snapshot there are no epochs, and the marks stay where they are.
 
+CREATE VIEW rules.staged AS SELECT * FROM sluicegate.live
+WHERE blockers & {STAGED} <> 0;
+
 -- Counts a commit, and loads the marks for it. `marks_before` is what the store has.
 CREATE FUNCTION rules.count_commit(now bigint, OUT number bigint, OUT marks_before text)
 LANGUAGE plpgsql AS $$

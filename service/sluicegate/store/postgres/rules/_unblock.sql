@@ -35,8 +35,15 @@ BEGIN
         PERFORM rules.unblock(seqs, {STAGED});
         PERFORM rules.pass_keys(array_agg(DISTINCT key))
         FROM sluicegate.live WHERE seq = ANY (seqs) AND key IS NOT NULL;
-        IF NOT EXISTS (SELECT FROM sluicegate.live WHERE blockers & {STAGED} <> 0) THEN
-            PERFORM setval('sluicegate.stagings', 0);
-        END IF;
     END IF;
+END $$;
+
+CREATE FUNCTION rules.count_oldest_staged() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    seqs bigint[] := array(SELECT seq FROM rules.staged ORDER BY seq LIMIT {ADVANCED_AT_ONCE});
+BEGIN
+    IF cardinality(seqs) < {ADVANCED_AT_ONCE} THEN
+        PERFORM setval('sluicegate.stagings', 0) FROM sluicegate.stagings WHERE last_value > 0;
+    END IF;
+    PERFORM rules.count_staged(seqs);
 END $$;

@@ -89,14 +89,19 @@ CREATE VIEW rules.aliased AS
 SELECT aliases.id AS alias, tasks.id
 FROM sluicegate.aliases JOIN sluicegate.tasks ON tasks.seq = ANY (ARRAY[aliases.seq]);
 
+-- Staged tasks are in no lane yet, and their kind may have none.
 CREATE VIEW rules.counts AS
-SELECT kind, state COLLATE "C" AS state, held + parked AS tasks, parked AS waiting
-FROM sluicegate.lanes, LATERAL (VALUES
-    ('Queued', queued + queued_children, 0),
-    ('Running', running, waiting + sleeping + waiting_children),
-    ('Cancelling', cancelling, unwinding),
-    ('Succeeded', succeeded, 0), ('Failed', failed, 0), ('Cancelled', cancelled, 0)
-) AS counted (state, held, parked);
+SELECT kind, state COLLATE "C" AS state, sum(held + parked)::bigint AS tasks,
+    sum(parked)::bigint AS waiting
+FROM (
+    SELECT kind, counted.* FROM sluicegate.lanes, LATERAL (VALUES
+        ('Queued', queued + queued_children, 0),
+        ('Running', running, waiting + sleeping + waiting_children),
+        ('Cancelling', cancelling, unwinding),
+        ('Succeeded', succeeded, 0), ('Failed', failed, 0), ('Cancelled', cancelled, 0)
+    ) AS counted (state, held, parked)
+    UNION ALL SELECT kind, 'Queued', 1, 0 FROM rules.staged
+) AS parts GROUP BY 1, 2;
 
 CREATE VIEW rules.next_due AS
 SELECT least(

@@ -6,7 +6,7 @@ CREATE TYPE rules.filter AS (
 -- What a filter can ask about a task. A subquery here runs only if the filter needs it.
 CREATE VIEW rules.findable AS
 SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS state,
-    (blockers & {STAGED} <> 0) IS TRUE AS is_staged, ltrim(tasks.key) AS key, tasks.parent,
+    ltrim(tasks.key) AS key, tasks.parent,
     tasks.group_name, accepted_at, ended_at, retried_at,
     sluicegate.error_type(coalesce(live.error, endings.error)) AS error_type,
     (SELECT id FROM sluicegate.tasks AS above WHERE above.seq = tasks.parent) AS parent_id,

@@ -125,6 +125,22 @@ BEGIN
     RETURN stored;
 END $$;
 
+-- What a ready task of each submitted kind waits for, unless that is a node.
+CREATE FUNCTION rules.waits_of_kinds(submitted jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_object_agg(submitted_kind, reason), '{}')
+        FROM (
+            SELECT DISTINCT value #>> '{draft,kind}' AS submitted_kind
+            FROM jsonb_array_elements(submitted)
+        ) AS kinds, coalesce((
+            SELECT 'paused' FROM sluicegate.limits
+            WHERE NOT is_group AND name = submitted_kind AND is_paused
+        ), (SELECT max(reason) FROM rules.kind_waits WHERE kind = submitted_kind)) AS reason
+        WHERE reason IS NOT NULL
+    );
+END $$;
+
 -- An id that a caller's open transaction has staged would block the insert, so it is set aside.
 -- Each costs a short wait, and after ten the rest of the tasks are set aside untried.
 CREATE FUNCTION rules.admit(me text, body jsonb, now bigint) RETURNS json
@@ -142,6 +158,10 @@ DECLARE
 BEGIN
     -- A lock on a whole table is waited for as usual, so that it is never taken for a staged id.
     LOCK TABLE sluicegate.tasks, sluicegate.live, sluicegate.lanes IN ROW EXCLUSIVE MODE;
+    PERFORM rules.wait_for_staging();
+    IF (body -> 'may_stage')::boolean THEN  -- With no node running, nothing else would count them.
+        PERFORM rules.count_oldest_staged();
+    END IF;
     SET LOCAL lock_timeout = '10ms';
     -- `debounce` and `unique` depend on the task before, so with either the tasks go one by one.
     IF NOT (submitted @? '$[*].debounce' OR submitted @? '$[*].unique') THEN
@@ -199,16 +219,6 @@ BEGIN
         'too_many_wait', (
             SELECT sum(sleeping) >= (bounds -> 'waiting_capacity')::bigint FROM sluicegate.lanes
         ) IS TRUE,
-        'waits', (
-            SELECT coalesce(json_object_agg(submitted_kind, reason), '{}')
-            FROM (
-                SELECT DISTINCT value #>> '{draft,kind}' AS submitted_kind
-                FROM jsonb_array_elements(submitted)
-            ) AS kinds, coalesce((
-                SELECT 'paused' FROM sluicegate.limits
-                WHERE NOT is_group AND name = submitted_kind AND is_paused
-            ), (SELECT max(reason) FROM rules.kind_waits WHERE kind = submitted_kind)) AS reason
-            WHERE reason IS NOT NULL
-        )
+        'waits', rules.waits_of_kinds(submitted)
     );
 END $$;

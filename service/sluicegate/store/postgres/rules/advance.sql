@@ -8,10 +8,7 @@ DECLARE
     freed text[];
 BEGIN
     IF (SELECT due_at FROM rules.next_due) <= now THEN
-        PERFORM rules.count_staged(array(
-            SELECT seq FROM sluicegate.live WHERE blockers & {STAGED} <> 0
-            ORDER BY seq LIMIT {ADVANCED_AT_ONCE}
-        ));
+        PERFORM rules.count_oldest_staged();
 
         SELECT array_agg(seq), coalesce(json_object_agg(id, kind), '{}') INTO expired, kinds FROM (
             SELECT seq, kind, (SELECT id FROM sluicegate.tasks WHERE seq = oldest.seq),

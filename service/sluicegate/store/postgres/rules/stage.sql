@@ -42,7 +42,7 @@ BEGIN
     IF has_seen_others THEN  -- A task that was already there may not be durable yet.
         PERFORM rules.sync();
     ELSIF current_setting('synchronous_commit') = 'off' THEN
-        SET LOCAL synchronous_commit = on;  -- A node shows a task as soon as it can see it.
+        SET LOCAL synchronous_commit = on;  -- The caller's commit is the task's acceptance.
     END IF;
     RETURN to_json(answers);
 END $$;

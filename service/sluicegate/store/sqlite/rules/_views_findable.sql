@@ -1,7 +1,7 @@
 -- What a filter can ask about a task. A subquery here runs only if the filter needs it.
 CREATE TEMP VIEW findable AS
 SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS state,
-    false AS is_staged, ltrim(tasks.key) AS key, tasks.group_name, tasks.parent, accepted_at,
+    ltrim(tasks.key) AS key, tasks.group_name, tasks.parent, accepted_at,
     ended_at, retried_at,
     json_extract(coalesce(live.error, endings.error), '$.type') AS error_type,
     (SELECT id FROM tasks AS above WHERE above.seq = tasks.parent) AS parent_id,

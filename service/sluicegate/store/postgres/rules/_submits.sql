@@ -1,0 +1,51 @@
+-- A few plain tasks can be staged without the store's lock, so that web processes do not queue for
+-- it. A node's next commit gives them their places, as it does for a caller's own transaction.
+--
+-- Capacity stays exact. Each such submit holds one of a fixed number of seats, which bounds the
+-- tasks that it cannot see, and it leaves room for all of those. Nearer the bound it takes the lock.
+-- A submit under the lock first waits for those in their seats, and keeps new ones out. Neither
+-- holds anything during a sync, so a read that could see a staged task syncs: see `sync_after`.
+
+CREATE FUNCTION rules.wait_for_staging() RETURNS void LANGUAGE sql
+AS $$ SELECT pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, -1) $$;
+
+-- Like `rules.apply`, for a commit that is one `Admit`. If the results are NULL, it must be rolled
+-- back and take the lock: an id is taken, the bound is near, or it is time to count what is staged.
+CREATE FUNCTION rules.staged_apply(
+    me text, body jsonb, OUT now bigint, OUT results json, OUT is_news boolean
+) LANGUAGE plpgsql {PLANNER} SET lock_timeout = '3s' AS $$
+DECLARE
+    store integer := 'sluicegate.tasks'::regclass::oid::integer;
+    submitted jsonb := body -> 'tasks';
+    bounds jsonb := (body - 'tasks') || jsonb_build_object(
+        'capacity', (body -> 'capacity')::bigint - {SEATS} * {TASKS_PER_SEAT}
+    );
+    stored jsonb;
+BEGIN
+    IF (SELECT last_value FROM sluicegate.stagings) >= {MOST_STAGED} THEN
+        RETURN;
+    END IF;
+    PERFORM pg_advisory_xact_lock_shared(store, -1);
+    PERFORM FROM generate_series(1, {SEATS}) AS seat
+    WHERE pg_try_advisory_xact_lock(store, -1 - seat) LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+
+    now := rules.clock();
+    SET LOCAL lock_timeout = '10ms';  -- Whoever holds an id may be waiting for this seat.
+    BEGIN
+        stored := rules.insert_tasks(submitted, bounds, {STAGED}, now);
+    EXCEPTION WHEN lock_not_available THEN
+        RETURN;
+    END;
+    SET LOCAL lock_timeout = '3s';
+
+    IF (SELECT count(*) FROM jsonb_object_keys(stored)) = jsonb_array_length(submitted) THEN
+        results := json_build_array(json_build_object(
+            'stored', stored, 'known', '[]'::json, 'waits', rules.waits_of_kinds(submitted)
+        ));
+        -- A new task is news only to a node that could run it.
+        is_news := EXISTS (SELECT FROM sluicegate.nodes WHERE id <> me AND concurrency > 0);
+    END IF;
+END $$;
