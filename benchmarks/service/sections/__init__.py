@@ -2,6 +2,7 @@
 
 from . import (
     accept,
+    backfill,
     blocking,
     bulk,
     claim,
@@ -53,4 +54,4 @@ SECTIONS = {
         schedules,
     )
 }
-ON_REQUEST = {"tuning": tuning, "soak": soak, "upgrade": upgrade}
+ON_REQUEST = {"backfill": backfill, "tuning": tuning, "soak": soak, "upgrade": upgrade}

@@ -33,9 +33,12 @@ def targets(size):
             (SUBMITS, EIGHT.name),
             over=[(SUBMITS, other.name)],
             at_least=at_least,
-            aim=2 * at_least,
+            aim=aim,
         )
-        for title, other, at_least in [("one", ONE, 3), ("eight plain inserters", PLAIN, 0.3)]
+        for title, other, at_least, aim in [
+            ("one", ONE, 3, 6),
+            ("eight plain inserters", PLAIN, 0.4, 0.7),
+        ]
     ]
 
 
