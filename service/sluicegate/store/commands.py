@@ -177,7 +177,7 @@ class Admit(Command[Admitted]):
     its group's.
 
     With `may_stage`, it first counts what is staged. If it is the whole commit, PostgreSQL may
-    stage its tasks instead, without the lock. They must then fit one seat, and have no key or group.
+    stage its tasks instead, without the lock. They must fit one seat, and have no key or group.
     """
 
     tasks: list[NewTask]
