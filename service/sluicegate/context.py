@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from queue import Empty, SimpleQueue
@@ -63,6 +63,7 @@ else:
 # recursive does mypy try the first member first, and so infer `R` for an async function.
 _Returned: TypeAlias = Coroutine[Any, Any, "_Returned[R]"] | R
 _Awaited: TypeAlias = Awaitable["_Awaited[R]"] | R
+_Begin: TypeAlias = Callable[[], AbstractContextManager[T] | AbstractAsyncContextManager[T]]
 
 CALLS_BETWEEN_SWEEPS = 1000
 MAX_PROGRESS_MESSAGE = 500
@@ -97,6 +98,9 @@ class Durable(Protocol):
     def block(self, call: Callable[[Any], Coroutine[Any, Any, R]]) -> R: ...
     async def step(
         self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
+    async def transaction(
+        self, name: str, begin: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any: ...
     async def spawn(
         self, name: str, handler: Any, input: Any, options: dict[str, Any]
@@ -339,6 +343,38 @@ class Context:
         return await self._durable().step(name, function, args, kwargs)
 
     @overload
+    async def transaction(
+        self,
+        name: str,
+        begin: _Begin[None],
+        function: Callable[P, _Awaited[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R: ...
+    @overload
+    async def transaction(
+        self,
+        name: str,
+        begin: _Begin[T],
+        function: Callable[Concatenate[T, P], _Awaited[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R: ...
+    @_must_be_awaited
+    async def transaction(
+        self, name: str, begin: Any, function: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A step whose writes and record commit together, so that they happen exactly once.
+
+        The function runs inside `begin()`, a context manager for a transaction in the store's own
+        PostgreSQL database, and gets its value first unless that is `None`. Raises `StepFailed` as
+        a step does, and `InvalidCall` for another database or a function that commits by itself.
+        """
+        return await self._durable().transaction(name, begin, function, args, kwargs)
+
+    @overload
     async def spawn(
         self, name: str, handler: "TakesNone[Result]", /, **options: Unpack[ChildOptions]
     ) -> Child[Result]: ...
@@ -579,6 +615,33 @@ class BlockingCalls:
     ) -> R: ...
     def step(self, name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._durable.block(lambda calls: calls.step(name, function, args, kwargs))
+
+    @overload
+    def transaction(
+        self,
+        name: str,
+        begin: _Begin[None],
+        function: Callable[P, _Awaited[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R: ...
+    @overload
+    def transaction(
+        self,
+        name: str,
+        begin: _Begin[T],
+        function: Callable[Concatenate[T, P], _Awaited[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R: ...
+    def transaction(
+        self, name: str, begin: Any, function: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return self._durable.block(
+            lambda calls: calls.transaction(name, begin, function, args, kwargs)
+        )
 
     @overload
     def spawn(

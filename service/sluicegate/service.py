@@ -189,9 +189,10 @@ class Service(Handlers):
     def configure(self, **settings: Any) -> None:
         """Change settings before the service starts, as a command line or a test does.
 
-        It takes the constructor's arguments, but for `resources`, and four more. `schedules=False`
+        It takes the constructor's arguments, but for `resources`, and five more. `schedules=False`
         submits no tick. `clock` stands in for `time.time` on a SQLite store. `linger` is how long a
         task that waits stays in memory, and `replay=True` replays after every durable call.
+        `is_under_test=True` lets `ctx.transaction` run on SQLite, as it does in a `Harness`.
         """
         self._check_can_declare()
         check_authorize(settings.get("authorize"))

@@ -52,6 +52,7 @@ class Harness:
             schedules=False,
             linger=0,
             replay=self._replay,
+            is_under_test=True,
             clock=lambda: time.time() + self._skipped,
         )
         try:

@@ -17,6 +17,7 @@ from sluicegate import Context, Service, TaskFailed, Unavailable, Waiting
 from sluicegate.store import commands, is_postgres
 from sluicegate.store.postgres.driver import PostgresStore
 from sluicegate.store.sqlite.driver import SqliteStore
+from tests.support.refunds import refund_until as refund_until  # `main` calls it by name.
 
 NO_HEARTBEAT = 43_200
 

@@ -6,7 +6,7 @@ from sluicegate.store import constants
 
 from .state import ModelRecord, ModelSignal, State
 
-FACTS = ("step", "turn", "timeout", "submits")
+FACTS = ("step", "opening", "turn", "timeout", "submits")
 
 
 def _gives_way(record, new):

@@ -41,6 +41,7 @@ class Registry:
         arguments = options.service_arguments(backend) | overrides
         arguments["hooks"].append(self.runner)
         self.service = sluicegate.Service(**arguments)
+        self.service.configure(is_under_test=options.is_testing())
 
     @property
     def shares_database(self) -> bool:

@@ -15,13 +15,13 @@ from functools import partial
 from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from sluicegate.context import Context
-from sluicegate.durable import children, output, signals, steps, submits
+from sluicegate.durable import children, output, signals, steps, submits, transactions
 from sluicegate.durable.branches import in_durable_call
 from sluicegate.durable.replay import Caller, Replay, Request
 from sluicegate.durable.steps import Outcome, read_failure, write_failure
 from sluicegate.durable.tries import StepCall, Threads
 from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
-from sluicegate.handlers import annotations, endings
+from sluicegate.handlers import annotations, callables, endings
 from sluicegate.handlers.retries import RetryPolicy, policy_of
 from sluicegate.models import machine
 from sluicegate.models.names import clean_name
@@ -66,8 +66,28 @@ class Calls:
             answer: A = returned.value
         return answer
 
+    async def transaction(
+        self, name: str, begin: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # A context manager that is callable is a decorator, as Django's `atomic()` is.
+        is_begun = hasattr(type(begin), "__exit__") or hasattr(type(begin), "__aexit__")
+        if is_begun or not (isinstance(name, str) and callable(begin) and callable(function)):
+            if inspect.iscoroutine(function):
+                function.close()
+            raise InvalidCall(
+                "a transaction takes a name and two functions, neither of them called yet:"
+                " ctx.transaction(name, Session.begin, function, ...)"
+            )
+        self._check("transaction", name)
+        return await self.step(name, function, args, kwargs, begin)
+
     async def step(
-        self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        name: str,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        begin: Callable[[], Any] | None = None,
     ) -> Any:
         if not isinstance(name, str):
             raise InvalidCall("a step takes its name first: ctx.step(name, function, ...)")
@@ -86,8 +106,12 @@ class Calls:
         try:
             outcome = await self._begin_step(name, digests.digest(args, kwargs))
             if outcome is None:
-                bound = partial(function, *args, **kwargs)
-                run = partial(self._run, name, bound, codec, policy_of(function))
+                if begin:
+                    work = transactions.Work(begin, function, args, kwargs)
+                    run = partial(self._transact, name, work, codec)
+                else:
+                    bound = partial(function, *args, **kwargs)
+                    run = partial(self._run, name, bound, codec, policy_of(function))
                 outcome, original = await self._perform(name, run)
         finally:
             anchor.set(f"step {name}")
@@ -199,10 +223,10 @@ class Calls:
                 f"{call} may wait, and a task cannot leave memory under ctx.shield():"
                 " move the call out of the block"
             )
-        if may_wait and self._blocks and _is_in_atomic():
+        if may_wait and (block := transactions.open_block(self._blocks)):
             raise InvalidCall(
-                f"{call} may wait, which would roll transaction.atomic() back, with the writes of"
-                " its recorded steps: move the call out of the block"
+                f"{call} may wait, which would roll {block} back, with the writes of its recorded"
+                " steps: move the call out of the block, and make the writes with ctx.transaction"
             )
         try:
             return await self._ask(Request(answer, (name, *arguments), may_wait))
@@ -265,6 +289,15 @@ class Calls:
         end = _end_step(name, outcome, machine.current.monotonic() - began, was_cancelled)
         return await self._ask(end) or outcome, original
 
+    async def _transact(
+        self, name: str, work: transactions.Work, codec: results.ResultCodec
+    ) -> tuple[Outcome, BaseException | None, bool]:
+        """Like `_run`, with each try inside a transaction."""
+        fence, bytes_left = await self._ask(_request(transactions.prepare, name))
+        tries = transactions.Transaction(name, self._context, work, codec, fence, bytes_left)
+        run = tries.run_async if callables.is_async(work.function) else tries.run
+        return await self._run(name, run, codec, policy_of(work.function))
+
     async def _run(
         self,
         name: str,
@@ -290,11 +323,10 @@ class Calls:
         finally:
             _step.reset(entered)
         try:
-            return Outcome(codec.write(value, limit=steps.MAX_RESULT)), None, step.has_kept_a_cancel
-        except payloads.Unencodable as error:
-            cause = f"result{error.path}: {error}" if error.path else str(error)
-            refusal = InvalidCall(f"the result of the step {name!r} cannot be stored: {cause}")
-            return write_failure(refusal), None, step.has_kept_a_cancel
+            outcome = value if type(value) is Outcome else steps.write_result(name, codec, value)
+        except InvalidCall as refusal:
+            outcome = write_failure(refusal.with_traceback(None))
+        return outcome, None, step.has_kept_a_cancel
 
     async def _back_off(
         self, name: str, policy: RetryPolicy, error: Exception, has_timed_out: bool
@@ -347,13 +379,6 @@ def _check_name(name: object) -> None:
             raise InvalidRequest("name: must be a string with no space around it")
     except InvalidRequest as error:
         raise InvalidCall(f"{name!r:.220} cannot name a durable call; {error}") from None
-
-
-def _is_in_atomic() -> bool:
-    db = sys.modules.get("django.db")
-    if db is None or not sys.modules["django.conf"].settings.configured:
-        return False
-    return any(each.in_atomic_block for each in db.connections.all(initialized_only=True))
 
 
 def _is_unwinding() -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from sluicegate.models.records import RecordAction, RecordKey, RecordType, StoredRecord
+from sluicegate.models.records import Fence, RecordAction, RecordKey, RecordType, StoredRecord
 from sluicegate.models.tasks import Cleanup, Task, TaskId
 
 
@@ -59,6 +59,12 @@ class Journal(Protocol):
         action: RecordAction = "write",
         tries: int = 1,
     ) -> asyncio.Future[None]: ...
+
+    @property
+    def bytes_left(self) -> int: ...
+
+    async def fence(self, name: str, digest: str) -> Fence | None:
+        """For a step's own transaction. A test has none. Raises `InvalidCall` on SQLite."""
 
     def defer(
         self,

@@ -70,6 +70,7 @@ class RunningStep(NamedTuple):
     record: RecordKey
     digest: str
     branch: Branch | None
+    is_fenced: bool = False  # The function's own transaction writes the record.
 
 
 class Interruptible(Protocol):

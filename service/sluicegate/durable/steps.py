@@ -9,13 +9,14 @@ The handler sees nothing of them, so they are one call in the order.
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
+from sluicegate.durable.journal import Journal
 from sluicegate.durable.order import PendingCall, State
 from sluicegate.durable.replay import Caller, Replay, RunningStep
 from sluicegate.errors import DoNotRetry, InvalidCall, Retry, StepFailed
@@ -119,6 +120,9 @@ async def end(
         nonlocal outcome
         if outcome and call.is_deferred:
             journal.defer(step.record, "submits", *outcome, step.digest)
+        elif outcome and step.is_fenced:
+            if not was_cancelled:
+                outcome = await _committed_outcome(journal, name, outcome, write)
         elif outcome:
             try:
                 stored = write(outcome)
@@ -166,6 +170,14 @@ async def recorded_outcome(
     return await replay.perform(caller, key, record_key, give, is_recorded=True, is_new=False)
 
 
+def write_result(name: str, codec: results.ResultCodec, value: Any) -> Outcome:
+    try:
+        return Outcome(codec.write(value, limit=MAX_RESULT))
+    except payloads.Unencodable as error:
+        cause = f"result{error.path}: {error}" if error.path else str(error)
+    raise InvalidCall(f"the result of the step {name!r} cannot be stored: {cause}")
+
+
 def write_failure(error: BaseException) -> Outcome:
     ending = endings.raised(error, None)
     failure = _Failure(ending.error or TaskError(type(error).__name__, ""), ending.traceback)
@@ -200,6 +212,26 @@ def read_failure(name: str, text: str, original: BaseException | None = None) ->
         exception=original,
     )
     return blame(endings.standing_for(error, ending), (name, 0))
+
+
+def not_committed(name: str) -> InvalidCall:
+    return InvalidCall(
+        f"the transaction {name!r} did not commit: begin must give a context manager that commits"
+        " when it exits, such as Session.begin, engine.begin or atomic"
+    )
+
+
+async def _committed_outcome(
+    journal: Journal, name: str, claimed: Outcome, write: Callable[[Outcome], Awaitable[None]]
+) -> Outcome:
+    """How a transaction really ended. A failure is stored only if its COMMIT has not been."""
+    if claimed.has_failed:
+        await write(claimed)
+    await journal.refresh()
+    record = journal.records.get((name, 0))
+    if record and record.type == "step" and not record.is_void:
+        return Outcome(record.value or "", record.has_failed)
+    return await _committed_outcome(journal, name, write_failure(not_committed(name)), write)
 
 
 def _backoff_of(replay: Replay, name: str) -> StoredRecord | None:

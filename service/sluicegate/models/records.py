@@ -1,6 +1,6 @@
 """A record is what a durable call leaves in its task's journal, for a replay to return."""
 
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -18,13 +18,14 @@ RecordType = Literal[
     "turn",
     "timeout",
     "submits",
+    "opening",
     "backoff",
 ]
 
-HIDDEN_TYPES = frozenset({"result", "turn", "timeout", "submits"})
+HIDDEN_TYPES = frozenset({"result", "opening", "turn", "timeout", "submits"})
 """These records are the replay's own, and callers never see them."""
 
-FACT_TYPES = ("step", "turn", "timeout", "submits")
+FACT_TYPES = ("step", "opening", "turn", "timeout", "submits")
 """Records of what has already happened. Each is done at once, and a cancel does not refuse it."""
 
 WAIT_TYPES = ("receive", "delay", "backoff")
@@ -82,6 +83,23 @@ class StoredRecord(Struct, gc=False):
         """Whether its call has nothing left to store. A map may have been stored in part."""
         is_stopped = self.has_failed and self.fails_fast
         return not self.is_void and (self.spawned == self.total or is_stopped)
+
+
+class Fence(Protocol):
+    """Writes a step's record in the handler's own transaction, which commits only under its claim.
+
+    `begin` and `end` return an awaitable if the connection is asynchronous.
+    """
+
+    def connection_of(self, manager: Any, value: Any) -> Any:
+        """The connection of a context manager that has been entered. Raises `InvalidCall`."""
+
+    def begin(self, connection: Any) -> Any: ...
+
+    def end(self, connection: Any, result: str, seconds: float) -> Any: ...
+
+    def is_conflict(self, error: Exception) -> bool:
+        """Whether to run the transaction again. Raises `InvalidCall` for the store's refusal."""
 
 
 class Held(Exception):

@@ -134,12 +134,13 @@ class Settings:
         frozenset[str], Option(Rule(_check_origins), "Other sites whose pages may use the API.")
     ] = frozenset()
 
-    # Only `Service.configure` takes these four.
+    # Only `Service.configure` takes these five.
     linger: Annotated[float, Option(seconds(), "How long a task that waits stays in memory.")] = (
         0.05
     )
     schedules: bool = True
     replay: bool = False
+    is_under_test: bool = False  # On SQLite, `ctx.transaction` commits first and then records.
     clock: Callable[[], float] | None = None
 
     store_factory: Callable[..., Any] | None = None  # Verification's stand-in for `create_store`.

@@ -16,6 +16,7 @@ from sluicegate.models.filters import Filter
 from sluicegate.models.records import (
     HIDDEN_TYPES,
     WAIT_TYPES,
+    Fence,
     RecordAction,
     RecordKey,
     RecordType,
@@ -53,6 +54,7 @@ class Journals:
     watchers: Watchers
     now: Callable[[], int]
     versions: Mapping[str, str]  # By kind.
+    is_under_test: bool
     following: "dict[StoredJournal, None]"  # A set's order would differ from run to run.
 
 
@@ -77,6 +79,7 @@ class StoredJournal:
         self._record_bytes = 0
         self._calls: set[RecordKey] = set()  # The user's records, those on their way included.
         self._deferred: list[NewRecord] = []
+        self._has_opened = False
         self._lacking_workers = 0
         self._limit_check: asyncio.Task[bool] | None = None
         self._loop = asyncio.get_running_loop()
@@ -143,6 +146,25 @@ class StoredJournal:
             tries=tries,
         )
         return self.write_record(new)
+
+    @property
+    def bytes_left(self) -> int:
+        return MAX_RECORD_BYTES - self._record_bytes
+
+    async def fence(self, name: str, digest: str) -> Fence | None:
+        fence = self._node.store.fence(self.new_record((name, 0), "step", digest=digest))
+        if not (fence or self._node.is_under_test):
+            raise InvalidCall(
+                f"the transaction {name!r} needs the store's own PostgreSQL database, and this"
+                " store is SQLite: move the store there, or use a step that is safe to repeat"
+            )
+        # Only a node's commit may make a journal or forget crashes, and any new record does both.
+        opening = f" opening {name}", 0
+        is_needed = not self.records or (self.task.attempt > 1 and not self._has_opened)
+        if fence and is_needed and opening not in self.records:
+            await self.write(opening, "opening")
+            self._has_opened = True
+        return fence
 
     def defer(
         self,

@@ -67,6 +67,7 @@ class Node(Frontend):
             self.watchers,
             self.scheduler.now,
             versions,
+            settings.is_under_test,
             {},
         )
         self.dispatcher = Dispatcher(

@@ -107,6 +107,9 @@ SNAPSHOT_FIELDS = """true, seq, id, kind, state, blockers, waits_for, priority, 
     note, input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name,
     first_input, first_is_named"""
 
+STEP_REFUSED = "SG001"  # The SQLSTATE with which a rule refuses a handler's own transaction.
+ANOTHER_DATABASE = "it needs the store's own PostgreSQL database, and begin is for another"
+
 IN_RULES: dict[str, object] = {
     **{name: value for name, value in globals().items() if name.isupper()},
     **{name: blocker.value for name, blocker in Blocker.__members__.items()},

@@ -20,10 +20,10 @@ from msgspec import Struct
 from sluicegate.errors import StoreError, Unavailable
 from sluicegate.models.filters import Filter
 from sluicegate.models.limits import Group
-from sluicegate.models.records import StoredRecord
+from sluicegate.models.records import Fence, StoredRecord
 from sluicegate.models.tasks import Attempt, Chunk, Step, TaskId, TaskPage
 from sluicegate.store import rows
-from sluicegate.store.commands import RESULT_TYPES, Command, StoredLimits
+from sluicegate.store.commands import RESULT_TYPES, Command, NewRecord, StoredLimits
 from sluicegate.store.formats import MustWait
 from sluicegate.store.rows import (
     DueSchedules,
@@ -124,6 +124,10 @@ class Store(ABC):
     @abstractmethod
     def vouched_at(self) -> float:
         """The latest `time.monotonic()` at which other nodes could see that sign of life."""
+
+    def fence(self, record: NewRecord) -> Fence | None:
+        """What writes this record in a handler's own transaction, if the store can share one."""
+        return None
 
     async def read(
         self, ids: Sequence[TaskId], payloads: Payloads = "all"

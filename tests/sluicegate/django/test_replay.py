@@ -1,6 +1,8 @@
 """Django's rows and transactions in a tree."""
 
-from tests.support.django import Project, on_sqlite
+import pytest
+
+from tests.support.django import Project, new_project, on_sqlite
 
 SEND_THE_UNSENT = """
 import asyncio
@@ -71,3 +73,44 @@ asyncio.run(main())
 def test_a_wait_that_would_roll_atomic_back_is_refused(tmp_path):
     outcome = Project(tmp_path, on_sqlite(tmp_path)).shell(WAIT_IN_ATOMIC).splitlines()[-1]
     assert outcome.startswith("Failed") and "transaction.atomic()" in outcome
+    assert "ctx.transaction" in outcome
+
+
+IN_ATOMIC = """
+import asyncio
+from django.contrib.auth.models import User
+from django.db import connection, transaction
+from django.tasks import default_task_backend
+from sluicegate import Context, Service, StepFailed
+from sluicegate.testing import Harness
+
+service = Service(default_task_backend.service.settings.store)
+
+def add(name: str) -> str:
+    user = User.objects.create(username=name)
+    assert name != "bad"
+    return user.username
+
+@service.task
+def work(ctx: Context):
+    try:
+        ctx.blocking.transaction("bad", transaction.atomic, add, "bad")
+    except StepFailed:
+        name = ctx.blocking.transaction("good", transaction.atomic, add, "good")
+    ctx.blocking.delay("replay", 0.1)
+    return name, list(User.objects.values_list("username", flat=True))
+
+async def main():
+    async with service if connection.vendor == "postgresql" else Harness(service):
+        print(await service.result(await service.submit(work)))
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("vendor", ["sqlite", "postgres"])
+def test_a_transaction_takes_atomic(request, tmp_path, vendor):
+    with new_project(request, tmp_path, vendor) as project:
+        project.configure()
+        project.manage("migrate")
+        assert project.shell(IN_ATOMIC).splitlines()[-1] == "('good', ['good'])"

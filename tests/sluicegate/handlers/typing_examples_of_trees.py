@@ -2,6 +2,9 @@
 
 # pyright: strict, reportUnnecessaryTypeIgnoreComment=error
 
+import asyncio
+from collections.abc import Generator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, assert_type
@@ -121,3 +124,15 @@ async def mistakes_are_errors(ctx: Context, pages: list[Page]) -> None:
     ctx.blocking.map("a", weigh, ["1"])  # type: ignore
     ctx.blocking.add_undo("a", weigh, 1)  # type: ignore
     await ctx.blocking.receive("a", bool)  # type: ignore
+
+
+@contextmanager
+def open_page() -> Generator[Page, None, None]:
+    yield Page(1)
+
+
+async def transactions_are_typed(ctx: Context) -> None:
+    assert_type(await ctx.transaction("a", open_page, weigh), float)
+    assert_type(await ctx.transaction("a", asyncio.Lock, add, 1, b=2), int)
+    assert_type(ctx.blocking.transaction("a", open_page, weigh), float)
+    await ctx.transaction("a", open_page, weigh, 1)  # type: ignore

@@ -16,7 +16,7 @@ import pytest
 from sluicegate import OutcomeUnknown
 from sluicegate.ownership import committer, journal
 from sluicegate.store import is_postgres
-from tests.support import postgres, sample_tree
+from tests.support import postgres, refunds, sample_tree
 from tests.support.gates import Gate
 from tests.support.servers import ROOT, environment
 from tests.support.trees import children, outcomes
@@ -172,3 +172,43 @@ async def test_a_frozen_nodes_late_step_is_refused(address, forks, tmp_path):
         gate.open()
         assert (await service.wait("x")).result == os.getpid()
         assert await outcomes(service, "x") == ["crashed", "succeeded"]
+
+
+async def test_a_kill_at_any_moment_of_a_transaction_leaves_one_row(postgres_store, forks, tried):
+    postgres.execute(postgres_store, refunds.TABLE)
+    for number in itertools.count(1):
+        id = str(number)
+        _, status = await forks.start(
+            "refund_until", postgres_store, id, signal.SIGKILL, number, tried
+        )
+        expire_leases(postgres_store)
+        async with refunds.create_service(postgres_store) as service:
+            assert await service.result(await service.submit("refund", id=id)) == 5
+        assert refunds.count_refunds(postgres_store) == number
+        if status == 0:
+            break
+    assert len(set(tried.read_text().splitlines())) == 5
+
+
+@pytest.mark.parametrize("moment", ["before the function", "before its commit", "after its commit"])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_frozen_node_that_wakes_late_adds_no_row(
+    postgres_store, forks, tried, moment, is_cancelled
+):
+    postgres.execute(postgres_store, refunds.TABLE)
+    pid, status = await forks.start(
+        "refund_until", postgres_store, "x", signal.SIGSTOP, moment, tried
+    )
+    assert os.WIFSTOPPED(status)
+    assert refunds.count_refunds(postgres_store) == (moment == "after its commit")
+    service = refunds.create_service(postgres_store)
+    if is_cancelled:
+        async with service.connect():
+            await service.cancel("x", wait=0)
+    expire_leases(postgres_store)
+    async with service:
+        assert (await service.wait("x")).state == ("Cancelled" if is_cancelled else "Succeeded")
+        os.kill(pid, signal.SIGCONT)
+        assert await forks.next_status() == (pid, 0)
+        rows = int(not is_cancelled or moment == "after its commit")
+        assert refunds.count_refunds(postgres_store) == len(await service.steps("x")) == rows

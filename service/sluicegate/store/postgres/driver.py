@@ -10,7 +10,7 @@ import msgspec
 import psycopg
 
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, StoreError, Unavailable
-from sluicegate.store.commands import Command
+from sluicegate.store.commands import Command, NewRecord
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.postgres.address import PostgresAddress
 from sluicegate.store.postgres.connection import (
@@ -22,6 +22,7 @@ from sluicegate.store.postgres.connection import (
     SilenceLimit,
     why,
 )
+from sluicegate.store.postgres.fence import PostgresFence
 from sluicegate.store.postgres.keeper import Keeper
 from sluicegate.store.postgres.routines import VERSION, versioned
 from sluicegate.store.postgres.upgrade import upgrade
@@ -82,6 +83,10 @@ class PostgresStore(Store):
 
     def vouched_at(self) -> float:
         return self._keeper.vouched_at()
+
+    def fence(self, record: NewRecord) -> PostgresFence:
+        begin, end = self.sql("rules.begin_step rules.end_step").split()
+        return PostgresFence(begin, end, self._node, record)
 
     async def commit(self, commands: Sequence[Command[Any]]) -> Receipt:
         try:

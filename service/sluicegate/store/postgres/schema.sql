@@ -55,6 +55,9 @@ ALTER TABLE sluicegate.syncs REPLICA IDENTITY FULL;
 CREATE SEQUENCE IF NOT EXISTS sluicegate.stagings MINVALUE 0 START 1;
 GRANT ALL ON sluicegate.stagings TO PUBLIC;  -- Only a role that may use the schema can reach it.
 
+-- Always empty. A handler's transaction writes here to set off the trigger in rules/transaction.sql.
+CREATE UNLOGGED TABLE sluicegate.open_steps (is_last boolean NOT NULL);
+
 -- Tasks -------------------------------------------------------------------------------------------
 
 -- An error's type is its first value. Only that is parsed, as a cast of the whole would fail on a
