@@ -400,3 +400,13 @@ def test_every_link_has_its_target(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
             ]
+
+
+def test_the_repair_page():
+    Path("jobs.py").write_text(blocks("docs/repair.md")[0])
+    with serve("jobs:service") as server:
+        for command, shown in commands(*blocks("docs/repair.md", "console")):
+            type_in(command, shown, server.url)
+            until(server.url, "o-1", lambda task: task.done)
+        history = "...\nattempt 2  ...  succeeded  (retried by hand from ship with a new input)"
+        type_in("sluicegate show o-1 --attempts", history, server.url)

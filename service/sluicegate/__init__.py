@@ -39,6 +39,8 @@ from sluicegate.models.submits import TaskRequest
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
+    LogEntry,
+    ManualRetry,
     Progress,
     Step,
     Submission,
@@ -81,7 +83,9 @@ __all__ = [
     "InvalidRequest",
     "Limits",
     "LimitsPage",
+    "LogEntry",
     "MailboxFull",
+    "ManualRetry",
     "NotRetryable",
     "OutcomeUnknown",
     "Progress",

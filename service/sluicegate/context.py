@@ -37,6 +37,7 @@ import msgspec
 from msgspec import UNSET
 
 from sluicegate.errors import InvalidCall, Suspended, TaskCancelled, TaskFailed
+from sluicegate.models.logs import RecentLogs
 from sluicegate.models.records import RecordKey
 from sluicegate.models.submits import ChildOptions
 from sluicegate.models.tasks import Call, Duration, Progress, Task, TaskId
@@ -196,6 +197,7 @@ class Context:
         "_cleanup_ends_at",
         "_generation",
         "_interrupter",
+        "_logs",
         "_meta",
         "_on_progress",
         "_progress",
@@ -238,6 +240,7 @@ class Context:
         self._thread = 0  # The id of the thread that runs a plain def.
         self._calls_made: list[Coroutine[Any, Any, Any]] | None = None
         self._meta: str | dict[str, str] | None = meta
+        self._logs: RecentLogs | None = None
         self._progress: _Report | None = None
         # The task of each open shield. Threads and signal handlers share a list with no lock.
         self._shields: list[object] = []
@@ -520,6 +523,12 @@ class Context:
             raise InvalidCall("the handler has ended, so its context can make no durable call")
         return run.durable()
 
+    def _recent_logs(self) -> RecentLogs:
+        if self._logs is None:
+            new = RecentLogs()
+            self._logs = self._logs or new  # Another thread may have been first.
+        return self._logs
+
     def _take_progress(self) -> Progress | None:
         report = self._progress
         if report is None or not report.is_new:
@@ -785,7 +794,7 @@ def advise(kind: str, advice: str) -> None:
 
 @functools.cache
 def label_log_records() -> None:
-    """Give every log record the id, kind and attempt of the task that made it."""
+    """Give every log record the id, kind and attempt of the task that made it, and keep it."""
     make_record = logging.getLogRecordFactory()
 
     def make_labelled_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -795,6 +804,8 @@ def label_log_records() -> None:
         record.sluicegate_id = context and context.id
         record.sluicegate_kind = context and context.kind
         record.sluicegate_attempt = context and context.attempt
+        if context and context._run:
+            context._recent_logs().add(record)
         return record
 
     logging.setLogRecordFactory(make_labelled_record)

@@ -405,9 +405,13 @@ class Service(Handlers):
         seconds = None if wait is None else check_seconds("wait", wait)
         return decoded(await self._operations.cancel(id, seconds))
 
-    async def retry(self, id: TaskId) -> Task:
-        """Queue a Failed or Cancelled task again, keeping its attempts. Raises `NotRetryable`."""
-        return decoded(await self._operations.retry(id))
+    async def retry(self, id: TaskId, *, from_step: str | None = None, input: Any = UNSET) -> Task:
+        """Queue a Failed, Cancelled or held task again, keeping its attempts.
+
+        `from_step` forgets the record of that name and all later ones. `input`, a value or a
+        `call`, replaces the input. Raises `NotRetryable`, or `InvalidRequest` for either of those.
+        """
+        return decoded(await self._operations.retry(id, from_step, input))
 
     async def attempts(self, id: TaskId) -> builtins.list[Attempt]:
         """The task's latest attempts, oldest first."""

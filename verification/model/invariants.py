@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from sluicegate.store.commands import Blocker, Claimed, Leave, Park, Record, Requeue
+from sluicegate.store.commands import Blocker, Claimed, Leave, Park, Record, Repair, Requeue
 
 LANE_COLUMNS = {
     "Queued": "queued",
@@ -17,6 +17,7 @@ TABLES = {
     "live": "seq, kind, state, blockers, rank, node, claim, verdict, parent, group_name",
     "group_lanes": "group_name, kind, head_rank, tasks, capacity_used",
     "aliases": "id",
+    "retries": "seq",
     "endings": "seq, kind, state",
     "lanes": f"kind, head_rank, head_seq, {', '.join(LANE_COLUMNS.values())}",
     "journals": "seq, children, unread",
@@ -78,6 +79,9 @@ class Invariants:
                 self._awaited |= {(each.seq, each.claim): each.awaited for each in command.parkings}
             elif isinstance(command, Requeue):
                 self._retried |= result
+            elif isinstance(command, Repair):
+                pairs = zip(command.repairs, result, strict=True)
+                self._retried |= {new.id for new, verdict in pairs if verdict == "queued"}
 
     def _no_child_outlives_its_parent(self):
         for row in self._live.values():

@@ -55,6 +55,7 @@ class Journals(State):
                 digest=new.digest,
                 version=new.version,
                 tries=new.tries,
+                place=task.changes,
             )
             task.crashes = 0
             if new.undo:
@@ -121,7 +122,7 @@ class Journals(State):
 
     def _complete(self, task, key):
         task.note_change()
-        task.records[key].ended_at = self.now
+        task.records[key].ended_at, task.records[key].change = self.now, task.changes
         if task.parking and key in task.parking.awaited:
             self._wake(task)
 

@@ -5,8 +5,19 @@ import json
 from collections import Counter
 from contextlib import contextmanager
 
+import msgspec
+
 from sluicegate.models.limits import Group
-from sluicegate.models.tasks import Attempt, Progress, Task, TaskError, TaskPage, TaskState, Waiting
+from sluicegate.models.tasks import (
+    Attempt,
+    LogEntry,
+    Progress,
+    Task,
+    TaskError,
+    TaskPage,
+    TaskState,
+    Waiting,
+)
 from sluicegate.models.time import to_datetime
 from sluicegate.store.statistics import NodeStatus, Summary
 
@@ -70,10 +81,13 @@ class Model(BulkRules, Schedules, TreeReads):
                 cleanup=unsuccessful.cleanup,
                 error=_error(unsuccessful.error),
                 traceback=_value(unsuccessful.traceback),
+                logs=msgspec.json.decode(unsuccessful.logs or "[]", type=list[LogEntry]),
+                retry=task.retries.get(number),
             )
             for number, started_at, ended_at, unsuccessful in task.unsuccessful_runs
         ]
         last = {"number": task.attempt, "started_at": _time(task.started_at)}
+        last["retry"] = task.retries.get(task.attempt)
         if task.state == TaskState.SUCCEEDED:
             last |= {"ended_at": _time(task.ended_at), "outcome": "succeeded"}
             return [*attempts, Attempt(**last, cleanup="finished")]

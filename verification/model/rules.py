@@ -19,12 +19,12 @@ from sluicegate.store.commands import (
 )
 from sluicegate.store.constants import SEATS, TASKS_PER_SEAT
 
-from .sharing import Sharing
+from .repairs import Repairs
 from .state import Disagreement, ModelNode, ModelTask, within_budget
 from .trees import cancelled
 
 
-class Rules(Sharing):
+class Rules(Repairs):
     stages_submits = False  # Only PostgreSQL does.
 
     def commit(self, me, commands, seqs, undo_ids=(), claims=()):
@@ -96,16 +96,10 @@ class Rules(Sharing):
         self._end_runs(command.unsuccessful_runs)
 
     def requeue(self, me, command):
-        tasks = [
-            task
-            for task in self._named(command.ids)
-            if task.state in (TaskState.FAILED, TaskState.CANCELLED)
-            and (task.parent is None or (task.is_undo and self.exists(task.ancestors[-1])))
-            and not self.failed_undos(task)
-        ]
+        tasks = list(filter(self.is_retryable, self._named(command.ids)))
         for task in tasks:
             self._restart(task)
-            task.retried_at = self.now
+            self.note_retry(task)
         self._pass_keys(tasks)
         return {task.new.id for task in tasks}
 

@@ -45,6 +45,8 @@ class ModelRecord:
     version: str | None = None
     is_given_up: bool = False
     tries: int = 1
+    place: int = 0  # The journal's changes when it was made, and when it was last completed.
+    change: int = 0
     signal: ModelSignal | None = None  # A receive has taken it, and may yet give it back.
     total: int | None = None
     fails_fast: bool = False
@@ -100,6 +102,9 @@ class ModelTask:
     is_dropped: bool = False
     has_journal: bool = False
     journal_size: int = 0
+    changes: int = 0
+    new_input_at: int = 0
+    retries: dict = field(default_factory=dict)  # By the attempt that each leads to.
     records: dict = field(default_factory=dict)
     chunks: dict = field(default_factory=dict)  # By number: its attempt and its NewChunk.
     mailbox: list = field(default_factory=list)
@@ -173,6 +178,7 @@ class ModelTask:
 
     def note_change(self, value=None):
         self.has_journal = True
+        self.changes += 1
         self.journal_size += len((value or "").encode()) + ROW_BYTES
 
     @property

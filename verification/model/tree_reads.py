@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Raw
 from msgspec.structs import astuple
 
-from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
+from sluicegate.models.records import EVERY_VERSION, HIDDEN_TYPES, StoredRecord
 from sluicegate.models.tasks import Chunk, Progress, TaskState, Waiting
 from sluicegate.store.rows import StoredChild, step_of
 
@@ -15,7 +15,11 @@ from .rules import Rules
 class TreeReads(Rules):
     def records(self, task):
         """They are in the order in which they were made, and have no change numbers."""
-        return [self._stored(key, record) for key, record in task.records.items()]
+        stored = [self._stored(key, record) for key, record in task.records.items()]
+        for each, record in zip(stored, task.records.values(), strict=True):
+            if record.place <= task.new_input_at and record.type != "receive":
+                each.version = EVERY_VERSION
+        return stored
 
     def steps(self, task):
         is_over = task.ended_at is not None or task.verdict not in (None, TaskState.QUEUED)

@@ -50,7 +50,17 @@ TREE_MIXES = {
         leaves=0,
         calls=("undo", "undo", "spawn", "map"),
     ),
-    "tenants": replace_mix(_TREES, groups=3, steers=0.15, repeats=0.2, capacity=4),
+    "repairs": replace_mix(
+        _TREES,
+        repairs=0.5,
+        gives_up=0.7,
+        groups=2,
+        failures=0.5,
+        ends=0.25,
+        holds=0.6,
+        calls=("step", "receive", "receive", "fact", "fact", "action", "spawn", "map", "undo"),
+    ),
+    "tenants": replace_mix(_TREES, groups=3, steers=0.15, repeats=0.2, capacity=4, repairs=0.05),
     "crashing_trees": replace_mix(_TREES, nodes=3, gives_up=0.1, crashes=0.7, leaves=0.1),
 }
 
@@ -68,6 +78,7 @@ _COMMAND_OF = {
     NewSignal: commands.Signal,
 }
 _FAILED_STEP = '[{"type":"Oops","message":"no"},"a trace"]'
+_LOGS = r'[{"time":"2030-01-01T00:00:00Z","level":"INFO","logger":"app","message":"é\u0000"}]'
 
 
 class TreeWorkload(Workload):
@@ -84,6 +95,8 @@ class TreeWorkload(Workload):
         if self.chance(0.2):
             others = [each for each in others if not isinstance(each, commands.Requeue)]
             others.append(commands.Requeue(self.ids(2, is_failed_undo=True) + self._ended_roots()))
+        if self.mix.repairs and self.chance(self.mix.repairs):
+            others.append(commands.Repair(self._repairs()))
         items = self._unanswered.pop(me, None) or self._items(me)
         if self.chance(0.12):
             self._unanswered[me] = items
@@ -131,7 +144,7 @@ class TreeWorkload(Workload):
             return part
         if _holds_result(task):
             return self._return(task)
-        if is_ending and self.chance(0.15):
+        if is_ending and self.chance(mix.holds):
             return self._sleep(task)
         if is_ending:
             return (self.chance(0.7) and self._wait(task)) or self._return(task)
@@ -149,7 +162,10 @@ class TreeWorkload(Workload):
             return unsuccessful
         blamed = [key for key, each in task.records.items() if each.has_failed and each.ended_at]
         return replace(
-            unsuccessful, stops_children=True, failed_records=[*self.some(blamed, 3), RESULT]
+            unsuccessful,
+            stops_children=True,
+            failed_records=[*self.some(blamed, 3), RESULT],
+            logs=_LOGS if task.claim % 2 else None,
         )
 
     def _wait(self, task):
@@ -190,7 +206,9 @@ class TreeWorkload(Workload):
     def _call_fact(self, task):
         type = self.random.choice(FACTS[1:])
         timeout = self.random.randint(0, 1) * SECOND if type == "timeout" else None
-        return [NewRecord(task.seq, task.claim, f" {self._name(type)}", 0, type, timeout=timeout)]
+        name = f" {self._name(type)}"
+        value = f'[" timeout{name[-1]} 0"]' if type == "turn" else None
+        return [NewRecord(task.seq, task.claim, name, 0, type, value, timeout=timeout)]
 
     def _call_action(self, task):
         with_signals = [key for key, record in task.records.items() if record.signal]
@@ -306,6 +324,19 @@ class TreeWorkload(Workload):
             (seq, claim, "0"),
         ]
         return self.random.choice(items)
+
+    def _repairs(self):
+        pick, repairs = self.viewer.choice, []
+        tasks = self._model.where(is_staged=False)
+        for task in tasks:
+            is_stuck = task.was_just_held or (task.ended_at and not task.parent)
+            if self.viewer.random() < (0.6 if is_stuck else 0.05):
+                name = pick([None, "unknown", *[name for name, _ in task.records if name] * 2])
+                # The invariants know an undo by its input.
+                draft = TaskDraft(pick([task.kind, *self.kinds]), f'"{name}"', pick([False, True]))
+                draft = None if task.is_undo else pick([None, draft])
+                repairs.append(commands.NewRepair(task.new.id, name, draft))
+        return repairs or [commands.NewRepair("nobody")]
 
     def _ended_roots(self):
         roots = [task.new.id for task in self._model.where(parent=None) if task.ended_at]

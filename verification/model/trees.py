@@ -64,6 +64,7 @@ class Trees(Journals):
             return "too_many"
         root.descendants += growth
         new_record = ModelRecord(group.type, self.now, fails_fast=group.fails_fast)
+        new_record.place = task.changes + 1
         record = task.records.setdefault(key, new_record)
         record.total, record.digest, record.version = group.total, group.digest, group.version
         record.ended_at = None if growth > 0 else record.ended_at

@@ -41,6 +41,8 @@ class Mix:
     crashes: float = 0.1  # An attempt that gave no result ended with a crash.
     leaves: float = 0.03
     pauses: float = 0.2
+    repairs: float = 0
+    holds: float = 0.15  # Of the runs in a tree that end without a failure.
     stages: float = 0.1
     lone_submits: float = 0  # A commit is only a submit that may be staged.
     groups: int = 0

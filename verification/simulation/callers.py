@@ -1,8 +1,10 @@
 """The calls that a world's users make, each through the public API of some process."""
 
+import json
 from contextlib import aclosing, suppress
 
 from sluicegate import (
+    InvalidRequest,
     NotRetryable,
     OutcomeUnknown,
     QueueFull,
@@ -15,6 +17,7 @@ from sluicegate import (
     TaskState,
     Unavailable,
 )
+from sluicegate.models.records import HIDDEN_TYPES
 
 from .handlers import LEAVES, WAYS, some_work
 from .loop import SECOND
@@ -161,8 +164,27 @@ class Callers:
     async def _retry(self, process):
         state = self._random.choice([TaskState.FAILED, TaskState.FAILED, TaskState.CANCELLED])
         id, since = self._some_id(state=state, record_key=None), self._checker.commits
-        self._tell(process, f"retries {id}")
-        self._saw(process, await process.service.retry(id), since)
+        repair = self._some_repair(self._model.tasks.get(id))
+        self._tell(process, f"retries {id} {repair}")
+        try:
+            self._saw(process, await process.service.retry(id, **repair), since)
+        except InvalidRequest as error:
+            if error.field != "from_step":  # Another retry may have forgotten the step.
+                raise
+
+    def _some_repair(self, task):
+        """A tree's new plan leaves out its failure, so that no earlier call changes."""
+        repair, random = {}, self._random
+        records = task.records.items() if task else ()
+        names = [name for (name, _), each in records if each.type not in HIDDEN_TYPES]
+        if names and random.random() < 0.7:
+            repair["from_step"] = random.choice(names)
+        if task and task.kind in LEAVES and random.random() < 0.3:
+            repair["input"] = random.choice(WAYS)
+        elif task and task.kind == "tree" and random.random() < 0.3:
+            plan = json.loads(task.new.draft.json)
+            repair["input"] = [call for call in plan if call[0] != "fail"]
+        return repair
 
     async def _signal(self, process, id=None):
         id = id or self._some_id(kind="tree", ended_at=None)

@@ -27,6 +27,7 @@ FEATURES = (
     *_ERRORS.values(),
     *("a task held by a key", "a claim in a group", "an id that unique led to another task"),
     *("a repeated id", "a full queue", "a full group", "a retry by hand", "a pruned task"),
+    *("a retry from a step", "a new input"),
     *("a tick", "a tick held by its last run", "a tick that lost a race", "a run by hand"),
     *(f"a bulk {action}" for action in ("retry", "cancel", "delete")),
     *(
@@ -105,6 +106,10 @@ _COUNTERS = {
     c.Confirm: lambda _, command, __: [("a confirmed start", len(command.claims))],
     c.Emit: lambda _, __, result: [("a stored chunk", sum(result))],
     c.Requeue: lambda _, __, result: [("a retry by hand", len(result))],
+    c.Repair: lambda _, command, result: [
+        ("a retry from a step" if each.from_step else "a new input", verdict == "queued")
+        for each, verdict in zip(command.repairs, result, strict=True)
+    ],
     c.Prune: lambda _, __, result: [("a pruned task", result)],
     c.Renew: lambda _, __, result: [("a task recovered from a crash", len(result.crashes))],
     c.Bulk: lambda _, command, result: [(f"a bulk {command.filter.action}", result.tasks)],

@@ -267,15 +267,25 @@ RETRY = Operation(
     "retry",
     "POST",
     "/tasks/{id}/retry",
-    "Run a failed or cancelled task again. This is not safe to repeat.",
+    "Run a failed, cancelled or held task again. This is not safe to repeat.",
     needs="steer",
     effect=Effect.EACH_TIME,
     parameters=_TASK,
+    strict=True,
+    body=Body(
+        "RetryBody",
+        "With neither field, the task goes on from its records.",
+        {
+            "from_step": Option(NAME, "Forget the record of this name, and all later ones."),
+            "input": Option(_unchecked({}, Raw), "Replaces the task's input.", UNSET),
+        },
+    ),
+    body_is_optional=True,
     response=Task,
     statuses={202: "The task was queued again."},
     sets_location=True,
     raises=(NotRetryable,),
-    call=lambda node, given: node.retry(given.id),
+    call=lambda node, given: node.retry(given.id, given.from_step, given.input),
 )
 ATTEMPTS = Operation(
     "attempts",

@@ -79,7 +79,24 @@ def history(attempt: Attempt) -> str:
     outcome = attempt.outcome or "running"
     heading = f"attempt {attempt.number}  {local_time(attempt.started_at)}  {outcome}"
     lines = (attempt.traceback or _error(attempt.error)).splitlines()
-    return "\n  ".join([heading, *map(printable, lines)])
+    return "\n  ".join([heading + _retry(attempt), *logs(attempt), *map(printable, lines)])
+
+
+def logs(attempt: Attempt) -> list[str]:
+    """A message's further lines are indented, so none can pose as another record."""
+    lines = []
+    for entry in attempt.logs:
+        first, *others = entry.message.split("\n")
+        lines.append(f"{local_time(entry.time)} {entry.level} {entry.logger}: {first}")
+        lines += [f"    {line}" for line in others]
+    return list(map(printable, lines))
+
+
+def _retry(attempt: Attempt) -> str:
+    if (retry := attempt.retry) is None:
+        return ""
+    step = f" from {printable(retry.from_step)}" if retry.from_step else ""
+    return f"  (retried by hand{step}{' with a new input' if retry.has_new_input else ''})"
 
 
 def standing(task: Task) -> str:

@@ -117,9 +117,11 @@ def _read_lines(file: BinaryIO) -> Iterator[TaskRequest]:
 
 @command("show")
 @id_argument
-@click.option("--attempts", is_flag=True, help="Also show each attempt, with its traceback.")
+@click.option("--attempts", is_flag=True, help="Show each attempt, with its traceback and logs.")
 def show(remote: Remote, task_id: TaskId, attempts: bool) -> None:
     """Show a task as it is now, and draw its tree if it has one.
+
+    If its last attempt did not succeed, this also shows what that attempt logged.
 
     \b
     Examples:
@@ -135,6 +137,10 @@ def show(remote: Remote, task_id: TaskId, attempts: bool) -> None:
             click.echo("\n".join(["", *lines]))
         for attempt in extra.get("attempts", ()):
             click.echo(f"\n{display.history(attempt)}")
+        if not attempts and (task.error or task.state is TaskState.CANCELLED):
+            for last in client.attempts(task_id)[-1:]:
+                if lines := display.logs(last):
+                    click.echo("\n  ".join([f"\nattempt {last.number} logged", *lines]))
 
 
 @command("result")
@@ -238,15 +244,19 @@ def cancel(remote: Remote, task_id: TaskId, wait: float) -> None:
 
 @command("retry")
 @id_argument
+@click.option("--from-step", metavar="NAME", help="Forget this record, and all later ones.")
+@input_flags()
 @watch_option
-def retry(remote: Remote, task_id: TaskId, watch: bool) -> Exit:
-    """Run a failed or cancelled task again.
+def retry(remote: Remote, task_id: TaskId, from_step: str | None, watch: bool, **ways: Any) -> Exit:
+    """Run a failed, cancelled or held task again, with another input if one is given.
 
     \b
-    Example:
+    Examples:
       sluicegate retry launch-1 --watch
+      sluicegate retry report-1 --from-step render --input-file fixed.json
     """
-    task = remote.connect().retry(task_id)
+    value = pop_value(ways, "input", "--input")
+    task = remote.connect().retry(task_id, from_step=from_step, input=value)
     if watch:
         return remote.follow(task.id)
     remote.print(task)

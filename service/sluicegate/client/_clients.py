@@ -195,12 +195,15 @@ class AsyncClient:
             task = await self._until_done(task, prepared, deadline)
         return task
 
-    async def retry(self, id: TaskId) -> Task:
-        """Queue a Failed or Cancelled task again, keeping its attempts. Raises `NotRetryable`.
+    async def retry(self, id: TaskId, *, from_step: str | None = None, input: Any = UNSET) -> Task:
+        """Queue a Failed, Cancelled or held task again, keeping its attempts.
+
+        `from_step` forgets the record of that name and all later ones, and `input` replaces the
+        input. Raises `NotRetryable`, or `InvalidRequest` for either of those.
 
         A lost answer raises `OutcomeUnknown` at once: asking again could run the task twice more.
         """
-        return await self._transport.call(operations.RETRY, id=id)
+        return await self._transport.call(operations.RETRY, id=id, from_step=from_step, input=input)
 
     async def attempts(self, id: TaskId) -> _Attempts:
         """The task's latest attempts, oldest first."""

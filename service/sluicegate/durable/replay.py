@@ -34,6 +34,7 @@ from sluicegate.models.records import (
     RecordType,
     StoredRecord,
     blame,
+    or_retry_from,
 )
 from sluicegate.runtime import interpreter
 
@@ -216,9 +217,10 @@ class Replay:
         self._names.add(name)
         record = self.journal.records.get((name, 0))
         if record and record.call_type != type:
+            retry = "" if record.type == "undo" else or_retry_from(name)  # An undo's record stays.
             raise Held(
                 f"{name!r} was recorded by a {record.call_type}, and is now a {type}:"
-                " give it a new name"
+                f" give it a new name{retry}"
             )
         return record
 

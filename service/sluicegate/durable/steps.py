@@ -21,7 +21,7 @@ from sluicegate.durable.order import PendingCall, State
 from sluicegate.durable.replay import Caller, Replay, RunningStep
 from sluicegate.errors import DoNotRetry, InvalidCall, Retry, StepFailed
 from sluicegate.handlers import endings
-from sluicegate.models.records import Held, RecordKey, StoredRecord, blame
+from sluicegate.models.records import Held, RecordKey, StoredRecord, blame, or_retry_from
 from sluicegate.models.tasks import TaskError
 from sluicegate.models.time import to_seconds
 from sluicegate.values import payloads, results
@@ -53,10 +53,11 @@ class _Backoff(msgspec.Struct, array_like=True):
 async def begin(replay: Replay, caller: Caller, name: str, digest: str) -> Outcome | None:
     record = replay.claim_name(name, "step")
     if record and record.type == "step" and not record.is_void:
-        if record.version == replay.journal.version and record.digest != digest:
+        if record.is_of(replay.journal.version) and record.digest != digest:
             raise Held(
                 f"the step {name!r} has other arguments than it was recorded with: give"
                 " each call a name that follows its data, or make its arguments in a step"
+                + or_retry_from(name)
             )
         return await recorded_outcome(replay, caller, f"step {name}", record)
     replay.journal.check_room(name, at_work=len(replay.running_steps))

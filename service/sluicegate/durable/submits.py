@@ -9,7 +9,7 @@ from collections import deque
 from sluicegate.durable import steps
 from sluicegate.durable.journal import Journal
 from sluicegate.durable.replay import Caller, Replay, RunningStep
-from sluicegate.models.records import SUBMIT, Held, RecordKey, StoredRecord
+from sluicegate.models.records import EVERY_VERSION, SUBMIT, Held, RecordKey, StoredRecord
 
 
 async def begin(
@@ -54,10 +54,13 @@ class EarlierSubmits:
             if self._by_place[(record.digest or "").partition(" ")[2]].pop(record.number, None):
                 return record
         for record in (in_place := self._by_place.get(place, {})).values():
+            if record.version == EVERY_VERSION:  # A submit that a new input has changed is new.
+                continue
             if record.version == self._version:
                 raise Held(
                     f"a submit of {kinds} has another input than it had before the task"
-                    " waited: make that input in a step, or submit inside a step"
+                    " waited: make that input in a step, or submit inside a step; to submit again,"
+                    " retry the task with a from_step that comes before it"
                 )
             return in_place.pop(record.number)
         return None

@@ -140,8 +140,8 @@ def _is_awaitable(value: object) -> bool:
 
 def _unreadable(error: InvalidRequest) -> Ending:
     return held(
-        f"the stored input does not fit this code ({error}): deploy code that takes it, or cancel"
-        " the task",
+        f"the stored input does not fit this code ({error}): deploy code that takes it, retry the"
+        " task with another input, or cancel it",
         "not_started",
     )
 

@@ -325,6 +325,7 @@ class Run(Generic[W]):
             self._main = None
             main.detach()
         self._shared.on_end(self, outcome)
+        self.context._logs = None  # A record's traceback may hold the context.
 
 
 def _relay_from_process(

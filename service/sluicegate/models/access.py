@@ -13,7 +13,7 @@ class Access:
     """What `Service(authorize=)` returns for a caller that it lets in. `Access()` is everything.
 
     `can` holds any of `read`, `submit`, `signal`, `cancel` and `steer`, and none implies another.
-    `steer` covers retries, bulk calls, limits, schedules, nodes, metrics and tracebacks.
+    `steer` covers retries, bulk calls, limits, schedules, nodes, metrics, tracebacks and logs.
 
     Raises `ValueError` for any other name.
     """

@@ -40,6 +40,11 @@ SUBMIT = " submit"
 """The name of each record of a handler's own submit. The records are numbered from 1."""
 
 
+EVERY_VERSION = ""
+"""The version of a record from before a retry replaced the input. Its arguments must still match
+under any code, since other arguments may now come from the new input."""
+
+
 class StoredRecord(Struct, gc=False):
     name: str
     number: int
@@ -71,6 +76,10 @@ class StoredRecord(Struct, gc=False):
         """Whether a write of such a record replaces this one."""
         is_later = type != "backoff" or tries > self.tries
         return self.is_void or (self.type == "backoff" and is_later)
+
+    def is_of(self, version: str) -> bool:
+        """Whether code of this version must make the call with the same arguments."""
+        return self.version in (version, EVERY_VERSION)
 
     @property
     def end_order(self) -> tuple[int, int]:
@@ -104,6 +113,11 @@ class Fence(Protocol):
 
 class Held(Exception):
     """The code and the task's records disagree. The message names the call and the way out."""
+
+
+def or_retry_from(name: str) -> str:
+    """The end of the message of a `Held`."""
+    return f"; to make the call again, retry the task with from_step={name!r}"
 
 
 def blame(error: BaseException, key: RecordKey) -> BaseException:

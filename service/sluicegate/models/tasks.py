@@ -139,6 +139,25 @@ class Submission(Generic[R]):
     task: Task
 
 
+@dataclass(frozen=True, slots=True)
+class LogEntry:
+    """One record that a handler logged. `message` ends with any traceback."""
+
+    time: datetime
+    level: str
+    logger: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class ManualRetry:
+    """The retry by hand that led to an attempt."""
+
+    time: datetime
+    from_step: str | None = None
+    has_new_input: bool = False
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attempt:
     """One try at a task. `outcome` is null while it lasts."""
@@ -150,6 +169,8 @@ class Attempt:
     cleanup: Cleanup | None = None
     error: TaskError | None = None
     traceback: str | None = None
+    logs: list[LogEntry] = field(default_factory=list, hash=False)  # A success has none.
+    retry: ManualRetry | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from sluicegate.errors import InvalidCall, InvalidRequest, SluicegateError, no_result
 from sluicegate.handlers.input_keys import digest, given_key, paced, pair
 from sluicegate.handlers.submits import Submits
-from sluicegate.models.records import Held, RecordType, StoredRecord
+from sluicegate.models.records import Held, RecordType, StoredRecord, or_retry_from
 from sluicegate.models.submits import ChildOptions, NewTask, TaskRequest, new_task
 from sluicegate.models.tasks import Task, TaskDraft, TaskId, TaskState
 from sluicegate.models.text import size_of
@@ -62,11 +62,12 @@ class StoredChildren:
     async def add_undo(self, name: str, handler: Any, input: Any) -> None:
         journal = self._journal
         record = journal.records.get((name, 0))
-        if record and not self._is_of_this_code(record):
+        is_forgotten = record is not None and record.is_void  # Its undo is still registered.
+        if record and not (is_forgotten or self._is_of_this_code(record)):
             return
         draft = self._draft(handler, input)
         own = digest([given_key(self._node.catalog, draft)])
-        if record is None:
+        if record is None or (is_forgotten and record.digest != own):
             new = journal.new_record((name, 0), "undo", undo=draft, digest=own)
             await journal.write_record(new)
         elif record.digest != own:
@@ -155,7 +156,7 @@ class StoredChildren:
         return decoded((await self._journal.retrying(self._node.store.get, [child]))[child].task)
 
     def _is_of_this_code(self, record: StoredRecord) -> bool:
-        return record.digest is not None and record.version == self._journal.version
+        return record.is_of(self._journal.version)
 
     async def _plan(self, record: StoredRecord | None, drafts: list[TaskDraft]) -> _Plan:
         catalog, places = self._node.catalog, range(len(drafts))
@@ -280,7 +281,7 @@ class StoredChildren:
                 raise InvalidCall(f"in the {record.type} {record.name!r}, {error}") from None
             raise Held(
                 f"in the {record.type} {record.name!r}, {error}: restore that type, or give the"
-                " call a new name to run it again"
+                " call a new name" + or_retry_from(record.name)
             ) from None
 
 
@@ -294,6 +295,7 @@ def _conflict(record: StoredRecord) -> Held:
     return Held(
         f"the {record.type} {record.name!r} was recorded with other inputs: make its inputs in a"
         " step, so that a replay gets the same, or deploy another version if the change is meant"
+        + or_retry_from(record.name)
     )
 
 

@@ -36,7 +36,7 @@ log = logging.getLogger("sluicegate")
 
 _CRASHED = msgspec.json.decode(CRASH_ERROR, type=TaskError)
 _EXPIRED = msgspec.json.decode(EXPIRED_ERROR, type=TaskError)
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 ENDINGS_PER_COMMIT = 1000
 
 _Ended = tuple[ClaimId, str | UnsuccessfulRun | Parking]
@@ -128,7 +128,9 @@ class PendingEndings:
 
 def _size(ended: _Ended) -> int:
     end = ended[1]
-    return size_of(end if isinstance(end, str) else getattr(end, "traceback", None))
+    if isinstance(end, UnsuccessfulRun):
+        return size_of(end.traceback) + size_of(end.logs)
+    return size_of(end) if isinstance(end, str) else 0
 
 
 def unsuccessful_run(run: Run[ClaimedTask], ending: Ending) -> UnsuccessfulRun:
@@ -178,6 +180,7 @@ def unsuccessful_run(run: Run[ClaimedTask], ending: Ending) -> UnsuccessfulRun:
         uses_retry=uses_retry,
         stops_children=has_failed,
         failed_records=ending.failed_records if is_failure or not may_run_again else (),
+        logs=run.context._logs.as_json() if run.context._logs else None,
     )
 
 
@@ -210,10 +213,10 @@ def log_failure(task: Context, level: int, error: TaskError, ending: Ending) -> 
         return
     exc_info = None
     trace = ending.traceback if ending.traceback and level > logging.INFO else ""
-    # The error is JSON and the traceback is indented, so no text of theirs can pose as a record.
+    # The error is one line and the traceback is indented, so neither can pose as a record.
     lines = "".join(f"\n    {_CONTROL.sub('?', line)}" for line in trace.splitlines())
     when = f"attempt {task.attempt}" if task.attempt else "before it started"
-    details = (task.kind, task.id, when, _CONTROL.sub("?", payloads.encode(error)), lines)
+    details = (task.kind, task.id, when, _one_line(error), lines)
     if level == logging.ERROR:
         exception = _exception_for(error, ending)
         exc_info = (type(exception), exception, exception.__traceback__)
@@ -228,6 +231,11 @@ def log_failure(task: Context, level: int, error: TaskError, ending: Ending) -> 
         log.handle(record)
     finally:
         current_context.reset(labelled)
+
+
+def _one_line(error: TaskError) -> str:
+    text = f"{error.type}: {error.message}" if error.message else error.type
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def _exception_for(error: TaskError, ending: Ending) -> BaseException:

@@ -12,12 +12,13 @@ from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+from msgspec import UNSET
+
 from kchannel import Channel, ChannelClosed
 from sluicegate.context import current_context
 from sluicegate.errors import (
     InvalidRequest,
     MailboxFull,
-    NotRetryable,
     SluicegateError,
     TaskEnded,
     TaskNotFound,
@@ -49,10 +50,11 @@ from sluicegate.ownership.admission import Admission, valid_tasks
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
 from sluicegate.ownership.committer import Committer, after_commit
 from sluicegate.ownership.limits import as_limits, fields_to_change
+from sluicegate.ownership.retries import Retries
 from sluicegate.ownership.schedules import Schedules
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.schedules.schedule import Schedule, schedule_name
-from sluicegate.store.commands import Cancel, LimitsChange, NewSignal, Requeue, Signal, Steer
+from sluicegate.store.commands import Cancel, LimitsChange, NewSignal, Signal, Steer
 from sluicegate.store.constants import UNREAD_SIGNALS
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import decoded
@@ -101,6 +103,7 @@ class Operations:
         self._admission = admission
         self._backfills = backfills
         self._schedules = schedules
+        self._retries = Retries(store, committer, catalog)
         self._bulk = BulkCalls(store, committer, watchers)
         self.closed_because: str | None = None
 
@@ -183,16 +186,15 @@ class Operations:
             # The task was submitted or retried just after the commit, so it is cancelled again.
 
     @_follows_aliases
-    async def retry(self, task_id: TaskId) -> Task:
+    async def retry(
+        self, task_id: TaskId, from_step: str | None = None, input: Any = UNSET
+    ) -> Task:
+        """`input` is a value, a `call`, or JSON in a `Raw`."""
         self.check_accepting()
         task_id = _lookup_id(task_id)
-        requeued = await self._committer.request(Requeue, task_id)
-        if task_id in requeued:
-            requeued.remove(task_id)  # Of two retries in one commit, the first wins.
-            self._watchers.changed([task_id])
-            return await after_commit(self.get(task_id))
-        task = await self.get(task_id)
-        raise NotRetryable(f"{task_id!r} {_why_not_retryable(task)}")
+        await self._retries.retry(task_id, from_step, input)
+        self._watchers.changed([task_id])
+        return await after_commit(self.get(task_id))
 
     @_follows_aliases
     async def signal(self, task_id: TaskId, name: str, value: str, signal_id: str | None) -> bool:
@@ -393,16 +395,6 @@ def _lookup_id(task_id: TaskId) -> TaskId:
         return clean_id(task_id)
     except InvalidRequest:
         raise not_found(task_id) from None
-
-
-def _why_not_retryable(task: Task) -> str:
-    if task.state not in (TaskState.FAILED, TaskState.CANCELLED):
-        return f"is {task.state}; only Failed and Cancelled can be retried"
-    if task.parent and not task.is_undo:
-        return f"is a child of {task.parent!r}; retry the root of its tree"
-    if task.undo == "failed":
-        return "has an undo that failed; retry that first"
-    return "was retried or pruned a moment ago"
 
 
 def _is_cancelling(task: Task) -> bool:

@@ -138,6 +138,7 @@ class UnsuccessfulRun(Struct, frozen=True, gc=False):
     uses_retry: bool = False
     stops_children: bool = False  # Any `state` but Queued stops them too.
     failed_records: Sequence[RecordKey] = ()  # A retry does these again.
+    logs: str | None = None
 
 
 class Settle(Command[None]):
@@ -153,6 +154,27 @@ class Requeue(Command[set[TaskId]]):
     """Queues Failed and Cancelled roots and Failed undos again. Answers those that it did."""
 
     ids: list[TaskId]
+
+
+class NewRepair(Struct, frozen=True):
+    id: TaskId
+    from_step: str | None = None  # Names the newest record of that name.
+    draft: TaskDraft | None = None  # A new input, which a child or another kind of task refuses.
+
+
+RepairVerdict = Literal[
+    "queued", "refused", "being_tried", "no_such_step", "undone", "has_children"
+]
+
+
+class Repair(Command[list[RepairVerdict]]):
+    """A `Requeue` that also takes held tasks, forgets records and replaces inputs.
+
+    It forgets nothing once the task's own undos have run, nor a record with unfinished children.
+    A task is "being_tried" during its first run after a hold, which may well end in another.
+    """
+
+    repairs: list[NewRepair]
 
 
 class Admitted(Struct, frozen=True):
@@ -544,7 +566,7 @@ ORDER: tuple[type[Command[Any]], ...] = (
     RollUp,
     Tally,
     *(Renew, Confirm),
-    *(Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Admit, Signal),
+    *(Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Repair, Admit, Signal),
     *(Cancel, Define, Amend, Withdraw, Tick),
     *(Steer, Advance, Claim, Announce, Leave, Bulk, Prune, Poll),
 )

@@ -1,6 +1,6 @@
 """The numbers in the rules of both stores. A rule's file writes one as `{NAME}`."""
 
-from sluicegate.models.records import FACT_TYPES, WAIT_TYPES
+from sluicegate.models.records import FACT_TYPES, HIDDEN_TYPES, WAIT_TYPES
 from sluicegate.store.commands import Blocker
 
 FORMAT = 3
@@ -11,7 +11,7 @@ BYTE_BUDGET = 4_000_000
 MAX_REPEATED_BYTES = 32_000_000  # The stored tasks that answer the duplicates of one batch.
 
 KEPT_ATTEMPTS = 20
-ATTEMPT_BYTES = 10_000  # A prune's estimate for one attempt, with its traceback.
+ATTEMPT_BYTES = 10_000  # A prune's estimate for one attempt, with its traceback and logs.
 ROW_BYTES = 100  # A prune's estimate for one record, chunk or signal, besides its value.
 DESCENDANT_BYTES = 2000  # A bulk call's estimate for one task under a root.
 UNDO_BYTES = 40_000  # A review's estimate for starting one undo, besides its input.
@@ -92,6 +92,13 @@ CLEANUP_RANK = (
 )
 FACTS, WAITS = str(FACT_TYPES), str(WAIT_TYPES)
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
+
+# A retry by hand takes a task that was held, even if its next try is due.
+WAS_JUST_HELD = "held_claim = claim AND node IS NULL AND verdict IS NULL"
+IS_BEING_TRIED = "held_claim = claim - 1 AND state = 'Running'"
+IS_VISIBLE = f"type NOT IN {tuple(sorted(HIDDEN_TYPES))}"
+# A record from before a retry's new input belongs to every version: see `records.EVERY_VERSION`.
+RECORD_VERSION = "CASE WHEN place <= new_input_at AND type <> 'receive' THEN '' ELSE version END"
 
 # No park says what a claimed task waits for, so its pending records do. They are ranked as in
 # `ownership/journal.py`, and chosen as in the index `records_pending`.

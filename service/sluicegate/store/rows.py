@@ -17,6 +17,8 @@ from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import (
     Attempt,
+    LogEntry,
+    ManualRetry,
     Progress,
     Step,
     Submission,
@@ -182,20 +184,24 @@ def read_attempts(found: Sequence[Row]) -> list[Attempt] | None:
     """`found` is an outer join from the task: no row if it is unknown, and nulls if never run."""
     if not found:
         return None
-    attempts = [
-        Attempt(
-            number=number,
-            started_at=to_datetime(started_at),
-            ended_at=ended_at and to_datetime(ended_at),
-            outcome=outcome,
-            cleanup=cleanup,
-            error=error and _decode_error(error),
-            traceback=traceback and _decode(traceback),
-        )
-        for number, started_at, ended_at, outcome, cleanup, error, traceback in found
-        if number is not None
-    ]
+    attempts = [_attempt(row) for row in found if row[0] is not None]
     return sorted(attempts, key=lambda attempt: attempt.number)
+
+
+def _attempt(row: Row) -> Attempt:
+    number, started_at, ended_at, outcome, cleanup, error, traceback, logs, *retry = row
+    retried_at, from_step, has_new_input = retry
+    return Attempt(
+        number=number,
+        started_at=to_datetime(started_at),
+        ended_at=ended_at and to_datetime(ended_at),
+        outcome=outcome,
+        cleanup=cleanup,
+        error=error and _decode_error(error),
+        traceback=traceback and _decode(traceback),
+        logs=_decode(logs, type=list[LogEntry]) if logs else [],
+        retry=retried_at and ManualRetry(to_datetime(retried_at), from_step, bool(has_new_input)),
+    )
 
 
 def read_records(found: Iterable[Row]) -> list[StoredRecord]:

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import os
 import socket
 import threading
@@ -263,6 +264,7 @@ async def test_without_read_no_write_reveals_a_task():
 
     @service.task
     async def reset(link: str):
+        logging.getLogger("app").warning("a log line")
         raise ValueError(link)
 
     async with service, listening(service.app) as http:
@@ -288,7 +290,7 @@ async def test_without_read_no_write_reveals_a_task():
         assert answer.json()["result"] == "private"
         for can in ("read", "read steer"):
             answer = await http.get("/tasks/failed/attempts", headers={"can": can})
-            assert ("Traceback" in answer.text) == ("steer" in can)
+            assert ("Traceback" in answer.text) == ("a log line" in answer.text) == ("steer" in can)
 
 
 async def test_the_token_may_do_everything_and_authorize_decides_for_the_rest():

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from sluicegate.execution.processes.messages import Logged
+from sluicegate.models.logs import RecentLogs
+from sluicegate.models.tasks import LogEntry
 
 MAX_DEPTH = 8
 
@@ -22,10 +24,11 @@ def levels() -> dict[str, int]:
     return found | {"": logging.root.level}
 
 
-def handle(logged: Logged) -> None:
+def handle(logged: Logged, recent: RecentLogs) -> None:
     """The service's side: gives a record to those handlers that the worker has no match for."""
     with suppress(Exception):  # A broken log filter must not fail the task.
         record = logging.makeLogRecord(logged.record)
+        recent.add(record)
         logger = logging.getLogger(record.name)
         if not logged.handled_by and not logged.was_observed:
             logger.handle(record)
@@ -46,15 +49,18 @@ def handle(logged: Logged) -> None:
 class Forwarder(logging.Handler):
     """The worker's side: a handler on the root logger. `send` says whether the record went."""
 
-    def __init__(self, send: Callable[[Logged], bool]) -> None:
+    def __init__(self, send: Callable[[Logged | LogEntry], bool]) -> None:
         super().__init__()
         self._send = send
+        # For the records that never reach this handler, such as a logger's that does not propagate.
+        self.unforwarded = RecentLogs(send)
         self._levels = {"": logging.WARNING}
         # As the last resort, it also gets the records of a logger that does not propagate.
         self._last_resort, logging.lastResort = logging.lastResort, self
         logging.basicConfig = self.out_of_the_way()(logging.basicConfig)
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.unforwarded.discard(record)
         chain = _chain(logging.getLogger(record.name))
         handled_by = [each.name for each in chain if each.handlers not in ([], [self])]
         was_observed = logging.Logger.callHandlers.__module__ != "logging"

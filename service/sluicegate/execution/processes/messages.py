@@ -1,8 +1,8 @@
 """What the service and a worker process say to each other over their pipe.
 
-The service sends `Perform`. The worker answers with any number of `Started`, `Progress`, `Logged`
-and `FromHandler`, and then one `Ended`. An interruption is not a message, as the handler may be too
-busy to read one: the service sets the worker's `StopFlag`, and sends it a signal.
+The service sends `Perform`. The worker answers with any number of `Started`, `Progress`, `Logged`,
+`LogEntry` and `FromHandler`, and then one `Ended`. An interruption is not a message, as the handler
+may be too busy to read one: the service sets the worker's `StopFlag`, and sends it a signal.
 """
 
 import multiprocessing
@@ -14,7 +14,7 @@ from msgspec import Struct
 from sluicegate.context import StopReason
 from sluicegate.execution.relay import Answer, FromHandler
 from sluicegate.handlers.endings import Ending
-from sluicegate.models.tasks import Progress, TaskId
+from sluicegate.models.tasks import LogEntry, Progress, TaskId
 
 INTERRUPT = signal.SIGUSR1
 
@@ -52,7 +52,7 @@ class Ended(Struct, frozen=True):
 
 
 ToWorker: TypeAlias = Perform | Answer
-ToService: TypeAlias = Started | Progress | Logged | FromHandler | Ended
+ToService: TypeAlias = Started | Progress | Logged | LogEntry | FromHandler | Ended
 
 
 class StopFlag:

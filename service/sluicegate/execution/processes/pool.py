@@ -35,7 +35,7 @@ from sluicegate.execution.relay import Answer, Ask, FromHandler, GivenUp, Quiet,
 from sluicegate.handlers.endings import NOT_STARTED, Ending
 from sluicegate.handlers.handler import Handler
 from sluicegate.models.settings import Settings
-from sluicegate.models.tasks import Progress, TaskError
+from sluicegate.models.tasks import LogEntry, Progress, TaskError
 from sluicegate.runtime import forks
 
 log = logging.getLogger("sluicegate")
@@ -279,7 +279,9 @@ class Job:
                 case Progress():
                     context.progress(message.fraction, message.message)
                 case Logged():
-                    worker_logs.handle(message)
+                    worker_logs.handle(message, context._recent_logs())
+                case LogEntry():
+                    context._recent_logs().keep(message)
                 case Ask() | GivenUp() | Quiet():
                     self._relay(message, worker.answer)
                 case Ended():

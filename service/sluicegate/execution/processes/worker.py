@@ -175,9 +175,11 @@ class _Worker:
             job.id, job.kind, job.attempt, _NoState(), report, job.meta, self, job.group
         )
         self._job, self._context, self._kill_after = job.job, context, job.kill_after
+        context._logs = self._logs.unforwarded
         earlier_threads = set(threading.enumerate())
         ending = self._perform(job, context)
         context._run = None
+        context._logs.flush()
         if context.stop_reason == "wait":  # The next run would start its threads a second time.
             new_threads = set(threading.enumerate()) - earlier_threads
             self._is_spoiled |= not all(each.daemon for each in new_threads)

@@ -221,6 +221,17 @@ CREATE TABLE sluicegate.attempts (
     cleanup    text,
     error      text,
     traceback  text,
+    logs       text,
+    PRIMARY KEY (seq, number)
+);
+
+-- The retries by hand, each under the number of the attempt that it leads to.
+CREATE TABLE sluicegate.retries (
+    seq           bigint NOT NULL,
+    number        integer NOT NULL,
+    retried_at    bigint NOT NULL,
+    from_step     text,
+    has_new_input boolean NOT NULL DEFAULT false,
     PRIMARY KEY (seq, number)
 );
 
@@ -441,7 +452,8 @@ CREATE TABLE sluicegate.journals (
     worst_cleanup   integer NOT NULL DEFAULT 0,  -- The worst CLEANUP_RANK of its descendants.
     has_undone      boolean NOT NULL DEFAULT false,
     tree_has_undone boolean NOT NULL DEFAULT false,
-    pruned_id       text  -- A deleted task's id, while it has children.
+    pruned_id       text,  -- A deleted task's id, while it has children.
+    new_input_at    bigint NOT NULL DEFAULT 0  -- `changes` when a retry last replaced the input.
 ) WITH (fillfactor = 70);
 CREATE INDEX journals_pruned ON sluicegate.journals (seq) WHERE pruned_id IS NOT NULL;
 

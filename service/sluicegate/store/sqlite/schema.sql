@@ -1,5 +1,5 @@
 -- The tables and indexes of a new store. A migration takes from here those that an older store
--- lacks. Times are microseconds since 1970. meta, note, input, result, error, traceback and
+-- lacks. Times are microseconds since 1970. meta, note, input, result, error, traceback, logs and
 -- progress are JSON.
 
 -- The store ---------------------------------------------------------------------------------------
@@ -139,8 +139,19 @@ CREATE TABLE attempts (
     cleanup    TEXT,
     error      TEXT,
     traceback  TEXT,
+    logs       TEXT,
     PRIMARY KEY (seq, number)
 );
+
+-- The retries by hand, each under the number of the attempt that it leads to.
+CREATE TABLE retries (
+    seq           INTEGER NOT NULL,
+    number        INTEGER NOT NULL,
+    retried_at    INTEGER NOT NULL,
+    from_step     TEXT,
+    has_new_input INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (seq, number)
+) WITHOUT ROWID;
 
 -- Each task's latest progress, kept apart so that a report rewrites no other row.
 CREATE TABLE reports (
@@ -342,7 +353,8 @@ CREATE TABLE journals (
     worst_cleanup   INTEGER NOT NULL DEFAULT 0,  -- The worst CLEANUP_RANK of its descendants.
     has_undone      INTEGER NOT NULL DEFAULT 0,
     tree_has_undone INTEGER NOT NULL DEFAULT 0,
-    pruned_id       TEXT  -- A deleted task's id, while it has children.
+    pruned_id       TEXT,  -- A deleted task's id, while it has children.
+    new_input_at    INTEGER NOT NULL DEFAULT 0  -- `changes` when a retry last replaced the input.
 );
 CREATE INDEX journals_pruned ON journals (seq) WHERE pruned_id IS NOT NULL;
 

@@ -23,6 +23,8 @@ ALTER TABLE sluicegate.node_rows
     ADD has_done_hook boolean NOT NULL DEFAULT false,
     ADD tried_holds_to bigint NOT NULL DEFAULT 0,
     ADD rules text;
+ALTER TABLE sluicegate.attempts
+    ADD logs text;
 ALTER TABLE sluicegate.starts
     ADD counted_at bigint NOT NULL DEFAULT 0;
 

@@ -41,6 +41,10 @@ ALTER TABLE sluicegate.live
     ADD held_claim integer,
     ADD held_at bigint,
     ADD is_ahead boolean NOT NULL DEFAULT false;
+ALTER TABLE sluicegate.attempts
+    ADD logs text;
+ALTER TABLE sluicegate.journals
+    ADD new_input_at bigint NOT NULL DEFAULT 0;
 ALTER TABLE sluicegate.records
     ADD digest text,
     ADD version text,

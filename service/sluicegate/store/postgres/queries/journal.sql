@@ -8,13 +8,15 @@ CREATE FUNCTION rules.journal(task bigint, after bigint) RETURNS TABLE (
 ) LANGUAGE plpgsql STABLE {PLANNER} AS $$
 #variable_conflict use_column
 BEGIN
-    RETURN QUERY SELECT head.*,
+    RETURN QUERY SELECT head.changes,
         name, records.number, type, change, place, started_at, deadline, ended_at, has_failed,
         is_void, total, spawned, unfinished, fails_fast, first_child,
         (SELECT id::text COLLATE "default" FROM sluicegate.tasks WHERE seq = first_failure), value,
-        digest, version, is_given_up, tries
+        digest, {RECORD_VERSION}, is_given_up, tries
     FROM (
-        SELECT (SELECT changes FROM sluicegate.journals WHERE seq = task) OFFSET 0
+        SELECT (SELECT changes FROM sluicegate.journals WHERE seq = task),
+            (SELECT new_input_at FROM sluicegate.journals WHERE seq = task)
+        OFFSET 0
     ) AS head LEFT JOIN (
         SELECT * FROM sluicegate.records WHERE seq = task AND change > after AND change > 0
         ORDER BY change

@@ -72,6 +72,7 @@ BEGIN
         WHERE seq = ANY (journaled);
     END IF;
     DELETE FROM sluicegate.attempts WHERE seq = ANY (seqs);
+    DELETE FROM sluicegate.retries WHERE seq = ANY (seqs);
     DELETE FROM sluicegate.reports WHERE seq = ANY (seqs);
     DELETE FROM sluicegate.endings WHERE seq = ANY (seqs);
     WITH gone AS (DELETE FROM sluicegate.tasks WHERE seq = ANY (seqs) RETURNING parent)

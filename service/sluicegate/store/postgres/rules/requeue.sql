@@ -62,13 +62,39 @@ BEGIN
     RETURN ids;
 END $$;
 
-CREATE FUNCTION rules.requeue(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+-- The ended tasks among these that a caller may queue again.
+CREATE FUNCTION rules.retryable(ids text[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN rules.restart(array(
-        SELECT seq FROM sluicegate.tasks
-        WHERE id = ANY (array(SELECT jsonb_array_elements_text(body -> 'ids'))) AND record IS NULL
+    RETURN array(
+        SELECT seq FROM sluicegate.tasks WHERE id = ANY (ids) AND record IS NULL
+            AND (SELECT state FROM sluicegate.endings WHERE seq = tasks.seq) <> 'Succeeded'
             AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
             AND (root IS NULL
                 OR (SELECT true FROM sluicegate.tasks AS top WHERE top.seq = tasks.root))
-    ), now, now);
+    );
+END $$;
+
+-- Notes a retry by hand of queued tasks. Several with no attempt between them add up to one.
+CREATE FUNCTION rules.note_retries(seqs bigint[], step text, is_new_input boolean, now bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    WITH noted AS (
+        INSERT INTO sluicegate.retries
+        SELECT seq, attempt + 1, now, step, is_new_input FROM sluicegate.live WHERE seq = ANY (seqs)
+        ON CONFLICT (seq, number) DO UPDATE SET retried_at = now,
+            from_step = coalesce(step, retries.from_step),
+            has_new_input = retries.has_new_input OR is_new_input
+        RETURNING seq, number
+    )
+    DELETE FROM sluicegate.retries USING noted
+    WHERE retries.seq = ANY (ARRAY[noted.seq]) AND retries.number < noted.number - {KEPT_ATTEMPTS};
+END $$;
+
+CREATE FUNCTION rules.requeue(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    seqs bigint[] := rules.retryable(array(SELECT jsonb_array_elements_text(body -> 'ids')));
+    ids json := rules.restart(seqs, now, now);
+BEGIN
+    PERFORM rules.note_retries(seqs, NULL, false, now);
+    RETURN ids;
 END $$;

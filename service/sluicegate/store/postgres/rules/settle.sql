@@ -16,7 +16,7 @@ BEGIN
         FROM jsonb_to_recordset(unsuccessful_runs) AS given (
             seq bigint, claim integer, state text, outcome text, cleanup text, error text,
             traceback text, delay bigint, uses_retry boolean, stops_children boolean,
-            failed_records jsonb
+            failed_records jsonb, logs text
         ) JOIN sluicegate.live
             ON live.seq = ANY (ARRAY[given.seq]) AND live.claim = given.claim AND {IS_CLAIMED},
             coalesce(CASE live.state WHEN 'Cancelling' THEN 'Cancelled' END, given.state) AS wanted,
@@ -63,7 +63,7 @@ BEGIN
             THEN jsonb_build_object(
                 'seq', live.seq, 'outcome', coalesce(outcome, 'cancelled'), 'error', given.error,
                 'cleanup', CASE WHEN outcome IS NULL THEN last_cleanup ELSE given.cleanup END,
-                'traceback', traceback
+                'traceback', traceback, 'logs', logs
             ) END AS ended_attempt
     )
     SELECT array_agg(movement), jsonb_agg(ended_attempt) FILTER (WHERE ended_attempt IS NOT NULL),
@@ -80,10 +80,11 @@ LANGUAGE plpgsql STRICT AS $$
 BEGIN
     WITH recorded AS (
         INSERT INTO sluicegate.attempts (seq, number, started_at, ended_at, outcome, cleanup, error,
-            traceback)
-        SELECT live.seq, attempt, started_at, now, outcome, given.cleanup, given.error, traceback
+            traceback, logs)
+        SELECT live.seq, attempt, started_at, now, outcome, given.cleanup, given.error, traceback,
+            logs
         FROM jsonb_to_recordset(ended) AS given (
-            seq bigint, outcome text, cleanup text, error text, traceback text
+            seq bigint, outcome text, cleanup text, error text, traceback text, logs text
         ) JOIN sluicegate.live ON live.seq = ANY (ARRAY[given.seq])
         RETURNING seq, number
     )

@@ -15,6 +15,8 @@ ALTER TABLE tasks ADD first_is_named INTEGER;
 ALTER TABLE live ADD held_claim INTEGER;
 ALTER TABLE live ADD held_at INTEGER;
 ALTER TABLE live ADD is_ahead INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE attempts ADD logs TEXT;
+ALTER TABLE journals ADD new_input_at INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE records ADD digest TEXT;
 ALTER TABLE records ADD version TEXT;
 ALTER TABLE records ADD is_given_up INTEGER NOT NULL DEFAULT 0;

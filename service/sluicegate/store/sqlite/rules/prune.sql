@@ -41,6 +41,7 @@ CREATE TEMP TRIGGER remove INSTEAD OF INSERT ON remove BEGIN
 
     INSERT INTO prune_journal SELECT seq FROM removed CROSS JOIN journals USING (seq);
     DELETE FROM attempts WHERE seq IN (SELECT seq FROM removed);
+    DELETE FROM retries WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM reports WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM endings WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM tasks WHERE seq IN (SELECT seq FROM removed);

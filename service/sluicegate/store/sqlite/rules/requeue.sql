@@ -45,11 +45,32 @@ CREATE TEMP TRIGGER count_restarted INSTEAD OF INSERT ON count_restarted BEGIN
     WHERE (seq, name, number) = (new.seq, new.name, 0);
 END;
 
+-- The ended tasks that a caller may queue again.
+CREATE TEMP VIEW retryable AS
+SELECT seq, id, attempt FROM tasks CROSS JOIN endings USING (seq)
+WHERE +state <> 'Succeeded' AND record IS NULL
+    AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = seq)
+    AND (root IS NULL OR EXISTS (SELECT 1 FROM tasks AS top WHERE top.seq = tasks.root));
+
+-- Notes a retry by hand after this attempt. Several with no attempt between them add up to one.
+CREATE TEMP VIEW note_retry (seq, attempt, now, from_step, has_new_input) AS
+SELECT NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER note_retry INSTEAD OF INSERT ON note_retry BEGIN
+    INSERT INTO retries VALUES (new.seq, new.attempt + 1, new.now, new.from_step, new.has_new_input)
+    ON CONFLICT (seq, number) DO UPDATE SET retried_at = new.now,
+        from_step = coalesce(new.from_step, from_step),
+        has_new_input = has_new_input OR new.has_new_input;
+
+    DELETE FROM retries WHERE seq = new.seq AND number <= new.attempt - {KEPT_ATTEMPTS};
+END;
+
 CREATE TEMP TRIGGER requeue INSTEAD OF INSERT ON requeue_command BEGIN
-    INSERT INTO requeued (seq, id) SELECT seq, id FROM tasks CROSS JOIN endings USING (seq)
-    WHERE id IN (SELECT value FROM json_each(new.body, '$.ids')) AND +state <> 'Succeeded'
-        AND record IS NULL AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = seq)
-        AND (root IS NULL OR EXISTS (SELECT 1 FROM tasks AS top WHERE top.seq = tasks.root));
+    INSERT INTO requeued (seq, id) SELECT seq, id FROM retryable
+    WHERE id IN (SELECT value FROM json_each(new.body, '$.ids'));
+
+    INSERT INTO note_retry SELECT seq, attempt, new.now, NULL, 0
+    FROM requeued CROSS JOIN endings USING (seq);
 
     INSERT INTO results SELECT json_group_array(id) FROM requeued;
     INSERT INTO restart VALUES (new.now);

@@ -100,6 +100,11 @@ CREATE TEMP TRIGGER settle_one INSTEAD OF INSERT ON settle WHEN EXISTS (
         json_extract(new.given, '$.delay'), json_extract(new.given, '$.uses_retry'),
         json_extract(new.given, '$.stops_children')
     FROM live WHERE seq = json_extract(new.given, '$.seq');
+
+    UPDATE attempts SET logs = json_extract(new.given, '$.logs')
+    WHERE json_type(new.given, '$.logs') = 'text' AND (seq, number) = (
+        SELECT seq, attempt FROM live WHERE seq = json_extract(new.given, '$.seq')
+    );
 END;
 
 CREATE TEMP TRIGGER settle_all INSTEAD OF INSERT ON settle_command BEGIN
