@@ -204,7 +204,7 @@ def a_task_expires_late(honest, model, new, seq):
 
 @instead_of(Model.enter_lane)
 def a_new_group_goes_first(honest, model, task):
-    model.turns.setdefault((task.bound_by, task.kind), 0)
+    model.turns.setdefault((task.bound_by, task.kind), {None: 0})
     honest(task)
 
 
@@ -217,7 +217,24 @@ def a_group_keeps_its_turn(honest, model, *arguments):
 def a_scarce_kind_loses_its_turn(honest, model, node, tasks, *slots):
     for task in tasks:
         model.last_turn += 1
-        model.turns |= {lane: model.last_turn for lane in model.turns if lane[0] == task.bound_by}
+        for lane, turns in model.turns.items():
+            if lane[0] == task.bound_by:
+                turns[task.new.priority] = model.last_turn
+
+
+@instead_of(Model._place)
+def a_turn_is_spent_at_every_priority(honest, model, task):
+    return -task.new.priority, max(model.turns.get((task.bound_by, task.kind), {None: 0}).values())
+
+
+@instead_of(Model.reserved)
+def a_group_reserves_no_slot(honest, model, *arguments):
+    return 0
+
+
+@instead_of(Model._return_turns)
+def a_task_given_back_spends_its_turn(honest, model, runs):
+    pass
 
 
 @instead_of(Model.group_room)

@@ -93,6 +93,7 @@ class Rules(Repairs):
         self._end_runs(beaten)
 
     def settle(self, me, command):
+        self._return_turns(command.unsuccessful_runs)
         self._end_runs(command.unsuccessful_runs)
 
     def requeue(self, me, command):
@@ -223,6 +224,7 @@ class Rules(Repairs):
             has_more = not is_stopped and any(
                 not each.is_suspect and self.has_slot(node, each, tasks, slots, process_slots)
                 for each in others
+                if each in chosen or not self._reserves(node, each.bound_by, slots, process_slots)
             )
             was_cut_short = bool(given and given.was_cut_short) or has_more
             self._end_turns(node, tasks, slots, process_slots)
@@ -290,7 +292,7 @@ class Rules(Repairs):
             has_slot = self.has_slot(node, task, chosen, slots, process_slots)
             if has_slot and self._are_light_enough([*crashes, task.crashes]):
                 return [task], True, False
-        if in_turns := self.in_turns(node, slots, process_slots):
+        if (in_turns := self.in_turns(node, slots, process_slots)) is not None:
             return within_budget(in_turns), False, True
         for task in sorted(self.where(can_start=True, is_suspect=False), key=self._turn):
             if self.has_slot(node, task, chosen, slots, process_slots):
@@ -315,6 +317,10 @@ class Rules(Repairs):
         longest = max((retention for retention, _ in self.kinds.values()), default=self.now)
         oldest = sorted(self.aliases, key=lambda id: self.aliases[id][1])
         return [id for id in oldest if self.aliases[id][1] <= self.now - longest]
+
+    def _reserves(self, node, group, *slots):
+        ready = self.where(can_start=True, bound_by=group)
+        return any(self.reserved(node, task, *slots) for task in ready)
 
     def _may_go_ahead(self, me, task):
         options = self.in_force(self.nodes[me].options(task.kind))

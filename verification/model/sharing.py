@@ -1,7 +1,7 @@
 """The rules for groups, stored limits, `debounce`, `unique` and `expires`."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec import UNSET, structs
 
@@ -45,25 +45,67 @@ class Sharing(Trees):
         if not any(group for group, _ in lanes):
             return None
 
-        def turn(task):
-            return -task.new.priority, self.turns.get((task.bound_by, task.kind), 0)
-
-        named, candidates = Counter(), []
-        for tasks in sorted(lanes.values(), key=lambda tasks: turn(tasks[0])):
+        named, candidates, left = Counter(), [], {}
+        for tasks in sorted(lanes.values(), key=lambda tasks: self._place(tasks[0])):
             group, kind = tasks[0].bound_by, tasks[0].kind
-            named[kind] += bool(group)
-            if not group or named[kind] <= rooms[kind]:
-                candidates += tasks[: min(rooms[kind], self.group_room(group))]
+            room = self.group_room(group) - self.reserved(node, tasks[0], slots, process_slots)
+            named[kind] += bool(group) and room > 0
+            if room > 0 and (not group or named[kind] <= rooms[kind]):
+                candidates += tasks[: min(rooms[kind], left.setdefault(group, room))]
 
         rounds, given = {}, Counter()
-        for task in sorted(candidates, key=lambda task: (turn(task), self._turn(task))):
-            rounds[task] = given[task.bound_by] = given[task.bound_by] + 1
+        for task in sorted(candidates, key=lambda task: (self._place(task), self._turn(task))):
+            given[task.bound_by, task.new.priority] += 1
+            rounds[task] = -task.new.priority, given[task.bound_by, task.new.priority]
         chosen = []
-        for task in sorted(rounds, key=lambda task: (turn(task)[0], rounds[task], turn(task))):
-            if not self.has_slot(node, task, chosen, slots, process_slots):
+        for task in sorted(rounds, key=lambda task: (rounds[task], self._place(task))):
+            left[task.bound_by] -= 1
+            if left[task.bound_by] < 0 or not self.has_slot(
+                node, task, chosen, slots, process_slots
+            ):
                 break
             chosen.append(task)
         return chosen
+
+    def reserved(self, node, task, slots, process_slots):
+        """How many slots the task's group keeps for kinds that come first, on other nodes."""
+        if not self.has_limit(task.bound_by):
+            return 0
+        ready = self.where(can_start=True, is_suspect=False, bound_by=task.bound_by)
+        heads = {each.kind: each for each in sorted(ready, key=self._turn, reverse=True)}
+
+        def can_take(node, kind, *slots):
+            return node.options(kind) and self.room(node.options(kind), *slots) > 0
+
+        def comes_first(head, id, other):
+            if head.new.priority != task.new.priority:
+                return head.new.priority > task.new.priority
+            has_free_worker = other.renew.concurrency > len(self.where(node=id))
+            return has_free_worker and self._place(head) < self._place(task)
+
+        return sum(
+            any(
+                other is not node
+                and other.expires_at > self.now
+                and can_take(other, kind, 1, 1)
+                and comes_first(head, id, other)
+                for id, other in self.nodes.items()
+            )
+            for kind, head in heads.items()
+            if not can_take(node, kind, slots, process_slots)
+        )
+
+    def _place(self, task):
+        turns = self.turns.get((task.bound_by, task.kind), {None: 0})
+        return -task.new.priority, turns.get(task.new.priority, turns[None])
+
+    def _return_turns(self, runs):
+        self.last_turn += len(runs)
+        for place, run in reversed([*enumerate(runs)]):
+            task = self.claimed(run.seq, run.claim)
+            is_unused = task and task.is_ahead and not run.outcome and not run.delay
+            if is_unused and task.bound_by and task.state == TaskState.RUNNING:
+                self.turns[task.bound_by, task.kind][task.new.priority] = place - self.last_turn
 
     def room(self, options, slots, process_slots):
         options = self.in_force(options)
@@ -107,13 +149,14 @@ class Sharing(Trees):
             )
 
         served = {(task.bound_by, task.kind) for task in tasks}
+        spent = defaultdict(dict)
         for task in tasks:
             self.last_turn += 1
-            for lane in self.turns:
-                if lane[0] == task.bound_by and (
-                    lane in served or lane not in ready or had_room(lane[1])
-                ):
-                    self.turns[lane] = self.last_turn
+            spent[task.bound_by][task.new.priority] = self.last_turn
+        for lane, turns in self.turns.items():
+            if lane[0] in spent and (lane in served or lane not in ready or had_room(lane[1])):
+                kept = turns if len(turns) <= constants.KEPT_TURNS else {None: turns[None]}
+                self.turns[lane] = kept | spent[lane[0]]
 
     # Admission
 

@@ -228,7 +228,7 @@ class State:
         self.limits = {}  # By whether it is a group, and its name.
         self.aliases = {}  # By id: a task, and when the id was sent.
         self.cancels = {}  # By parent and record's name, which is "" for all children.
-        self.turns = {}  # By group and kind.
+        self.turns = {}  # By group and kind, and then by priority. None is any other priority.
         self.kinds = {}  # By kind: its retention, and whether it has a `done` hook.
         self.announcements = []  # Each is a kind, a snapshot, a size and the node that has it.
         self.sees_presence = False  # SQLite knows that a silent node is alive.
@@ -300,8 +300,8 @@ class State:
         group = task.bound_by
         if group and (group, task.kind) not in self.turns:
             self.last_turn += 1
-            self.turns[group, task.kind] = self.last_turn
-        self.turns.setdefault((None, task.kind), 0)
+            self.turns[group, task.kind] = {None: self.last_turn}
+        self.turns.setdefault((None, task.kind), {None: 0})
 
     def forget_lanes(self):
         used = {(task.bound_by, task.kind) for task in self.where(ended_at=None, is_staged=False)}

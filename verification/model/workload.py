@@ -32,6 +32,8 @@ class Mix:
     keyed: float = 0.3
     delayed: float = 0.2
     prioritised: float = 0.3
+    priorities: tuple[int, ...] = (-(2**31) + 1, -1, 1, 5)
+    runs: float = 0.9  # A node runs a kind.
     large: float = 0
     claims: float = 0.7
     ends: float = 0.4  # A commit ends an attempt that its node is running.
@@ -65,6 +67,10 @@ MIXES = {
     "web": Mix(steps=150, capacity=30, lone_submits=0.4, bulk=0.15, claims=0.5),
     "limits": Mix(kinds=2, bounded=0.8, keyed=0, delayed=0.05),
     "groups": replace(_PLAIN, groups=7, capacity=60, batch=8, claims=0.5, prioritised=0.1),
+    "priorities": replace(
+        _PLAIN, kinds=2, groups=2, capacity=60, batch=8, prioritised=0.6, priorities=(*range(25),)
+    ),
+    "queues": replace(_PLAIN, nodes=4, groups=2, steers=0.1, runs=0.5, pauses=0.05, leaves=0.01),
     "steering": Mix(steps=200, groups=3, steers=0.25, keyed=0.1, capacity=30, bounded=0.3),
     "repeats": Mix(kinds=2, groups=2, repeats=0.5, keyed=0.8, capacity=8, claims=0.3, stages=0.2),
     "bulk": Mix(steps=150, nodes=2, groups=2, repeats=0.3, keyed=0.5, bulk=0.45, pauses=0.4),
@@ -181,7 +187,7 @@ class Workload:
             self._old_id() if self.chance(0.1) else f"task{self._ids}",
             TaskDraft(pick.choice(self.kinds), self._payload(), self.chance(0.2)),
             note='"a \\u0000 note"' if self.chance(0.2) else None,
-            priority=pick.choice([-(2**31) + 1, -1, 1, 5]) if self.chance(mix.prioritised) else 0,
+            priority=pick.choice(mix.priorities) if self.chance(mix.prioritised) else 0,
             key=pick.choice(self.keys) if self.chance(mix.keyed) else None,
             delay=self._delay(),
             run_at=self._model.now + pick.randint(-3, 3) * SECOND if self.chance(0.05) else None,
@@ -283,7 +289,7 @@ class Workload:
         kinds = [
             self._node_kind(kind) if self.chance(0.3) else self._options[kind]
             for kind in self.kinds
-            if self.chance(0.9)
+            if self.chance(self.mix.runs)
         ]
         timeout = self.random.choice([3, 6, 12]) * SECOND
         group_limit = self.random.choice([None, None, 2, 4]) if self.mix.steers else None
@@ -304,7 +310,7 @@ class Workload:
 
     def _unsuccessful_run(self, seq, claim):
         pick = self.random
-        if self.chance(0.1):  # The handler never started.
+        if self.chance(0.4 if self._model.where(seq=seq, is_ahead=True) else 0.1):  # Not started.
             return UnsuccessfulRun(seq, claim, delay=self.viewer.choice([0, SECOND]))
         outcome = pick.choice(["failed", "failed", "timeout", "shutdown", "lost"])
         outcome = "crashed" if self.chance(self.mix.crashes) else outcome

@@ -10,15 +10,13 @@ from ..checks import wait_until
 from ..contenders import DBOS, HUEY, ON_POSTGRES, ON_SQLITE, PGQUEUER, PROCRASTINATE, Peer
 from ..ours import Ours
 from ..results import RATE, Measure, Target
-from ..stores import POSTGRES, SQLITE
+from ..stores import SQLITE
 
-ON_SQLITE_200 = Ours(SQLITE, concurrency=200)
-ON_POSTGRES_200 = Ours(POSTGRES, concurrency=200)
-IN_THREADS = Ours(SQLITE, concurrency=200, kind="noop_in_a_thread")
+IN_THREADS = Ours(SQLITE, kind="noop_in_a_thread")
 LIMIT = Peer("no features, SQLite", None, SQLITE)
 CONTENDERS = [
-    *(ON_SQLITE, ON_SQLITE_200, IN_THREADS, LIMIT, HUEY, DBOS),
-    *(ON_POSTGRES, ON_POSTGRES_200, PGQUEUER, PROCRASTINATE),
+    *(ON_SQLITE, IN_THREADS, LIMIT, HUEY, DBOS),
+    *(ON_POSTGRES, PGQUEUER, PROCRASTINATE),
 ]
 
 DRAIN = Measure("Drain", RATE)
@@ -34,10 +32,9 @@ def targets(size):
             aim=aim,
         )
         for ours, title, other, at_least, aim in [
-            (ON_SQLITE_200, "a queue with no features", LIMIT, 0.5, 0.7),
-            (IN_THREADS, "async def", ON_SQLITE_200, 0.5, None),
-            (ON_POSTGRES, "PgQueuer", PGQUEUER, 2, None),
-            (ON_POSTGRES_200, "PgQueuer", PGQUEUER, 3, 5),
+            (ON_SQLITE, "a queue with no features", LIMIT, 0.5, 0.7),
+            (IN_THREADS, "async def", ON_SQLITE, 0.5, None),
+            (ON_POSTGRES, "PgQueuer", PGQUEUER, 2, 3),
         ]
     ]
 

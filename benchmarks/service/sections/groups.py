@@ -34,7 +34,8 @@ def targets(size):
             f"Drain, {ours.engine}, {groups:,} groups over none",
             (DRAIN, Case(ours, groups).name),
             over=[(DRAIN, Case(ours, 0).name)],
-            at_least=0.5,
+            at_least=0.75,
+            aim=0.9,
         )
         for ours in OURS
         for groups in (FEW, MANY)

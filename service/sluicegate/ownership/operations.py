@@ -47,6 +47,7 @@ from sluicegate.models.tasks import (
 )
 from sluicegate.models.text import NOTES, size_of
 from sluicegate.ownership.admission import Admission, valid_tasks
+from sluicegate.ownership.ahead import LONGEST_WAIT
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
 from sluicegate.ownership.committer import Committer, after_commit
 from sluicegate.ownership.limits import as_limits, fields_to_change
@@ -317,7 +318,9 @@ class Operations:
     # Pauses and limits. Claims read them from the store, so each holds once it is committed.
 
     async def pause(self, kind: Kind | None, group: GroupName | None) -> Limits:
-        return await self._steer(kind, group, {"is_paused": True})
+        limits = await self._steer(kind, group, {"is_paused": True})
+        await asyncio.sleep(LONGEST_WAIT)  # Until then, another node may start what it has ahead.
+        return limits
 
     async def resume(self, kind: Kind | None, group: GroupName | None) -> Limits:
         return await self._steer(kind, group, {"is_paused": False})

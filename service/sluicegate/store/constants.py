@@ -20,6 +20,7 @@ ENDING_BYTES = f"""endings.size + {ATTEMPT_BYTES} * CASE WHEN attempt > {KEPT_AT
 ADVANCED_AT_ONCE = 1000
 LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
+KEPT_TURNS = 16  # A lane that has had turns at so many priorities forgets them at its next.
 REACH = 20  # That first look covers this many sequence numbers for each slot.
 SHORTEST_EPOCH = 50  # In commits.
 MOVED_PER_EPOCH = 500

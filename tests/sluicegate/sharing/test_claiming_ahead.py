@@ -84,6 +84,15 @@ async def test_a_new_task_takes_its_usual_place(tenants, eager, group, priority,
     assert "".join(tenants.started) == order
 
 
+async def test_groups_keep_the_turns_that_are_given_back(tenants, eager):
+    await submit_for(await tenants.web(), "abcdefghijkl" * 2, "held")
+    async with tenants.declare(concurrency=1):
+        await tenants.gate.reached()
+    tenants.gate.open()
+    await (await tenants.node(concurrency=1)).poll(until_idle=True)
+    assert "".join(tenants.started)[:13] == "abcdefghijkla"
+
+
 async def test_a_pause_holds_back_what_its_node_has_claimed_ahead(tenants, eager):
     tasks = await submit_for(await tenants.web(), "--", "held")
     node = await tenants.node(concurrency=1)

@@ -28,6 +28,54 @@ async def test_priority_comes_before_turns(tenants):
     assert "".join(tenants.started) == "cdcab"
 
 
+@pytest.mark.parametrize("urgent", [1, 2])
+async def test_an_urgent_start_spends_no_turn_at_another_priority(tenants, urgent):
+    service = tenants.declare(concurrency=1)
+
+    @service.task
+    async def busy(ctx: Context):
+        tenants.started.append("b")
+        for priority in range(urgent):
+            await submit_for(service, "a", input="!", priority=priority + 1)
+
+    web = await tenants.web()
+    await web.pause(group="a")
+    async with service:
+        await service.pause(group="b")
+        await submit_for(service, "bbbb", "busy")
+        await submit_for(service, "aa")
+        await asyncio.gather(service.resume(group="b"), service.resume(group="a"))
+        await service.poll(until_idle=True)
+    assert "".join(tenants.started).replace("!", "") == "bababb"
+
+
+async def test_each_priority_has_its_own_rounds_within_one_claim(tenants):
+    web = await tenants.web()
+    await submit_for(web, "aabb")
+    await submit_for(web, "aa", input="!", priority=1)
+    await (await tenants.node()).poll(until_idle=True)
+    assert "".join(tenants.started) == "!!abab"
+
+
+@pytest.mark.parametrize(("priority", "order"), [(100, "a!aaa"), (0, "aa!aa"), (-1, "aaaa!")])
+async def test_a_groups_slot_goes_to_its_first_task_in_any_queue(tenants, priority, order):
+    nodes = [tenants.declare(group_limit=1, queues=[each]) for each in ("default", "gpu")]
+    for node in nodes:
+
+        @node.task(queue="gpu")
+        async def render():
+            tenants.started.append("!")
+
+        await tenants.enter_async_context(node)
+    tasks = await submit_for(nodes[0], "aaaa", "held")
+    await tenants.gate.reached()
+    tasks += await submit_for(nodes[0], "a", "render", priority=priority)
+    tenants.gate.open()
+    for task in tasks:
+        await nodes[0].wait(task.id)
+    assert "".join(tenants.started) == order
+
+
 async def test_a_group_has_one_turn_however_many_kinds_it_uses(tenants):
     web = await tenants.web()
     tenants.gate.open()

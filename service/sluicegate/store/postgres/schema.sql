@@ -342,6 +342,7 @@ CREATE TABLE sluicegate.lane_rows (
     cancelled        bigint NOT NULL DEFAULT 0,
     first_ended      bigint NOT NULL DEFAULT 0,  -- A mark: no stored root ended before this time.
     epoch            bigint NOT NULL DEFAULT 0,
+    turns            jsonb NOT NULL DEFAULT '{}',  -- As in `group_lane_rows`.
     PRIMARY KEY (epoch, kind)
 ) WITH (fillfactor = 20);
 CREATE VIEW sluicegate.lanes AS
@@ -350,7 +351,7 @@ ALTER VIEW sluicegate.lanes ALTER epoch SET DEFAULT sluicegate.mark('epoch');
 
 -- A group has a lane for each kind of which it has an unfinished task.
 CREATE TABLE sluicegate.group_lane_rows (
-    turn          bigint NOT NULL,  -- Within a priority, the lowest goes first.
+    turn          bigint NOT NULL,  -- Its turn at each level that is not in `turns`.
     head_rank     bigint,  -- The rank of its first ready task.
     head_seq      bigint,  -- No ready task of that rank is older.
     tasks         integer NOT NULL,
@@ -361,10 +362,14 @@ CREATE TABLE sluicegate.group_lane_rows (
     group_name    text COLLATE "C" NOT NULL,
     kind          text COLLATE "C" NOT NULL,
     epoch         bigint NOT NULL DEFAULT 0,
+    turns         jsonb NOT NULL DEFAULT '{}',  -- By level, which is a priority negated.
+    -- Within a level, the lowest goes first.
+    head_turn     bigint GENERATED ALWAYS
+        AS (coalesce((turns -> ((head_rank + 1) >> 1)::text)::bigint, turn)) STORED,
     PRIMARY KEY (group_name, epoch, kind)
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 -- A lane that can give nothing is not in this index, so a claim never walks past it.
-CREATE INDEX group_lanes_open ON sluicegate.group_lane_rows (kind, ((head_rank + 1) >> 1), turn)
+CREATE INDEX group_lanes_open ON sluicegate.group_lane_rows (kind, ((head_rank + 1) >> 1), head_turn)
     WHERE head_rank IS NOT NULL AND NOT is_held;
 -- On an expression, so that the planner cannot use it for the view's condition.
 CREATE INDEX group_lanes_by_epoch ON sluicegate.group_lane_rows ((epoch + 0));

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import re
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,7 +17,7 @@ from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.models.time import system_clock
 from sluicegate.runtime.threads import call_on_loop
 from sluicegate.store import formats
-from sluicegate.store.commands import ORDER, Admit, Command, Renew, Tick
+from sluicegate.store.commands import ORDER, Admit, Claim, Command, Renew, Tick
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.rows import Row
 from sluicegate.store.sqlite import inherited
@@ -27,6 +28,7 @@ from sluicegate.store.sqlite.thread import SqliteThread
 POLL_INTERVAL = 0.04
 POLL_INTERVAL_ALONE = 0.5
 LOSS_INTERVAL = 2.0
+HEAD_START = 0.001  # The longest that the loop waits for the writer to reach its statement.
 
 # A commit pays for the size of every trigger on `command`, so these small ones stand in between.
 CALL_EACH_RULE = "".join(
@@ -140,8 +142,16 @@ class SqliteStore(Store):
         except (UnicodeError, OverflowError, RecursionError, msgspec.EncodeError) as error:
             raise CommitRejected(f"the store rejected a value: {error}") from None
         values += [None, None] * (len(ORDER) - len(commands))
+        # The writer needs the GIL several times before its statement, and a busy loop keeps it for
+        # 5 ms each time. A loop with tasks claimed ahead is about to be busy, so it lets the writer
+        # go first. Otherwise the two would take turns, and never work side by side.
+        is_ahead = any(isinstance(each, Claim) and each.ahead for each in commands)
+        begun = threading.Event() if is_ahead and self._file.is_shared else None
+        committed = self._writer.run(lambda: self._commit(types, values, begun))
+        if begun:
+            begun.wait(HEAD_START)
         try:
-            now, results = await self._writer.run(lambda: self._commit(types, values))
+            now, results = await committed
         finally:
             if self._file.lost_because:
                 self._lost.set()
@@ -173,13 +183,18 @@ class SqliteStore(Store):
         return connection
 
     def _commit(
-        self, types: tuple[type[Command[Any]], ...], values: list[object]
+        self,
+        types: tuple[type[Command[Any]], ...],
+        values: list[object],
+        begun: threading.Event | None,
     ) -> tuple[int, str]:
         try:
             with self._file.writing(adds_tasks=Admit in types or Tick in types):
                 if Renew in types:
                     self._find_departed()
                 now = self._clock()
+                if begun:
+                    begun.set()
                 self._writing.execute(_statement(len(values) // 2), [self._node, now, *values])
         except (sqlite3.DatabaseError, OSError, OverflowError) as error:
             if _is_about_a_value(error):

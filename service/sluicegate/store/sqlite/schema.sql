@@ -253,24 +253,28 @@ CREATE TABLE lanes (
     unwinding        INTEGER NOT NULL DEFAULT 0,
     succeeded        INTEGER NOT NULL DEFAULT 0,
     failed           INTEGER NOT NULL DEFAULT 0,
-    cancelled        INTEGER NOT NULL DEFAULT 0
+    cancelled        INTEGER NOT NULL DEFAULT 0,
+    turns            TEXT NOT NULL DEFAULT '{}'  -- As in `group_lanes`.
 ) WITHOUT ROWID;
 
 -- A group has a lane for each kind of which it has an unfinished task.
 CREATE TABLE group_lanes (
     group_name    TEXT NOT NULL,
     kind          TEXT NOT NULL,
-    turn          INTEGER NOT NULL,  -- Within a priority, the lowest goes first.
+    turn          INTEGER NOT NULL,  -- Its turn at each level that is not in `turns`.
     head_rank     INTEGER,  -- The rank of its first ready task.
     is_held       INTEGER NOT NULL DEFAULT 0,  -- The group is paused, or at its limit or rate.
     tasks         INTEGER NOT NULL DEFAULT 0,
     queued        INTEGER NOT NULL DEFAULT 0,
     running       INTEGER NOT NULL DEFAULT 0,  -- The tasks that a node has.
     capacity_used INTEGER NOT NULL DEFAULT 0,
+    turns         TEXT NOT NULL DEFAULT '{}',  -- JSON, by level, which is a priority negated.
+    -- Within a level, the lowest goes first.
+    head_turn     INTEGER AS (coalesce(json_extract(turns, '$.' || ((head_rank + 1) >> 1)), turn)),
     PRIMARY KEY (group_name, kind)
 ) WITHOUT ROWID;
 -- A lane that can give nothing is not in this index, so a claim never walks past it.
-CREATE INDEX group_lanes_open ON group_lanes (kind, (head_rank + 1) >> 1, turn)
+CREATE INDEX group_lanes_open ON group_lanes (kind, (head_rank + 1) >> 1, head_turn)
     WHERE head_rank IS NOT NULL AND NOT is_held;
 
 -- Limits set at run time, for a kind or a group. NULL leaves the code's own in force.

@@ -13,11 +13,16 @@ ALTER TABLE sluicegate.store_rows
 ALTER TABLE sluicegate.lanes RENAME TO lane_rows;
 ALTER TABLE sluicegate.lane_rows
     DROP CONSTRAINT lanes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, kind),
-    ADD first_ended bigint NOT NULL DEFAULT 0;
+    ADD first_ended bigint NOT NULL DEFAULT 0,
+    ADD turns jsonb NOT NULL DEFAULT '{}';
+DROP INDEX sluicegate.group_lanes_open;
 ALTER TABLE sluicegate.group_lanes RENAME TO group_lane_rows;
 ALTER TABLE sluicegate.group_lane_rows
     DROP CONSTRAINT group_lanes_pkey, ADD epoch bigint NOT NULL DEFAULT 0,
-    ADD PRIMARY KEY (group_name, epoch, kind);
+    ADD PRIMARY KEY (group_name, epoch, kind),
+    ADD turns jsonb NOT NULL DEFAULT '{}',
+    ADD head_turn bigint GENERATED ALWAYS
+        AS (coalesce((turns -> ((head_rank + 1) >> 1)::text)::bigint, turn)) STORED;
 ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey;
 ALTER TABLE sluicegate.nodes RENAME TO node_rows;
 ALTER TABLE sluicegate.node_rows

@@ -1,7 +1,7 @@
 -- A lane that a claim may take from, with how many tasks it may give.
 CREATE TYPE rules.open_lane AS (
     kind text, process boolean, room integer, head_rank bigint, head_seq bigint, turn bigint,
-    has_groups boolean, first_level bigint, first_turn bigint
+    turns jsonb, has_groups boolean, first_level bigint, first_turn bigint
 );
 
 -- The first `slots` ready tasks of these lanes, or NULL if they are not all near the first head.

@@ -1,22 +1,38 @@
 -- A task that a claim took, and its place in that claim.
-CREATE TYPE rules.served AS (group_name text, kind text, place integer);
+CREATE TYPE rules.served AS (group_name text COLLATE "C", kind text, level bigint, place integer);
 
--- Counts a claim's tasks in their groups, and sends those groups to the back of the line.
+CREATE FUNCTION rules.count_turns(turns jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM jsonb_object_keys(turns));
+END $$;
+
+-- The size spares most lanes the count.
+CREATE FUNCTION rules.with_turns(turns jsonb, new_turns jsonb) RETURNS jsonb
+LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN pg_column_size(turns) > 4 * {KEPT_TURNS} AND rules.count_turns(turns) >= {KEPT_TURNS}
+        THEN new_turns ELSE turns || new_turns
+    END
+$$;
+
+-- Counts a claim's tasks in their groups, and sends those groups to the back of the line at the
+-- priorities of those tasks.
 --
--- A lane keeps its turn if it had a task to give and the claim had no room for its kind. Otherwise
+-- A lane keeps its turns if it had a task to give and the claim had no room for its kind. Otherwise
 -- a group that is busy with one kind would never come first for another that is scarce.
 CREATE FUNCTION rules.end_turns(
     served rules.served[], lanes rules.open_lane[], slots integer, process_slots integer, now bigint
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+    places integer := (SELECT max(place) FROM unnest(served));
     last_turn bigint;
     has_limits boolean;
     kinds_with_room text[];
-    plain_turn bigint;
+    plain_turns jsonb;
     plain_kinds text[];
 BEGIN
-    UPDATE sluicegate.store SET turns = turns + cardinality(served) WHERE is_only_row
-    RETURNING turns - cardinality(served),
+    UPDATE sluicegate.store SET turns = turns + places WHERE is_only_row
+    RETURNING turns - places,
         group_limit IS NOT NULL OR EXISTS (SELECT FROM sluicegate.limits WHERE is_group)
     INTO last_turn, has_limits;
 
@@ -28,26 +44,27 @@ BEGIN
     SELECT array(SELECT kind FROM unnest(lanes) WHERE room = slots UNION ALL SELECT kind FROM taken
         WHERE room > tasks
             AND (NOT process OR process_slots > (SELECT sum(tasks) FROM taken WHERE process))
-    ), last_turn + max(place), array_agg(kind)
-    INTO kinds_with_room, plain_turn, plain_kinds FROM unnest(served) WHERE group_name IS NULL;
+    ), jsonb_object_agg(level, last_turn + place ORDER BY place), array_agg(kind)
+    INTO kinds_with_room, plain_turns, plain_kinds FROM unnest(served) WHERE group_name IS NULL;
 
-    UPDATE sluicegate.group_lanes AS lane SET turn = last_turn + its_place,
+    UPDATE sluicegate.group_lanes AS lane SET turns = rules.with_turns(turns, new_turns),
         (queued, capacity_used, running) = (
             SELECT queued - taken, capacity_used - taken, running + taken
-            FROM cardinality(array_positions(its_kinds, lane.kind)) AS taken
+            FROM (SELECT cardinality(array_positions(its_kinds, lane.kind)) AS taken OFFSET 0) AS its
         ),
         (head_rank, head_seq) = (
             SELECT * FROM rules.head_of(lane.group_name, lane.kind, lane.head_rank, lane.head_seq)
         )
     FROM (
-        SELECT group_name AS its_group, max(place) AS its_place, array_agg(kind) AS its_kinds
-        FROM unnest(served) GROUP BY group_name
+        SELECT group_name AS its_group, array_agg(kind) AS its_kinds,
+            jsonb_object_agg(level, last_turn + place) AS new_turns  -- The last of a level wins.
+        FROM (SELECT * FROM unnest(served) ORDER BY group_name, place) AS in_order GROUP BY group_name
     ) AS groups
     WHERE group_name = ANY (ARRAY[its_group])
         AND (head_rank IS NULL OR kind || '' = ANY (its_kinds || kinds_with_room));
 
-    IF plain_turn IS NOT NULL THEN
-        UPDATE sluicegate.lanes SET turn = plain_turn
+    IF plain_turns IS NOT NULL THEN
+        UPDATE sluicegate.lanes SET turns = rules.with_turns(turns, plain_turns)
         WHERE kind || '' = ANY (plain_kinds || kinds_with_room) OR (
             SELECT seq FROM sluicegate.live
             WHERE node IS NULL AND blockers = 0 AND group_name IS NULL AND kind = lanes.kind
@@ -71,9 +88,9 @@ BEGIN
     END IF;
 
     UPDATE sluicegate.lanes AS lane SET (first_level, first_turn) = (
-        SELECT (head_rank + 1) >> 1, turn FROM sluicegate.group_lanes
+        SELECT (head_rank + 1) >> 1, head_turn FROM sluicegate.group_lanes
         WHERE kind = lane.kind AND head_rank IS NOT NULL AND NOT is_held
-            AND ((head_rank + 1) >> 1, turn) >= (first_level, first_turn)
-        ORDER BY (head_rank + 1) >> 1, turn LIMIT 1
+            AND ((head_rank + 1) >> 1, head_turn) >= (first_level, first_turn)
+        ORDER BY (head_rank + 1) >> 1, head_turn LIMIT 1
     ) WHERE kind = ANY (array(SELECT kind FROM unnest(served) WHERE group_name IS NOT NULL));
 END $$;

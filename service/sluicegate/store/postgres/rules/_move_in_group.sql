@@ -49,7 +49,7 @@ BEGIN
             running = running + more_running, capacity_used = capacity_used + more_used,
             head_rank = least(head_rank, rank), head_seq = least(head_seq, seq)
         FROM changes WHERE group_lanes.ctid = lane_row AND had_tasks + more_tasks > 0
-        RETURNING kind, rank, turn
+        RETURNING kind, CASE WHEN rank IS NOT NULL THEN head_rank END AS rank, head_turn AS turn
     ), added AS (
         INSERT INTO sluicegate.group_lanes (group_name, kind, turn, head_rank, head_seq, tasks,
             queued, running, capacity_used)
@@ -107,7 +107,7 @@ BEGIN
             OFFSET 0
         ) AS rooms
         WHERE group_name = ANY (ARRAY[its_name]) AND is_held <> is_full
-        RETURNING ROW(kind, head_rank, turn)::rules.opened AS lane, head_rank, is_held
+        RETURNING ROW(kind, head_rank, head_turn)::rules.opened AS lane, head_rank, is_held
     )
     SELECT array_agg(lane) INTO opened FROM changed WHERE NOT is_held AND head_rank IS NOT NULL;
 
@@ -127,4 +127,38 @@ BEGIN
         PERFORM rules.hold_groups(array_agg(group_name)) FROM sluicegate.live
         WHERE node IS NOT NULL AND group_name IS NOT NULL;
     END IF;
+END $$;
+
+-- A task that was claimed ahead and is given back has not used its group's turn. So its lane goes to
+-- the front of the line, where turns are negative. The first of `runs` goes first.
+CREATE FUNCTION rules.return_turns(runs jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    unused rules.served[] := (
+        SELECT array_agg(ROW(group_name, kind, (rank + 1) >> 1, place)::rules.served)
+        FROM jsonb_array_elements(runs) WITH ORDINALITY AS given (run, place) JOIN sluicegate.live
+            ON seq = ANY (ARRAY[(run -> 'seq')::bigint]) AND claim = (run -> 'claim')::integer
+        WHERE run ->> 'outcome' IS NULL AND run ->> 'delay' = '0'
+            AND (is_ahead AND state = 'Running' AND group_name IS NOT NULL) IS TRUE
+    );
+    last_turn bigint;
+    opened rules.opened[];
+BEGIN
+    IF unused IS NULL THEN
+        RETURN;
+    END IF;
+    UPDATE sluicegate.store SET turns = turns + jsonb_array_length(runs) + 1 WHERE is_only_row
+    RETURNING turns INTO last_turn;
+
+    WITH changed AS (
+        UPDATE sluicegate.group_lanes SET turns = turns || new_turns FROM (
+            SELECT group_name AS its_group, kind AS its_kind,
+                jsonb_object_agg(level, place - last_turn ORDER BY place DESC) AS new_turns
+            FROM unnest(unused) GROUP BY group_name, kind
+        ) AS returned
+        WHERE group_name = ANY (ARRAY[its_group]) AND kind = its_kind
+        RETURNING kind, head_rank, head_turn
+    )
+    SELECT array_agg(ROW(kind, head_rank, head_turn)::rules.opened) INTO opened
+    FROM changed WHERE head_rank IS NOT NULL;
+    PERFORM rules.open(opened);
 END $$;

@@ -1,41 +1,116 @@
 -- Chooses a claim's tasks when groups have some to give. Tasks with no group are one more group.
 --
--- Each kind names its first few lanes by priority and turn. Their tasks are put in rounds, one from
--- each group in a round, and the claim takes them in that order. To read little, it guesses how many
--- rounds it will need. It stops at the first task that is past the guess or past a limit, and
--- leaves the rest to the next claim. So its cost does not depend on how many groups wait.
+-- Each kind names its first few lanes by priority and turn. The tasks of each priority are put in
+-- rounds, one from each group in a round, and the claim takes them in that order. To read little, it
+-- guesses how many rounds it will need. It stops at the first task that is past the guess or past a
+-- limit, and leaves the rest to the next claim. So its cost does not depend on how many groups wait.
 --
 -- A `level` is a rank without its mark for a child, and '' names the tasks with no group.
 CREATE TYPE rules.named_lane AS (
-    kind text, process boolean, room integer, turn bigint, head_rank bigint, head_seq bigint
+    kind text, process boolean, room integer, turn bigint, turns jsonb, head_rank bigint,
+    head_seq bigint
 );
+
+CREATE FUNCTION rules.turn_at(rank bigint, turns jsonb, turn bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$ SELECT coalesce((turns -> ((rank + 1) >> 1)::text)::bigint, turn) $$;
+
+-- The kinds that a claim cannot take and another node may, each with whether a worker is free for it.
+CREATE FUNCTION rules.kinds_elsewhere(me text, lanes rules.open_lane[], now bigint) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT jsonb_object_agg(kind, has_free_worker) FROM (
+        SELECT kind, bool_or(concurrency > (
+            SELECT count(*) FROM sluicegate.live WHERE node = nodes.id COLLATE "C"
+        )) AS has_free_worker
+        FROM rules.allowances JOIN sluicegate.nodes ON id = node
+        WHERE node <> me AND expires_at > now AND has_groups AND least(limit_room, rate_room, 1) > 0
+            AND kind <> ALL (array(SELECT kind FROM unnest(lanes)))
+        GROUP BY kind
+    ) AS found);
+END $$;
+
+-- A group reserves one slot for each of its lanes that comes first and is for another node. Or a
+-- node that ends a task and claims in one commit would keep the group's slots to itself.
+CREATE FUNCTION rules.reserved(its_group text, its_rank bigint, its_turn bigint, elsewhere jsonb)
+RETURNS bigint LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN (
+        SELECT count(*) FROM sluicegate.group_lanes
+        WHERE group_name = its_group AND elsewhere ? kind AND (
+            (head_rank + 1) >> 1,
+            CASE WHEN (elsewhere -> kind)::boolean THEN head_turn ELSE its_turn END
+        ) < ((its_rank + 1) >> 1, its_turn)
+    );
+END $$;
 
 -- `places` has each chosen task's place in the claim, by its sequence number.
 CREATE FUNCTION rules.take_turns(
-    lanes rules.open_lane[], slots integer, process_slots integer,
+    me text, lanes rules.open_lane[], slots integer, process_slots integer, now bigint,
     OUT chosen tid[], OUT places jsonb, OUT was_cut_short boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     most integer := (SELECT group_limit FROM sluicegate.store WHERE is_only_row);
     has_limits boolean := most IS NOT NULL OR EXISTS (SELECT FROM sluicegate.limits WHERE is_group);
+    elsewhere jsonb := CASE WHEN has_limits THEN rules.kinds_elsewhere(me, lanes, now) END;
     sizes integer[];
     first_over bigint;
     is_over_budget boolean;
+    is_one_round boolean;
 BEGIN
+    -- Among many groups, the first task of each lane fills the claim, and nothing has to be counted.
+    IF elsewhere IS NULL AND NOT EXISTS (
+        SELECT FROM unnest(lanes) WHERE room < slots OR process OR head_seq IS NOT NULL
+    ) THEN
+        SELECT array_agg(ctid ORDER BY place) FILTER (WHERE place <= slots),
+            jsonb_object_agg(seq, place),
+            count(DISTINCT its_group) > slots AND min(level) = max(level)
+                AND sum(size) <= {BYTE_BUDGET}
+        INTO chosen, places, is_one_round FROM (
+            SELECT named.*,
+                row_number() OVER (ORDER BY level, head_turn ROWS UNBOUNDED PRECEDING) AS place
+            FROM unnest(lanes) AS lane, LATERAL (
+                SELECT group_name AS its_group, kind AS its_kind, head_rank, head_seq, head_turn,
+                    (head_rank + 1) >> 1 AS level
+                FROM sluicegate.group_lanes
+                WHERE kind = lane.kind AND head_rank IS NOT NULL AND NOT is_held
+                    AND ((head_rank + 1) >> 1, head_turn) >= (first_level, first_turn)
+                ORDER BY level, head_turn LIMIT slots + 1
+            ) AS named ORDER BY level, head_turn LIMIT slots + 1
+        ) AS line, LATERAL (
+            SELECT ctid, seq, size FROM sluicegate.live
+            WHERE node IS NULL AND blockers = 0 AND group_name = its_group AND kind = its_kind
+                AND (rank, seq) >= (head_rank, head_seq)
+            ORDER BY rank, seq LIMIT 1
+        ) AS head;
+        was_cut_short := false;
+        IF is_one_round THEN
+            RETURN;
+        END IF;
+    END IF;
+
     WITH line AS (
         -- One group more than the slots is kept, as the head of a kind's lane may be out of date.
         SELECT named.group_name AS its_group,
-            min(ARRAY[(named.head_rank + 1) >> 1, named.turn]) AS first, array_agg(
-                ROW(kind, process, room, named.turn, named.head_rank, named.head_seq)
+            min(ARRAY[(named.head_rank + 1) >> 1, head_turn]) AS first,
+            min(reserved) AS reserved, array_agg(
+                ROW(kind, process, room, named.turn, named.turns, named.head_rank, named.head_seq)
                     ::rules.named_lane
             ) AS its_lanes
         FROM unnest(lanes) AS lane, LATERAL ((
-            SELECT group_name, turn, head_rank, head_seq FROM sluicegate.group_lanes
+            SELECT group_name, turn, turns, head_turn, head_rank, head_seq, reserved
+            FROM (
+                SELECT *, coalesce(rules.reserved(group_name, head_rank, head_turn, elsewhere), 0)
+                    AS reserved
+                FROM sluicegate.group_lanes
+            ) AS its
             WHERE kind = lane.kind AND head_rank IS NOT NULL AND NOT is_held
-                AND ((head_rank + 1) >> 1, turn) >= (first_level, first_turn)
-            ORDER BY (head_rank + 1) >> 1, turn LIMIT room
+                AND ((head_rank + 1) >> 1, head_turn) >= (first_level, first_turn)
+                AND (reserved = 0 OR reserved < (SELECT * FROM rules.group_room(group_name, most)))
+            ORDER BY (head_rank + 1) >> 1, head_turn LIMIT room + (room = slots)::integer
         ) UNION ALL
-            SELECT '', lane.turn, lane.head_rank, lane.head_seq WHERE lane.head_seq IS NOT NULL
+            SELECT '', lane.turn, lane.turns, rules.turn_at(lane.head_rank, lane.turns, lane.turn),
+                lane.head_rank, lane.head_seq, 0
+            WHERE lane.head_seq IS NOT NULL
         ) AS named
         GROUP BY named.group_name ORDER BY first LIMIT slots + 1
     ), shares AS MATERIALIZED (
@@ -45,15 +120,21 @@ BEGIN
         FROM (
             SELECT *, count(*) OVER (ORDER BY first[1]) AS rivals,
                 CASE WHEN has_limits THEN (SELECT room FROM rules.group_room(its_group, most)) END
-                    AS group_room
+                    - reserved AS group_room
             FROM line
         ) AS ranked, CAST(CASE WHEN rivals > slots THEN 1 ELSE 2 * slots / rivals END AS integer)
             AS guess
     ), rounds AS (
-        SELECT ready.*, its_group, kind, process, room, turn, share, (rank + 1) >> 1 AS level,
+        SELECT ready.*, kind, process, room, share, (rank + 1) >> 1 AS level,
+            rules.turn_at(rank, turns, lane.turn) AS turn,
             row_number() OVER (
-                PARTITION BY its_group ORDER BY (rank + 1) >> 1, turn, rank, seq
+                PARTITION BY its_group
+                ORDER BY (rank + 1) >> 1, rules.turn_at(rank, turns, lane.turn), rank, seq
                 ROWS UNBOUNDED PRECEDING
+            ) AS number_in_group,
+            row_number() OVER (
+                PARTITION BY its_group, (rank + 1) >> 1
+                ORDER BY rules.turn_at(rank, turns, lane.turn), rank, seq ROWS UNBOUNDED PRECEDING
             ) AS round
         FROM shares, unnest(its_lanes) AS lane, LATERAL ((
             SELECT ctid, rank, seq, size FROM sluicegate.live
@@ -74,7 +155,8 @@ BEGIN
     )
     SELECT coalesce(array_agg(ctid ORDER BY place), '{}'), array_agg(size ORDER BY place),
         jsonb_object_agg(seq, place), sum(size) > {BYTE_BUDGET},
-        min(place) FILTER (WHERE round > share OR number > room OR processes > process_slots)
+        min(place)
+            FILTER (WHERE number_in_group > share OR number > room OR processes > process_slots)
     INTO chosen, sizes, places, is_over_budget, first_over FROM (
         SELECT *, row_number() OVER (PARTITION BY kind ORDER BY place ROWS UNBOUNDED PRECEDING)
             AS number

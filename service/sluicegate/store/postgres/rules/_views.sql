@@ -7,12 +7,12 @@ AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
 -- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. What was
 -- set at run time beats the node's own.
 CREATE VIEW rules.allowances AS
-SELECT kind, node, process, rerun, head_rank, head_seq, turn,
+SELECT kind, node, process, rerun, head_rank, head_seq, turn, turns,
     first_level, first_turn,
     first_turn IS NOT NULL AND (
         SELECT true FROM sluicegate.group_lanes
         WHERE kind = own.kind AND head_rank IS NOT NULL AND NOT is_held
-            AND ((head_rank + 1) >> 1, turn) >= (first_level, first_turn) LIMIT 1
+            AND ((head_rank + 1) >> 1, head_turn) >= (first_level, first_turn) LIMIT 1
     ) IS TRUE AS has_groups,
     CASE WHEN is_paused THEN 0
         ELSE coalesce(limits.max_running, own.max_running) - coalesce(running + cancelling, 0)

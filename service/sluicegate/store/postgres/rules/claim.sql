@@ -45,7 +45,8 @@ BEGIN
         (SELECT min(expires_at) FROM sluicegate.live WHERE {MAY_EXPIRE}) <= now, found.*
     INTO may_claim, has_suspects, has_expired, lanes, has_groups, has_rates FROM sluicegate.nodes, (
         SELECT coalesce(array_agg(ROW(
-            kind, process, room, head_rank, head_seq, turn, own.has_groups, first_level, first_turn
+            kind, process, room, head_rank, head_seq, turn, turns, own.has_groups, first_level,
+            first_turn
         )::rules.open_lane ORDER BY head_rank, head_seq), '{}'), bool_or(own.has_groups),
             bool_or(rate_room IS NOT NULL)
         FROM (SELECT * FROM rules.allowances WHERE node = me OFFSET 0) AS own,
@@ -81,7 +82,7 @@ BEGIN
     END IF;
 
     IF has_groups THEN
-        choice := rules.take_turns(lanes, slots, process_slots);
+        choice := rules.take_turns(me, lanes, slots, process_slots, now);
         places := choice.places;
     ELSE
         choice := rules.choose(near, lanes, slots, process_slots);
@@ -130,7 +131,7 @@ BEGIN
         SELECT array_agg(rules.moved(kind, claimed_from, 'Queued', in_group => group_name))
         FROM claimed WHERE claimed_from IS NOT NULL
     ), (
-        SELECT array_agg(ROW(group_name, kind, place)::rules.served) FROM claimed
+        SELECT array_agg(ROW(group_name, kind, (rank + 1) >> 1, place)::rules.served) FROM claimed
         WHERE has_groups OR group_name IS NOT NULL
     ) INTO kinds, counts, claimed_tasks, movements, served FROM (
         -- A lane that was read and gave nothing is here too, as its head may be out of date.

@@ -95,6 +95,7 @@ END $$;
 
 CREATE FUNCTION rules.settle(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM rules.return_turns(body -> 'unsuccessful_runs');
     PERFORM rules.end_runs(body -> 'unsuccessful_runs', now);
     RETURN 'null';
 END $$;

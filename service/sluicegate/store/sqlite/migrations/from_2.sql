@@ -23,8 +23,13 @@ ALTER TABLE records ADD is_given_up INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE records ADD signal INTEGER;
 ALTER TABLE records ADD has_dropped INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE records ADD tries INTEGER NOT NULL DEFAULT 1;
+ALTER TABLE lanes ADD turns TEXT NOT NULL DEFAULT '{}';
+ALTER TABLE group_lanes ADD turns TEXT NOT NULL DEFAULT '{}';
+ALTER TABLE group_lanes ADD head_turn INTEGER
+    AS (coalesce(json_extract(turns, '$.' || ((head_rank + 1) >> 1)), turn));
 
--- This index comes back with another definition.
+-- These indexes come back with other definitions.
+DROP INDEX group_lanes_open;
 DROP INDEX live_held;
 
 {MISSING_TABLES}

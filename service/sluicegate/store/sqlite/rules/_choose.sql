@@ -1,6 +1,6 @@
 -- The lanes that a claim may take from, each with how many tasks it may give.
 CREATE TEMP TABLE open_lanes (
-    kind TEXT PRIMARY KEY, process, room, head_rank, head_seq, turn, has_groups, allows_ahead
+    kind TEXT PRIMARY KEY, process, room, head_rank, head_seq, has_groups, allows_ahead
 ) WITHOUT ROWID;
 CREATE TEMP TABLE chosen (
     rank, seq, kind, state, size, process, group_name, may_go_ahead, PRIMARY KEY (rank, seq)
@@ -34,7 +34,8 @@ END;
 
 -- Leaves in `chosen` the first ready tasks of the open lanes, by rank and then by age. When
 -- a group has a task to give, `take_turns` does the choosing.
-CREATE TEMP VIEW choose (slots, process_slots, has_groups) AS SELECT NULL, NULL, NULL;
+CREATE TEMP VIEW choose (slots, process_slots, has_groups, node, now) AS
+SELECT NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER choose INSTEAD OF INSERT ON choose WHEN NOT new.has_groups BEGIN
     INSERT INTO choose_near SELECT new.slots, head_rank, head_seq FROM open_lanes

@@ -1,7 +1,7 @@
 -- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. What was
 -- set at run time beats the node's own.
 CREATE TEMP VIEW allowances AS
-SELECT kind, node, process, rerun, head_rank, head_seq, turn,
+SELECT kind, node, process, rerun, head_rank, head_seq,
     EXISTS (SELECT 1 FROM group_lanes) AND EXISTS (
         SELECT 1 FROM group_lanes WHERE kind = own.kind AND head_rank IS NOT NULL AND NOT is_held
     ) AS has_groups,

@@ -25,7 +25,7 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
         SELECT kind, process,
             min(slots, coalesce(limit_room, slots), coalesce(rate_room, slots),
                 iif(process, process_slots, slots)) AS room,
-            head_rank, head_seq, turn, allowances.has_groups,
+            head_rank, head_seq, allowances.has_groups,
             rerun AND NOT process AND limit_room IS NULL AND rate_room IS NULL
         FROM claiming CROSS JOIN allowances
         WHERE node = new.node AND (head_seq IS NOT NULL OR allowances.has_groups)
@@ -33,7 +33,8 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
 
     UPDATE claiming SET has_groups = 1 WHERE EXISTS (SELECT 1 FROM open_lanes WHERE has_groups);
     INSERT INTO choose
-    SELECT slots, process_slots, has_groups FROM claiming WHERE EXISTS (SELECT 1 FROM open_lanes);
+    SELECT slots, process_slots, has_groups, new.node, new.now FROM claiming
+    WHERE EXISTS (SELECT 1 FROM open_lanes);
 
     UPDATE claiming SET was_cut_short = 1 WHERE (SELECT total(size) FROM chosen) > {BYTE_BUDGET};
 

@@ -108,6 +108,7 @@ CREATE TEMP TRIGGER settle_one INSTEAD OF INSERT ON settle WHEN EXISTS (
 END;
 
 CREATE TEMP TRIGGER settle_all INSTEAD OF INSERT ON settle_command BEGIN
+    INSERT INTO return_turns VALUES (json_extract(new.body, '$.unsuccessful_runs'));
     INSERT INTO settle SELECT new.now, value FROM json_each(new.body, '$.unsuccessful_runs');
     INSERT INTO unwind VALUES (new.now);
     INSERT INTO results VALUES ('null');

@@ -20,8 +20,9 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON succeed_command BEGIN
         started_at, new.now, live.parent IS NOT NULL, 'finished', result
     FROM successes CROSS JOIN live USING (seq);
 
-    INSERT INTO move SELECT kind, state, 'Succeeded', count(*), NULL, NULL, group_name
-    FROM successes CROSS JOIN live USING (seq) GROUP BY kind, state, group_name;
+    INSERT INTO move SELECT kind, state, 'Succeeded', count(*), NULL, NULL, NULL
+    FROM successes CROSS JOIN live USING (seq) GROUP BY kind, state;
+    INSERT INTO leave_groups VALUES (NULL);
 
     DELETE FROM live WHERE seq IN (SELECT seq FROM successes);
 
@@ -38,4 +39,30 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON succeed_command BEGIN
 
     DELETE FROM successes;
     INSERT INTO results VALUES ('null');
+END;
+
+-- Does for all the successes at once what `move_in_group` does for one lane.
+CREATE TEMP VIEW leave_groups (unused) AS SELECT NULL;
+
+CREATE TEMP TRIGGER leave_groups INSTEAD OF INSERT ON leave_groups
+WHEN EXISTS (SELECT 1 FROM group_lanes) BEGIN
+    INSERT INTO served_lanes SELECT group_name, kind, 1 FROM successes CROSS JOIN live USING (seq)
+    WHERE group_name IS NOT NULL ON CONFLICT DO UPDATE SET tasks = tasks + 1;
+
+    -- Every lane exists, and an upsert finds each with one lookup.
+    INSERT INTO group_lanes (group_name, kind, turn, tasks)
+    SELECT group_name, kind, 0, tasks FROM served_lanes WHERE true
+    ON CONFLICT DO UPDATE SET tasks = tasks - excluded.tasks, running = running - excluded.tasks;
+
+    INSERT INTO tidy_lane SELECT group_name, kind, is_held
+    FROM served_lanes CROSS JOIN group_lanes USING (group_name, kind)
+    WHERE group_lanes.tasks = 0 OR is_held;
+    DELETE FROM served_lanes;
+END;
+
+CREATE TEMP VIEW tidy_lane (group_name, kind, is_held) AS SELECT NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER tidy_lane INSTEAD OF INSERT ON tidy_lane BEGIN
+    DELETE FROM group_lanes WHERE (group_name, kind) = (new.group_name, new.kind) AND tasks = 0;
+    INSERT INTO hold_group VALUES (iif(new.is_held, new.group_name, NULL));
 END;
