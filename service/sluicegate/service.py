@@ -344,7 +344,7 @@ class Service(Handlers):
     async def submit_many(
         self, requests: Sequence[TaskRequest], *, connection: Any = None
     ) -> _Answers:
-        """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error.
+        """Store up to 1,000 tasks, in order. Each gets a `Submission`, or its own error.
 
         With a `connection`, they are written in its transaction, as with `submit`.
         """
@@ -749,7 +749,7 @@ class Blocking:
             return send(new)
 
     def submit_many(self, requests: Sequence[TaskRequest], *, connection: Any = None) -> _Answers:
-        """Store up to 1,000 tasks in one commit. Each gets a `Submission`, or its own error."""
+        """Store up to 1,000 tasks, in order. Each gets a `Submission`, or its own error."""
         with self._service._catalog.hooks.submits() as submits:
             batch = self._service._catalog.prepare_many(requests, submits)
             submits.end(batch, answers := self._send_batch(batch, connection))

@@ -17,7 +17,7 @@ from sluicegate.store.commands import (
     Renewed,
     UnsuccessfulRun,
 )
-from sluicegate.store.constants import SEATS, TASKS_PER_SEAT
+from sluicegate.store.constants import SEATS, SUPERSEDED_BY_A_SUBMIT, TASKS_PER_SEAT
 
 from .repairs import Repairs
 from .state import Disagreement, ModelNode, ModelTask, within_budget
@@ -129,7 +129,7 @@ class Rules(Repairs):
     def admit(self, me, command):
         if command.may_stage:
             self._count_staged(self.where())
-        stored, known, contended = [], set(), set()
+        stored, known, contended, backlogs = [], set(), set(), {}
         too_many_wait = len(self.where(bound="waiting_capacity")) >= command.waiting_capacity
         capacity = 0 if too_many_wait else command.capacity
         for new in command.tasks:
@@ -145,6 +145,8 @@ class Rules(Repairs):
             if new.id in self.uncommitted:
                 contended.add(new.id)
                 continue
+            if new.debounce and len(seen := self._unstarted(new)) >= SUPERSEDED_BY_A_SUBMIT:
+                backlogs[new.id] = seen[SUPERSEDED_BY_A_SUBMIT - 1].seq
             task = self.tasks[new.id] = self._create(new, self._seqs.get(new.id))
             stored.append(task)
             self.enter_lane(task)
@@ -170,6 +172,7 @@ class Rules(Repairs):
                 for task in stored
                 if (task.new.key or task.new.group) and not task.ended_at
             },
+            backlogs,
         )
 
     def _blockers_at_first(self, task):

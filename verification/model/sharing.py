@@ -180,9 +180,12 @@ class Sharing(Trees):
             self.aliases[new.id] = others[0], self.now
         return bool(new.unique and others)
 
+    def _unstarted(self, new):
+        alike = self._alike(new) if new.key else []
+        return [task for task in alike if task.state == TaskState.QUEUED and not task.attempt]
+
     def _superseded_by(self, new):
-        alike = self._alike(new) if new.debounce else []
-        unstarted = [task for task in alike if task.state == TaskState.QUEUED and not task.attempt]
+        unstarted = self._unstarted(new)[: constants.SUPERSEDED_BY_A_SUBMIT] if new.debounce else []
         if unstarted and (oldest := unstarted[0]).first_sent:
             latest = oldest.first_sent + constants.LONGEST_DEBOUNCE * new.debounce
             if max(latest, oldest.run_at) <= self.now:
@@ -200,6 +203,17 @@ class Sharing(Trees):
     def _supersede(self, task, superseded):
         error = {"type": "Superseded", "message": constants.SUPERSEDED_BY + task.new.id}
         self._end_unstarted(superseded, TaskState.CANCELLED, json.dumps(error))
+
+    def supersede(self, me, command):
+        answers = []
+        for id, after in command.backlogs:
+            task = self.tasks.get(id)
+            unstarted = self._unstarted(task.new) if task else []
+            earlier = [each for each in unstarted if after < each.seq < task.seq][: command.limit]
+            if earlier:
+                self._supersede(task, earlier)
+            answers.append(earlier[-1].seq if len(earlier) == command.limit else None)
+        return answers
 
     def _expire(self):
         expired = [task for task in self.expiring() if task.expires_at <= self.now]

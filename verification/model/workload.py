@@ -141,6 +141,7 @@ class Workload:
             commands.Hold(holds_for(unsuccessful_runs)),
             self.chance(0.15) and commands.Requeue(self.ids(4)),
             self.chance(0.5) and self._admit(),
+            mix.repeats and self._bounds.random() < 0.05 and self._supersede(),
             self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             mix.steers and self.chance(mix.steers) and commands.Steer(self._limits_changes()),
             self.chance(0.8) and commands.Advance(self._bounds.choice([1, 1, 2, 3, 500])),
@@ -260,6 +261,12 @@ class Workload:
 
     def _old_id(self):
         return f"task{self.random.randint(0, self._ids)}"
+
+    def _supersede(self):
+        """No key here has a long backlog, so any task with a key stands in for a debounced one."""
+        keyed = [task for task in self._model.where() if task.new.key][-2:]
+        backlogs = [(task.new.id, self._bounds.choice([0, task.seq - 5])) for task in keyed]
+        return commands.Supersede(backlogs, self._bounds.choice([1, 2, 500]))
 
     def _ids_to_cancel(self):
         """A task is staged only until the next Advance, so chance alone would seldom name one."""

@@ -25,13 +25,14 @@ from sluicegate.models.text import size_of
 from sluicegate.ownership.committer import Commit, Committer, after_commit, unless_failed
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import rows
-from sluicegate.store.commands import Admit, Admitted
+from sluicegate.store.commands import Admit, Admitted, Supersede
 from sluicegate.store.constants import BYTE_BUDGET, MAX_REPEATED_BYTES, TASKS_PER_SEAT
 from sluicegate.store.interface import CommitRejected, Store
 from sluicegate.store.rows import StoredTask
 
 INBOX_SIZE = 2048
 TASKS_PER_COMMIT = 1000
+COMPARED_PER_COMMIT = 32  # The store takes tasks with `debounce` or `unique` one at a time.
 MAX_BATCH_INPUT = 4_000_000
 SMALLEST_SHARE = 16  # Fewer submissions are not worth splitting over two commits.
 
@@ -76,36 +77,45 @@ class Admission:
         committed = await self._commit((new,))
         if acceptance := committed.acceptance(new):
             return acceptance
-        [answer] = await self._answer_others((new,), committed)
+        [answer] = await self._answer_others([(new, committed)])
         return unless_refused(answer)
 
     async def submit_many(self, tasks: Sequence[NewTask]) -> list[Submission | SluicegateError]:
-        try:
-            committed = await self._commit(tasks)
-        except InvalidRequest as rejection:
-            return await self._submit_halves(tasks) if len(tasks) > 1 else [copy(rejection)]
-        acceptances = [committed.acceptance(new) for new in tasks]
-        others = [new for new, accepted in zip(tasks, acceptances, strict=True) if not accepted]
-        answers = iter(await self._answer_others(others, committed))
-        return [acceptance or next(answers) for acceptance in acceptances]
+        outcomes = list(zip(tasks, await self._commit_in_parts(tasks), strict=True))
+        known = [
+            outcome.acceptance(new) if isinstance(outcome, _Committed) else outcome
+            for new, outcome in outcomes
+        ]
+        others = [
+            (new, outcome)
+            for (new, outcome), answer in zip(outcomes, known, strict=True)
+            if answer is None and isinstance(outcome, _Committed)
+        ]
+        answers = iter(await self._answer_others(others))
+        return [next(answers) if answer is None else answer for answer in known]
 
     def add_to(self, commit: Commit) -> None:
         if not commit.takes_requests:
             commit.failed.append(self._refuse_waiting)
             return
         requests: list[_Request] = []
-        share, tasks, size, debounces = self._share_of_inbox(), 0, 0, False
-        while len(requests) < share and tasks < TASKS_PER_COMMIT and size < BYTE_BUDGET:
+        share, tasks, compared, size = self._share_of_inbox(), 0, 0, 0
+        while (
+            len(requests) < share
+            and tasks < TASKS_PER_COMMIT
+            and compared < COMPARED_PER_COMMIT
+            and size < BYTE_BUDGET
+        ):
             requests.append(self._inbox.try_receive().value)
             for new in requests[-1][0]:
                 tasks += 1
+                compared += new.unique or new.debounce is not None
                 size += size_of(new.draft.input) + size_of(new.note)
-                debounces = debounces or new.debounce is not None
         self._last_taken = len(requests)
         if requests:
             commit.add_items(requests, self._admit, _answer_admitted, _reject)
             commit.failed.append(partial(_answer, requests))
-            if debounces:  # A debounce may end a task that is watched.
+            if compared:  # A debounce may end a task that is watched.
                 commit.succeeded.append(lambda _: self._watchers.anything_changed())
         if len(self._inbox):
             self._committer.wake()
@@ -118,10 +128,16 @@ class Admission:
         may_stage = len(tasks) <= TASKS_PER_SEAT and not any(new.key or new.group for new in tasks)
         return Admit(tasks, *self._capacities, may_stage)
 
-    async def _submit_halves(self, tasks: Sequence[NewTask]) -> list[Submission | SluicegateError]:
-        """The store has rejected one of a batch, and the others must not fail with it."""
-        answers = await self.submit_many(tasks[: len(tasks) // 2])
-        return answers + await after_commit(self.submit_many(tasks[len(tasks) // 2 :]))
+    async def _commit_in_parts(self, tasks: Sequence[NewTask]) -> list[_Committed | InvalidRequest]:
+        """Halves a batch that is too much for a commit, or of which the store rejects a task."""
+        if sum(new.unique or new.debounce is not None for new in tasks) <= COMPARED_PER_COMMIT:
+            try:
+                return [await self._commit(tasks)] * len(tasks)
+            except InvalidRequest as rejection:
+                if len(tasks) <= 1:
+                    return [copy(rejection)] * len(tasks)
+        first = await self._commit_in_parts(tasks[: len(tasks) // 2])
+        return first + await after_commit(self._commit_in_parts(tasks[len(tasks) // 2 :]))
 
     async def _commit(self, tasks: Sequence[NewTask]) -> _Committed:
         answer: asyncio.Future[_Answer] = self._loop.create_future()
@@ -129,16 +145,26 @@ class Admission:
         if not self._inbox.try_send((tasks, answer)).is_success:
             with suppress(ChannelClosed):  # `_refuse` has answered the request.
                 await self._inbox.send((tasks, answer))
-        return unless_failed(await answer)
+        committed = unless_failed(await answer)
+        if committed.result.backlogs:
+            await after_commit(self._supersede_backlogs(tasks, committed.result))
+        return committed
+
+    async def _supersede_backlogs(self, tasks: Sequence[NewTask], result: Admitted) -> None:
+        for new in tasks:
+            after = result.backlogs.get(new.id)
+            while after is not None:  # The size keeps each backlog in a commit of its own.
+                after = await self._committer.request(Supersede, (new.id, after), BYTE_BUDGET)
+                self._watchers.anything_changed()
 
     async def _answer_others(
-        self, tasks: Sequence[NewTask], committed: _Committed
+        self, others: Sequence[tuple[NewTask, _Committed]]
     ) -> list[Submission | SluicegateError]:
         """The answers to the submissions that were not stored."""
-        result = committed.result
         answers: list[Submission | SluicegateError] = []
         repeats: dict[TaskId, list[int]] = {}
-        for index, new in enumerate(tasks):
+        for index, (new, committed) in enumerate(others):
+            result = committed.result
             if new.id in result.contended:
                 answers.append(_try_again(new, "had to give way to an open transaction"))
             elif new.id in result.known or new.id in result.stored:
@@ -152,7 +178,7 @@ class Admission:
         try:
             async for stored in self._store.read(list(repeats)):
                 for index in repeats[stored.task.id]:
-                    answers[index] = repeat_or_conflict(tasks[index], stored, self._same_work)
+                    answers[index] = repeat_or_conflict(others[index][0], stored, self._same_work)
                     if isinstance(answers[index], Submission):
                         size += stored.size
                         if size > MAX_REPEATED_BYTES:

@@ -189,6 +189,8 @@ class Admitted(Struct, frozen=True):
     full_groups: dict[str, int] = {}  # Each has its capacity.
     # For each task with a key or a group: its own entry for `waits`, the task ahead, and its time.
     own_waits: dict[TaskId, tuple[str | None, TaskId | None, int]] = {}
+    # For each debounced task that may have more to supersede: where a `Supersede` has to go on.
+    backlogs: dict[TaskId, int] = {}
 
 
 class Admit(Command[Admitted]):
@@ -207,6 +209,16 @@ class Admit(Command[Admitted]):
     waiting_capacity: int = 1_000_000
     group_capacity: int | None = None
     may_stage: bool = False
+
+
+class Supersede(Command[list[int | None]]):
+    """Goes on with the backlogs that an `Admit` has left, each given as an entry of `backlogs`.
+
+    Answers for each where to go on next, or None once the task has superseded all that it should.
+    """
+
+    backlogs: list[tuple[TaskId, int]]
+    limit: int = UNWOUND_AT_ONCE
 
 
 class StoredLimits(Struct, frozen=True, array_like=True):
@@ -520,7 +532,8 @@ class Leave(Command[None]):
 class Prune(Command[int]):
     """Deletes up to `limit` tasks that are past their kind's retention, and as many old aliases.
 
-    A tree with a failed undo is kept. Answers how many in all.
+    A tree with a failed undo is kept. Answers how many in all. While a deleted task has left rows
+    of a large journal behind, a prune deletes some of those instead, and counts them.
     """
 
     limit: int
@@ -567,7 +580,7 @@ ORDER: tuple[type[Command[Any]], ...] = (
     Tally,
     *(Renew, Confirm),
     *(Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Repair, Admit, Signal),
-    *(Cancel, Define, Amend, Withdraw, Tick),
+    *(Supersede, Cancel, Define, Amend, Withdraw, Tick),
     *(Steer, Advance, Claim, Announce, Leave, Bulk, Prune, Poll),
 )
 """The order within a commit. It lets one commit end a task, pass its key on and claim the next."""

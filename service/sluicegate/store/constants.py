@@ -13,6 +13,7 @@ MAX_REPEATED_BYTES = 32_000_000  # The stored tasks that answer the duplicates o
 KEPT_ATTEMPTS = 20
 ATTEMPT_BYTES = 10_000  # A prune's estimate for one attempt, with its traceback and logs.
 ROW_BYTES = 100  # A prune's estimate for one record, chunk or signal, besides its value.
+CLEARED_AT_ONCE = 5000  # The rows of each table that a commit deletes from journals.
 DESCENDANT_BYTES = 2000  # A bulk call's estimate for one task under a root.
 UNDO_BYTES = 40_000  # A review's estimate for starting one undo, besides its input.
 ENDING_BYTES = f"""endings.size + {ATTEMPT_BYTES} * CASE WHEN attempt > {KEPT_ATTEMPTS}
@@ -58,6 +59,7 @@ UNTIL_NEXT_TICK = 10**18  # The default `catch_up`, which only the next tick cut
 CLOCK_SLACK = 1_000_000  # A read may see a commit that is a little later than its own time.
 NO_BOUND = 2**31 - 1
 LONGEST_DEBOUNCE = 10  # A task runs at most this many times its debounce after the first was sent.
+SUPERSEDED_BY_A_SUBMIT = 20  # `Supersede` ends the rest of a longer backlog.
 SUPERSEDED_BY = "its place was taken by "
 EXPIRED_ERROR = '{"type":"Expired","message":"it did not start before it expired"}'
 MAY_EXPIRE = "expires_at IS NOT NULL AND attempt = 0"

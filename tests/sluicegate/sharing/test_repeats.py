@@ -16,7 +16,9 @@ from sluicegate import (
     TaskRequest,
     Waiting,
 )
+from sluicegate.ownership.admission import COMPARED_PER_COMMIT
 from sluicegate.store import constants
+from sluicegate.store.commands import UNWOUND_AT_ONCE
 from tests.support.gates import until
 
 
@@ -47,6 +49,30 @@ async def test_a_debounced_task_supersedes_the_one_that_has_not_started(tenants)
     tenants.clock.advance(1)
     await node.poll(until_idle=True)
     assert tenants.started == ["new"]
+
+
+async def test_a_debounced_task_supersedes_a_whole_backlog_of_its_key(tenants):
+    web, backlog = await tenants.web(), constants.SUPERSEDED_BY_A_SUBMIT + UNWOUND_AT_ONCE + 1
+    await web.submit_many([TaskRequest("note", key="k")] * backlog)
+    options = [("o", 5), ("k", 5), ("k", None)]
+    other, new, later = await web.submit_many(
+        [TaskRequest("note", key=key, debounce=wait) for key, wait in options]
+    )
+    assert await web.count(error="Superseded") == backlog
+    queued = (await web.list(state="Queued")).tasks
+    assert {task.id for task in queued} == {other.task.id, new.task.id, later.task.id}
+
+
+async def test_a_batch_of_many_debounces_keeps_its_order(tenants):
+    web, keys = await tenants.web(), ["k", None, "k", "other"] * COMPARED_PER_COMMIT
+    requests = [
+        TaskRequest("note", id=f"n{n}", key=key, debounce=key and 5) for n, key in enumerate(keys)
+    ]
+    answers = await web.submit_many([*requests, requests[0]])
+    assert [each.accepted for each in answers] == [True] * len(keys) + [False]
+    queued = (await web.list(state="Queued")).tasks
+    assert [task.id for task in queued if task.key] == [each.task.id for each in answers[-2:-4:-1]]
+    assert len(queued) == COMPARED_PER_COMMIT + 2
 
 
 async def test_a_debounce_ends_at_ten_times_its_length(tenants):

@@ -5,25 +5,30 @@ plans during the smaller run, from statistics of empty tables.
 """
 
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import asyncpg
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from sluicegate.models.filters import Filter
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.commands import (
     UNWOUND_AT_ONCE,
+    Advance,
     Cancel,
     Emit,
     NewChunk,
     NewSignal,
     Park,
+    Poll,
     Prune,
     Record,
     Signal,
     Spawn,
 )
+from sluicegate.store.constants import CLEARED_AT_ONCE
 from sluicegate.store.interface import Receipt
 from sluicegate.store.postgres.routines import versioned
 from tests.support.stores import (
@@ -195,19 +200,63 @@ async def test_ten_times_the_work_costs_about_ten_times_as_much(address, work):
     assert 5 * costs[0] < costs[1] < 11 * costs[0]
 
 
-async def test_a_cancel_ends_a_large_tree_in_commits_of_bounded_cost(address):
+async def cancel_root(node, root, _):
+    await node.send(Park, parking(root, "map"))
+    await node.send(Cancel, root.id)
+
+
+async def fail_root(node, root, _):
+    await node.settle(failed(root))
+
+
+async def fail_child(node, _, child):
+    await node.settle(failed(child))
+
+
+@pytest.mark.parametrize("stop", [cancel_root, fail_root, fail_child])
+async def test_a_large_map_stops_in_commits_of_bounded_cost_and_no_child_starts(address, stop):
     async with counting(address) as (node, cost):
         dearest = []
-        for count in (UNWOUND_AT_ONCE, 6 * UNWOUND_AT_ONCE):
+        for count in (UNWOUND_AT_ONCE + 1, 4 * UNWOUND_AT_ONCE):
             [root] = await node.claim(submissions=[new(f"root{count}")])
-            await node.send(Spawn, children(root, "map", names(root, count)))
-            await node.send(Park, parking(root, "map"))
-            await node.send(Cancel, root.id)
-            assert not (await node.get(root.id)).done
-            costs = []
-            while not (await node.get(root.id)).done:
-                before = await cost()
-                await node.commit()
-                costs.append(await cost() - before)
-            dearest.append(max(costs))
-    assert dearest[1] < 1.2 * dearest[0]
+            await node.send(Spawn, children(root, "map", names(root, count), fails_fast=True))
+            [child] = await node.claim(1)
+            costs = [await cost()]
+            await stop(node, root, child)
+            await node.settle(failed(child))
+            while True:
+                costs.append(await cost())
+                outcome = await node.commit(slots=10)
+                assert not outcome.claim.tasks
+                if not outcome.advance.unwound:
+                    break
+            dearest.append(max(after - before for before, after in pairwise(costs)))
+            assert (await node.get(names(root, count)[-1])).state == "Cancelled"
+    assert dearest[1] < 2.2 * dearest[0]  # Only the larger fills both commits of its first step.
+
+
+async def test_a_running_child_hears_of_a_cancel_at_once_wherever_it_is_in_the_tree(address):
+    async with counting(address) as (node, _):
+        [root] = await node.claim(submissions=[new("root")])
+        waiting = children(root, "waiting", [], total=3)
+        await node.send(Spawn, replace(waiting, tasks=[new(id, delay=60) for id in "xyz"]))
+        await node.send(Spawn, children(root, "map", ["child"]))
+        [child] = await node.claim()
+        await node.send(Spawn, children(child, "map", ["leaf"]))
+        await node.send(Park, parking(root, "map"), parking(child, "map"))
+        [leaf] = await node.claim()
+        *_, polled = (await node.store.commit([Cancel(["root"]), Advance(2), Poll()])).results
+        assert polled.cancelling == [(leaf.seq, leaf.claim)]
+        states = [(await node.get(id)).state for id in ("z", "child")]
+        assert states == ["Queued", "Cancelling"]
+
+
+async def test_a_large_journal_is_pruned_in_parts(address):
+    async with counting(address) as (node, _):
+        [root] = await node.claim(submissions=[new("root")])
+        numbers = range(1, 2 * CLEARED_AT_ONCE + 2)
+        await node.send(Emit, *(NewChunk(root.seq, root.claim, n, None, n, "0") for n in numbers))
+        await node.settle(succeeded(root))
+        pruned = [(await node.store.commit([Prune(10)])).results[0] for _ in range(4)]
+        assert pruned == [1, CLEARED_AT_ONCE, 2, 0]  # The last are a chunk and the journal.
+        assert not await node.store.output(root.seq, 0)

@@ -153,7 +153,8 @@ CREATE INDEX live_ready_in_group ON sluicegate.live (group_name, kind, rank, seq
 CREATE INDEX live_expiring ON sluicegate.live (expires_at)
     WHERE expires_at IS NOT NULL AND attempt = 0;
 -- On one text, so that the planner cannot use it in place of live_by_key.
-CREATE INDEX live_by_key_and_kind ON sluicegate.live ((kind || ' ' || key)) WHERE key IS NOT NULL;
+CREATE INDEX live_by_key_and_kind ON sluicegate.live ((kind || ' ' || key), (-seq))
+    WHERE key IS NOT NULL;
 -- The condition is spelled differently, so that it cannot stand in for live_ready.
 CREATE INDEX live_ready_since ON sluicegate.live (kind, run_at)
     WHERE node IS NULL AND blockers + 0 = 0;
@@ -457,7 +458,7 @@ CREATE TABLE sluicegate.journals (
     worst_cleanup   integer NOT NULL DEFAULT 0,  -- The worst CLEANUP_RANK of its descendants.
     has_undone      boolean NOT NULL DEFAULT false,
     tree_has_undone boolean NOT NULL DEFAULT false,
-    pruned_id       text,  -- A deleted task's id, while it has children.
+    pruned_id       text,  -- A deleted task's id, while it has children or rows.
     new_input_at    bigint NOT NULL DEFAULT 0  -- `changes` when a retry last replaced the input.
 ) WITH (fillfactor = 70);
 CREATE INDEX journals_pruned ON sluicegate.journals (seq) WHERE pruned_id IS NOT NULL;

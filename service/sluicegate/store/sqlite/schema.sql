@@ -357,7 +357,7 @@ CREATE TABLE journals (
     worst_cleanup   INTEGER NOT NULL DEFAULT 0,  -- The worst CLEANUP_RANK of its descendants.
     has_undone      INTEGER NOT NULL DEFAULT 0,
     tree_has_undone INTEGER NOT NULL DEFAULT 0,
-    pruned_id       TEXT,  -- A deleted task's id, while it has children.
+    pruned_id       TEXT,  -- A deleted task's id, while it has children or rows.
     new_input_at    INTEGER NOT NULL DEFAULT 0  -- `changes` when a retry last replaced the input.
 );
 CREATE INDEX journals_pruned ON journals (seq) WHERE pruned_id IS NOT NULL;

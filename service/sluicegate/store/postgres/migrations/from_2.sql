@@ -60,7 +60,7 @@ ALTER TABLE sluicegate.records
 
 -- These indexes come back with other definitions.
 DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by_error,
-    sluicegate.live_by_parent;
+    sluicegate.live_by_parent, sluicegate.live_by_key_and_kind;
 
 {MISSING_TABLES}
 
@@ -70,6 +70,7 @@ UPDATE sluicegate.schedules SET ran = '[[0,' || settled_at || ']]';
 UPDATE sluicegate.schedules SET catch_up = 1000000000000000000, version = version || '.3'
 WHERE origin = 'set' AND catch_up = 60000000;
 
+-- Step: updating records
 -- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
 UPDATE sluicegate.records SET signal = pair.signal FROM (
     SELECT seq, name, receives.number, taken.number AS signal FROM (

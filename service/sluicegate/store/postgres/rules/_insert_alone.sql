@@ -1,6 +1,19 @@
--- Stores one submitted task, after looking at the unfinished ones of its kind and key.
-CREATE FUNCTION rules.insert_alone(task jsonb, bounds jsonb, now bigint) RETURNS jsonb
-LANGUAGE plpgsql AS $$
+-- `debounce` and `unique` depend on the task before, so a task with either is a part of its own.
+CREATE FUNCTION rules.in_parts(submitted jsonb) RETURNS jsonb[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT array(
+        SELECT jsonb_agg(task ORDER BY place) FROM (
+            SELECT *, count(*) FILTER (WHERE is_alone) OVER (ORDER BY place) AS part
+            FROM jsonb_array_elements(submitted) WITH ORDINALITY AS each (task, place),
+                jsonb_exists_any(task, '{debounce,unique}') AS is_alone
+        ) AS numbered GROUP BY part, is_alone ORDER BY min(place)
+    )
+$$;
+
+-- Stores one submitted task, after looking at the unfinished ones of its kind and key. `stored` is
+-- as `insert_tasks` gives it, and `backlog` is the task's entry for `Admitted.backlogs`.
+CREATE FUNCTION rules.insert_alone(
+    task jsonb, bounds jsonb, now bigint, OUT stored jsonb, OUT backlog jsonb
+) LANGUAGE plpgsql AS $$
 DECLARE
     sent text := task ->> 'id';
     kind_and_key text := (task #>> '{draft,kind}') || ' ' || (task ->> 'key');
@@ -8,30 +21,28 @@ DECLARE
     superseded bigint[];
     since bigint;
     in_group boolean;
-    stored jsonb;
+    last_seen bigint;
 BEGIN
     IF task ? 'unique' AND NOT EXISTS (SELECT FROM sluicegate.tasks WHERE id = sent)
         AND NOT EXISTS (SELECT FROM rules.aliased WHERE alias = sent)
     THEN
         INSERT INTO sluicegate.aliases (id, seq, sent_at)
-        SELECT sent, min(seq + 0), now FROM sluicegate.live
+        SELECT sent, seq, now FROM sluicegate.live
         WHERE key IS NOT NULL AND kind || ' ' || key = kind_and_key
-            AND state NOT IN ('Cancelling', 'Unwinding')
-        HAVING count(*) > 0
+            AND state NOT IN {CANCELLED}
+        ORDER BY -seq DESC LIMIT 1
         ON CONFLICT (id) DO UPDATE SET seq = excluded.seq, sent_at = now;
     ELSIF debounce IS NOT NULL THEN
         -- The oldest stays once it is overdue. A new task joins the back of the queue, so behind a
         -- backlog each would be replaced before it started.
         -- The clock may have stepped back since the first was sent.
-        SELECT array_agg(seq), least(min(first_sent), now),
-            bool_or(group_name = task ->> 'group')
-        INTO superseded, since, in_group FROM (
-            SELECT seq, run_at, first_sent, group_name, min(seq) OVER () AS oldest
-            FROM sluicegate.live
-            WHERE key IS NOT NULL AND kind || ' ' || key = kind_and_key AND state = 'Queued'
-                AND attempt = 0
-        ) AS unstarted WHERE (
-            seq = oldest AND run_at <= now AND first_sent + {LONGEST_DEBOUNCE} * debounce <= now
+        SELECT array_agg(seq), least(min(first_sent), now), bool_or(group_name = task ->> 'group'),
+            max(seq) FILTER (WHERE place = {SUPERSEDED_BY_A_SUBMIT})
+        INTO superseded, since, in_group, last_seen FROM (
+            SELECT *, row_number() OVER () AS place
+            FROM rules.unstarted(kind_and_key, 0, {LAST_SEQ}, {SUPERSEDED_BY_A_SUBMIT})
+        ) AS oldest WHERE (
+            place = 1 AND run_at <= now AND first_sent + {LONGEST_DEBOUNCE} * debounce <= now
         ) IS NOT TRUE;
         task := task || jsonb_build_object(
             'first_sent', since,
@@ -42,9 +53,9 @@ BEGIN
     stored := rules.insert_tasks(
         jsonb_build_array(task), bounds, 0, now, superseded IS NOT NULL, in_group IS TRUE
     );
+    backlog := '{}';
     IF stored <> '{}' THEN  -- A task that was refused supersedes nothing.
-        PERFORM rules.end_unstarted(superseded, 'Cancelled',
-            '{"type":"Superseded","message":' || to_json('{SUPERSEDED_BY}' || sent) || '}', now);
+        PERFORM rules.end_superseded(superseded, sent, now);
+        backlog := jsonb_strip_nulls(jsonb_build_object(sent, last_seen));
     END IF;
-    RETURN stored;
 END $$;

@@ -152,8 +152,12 @@ DECLARE
     full_groups json := '{}';
     known text[] := '{}';
     aliases json := '{}';
+    parts jsonb[] := ARRAY[submitted];
+    part jsonb;
     task jsonb;
-    stored jsonb;
+    alone record;
+    stored jsonb := '{}';
+    backlogs jsonb := '{}';
     contended text[] := '{}';
 BEGIN
     -- A lock on a whole table is waited for as usual, so that it is never taken for a staged id.
@@ -163,27 +167,31 @@ BEGIN
         PERFORM rules.count_oldest_staged();
     END IF;
     SET LOCAL lock_timeout = '10ms';
-    -- `debounce` and `unique` depend on the task before, so with either the tasks go one by one.
-    IF NOT (submitted @? '$[*].debounce' OR submitted @? '$[*].unique') THEN
-        BEGIN
-            stored := rules.insert_tasks(submitted, bounds, 0, now);
-        EXCEPTION WHEN lock_not_available THEN
-            stored := NULL;
-        END;
+    IF submitted @? '$[*].debounce' OR submitted @? '$[*].unique' THEN
+        parts := rules.in_parts(submitted);
     END IF;
-    IF stored IS NULL THEN
-        stored := '{}';
-        FOR task IN SELECT jsonb_array_elements(submitted) LOOP
+    FOREACH part IN ARRAY parts LOOP
+        IF (part -> 0 ?| '{debounce,unique}') IS NOT TRUE AND cardinality(contended) < 10 THEN
+            BEGIN
+                stored := stored || rules.insert_tasks(part, bounds, 0, now);
+                CONTINUE;
+            EXCEPTION WHEN lock_not_available THEN
+                NULL;  -- The loop below finds which ids are held.
+            END;
+        END IF;
+        FOR task IN SELECT jsonb_array_elements(part) LOOP
             BEGIN
                 IF cardinality(contended) >= 10 THEN
                     RAISE lock_not_available;
                 END IF;
-                stored := stored || rules.insert_alone(task, bounds, now);
+                alone := rules.insert_alone(task, bounds, now);
+                stored := stored || alone.stored;
+                backlogs := backlogs || alone.backlog;
             EXCEPTION WHEN lock_not_available THEN
                 contended := contended || (task ->> 'id');
             END;
         END LOOP;
-    END IF;
+    END LOOP;
 
     SET LOCAL lock_timeout = '3s';
 
@@ -215,7 +223,7 @@ BEGIN
 
     RETURN json_build_object(
         'stored', stored, 'contended', contended, 'known', known, 'aliases', aliases,
-        'full_groups', full_groups, 'own_waits', own_waits,
+        'full_groups', full_groups, 'own_waits', own_waits, 'backlogs', backlogs,
         'too_many_wait', (
             SELECT sum(sleeping) >= (bounds -> 'waiting_capacity')::bigint FROM sluicegate.lanes
         ) IS TRUE,

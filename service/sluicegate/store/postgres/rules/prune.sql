@@ -13,21 +13,28 @@ BEGIN
     );
 END $$;
 
--- A tree expires with its root. A task that is pruned leaves its journal behind until its children
--- have gone too, so a large tree goes a little at a time. They read their parent's id from it.
+-- A tree expires with its root. A task that is pruned leaves its journal behind until that is empty
+-- and its children have gone too, so a large tree goes a little at a time. They read their parent's id from it.
 -- A prune gives way to any lock at once, as every commit would wait behind it.
 CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 DECLARE
     most integer := body -> 'limit';
-    expired bigint[] := array(SELECT unnest(rules.prunable(now, most)) UNION ALL (
-        SELECT seq FROM sluicegate.tasks
-        WHERE parent = ANY (array(
-            SELECT seq FROM sluicegate.journals WHERE pruned_id IS NOT NULL LIMIT most
-        ))
-    ) LIMIT most);
+    pruned bigint[] := array(
+        SELECT seq FROM sluicegate.journals WHERE pruned_id IS NOT NULL LIMIT most
+    );
+    cleared integer := rules.clear_journals(nullif(pruned, '{}'));
+    expired bigint[];
     aliases integer;
 BEGIN
+    IF cleared > 0 THEN
+        RETURN to_json(cleared);
+    END IF;
+
+    expired := array(
+        SELECT unnest(rules.prunable(now, most))
+        UNION ALL SELECT seq FROM sluicegate.tasks WHERE parent = ANY (pruned) LIMIT most
+    );
     expired := array(
         SELECT seq FROM (
             SELECT seq, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before FROM (
@@ -62,11 +69,6 @@ DECLARE
     );
 BEGIN
     IF journaled IS NOT NULL THEN
-        DELETE FROM sluicegate.records WHERE seq = ANY (journaled);
-        DELETE FROM sluicegate.undos WHERE owner = ANY (journaled);
-        DELETE FROM sluicegate.failed_undos WHERE ancestor = ANY (journaled);
-        DELETE FROM sluicegate.signals WHERE seq = ANY (journaled);
-        DELETE FROM sluicegate.chunks WHERE seq = ANY (journaled);
         UPDATE sluicegate.journals
         SET pruned_id = (SELECT id FROM sluicegate.tasks WHERE seq = journals.seq)
         WHERE seq = ANY (journaled);
@@ -78,9 +80,49 @@ BEGIN
     WITH gone AS (DELETE FROM sluicegate.tasks WHERE seq = ANY (seqs) RETURNING parent)
     SELECT array_agg(parent) FILTER (WHERE parent IS NOT NULL) INTO parents FROM gone;
 
-    DELETE FROM sluicegate.journals WHERE seq = ANY (journaled || parents) AND (
+    PERFORM rules.clear_journals(journaled || parents), rules.move(movements);
+END $$;
+
+-- Deletes some rows of these journals, whose tasks have been deleted, and fewer if the rows are
+-- large. An empty journal goes too, once it has no child. Returns how many rows it deleted.
+CREATE FUNCTION rules.clear_journals(seqs bigint[]) RETURNS integer LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    most integer := (
+        SELECT least({CLEARED_AT_ONCE}, 1 + {BYTE_BUDGET} * sum(changes) / greatest(sum(size), 1))
+        FROM sluicegate.journals WHERE seq = ANY (seqs)
+    );
+    cleared integer;
+    emptied integer;
+BEGIN
+    WITH records AS (
+        DELETE FROM sluicegate.records WHERE ctid = ANY (array(
+            SELECT ctid FROM sluicegate.records WHERE seq = ANY (seqs) LIMIT most
+        )) RETURNING 1
+    ), undos AS (
+        DELETE FROM sluicegate.undos WHERE ctid = ANY (array(
+            SELECT ctid FROM sluicegate.undos WHERE owner = ANY (seqs) LIMIT most
+        )) RETURNING 1
+    ), failed_undos AS (
+        DELETE FROM sluicegate.failed_undos WHERE ctid = ANY (array(
+            SELECT ctid FROM sluicegate.failed_undos WHERE ancestor = ANY (seqs) LIMIT most
+        )) RETURNING 1
+    ), signals AS (
+        DELETE FROM sluicegate.signals WHERE ctid = ANY (array(
+            SELECT ctid FROM sluicegate.signals WHERE seq = ANY (seqs) LIMIT most
+        )) RETURNING 1
+    ), chunks AS (
+        DELETE FROM sluicegate.chunks WHERE ctid = ANY (array(
+            SELECT ctid FROM sluicegate.chunks WHERE seq = ANY (seqs) LIMIT most
+        )) RETURNING 1
+    )
+    SELECT count(*) INTO cleared FROM (
+        TABLE records UNION ALL TABLE undos UNION ALL TABLE failed_undos
+        UNION ALL TABLE signals UNION ALL TABLE chunks
+    ) AS deleted;
+
+    DELETE FROM sluicegate.journals WHERE seq = ANY (seqs) AND cleared < most AND (
         SELECT true FROM sluicegate.tasks WHERE parent = journals.seq ORDER BY -seq LIMIT 1
     ) IS NULL;
-
-    PERFORM rules.move(movements);
+    GET DIAGNOSTICS emptied = ROW_COUNT;
+    RETURN cleared + emptied;
 END $$;

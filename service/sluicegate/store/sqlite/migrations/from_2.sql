@@ -40,6 +40,7 @@ UPDATE schedules SET ran = '[[0,' || settled_at || ']]';
 UPDATE schedules SET catch_up = 1000000000000000000, version = version || '.3'
 WHERE origin = 'set' AND catch_up = 60000000;
 
+-- Step: updating records
 -- Format 2 had no `signal`. Receives took their signals in order, so pair them from the newest.
 UPDATE records SET signal = pair.signal FROM (
     SELECT seq, name, receives.number, taken.number AS signal FROM (

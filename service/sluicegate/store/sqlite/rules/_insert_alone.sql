@@ -6,15 +6,18 @@ CREATE TEMP TRIGGER insert_alone INSTEAD OF INSERT ON insert_alone BEGIN
     INSERT OR REPLACE INTO aliases (id, seq, sent_at)
     SELECT new.id, seq, new.now FROM live INDEXED BY live_by_key_and_kind
     WHERE new.is_unique AND key = new.key AND kind = new.kind
-        AND state NOT IN ('Cancelling', 'Unwinding')
+        AND state NOT IN {CANCELLED}
     ORDER BY seq LIMIT 1;
 
     UPDATE submitted SET known = 1
     WHERE rowid = new.place AND EXISTS (SELECT 1 FROM aliased WHERE alias = new.id);
 
-    INSERT INTO reviewed (seq) SELECT seq FROM live INDEXED BY live_by_key_and_kind
-    WHERE new.debounce IS NOT NULL AND key = new.key AND kind = new.kind AND state = 'Queued'
-        AND attempt = 0;
+    INSERT INTO reviewed (seq) SELECT seq FROM unstarted
+    WHERE new.debounce IS NOT NULL AND key = new.key AND kind = new.kind
+    ORDER BY seq LIMIT {SUPERSEDED_BY_A_SUBMIT};
+
+    UPDATE submitted SET last_seen = (SELECT max(seq) FROM reviewed)
+    WHERE rowid = new.place AND (SELECT count(*) FROM reviewed) = {SUPERSEDED_BY_A_SUBMIT};
 
     -- The oldest stays once it is overdue. A new task joins the back of the queue, so behind a
     -- backlog each would be replaced before it started.
@@ -38,7 +41,5 @@ CREATE TEMP TRIGGER insert_alone INSTEAD OF INSERT ON insert_alone BEGIN
 
     -- A task that was refused supersedes nothing.
     DELETE FROM reviewed WHERE NOT EXISTS (SELECT 1 FROM tasks WHERE id = new.id);
-    INSERT INTO end_unstarted VALUES (new.now, 'Cancelled', json_object(
-        'type', 'Superseded', 'message', '{SUPERSEDED_BY}' || new.id
-    ) || '');
+    INSERT INTO end_superseded VALUES (new.id, new.now);
 END;

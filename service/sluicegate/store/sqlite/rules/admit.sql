@@ -1,7 +1,7 @@
 CREATE TEMP TABLE admitting (now, capacity, waiting_capacity, group_capacity);
 CREATE TEMP TABLE submitted (
     id, kind, input, is_named, meta, note, priority, key, run_at, group_name, expires, debounce,
-    is_unique, known, first_sent, is_refused
+    is_unique, known, first_sent, is_refused, last_seen
 );
 CREATE TEMP VIEW admitted AS
 SELECT seq, submitted.rowid AS place, submitted.* FROM submitted CROSS JOIN tasks USING (id)
@@ -64,18 +64,30 @@ CREATE TEMP TRIGGER insert_tasks INSTEAD OF INSERT ON insert_tasks BEGIN
     WHERE place BETWEEN new.first AND new.last AND key IS NOT NULL;
 END;
 
--- `debounce` and `unique` depend on the task before, so with either the tasks go one by one.
-CREATE TEMP VIEW insert_submitted (now, one_by_one) AS SELECT NULL, NULL;
+-- `debounce` and `unique` depend on the task before, so a task with either is a part of its own.
+CREATE TEMP VIEW insert_submitted (now, has_parts) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER insert_together INSTEAD OF INSERT ON insert_submitted
-WHEN NOT new.one_by_one BEGIN
+WHEN NOT new.has_parts BEGIN
     INSERT INTO insert_tasks VALUES (new.now, 1, {NO_BOUND}, 0, 0);
 END;
 
-CREATE TEMP TRIGGER insert_one_by_one INSTEAD OF INSERT ON insert_submitted
-WHEN new.one_by_one BEGIN
+CREATE TEMP TRIGGER insert_in_parts INSTEAD OF INSERT ON insert_submitted WHEN new.has_parts BEGIN
+    INSERT INTO insert_part SELECT new.now, min(place), max(place), is_alone FROM (
+        SELECT *, total(is_alone) OVER (ORDER BY place) AS part FROM (
+            SELECT rowid AS place, debounce IS NOT NULL OR is_unique IS 1 AS is_alone
+            FROM submitted WHERE NOT known
+        )
+    ) GROUP BY part, is_alone ORDER BY min(place);
+END;
+
+CREATE TEMP VIEW insert_part (now, first, last, is_alone) AS SELECT NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER insert_part INSTEAD OF INSERT ON insert_part BEGIN
+    INSERT INTO insert_tasks SELECT new.now, new.first, new.last, 0, 0 WHERE NOT new.is_alone;
+
     INSERT INTO insert_alone SELECT new.now, rowid, id, kind, key, group_name, debounce, is_unique
-    FROM submitted WHERE NOT known ORDER BY rowid;
+    FROM submitted WHERE rowid = new.first AND new.is_alone;
 END;
 
 CREATE TEMP TRIGGER admit INSTEAD OF INSERT ON admit_command BEGIN
@@ -95,7 +107,7 @@ CREATE TEMP TRIGGER admit INSTEAD OF INSERT ON admit_command BEGIN
         json_extract(value, '$.debounce'), json_extract(value, '$.unique'),
         EXISTS (SELECT 1 FROM tasks WHERE id = given.id)
             OR EXISTS (SELECT 1 FROM aliased WHERE alias = given.id),
-        NULL, NULL
+        NULL, NULL, NULL
     FROM (
         SELECT value, json_extract(value, '$.id') AS id FROM json_each(new.body, '$.tasks')
         LIMIT -1 OFFSET 0
@@ -128,6 +140,9 @@ CREATE TEMP TRIGGER admit INSTEAD OF INSERT ON admit_command BEGIN
                 (SELECT max(reason) FROM kind_waits WHERE kind = kinds.kind)
             ) AS reason FROM (SELECT DISTINCT kind FROM submitted) AS kinds
         ) WHERE reason IS NOT NULL)),
+        'backlogs', json((
+            SELECT json_group_object(id, last_seen) FROM admitted WHERE last_seen IS NOT NULL
+        )),
         'own_waits', json((
             SELECT json_group_object(id, json_array(reason, ahead, waits.run_at))
             FROM admitted CROSS JOIN waits USING (seq)

@@ -1,5 +1,5 @@
--- A tree expires with its root. A task that is pruned leaves its journal behind until its children
--- have gone too, so a large tree goes a little at a time. They read their parent's id from it.
+-- A tree expires with its root. A task that is pruned leaves its journal behind until that is empty
+-- and its children have gone too, so a large tree goes a little at a time. They read their parent's id from it.
 CREATE TEMP TABLE removed (seq INTEGER PRIMARY KEY, kind, state, parent);
 
 -- The roots that may go once they are old enough. A failed undo is work that someone still has to do.
@@ -9,6 +9,17 @@ FROM kinds CROSS JOIN endings INDEXED BY endings_by_kind_and_time USING (kind)
 WHERE NOT is_child AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = endings.seq);
 
 CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON prune_command BEGIN
+    INSERT INTO cleared SELECT seq FROM journals WHERE pruned_id IS NOT NULL
+    LIMIT json_extract(new.body, '$.limit');
+    INSERT INTO clear_journals VALUES (NULL);
+
+    INSERT INTO results SELECT deleted FROM clearing WHERE deleted > 0;
+    INSERT INTO prune_tasks SELECT new.now, new.body FROM clearing WHERE deleted = 0;
+END;
+
+CREATE TEMP VIEW prune_tasks (now, body) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER prune_tasks INSTEAD OF INSERT ON prune_tasks BEGIN
     INSERT INTO removed (seq) SELECT seq FROM (
         SELECT seq, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before FROM (
             SELECT seq, ended_at, {ENDING_BYTES} + coalesce(journals.size, 0) AS bytes
@@ -39,28 +50,64 @@ CREATE TEMP TRIGGER remove INSTEAD OF INSERT ON remove BEGIN
     UPDATE removed SET (kind, state) = (SELECT kind, state FROM endings WHERE seq = removed.seq),
         parent = (SELECT parent FROM tasks WHERE seq = removed.seq);
 
-    INSERT INTO prune_journal SELECT seq FROM removed CROSS JOIN journals USING (seq);
+    UPDATE journals SET pruned_id = (SELECT id FROM tasks WHERE seq = journals.seq)
+    WHERE seq IN (SELECT seq FROM removed);
+
     DELETE FROM attempts WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM retries WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM reports WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM endings WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM tasks WHERE seq IN (SELECT seq FROM removed);
-    DELETE FROM journals
+
+    INSERT INTO cleared SELECT seq FROM journals
     WHERE seq IN (SELECT seq FROM removed UNION ALL SELECT parent FROM removed)
-        AND +pruned_id IS NOT NULL AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq);
+        AND +pruned_id IS NOT NULL;
+    INSERT INTO clear_journals VALUES (NULL);
 
     INSERT INTO move SELECT kind, state, NULL, count(*), NULL, NULL, NULL
     FROM removed GROUP BY 1, 2;
     DELETE FROM removed;
 END;
 
-CREATE TEMP VIEW prune_journal (seq) AS SELECT NULL;
+-- Deletes some rows of the journals in `cleared`, whose tasks have been deleted, and fewer if the
+-- rows are large. An empty journal goes too, once it has no child. Counts them all in `clearing`.
+CREATE TEMP TABLE cleared (seq INTEGER PRIMARY KEY);
+CREATE TEMP TABLE clearing (most, deleted);
+CREATE TEMP VIEW clear_journals (unused) AS SELECT NULL;
 
-CREATE TEMP TRIGGER prune_journal INSTEAD OF INSERT ON prune_journal BEGIN
-    DELETE FROM records WHERE seq = new.seq;
-    DELETE FROM undos WHERE owner = new.seq;
-    DELETE FROM failed_undos WHERE ancestor = new.seq;
-    DELETE FROM signals WHERE seq = new.seq;
-    DELETE FROM chunks WHERE seq = new.seq;
-    UPDATE journals SET pruned_id = (SELECT id FROM tasks WHERE seq = new.seq) WHERE seq = new.seq;
+CREATE TEMP TRIGGER clear_journals INSTEAD OF INSERT ON clear_journals BEGIN
+    DELETE FROM clearing;
+    INSERT INTO clearing
+    SELECT min({CLEARED_AT_ONCE}, 1 + coalesce({BYTE_BUDGET} * sum(changes) / sum(size), 0)), 0
+    FROM cleared CROSS JOIN journals USING (seq);
+
+    DELETE FROM records WHERE rowid IN (
+        SELECT rowid FROM records WHERE seq IN cleared LIMIT (SELECT most FROM clearing)
+    );
+    UPDATE clearing SET deleted = deleted + changes();
+
+    DELETE FROM undos WHERE rowid IN (
+        SELECT rowid FROM undos WHERE owner IN cleared LIMIT (SELECT most FROM clearing)
+    );
+    UPDATE clearing SET deleted = deleted + changes();
+
+    DELETE FROM failed_undos WHERE rowid IN (
+        SELECT rowid FROM failed_undos WHERE ancestor IN cleared LIMIT (SELECT most FROM clearing)
+    );
+    UPDATE clearing SET deleted = deleted + changes();
+
+    DELETE FROM signals WHERE rowid IN (
+        SELECT rowid FROM signals WHERE seq IN cleared LIMIT (SELECT most FROM clearing)
+    );
+    UPDATE clearing SET deleted = deleted + changes();
+
+    DELETE FROM chunks WHERE rowid IN (
+        SELECT rowid FROM chunks WHERE seq IN cleared LIMIT (SELECT most FROM clearing)
+    );
+    UPDATE clearing SET deleted = deleted + changes();
+
+    DELETE FROM journals WHERE seq IN cleared AND (SELECT deleted < most FROM clearing)
+        AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq);
+    UPDATE clearing SET deleted = deleted + changes();
+    DELETE FROM cleared;
 END;
