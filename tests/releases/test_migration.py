@@ -172,9 +172,10 @@ async def test_the_sequence_numbers_of_pruned_tasks_are_not_used_again(restore):
         assert (await store.get(["next"]))["next"].seq > old.answers["newest"]
 
 
-async def test_a_kill_at_any_step_loses_nothing(restore, dialect):
-    old = restore(1)
-    steps = formats.migration(dialect, 1)
+@each_format
+async def test_a_kill_at_any_step_loses_nothing(restore, dialect, format):
+    old = restore(format)
+    steps = formats.migration(dialect, format)
     assert len(steps) > 1
     for step in range(1, len(steps) + 1):
         with TODAY.python("-m", "tests.releases.migrator", old.address, step) as migrator:
@@ -182,8 +183,9 @@ async def test_a_kill_at_any_step_loses_nothing(restore, dialect):
     await assert_same_answers(await old.upgrade(), old.answers["read"])
 
 
-async def test_an_upgrade_shows_its_progress(restore, caplog):
-    await restore(1).upgrade()
+@each_format
+async def test_an_upgrade_shows_its_progress(restore, caplog, format):
+    await restore(format).upgrade()
     shown = re.findall(r"upgrading \S+, step (\d+) of (\d+): \w+", caplog.text)
     assert len(shown) > 1
     assert shown == [(str(step + 1), str(len(shown))) for step in range(len(shown))]

@@ -48,14 +48,16 @@ class Rules(Repairs):
         dead = [id for id, each in self.nodes.items() if self._is_dead(each)]
         crashed = [task for task in self.where(is_ahead=False) if task.node in dead]
         for id in sorted(dead):
-            self._remove_node(id)
+            self._remove_node(id, command.limit)
         crashes = [
             Crash(task.new.id, task.kind, task.attempt, "Failed" in (task.state, task.verdict))
             for task in crashed
+            if task.node is None
         ]
         self._agree_on_kinds()
         self._try_holds(node)
-        return Renewed(crashes, bool(self.orphans() or self.expired() or self._stale_aliases()))
+        should_prune = bool(self.orphans() or self.expired() or self._stale_aliases())
+        return Renewed(crashes, should_prune, is_recovering=any(id in self.nodes for id in dead))
 
     def hold(self, me, command):
         return [self._hold(new) for new in command.holds]
@@ -426,11 +428,15 @@ class Rules(Repairs):
         rank = -2 * new.priority - (task.parent is not None)
         return ClaimedTask(task.seq, task.claim, *work, task.attempt, task.failures, *in_tree, rank)
 
-    def _remove_node(self, id):
-        node, tasks = self.nodes.pop(id), self.where(node=id)
-        for each in self.announcements:
-            each[3] = None if each[3] == id else each[3]
+    def _remove_node(self, id, most=constants.NO_BOUND):
+        node, tasks = self.nodes[id], self.where(node=id)
         last = self._crashes_to_fail(tasks)
+        if len(tasks) > most + 1:
+            tasks = tasks[:most]
+        else:
+            del self.nodes[id]
+            for each in self.announcements:
+                each[3] = None if each[3] == id else each[3]
         unsuccessful_runs = []
         for task in tasks:
             runs_again = node.options(task.kind).rerun and task.crashes + 1 < last

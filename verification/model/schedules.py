@@ -215,6 +215,7 @@ class Schedules(Statistics):
             if node.expires_at < self.now:
                 self.withdraw(id, None)
 
-    def _remove_node(self, id):
-        self.withdraw(id, None)
-        return super()._remove_node(id)
+    def _remove_node(self, id, *most):
+        super()._remove_node(id, *most)
+        if id not in self.nodes:
+            self.withdraw(id, None)

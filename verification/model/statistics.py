@@ -25,10 +25,11 @@ class Statistics(Rules):
         before = {id: (node, len(self.where(node=id))) for id, node in self.nodes.items()}
         renewed = super().renew(me, command)
         self.lost_nodes.pop(me, None)
-        for id in before.keys() - self.nodes.keys():
-            node, tasks = before[id]
+        for id, (node, tasks) in before.items():
+            if not self._is_dead(node):
+                continue
             times = (node.started_at, node.seen_at, self.now)
-            self.lost_nodes[id] = LostNode(id, node.renew.name, *times, tasks)
+            self.lost_nodes.setdefault(id, LostNode(id, node.renew.name, *times, tasks))
         newest = sorted(self.lost_nodes.values(), key=lambda node: (-node.lost_at, node.id))
         self.lost_nodes = {
             node.id: node

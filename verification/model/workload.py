@@ -292,7 +292,7 @@ class Workload:
 
     def _renew(self, me):
         if node := self._model.nodes.get(me):
-            return node.renew
+            return structs.replace(node.renew, limit=self._bounds.choice([1, 2, 500]))
         kinds = [
             self._node_kind(kind) if self.chance(0.3) else self._options[kind]
             for kind in self.kinds

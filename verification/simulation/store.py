@@ -10,8 +10,10 @@ from collections import deque
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from sluicegate.errors import Unavailable
-from sluicegate.store.commands import Advance
+from sluicegate.store.commands import Advance, Renew
 from sluicegate.store.interface import Receipt
 from sluicegate.store.sqlite import driver
 from sluicegate.store.sqlite.file import MEMORY, SqliteFile
@@ -124,8 +126,11 @@ class SimulatedStore(driver.SqliteStore):
         return self.process.loop.time()
 
     async def commit(self, commands):
-        advance = Advance(self.process.world.setup.unwound_at_once)
-        commands = [advance if type(each) is Advance else each for each in commands]
+        limit = self.process.world.setup.unwound_at_once
+        commands = [
+            replace(each, limit=limit) if isinstance(each, Advance | Renew) else each
+            for each in commands
+        ]
         self._unsent.append(commands)
         return await super().commit(commands)
 

@@ -1,17 +1,17 @@
-"""How long `sluicegate migrate` takes on a large store of format 1."""
+"""How long `sluicegate migrate` takes on a large store of format 2."""
 
 import asyncio
 import tempfile
 import time
 
 from sluicegate.store import create_store
-from tests.support.releases import FORMAT_1_COMMIT, TODAY, Release
+from tests.support.releases import FORMAT_2_COMMIT, TODAY, Release
 
 from ..checks import check
 from ..results import Measure, Target
 from ..stores import POSTGRES, SQLITE
 
-SECONDS = Measure("Upgrade from format 1", "s", charted=False)
+SECONDS = Measure("Upgrade from format 2", "s", charted=False)
 GROWTH = Measure("Size of the store after the upgrade, over before", "times", charted=False)
 PATIENCE = 600
 
@@ -25,7 +25,7 @@ def targets(size):
 def run(bench):
     count = 10 * bench.size.stored
     with tempfile.TemporaryDirectory(prefix="sluicegate-released-") as folder:
-        released = Release.from_commit(FORMAT_1_COMMIT, folder)
+        released = Release.from_commit(FORMAT_2_COMMIT, folder)
         for engine in bench.turns(bench.engines, rounds=1):  # Seeding is slow.
             with bench.store(engine) as store:
                 _migrate(released, store)
@@ -34,7 +34,9 @@ def run(bench):
                 _migrate(TODAY, store)
                 bench.results.add(SECONDS, engine, time.monotonic() - began)
                 bench.results.add(GROWTH, engine, _bytes(store) / size)
-                check(asyncio.run(_count(store.address)) == count, "tasks were lost")
+                check(asyncio.run(_count(store.address)) == count, "the counts have changed")
+                rows = "SELECT (SELECT count(*) FROM live) + (SELECT count(*) FROM endings)"
+                check(store.value(rows) == count, "tasks were lost")
 
 
 def _migrate(release, store):
@@ -44,28 +46,32 @@ def _migrate(release, store):
 
 def _seed(store, count):
     """Half have succeeded and half are Queued, in ten kinds. One in a hundred has a key."""
-    now = time.time_ns() // 1000
-    common = {
-        "id": "(100000000 + n * 2654435761 % 899999999) || '-0000-0000-0000-' || n",  # Scattered.
-        "kind": "'kind-' || n % 10",
-        "input": f"""'{{"order":' || n || ',"text":"{"x" * 80}"}}'""",
-        "key": "CASE WHEN n % 100 = 0 THEN 'key-' || n END",
-        "priority": 0,
-        "hold": 0,
-        "accepted_at": now,
-        "run_at": now,
-    }
-    ended = {"state": "'Succeeded'", "cleanup": "'finished'", "result": """'"done"'"""}
-    ended |= {"token": 1, "attempt": 1, "started_at": now, "ended_at": f"{now} + n"}
-    for first, end, columns in [(0, count // 2, common | ended), (count // 2, count, common)]:
+    now, half = time.time_ns() // 1000, count // 2
+    scattered = "(100000000 + n * 2654435761 % 899999999) || '-0000-0000-0000-' || n"
+    task = {"seq": "n", "kind": "'kind-' || n % 10"}
+    key = {"key": "CASE WHEN n % 100 = 0 THEN 'key-' || n END"}
+    stored = task | key | {"id": scattered, "priority": 0, "accepted_at": now}
+    stored["input"] = f"""'{{"order":' || n || ',"text":"{"x" * 80}"}}'"""
+    timed = task | {"size": 110, "run_at": now}
+    ended = timed | {"state": "'Succeeded'", "cleanup": "'finished'", "result": """'"done"'"""}
+    ended |= {"claim": 1, "attempt": 1, "started_at": now, "ended_at": f"{now} + n"}
+    overriding = "OVERRIDING SYSTEM VALUE" if store.engine == POSTGRES else ""
+    for table, first, last, columns in [
+        ("tasks", 1, count, stored),
+        ("endings", 1, half, ended),
+        ("live", half + 1, count, timed | key | {"blockers": 0, "rank": 0}),
+    ]:
         store.execute(
             f"""WITH RECURSIVE numbers (n) AS (
-                SELECT CAST({first} AS bigint)
-                UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < {end}
+                SELECT CAST({first} AS bigint) UNION ALL SELECT n + 1 FROM numbers WHERE n < {last}
             )
-            INSERT INTO tasks ({", ".join(columns)})
+            INSERT INTO {table} ({", ".join(columns)}) {overriding}
             SELECT {", ".join(map(str, columns.values()))} FROM numbers"""
         )
+    store.execute(
+        """INSERT INTO lanes (kind, head_rank, head_seq, queued, succeeded)
+        SELECT kind, 0, min(seq), count(*), count(*) FROM live GROUP BY kind"""
+    )
     store.settle()
 
 

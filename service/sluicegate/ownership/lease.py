@@ -101,6 +101,9 @@ class Lease:
             self._store.vouch_for_node(self._timeout)
         if result.crashes:
             log.warning("tasks recovered from a node that died: %d", len(result.crashes))
+        if result.is_recovering:
+            self.renew_early()
+            self._committer.wake()
         self._on_renewed(result, now)
 
 

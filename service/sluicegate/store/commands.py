@@ -84,6 +84,7 @@ class Renewed(Struct, frozen=True):
     should_prune: int  # Something is past its retention.
     schedules_due_at: int | None = None  # Some node should look at the schedules by then.
     declares: int = 0  # Whether this node's declarations of schedules still stand.
+    is_recovering: int = 0  # A dead node has more tasks than one commit takes.
 
 
 class Renew(Command[Renewed]):
@@ -101,6 +102,7 @@ class Renew(Command[Renewed]):
     declared: list[str] = []  # The kinds of all its handlers. The next two fields apply to them.
     retention: int = 0
     has_done_hook: bool = False
+    limit: int = UNWOUND_AT_ONCE  # About how many tasks to take from each dead node.
 
 
 class Confirm(Command[None]):

@@ -1,9 +1,16 @@
 -- Removes a node, and records a crash for each task that it still has. One that was claimed ahead
 -- may never have started, so it has no outcome.
-CREATE FUNCTION rules.remove_node(gone text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+-- A node with more than `most` loses only those, and stays. It never keeps just one, which would
+-- seem to have died alone.
+CREATE FUNCTION rules.remove_node(gone text, now bigint, most integer DEFAULT NULL) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     tasks integer := (SELECT count(*) FROM sluicegate.live WHERE node = gone);
     last_crash integer := CASE tasks WHEN 1 THEN {CRASHES_TO_FAIL_ALONE} ELSE {CRASHES_TO_FAIL} END;
+    first_left bigint := (
+        SELECT seq FROM sluicegate.live WHERE node = gone AND tasks > most + 1
+        ORDER BY seq + 0 LIMIT 1 OFFSET most
+    );
 BEGIN
     PERFORM rules.end_runs(jsonb_agg(jsonb_build_object(
         'seq', seq, 'claim', claim, 'cleanup', 'unknown',
@@ -16,7 +23,10 @@ BEGIN
     FROM sluicegate.live, LATERAL (
         SELECT rerun FROM sluicegate.node_kinds WHERE kind = live.kind AND node = gone LIMIT 1
     ) AS own
-    WHERE live.node = gone;
+    WHERE live.node = gone AND (seq >= first_left) IS NOT TRUE;
+    IF first_left IS NOT NULL THEN
+        RETURN;
+    END IF;
 
     PERFORM rules.undeclare(gone);
     DELETE FROM sluicegate.nodes WHERE id = gone;

@@ -26,7 +26,7 @@ BEGIN
     INSERT INTO sluicegate.lost_nodes (id, name, started_at, seen_at, lost_at, tasks)
     SELECT id, name, started_at, seen_at, now,
         (SELECT count(*) FROM sluicegate.live WHERE node = nodes.id COLLATE "C")
-    FROM sluicegate.nodes WHERE expires_at < now;
+    FROM sluicegate.nodes WHERE expires_at < now ON CONFLICT DO NOTHING;
     DELETE FROM sluicegate.lost_nodes WHERE id = me OR lost_at <= now - {LOST_NODES_KEPT} OR id IN (
         SELECT id FROM sluicegate.lost_nodes WHERE id <> me
         ORDER BY lost_at DESC, id OFFSET {LOST_NODES}
@@ -36,7 +36,7 @@ BEGIN
     crashed := array(
         SELECT seq FROM sluicegate.live WHERE dead <> '{}' AND node = ANY (dead) AND NOT is_ahead
     );
-    PERFORM rules.remove_node(id, now) FROM unnest(dead) AS id;
+    PERFORM rules.remove_node(id, now, (body -> 'limit')::integer) FROM unnest(dead) AS id;
     PERFORM rules.agree_on_group_limit(), rules.try_holds(me, now);
     IF has_joined OR dead <> '{}' THEN
         PERFORM rules.agree_on_kinds();
@@ -51,8 +51,9 @@ BEGIN
             FROM sluicegate.tasks
                 LEFT JOIN sluicegate.endings ON endings.seq = ANY (ARRAY[tasks.seq])
                 LEFT JOIN sluicegate.live ON live.seq = ANY (ARRAY[tasks.seq])
-            WHERE tasks.seq = ANY (crashed)
+            WHERE tasks.seq = ANY (crashed) AND live.node IS NULL
         ),
+        'is_recovering', EXISTS (SELECT FROM sluicegate.nodes WHERE id = ANY (dead))::integer,
         'schedules_due_at', rules.schedules_due_at(),
         'declares', EXISTS (SELECT FROM sluicegate.declarers WHERE node = me)::integer,
         'should_prune', (

@@ -32,7 +32,7 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
     WHERE id <> new.node
         AND (expires_at + max(hang_timeout - timeout, 0) < new.now OR id IN departed);
 
-    INSERT INTO lost_nodes (id, name, started_at, seen_at, lost_at, tasks)
+    INSERT OR IGNORE INTO lost_nodes (id, name, started_at, seen_at, lost_at, tasks)
     SELECT id, name, started_at, seen_at, new.now, tasks FROM dead_nodes JOIN nodes USING (id);
     DELETE FROM lost_nodes WHERE id = new.node OR lost_at <= new.now - {LOST_NODES_KEPT} OR id IN (
         SELECT id FROM lost_nodes WHERE id <> new.node
@@ -41,7 +41,12 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
 
     INSERT INTO crashed SELECT seq, attempt FROM dead_nodes CROSS JOIN live ON node = dead_nodes.id
     WHERE NOT is_ahead;
-    INSERT INTO remove_node SELECT id, new.now, tasks FROM dead_nodes ORDER BY id;
+
+    -- A node never keeps just one task, which would seem to have died alone.
+    INSERT INTO remove_node SELECT id, new.now, tasks, (
+        SELECT seq FROM live WHERE node = id AND tasks > json_extract(new.body, '$.limit') + 1
+        ORDER BY +seq LIMIT 1 OFFSET json_extract(new.body, '$.limit')
+    ) FROM dead_nodes ORDER BY id;
     INSERT INTO agree_on_group_limit VALUES (NULL);
     INSERT INTO agree_on_kinds SELECT NULL FROM nodes
     WHERE id = new.node AND (started_at = new.now OR EXISTS (SELECT 1 FROM dead_nodes));
@@ -61,7 +66,9 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
             ))
             FROM crashed CROSS JOIN tasks USING (seq)
                 LEFT JOIN endings USING (seq) LEFT JOIN live USING (seq)
+            WHERE node IS NULL
         )),
+        'is_recovering', EXISTS (SELECT 1 FROM dead_nodes JOIN nodes USING (id)),
         'schedules_due_at', (SELECT due_at FROM schedules_due),
         'declares', EXISTS (SELECT 1 FROM declarers WHERE node = new.node),
         'should_prune', EXISTS (SELECT 1 FROM journals WHERE pruned_id IS NOT NULL)
