@@ -24,7 +24,7 @@ ENGINES = (SQLITE, POSTGRES)
 ANY = "any operation"
 INTERVAL = 0.01
 # Nearly every commit of a node has some of these, so they do not tell one kind from another.
-ROUTINE = {"advance", "poll", "renew", "rollup", "tally", "report"}
+ROUTINE = {"advance", "claim", "confirm", "poll", "renew", "rollup", "tally", "report"}
 
 
 def _measures(title):

@@ -32,7 +32,7 @@ from sluicegate.store.rows import StoredTask
 
 INBOX_SIZE = 2048
 TASKS_PER_COMMIT = 1000
-COMPARED_PER_COMMIT = 32  # The store takes tasks with `debounce` or `unique` one at a time.
+COMPARED_PER_COMMIT = 25  # The store takes tasks with `debounce` or `unique` one at a time.
 MAX_BATCH_INPUT = 4_000_000
 SMALLEST_SHARE = 16  # Fewer submissions are not worth splitting over two commits.
 

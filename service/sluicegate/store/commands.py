@@ -19,7 +19,7 @@ from sluicegate.store.statistics import Total
 R = TypeVar("R")
 
 SCHEDULES = 100_000
-UNWOUND_AT_ONCE = 500
+UNWOUND_AT_ONCE = 250
 
 ClaimId = tuple[int, int]
 """A task's sequence number, and how many times it has been claimed. Neither is ever reused."""

@@ -19,6 +19,7 @@ UNDO_BYTES = 40_000  # A review's estimate for starting one undo, besides its in
 ENDING_BYTES = f"""endings.size + {ATTEMPT_BYTES} * CASE WHEN attempt > {KEPT_ATTEMPTS}
     THEN {KEPT_ATTEMPTS} WHEN state = 'Succeeded' THEN attempt - 1 ELSE attempt END"""
 ADVANCED_AT_ONCE = 1000
+EXPIRED_AT_ONCE = 250
 LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
 KEPT_TURNS = 16  # A lane that has had turns at so many priorities forgets them at its next.

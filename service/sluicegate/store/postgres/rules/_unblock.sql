@@ -20,7 +20,7 @@ CREATE FUNCTION rules.pass_keys(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF keys IS NOT NULL THEN
         PERFORM rules.unblock(array(
-            SELECT seq FROM unnest(keys) AS passed, LATERAL (
+            SELECT seq FROM (SELECT DISTINCT unnest(keys) AS passed) AS each, LATERAL (
                 SELECT seq, blockers FROM sluicegate.live WHERE key = passed
                 ORDER BY blockers & {KEY}, seq LIMIT 1
             ) AS oldest

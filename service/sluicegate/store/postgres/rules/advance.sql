@@ -15,7 +15,7 @@ BEGIN
                 sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
             FROM (
                 SELECT seq, kind, size FROM sluicegate.live WHERE {MAY_EXPIRE} AND expires_at <= now
-                ORDER BY expires_at LIMIT {ADVANCED_AT_ONCE}
+                ORDER BY expires_at LIMIT {EXPIRED_AT_ONCE}
             ) AS oldest
         ) AS summed WHERE bytes_before < {BYTE_BUDGET};
         PERFORM rules.end_unstarted(expired, 'Failed', '{EXPIRED_ERROR}', now);

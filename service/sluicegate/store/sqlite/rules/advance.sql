@@ -12,7 +12,7 @@ BEGIN
     INSERT INTO reviewed (seq) SELECT seq FROM (
         SELECT seq, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before FROM (
             SELECT seq, size FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now
-            ORDER BY expires_at LIMIT {ADVANCED_AT_ONCE}
+            ORDER BY expires_at LIMIT {EXPIRED_AT_ONCE}
         )
     ) WHERE bytes_before < {BYTE_BUDGET};
     INSERT INTO expired_tasks SELECT id, kind FROM reviewed CROSS JOIN tasks USING (seq);
