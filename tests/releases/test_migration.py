@@ -66,6 +66,13 @@ async def assert_same_answers(address, old):
         assert as_known_to(expected, answers[part]) == expected
 
 
+async def assert_same_trees(address, old):
+    read = with_todays_waits(old)
+    reasons = {task["waiting"]["reason"] for task in read["tasks"].values() if task["waiting"]}
+    assert reasons >= {"children", "signal", "time", "key"}
+    assert as_known_to(read, as_json(await program.read_trees(address))) == read
+
+
 async def test_every_answer_of_format_1_is_the_same_after_the_upgrade(restore, dialect):
     old = restore(1)
     tasks = old.answers["read"]["tasks"]
@@ -77,10 +84,7 @@ async def test_every_answer_of_format_1_is_the_same_after_the_upgrade(restore, d
 
 async def test_every_answer_of_format_2_is_the_same_after_the_upgrade(restore):
     old = restore(2)
-    read = with_todays_waits(old.answers["read"])
-    reasons = {task["waiting"]["reason"] for task in read["tasks"].values() if task["waiting"]}
-    assert reasons >= {"children", "signal", "time", "key"}
-    assert as_known_to(read, as_json(await program.read_trees(await old.upgrade()))) == read
+    await assert_same_trees(await old.upgrade(), old.answers["read"])
 
     async with app.create_service(old.address).connect() as service:
         assert (await service.get("alias")).id == "original"
@@ -180,7 +184,8 @@ async def test_a_kill_at_any_step_loses_nothing(restore, dialect, format):
     for step in range(1, len(steps) + 1):
         with TODAY.python("-m", "tests.releases.migrator", old.address, step) as migrator:
             assert migrator.wait() == -signal.SIGKILL, migrator.output
-    await assert_same_answers(await old.upgrade(), old.answers["read"])
+    assert_same = assert_same_answers if format == 1 else assert_same_trees
+    await assert_same(await old.upgrade(), old.answers["read"])
 
 
 @each_format

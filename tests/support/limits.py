@@ -7,9 +7,14 @@ import asyncio
 from collections import Counter
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from sluicegate import Context, MailboxFull, ScheduleRefused, Service, TaskRequest, TooLarge
-from sluicegate.store import constants
-from sluicegate.store.commands import SCHEDULES
+from sluicegate.models.tasks import TaskDraft
+from sluicegate.ownership.committer import ITEMS_PER_COMMAND
+from sluicegate.schedules.schedule import Schedule
+from sluicegate.store import constants, create_store
+from sluicegate.store.commands import SCHEDULES, Define
 
 MIB = 2**20
 LARGEST = "x" * (MIB - 100)
@@ -17,6 +22,7 @@ BATCH = 1000
 DURABLE_CALLS = 10_000
 BACKLOG = 20_000
 HOUR = 3600
+YEAR = 365 * 24 * HOUR
 
 
 class Limits:
@@ -24,6 +30,7 @@ class Limits:
 
     def __init__(self, address, share=1.0):
         self.service = service = Service(address, capacity=10**6, grace=0)
+        self._address = address
         self._share = share
         self._runs = Counter()
         for handler in _handlers(self._runs):
@@ -51,7 +58,7 @@ class Limits:
             nested = [nested]
         names = dict.fromkeys(("id", "key", "group"), "n" * 200)
         extras = {"note": "n" * 2000, "meta": {"m": "m" * 4000}, "priority": 2**31 - 1}
-        await service.submit("echo", nested, expires=100 * 365 * 24 * HOUR, **names, **extras)
+        await service.submit("echo", nested, expires=100 * YEAR, **names, **extras)
         assert await service.result(names["id"]) == nested
         yield "the largest task"
 
@@ -182,10 +189,20 @@ class Limits:
 
     async def _schedules(self):
         service, count = self.service, self._scaled(SCHEDULES)
-        await service.set_schedule("s" * 150, "idle", "x" * 16_000, every=1000 * HOUR)
-        for first in range(1, count, BATCH):
-            names = map(str, range(count)[first : first + BATCH])
-            await asyncio.gather(*(service.set_schedule(n, "idle", every=24 * HOUR) for n in names))
+        await service.set_schedule("s" * 150, "idle", "x" * 16_000, every=YEAR)
+        names = map(str, range(1, 1000))
+        await asyncio.gather(*(service.set_schedule(name, "idle", every=YEAR) for name in names))
+
+        # The rest skip the API, which reads each one back, but come in commits of the same size.
+        yearly = Schedule.checked("yearly", TaskDraft("idle", "null"), every=YEAR).to_set()
+        store = create_store(self._address, "scheduler", None)
+        await store.open()
+        try:
+            for first in range(1000, count, ITEMS_PER_COMMAND):
+                numbers = range(first, first + ITEMS_PER_COMMAND)
+                await store.commit([Define([replace(yearly, name=f"{n}") for n in numbers])])
+        finally:
+            await store.close()
         if count == SCHEDULES:
             with _refused(ScheduleRefused):
                 await service.set_schedule("more", "idle", every=HOUR)

@@ -29,6 +29,8 @@ from sluicegate.runtime import forks
 DATABASE_IN_USE = 2**30 + 2, 510  # Whoever can lock these for writing may delete the log.
 INDEX_IN_USE = 128, 1  # Whoever can lock this byte of the -shm file for writing resets that file.
 
+_WAITING = 2**60  # Whoever waits for a turn locks this byte of its file.
+
 _LINUX_LOCK = struct.Struct("hhqqi0q")
 
 _lock = threading.Lock()
@@ -77,9 +79,14 @@ def _mark_time(descriptor: int, seconds: float) -> None:
         _set_lock(descriptor, fcntl.F_RDLCK, 0, int(seconds * 1000) + 1)
 
 
-def _has_mark_since(descriptor: int, seconds: float) -> bool:
+def _mark_waiting(descriptor: int, kind: int) -> None:
     if sys.platform == "linux":
-        request = _LINUX_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, int(seconds * 1000), 0, 0)
+        _set_lock(descriptor, kind, _WAITING, 1)
+
+
+def _has_mark(descriptor: int, byte: int) -> bool:
+    if sys.platform == "linux":
+        request = _LINUX_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
         with suppress(OSError):
             kind: int = _LINUX_LOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, request))[0]
             return kind != fcntl.F_UNLCK
@@ -96,6 +103,8 @@ def _set_lock(descriptor: int, kind: int, start: int, length: int) -> None:
 
 
 PULSE_INTERVAL = 0.1
+TRY_INTERVAL = 0.0005
+LONG_TURN = 0.005
 
 
 class Holder(Enum):
@@ -108,6 +117,7 @@ class Turn:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._is_ours = False
+        self._was_long = False
         self._waiting_since: float | None = None  # Kept, so that a stuck holder costs one wait.
         self._taken = threading.Event()
         self._closed = threading.Event()
@@ -116,18 +126,28 @@ class Turn:
     @contextmanager
     def take(self, patience: float, timeout: float) -> Iterator[Holder]:
         """Waits `timeout` for a slow holder, and `patience` for one that gives no sign of life."""
-        if (holder := self._wait(patience, timeout)) is not Holder.WE:
-            yield holder
-            return
+        # A `flock` has no queue, so a run of long turns would shut a waiting process out.
+        if self._was_long and _has_mark(self._descriptor, _WAITING):
+            time.sleep(3 * TRY_INTERVAL)
+        if not try_lock(self._descriptor):
+            _mark_waiting(self._descriptor, fcntl.F_RDLCK)
+            try:
+                holder = self._wait(patience, timeout)
+            finally:
+                _mark_waiting(self._descriptor, fcntl.F_UNLCK)
+            if holder is not Holder.WE:
+                yield holder
+                return
+        began = time.monotonic()
         try:
             self._is_ours, self._waiting_since = True, None
             self._taken.set()
             if self._pulse.ident is None:
                 self._pulse.start()
-            yield holder
+            yield Holder.WE
         finally:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-            self._is_ours = False
+            self._is_ours, self._was_long = False, time.monotonic() > began + LONG_TURN
 
     def close(self) -> None:
         self._closed.set()
@@ -141,12 +161,12 @@ class Turn:
             now = time.monotonic()
             self._waiting_since = self._waiting_since or now
             if now >= self._waiting_since + patience:
-                if not _has_mark_since(self._descriptor, self._waiting_since):
+                if not _has_mark(self._descriptor, int(self._waiting_since * 1000)):
                     return Holder.STUCK
                 self._waiting_since = now
             if now >= deadline:
                 return Holder.SLOW
-            time.sleep(0.0005)
+            time.sleep(TRY_INTERVAL)
         return Holder.WE
 
     def _beat(self) -> None:
