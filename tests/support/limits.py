@@ -265,9 +265,9 @@ def _handlers(runs):
         await (ctx.map("below", descend, [levels - 1]) if levels > 1 else ctx.receive("never"))
 
     async def fill_journal(calls: int, ctx: Context):
-        large = 60
+        large = 45
         for number in range(large):
-            await ctx.step(f"large-{number}", echo, LARGEST)
+            await ctx.step(f"large-{number}", echo, LARGEST * (1 if number else 16))
         await asyncio.gather(*(ctx.step(f"small-{n}", echo, n) for n in range(calls - large)))
         for _ in range(16):
             await ctx.emit(LARGEST)
