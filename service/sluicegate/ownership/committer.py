@@ -29,7 +29,7 @@ C = TypeVar("C", bound=Command[Any])
 
 _MakeCommand = Callable[[list[T]], Command[R]]
 
-ITEMS_PER_COMMAND = 500
+ITEMS_PER_COMMAND = 250
 FEWEST_RECORDS_TO_HALVE = 32
 RETRY_INTERVAL = 0.2
 
