@@ -18,6 +18,7 @@ from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, read_task
 from sluicegate.store.search import SeqRange
 from sluicegate.store.statistics import Period
+from tests.support import postgres
 from tests.support.clock import Clock
 from verification.planting import with_bug
 
@@ -29,6 +30,14 @@ NEWEST = (Filter(), 2**62, 4, "result")
 
 # Every commit's answers are compared. Reads cost several times as much, and a wrong state lasts.
 STEPS_PER_READ = 3
+
+# Makes PostgreSQL's store believe that its clock has gone back, which begins an epoch. A rule that
+# puts a task before a mark then loses it, and the model notices.
+SHORTEN_EPOCHS = """
+    CREATE OR REPLACE FUNCTION public.end_epoch() RETURNS trigger LANGUAGE plpgsql
+    AS $$ BEGIN NEW.marks := NEW.marks || '{"time": 9e18}'; RETURN NEW; END $$;
+    CREATE OR REPLACE TRIGGER end_epoch BEFORE UPDATE OF commits ON sluicegate.store_rows
+    FOR EACH ROW WHEN (NEW.commits % 3 = 0) EXECUTE FUNCTION public.end_epoch()"""
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 1500
@@ -188,6 +197,8 @@ class Check(AsyncExitStack):
         if self._store_bug:
             store = with_bug(store, self._store_bug)
         await store.open()
+        if is_postgres(self._address) and self._started == 1:
+            postgres.execute(self._address, SHORTEN_EPOCHS)
         self._stores[name] = store
         return name
 

@@ -25,7 +25,9 @@ FEW_LANES = 4  # With more lanes than this, a claim first looks near the first h
 KEPT_TURNS = 16  # A lane that has had turns at so many priorities forgets them at its next.
 REACH = 20  # That first look covers this many sequence numbers for each slot.
 SHORTEST_EPOCH = 50  # In commits.
-MOVED_PER_EPOCH = 500
+MOVED_PER_EPOCH = 200  # Rows that are written again, so that a mark can pass them.
+PASSED_PER_EPOCH = 50_000  # Tasks that are looked at for one with a key.
+LONG_CLAIM = 10_000_000
 
 # Submits that PostgreSQL stages without the lock: how many run at once, and the tasks of each.
 SEATS, TASKS_PER_SEAT = 32, 16

@@ -20,7 +20,7 @@ CREATE TABLE sluicegate.store_rows (
     rolled_up_to bigint NOT NULL DEFAULT 0,  -- The rollups include endings up to this time.
     marks        jsonb NOT NULL DEFAULT '{}',
     page         bigint NOT NULL DEFAULT 0,  -- Where this row was when the epoch began.
-    stagers      text[] NOT NULL DEFAULT '{}',  -- The transactions that the mark 'staged' waits for.
+    stagers      text[] NOT NULL DEFAULT '{}',  -- See `rules.settle_seqs`.
     epoch        bigint PRIMARY KEY DEFAULT 0  -- The commit that began the epoch.
 ) WITH (fillfactor = 10, vacuum_truncate = false);
 INSERT INTO sluicegate.store_rows (oldest_code, commits) VALUES ({FORMAT}, 0);
@@ -37,6 +37,15 @@ CREATE FUNCTION sluicegate.mark(name text) RETURNS bigint LANGUAGE sql STABLE AS
         nullif(current_setting('sluicegate.marks', true), '')::jsonb, sluicegate.stored_marks()
     ) -> name)::bigint, 0)
 $$;
+
+CREATE FUNCTION sluicegate.lower_mark(name text, value bigint) RETURNS text
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    marks jsonb := nullif(current_setting('sluicegate.marks', true), '');
+BEGIN
+    RETURN CASE WHEN value < (marks -> name)::bigint
+        THEN set_config('sluicegate.marks', (marks || jsonb_build_object(name, value))::text, true) END;
+END $$;
 
 CREATE VIEW sluicegate.store AS
 SELECT *, ctid FROM sluicegate.store_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
@@ -117,6 +126,7 @@ CREATE TABLE sluicegate.live (
     seq          bigint PRIMARY KEY,
     run_at       bigint NOT NULL,
     started_at   bigint,
+    claimed_at   bigint NOT NULL DEFAULT 0,  -- Or later. It only places the claim in an index.
     rank         bigint NOT NULL,  -- Lowest goes first: -2 * priority, less 1 for a child.
     blockers     integer NOT NULL,  -- The bits of `Blocker`. A ready task has none.
     claim        integer NOT NULL DEFAULT 0,  -- How many times it has been claimed.
@@ -161,13 +171,13 @@ CREATE INDEX live_ready_since ON sluicegate.live (kind, run_at)
 -- The numbers in these conditions are bits of `Blocker`.
 CREATE INDEX live_delayed ON sluicegate.live (run_at) WHERE blockers & 1 <> 0;
 CREATE INDEX live_staged ON sluicegate.live (seq) WHERE blockers & 4 <> 0;
-CREATE INDEX live_staged_in_group ON sluicegate.live (group_name)
+CREATE INDEX live_staged_in_group ON sluicegate.live (group_name, seq)
     WHERE blockers & 4 <> 0 AND group_name IS NOT NULL;
 CREATE INDEX live_suspects ON sluicegate.live (node) WHERE blockers & 8 <> 0;
-CREATE INDEX live_by_key ON sluicegate.live (key, (blockers & 2), seq) WHERE key IS NOT NULL;
+CREATE INDEX live_by_key ON sluicegate.live (key, (blockers & 2), (seq + 0)) WHERE key IS NOT NULL;
 -- An index on the node would take each claim in its middle, which costs more than at the end.
-CREATE INDEX live_claimed ON sluicegate.live (started_at) WHERE node IS NOT NULL;
-CREATE INDEX live_cancelling ON sluicegate.live (node) WHERE state = 'Cancelling';
+CREATE INDEX live_claimed ON sluicegate.live ((claimed_at + 0)) WHERE node IS NOT NULL;
+CREATE INDEX live_cancelling ON sluicegate.live (node, claimed_at) WHERE state = 'Cancelling';
 CREATE INDEX live_by_parent ON sluicegate.live (parent, (-seq)) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON sluicegate.live (seq) WHERE blockers & 32 <> 0;
 CREATE INDEX live_held ON sluicegate.live (held_at) WHERE held_claim = claim;
@@ -182,6 +192,32 @@ END), (-seq)) WHERE (blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE;
 CREATE INDEX live_by_error
     ON sluicegate.live (sluicegate.error_key(sluicegate.error_type(error)), (-seq))
     WHERE error IS NOT NULL;
+
+-- A key that has an unfinished task before the mark 'keyed' has a mark of its own.
+CREATE TABLE sluicegate.key_marks (
+    key       text COLLATE "C" NOT NULL,
+    epoch     bigint NOT NULL,
+    first_seq bigint NOT NULL,
+    PRIMARY KEY (key, epoch)
+);
+CREATE INDEX key_marks_by_epoch ON sluicegate.key_marks ((epoch + 0));
+
+-- Keeps a task from being put before a mark, where no scan would find it. Outside a commit there
+-- are no marks to lower: a staged task comes through here again when a commit counts it.
+CREATE FUNCTION sluicegate.lower_marks() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    lowered text := concat(
+        CASE WHEN NEW.blockers & 1 <> 0 THEN sluicegate.lower_mark('delayed', NEW.run_at) END,
+        CASE WHEN NEW.blockers & 32 <> 0 THEN sluicegate.lower_mark('to_review', NEW.seq) END,
+        CASE WHEN NEW.key IS NOT NULL THEN sluicegate.lower_mark('keyed', NEW.seq) END,
+        CASE WHEN NEW.attempt = 0 THEN sluicegate.lower_mark('expiring', NEW.expires_at) END
+    );
+BEGIN
+    RETURN NULL;
+END $$;
+CREATE TRIGGER lower_marks AFTER INSERT OR UPDATE OF blockers, run_at ON sluicegate.live
+FOR EACH ROW WHEN (NEW.blockers <> 0 OR NEW.expires_at IS NOT NULL)
+EXECUTE FUNCTION sluicegate.lower_marks();
 
 -- Finished tasks.
 CREATE TABLE sluicegate.endings (
@@ -260,7 +296,7 @@ CREATE TABLE sluicegate.announcements (
     size     integer NOT NULL,
     snapshot text NOT NULL
 );
-CREATE INDEX announcements_by_node ON sluicegate.announcements (node, number);
+CREATE INDEX announcements_by_node ON sluicegate.announcements (node, (number + 0));
 
 -- Nodes -------------------------------------------------------------------------------------------
 

@@ -43,6 +43,7 @@ ALTER TABLE sluicegate.tasks
     ADD first_input text,
     ADD first_is_named boolean;
 ALTER TABLE sluicegate.live
+    ADD claimed_at bigint NOT NULL DEFAULT 0,
     ADD held_claim integer,
     ADD held_at bigint,
     ADD is_ahead boolean NOT NULL DEFAULT false;
@@ -59,6 +60,8 @@ ALTER TABLE sluicegate.records
     ADD tries integer NOT NULL DEFAULT 1;
 
 -- These indexes come back with other definitions.
+DROP INDEX sluicegate.live_by_key, sluicegate.live_by_key_and_kind, sluicegate.live_staged_in_group,
+    sluicegate.live_claimed, sluicegate.live_cancelling;
 DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by_error,
     sluicegate.live_by_parent, sluicegate.live_by_key_and_kind;
 

@@ -19,7 +19,7 @@ BEGIN
             'held', array(
                 SELECT document FROM mine
                 WHERE with_held AND held_by IS NOT NULL AND due_at + 0 > now AND (
-                    SELECT seq FROM sluicegate.live WHERE key = '{SCHEDULE_KEY}' || name LIMIT 1
+                    SELECT holder FROM rules.key_queue('{SCHEDULE_KEY}' || name)
                 ) IS NULL
                 ORDER BY tried_at, name LIMIT most
             ),

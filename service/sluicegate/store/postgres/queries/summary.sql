@@ -37,7 +37,7 @@ CREATE FUNCTION rules.summary() RETURNS json LANGUAGE sql STABLE {PLANNER} AS $$
                     SELECT kind FROM sluicegate.node_kinds WHERE node = nodes.id ORDER BY kind
                 ),
                 'running', (
-                    SELECT count(*) FROM sluicegate.live
+                    SELECT count(*) FROM rules.claimed
                     WHERE node = nodes.id COLLATE "C" AND NOT is_ahead
                 )
             ) FROM sluicegate.nodes ORDER BY id

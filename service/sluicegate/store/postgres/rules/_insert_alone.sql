@@ -17,6 +17,7 @@ CREATE FUNCTION rules.insert_alone(
 DECLARE
     sent text := task ->> 'id';
     kind_and_key text := (task #>> '{draft,kind}') || ' ' || (task ->> 'key');
+    oldest_seq bigint := (SELECT first_seq FROM rules.key_mark(task ->> 'key'));
     debounce bigint := task -> 'debounce';
     superseded bigint[];
     since bigint;
@@ -29,7 +30,7 @@ BEGIN
         INSERT INTO sluicegate.aliases (id, seq, sent_at)
         SELECT sent, seq, now FROM sluicegate.live
         WHERE key IS NOT NULL AND kind || ' ' || key = kind_and_key
-            AND state NOT IN {CANCELLED}
+            AND -seq <= -oldest_seq AND state NOT IN {CANCELLED}
         ORDER BY -seq DESC LIMIT 1
         ON CONFLICT (id) DO UPDATE SET seq = excluded.seq, sent_at = now;
     ELSIF debounce IS NOT NULL THEN
@@ -40,7 +41,7 @@ BEGIN
             max(seq) FILTER (WHERE place = {SUPERSEDED_BY_A_SUBMIT})
         INTO superseded, since, in_group, last_seen FROM (
             SELECT *, row_number() OVER () AS place
-            FROM rules.unstarted(kind_and_key, 0, {LAST_SEQ}, {SUPERSEDED_BY_A_SUBMIT})
+            FROM rules.unstarted(kind_and_key, oldest_seq - 1, {LAST_SEQ}, {SUPERSEDED_BY_A_SUBMIT})
         ) AS oldest WHERE (
             place = 1 AND run_at <= now AND first_sent + {LONGEST_DEBOUNCE} * debounce <= now
         ) IS NOT TRUE;

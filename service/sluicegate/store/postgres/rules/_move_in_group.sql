@@ -124,8 +124,8 @@ BEGIN
     UPDATE sluicegate.store SET group_limit = lowest
     WHERE is_only_row AND group_limit IS DISTINCT FROM lowest;
     IF FOUND THEN
-        PERFORM rules.hold_groups(array_agg(group_name)) FROM sluicegate.live
-        WHERE node IS NOT NULL AND group_name IS NOT NULL;
+        PERFORM rules.hold_groups(array_agg(group_name)) FROM rules.claimed
+        WHERE group_name IS NOT NULL;
     END IF;
 END $$;
 

@@ -6,7 +6,8 @@ BEGIN
     UPDATE sluicegate.schedules SET due_at = now, begins_at = least(begins_at, now)
     WHERE {IS_TICKING} AND settled_at > now + {CLOCK_SLACK} AND due_at + 0 > now;
 
-    UPDATE sluicegate.starts SET frees_at = frees_at - (counted_at - now), counted_at = now
+    UPDATE sluicegate.starts SET counted_at = now,
+        frees_at = greatest(frees_at - (counted_at - now), sluicegate.mark('starts'))
     WHERE counted_at > now;
 
     UPDATE sluicegate.nodes SET seen_at = least(seen_at, now), expires_at = now + timeout

@@ -20,7 +20,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT jsonb_object_agg(kind, has_free_worker) FROM (
         SELECT kind, bool_or(concurrency > (
-            SELECT count(*) FROM sluicegate.live WHERE node = nodes.id COLLATE "C"
+            SELECT count(*) FROM rules.claimed WHERE node = nodes.id COLLATE "C"
         )) AS has_free_worker
         FROM rules.allowances JOIN sluicegate.nodes ON id = node
         WHERE node <> me AND expires_at > now AND has_groups AND least(limit_room, rate_room, 1) > 0

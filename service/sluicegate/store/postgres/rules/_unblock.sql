@@ -19,13 +19,10 @@ END $$;
 CREATE FUNCTION rules.pass_keys(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF keys IS NOT NULL THEN
-        PERFORM rules.unblock(array(
-            SELECT seq FROM (SELECT DISTINCT unnest(keys) AS passed) AS each, LATERAL (
-                SELECT seq, blockers FROM sluicegate.live WHERE key = passed
-                ORDER BY blockers & {KEY}, seq LIMIT 1
-            ) AS oldest
-            WHERE blockers & {KEY} <> 0
-        ), {KEY});
+        PERFORM rules.unblock(array_remove(array(
+            SELECT waiter FROM (SELECT DISTINCT unnest(keys) AS passed) AS each, rules.key_queue(passed)
+            WHERE holder IS NULL
+        ), NULL), {KEY});
     END IF;
 END $$;
 

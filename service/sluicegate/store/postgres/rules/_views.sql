@@ -64,8 +64,7 @@ SELECT seq, blockers, run_at,
         ELSE (SELECT max(reason) FROM rules.kind_waits WHERE kind = live.kind)
     END AS reason,
     CASE WHEN blockers & ({KEY} | {STAGED}) = {KEY} THEN (
-        SELECT (SELECT id FROM sluicegate.tasks WHERE seq = holder.seq)
-        FROM sluicegate.live AS holder WHERE holder.key = live.key AND holder.blockers & {KEY} = 0
+        SELECT id FROM sluicegate.tasks WHERE seq = (SELECT holder FROM rules.key_queue(live.key))
     ) END AS ahead
 FROM sluicegate.live;
 
@@ -105,36 +104,36 @@ FROM (
 
 CREATE VIEW rules.next_due AS
 SELECT least(
-    (SELECT 0 FROM sluicegate.live WHERE blockers & {STAGED} <> 0 ORDER BY seq LIMIT 1),
-    (SELECT 0 FROM sluicegate.cancels ORDER BY asked_at DESC LIMIT 1),
-    (SELECT 0 FROM sluicegate.live WHERE blockers & {REVIEW} <> 0 ORDER BY seq LIMIT 1),
-    (SELECT run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0 ORDER BY run_at LIMIT 1),
-    (SELECT min(expires_at) FROM sluicegate.live WHERE {MAY_EXPIRE}),
-    (SELECT frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT 1)
+    (SELECT 0 FROM rules.staged ORDER BY seq LIMIT 1),
+    (SELECT 0 FROM rules.cancels_in_order ORDER BY asked_at DESC LIMIT 1),
+    (SELECT 0 FROM rules.to_review ORDER BY seq LIMIT 1),
+    (SELECT run_at FROM rules.delayed ORDER BY run_at LIMIT 1),
+    (SELECT min(expires_at) FROM rules.expiring),
+    (SELECT frees_at FROM rules.starts_by_expiry ORDER BY frees_at LIMIT 1)
 ) AS due_at;
 
 -- When each node may next have something to do, if nothing but time passes.
 CREATE VIEW rules.next_due_for AS
 SELECT id AS node, CASE WHEN due_at > 0 THEN least(
-    (SELECT min(expires_at) FROM sluicegate.live WHERE {MAY_EXPIRE}),
+    (SELECT min(expires_at) FROM rules.expiring),
     coalesce((
         SELECT run_at FROM (
-            SELECT kind, run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0 ORDER BY run_at LIMIT {LOOK_AHEAD}
+            SELECT kind, run_at FROM rules.delayed ORDER BY run_at LIMIT {LOOK_AHEAD}
         ) AS soon
         WHERE (SELECT true FROM sluicegate.node_kinds WHERE kind = soon.kind AND node = nodes.id) LIMIT 1
     ), (
-        SELECT run_at FROM sluicegate.live WHERE blockers & {TIME} <> 0
+        SELECT run_at FROM rules.delayed
         ORDER BY run_at LIMIT 1 OFFSET {LOOK_AHEAD}
     )),
     coalesce((
         SELECT frees_at FROM (
-            SELECT kind, frees_at FROM sluicegate.starts ORDER BY frees_at LIMIT {LOOK_AHEAD}
+            SELECT kind, frees_at FROM rules.starts_by_expiry ORDER BY frees_at LIMIT {LOOK_AHEAD}
         ) AS soon
         WHERE starts_with(kind, ' ')
             OR (SELECT true FROM sluicegate.node_kinds WHERE kind = soon.kind AND node = nodes.id)
         LIMIT 1
     ), (
-        SELECT frees_at FROM sluicegate.starts
+        SELECT frees_at FROM rules.starts_by_expiry
         ORDER BY frees_at LIMIT 1 OFFSET {LOOK_AHEAD}
     ))
 ) ELSE due_at END AS due_at

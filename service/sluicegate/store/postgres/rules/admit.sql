@@ -20,10 +20,10 @@ BEGIN
     INTO room FROM sluicegate.lanes;
     IF rules.must_read_staged(room - wanted) THEN
         SELECT max(seq) - min(seq) + 1 INTO most_staged
-        FROM sluicegate.live WHERE blockers & {STAGED} <> 0;
+        FROM rules.staged;
     END IF;
     IF most_staged > 0 AND room - most_staged < wanted THEN
-        room := room - (SELECT count(*) FROM sluicegate.live WHERE blockers & {STAGED} <> 0);
+        room := room - (SELECT count(*) FROM rules.staged);
     END IF;
     RETURN greatest(least(room, wanted), 0);
 END $$;
@@ -32,8 +32,8 @@ END $$;
 CREATE FUNCTION rules.group_capacity(its_name text, usual integer, wanted integer DEFAULT 1)
 RETURNS TABLE (capacity integer, room bigint) LANGUAGE sql STABLE AS $$
     SELECT capacity, unused - CASE WHEN rules.must_read_staged(unused - wanted) THEN (
-        SELECT count(*) FROM sluicegate.live
-        WHERE blockers & {STAGED} <> 0 AND group_name = its_name
+        SELECT count(*) FROM rules.staged
+        WHERE group_name = its_name
     ) ELSE 0 END
     FROM coalesce(
         (SELECT capacity FROM sluicegate.limits WHERE is_group AND name = its_name), usual
@@ -85,7 +85,7 @@ BEGIN
             run_at bigint, "group" text, expires bigint, first_sent bigint
         )
         WHERE (SELECT seq FROM sluicegate.tasks WHERE id = new.id) IS NULL AND (
-            (SELECT min(sent_at) FROM sluicegate.aliases) IS NULL
+            (SELECT min(sent_at) FROM rules.aliases_by_time) IS NULL
             OR (SELECT id FROM rules.aliased WHERE alias = new.id) IS NULL
         ) LIMIT room
     ), timed AS (

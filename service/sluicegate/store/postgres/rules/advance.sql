@@ -14,20 +14,20 @@ BEGIN
             SELECT seq, kind, (SELECT id FROM sluicegate.tasks WHERE seq = oldest.seq),
                 sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
             FROM (
-                SELECT seq, kind, size FROM sluicegate.live WHERE {MAY_EXPIRE} AND expires_at <= now
+                SELECT seq, kind, size FROM rules.expiring WHERE expires_at <= now
                 ORDER BY expires_at LIMIT {EXPIRED_AT_ONCE}
             ) AS oldest
         ) AS summed WHERE bytes_before < {BYTE_BUDGET};
         PERFORM rules.end_unstarted(expired, 'Failed', '{EXPIRED_ERROR}', now);
 
         PERFORM rules.unblock(array(
-            SELECT seq FROM sluicegate.live WHERE blockers & {TIME} <> 0 AND run_at <= now
+            SELECT seq FROM rules.delayed WHERE run_at <= now
             ORDER BY run_at LIMIT {ADVANCED_AT_ONCE}
         ), {TIME});
 
         WITH forgotten AS (
-            DELETE FROM sluicegate.starts WHERE frees_at <= least(now, (
-                SELECT frees_at FROM sluicegate.starts WHERE frees_at <= now
+            DELETE FROM rules.starts_by_expiry WHERE frees_at <= least(now, (
+                SELECT frees_at FROM rules.starts_by_expiry WHERE frees_at <= now
                 ORDER BY frees_at LIMIT 1 OFFSET {ADVANCED_AT_ONCE}
             )) RETURNING kind
         )
@@ -45,7 +45,7 @@ BEGIN
                         SELECT {UNDO_BYTES} + octet_length(input) FROM sluicegate.undos
                         WHERE owner = live.seq ORDER BY owner DESC, number DESC LIMIT 1
                     ) END, 0) AS bytes
-                    FROM sluicegate.live WHERE blockers & {REVIEW} <> 0 ORDER BY seq DESC LIMIT most
+                    FROM rules.to_review AS live ORDER BY seq DESC LIMIT most
                 ) AS newest
             ) AS summed WHERE bytes_before < {BYTE_BUDGET}
         );

@@ -1,12 +1,17 @@
 -- Keeps a copy of each task that has just ended, if its kind has a `done` hook.
 CREATE FUNCTION rules.add_announcements(seqs bigint[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    lowered text;
 BEGIN
     IF EXISTS (SELECT FROM sluicegate.kinds WHERE has_done_hook) THEN
-        INSERT INTO sluicegate.announcements (kind, size, snapshot)
-        SELECT kind, size, json_build_array({SNAPSHOT_FIELDS}) FROM rules.snapshots AS task
-        WHERE seq = ANY (seqs)
-            AND (SELECT has_done_hook FROM sluicegate.kinds WHERE kind = task.kind)
-        ORDER BY seq;
+        WITH added AS (
+            INSERT INTO sluicegate.announcements (kind, size, snapshot)
+            SELECT kind, size, json_build_array({SNAPSHOT_FIELDS}) FROM rules.snapshots AS task
+            WHERE seq = ANY (seqs)
+                AND (SELECT has_done_hook FROM sluicegate.kinds WHERE kind = task.kind)
+            ORDER BY seq RETURNING number
+        )
+        SELECT sluicegate.lower_mark('announcements', min(number)) INTO lowered FROM added;
     END IF;
 END $$;
 
@@ -18,13 +23,13 @@ BEGIN
     WHERE number = ANY (array(SELECT jsonb_array_elements(body -> 'seen')::bigint));
 
     -- A node that still has some never got the answer that gave them, and gets those again.
-    IF NOT EXISTS (SELECT FROM sluicegate.announcements WHERE node = me) THEN
+    IF NOT EXISTS (SELECT FROM rules.announcements_by_node WHERE node = me) THEN
         UPDATE sluicegate.announcements SET node = me WHERE number = ANY (array(
             SELECT number FROM (
                 SELECT number, sum(size) OVER (ORDER BY number) - size AS bytes_before FROM (
-                    SELECT number, size FROM sluicegate.announcements
+                    SELECT number, size FROM rules.announcements_by_node
                     WHERE node IS NULL AND kind = ANY (own_kinds)
-                    ORDER BY node, number LIMIT (body -> 'limit')::integer
+                    ORDER BY node, number + 0 LIMIT (body -> 'limit')::integer
                 ) AS oldest
             ) AS summed WHERE bytes_before < {BYTE_BUDGET}
         ));
@@ -34,6 +39,6 @@ BEGIN
         SELECT concat(
             '[', string_agg(concat('[', number, ',', snapshot, ']'), ',' ORDER BY number), ']'
         )
-        FROM sluicegate.announcements WHERE node = me
+        FROM rules.announcements_by_node WHERE node = me
     );
 END $$;

@@ -71,13 +71,13 @@ DECLARE
     targets bigint[];
 BEGIN
     WHILE room > 0 LOOP
-        IF (SELECT max(asked_at) FROM sluicegate.cancels) IS NULL THEN
+        IF (SELECT max(asked_at) FROM rules.cancels_in_order) IS NULL THEN
             RETURN most - room;
         END IF;
 
         WITH seen AS (
             SELECT place, record, seq, row_number() OVER () = room AS is_cut_short FROM (
-                SELECT ctid AS place, * FROM sluicegate.cancels
+                SELECT ctid AS place, * FROM rules.cancels_in_order
                 ORDER BY asked_at DESC, parent, last_child LIMIT room
             ) AS cancel LEFT JOIN LATERAL (
                 SELECT seq FROM sluicegate.live
@@ -103,7 +103,7 @@ BEGIN
     -- child has ended.
     PERFORM rules.cancel_tasks(array(
         WITH RECURSIVE line (seq) AS (
-            SELECT seq FROM sluicegate.live WHERE node IS NOT NULL AND parent + 0 IS NOT NULL
+            SELECT seq FROM rules.claimed WHERE parent + 0 IS NOT NULL
             UNION SELECT (SELECT parent FROM sluicegate.tasks WHERE seq = line.seq) FROM line
         )
         SELECT seq FROM line WHERE (SELECT true FROM rules.awaiting_cancel WHERE seq = line.seq)

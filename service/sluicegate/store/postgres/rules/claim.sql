@@ -42,7 +42,7 @@ DECLARE
     noted text;
 BEGIN
     SELECT expires_at > now, EXISTS (SELECT FROM sluicegate.live WHERE blockers & {SUSPECT} <> 0),
-        (SELECT min(expires_at) FROM sluicegate.live WHERE {MAY_EXPIRE}) <= now, found.*
+        (SELECT min(expires_at) FROM rules.expiring) <= now, found.*
     INTO may_claim, has_suspects, has_expired, lanes, has_groups, has_rates FROM sluicegate.nodes, (
         SELECT coalesce(array_agg(ROW(
             kind, process, room, head_rank, head_seq, turn, turns, own.has_groups, first_level,
@@ -89,7 +89,7 @@ BEGIN
     END IF;
 
     -- A task that a cancel has yet to reach must not start.
-    IF (SELECT max(asked_at) FROM sluicegate.cancels) IS NOT NULL THEN
+    IF (SELECT max(asked_at) FROM rules.cancels_in_order) IS NOT NULL THEN
         SELECT coalesce(array_agg(place) FILTER (WHERE may_start), '{}'),
             choice.was_cut_short OR bool_and(may_start) IS FALSE
         INTO choice.chosen, choice.was_cut_short FROM (
@@ -107,7 +107,7 @@ BEGIN
 
     WITH claimed AS (
         UPDATE sluicegate.live SET state = 'Running', node = me, claim = claim + 1, error = NULL,
-            claimed_from = nullif(state, 'Queued'),
+            claimed_at = now, claimed_from = nullif(state, 'Queued'),
             -- A task that wakes goes on with its attempt.
             attempt = attempt + (wait_reason IS NULL)::integer,
             started_at = CASE WHEN wait_reason IS NULL THEN now ELSE started_at END,

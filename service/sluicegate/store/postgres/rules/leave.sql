@@ -5,10 +5,10 @@
 CREATE FUNCTION rules.remove_node(gone text, now bigint, most integer DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    tasks integer := (SELECT count(*) FROM sluicegate.live WHERE node = gone);
+    tasks integer := (SELECT count(*) FROM rules.claimed WHERE node = gone);
     last_crash integer := CASE tasks WHEN 1 THEN {CRASHES_TO_FAIL_ALONE} ELSE {CRASHES_TO_FAIL} END;
     first_left bigint := (
-        SELECT seq FROM sluicegate.live WHERE node = gone AND tasks > most + 1
+        SELECT seq FROM rules.claimed WHERE node = gone AND tasks > most + 1
         ORDER BY seq + 0 LIMIT 1 OFFSET most
     );
 BEGIN
@@ -20,7 +20,7 @@ BEGIN
             WHEN is_ahead OR (rerun AND crashes + 1 < last_crash) THEN 'Queued' ELSE 'Failed'
         END
     )), now)
-    FROM sluicegate.live, LATERAL (
+    FROM rules.claimed AS live, LATERAL (
         SELECT rerun FROM sluicegate.node_kinds WHERE kind = live.kind AND node = gone LIMIT 1
     ) AS own
     WHERE live.node = gone AND (seq >= first_left) IS NOT TRUE;
@@ -31,7 +31,7 @@ BEGIN
     PERFORM rules.undeclare(gone);
     DELETE FROM sluicegate.nodes WHERE id = gone;
     DELETE FROM sluicegate.node_kinds WHERE node = gone;
-    UPDATE sluicegate.announcements SET node = NULL WHERE node = gone;
+    UPDATE rules.announcements_by_node SET node = NULL WHERE node = gone;
 END $$;
 
 CREATE FUNCTION rules.leave(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$

@@ -7,11 +7,10 @@ BEGIN
     END IF;
     RETURN json_build_object(
         'cancelling', array(
-            SELECT json_build_array(seq, claim) FROM sluicegate.live
-            WHERE node = me AND state = 'Cancelling'
+            SELECT json_build_array(seq, claim) FROM rules.cancelling WHERE node = me
         ),
         'claims', array(
-            SELECT json_build_array(seq, claim) FROM sluicegate.live
+            SELECT json_build_array(seq, claim) FROM rules.claimed
             WHERE (body -> 'lists_claims')::boolean AND node = me
         ),
         'changed', array(

@@ -6,6 +6,7 @@ BEGIN
         SELECT seq FROM sluicegate.kinds, LATERAL (
             SELECT seq FROM sluicegate.endings
             WHERE is_child IS FALSE AND kind = kinds.kind AND ended_at <= now - retention
+                AND ended_at >= (SELECT first_ended FROM sluicegate.lanes WHERE kind = kinds.kind)
                 AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
             ORDER BY ended_at LIMIT most
         ) AS oldest
@@ -48,7 +49,7 @@ BEGIN
     PERFORM rules.remove(expired);
 
     DELETE FROM sluicegate.aliases WHERE ctid = ANY (array(
-        SELECT ctid FROM sluicegate.aliases
+        SELECT ctid FROM rules.aliases_by_time
         WHERE sent_at <= now - (SELECT max(retention) FROM sluicegate.kinds)
         ORDER BY sent_at LIMIT most
     ));

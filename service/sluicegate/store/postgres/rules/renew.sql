@@ -25,7 +25,7 @@ BEGIN
 
     INSERT INTO sluicegate.lost_nodes (id, name, started_at, seen_at, lost_at, tasks)
     SELECT id, name, started_at, seen_at, now,
-        (SELECT count(*) FROM sluicegate.live WHERE node = nodes.id COLLATE "C")
+        (SELECT count(*) FROM rules.claimed WHERE node = nodes.id COLLATE "C")
     FROM sluicegate.nodes WHERE expires_at < now ON CONFLICT DO NOTHING;
     DELETE FROM sluicegate.lost_nodes WHERE id = me OR lost_at <= now - {LOST_NODES_KEPT} OR id IN (
         SELECT id FROM sluicegate.lost_nodes WHERE id <> me
@@ -34,7 +34,7 @@ BEGIN
 
     dead := array(SELECT id FROM sluicegate.nodes WHERE expires_at < now ORDER BY id);
     crashed := array(
-        SELECT seq FROM sluicegate.live WHERE dead <> '{}' AND node = ANY (dead) AND NOT is_ahead
+        SELECT seq FROM rules.claimed WHERE dead <> '{}' AND node = ANY (dead) AND NOT is_ahead
     );
     PERFORM rules.remove_node(id, now, (body -> 'limit')::integer) FROM unnest(dead) AS id;
     PERFORM rules.agree_on_group_limit(), rules.try_holds(me, now);
@@ -59,7 +59,7 @@ BEGIN
         'should_prune', (
             EXISTS (SELECT FROM sluicegate.journals WHERE pruned_id IS NOT NULL)
             OR rules.prunable(now, 1) <> '{}'
-            OR (SELECT min(sent_at) FROM sluicegate.aliases)
+            OR (SELECT min(sent_at) FROM rules.aliases_by_time)
                 <= now - (SELECT max(retention) FROM sluicegate.kinds) IS TRUE
         )::integer
     );

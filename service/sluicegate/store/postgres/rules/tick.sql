@@ -43,7 +43,7 @@ BEGIN
         SELECT CASE
             WHEN tick.task IS NULL THEN 'planned'
             WHEN EXISTS (SELECT FROM sluicegate.tasks WHERE id = tick.task) THEN 'known'
-            WHEN EXISTS (SELECT FROM sluicegate.live WHERE key = '{SCHEDULE_KEY}' || tick.name)
+            WHEN (SELECT holder FROM rules.key_queue('{SCHEDULE_KEY}' || tick.name)) IS NOT NULL
                 THEN 'last_run'
         END INTO tick.outcome
         -- A step that was worked out from an older state loses to whatever changed that.
