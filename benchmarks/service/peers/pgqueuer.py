@@ -1,5 +1,6 @@
 """PgQueuer, set up by the checklist in its performance guide."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 import asyncpg
@@ -43,7 +44,17 @@ async def fill(address, texts):
         await queries.enqueue(["noop"] * count, [text.encode() for text in texts], [0] * count)
 
 
-async def work(address):
+@asynccontextmanager
+async def running(address, note_run):
+    """A producer and a worker in this process. Gives a function that enqueues so many jobs."""
+    async with _installed(address) as queries:
+        worker = asyncio.create_task(work(address, lambda payload: note_run()))
+        yield lambda count: queries.enqueue(["noop"] * count, [None] * count, [0] * count)
+        worker.cancel()
+        await asyncio.wait([worker])
+
+
+async def work(address, note_start=note_start):
     connection = await asyncpg.connect(address)
     check_synchronous_commit(await connection.fetchval("SHOW synchronous_commit"))
     manager = QueueManager(Queries(AsyncpgDriver(connection)))
