@@ -378,6 +378,7 @@ CREATE TABLE sluicegate.lane_rows (
     failed           bigint NOT NULL DEFAULT 0,
     cancelled        bigint NOT NULL DEFAULT 0,
     first_ended      bigint NOT NULL DEFAULT 0,  -- A mark: no stored root ended before this time.
+    first_start      bigint NOT NULL DEFAULT 0,  -- A mark: none of its `starts` has a lower number.
     epoch            bigint NOT NULL DEFAULT 0,
     turns            jsonb NOT NULL DEFAULT '{}',  -- As in `group_lane_rows`.
     PRIMARY KEY (epoch, kind)

@@ -14,6 +14,7 @@ ALTER TABLE sluicegate.lanes RENAME TO lane_rows;
 ALTER TABLE sluicegate.lane_rows
     DROP CONSTRAINT lanes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, kind),
     ADD first_ended bigint NOT NULL DEFAULT 0,
+    ADD first_start bigint NOT NULL DEFAULT 0,
     ADD turns jsonb NOT NULL DEFAULT '{}';
 DROP INDEX sluicegate.group_lanes_open;
 ALTER TABLE sluicegate.group_lanes RENAME TO group_lane_rows;
@@ -60,8 +61,8 @@ ALTER TABLE sluicegate.records
     ADD tries integer NOT NULL DEFAULT 1;
 
 -- These indexes come back with other definitions.
-DROP INDEX sluicegate.live_by_key, sluicegate.live_by_key_and_kind, sluicegate.live_staged_in_group,
-    sluicegate.live_claimed, sluicegate.live_cancelling;
+DROP INDEX sluicegate.live_by_key, sluicegate.live_staged_in_group, sluicegate.live_claimed,
+    sluicegate.live_cancelling;
 DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by_error,
     sluicegate.live_by_parent, sluicegate.live_by_key_and_kind;
 

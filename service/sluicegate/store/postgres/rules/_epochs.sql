@@ -40,6 +40,9 @@ WHERE sent_at >= (SELECT sluicegate.mark('aliases'));
 CREATE VIEW rules.announcements_by_node AS SELECT * FROM sluicegate.announcements
 WHERE number + 0 >= (SELECT sluicegate.mark('announcements'));
 
+CREATE VIEW rules.pruned AS SELECT * FROM sluicegate.journals
+WHERE pruned_id IS NOT NULL AND seq >= (SELECT sluicegate.mark('pruned'));
+
 -- No unfinished task of this key is older.
 CREATE FUNCTION rules.key_mark(its_key text) RETURNS TABLE (first_seq bigint)
 LANGUAGE sql STABLE AS $$
@@ -97,7 +100,10 @@ BEGIN
     UPDATE sluicegate.lanes SET epoch = new_epoch, first_ended = least(now, (
         SELECT min(ended_at) FROM sluicegate.endings
         WHERE is_child IS FALSE AND kind = lanes.kind AND ended_at >= first_ended
-    ));
+    )), first_start = coalesce(
+        (SELECT min(first) FROM sluicegate.starts WHERE kind = lanes.kind AND first >= first_start),
+        now
+    );
     -- Groups may be too many to move at once, so a lookup reads from the oldest epoch that has any.
     UPDATE sluicegate.group_lane_rows SET epoch = new_epoch WHERE ctid = ANY (array(
         SELECT ctid FROM sluicegate.group_lane_rows WHERE epoch + 0 >= sluicegate.mark('groups')
@@ -121,6 +127,7 @@ BEGIN
             SELECT min(epoch + 0) FROM sluicegate.key_marks WHERE epoch + 0 >= sluicegate.mark('keys')
         )),
         'to_review', least(never, (SELECT min(seq) FROM rules.to_review)),
+        'pruned', least(never, (SELECT min(seq) FROM rules.pruned)),
         'delayed', least(never, (SELECT min(run_at) FROM rules.delayed)),
         'expiring', least(never, (SELECT min(expires_at) FROM rules.expiring)),
         'claimed', least(now, (SELECT min(claimed_at + 0) FROM rules.claimed)),

@@ -19,11 +19,13 @@ SELECT kind, node, process, rerun, head_rank, head_seq, turn, turns,
     END AS limit_room,
     -- Starts are numbered, so counting them takes two lookups.
     CASE WHEN coalesce(limits.max_starts, own.max_starts) IS NOT NULL
-    THEN coalesce(limits.max_starts, own.max_starts) - coalesce(
-        (SELECT last FROM sluicegate.starts WHERE kind = own.kind ORDER BY first DESC LIMIT 1)
-        - (SELECT first FROM sluicegate.starts WHERE kind = own.kind ORDER BY first LIMIT 1) + 1,
-        0
-    ) END AS rate_room
+    THEN coalesce(limits.max_starts, own.max_starts) - coalesce((
+        SELECT last FROM sluicegate.starts WHERE kind = own.kind AND first >= first_start
+        ORDER BY first DESC LIMIT 1
+    ) - (
+        SELECT first FROM sluicegate.starts WHERE kind = own.kind AND first >= first_start
+        ORDER BY first LIMIT 1
+    ) + 1, 0) END AS rate_room
 FROM sluicegate.node_kinds AS own LEFT JOIN sluicegate.lanes USING (kind)
     LEFT JOIN sluicegate.limits ON NOT is_group AND name = ANY (ARRAY[own.kind]);
 

@@ -160,9 +160,13 @@ BEGIN
         FROM unnest(kinds, counts) AS visited (its_kind, tasks), coalesce(
             (SELECT period FROM sluicegate.limits WHERE NOT is_group AND name = its_kind),
             (SELECT period FROM sluicegate.node_kinds WHERE kind = its_kind AND node = me)
-        ) AS its_period, coalesce((
-            SELECT last FROM sluicegate.starts WHERE kind = its_kind ORDER BY first DESC LIMIT 1
-        ), 0) AS before
+        ) AS its_period, LATERAL (
+            -- With no start left, numbering begins at the time, which is past all the old numbers.
+            SELECT coalesce((
+                SELECT last FROM sluicegate.starts WHERE kind = its_kind AND first >= first_start
+                ORDER BY first DESC LIMIT 1
+            ), greatest(now, first_start)) AS before FROM sluicegate.lanes WHERE kind = its_kind
+        ) AS numbered
         WHERE its_period IS NOT NULL AND tasks > 0;
     END IF;
     IF served IS NOT NULL THEN

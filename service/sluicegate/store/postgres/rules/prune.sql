@@ -21,9 +21,7 @@ CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 DECLARE
     most integer := body -> 'limit';
-    pruned bigint[] := array(
-        SELECT seq FROM sluicegate.journals WHERE pruned_id IS NOT NULL LIMIT most
-    );
+    pruned bigint[] := array(SELECT seq FROM rules.pruned LIMIT most);
     cleared integer := rules.clear_journals(nullif(pruned, '{}'));
     expired bigint[];
     aliases integer;
@@ -73,6 +71,7 @@ BEGIN
         UPDATE sluicegate.journals
         SET pruned_id = (SELECT id FROM sluicegate.tasks WHERE seq = journals.seq)
         WHERE seq = ANY (journaled);
+        PERFORM sluicegate.lower_mark('pruned', min(seq)) FROM unnest(journaled) AS seq;
     END IF;
     DELETE FROM sluicegate.attempts WHERE seq = ANY (seqs);
     DELETE FROM sluicegate.retries WHERE seq = ANY (seqs);

@@ -57,7 +57,7 @@ BEGIN
         'schedules_due_at', rules.schedules_due_at(),
         'declares', EXISTS (SELECT FROM sluicegate.declarers WHERE node = me)::integer,
         'should_prune', (
-            EXISTS (SELECT FROM sluicegate.journals WHERE pruned_id IS NOT NULL)
+            EXISTS (SELECT FROM rules.pruned)
             OR rules.prunable(now, 1) <> '{}'
             OR (SELECT min(sent_at) FROM rules.aliases_by_time)
                 <= now - (SELECT max(retention) FROM sluicegate.kinds) IS TRUE
