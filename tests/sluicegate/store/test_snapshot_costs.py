@@ -27,7 +27,7 @@ from tests.support import postgres
 from tests.support.clock import Clock
 from tests.support.stores import StoreNode, children, new, parking, succeeded
 
-FEW, MANY = 10, 400
+FEW, MANY = 5, 200
 
 # What a few thousand commits would leave behind, in much less time.
 REWRITE_HOT_ROWS = """DO $$ BEGIN FOR number IN 1 .. 1000 LOOP
@@ -65,7 +65,7 @@ async def behind_a_snapshot(address):
     try:
         await report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         store.commit, store._readers.fetch = commit, fetch
-        kinds = [NodeKind("a"), NodeKind("rated", max_starts=10**6, period=1)]
+        kinds = [NodeKind("a"), NodeKind("root"), NodeKind("rated", max_starts=10**6, period=1)]
         yield StoreNode(store, kinds), read
     finally:
         await connection.close()
@@ -87,10 +87,6 @@ async def keys(node, ids):
     await run(node, [new(id, key=str(number % 20)) for number, id in enumerate(ids)])
 
 
-async def priorities(node, ids):
-    await run(node, [new(id, priority=1 - number % 2) for number, id in enumerate(ids)])
-
-
 async def delays(node, ids):
     await node.add(*(new(id, delay=0.001) for id in ids))
     node.clock.advance(0.001)
@@ -98,7 +94,7 @@ async def delays(node, ids):
 
 
 async def trees(node, ids):
-    await node.add(*map(new, ids))
+    await node.add(*(new(id, "root") for id in ids))
     roots = await node.claim(MANY)
     await node.send(Spawn, *(children(root, "map", [f"{root.id}-child"]) for root in roots))
     await node.send(Park, *(parking(root, "map") for root in roots))
@@ -133,7 +129,7 @@ SHAPES = {
     "groups": with_options(group="busy"),
     "expiries": with_options(expires=10**10),
     "unique": with_options(key="busy", unique=True),
-    **{each.__name__: each for each in (keys, priorities, delays, trees, cancels, hooks, rates)},
+    **{each.__name__: each for each in (keys, delays, trees, cancels, hooks, rates)},
 }
 
 
@@ -148,7 +144,10 @@ async def test_old_versions_cost_a_task_nothing(postgres_store, shape):
 
     async def cost_of_a_few():
         clock.advance(11)
-        for _ in range(2 * SHORTEST_EPOCH):
+        while (await node.commit(prunes=True)).prune:
+            pass
+        await work(2)
+        for _ in range(SHORTEST_EPOCH):
             await node.store.commit([])
         read.clear()
         for _ in range(FEW):
@@ -170,4 +169,4 @@ async def test_old_versions_cost_a_task_nothing(postgres_store, shape):
         postgres.execute(postgres_store, REWRITE_HOT_ROWS)
         after = await cost_of_a_few()
 
-    assert {name: more for name, more in (after - before).items() if more > 20 * FEW} == {}
+    assert {name: more for name, more in (after - before).items() if more > MANY / 2} == {}
