@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
+    Admit,
     Announce,
     Cancel,
     NodeKind,
@@ -66,7 +67,9 @@ async def behind_a_snapshot(address):
         await report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         store.commit, store._readers.fetch = commit, fetch
         kinds = [NodeKind("a"), NodeKind("root"), NodeKind("rated", max_starts=10**6, period=1)]
-        yield StoreNode(store, kinds), read
+        node = StoreNode(store, kinds)
+        node.fetch = fetch
+        yield node, read
     finally:
         await connection.close()
         await report.close()
@@ -108,6 +111,15 @@ async def cancels(node, ids):
     await node.settle(*map(succeeded, running))
 
 
+async def staged(node, ids):
+    for id in ids:
+        admit = Admit([new(id)], 10**6, may_stage=True)
+        sql = versioned("SELECT rules.staged_apply('one', $1)")
+        await node.fetch(sql, msgspec.json.encode(admit).decode())
+        await node.commit()
+    await run(node, [])
+
+
 async def hooks(node, ids):
     await run(node, map(new, ids))
     seen = []
@@ -129,7 +141,7 @@ SHAPES = {
     "groups": with_options(group="busy"),
     "expiries": with_options(expires=10**10),
     "unique": with_options(key="busy", unique=True),
-    **{each.__name__: each for each in (keys, delays, trees, cancels, hooks, rates)},
+    **{each.__name__: each for each in (keys, delays, trees, cancels, staged, hooks, rates)},
 }
 
 
