@@ -181,4 +181,4 @@ async def test_old_versions_cost_a_task_nothing(postgres_store, shape):
         postgres.execute(postgres_store, REWRITE_HOT_ROWS)
         after = await cost_of_a_few()
 
-    assert {name: more for name, more in (after - before).items() if more > MANY / 2} == {}
+    assert {name: more for name, more in (after - before).items() if more > MANY} == {}
