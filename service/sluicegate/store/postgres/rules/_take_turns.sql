@@ -122,8 +122,9 @@ BEGIN
                 CASE WHEN has_limits THEN (SELECT room FROM rules.group_room(its_group, most)) END
                     - reserved AS group_room
             FROM line
-        ) AS ranked, CAST(CASE WHEN rivals > slots THEN 1 ELSE 2 * slots / rivals END AS integer)
-            AS guess
+        ) AS ranked, CAST(
+            CASE WHEN rivals > slots THEN 1 ELSE 5 * slots / (4 * rivals) + 1 END AS integer
+        ) AS guess
     ), rounds AS (
         SELECT ready.*, kind, process, room, share, (rank + 1) >> 1 AS level,
             rules.turn_at(rank, turns, lane.turn) AS turn,

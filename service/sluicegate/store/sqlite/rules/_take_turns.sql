@@ -13,6 +13,8 @@ CREATE TEMP TABLE line (
 CREATE TEMP TABLE candidates (
     group_name, level, turn, rank, seq, kind, state, size, process, share, may_go_ahead
 );
+CREATE TEMP TABLE in_order (candidate);
+CREATE TEMP TABLE firsts (group_name, level, number, PRIMARY KEY (group_name, level)) WITHOUT ROWID;
 CREATE TEMP TABLE rounds (
     place INTEGER PRIMARY KEY, group_name, seq, kind, state, size, process, is_past_share, may_go_ahead
 );
@@ -141,20 +143,23 @@ CREATE TEMP TRIGGER take_rounds INSTEAD OF INSERT ON take_rounds WHEN NOT new.is
     SELECT lane.group_name, lane.kind, lane.level, turn, process,
         min(line.room, share), min(line.room, lane.room, share + (rivals <= new.slots))
     FROM named_lanes AS lane CROSS JOIN line USING (group_name) CROSS JOIN (
-        SELECT level, max(place) AS rivals, iif(max(place) > new.slots, 1, 2 * new.slots / max(place))
-            AS share
+        SELECT level, max(place) AS rivals,
+            iif(max(place) > new.slots, 1, 5 * new.slots / (4 * max(place)) + 1) AS share
         FROM line GROUP BY level
     ) AS levels ON levels.level = line.level;
 
+    -- A window function would take several times as long as this numbering.
+    INSERT INTO in_order SELECT rowid FROM candidates ORDER BY group_name, level, turn, rank, seq;
+    INSERT OR IGNORE INTO firsts SELECT group_name, level, in_order.rowid
+    FROM in_order CROSS JOIN candidates ON candidates.rowid = candidate;
+
     INSERT INTO rounds
-    SELECT NULL, group_name, seq, kind, state, size, process, number > share, may_go_ahead FROM (
-        SELECT *, row_number() OVER (
-            PARTITION BY group_name ORDER BY level, turn, rank, seq ROWS UNBOUNDED PRECEDING
-        ) AS number, row_number() OVER (
-            PARTITION BY group_name, level ORDER BY turn, rank, seq ROWS UNBOUNDED PRECEDING
-        ) AS round
-        FROM candidates
-    ) ORDER BY level, round, turn, group_name LIMIT new.slots;
+    SELECT NULL, group_name, seq, kind, state, size, process, in_order.rowid - share >= (
+        SELECT number FROM firsts WHERE group_name = candidates.group_name ORDER BY level
+    ), may_go_ahead
+    FROM in_order CROSS JOIN candidates ON candidates.rowid = candidate
+        CROSS JOIN firsts USING (group_name, level)
+    ORDER BY level, in_order.rowid - number, turn, group_name LIMIT new.slots;
 
     INSERT INTO chosen SELECT place, seq, kind, state, size, process, nullif(group_name, ''),
         may_go_ahead AND (SELECT allows_ahead FROM open_lanes WHERE kind = rounds.kind)
@@ -173,5 +178,7 @@ CREATE TEMP TRIGGER take_rounds INSTEAD OF INSERT ON take_rounds WHEN NOT new.is
     UPDATE claiming SET was_cut_short = (SELECT count(*) FROM chosen) < (SELECT count(*) FROM rounds);
 
     DELETE FROM candidates;
+    DELETE FROM in_order;
+    DELETE FROM firsts;
     DELETE FROM rounds;
 END;
