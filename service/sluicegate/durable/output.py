@@ -6,8 +6,8 @@ under its anchor: the last durable call of its own branch.
 
 Within an anchor, equal values are matched first. An emit that matches none may be an old one with a
 new value, such as a time, so it counts as new only when no old one is left unmatched. A deploy may
-add or remove a call before an emit, and so move its anchor. For that reason, an equal value that is
-still unmatched under another anchor counts too.
+add or remove a call before an emit, and a loop over a set may end with another call. Either moves
+the anchor, so an equal value that is still unmatched under another anchor counts too.
 """
 
 import zlib
@@ -30,7 +30,8 @@ async def emit(replay: Replay, caller: Caller, text: str, anchor: str | None) ->
         if await emitted:
             await replay.replay_if_asked(call)
 
-    key = replay.numbered(f"emit {anchor}")
+    # The anchor would not do as the key: after a loop over a set, it differs from run to run.
+    key = replay.numbered(f"emit {caller.path}")
     await replay.perform(caller, key, None, store, is_recorded=True, is_new=False)
 
 
@@ -56,7 +57,7 @@ class EarlierEmits:
             others = self._anchors.get(mark("", text).lstrip(), ())
             while others and not self._unmatched[mark(others[0], text)]:
                 others.popleft()
-            anchor = others[0] if others and not self._left[anchor] else anchor
+            anchor = others[0] if others else anchor
         if not self._left[anchor]:
             return text
         held, its_mark = self._held[anchor], mark(anchor, text)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, assert_type
 
-from sluicegate import Child, Chunk, Context, Step, Task, TaskCancelled, TaskFailed, call
+from sluicegate import Child, Chunk, Context, Step, Task, TaskCancelled, TaskFailed, call, step
 from sluicegate.client import AsyncClient, Client
 
 
@@ -43,6 +43,23 @@ async def nothing() -> None: ...
 
 def count(ctx: Context) -> int:
     return 0
+
+
+@step(retries=3, retry_on=(OSError, KeyError), max_backoff=timedelta(minutes=1))
+async def fetch(url: str) -> bytes:
+    return b""
+
+
+@step
+def parse(data: bytes) -> Page:
+    return Page(1)
+
+
+async def a_step_keeps_its_types(ctx: Context) -> None:
+    assert_type(await fetch("url"), bytes)
+    assert_type(await ctx.step("a", fetch, "url"), bytes)
+    assert_type(ctx.blocking.step("a", parse, b""), Page)
+    await ctx.step("a", fetch, 1)  # type: ignore[arg-type]
 
 
 async def results_are_typed(ctx: Context, pages: list[Page]) -> None:

@@ -400,6 +400,27 @@ async def test_a_replay_stores_only_the_emits_that_are_new(first_run, replay, st
         assert "".join([chunk.value async for chunk in service.output(task.id)]) == stored
 
 
+async def test_a_loop_over_a_set_that_ends_with_another_step_repeats_no_chunk():
+    service, orders = Service(), ["ab", "ba", "ba"]
+
+    async def emit_and_wait(ctx):
+        await ctx.emit("first")
+        await ctx.delay("one", 60)
+
+    @service.task
+    async def work(ctx: Context):
+        for name in orders.pop(0):
+            await ctx.step(name, int)
+        await asyncio.create_task(emit_and_wait(ctx))
+        await ctx.emit("second")
+        await ctx.delay("two", 60)
+
+    async with Harness(service) as harness:
+        task = await harness.run(work)
+        assert [chunk.value async for chunk in service.output(task.id)] == ["first", "second"]
+    assert not orders
+
+
 async def test_a_time_and_a_uuid_keep_their_types_through_a_step():
     service = Service()
 

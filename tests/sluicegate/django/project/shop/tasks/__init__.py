@@ -79,7 +79,7 @@ def return_a_model():
     return Order()
 
 
-@task(takes_context=True, retries=2, backoff=0)
+@task(takes_context=True, retries=2, backoff=600, max_backoff=0, retry_on=ValueError)
 def third_time(context):
     if context.attempt < 3:
         raise ValueError(f"attempt {context.attempt}")
