@@ -85,7 +85,7 @@ class Interrupter(Protocol):
 class TimedTry(Protocol):
     """One call of a `@step` function, which may have a timeout."""
 
-    threads: list[Future[None]]
+    threads: set[Future[None]]
 
     @property
     def seconds_left(self) -> float: ...

@@ -297,7 +297,8 @@ class Branches:
     ) -> asyncio.Future[Any]:
         """Cancelling the future does not stop a call that has begun, so the thread reports."""
         unclaimed = [call]  # The thread or a cancel takes it, whichever is first.
-        ended: Future[None] | None = None
+        if timed := current_try.get():
+            ended: Future[None] = Future()
 
         def run() -> Any:
             try:
@@ -319,13 +320,14 @@ class Branches:
         def on_end() -> None:
             self.threads -= 1
             self.note_activity(None)
-            if ended:
+            if timed:
+                timed.threads.discard(ended)
                 ended.set_result(None)
 
         future = schedule(run)
         self.threads += 1
-        if timed := current_try.get():
-            timed.threads.append(ended := Future())
+        if timed:
+            timed.threads.add(ended)
         future.add_done_callback(give_up)
         return future
 

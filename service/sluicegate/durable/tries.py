@@ -109,7 +109,7 @@ class Try:
     def __init__(self, context: Context, timeout: float | None) -> None:
         self.timeout = timeout
         self.was_stopped = False
-        self.threads: list[Future[None]] = []  # Each is done once its thread's call has ended.
+        self.threads: set[Future[None]] = set()  # One for each `to_thread` call that has not ended.
         self._context = context
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._outer_shield = _innermost_shield.get()
