@@ -12,6 +12,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from sluicegate import Service
 from sluicegate.models.filters import Filter
 from sluicegate.store import create_store, is_postgres
 from sluicegate.store.commands import (
@@ -260,3 +261,40 @@ async def test_a_large_journal_is_pruned_in_parts(address):
         pruned = [(await node.store.commit([Prune(10)])).results[0] for _ in range(4)]
         assert pruned == [1, CLEARED_AT_ONCE, 2, 0]  # The last are a chunk and the journal.
         assert not await node.store.output(root.seq, 0)
+
+
+async def test_undos_that_stay_with_their_children_still_run_newest_first(address):
+    async with counting(address) as (node, _):
+        [root] = await node.claim(submissions=[new("root")])
+        await node.send(Spawn, children(root, "map", ["left", "right"]))
+        left, right = await node.claim()
+        await node.send(Spawn, children(left, "map", ["x", "y"]))
+        x, y = await node.claim()
+        owners = [x, right, y, y, root, x, left, right, x]
+        await node.send(Record, *(undo(task, f"{n}") for n, task in enumerate(owners)))
+        await node.settle(succeeded(x), succeeded(y))
+        await node.settle(succeeded(left), succeeded(right))
+        await node.settle(failed(root))
+        for number in reversed(range(len(owners))):
+            [started] = await node.claim()
+            assert started.input == f'"{number}"'
+            await node.settle(succeeded(started))
+        assert (await node.get("root")).state == "Failed"
+
+
+async def test_a_connection_with_no_node_finishes_a_large_cancel_that_a_dead_node_began(address):
+    count = 2 * UNWOUND_AT_ONCE + 1
+    store = create_store(address, "one", lambda: None)
+    await store.open()
+    try:
+        node = StoreNode(store)
+        [root] = await node.claim(submissions=[new("root")])
+        await node.send(Spawn, children(root, "map", names(root, count)))
+        await node.send(Park, parking(root, "map"))
+        await node.commit(cancels=["root"])
+    finally:
+        await store.close()
+    async with Service(address).connect() as web:
+        assert await web.count(state="Queued") == count - UNWOUND_AT_ONCE
+        assert (await web.cancel("root", wait=None)).state == "Cancelled"
+        assert await web.count(state="Cancelled") == count + 1
