@@ -113,7 +113,9 @@ class Model(BulkRules, Schedules, TreeReads):
     def summary(self):
         counts = Counter((task.kind, task.state) for task in self.where())
         ready = self.where(can_start=True, is_suspect=False)
-        ready += [each for each in self.where(is_staged=True, is_delayed=False) if not each.new.key]
+        ready += [
+            each for each in self.where(is_staged=True, is_delayed=False) if not each.lacks_key
+        ]
         return Summary(
             self.now,
             sorted((kind, state, tasks) for (kind, state), tasks in counts.items()),
