@@ -10,6 +10,7 @@ from pathlib import Path
 
 import asyncpg
 import pytest
+import sqlalchemy
 from fastapi import FastAPI, Request, Response
 from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser
 from starlette.middleware.authentication import AuthenticationMiddleware
@@ -382,6 +383,28 @@ async def test_the_transaction_example(postgres_address):
         await run(*blocks("docs/stores.md")).place_order(service, connection, 7)
         assert (await service.wait("confirm-7")).result == 7
     await connection.close()
+
+
+@pytest.mark.parametrize("stage", range(3))
+async def test_each_stage_of_the_conversation_answers(stage, monkeypatch):
+    monkeypatch.setattr("sluicegate.ownership.journal.LONG_RECORDS", 4)
+    first, *_ = stages = blocks("docs/conversations.md")
+    start, end = first.index("@service.task"), first.index("async def say")
+    page = run(first[:start] + stages[stage] + first[end:] if stage else first)
+    engine = sqlalchemy.create_engine("sqlite:///shop.db")
+    sqlalchemy.Table(
+        "charges", tables := sqlalchemy.MetaData(), sqlalchemy.Column("id", sqlalchemy.Text)
+    )
+    tables.create_all(engine)
+    if stage == 2:
+        page.Session.configure(bind=engine)
+    async with Harness(page.service, replay=True):
+        for turn in "abcda":
+            assert await page.say("ann", turn, turn) == f"You said: {turn}"
+        assert bool((await page.service.get("chat-ann")).restarts) == bool(stage)
+    with engine.connect() as connection:
+        assert len(connection.exec_driver_sql("SELECT * FROM charges").all()) == 4 * (stage == 2)
+    engine.dispose()
 
 
 def test_the_index_lists_every_page():

@@ -262,7 +262,8 @@ CONSTANTS = """
     ownership.journal.MAX_RECORD_BYTES ownership.journal.MAX_OUTPUT_BYTES
 
     context.MAX_PROGRESS_MESSAGE handlers.endings.MAX_MESSAGE handlers.endings.MAX_TRACEBACK
-    store.constants.KEPT_ATTEMPTS store.constants.KEPT_TURNS ownership.hook_calls.MAX_BACKLOG
+    store.constants.KEPT_ATTEMPTS store.constants.KEPT_SIGNALS store.constants.KEPT_TURNS
+    ownership.hook_calls.MAX_BACKLOG
 
     models.protocol.MAX_PAGE_SIZE store.constants.BYTE_BUDGET store.constants.MAX_REPEATED_BYTES
     models.protocol.MAX_WAIT

@@ -34,17 +34,18 @@ def read_options():
     parser.add_argument("--seconds", type=int, help="the length of one sample")
     parser.add_argument("--stored", type=int, help="the small store; the large has ten times more")
     parser.add_argument("--aged", type=int, help="the tasks that run behind an open snapshot")
+    parser.add_argument("--turns", type=int, help="the length of the long conversation")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results"))
     options = parser.parse_intermixed_args()
 
     options.engines = [ENGINES[options.store]] if options.store else list(ENGINES.values())
-    sizes = "rounds", "seconds", "stored", "aged"
+    sizes = "rounds", "seconds", "stored", "aged", "turns"
     given = {name: n for name in sizes if (n := getattr(options, name)) is not None}
     options.size = (QUICK if options.quick else FULL)._replace(**given)
     if unknown := [name for name in options.sections if name not in KNOWN]:
         parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(KNOWN)}")
     if min(options.size) < 1:
-        parser.error("--rounds, --seconds, --stored and --aged must be 1 or more")
+        parser.error("--rounds, --seconds, --stored, --aged and --turns must be 1 or more")
     if not shutil.which("wrk"):
         parser.error("wrk is not installed")
     if POSTGRES in options.engines and not find_binaries():

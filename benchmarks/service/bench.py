@@ -22,10 +22,11 @@ class Size(NamedTuple):
     stored: int  # the small store; the large one has ten times as many
     overload_seconds: int
     aged: int  # the tasks that run behind an open snapshot before it is measured
+    turns: int  # of one conversation
 
 
-FULL = Size(rounds=3, seconds=3, stored=100_000, overload_seconds=60, aged=100_000)
-QUICK = Size(rounds=1, seconds=1, stored=10_000, overload_seconds=10, aged=2000)
+FULL = Size(rounds=3, seconds=3, stored=100_000, overload_seconds=60, aged=100_000, turns=50_000)
+QUICK = Size(rounds=1, seconds=1, stored=10_000, overload_seconds=10, aged=2000, turns=4000)
 
 
 class Bench(ExitStack):

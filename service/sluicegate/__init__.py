@@ -5,7 +5,7 @@ The public API is the names here, and the modules `client`, `testing`, `django` 
 
 from typing import TYPE_CHECKING
 
-from sluicegate.context import Child, Context, call
+from sluicegate.context import Child, Context, ReceivedRequest, call
 from sluicegate.errors import (
     AccessDenied,
     DoNotRetry,
@@ -14,6 +14,7 @@ from sluicegate.errors import (
     NotRetryable,
     OutcomeUnknown,
     QueueFull,
+    Rejected,
     Retry,
     ScheduleNotFound,
     ScheduleRefused,
@@ -90,6 +91,8 @@ __all__ = [
     "OutcomeUnknown",
     "Progress",
     "QueueFull",
+    "ReceivedRequest",
+    "Rejected",
     "Retry",
     "ScheduleNotFound",
     "ScheduleRefused",

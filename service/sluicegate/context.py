@@ -23,6 +23,7 @@ from typing import (
     Concatenate,
     Generic,
     Literal,
+    NoReturn,
     ParamSpec,
     Protocol,
     TypeAlias,
@@ -113,6 +114,13 @@ class Durable(Protocol):
     async def cancel(self, name: str) -> Task: ...
     async def add_undo(self, name: str, handler: Any, input: Any) -> None: ...
     async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any: ...
+    async def request(
+        self, name: str, annotation: Any, timeout: Duration | None
+    ) -> tuple[Any, RecordKey]: ...
+    async def reply(self, request: RecordKey, value: Any) -> None: ...
+    async def reject(self, request: RecordKey, reason: str) -> None: ...
+    async def restart(self, input: Any) -> NoReturn: ...
+    async def patched(self, name: str) -> bool: ...
     async def delay(self, name: str, duration: Duration) -> None: ...
     async def emit(self, value: Any) -> None: ...
     async def submit(
@@ -154,24 +162,51 @@ class BlockingChild(Generic[R]):
         return task
 
 
+class ReceivedRequest(Generic[T]):
+    """What `ctx.request` took. Answer it once, with `reply` or `reject`."""
+
+    def __init__(self, context: "Context", value: T, record: RecordKey) -> None:
+        self._context, self._record = context, record
+        self.value = value
+
+    def reply(self, value: Any = None) -> Coroutine[Any, Any, None]:
+        """Give the asker a value, and return once it is stored. On a replay, the first stands.
+
+        Raises `InvalidCall` if this run has answered already, or the value cannot be stored.
+        """
+        return self._context._expect_await(self._context._durable().reply(self._record, value))
+
+    def reject(self, reason: str) -> Coroutine[Any, Any, None]:
+        """Like `reply`, but the asker gets `Rejected` with this message."""
+        return self._context._expect_await(self._context._durable().reject(self._record, reason))
+
+
+class BlockingRequest(Generic[T]):
+    """A `ReceivedRequest` for code that cannot `await`."""
+
+    def __init__(self, durable: Durable, value: T, record: RecordKey) -> None:
+        self._durable, self._record = durable, record
+        self.value = value
+
+    def reply(self, value: Any = None) -> None:
+        self._durable.block(lambda calls: calls.reply(self._record, value))
+
+    def reject(self, reason: str) -> None:
+        self._durable.block(lambda calls: calls.reject(self._record, reason))
+
+
 def _not_started(calls: list[Coroutine[Any, Any, Any]]) -> list[Coroutine[Any, Any, Any]]:
     return [each for each in calls if inspect.getcoroutinestate(each) == inspect.CORO_CREATED]
 
 
 def _must_be_awaited(method: F) -> F:
-    """Keeps each coroutine that the method makes, for `_check_all_awaited`."""
-
     @functools.wraps(method)
     def make_call(self: "Context", /, *args: Any, **kwargs: Any) -> Any:
         try:
             call = method(self, *args, **kwargs)
         except TypeError as error:
             raise InvalidCall(f"{error}; several inputs go in call(handler, ...)") from None
-        calls = self._calls_made = self._calls_made or []
-        calls.append(call)
-        if len(calls) % CALLS_BETWEEN_SWEEPS == 0:
-            calls[:] = _not_started(calls)
-        return call
+        return self._expect_await(call)
 
     return cast(F, make_call)
 
@@ -203,6 +238,7 @@ class Context:
         "_progress",
         "_run",
         "_shields",
+        "_should_restart",
         "_stop_reason",
         "_thread",
         "_was_cut",
@@ -245,6 +281,7 @@ class Context:
         # The task of each open shield. Threads and signal handlers share a list with no lock.
         self._shields: list[object] = []
         self._stop_reason: StopReason | None = None
+        self._should_restart: bool | None = None  # It is `None` until the handler first reads it.
 
     @staticmethod
     def current() -> "Context | None":
@@ -495,7 +532,50 @@ class Context:
         """Add a value to the task's output, and return once it is stored."""
         await self._durable().emit(value)
 
+    @overload
+    async def request(
+        self, name: str, type: type[T], /, *, timeout: Duration | None = None
+    ) -> ReceivedRequest[T]: ...
+    @overload
+    async def request(
+        self, name: str, type: Any = ..., /, *, timeout: Duration | None = None
+    ) -> ReceivedRequest[Any]: ...
+    @_must_be_awaited
+    async def request(
+        self, name: str, type: Any = Any, /, *, timeout: Duration | None = None
+    ) -> ReceivedRequest[Any]:
+        """A `receive` whose sender, in `service.ask`, can be answered. Raises `TimeoutError`."""
+        return ReceivedRequest(self, *await self._durable().request(name, type, timeout))
+
+    @property
+    def should_restart(self) -> bool:
+        """Whether the task's past has grown long. A replay sees it turn true at the same call."""
+        self._should_restart = bool(self._should_restart)
+        return self._should_restart
+
+    @_must_be_awaited
+    async def restart(self, input: Any = UNSET, /) -> NoReturn:
+        """End the handler as a `return` would, and run it afresh with this input, or `call`.
+
+        Once the children have ended, one commit drops them, the records and the undos. The id,
+        mailbox and output go on. Raises `InvalidCall` if the handler does not take the input.
+        """
+        await self._durable().restart(input)
+
+    @_must_be_awaited
+    async def patched(self, name: str) -> bool:
+        """False where an earlier run went past this point without the call, and otherwise true."""
+        return await self._durable().patched(name)
+
     # For the code that runs the handler
+
+    def _expect_await(self, call: Coroutine[Any, Any, R]) -> Coroutine[Any, Any, R]:
+        """Keeps a durable call's coroutine, for `_check_all_awaited`."""
+        calls = self._calls_made = self._calls_made or []
+        calls.append(call)
+        if len(calls) % CALLS_BETWEEN_SWEEPS == 0:
+            calls[:] = _not_started(calls)
+        return call
 
     def _check_all_awaited(self) -> None:
         """A handler that forgot an `await` has skipped the call, so it must not succeed."""
@@ -504,6 +584,8 @@ class Context:
             call.close()
         if skipped:
             name = getattr(skipped[0], "__name__", "")
+            if name in ("reply", "reject"):
+                raise InvalidCall(f"{name} was not awaited: write `await request.{name}(...)`")
             raise InvalidCall(
                 f"ctx.{name} was called but not awaited: write `await ctx.{name}(...)` or, in a"
                 f" plain def, `ctx.blocking.{name}(...)`"
@@ -741,6 +823,28 @@ class BlockingCalls:
 
     def emit(self, value: Any) -> None:
         self._durable.block(lambda calls: calls.emit(value))
+
+    @overload
+    def request(
+        self, name: str, type: type[T], /, *, timeout: Duration | None = None
+    ) -> BlockingRequest[T]: ...
+    @overload
+    def request(
+        self, name: str, type: Any = ..., /, *, timeout: Duration | None = None
+    ) -> BlockingRequest[Any]: ...
+    def request(
+        self, name: str, type: Any = Any, /, *, timeout: Duration | None = None
+    ) -> BlockingRequest[Any]:
+        value, record = self._durable.block(lambda calls: calls.request(name, type, timeout))
+        return BlockingRequest(self._durable, value, record)
+
+    def restart(self, input: Any = UNSET, /) -> NoReturn:
+        self._durable.block(lambda calls: calls.restart(input))
+        raise AssertionError("a restart does not return")
+
+    def patched(self, name: str) -> bool:
+        is_patched: bool = self._durable.block(lambda calls: calls.patched(name))
+        return is_patched
 
 
 def _pairs(handler: Any, inputs: Any) -> list[tuple[Any, Any]]:

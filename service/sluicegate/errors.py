@@ -28,7 +28,7 @@ class TooLarge(InvalidRequest):
 
 
 class TaskConflict(SluicegateError):
-    """The id belongs to a task with another kind or input."""
+    """The id belongs to a task with another kind or input, or to another request."""
 
 
 class TaskNotFound(SluicegateError, LookupError):
@@ -70,7 +70,11 @@ class StepFailed(SluicegateError):
 
 
 class TaskEnded(SluicegateError):
-    """The task has ended, so the signal was not stored."""
+    """The task has ended, so the signal was not stored, or the request got no reply."""
+
+
+class Rejected(SluicegateError):
+    """The task took the request and gave no reply. The message says why."""
 
 
 class MailboxFull(SluicegateError):
@@ -99,7 +103,7 @@ class OutcomeUnknown(Unavailable):
     """The answer to a write was lost, so it may have happened. Try again with the same id."""
 
     ids: tuple[str, ...] = ()
-    """From a client's submit or signal: the ids sent, in order, including any that it made."""
+    """From a client's submit, signal or ask: the ids sent, in order, including any that it made."""
 
 
 class AccessDenied(SluicegateError):
@@ -112,6 +116,10 @@ class StoreError(SluicegateError):
 
 class Suspended(BaseException):
     """Unwinds a handler that leaves memory to wait. It runs again from the top when it wakes."""
+
+
+class Restarting(BaseException):
+    """Unwinds a handler that has called `ctx.restart`, as a `return` would."""
 
 
 class DoNotRetry(Exception):
@@ -160,6 +168,12 @@ def not_found(given: object) -> TaskNotFound:
         field = "submission.task.id" if isinstance(given, Submission) else "task.id"
         return TaskNotFound(f"a {type(given).__name__} is not an id: pass {field}")
     return TaskNotFound(f"no task has the id {given!r:.220}")
+
+
+def no_reply(task_id: str, signal_id: str) -> TimeoutError:
+    return TimeoutError(
+        f"{task_id!r} has the request, and has not replied: ask again with signal_id={signal_id!r}"
+    )
 
 
 def no_result(ended: Task) -> TaskFailed | TaskCancelled:

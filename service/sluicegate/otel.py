@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from sluicegate.context import Context
-from sluicegate.errors import Suspended
+from sluicegate.errors import Restarting, Suspended
 from sluicegate.hooks import Hooks
 from sluicegate.models.submits import TaskRequest
 
@@ -80,6 +80,8 @@ class Tracing(Hooks):
         try:
             with trace.use_span(span, record_exception=False, set_status_on_exception=False):
                 yield
+        except Restarting:
+            raise
         except BaseException as error:
             # A wait, a cancel or a shutdown stops a handler, but is no error of its own.
             if ctx.stop_reason == "timeout":

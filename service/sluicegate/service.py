@@ -36,7 +36,14 @@ from sluicegate.context import (
     current_context,
     label_log_records,
 )
-from sluicegate.errors import InvalidRequest, QueueFull, SluicegateError, Unavailable
+from sluicegate.errors import (
+    InvalidRequest,
+    OutcomeUnknown,
+    QueueFull,
+    SluicegateError,
+    Unavailable,
+    no_reply,
+)
 from sluicegate.execution.processes import origin
 from sluicegate.handlers.declarations import Handlers
 from sluicegate.handlers.hook_list import HookList
@@ -96,7 +103,7 @@ from sluicegate.store import create_store
 from sluicegate.store.address import DEFAULT, named_store
 from sluicegate.store.postgres import staging
 from sluicegate.store.rows import decoded, decoded_submission
-from sluicegate.values.results import signal_text
+from sluicegate.values.results import read_reply, signal_text
 
 log = logging.getLogger("sluicegate")
 
@@ -427,6 +434,31 @@ class Service(Handlers):
         """
         return await self._operations.signal(id, name, signal_text(value), signal_id)
 
+    async def ask(
+        self,
+        id: TaskId,
+        name: str,
+        value: Any = None,
+        *,
+        signal_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Send a signal for `ctx.request`, and return the handler's reply.
+
+        The same `signal_id` again gets the same reply. Raises `Rejected`, `TaskConflict` and what
+        `signal` does. After `TimeoutError`, or `OutcomeUnknown` from a stop, the request stands.
+        """
+        if context := current_context.get():
+            advise(context.kind, "service.ask holds a worker while it waits for the reply")
+        seconds = None if timeout is None else check_seconds("timeout", timeout)
+        operations = self._operations
+        signal_id, reply = await operations.ask(id, name, signal_text(value), signal_id, seconds)
+        if reply is not None:
+            return read_reply(reply)
+        if operations.closed_because:
+            raise OutcomeUnknown(f"{operations.closed_because}; {no_reply(id, signal_id)}")
+        raise no_reply(id, signal_id)
+
     async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:
         """What the task has emitted after that chunk, and then what it emits, until it is done."""
         async with aclosing(self._operations.output(id, after)) as parts:
@@ -676,6 +708,7 @@ class Blocking:
         self.retry = blocks(service.retry)
         self.attempts = blocks(service.attempts)
         self.signal = blocks(service.signal)
+        self.ask = blocks(service.ask)
         self.output = iterates(service.output)
         self.steps = blocks(service.steps)
         self.list = blocks(service.list)

@@ -1,13 +1,16 @@
 """Test your handlers on a real service, with no server, no file and no sleeps."""
 
+import asyncio
 import dataclasses
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, Self, Unpack
 
 from msgspec import UNSET
 
+from sluicegate.models.names import new_id
 from sluicegate.models.submits import SubmitOptions
 from sluicegate.models.tasks import Submission, Task, TaskId, TaskState, Waiting, Work
 from sluicegate.service import Service
@@ -90,6 +93,30 @@ class Harness:
     async def signal(self, task: Task | TaskId, name: str, value: Any = None) -> None:
         """Send a signal. It is kept if the task has not yet asked for it."""
         await self._service.signal(_id(task), name, value)
+
+    async def ask(self, task: Task | TaskId, name: str, value: Any = None) -> Any:
+        """Send a request, and run the task until it replies. Raises what `service.ask` does.
+
+        Raises `RuntimeError` if nothing is left to happen, or as soon as any task is held.
+        """
+        service = self._service
+        ask = partial(service.ask, _id(task), name, value, signal_id=new_id())
+        while True:
+            with suppress(TimeoutError):
+                return await ask(timeout=0)
+            reply, idle = map(asyncio.ensure_future, (ask(), service.poll(until_idle=True)))
+            try:
+                await asyncio.wait([reply, idle], return_when=asyncio.FIRST_COMPLETED)
+                if reply.done():
+                    return reply.result()
+            finally:
+                reply.cancel()
+                idle.cancel()
+            with suppress(TimeoutError):
+                return await ask(timeout=0)
+            if not await self._skip(idle.result()):
+                waiting = (await service.get(_id(task))).waiting
+                raise RuntimeError(f"{_id(task)!r} has not replied, and cannot go on: {waiting}")
 
     async def until_signal(self, task: Task | TaskId, name: str) -> Task:
         """Run a task until it waits for this signal, or is done, and return it."""

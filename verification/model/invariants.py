@@ -13,7 +13,7 @@ LANE_COLUMNS = {
 }
 
 TABLES = {
-    "tasks": "seq, id, parent, record, input",
+    "tasks": "seq, id, parent, record, input, restarts",
     "live": "seq, kind, state, blockers, rank, node, claim, verdict, parent, group_name",
     "group_lanes": "group_name, kind, head_rank, tasks, capacity_used",
     "aliases": "id",
@@ -45,6 +45,7 @@ class Invariants:
         self._owners = {}  # By undo that has not started, oldest first.
         self._started = set()
         self._retried = set()
+        self._restarts = Counter()
         self._awaited = {}  # By claim.
 
     def check(self, commands, results, tables):
@@ -102,10 +103,12 @@ class Invariants:
                 task = self._tasks[task.parent]
 
     def _undos_run_in_order(self):
+        restarted = {seq for seq, t in self._tasks.items() if t.restarts > self._restarts[seq]}
+        self._restarts = Counter({seq: task.restarts for seq, task in self._tasks.items()})
         for undo, owner in list(self._owners.items()):
             while self._endings.get(owner) == "Succeeded" and self._tasks[owner].record:
                 owner = self._owners[undo] = self._tasks[owner].parent
-            if self._endings.get(owner) == "Succeeded":
+            if self._endings.get(owner) == "Succeeded" or owner in restarted:
                 del self._owners[undo]
 
         for task in self._tasks.values():

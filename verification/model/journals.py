@@ -6,7 +6,7 @@ from sluicegate.store import constants
 
 from .state import ModelRecord, ModelSignal, State
 
-FACTS = ("step", "opening", "turn", "timeout", "submits")
+FACTS = ("step", "opening", "turn", "timeout", "submits", "marker")
 
 
 def _gives_way(record, new):
@@ -28,14 +28,52 @@ class Journals(State):
             if task:
                 task.note_change(new.value)
                 task.chunks.setdefault(new.number, (task.attempt, new))
+                for number in list(task.chunks)[: len(new.value.encode()) + 1]:
+                    if task.chunks[number][1].bytes < new.drops_below:
+                        del task.chunks[number]
         return [task is not None for task in tasks]
 
     def signal(self, me, command):
         return [self._add_signal(new) for new in command.signals]
 
+    def reply(self, me, command):
+        tasks = [self.claimed(new.seq, new.claim) for new in command.replies]
+        for task, new in zip(tasks, command.replies, strict=True):
+            if task:
+                self._add_reply(task, (new.name, new.number), new.value, new.is_rejection)
+        return [task is not None for task in tasks]
+
+    def _add_reply(self, task, key, value, is_rejection):
+        signal = key in task.records and task.records[key].signal
+        if signal and signal.request and signal.reply is None:
+            signal.reply, signal.is_rejected = value, is_rejection
+            task.journal_size += len(value.encode())
+
+    def _restart_journal(self, task, unseen):
+        for key in task.records.keys() & set(unseen):
+            if (signal := task.records[key].signal) and signal.reply is None:
+                task.mailbox = sorted([signal, *task.mailbox], key=lambda each: each.number)
+        taken = [each for each in task.signals.values() if each not in task.mailbox]
+        for signal in taken:
+            signal.dropped_by = signal.dropped_by or task.restarts
+        task.signals = {
+            id: signal
+            for id, signal in task.signals.items()
+            if signal in task.mailbox
+            or sum(each.dropped_by > signal.dropped_by for each in taken) < constants.KEPT_SIGNALS
+        }
+        task.records, task.earlier_chunks = {}, max(task.chunks, default=0)
+        sizes = [chunk.bytes for _, chunk in task.chunks.values()] or [0]
+        kept = [s.value if s in task.mailbox else s.reply or "" for s in task.signals.values()]
+        task.has_journal, task.journal_size = True, sizes[-1] - sizes[0]
+        for value in kept:
+            task.note_change(value)
+
     def _add_record(self, new):
         task, key = self.claimed(new.seq, new.claim), (new.name, new.number)
         if task and new.action != "write":
+            if new.action == "set_aside":
+                self._add_reply(task, key, new.value, is_rejection=True)
             if key in task.records:
                 {"give_up": self._give_up, "set_aside": self._set_aside}[new.action](task, key)
             return True
@@ -91,15 +129,16 @@ class Journals(State):
     def _add_signal(self, new):
         if (task := self.tasks.get(new.id)) is None:
             return "unknown"
-        if new.signal_id in task.signal_ids:
-            return "duplicate"
+        if earlier := task.signals.get(new.signal_id):
+            return "duplicate" if new.request in (None, earlier.request) else "conflict"
         if task.ended_at:
             return "ended"
-        signal = ModelSignal(new.name, new.value, self.now, len(task.signal_ids))
+        self.last_signal += 1
+        signal = ModelSignal(new.name, new.value, self.now, self.last_signal, new.request)
         if len(task.mailbox) >= constants.UNREAD_SIGNALS and not self._receive_for(task, signal):
             return "full"
         task.note_change(new.value)
-        task.signal_ids.add(new.signal_id)
+        task.signals[new.signal_id] = signal
         task.mailbox.append(signal)
         self._deliver(task, new.name)
         return "stored"

@@ -67,6 +67,7 @@ class Model(BulkRules, Schedules, TreeReads):
             ended_at=_time(task.ended_at),
             meta=_value(new.meta) or {},
             group=new.group,
+            restarts=task.restarts,
         )
 
     def attempts(self, task_id):

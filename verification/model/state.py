@@ -30,6 +30,10 @@ class ModelSignal:
     value: str
     sent_at: int
     number: int
+    request: str | None = None
+    reply: str | None = None
+    is_rejected: bool = False
+    dropped_by: int | None = None  # Which restart dropped the record that took it.
 
 
 @dataclass
@@ -76,6 +80,7 @@ class ModelTask:
     is_delayed: bool  # It stays so after its time has come, until an Advance.
     is_staged: bool = False
     has_key: bool = False
+    first_is_named: bool = False
     first_input: str | None = None  # It is kept once the input has been replaced.
     expires_at: int | None = None
     first_sent: int | None = None
@@ -108,7 +113,10 @@ class ModelTask:
     records: dict = field(default_factory=dict)
     chunks: dict = field(default_factory=dict)  # By number: its attempt and its NewChunk.
     mailbox: list = field(default_factory=list)
-    signal_ids: set = field(default_factory=set)
+    signals: dict = field(default_factory=dict)  # By id, whether or not they have been taken.
+    restarts: int = 0
+    earlier_chunks: int = 0  # The last chunk's number at the last restart.
+    is_detached: bool = False  # Its parent has restarted.
     undos: dict = field(default_factory=dict)  # These have not started. The newest is the highest.
     descendants: int = 0
     parking: Parking | None = None  # It stays until the attempt ends.
@@ -173,7 +181,8 @@ class ModelTask:
         return sum(len(each.encode()) for each in payloads if each)
 
     def set_input(self, draft):
-        self.first_input = self.first_input or self.new.draft.input
+        if self.first_input is None:
+            self.first_input, self.first_is_named = self.new.draft.input, self.new.draft.is_named
         self.new = structs.replace(self.new, draft=draft)
 
     def note_change(self, value=None):
@@ -232,7 +241,7 @@ class State:
         self.kinds = {}  # By kind: its retention, and whether it has a `done` hook.
         self.announcements = []  # Each is a kind, a snapshot, a size and the node that has it.
         self.sees_presence = False  # SQLite knows that a silent node is alive.
-        self.last_seq = self.last_undo = self.last_turn = 0
+        self.last_seq = self.last_signal = self.last_undo = self.last_turn = 0
 
     def where(self, **fields):
         """The tasks with these values, oldest first."""
@@ -261,8 +270,11 @@ class State:
         return self.tasks.get(task.new.id) is task
 
     def orphans(self):
-        """A prune has taken their parents, and the next one takes them."""
-        return [task for task in self.where() if task.parent and not self.exists(task.parent)]
+        """Their parents have restarted or been pruned, so the next prune takes them."""
+        detached = [task for task in self.where(is_detached=True) if self.exists(task.parent)]
+        return [task for task in self.where() if task.parent and not self.exists(task.parent)] + [
+            task for task in detached if not self.failed_undos(task)
+        ]
 
     def expiring(self):
         return [task for task in self.where(ended_at=None, attempt=0) if task.expires_at]

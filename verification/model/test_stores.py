@@ -1,6 +1,7 @@
 """Both stores do as the model does. For a longer search, set MODEL_SEEDS=50."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -29,7 +30,8 @@ async def test_trees_keep_their_promises_and_answer_as_the_model_does(address, m
 
 def test_the_workload_sends_every_command_and_in_the_order_of_a_commit():
     model = Model(now=1)
-    workload, sent = TreeWorkload(TREE_MIXES["tenants"], 0, model), set()
+    mix = replace(TREE_MIXES["tenants"], calls=(*TREE_MIXES["tenants"].calls, "reply"))
+    workload, sent = TreeWorkload(mix, 0, model), set()
     for _ in range(400):
         commands = workload.commit("node")
         model.commit("node", commands, {})

@@ -135,6 +135,9 @@ class TreeCheck(Check):
         records.sort(key=lambda each: each.place)
         records = [replace(each, change=0, place=0) for each in records]
         self._compare(f"records of {id}", records, wanted)
+        requests = [("nobody", "same"), *((id, each) for each in ("same", *task.signals))]
+        replies = [self._model.reply_to(*each) for each in requests]
+        self._compare(f"replies of {id}", await store.replies(requests), replies)
         self._compare(f"steps of {id}", await store.steps(id), self._model.steps(task))
         for (name, _), record in task.records.items():
             if record.children:

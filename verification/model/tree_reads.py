@@ -3,11 +3,10 @@
 from collections import Counter
 
 from msgspec import Raw
-from msgspec.structs import astuple
 
 from sluicegate.models.records import EVERY_VERSION, HIDDEN_TYPES, StoredRecord
 from sluicegate.models.tasks import Chunk, Progress, TaskState, Waiting
-from sluicegate.store.rows import StoredChild, step_of
+from sluicegate.store.rows import RequestState, StoredChild, StoredReply, step_of
 
 from .rules import Rules
 
@@ -42,7 +41,7 @@ class TreeReads(Rules):
     def child_inputs(self, record):
         return [
             StoredChild(
-                *(each.seq, each.new.id, *astuple(each.new.draft)),
+                *(each.seq, each.new.id, each.kind, *_first_input(each)),
                 each.state if each.ended_at else None,
                 bool(self.failed_undos(each)),
             )
@@ -58,9 +57,22 @@ class TreeReads(Rules):
         ]
 
     def emits(self, task, attempt):
-        anchors = Counter(new.anchor for of, new in task.chunks.values() if of == attempt)
+        since = [each for number, each in task.chunks.items() if number > task.earlier_chunks]
+        anchors = Counter(new.anchor for of, new in since if of == attempt)
         del anchors[None]
-        return len(task.chunks), sum(len(new.value) for _, new in task.chunks.values()), anchors
+        sizes = {0: 0} | {number: new.bytes for number, (_, new) in task.chunks.items()}
+        return max(sizes), sizes[max(sizes)], sizes[task.earlier_chunks], anchors
+
+    def reply_to(self, task_id, signal_id):
+        if (task := self.tasks.get(task_id)) is None:
+            return StoredReply(RequestState.NO_TASK, None)
+        signal = task.signals.get(signal_id)
+        if signal and signal.reply is not None:
+            state = RequestState.REJECTED if signal.is_rejected else RequestState.ANSWERED
+            return StoredReply(state, signal.reply)
+        if not signal or signal not in [*task.mailbox, *(r.signal for r in task.records.values())]:
+            return StoredReply(RequestState.DROPPED, None)
+        return StoredReply(RequestState.ENDED if task.ended_at else RequestState.OPEN, None)
 
     def _waiting_in_memory(self, task):
         waits = {"signal": ["receive"], "children": ["map"], "time": ["delay", "backoff"]}
@@ -103,5 +115,18 @@ class TreeReads(Rules):
             digest=record.digest,
             version=record.version,
             is_given_up=record.is_given_up,
+            request=_request_state(record.signal),
             tries=record.tries,
         )
+
+
+def _first_input(task):
+    if task.first_input is None:
+        return task.new.draft.input, task.new.draft.is_named
+    return task.first_input, task.first_is_named
+
+
+def _request_state(signal):
+    if signal and signal.request:
+        return "open" if signal.reply is None else "answered"
+    return None

@@ -6,7 +6,7 @@ from dataclasses import replace as replace_mix
 from msgspec.structs import replace
 
 from sluicegate.durable.journal import Suspension
-from sluicegate.models.records import RESULT
+from sluicegate.models.records import RESULT, Restart
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import TaskDraft, TaskState
 from sluicegate.ownership.journal import parking_for
@@ -17,6 +17,7 @@ from sluicegate.store.commands import (
     NewChunk,
     NewHold,
     NewRecord,
+    NewReply,
     NewSignal,
     Parking,
     UnsuccessfulRun,
@@ -50,6 +51,12 @@ TREE_MIXES = {
         leaves=0,
         calls=("undo", "undo", "spawn", "map"),
     ),
+    "conversations": replace_mix(
+        _TREES,
+        failures=0.2,
+        restarts=0.7,
+        calls=("receive", "receive", "reply", "reply", "action", "emit", "undo", "spawn", "step"),
+    ),
     "repairs": replace_mix(
         _TREES,
         repairs=0.5,
@@ -72,6 +79,7 @@ _COMMAND_OF = {
     NewRecord: commands.Record,
     NewChildren: commands.Spawn,
     NewChunk: commands.Emit,
+    NewReply: commands.Reply,
     tuple: commands.Succeed,
     UnsuccessfulRun: commands.Settle,
     Parking: commands.Park,
@@ -144,6 +152,8 @@ class TreeWorkload(Workload):
             return part
         if _holds_result(task):
             return self._return(task)
+        if is_ending and mix.restarts and self.chance(mix.restarts):
+            return self._restart(task)
         if is_ending and self.chance(mix.holds):
             return self._sleep(task)
         if is_ending:
@@ -181,6 +191,12 @@ class TreeWorkload(Workload):
         holds = [NewHold(*claim, f"claim {task.claim}")] * self.chance(0.6)
         return [Parking(*claim, [], "time", None, until, self.chance(0.3)), *holds]
 
+    def _restart(self, task):
+        """With a child left, the store only parks the task."""
+        unseen = self.some([key for key, each in task.records.items() if each.signal], 2)
+        restart = Restart(self._payload(), self.chance(0.2), unseen)
+        return [parking_for(task, Suspension([], restart=restart))]
+
     def _return(self, task):
         has_children = any(record.unfinished for record in task.records.values())
         if not has_children or (task.state == TaskState.CANCELLING and self.chance(0.7)):
@@ -214,7 +230,12 @@ class TreeWorkload(Workload):
         with_signals = [key for key, record in task.records.items() if record.signal]
         key = self.random.choice([("a", 1), *task.records, *with_signals * 5])
         action = self.random.choice(["give_up", "give_up", "set_aside"])
-        return [NewRecord(task.seq, task.claim, *key, "receive", action=action)]
+        return [NewRecord(task.seq, task.claim, *key, "receive", '"unfit"', action=action)]
+
+    def _call_reply(self, task):
+        with_signals = [key for key, record in task.records.items() if record.signal]
+        key = self.random.choice([("a", 1), *with_signals * 5])
+        return [NewReply(task.seq, task.claim, *key, f'"{self._new_id()}"', self.chance(0.3))]
 
     def _call_undo(self, task):
         name = self._name("undo")
@@ -235,9 +256,9 @@ class TreeWorkload(Workload):
         return [NewRecord(task.seq, task.claim, name, number, "receive", timeout=timeout)]
 
     def _call_emit(self, task):
-        chunks, size, _ = self._model.emits(task, task.attempt)
+        chunks, size, earlier, _ = self._model.emits(task, task.attempt)
         anchor = self.random.choice([None, "", "step0"])
-        return [NewChunk(task.seq, task.claim, chunks + 1, anchor, size + 3, '"x"')]
+        return [NewChunk(task.seq, task.claim, chunks + 1, anchor, size + 3, '"x"', earlier)]
 
     def _call_spawn(self, task):
         return self._begin_children(task, self._name("spawn"), "spawn", 1)
@@ -311,7 +332,8 @@ class TreeWorkload(Workload):
     def _signal(self):
         [id, *_] = self.ids(1, is_staged=True) or self.ids(1, ended_at=None) or ["nobody"]
         signal_id = self.random.choice(["same", self._new_id(), self._new_id()])
-        return NewSignal(id, self.random.choice("ab"), signal_id, f'"{self._new_id()}"')
+        request = self.random.choice([None, "one", "other"]) if self.mix.restarts else None
+        return NewSignal(id, self.random.choice("ab"), signal_id, f'"{self._new_id()}"', request)
 
     def _stale_item(self, seq, claim):
         child = NewTask(self._new_id(), TaskDraft(self.kinds[0], "0"))

@@ -39,6 +39,8 @@ class Trees(Journals):
             if task and task.state == TaskState.CANCELLING:
                 beaten.append(cancelled(task, parking.cleanup))
             elif task:
+                if parking.restart and not self.children(task):
+                    self._restart_task(task, parking.restart)
                 task.node, task.parking, task.cleanup = None, parking, parking.cleanup
                 task.is_asleep, task.is_delayed = not parking.until, bool(parking.until)
                 task.run_at = parking.until or task.run_at
@@ -46,6 +48,18 @@ class Trees(Journals):
                 if not (awaited or parking.until) or any(record.ended_at for record in awaited):
                     self._wake(task)
         self._end_runs(beaten)
+
+    def _restart_task(self, task, restart):
+        task.set_input(replace(task.new.draft, input=restart.input, is_named=restart.is_named))
+        task.restarts += 1
+        *_, root = task, *task.ancestors
+        dropped = sum(record.total or 0 for record in task.records.values())
+        root.descendants = 0 if root is task else max(root.descendants - dropped, 0)
+        task.failures = task.crashes = 0
+        task.undos, task.worst_below, task.tree_has_undone = {}, "not_started", False
+        for child in self.where(parent=task):
+            child.is_detached = True
+        self._restart_journal(task, restart.unseen)
 
     def _add_children(self, group):
         task, key = self.claimed(group.seq, group.claim), (group.name, 0)
@@ -102,7 +116,7 @@ class Trees(Journals):
             if may_run and child.seq > record.requeued:
                 if group.draft:
                     child.new = replace(child.new, draft=group.draft)
-                    child.records = {}
+                    child.records, child.first_input = {}, None
                 self._restart(child)
                 child.run_at = max(self.now + group.delay, group.run_at or 0)
                 child.is_delayed = child.run_at > self.now

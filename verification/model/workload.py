@@ -51,6 +51,7 @@ class Mix:
     steers: float = 0  # A commit changes a pause or a limit.
     repeats: float = 0  # A task has `expires`, and a keyed one `debounce` or `unique`.
     calls: tuple[str, ...] = ()  # Handlers make these durable calls, in a mix for trees.
+    restarts: float = 0
     failures: float = 0.35  # A run that ends, in a mix for trees, neither returns nor waits.
 
 

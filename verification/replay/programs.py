@@ -24,6 +24,8 @@ CALLS = {
     "cancel": 1,
     "set_loop": 1,
     "unawaited": 1,
+    "patched": 1,
+    "should_restart": 1,
 }
 BLOCKS = {
     "if": 2,
@@ -39,11 +41,21 @@ BLOCKS = {
     "as_completed": 2,
 }
 # These change how other statements are written.
-TRAITS = ("errors", "retries", "shared_signals", "sets", "any_start_order", "slow_cleanup", "tries")
+TRAITS = (
+    "errors",
+    "retries",
+    "shared_signals",
+    "sets",
+    "any_start_order",
+    "slow_cleanup",
+    "tries",
+    "requests",
+    "restart",
+)
 FEATURES = (*CALLS, *BLOCKS, *TRAITS)
 
 CONCURRENT = {"gather", "task_group", "semaphore", "wait", "as_completed"}
-_ONLY_RACES = {"cancel", "wait", "as_completed", "shared_signals"}
+_ONLY_RACES = {"cancel", "wait", "as_completed", "shared_signals", "should_restart"}
 _ONLY_ASYNC = {*CONCURRENT, "timeout", "wait_for", "sleep", "expiry", "unawaited", "slow_cleanup"}
 # A loop over a set has no fixed order, so it could not be in a race that is to come out the same.
 _ONLY_OUTERMOST = {"set_loop", "unawaited"}
@@ -67,6 +79,8 @@ class Program:
     is_blocking: bool = False
     is_real: bool = False  # It runs on a real loop, and so its durations are short.
     may_retry: bool = False
+    asks: bool = False  # Its signals are sent as requests, and some of its receives answer.
+    restarts: bool = False  # Other work and a restart come before its body.
 
     def statements(self):
         return _walk(self.body)
@@ -115,7 +129,8 @@ class _Generator:
         body = self.body(0, self.may_retry, self.random.randint(1, 4))
         if self.random.random() < 0.8:  # A last wait makes all that came before it replay.
             body += (Statement("delay", "last", {"seconds": self.seconds(0.1)}),)
-        return Program(body, self.has_races, self.is_blocking, self.is_real, self.may_retry)
+        traits = self.has_races, self.is_blocking, self.is_real, self.may_retry
+        return Program(body, *traits, "requests" in self.features, self.chance(0.3, "restart"))
 
     def body(self, depth, may_raise, length=None):
         length = length or (self.random.choice([1, 1, 2, 3]) if self.room > 0 else 1)
@@ -171,6 +186,7 @@ class _Generator:
                 return {
                     "signal": pick("aab") if chance(0.8, "shared_signals") else name,
                     "timeout": self.seconds() if self.has_races and chance(0.25) else None,
+                    "answers": chance(0.6, "requests"),
                 }
             case "delay" | "sleep" | "expiry":
                 return {"seconds": self.seconds()}
@@ -230,7 +246,11 @@ class _Writer:
         self.argument = "" if program.may_retry or program.has_a_failing_child() else ", x"
 
     def handler(self):
-        lines = ["x = None", *self.body(self.program.body)]
+        lines = [
+            *self.first_life() * self.program.restarts,
+            "x = None",
+            *self.body(self.program.body),
+        ]
         for signal in SHARED_SIGNALS:
             if signal in self.program.signals():
                 lines += [
@@ -239,6 +259,20 @@ class _Writer:
                 ]
         keyword = "def" if self.program.is_blocking else "async def"
         return [f"{keyword} handler(ctx, service, run):", *_indented([*lines, "return x"])]
+
+    def first_life(self):
+        """Leaves what a restart must drop, and receives whose signals it must give back."""
+        listeners = [
+            f"run.listen(asyncio.create_task(ctx.receive({signal!r})))"
+            for signal in self.program.signals()
+        ]
+        lines = [
+            f"{self.ctx}.step('step1', str, 'stale')",
+            f"{self.ctx}.spawn('last', 'child', ('first-child', 0.05, ''))",
+            *[*listeners, "await asyncio.sleep(0)"] * (not self.program.is_blocking),
+            f"{self.ctx}.restart(True)",
+        ]
+        return ["if not run.has_restarted:", *_indented(lines)]
 
     def body(self, body):
         return [
@@ -285,10 +319,22 @@ class _Writer:
         ]
         return _catching(lines, name, verb="got") if is_caught else lines
 
-    def _receive(self, name, signal, timeout):
+    def _receive(self, name, signal, timeout, answers=False):
         limit = f", timeout={_timer(name, timeout)}" if timeout else ""
         lines = [f"x = run.took({name!r}, {self.ctx}.receive({signal!r}, str{limit}))"]
+        if answers:
+            lines = [
+                f"{name} = {self.ctx}.request({signal!r}, str{limit})",
+                f"x = run.took({name!r}, {name}.value)",
+                f"run.replied({name}.value, {self.wait}{name}.reply('re ' + {name}.value))",
+            ]
         return _catching(lines, name, "TimeoutError") if timeout else lines
+
+    def _patched(self, name):
+        return [f"x = run.patched({name!r}, {self.ctx}.patched('feature'))"]
+
+    def _should_restart(self, name):
+        return [f"x = run.see({name!r}, ctx.should_restart)"]
 
     def _delay(self, name, seconds):
         call = f"{self.ctx}.delay({name!r}, {_timer(name, seconds)})"

@@ -1,18 +1,20 @@
 """Runs one program to its end, under the parks and crashes that a seed picks."""
 
 import asyncio
-import functools
 import linecache
 import logging
 import time
 import traceback
 from collections import Counter
 from contextlib import suppress
+from functools import cache, partial
 from random import Random
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 from sluicegate import Context, Service, TaskEnded
+from sluicegate.ownership import journal
 from verification.simulation import seams
 from verification.simulation.loop import SECOND, Timeline
 from verification.simulation.process import Process
@@ -58,6 +60,7 @@ def judge(program, seed, database):
     return verdict
 
 
+@patch.object(journal, "LONG_RECORDS", 4)
 def _run(program, seed, database, has_faults):
     if program.is_real:
         return RealTrial(program, seed, has_faults).run()
@@ -65,15 +68,15 @@ def _run(program, seed, database, has_faults):
         return VirtualTrial(program, seed, has_faults, database).run()
 
 
-async def root(ctx: Context) -> str | None:
+async def root(ctx: Context, has_restarted: bool = False) -> str | None:
     trial = ctx.state.world
-    with trial.witness.begin(ctx) as run:
+    with trial.witness.begin(ctx, has_restarted) as run:
         return await trial.handler(ctx, ctx.state.service, run)
 
 
-def blocking_root(ctx: Context) -> str | None:
+def blocking_root(ctx: Context, has_restarted: bool = False) -> str | None:
     trial = ctx.state.world
-    with trial.witness.begin(ctx) as run:
+    with trial.witness.begin(ctx, has_restarted) as run:
         return trial.handler(ctx, ctx.state.service, run)
 
 
@@ -98,7 +101,7 @@ def _declare(store, settings):
     return service
 
 
-_declare_once = functools.cache(_declare)
+_declare_once = cache(_declare)
 
 
 def _compile(source):
@@ -122,6 +125,7 @@ class Trial:
         self.random = random = Random(f"trial {seed}")
         self.lines, self.counts, self.ending = [], Counter(), None
         self.witness = Witness(program, random, self.note, self.now)
+        self._asked = []
         self._is_over = False
         self.settings = IN_MEMORY
         if has_faults:
@@ -163,6 +167,11 @@ class Trial:
             if witness.violation:
                 return
             await asyncio.sleep(0.2 * self.pace)
+        for ask in self._asked:
+            try:
+                witness.asked(ask.args[-1], await ask())
+            except TaskEnded:
+                witness.asked(ask.args[-1], None)
         chunks = [chunk async for chunk in service.output("root")]
         mails = [each.input for each in (await service.list(kind="mail")).tasks]
         self.ending = witness.ended(task, chunks, mails)
@@ -175,7 +184,15 @@ class Trial:
         sent, pace = Counter(), self.pace
         for name in names * (2 if may_fail and self.program.has_races else 1):
             await asyncio.sleep(self.random.uniform(0, self.random.choice([0, 0.02, 0.3])) * pace)
-            await service.signal("root", name, value := f"{name}:{sent[name]}")
+            value = f"{name}:{sent[name]}"
+            if self.program.asks:
+                self._asked.append(
+                    ask := partial(service.ask, "root", name, value, signal_id=value)
+                )
+                with suppress(TimeoutError):
+                    await ask(timeout=0)
+            else:
+                await service.signal("root", name, value)
             self.note(f"the signal {value} is sent")
             sent[name] += 1
 

@@ -28,6 +28,8 @@ RULES = {
     "uncleaned": "a handler that leaves memory runs its `finally` blocks",
     "early": "no delay, backoff or timeout ends before its time",
     "differs": "a program with no race ends as it does in memory",
+    "unanswered": "an asker gets the reply to its own request",
+    "unpatched": "`patched` is true for code that has always had it",
     "hung": "the task ends",
     "held": "the task is never held",
     "error": "no error comes but those that the program raises",
@@ -73,13 +75,14 @@ class Witness:
         self._submits = {}
         self._tries = Counter()  # Of this attempt, less one for each crash, which may lose a try.
         self._next_tries, self._stumbles = {}, Counter()
+        self.replies = set()  # The requests that the handler has answered.
 
     def broke(self, rule, detail):
         if not self.violation:
             self.violation = rule, detail
             self.note(f"BREAKS the rule that {RULES[rule]}: {detail}")
 
-    def begin(self, ctx):
+    def begin(self, ctx, has_restarted):
         last = self.runs[-1] if self.runs else None
         endings = ("raised", "returned") if self.program.has_a_failing_child() else ("raised",)
         if last and last.ending in endings:
@@ -89,6 +92,7 @@ class Witness:
         self._tentative.clear()
         self._steps_begun_lately.clear()
         self.runs.append(run := Run(self, ctx, len(self.runs) + 1))
+        run.has_restarted = has_restarted
         self.note(f"run {run.number} begins, in attempt {ctx.attempt}")
         if run.number > MOST_RUNS:
             self.broke("hung", f"it has run {MOST_RUNS} times")
@@ -195,6 +199,11 @@ class Witness:
         if missed := self._reached - run.seen.keys():
             self.broke("skipped", f"run {run.number} returned without {sorted(missed)}")
 
+    def asked(self, signal, reply):
+        """A plain receive answers with nothing, and so does a task that has ended."""
+        if reply != f"re {signal}" and (reply is not None or signal in self.replies):
+            self.broke("unanswered", f"{signal} got {reply}")
+
     def gave_up(self, task):
         waiting = task.waiting
         is_for_a_signal = waiting and waiting.reason == "signal" and waiting.detail in self.signals
@@ -246,6 +255,7 @@ class Run:
     def __init__(self, witness, ctx, number):
         self._witness, self._ctx, self.number = witness, ctx, number
         self.ending = None
+        self.has_restarted = False
         self.was_cut_off = False
         self.seen, self.unawaited = {}, {}
         self.emits, self.open_blocks = set(), set()
@@ -300,6 +310,17 @@ class Run:
         if (first := self._taken.setdefault(signal, place)) != place:
             self._witness.broke("taken twice", f"{first} and {place} both took {signal}")
         return self.see(place, signal, is_stored=True)
+
+    def listen(self, task):
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+
+    def replied(self, signal, _):
+        self._witness.replies.add(signal)
+
+    def patched(self, place, is_patched):
+        if not is_patched:
+            self._witness.broke("unpatched", place)
+        return self.see(place, is_patched)
 
     def until_all_taken(self, name):
         """Places for more receives. If a signal was lost, the last of them waits for ever."""

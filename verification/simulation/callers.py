@@ -8,6 +8,7 @@ from sluicegate import (
     NotRetryable,
     OutcomeUnknown,
     QueueFull,
+    Rejected,
     ScheduleNotFound,
     ScheduleRefused,
     Submission,
@@ -43,6 +44,7 @@ class Callers:
             self._cancel: 2,
             self._retry: 2,
             self._signal: 3,
+            self._ask: 2,
             self._wait: 1,
             self._read_output: 1,
             self._steer: 2,
@@ -194,6 +196,19 @@ class Callers:
             with suppress(OutcomeUnknown):
                 is_new = await process.service.signal(id, "go", number, signal_id=str(number))
                 self._checker.signalled(str(number), is_new)
+
+    async def _ask(self, process):
+        id, number = self._some_id(kind="tree", ended_at=None), self._world.new_number()
+        for timeout in self._random.choice([[0.5], [0, 0.5], [0.5, 0.5]]):
+            self._tell(process, f"asks {number} of {id}")
+            with suppress(OutcomeUnknown, TimeoutError):
+                try:
+                    ask = process.service.ask(
+                        id, "go", number, signal_id=str(number), timeout=timeout
+                    )
+                    self._checker.answered(number, await ask)
+                except Rejected as rejection:
+                    self._checker.answered(number, str(rejection))
 
     async def _wait(self, process):
         id, since = self._some_id(ended_at=None), self._checker.commits

@@ -58,6 +58,8 @@ class Checker:
         self._sendings = Counter()  # By id: those that were not refused.
         self._signals = Counter()
         self._new_signals = Counter()  # By id: the answers that called it new.
+        self._replies = {}  # By request: the first answer that an asker got.
+        self.takers = {}  # By signal: how often its task had restarted when it was taken.
         self._pauses = {}  # By subject and setting: the number of the last commit that asked.
         self._begun = set()  # The tasks whose handlers have been called.
         self._acted = []  # Each is a commit's number, its node and the tasks that a bulk call took.
@@ -201,6 +203,14 @@ class Checker:
         is_true = self._new_signals[signal_id] <= self._signals[signal_id]
         self.require(is_true, "a repeated signal is not called new", signal_id)
 
+    def answered(self, number, answer):
+        """A plain receive answers with nothing, and a rejection is text."""
+        is_own = answer in (-number, None) or isinstance(answer, str)
+        self.require(is_own, "an asker gets its own reply", number, answer)
+        is_same = self._replies.setdefault(number, answer) == answer
+        self.require(is_same, "the same request gets the same reply", number, answer)
+        self._world.reached["a request that was answered"] += 1
+
     def steered(self, subject, is_paused, since):
         [(field, name)] = subject.items()
         last = self._pauses.get((field == "group", name, is_paused), 0)
@@ -255,6 +265,7 @@ class Run:
         self._checker, self._id, self._attempt = checker, ctx.id, ctx.attempt
         self.task, self._claim = checker.claims[self.process.name, ctx.id]
         self._signals = 0
+        self.restarts = self.task.restarts
 
     @property
     def has_claim(self):
@@ -305,6 +316,9 @@ class Run:
         is_next = len(received) == 1 and received[0] > self._signals
         self._require(is_next, "signals are received once each, in order", value)
         self._signals = max(received, default=0)
+        if self.has_claim:
+            is_first = self._checker.takers.setdefault(value, self.restarts) == self.restarts
+            self._require(is_first, "a restart has no signal taken twice", value)
         self.process.world.reached["a signal that was received"] += 1
 
     def got_results(self, name, results):

@@ -23,6 +23,7 @@ FEATURES = (
     "a step that was tried again",
     *("a stored step", "a stored chunk", "output that was read", "a signal that was received"),
     *(f"a task parked for {reason}" for reason in ("signal", "time", "children")),
+    *("a request that was answered", "a task that had restarted"),
     *_WAITS.values(),
     *_ERRORS.values(),
     *("a task held by a key", "a claim in a group", "an id that unique led to another task"),
@@ -51,6 +52,7 @@ def count_ending(reached, task):
     what = "an undo" if task.is_undo else "a child" if task.parent else "a root"
     end = "was cancelled" if task.state == "Cancelled" else task.state.lower()
     reached[f"{what} that {end}"] += 1
+    reached["a task that had restarted"] += bool(task.restarts)
     reached["a tree that succeeded"] += end == "succeeded" and bool(task.descendants)
     if feature := task.error and _ERRORS.get(json.loads(task.error)["type"]):
         reached[feature] += 1

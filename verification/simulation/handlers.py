@@ -67,7 +67,7 @@ async def undo(ctx: Context, number: int) -> int:
 async def tree(ctx: Context, plan: list[Any]) -> int:
     with ctx.state.world.checker.running(ctx, holds_a_worker=False) as run:
         for number, call in enumerate(plan):
-            await _make(ctx, run, str(number), *call)
+            await _make(ctx, run, f"{run.restarts}.{number}", *call)
         return run.result()
 
 
@@ -104,6 +104,15 @@ async def _make(ctx, run, name, call, *details):
         case "receive", timeout:
             with suppress(TimeoutError):
                 run.got_signal(await ctx.receive("go", int, timeout=timeout))
+        case "request", timeout:
+            with suppress(TimeoutError):
+                request = await ctx.request("go", int, timeout=timeout)
+                run.got_signal(request.value)
+                await (request.reply(-request.value) if request.value % 3 else request.reject("no"))
+        case ("patched",):
+            await ctx.patched("feature")
+        case "restart", plan:
+            await ctx.restart(plan)
         case "spawn", kind, input, then:
             child = await ctx.spawn(name, kind, input)
             if then == "cancel":
@@ -136,18 +145,22 @@ def some_plan(random, depth=0):
     plan = [_some_call(random, depth) for _ in range(random.randint(1, 4 - depth))]
     if random.random() < 0.4:
         plan = [["undo"]] * random.randint(1, 2) + plan
+    if random.random() < 0.2:
+        return [*plan, ["restart", some_plan(random, depth)]]
     return plan + [["fail", random.random() < 0.6]] * (random.random() < 0.25)
 
 
 def _some_call(random, depth, calls=("receive", "receive", "both", "both")):
     pick = random.choice
-    match call := pick(["step", "step", "undo", "emit", "emit", "delay", "spawn", "map", *calls]):
+    match call := pick(
+        ["step", "step", "undo", "emit", "emit", "delay", "spawn", "map", "patched", *calls]
+    ):
         case "step":
             return [call, pick([None, None, "caught", "uncaught", "retried", "retried"])]
         case "delay":
             return [call, pick([0.01, 0.2])]
         case "receive":
-            return [call, pick([0.05, 0.5, None])]
+            return [pick([call, "request"]), pick([0.05, 0.5, None])]
         case "spawn":
             return [call, *some_work(random, depth + 1), pick(["result", "leave", "cancel"])]
         case "map":

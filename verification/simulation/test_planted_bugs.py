@@ -57,8 +57,8 @@ class ListsOnlyKnownClaims(AltersCommands):
 
 class ForgetsEarlierEmits:
     async def emits(self, seq, attempt):
-        chunks, size, _ = await super().emits(seq, attempt)
-        return chunks, size, {}
+        chunks, size, earlier, _ = await super().emits(seq, attempt)
+        return chunks, size, earlier, {}
 
 
 def overrate_the_lease(monkeypatch, database):

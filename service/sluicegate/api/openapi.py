@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from sluicegate.api import problems
 from sluicegate.api.operations import (
+    ASK,
     JSON,
     OPERATIONS,
     OVERVIEW_FORM,
@@ -44,7 +45,9 @@ def make_document(catalog: Catalog, has_token: bool, has_authorize: bool) -> Jso
     document: Json = {
         "openapi": "3.1.0",
         "info": {"title": "Sluicegate", "version": version("sluicegate")},
-        "paths": paths | _signal_paths(catalog, paths[SIGNAL.template]["post"]),
+        "paths": paths
+        | _declared_paths(catalog, SIGNAL, paths)
+        | _declared_paths(catalog, ASK, paths),
         "components": {"schemas": describe_bodies(catalog)},
     }
     if has_sign_in:
@@ -117,20 +120,21 @@ def _problem(status: int, description: str) -> Json:
     } | ({"headers": _RETRY_AFTER} if status in (429, 503) else {})
 
 
-def _signal_paths(catalog: Catalog, general: Json) -> Json:
+def _declared_paths(catalog: Catalog, sending: Operation[Any], described: Json) -> Json:
     """A copy of the general operation for each declared signal, with the type of its value."""
     kinds_by_name: dict[str, list[str]] = {}
     for handler in catalog.handlers.values():
         for name in handler.signals or ():
             kinds_by_name.setdefault(name, []).append(handler.kind)
-    paths = {}
+    general, paths = described[sending.template]["post"], {}
+    what = "signal" if sending is SIGNAL else "request"
     for name, kinds in kinds_by_name.items():
         values = [ref(signal_schema(kind, name)) for kind in kinds]
         operation = general | {
-            "operationId": f"signal_{escaped(name)}",
-            "summary": f"Send the signal `{name}` to a task of: {', '.join(kinds)}.",
+            "operationId": f"{sending.name}_{escaped(name)}",
+            "summary": f"Send the {what} `{name}` to a task of: {', '.join(kinds)}.",
             "parameters": [each for each in general["parameters"] if each["name"] != "name"],
             "requestBody": _body({"anyOf": values} if values[1:] else values[0]),
         }
-        paths[SIGNAL.template.replace("{name}", quote(name, safe=""))] = {"post": operation}
+        paths[sending.template.replace("{name}", quote(name, safe=""))] = {"post": operation}
     return paths

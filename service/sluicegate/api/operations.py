@@ -21,6 +21,7 @@ from sluicegate.errors import (
     NotRetryable,
     OutcomeUnknown,
     QueueFull,
+    Rejected,
     ScheduleNotFound,
     ScheduleRefused,
     SluicegateError,
@@ -38,7 +39,14 @@ from sluicegate.models.limits import LIMIT_OPTIONS, GroupPage, Limits, LimitsPag
 from sluicegate.models.names import clean_id, clean_name, invalid
 from sluicegate.models.options import FLAG, ID, LABEL, NAME, Option, Rule, one_of
 from sluicegate.models.overview import SPANS, Failures, Form, History, Holdups, Overview
-from sluicegate.models.protocol import CANCEL_WAIT, MAX_CHUNK, MAX_PAGE_SIZE, MAX_WAIT, PAGE_SIZE
+from sluicegate.models.protocol import (
+    ASK_WAIT,
+    CANCEL_WAIT,
+    MAX_CHUNK,
+    MAX_PAGE_SIZE,
+    MAX_WAIT,
+    PAGE_SIZE,
+)
 from sluicegate.models.schedules import SCHEDULE_OPTIONS, SchedulePage, ScheduleStatus
 from sluicegate.models.tasks import Chunk, Submission, Task, TaskId, TaskPage
 from sluicegate.schedules.schedule import MAX_SCHEDULE_NAME, schedule_name
@@ -175,8 +183,8 @@ def _check_chunk_number(name: str, number: object) -> object:
     return number
 
 
-def _wait(default: float) -> dict[str, Option]:
-    help = f"Seconds to hold the answer until the task is done; {MAX_WAIT:g} at most are used."
+def _wait(default: float, until: str = "the task is done") -> dict[str, Option]:
+    help = f"Seconds to hold the answer until {until}; {MAX_WAIT:g} at most are used."
     return {"wait": Option(_unchecked({"type": "number", "minimum": 0}), help, default)}
 
 
@@ -330,6 +338,26 @@ SIGNAL = Operation(
     response=protocol.SignalOutcome,
     statuses={202: "The signal is stored.", 200: "One with this `signal_id` was there."},
     raises=(TaskEnded, MailboxFull),
+)
+ASK = Operation(
+    "ask",
+    "POST",
+    "/tasks/{id}/requests/{name:path}",
+    "Send a task a value, and wait for its reply. An empty body is null.",
+    needs="signal",
+    effect=Effect.IDEMPOTENT,
+    parameters={
+        **SIGNAL.parameters,
+        "signal_id": Option(NAME, "With it, a resend gets the same reply."),
+        **_wait(ASK_WAIT, "the task has replied"),
+    },
+    strict=True,
+    headers=_PREFER,
+    body={},
+    body_is_optional=True,
+    response=protocol.AskOutcome,
+    statuses={200: "The task has replied.", 202: "The request is stored, and has no reply yet."},
+    raises=(Rejected, TaskEnded, TaskConflict, MailboxFull),
 )
 _CHUNK_NUMBER = Rule(
     _check_chunk_number, {"type": "integer", "minimum": 0, "maximum": MAX_CHUNK}, int

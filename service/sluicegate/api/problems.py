@@ -25,6 +25,7 @@ PROBLEM_TYPES: dict[type[errors.SluicegateError], ProblemType] = {
     errors.TaskConflict: ProblemType("task-conflict", 409, "The id belongs to other work"),
     errors.NotRetryable: ProblemType("not-retryable", 409, "The task cannot be retried"),
     errors.TaskEnded: ProblemType("task-ended", 409, "The task has ended"),
+    errors.Rejected: ProblemType("rejected", 422, "The task has rejected the request"),
     errors.MailboxFull: ProblemType("mailbox-full", 429, "The task has too many unread signals"),
     errors.ScheduleNotFound: ProblemType("schedule-not-found", 404, "There is no such schedule"),
     errors.ScheduleRefused: ProblemType("schedule-refused", 409, "The schedule cannot be changed"),

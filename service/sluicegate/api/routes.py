@@ -35,6 +35,7 @@ from sluicegate.models.names import invalid
 from sluicegate.models.schedules import SCHEDULE_OPTIONS
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Submission, Task, TaskId
+from sluicegate.models.text import shown
 from sluicegate.models.time import to_timestamp
 from sluicegate.ownership.bulk import SECONDS_PER_PART
 from sluicegate.ownership.frontend import Frontend
@@ -215,6 +216,20 @@ async def _signal(api: Api, request: Request, given: Arguments) -> object:
     value = requests.read_signal(await requests.read_body(request))
     accepted = await api.node().operations.signal(given.id, given.name, value, given.signal_id)
     return JsonResponse(_encode(protocol.SignalOutcome(accepted)), 202 if accepted else 200)
+
+
+@_serves(operations.ASK)
+async def _ask(api: Api, request: Request, given: Arguments) -> object:
+    value = requests.read_signal(await requests.read_body(request))
+    api.open_requests.check_room()
+    ask = partial(
+        api.node().operations.ask, given.id, given.name, value, given.signal_id, given.wait
+    )
+    if not (answer := await api.open_requests.unless_client_leaves(request.receive, ask)):
+        return None
+    signal_id, reply = answer
+    outcome = protocol.AskOutcome(signal_id, reply is not None, reply and msgspec.Raw(shown(reply)))
+    return JsonResponse(_encode(outcome), 200 if outcome.answered else 202)
 
 
 @_serves(operations.OUTPUT)

@@ -66,6 +66,7 @@ def details(task: Task) -> str:
         "key": task.key,
         "priority": task.priority,
         "attempt": task.attempt,
+        "restarts": task.restarts or None,
         "accepted": local_time(task.accepted_at),
         "due": _reason(task) == "time" and local_time(task.run_at),
         "started": local_time(task.started_at),

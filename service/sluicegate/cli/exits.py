@@ -23,6 +23,7 @@ class Exit(IntEnum):
 
 
 _CODES = {
+    errors.Rejected: Exit.FAILED,
     errors.TaskNotFound: Exit.NOT_FOUND,
     errors.ScheduleNotFound: Exit.NOT_FOUND,
     errors.ScheduleRefused: Exit.CONFLICT,

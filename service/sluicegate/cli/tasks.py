@@ -294,6 +294,42 @@ def signal(remote: Remote, task_id: TaskId, name: str, signal_id: str | None, **
         click.echo("That signal was already there.", err=True)
 
 
+@command("ask")
+@id_argument
+@click.argument("name")
+@click.argument("value", required=False)
+@value_flags("value")
+@click.option("--signal-id", help="With the same id, asking again gets the same reply.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Wait no longer for the reply.")
+def ask(
+    remote: Remote,
+    task_id: TaskId,
+    name: str,
+    signal_id: str | None,
+    timeout: float | None,
+    **ways: Any,
+) -> None:
+    """Send a task a value, and print its handler's reply as JSON.
+
+    VALUE is JSON, and null if it is left out. Exit code 1 means that the task rejected it.
+
+    \b
+    Examples:
+      sluicegate ask chat-1 say --text "Hello"
+    """
+    given = pop_value(ways, "value", "VALUE")
+    chosen = new_id() if signal_id is None else signal_id
+    advice = f"ask again with --signal-id {shlex.quote(chosen)}"
+    try:
+        with if_in_doubt(f"the request may be stored; {advice}"):
+            reply = remote.connect().ask(
+                task_id, name, None if given is UNSET else given, signal_id=chosen, timeout=timeout
+            )
+    except TimeoutError:
+        raise Failure(f"the request has no reply yet; {advice}", Exit.END_NOT_SEEN) from None
+    click.echo(display.json_line(reply))
+
+
 @command("output")
 @id_argument
 @click.option(

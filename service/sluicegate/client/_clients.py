@@ -33,6 +33,7 @@ from sluicegate.errors import (
     OutcomeUnknown,
     SluicegateError,
     Unavailable,
+    no_reply,
     no_result,
 )
 from sluicegate.models.backfill import Backfill, Progress, Requests, without_await
@@ -224,6 +225,37 @@ class AsyncClient:
             response = await self._transport.send(prepared)
         # Under an id made for this call, a signal that was already there came from an earlier try.
         return decode(response.content, operations.SIGNAL.response).accepted or signal_id is None
+
+    async def ask(
+        self,
+        id: TaskId,
+        name: str,
+        value: Any = None,
+        *,
+        signal_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Send a signal for `ctx.request`, and return the handler's reply as a JSON value.
+
+        The same `signal_id` again gets the same reply. Raises `Rejected`, `TaskConflict` and what
+        `signal` does. After `TimeoutError`, the request stands.
+        """
+        sent_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
+        arguments = {"id": id, "name": name, "signal_id": sent_id}
+        prepared = prepare(operations.ASK, arguments, signal_value(value).encode())
+        deadline, is_stored = _deadline("timeout", timeout), False
+        with _reporting_ids(sent_id):
+            while True:
+                try:
+                    response = await self._transport.send(prepared, poll_until=deadline)
+                except Unavailable as fault:  # A plain one would say that nothing was stored.
+                    raise OutcomeUnknown(str(fault)) if is_stored else fault from None
+                outcome, is_stored = decode(response.content, operations.ASK.response), True
+                if outcome.answered:
+                    return outcome.reply
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise no_reply(id, sent_id)
+                await self._transport.sleep(min(RECONNECT_PAUSE, left))
 
     async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:
         """What the task has emitted after that chunk, and then what it emits, until it is done.
@@ -494,6 +526,7 @@ class Client:
     retry = _blocking(AsyncClient.retry)
     attempts = _blocking(AsyncClient.attempts)
     signal = _blocking(AsyncClient.signal)
+    ask = _blocking(AsyncClient.ask)
     steps = _blocking(AsyncClient.steps)
     list = _blocking(AsyncClient.list)
     set_schedule = _blocking(AsyncClient.set_schedule)

@@ -25,6 +25,7 @@ from sluicegate.errors import (
     MailboxFull,
     OutcomeUnknown,
     QueueFull,
+    Rejected,
     SluicegateError,
     TaskConflict,
     TaskEnded,
@@ -88,7 +89,7 @@ class Retries:
 
     def final_error(self, error: SluicegateError) -> SluicegateError:
         """`error`, or `OutcomeUnknown` if an earlier try whose answer was lost may be stored."""
-        applies_to_every_try = isinstance(error, TaskConflict | TaskEnded | TaskNotFound)
+        applies_to_every_try = isinstance(error, Rejected | TaskConflict | TaskEnded | TaskNotFound)
         if self._lost_answer is None or error is self._lost_answer or applies_to_every_try:
             return error
         return OutcomeUnknown(f"{self._lost_answer}; after that, {error}")

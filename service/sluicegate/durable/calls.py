@@ -12,15 +12,24 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol, TypeVar, TypeVarTuple
+from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
 from sluicegate.context import Context
-from sluicegate.durable import children, output, signals, steps, submits, transactions
+from sluicegate.durable import (
+    children,
+    output,
+    patches,
+    restarts,
+    signals,
+    steps,
+    submits,
+    transactions,
+)
 from sluicegate.durable.branches import in_durable_call
 from sluicegate.durable.replay import Caller, Replay, Request
 from sluicegate.durable.steps import Outcome, read_failure, write_failure
 from sluicegate.durable.tries import StepCall, Threads
-from sluicegate.errors import InvalidCall, InvalidRequest, Suspended
+from sluicegate.errors import InvalidCall, InvalidRequest, Restarting, Suspended
 from sluicegate.handlers import annotations, callables, endings
 from sluicegate.handlers.retries import RetryPolicy, policy_of
 from sluicegate.models import machine
@@ -169,22 +178,37 @@ class Calls:
         await self._named(signals.delay, name, _seconds("a delay", duration), may_wait=True)
 
     async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
-        seconds = None if timeout is None else _seconds("timeout", timeout)
-        codec, unfit = _signal_codec(name, annotation), None
-        while True:
-            received = await self._named(signals.receive, name, seconds, unfit, may_wait=True)
-            anchor.set(f"receive {name} {received.number}")
-            if received.text is None:
-                raise blame(
-                    TimeoutError(f"no signal {name!r} came in time"), (name, received.number)
-                )
-            try:
-                return codec.read(await self._settled(name, received, codec))
-            except payloads.Unencodable as error:
-                unfit, cause = received.number, f"value{error.path}: {error}"
-            if received.was_taken:
-                detail = f"the signal {name!r} that was received no longer fits ({cause})"
-                await self._hold(f"{detail}: restore its type")
+        value, received = await self._take_signal(name, annotation, timeout)
+        if received.is_awaited:
+            await self._ask(_request(signals.acknowledge, (name, received.number)))
+        return value
+
+    async def request(
+        self, name: str, annotation: Any, timeout: Duration | None
+    ) -> tuple[Any, RecordKey]:
+        value, received = await self._take_signal(name, annotation, timeout)
+        return value, (name, received.number)
+
+    async def reply(self, request: RecordKey, value: Any) -> None:
+        self._check("reply", request[0])
+        try:
+            text = results.for_type(Any).write(value, or_json=True)
+        except payloads.Unencodable as error:
+            raise InvalidCall(f"this value cannot be a reply: {error}") from None
+        await self._ask(_request(signals.reply, request, text, False))
+
+    async def reject(self, request: RecordKey, reason: str) -> None:
+        self._check("reject", request[0])
+        await self._ask(_request(signals.reply, request, signals.rejection(str(reason)), True))
+
+    async def restart(self, input: Any) -> NoReturn:
+        self._check("restart", self._context.kind)
+        await self._ask(_request(restarts.restart, input))
+        raise Restarting
+
+    async def patched(self, name: str) -> bool:
+        self._check("patched", name)
+        return await self._ask(_request(patches.patched, name))
 
     async def emit(self, value: Any) -> None:
         self._check("emit", None)
@@ -193,6 +217,28 @@ class Calls:
         except payloads.Unencodable as error:
             raise InvalidCall(f"this value cannot be emitted: {error}") from None
         await self._ask(_request(output.emit, text, None if _step.get() else anchor.get()))
+
+    async def _take_signal(
+        self, name: str, annotation: Any, timeout: Duration | None
+    ) -> tuple[Any, signals.Received]:
+        seconds = None if timeout is None else _seconds("timeout", timeout)
+        codec, unfit = _signal_codec(name, annotation), None
+        while True:
+            received = await self._named(signals.receive, name, seconds, unfit, may_wait=True)
+            if received is None:
+                raise Restarting
+            anchor.set(f"receive {name} {received.number}")
+            if received.text is None:
+                raise blame(
+                    TimeoutError(f"no signal {name!r} came in time"), (name, received.number)
+                )
+            try:
+                return codec.read(await self._settled(name, received, codec)), received
+            except payloads.Unencodable as error:
+                unfit = signals.Unfit(received.number, f"value{error.path}: {error}")
+            if received.was_taken:
+                detail = f"the signal {name!r} that was received no longer fits ({unfit.cause})"
+                await self._hold(f"{detail}: restore its type")
 
     async def _settled(
         self, name: str, signal: signals.Received, codec: results.ResultCodec

@@ -93,7 +93,9 @@ async def add_undo(replay: Replay, caller: Caller, name: str, handler: Any, inpu
     await replay.perform(caller, key, (name, 0), add, is_recorded=not is_new, is_new=is_new)
 
 
-async def join(replay: Replay, ending: Ending, is_cancelled: bool) -> Ending | Suspension:
+async def join(
+    replay: Replay, ending: Ending, is_cancelled: bool, digest: str | None = None
+) -> Ending | Suspension:
     """A parent that returns first waits for its children, and fails if one fails unnoticed."""
     journal = replay.journal
     children = [each for each in journal.records.values() if each.type in ("spawn", "map")]
@@ -105,7 +107,7 @@ async def join(replay: Replay, ending: Ending, is_cancelled: bool) -> Ending | S
         result, *notes = (ending.result or "").split(NOTES, 1)
         kept = msgspec.json.encode([Raw(result), replay.awaited_children, *notes]).decode()
         try:
-            await journal.write(RESULT, "result", kept)
+            await journal.write(RESULT, "result", kept, digest=digest)
         except asyncio.CancelledError:  # The store decides between the cancel and the result.
             return ending
         return Suspension([journal.records[RESULT]])

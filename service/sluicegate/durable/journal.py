@@ -6,8 +6,15 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from sluicegate.models.records import Fence, RecordAction, RecordKey, RecordType, StoredRecord
-from sluicegate.models.tasks import Cleanup, Task, TaskId
+from sluicegate.models.records import (
+    Fence,
+    RecordAction,
+    RecordKey,
+    RecordType,
+    Restart,
+    StoredRecord,
+)
+from sluicegate.models.tasks import Cleanup, Task, TaskDraft, TaskId
 
 
 class Suspension(Struct, frozen=True):
@@ -20,6 +27,7 @@ class Suspension(Struct, frozen=True):
     until: int | None = None
     held: str | None = None  # Why the code and the task's records disagree.
     cleanup: Cleanup = "finished"
+    restart: Restart | None = None
 
 
 class Journal(Protocol):
@@ -31,6 +39,7 @@ class Journal(Protocol):
 
     records: dict[RecordKey, StoredRecord]
     version: str
+    is_watched: bool  # The handler reads `should_restart`.
 
     def now(self) -> int:
         """The store's time."""
@@ -43,8 +52,12 @@ class Journal(Protocol):
     async def confirm_claim(self) -> None:
         """Raises `CancelledError` if the task is another node's. In doubt, it asks the store."""
 
-    def check_room(self, name: str, size: int = 0, *, at_work: int = 0) -> None:
-        """Raises `InvalidCall` if a new record would pass a limit, with `at_work` more to come."""
+    def check_room(self, name: str, *, at_work: int = 0) -> None:
+        """Raises `Held` if the records are at a limit, with `at_work` more to come."""
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the task has stored enough that it should restart."""
 
     def write(
         self,
@@ -80,6 +93,9 @@ class Journal(Protocol):
 
     def emit(self, text: str, anchor: str | None) -> Awaitable[bool]:
         """Gives false if an earlier run of this attempt made this emit; see `output.py`."""
+
+    def reply(self, request: RecordKey, text: str, is_rejection: bool) -> Awaitable[None]:
+        """Answers the request that a receive has taken, unless it has an answer."""
 
     async def finish_writes(self) -> None: ...
 
@@ -121,3 +137,6 @@ class Children(Protocol):
         """Does nothing if the task is another node's, and a heartbeat then stops the run."""
 
     async def get(self, child: TaskId) -> Task: ...
+
+    def own_draft(self, input: Any) -> TaskDraft:
+        """The task's own kind with another input, or `call`. Raises `InvalidCall`."""

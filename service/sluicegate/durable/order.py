@@ -141,6 +141,10 @@ class Order:
         return self._head() is not None
 
     @property
+    def has_outcomes_to_replay(self) -> bool:
+        return any(not (each.is_used or each.key.startswith(_MARK)) for each in self._history)
+
+    @property
     def is_quiet(self) -> bool:
         return not self._is_counting and not self.unseen_work
 

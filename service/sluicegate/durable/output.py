@@ -28,6 +28,7 @@ async def emit(replay: Replay, caller: Caller, text: str, anchor: str | None) ->
 
     async def store(call: PendingCall) -> None:
         if await emitted:
+            await replay.mark_if_long(call)
             await replay.replay_if_asked(call)
 
     # The anchor would not do as the key: after a loop over a set, it differs from run to run.

@@ -22,6 +22,7 @@ from sluicegate.context import Context, StopReason
 from sluicegate.durable.branches import Branch, Branches
 from sluicegate.durable.journal import Children, Journal, Suspension
 from sluicegate.durable.order import Order, PendingCall, State, log_keys
+from sluicegate.durable.past import Past
 from sluicegate.durable.timeouts import Timeouts
 from sluicegate.durable.waits import Waits
 from sluicegate.errors import InvalidCall
@@ -32,6 +33,7 @@ from sluicegate.models.records import (
     Held,
     RecordKey,
     RecordType,
+    Restart,
     StoredRecord,
     blame,
     or_retry_from,
@@ -39,6 +41,8 @@ from sluicegate.models.records import (
 from sluicegate.runtime import interpreter
 
 A = TypeVar("A")
+
+_LONG = " long "  # With a call's key, names the marker that turns `should_restart` true after it.
 
 
 class Request(Struct, Generic[A], frozen=True):
@@ -62,6 +66,7 @@ class RemoteCaller(Struct, frozen=True):
     is_alone: bool  # The handler has no other thread or task.
     may_leave: bool  # The handler would lose nothing by leaving memory.
     path: str
+    reads_should_restart: bool
 
 
 class RunningStep(NamedTuple):
@@ -103,7 +108,10 @@ class Replay:
         self.running_steps: dict[str, RunningStep] = {}
         self.awaited_children: set[str] = set()  # The handler has asked how these ended.
         self.last_earlier_place = 0  # The place of the newest record from before this run.
+        self.restart: Restart | None = None  # Set once the handler has called `restart`.
+        self.should_restart = False
         self._run = run
+        self._past = Past()
         self._branches = branches
         self._waits = Waits(journal, linger, self)
         self._timeouts = Timeouts(journal, self.order, branches, self._until_deadline)
@@ -123,6 +131,7 @@ class Replay:
     async def load(self) -> None:
         await self.journal.refresh()
         self.order.load()
+        self._past = Past(self.journal.records.values())
         places = (each.place for each in self.journal.records.values())
         self.last_earlier_place = max(places, default=0)
 
@@ -150,6 +159,8 @@ class Replay:
         branch = None if remote else self._branches.live.get(task)
         if not (remote.is_alone if remote else branch):
             self._has_unseen_branches = True
+        if remote.reads_should_restart if remote else self._run.context._should_restart is not None:
+            self.journal.is_watched = True
         self._callers[task] = remote
         caller = Caller(branch, remote.path if remote else branch.path if branch else "")
         try:
@@ -199,6 +210,11 @@ class Replay:
     @property
     def is_stopping(self) -> bool:
         return self._is_closed or self._run.interruption is not None
+
+    def has_caught_up(self, path: str = "") -> bool:
+        """Whether no earlier run is known to have got further than the branch with this path."""
+        is_replayed = self._past.is_replayed(path, self.journal.version)
+        return is_replayed and (self.order.is_alone or not self.order.has_outcomes_to_replay)
 
     def state(self, make: Callable[[Journal], A]) -> A:
         """What one kind of call remembers during this run. `make` is called on first use."""
@@ -255,12 +271,15 @@ class Replay:
 
         return await self.finish(caller, call, begin_and_work)
 
-    def skips_the_order(self, key: str, record: RecordKey) -> bool:
+    def skips_the_order(self, key: str, record: RecordKey | None) -> bool:
         """The quick way to replay a lone branch. If true, the recorded call has been made."""
         if not self.order.passes(key):
             return False
-        self._note_new_call()
-        self._just_returned.add(record)
+        if record:
+            self._note_new_call()
+            self._just_returned.add(record)
+            self._past.reach(record, is_alone=True)
+        self._note_if_marked(key)
         return True
 
     def enter(
@@ -271,6 +290,7 @@ class Replay:
             caller.branch.call = call
         if record:
             call.is_deferred = record[0] == SUBMIT
+            self._past.reach(record, is_alone=not call.is_ordered)
             self._note_new_call()
         return call
 
@@ -282,6 +302,22 @@ class Replay:
         await self.take_worker(call)
         if is_new and not call.is_deferred and (deferred := self.journal.flush()):
             await deferred
+        if is_new and not call.is_deferred:
+            await self.mark_if_long(call)
+
+    async def mark_if_long(self, call: PendingCall) -> None:
+        """Stores that `should_restart` is true once this new call has returned.
+
+        A replay must not see it true any earlier, or the restart would drop the turns in between.
+        """
+        journal = self.journal
+        if (
+            journal.is_watched
+            and not self.should_restart
+            and journal.is_long
+            and self.has_caught_up()
+        ):
+            await journal.write((_LONG + call.key, 0), "marker")
 
     async def finish(
         self, caller: Caller, call: PendingCall, work: Callable[[], Awaitable[A]]
@@ -308,6 +344,7 @@ class Replay:
 
     def leave(self, caller: Caller, call: PendingCall) -> None:
         self.order.leave(call)
+        self._note_if_marked(call.key)
         if caller.branch:
             caller.branch.call = None
 
@@ -422,6 +459,10 @@ class Replay:
     def _has_backoff(self, call: PendingCall) -> bool:
         record = call.record and self.journal.records.get(call.record)
         return record is not None and record.type == "backoff"
+
+    def _note_if_marked(self, key: str) -> None:
+        if self.journal.is_watched and (_LONG + key, 0) in self.journal.records:
+            self.should_restart = self._run.context._should_restart = True
 
     def _note_new_call(self) -> None:
         self._just_returned.clear()

@@ -1,4 +1,8 @@
-"""Answers the calls that wait for the outside world: `receive` for a signal, `delay` for a time."""
+"""Answers the calls that wait for the outside world: `receive` for a signal, `delay` for a time.
+
+A request is a signal whose sender waits. Its reply is stored with the signal and not as a record,
+so that the reply outlasts a restart.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Awaitable
@@ -7,14 +11,25 @@ from typing import NamedTuple
 from sluicegate.durable.journal import Journal
 from sluicegate.durable.order import PendingCall
 from sluicegate.durable.replay import Caller, Replay
+from sluicegate.errors import InvalidCall
 from sluicegate.models.records import RecordKey, RecordType, StoredRecord
+from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.models.time import to_seconds
+from sluicegate.values import payloads
 
 
 class Received(NamedTuple):
     number: int  # Which receive of that name it is, from 1.
     text: str | None  # With none, the time ran out.
     was_taken: bool  # Other code took this signal and went on, so it cannot be set aside.
+    is_awaited: bool  # The signal is a request that has no reply yet.
+
+
+class Unfit(NamedTuple):
+    """A receive whose signal is of the wrong type."""
+
+    number: int
+    cause: str
 
 
 class _Receives:
@@ -23,6 +38,8 @@ class _Receives:
     def __init__(self, journal: Journal) -> None:
         self.unused: defaultdict[str, dict[int, StoredRecord]] = defaultdict(dict)
         self.last: Counter[str] = Counter()
+        self.seen: set[RecordKey] = set()  # The handler has had their outcomes.
+        self.answered: set[RecordKey] = set()
         for (name, number), record in sorted(journal.records.items()):
             if record.type == "receive":
                 self.unused[name][number] = record
@@ -30,14 +47,20 @@ class _Receives:
 
 
 async def receive(
-    replay: Replay, caller: Caller, name: str, timeout: float | None, instead_of: int | None
-) -> Received:
-    """With `instead_of`, it first sets that receive's signal aside, and keeps its deadline."""
+    replay: Replay, caller: Caller, name: str, timeout: float | None, instead_of: Unfit | None
+) -> Received | None:
+    """With `instead_of`, it first sets that receive's signal aside, and keeps its deadline.
+
+    Gives nothing once the handler has called `restart`, as the new input lacks this signal.
+    """
+    if replay.restart:
+        return None
     journal, receives, seconds = replay.journal, replay.state(_Receives), timeout
     if instead_of is not None:
-        unfit = journal.records[name, instead_of]
+        unfit = journal.records[name, instead_of.number]
         if not unfit.has_failed:
-            journal.write((name, unfit.number), "receive", action="set_aside")
+            why = rejection(instead_of.cause)
+            journal.write((name, unfit.number), "receive", why, action="set_aside")
         if unfit.deadline is not None:
             seconds = max(to_seconds(unfit.deadline - journal.now()), 0)
     # A signal stays with the branch that took it, even if the branches ask in another order.
@@ -52,10 +75,57 @@ async def receive(
         seconds = timeout
     record = await _wait(replay, caller, (name, number), "receive", seconds)
     if record.has_failed and record.value is not None:  # An earlier run set the signal aside.
-        return await receive(replay, caller, name, timeout, number)
+        return await receive(replay, caller, name, timeout, Unfit(number, ""))
+    if replay.restart:
+        return None
+    receives.seen.add((name, number))
     is_other_code = record.version not in (None, journal.version)
     was_taken = is_other_code and record.change < replay.last_earlier_place
-    return Received(number, record.value, was_taken)
+    return Received(number, record.value, was_taken, record.request == "open")
+
+
+def unseen(replay: Replay) -> list[RecordKey]:
+    """The receives that may have taken a signal which this run's handler never got."""
+    seen = replay.state(_Receives).seen
+    records = replay.journal.records.items()
+    return [key for key, each in records if each.type == "receive" and key not in seen]
+
+
+def note_seen(replay: Replay, *, but_for: list[RecordKey]) -> None:
+    """For a run that does not call the handler, since an earlier one has ended it."""
+    replay.state(_Receives).seen.update(replay.journal.records.keys() - but_for)
+
+
+async def reply(
+    replay: Replay, caller: Caller, request: RecordKey, text: str, is_rejection: bool
+) -> None:
+    journal, answered = replay.journal, replay.state(_Receives).answered
+    if request in answered:
+        raise InvalidCall(
+            f"the request {request[0]!r} has been answered: call one of reply and reject, once"
+        )
+    answered.add(request)
+    # This comes before the call's turn, so a reply is stored even if its caller is cancelled.
+    is_open = journal.records[request].request == "open"
+    stored = journal.reply(request, text, is_rejection) if is_open else None
+
+    async def until_stored(call: PendingCall) -> None:
+        if stored:
+            await stored
+            await replay.replay_if_asked(call)
+
+    key = f"reply {request[0]} {request[1]}"
+    if stored or not replay.skips_the_order(key, None):
+        await replay.perform(caller, key, None, until_stored, is_recorded=True, is_new=False)
+
+
+async def acknowledge(replay: Replay, caller: Caller, request: RecordKey) -> None:
+    """A plain `receive` cannot answer, so the asker gets null, which says that it was taken."""
+    replay.journal.reply(request, "null", is_rejection=False)
+
+
+def rejection(reason: str) -> str:
+    return payloads.encode(storable_text(reason, MAX_ERROR_TEXT))
 
 
 async def delay(replay: Replay, caller: Caller, name: str, seconds: float) -> None:

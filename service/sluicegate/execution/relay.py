@@ -52,7 +52,7 @@ class Quiet(Struct, frozen=True):
 
 class Answer(Struct, frozen=True):
     number: int
-    outcome: Any  # Whether it raised and what, pickled for a process. `None` if it was cancelled.
+    outcome: Any  # See `_answer_of`. It is `None` if the call was cancelled.
 
 
 FromHandler: TypeAlias = Ask | GivenUp | Quiet
@@ -122,7 +122,9 @@ class RelayedPort:
             self._look_for_interruption()
             context.raise_if_cancelled()
             raise asyncio.CancelledError
-        has_raised, value = pickle.loads(outcome) if self._pickles else outcome
+        has_raised, value, should_restart = pickle.loads(outcome) if self._pickles else outcome
+        if should_restart:
+            context._should_restart = True
         if has_raised:
             try:
                 raise value
@@ -218,17 +220,19 @@ class Relay:
 
 
 async def _answer_of(replay: Replay, ask: Ask) -> Any:
-    """Whether the call raised, and what. It is pickled if the request was."""
+    """Whether the call raised, its value, and `should_restart`. Pickled if the request was."""
     is_pickled = isinstance(ask.request, bytes)
     try:
         request = pickle.loads(ask.request) if is_pickled else ask.request
-        outcome = False, await replay.answer(request, ask.caller)
+        outcome = False, await replay.answer(request, ask.caller), replay.should_restart
         return pickle.dumps(outcome) if is_pickled else outcome
     except Exception as error:
         try:
-            return pickle.dumps((True, error)) if is_pickled else (True, error)
+            if is_pickled:
+                return pickle.dumps((True, error, replay.should_restart))
+            return True, error, replay.should_restart
         except Exception:  # With no answer, the handler would wait for ever.
-            return pickle.dumps((True, RuntimeError(repr(error))))
+            return pickle.dumps((True, RuntimeError(repr(error)), replay.should_restart))
     finally:
         replay.order.unseen_work += not ask.caller.is_alone
 
@@ -243,7 +247,8 @@ def _describe(request: Request[Any], context: Context, blocks: bool) -> RemoteCa
     )
     is_shielded = (bool(context._shields) or is_cleaning_up) and not request.may_wait
     may_leave = is_alone and not (context._shields or is_cleaning_up)
-    return RemoteCaller(is_shielded, is_alone, may_leave, "" if is_alone else anchor.get())
+    path, has_read = "" if is_alone else anchor.get(), context._should_restart is not None
+    return RemoteCaller(is_shielded, is_alone, may_leave, path, has_read)
 
 
 def _outcome_of(function: Callable[[], Any]) -> tuple[bool, Any]:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from msgspec.structs import replace
 
 from sluicegate.context import Context, StopReason
-from sluicegate.durable import children
+from sluicegate.durable import restarts
 from sluicegate.durable.branches import Branch, Branches, MainBranch, TaskFactory
 from sluicegate.durable.calls import Calls
 from sluicegate.durable.journal import Children, Journal, Suspension
@@ -139,7 +139,7 @@ class Run(Generic[W]):
         replay = self._open_replay()
         try:
             await replay.load()
-            returned = children.earlier_return(replay)
+            returned = restarts.earlier_return(replay)
         except Exception as error:  # The attempt fails, or the run would never end.
             return self._end(raised(error, self.context))
         if returned and not self.interruption:
@@ -305,7 +305,7 @@ class Run(Generic[W]):
             try:
                 outcome = await replay.conclude(self._as_stopped(ending))
                 if isinstance(outcome, Ending) and outcome.result is not None:
-                    outcome = await children.join(replay, outcome, self.interruption == "cancelled")
+                    outcome = await restarts.join(replay, outcome, self.interruption == "cancelled")
             except Exception as error:  # The attempt fails, or the run would never end.
                 outcome = raised(error, self.context)
         self._finish(outcome)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from sluicegate.context import Context
-from sluicegate.errors import DoNotRetry, Retry, Suspended
+from sluicegate.errors import DoNotRetry, Restarting, Retry, Suspended
 from sluicegate.models.records import RecordKey, blamed
 from sluicegate.models.tasks import Cleanup, TaskError
 from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
@@ -57,6 +57,9 @@ def raised(error: BaseException, context: Context | None) -> Ending:
     """
     stops = (asyncio.CancelledError, Suspended) if context and context.cancelled else ()
     members = [each for each in _members(error) if not isinstance(each, stops)]
+    if members and all(isinstance(each, Restarting) for each in members):
+        return Ending(result="null")  # The run's `Replay` has the new input.
+    members = [each for each in members if not isinstance(each, Restarting)]
     if not members and context and context.stop_reason == "wait":
         return Ending()  # Nobody reads a suspension's traceback, and it takes milliseconds to make.
 

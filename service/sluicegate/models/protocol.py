@@ -1,10 +1,13 @@
 """The numbers and bodies of the HTTP API that the server and its clients both need."""
 
+from typing import Any
+
 import msgspec
 
 from sluicegate.models.tasks import Attempt, Step, Task
 
 CANCEL_WAIT = 30.0
+ASK_WAIT = 30.0
 MAX_WAIT = 3600.0
 PAGE_SIZE = 50
 MAX_PAGE_SIZE = 200
@@ -59,6 +62,14 @@ class SignalOutcome(msgspec.Struct):
     """`accepted` is false when a signal with this id was already there."""
 
     accepted: bool
+
+
+class AskOutcome(msgspec.Struct):
+    """While `answered` is false, send the same request again with this `signal_id`."""
+
+    signal_id: str
+    answered: bool
+    reply: Any
 
 
 class ScheduleRemoval(msgspec.Struct):

@@ -20,12 +20,13 @@ RecordType = Literal[
     "submits",
     "opening",
     "backoff",
+    "marker",
 ]
 
-HIDDEN_TYPES = frozenset({"result", "opening", "turn", "timeout", "submits"})
+HIDDEN_TYPES = frozenset({"result", "opening", "turn", "timeout", "submits", "marker"})
 """These records are the replay's own, and callers never see them."""
 
-FACT_TYPES = ("step", "opening", "turn", "timeout", "submits")
+FACT_TYPES = ("step", "opening", "turn", "timeout", "submits", "marker")
 """Records of what has already happened. Each is done at once, and a cancel does not refuse it."""
 
 WAIT_TYPES = ("receive", "delay", "backoff")
@@ -67,6 +68,7 @@ class StoredRecord(Struct, gc=False):
     version: str | None = None  # Of the code that made the call.
     is_given_up: bool = False  # The caller of a receive or a delay stopped waiting for it.
     tries: int = 1  # How often a step's function has ended.
+    request: Literal["open", "answered"] | None = None  # Set if a receive's signal is a request.
 
     @property
     def call_type(self) -> RecordType:
@@ -109,6 +111,14 @@ class Fence(Protocol):
 
     def is_conflict(self, error: Exception) -> bool:
         """Whether to run the transaction again. Raises `InvalidCall` for the store's refusal."""
+
+
+class Restart(Struct, frozen=True):
+    """How a task is to start again."""
+
+    input: str
+    is_named: bool
+    unseen: list[RecordKey]  # Receives that the handler got nothing from. Their signals go back.
 
 
 class Held(Exception):

@@ -110,6 +110,7 @@ class Task:
     is_undo: bool = False
     undo: str | None = None  # Once undos have run in its tree, it is "finished" or "failed".
     group: str | None = None
+    restarts: int = 0  # How often its handler has called `ctx.restart`. `input` is the latest.
 
 
 class Call(Generic[R]):

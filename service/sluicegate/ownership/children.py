@@ -21,7 +21,7 @@ from sluicegate.handlers.input_keys import digest, given_key, paced, pair
 from sluicegate.handlers.submits import Submits
 from sluicegate.models.records import Held, RecordType, StoredRecord, or_retry_from
 from sluicegate.models.submits import ChildOptions, NewTask, TaskRequest, new_task
-from sluicegate.models.tasks import Task, TaskDraft, TaskId, TaskState
+from sluicegate.models.tasks import Call, Task, TaskDraft, TaskId, TaskState
 from sluicegate.models.text import size_of
 from sluicegate.ownership.journal import MAX_RECORD_BYTES, SPLIT_IT, Journals, StoredJournal
 from sluicegate.store import commands, constants
@@ -85,7 +85,7 @@ class StoredChildren:
         journal = self._journal
         record = journal.records.get((name, 0))
         if record is None:
-            journal.check_room(name, 0)
+            journal.check_room(name)
         elif _is_final(record) and not self._is_of_this_code(record):
             return
         if len(work) >= constants.TASKS_IN_A_TREE:
@@ -154,6 +154,18 @@ class StoredChildren:
 
     async def get(self, child: TaskId) -> Task:
         return decoded((await self._journal.retrying(self._node.store.get, [child]))[child].task)
+
+    def own_draft(self, input: Any) -> TaskDraft:
+        catalog, kind = self._node.catalog, self._journal.task.kind
+        try:
+            draft = catalog.draft(input) if type(input) is Call else catalog.draft(kind, input)
+        except InvalidRequest as error:
+            raise InvalidCall(f"{kind!r} cannot restart with this; {error}") from None
+        if draft.kind != kind:
+            raise InvalidCall(
+                f"a task restarts as its own kind, {kind!r}: spawn or submit {draft.kind!r} instead"
+            )
+        return draft
 
     def _is_of_this_code(self, record: StoredRecord) -> bool:
         return record.is_of(self._journal.version)

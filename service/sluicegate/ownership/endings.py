@@ -128,6 +128,8 @@ class PendingEndings:
 
 def _size(ended: _Ended) -> int:
     end = ended[1]
+    if isinstance(end, Parking):
+        return size_of(end.restart.input if end.restart else None)
     if isinstance(end, UnsuccessfulRun):
         return size_of(end.traceback) + size_of(end.logs)
     return size_of(end) if isinstance(end, str) else 0

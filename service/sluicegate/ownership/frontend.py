@@ -87,7 +87,9 @@ class Frontend:
     def _start_answering(self) -> None:
         self.has_started = True
         self._supervise(self._commit(), self.store.raise_when_lost())
-        self._supervise(self.watchers.refresh(), self.watchers.sweep())
+        self._supervise(
+            self.watchers.refresh(), self.watchers.sweep(), self.watchers.replies.refresh()
+        )
 
     def _advance(self, commit: Commit) -> None:
         # A lone `Admit` may need no lock. Whoever claims the task advances first.

@@ -17,6 +17,7 @@ from sluicegate.models.records import (
     HIDDEN_TYPES,
     WAIT_TYPES,
     Fence,
+    Held,
     RecordAction,
     RecordKey,
     RecordType,
@@ -29,7 +30,7 @@ from sluicegate.ownership.lease import Lease
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
-from sluicegate.store.commands import ClaimedTask, NewChunk, NewRecord, Parking
+from sluicegate.store.commands import ClaimedTask, NewChunk, NewRecord, NewReply, Parking
 from sluicegate.store.interface import Store
 
 T = TypeVar("T")
@@ -38,7 +39,16 @@ MAX_RECORDS = 10_000
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_OUTPUT_BYTES = 16 * 2**20
 
+# `should_restart` turns true at any of these. Each wake replays all records, so they are low.
+LONG_RECORDS = 1000
+LONG_BYTES = 4 * 2**20  # Of records and output together.
+LONG_CHILDREN = 10_000
+
+# A deploy that adds `should_restart` to a task at a limit needs room to finish the turn.
+HEADROOM = 1.5
+
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
+_RESTART_IT = "deploy code that calls ctx.restart when ctx.should_restart is true"
 
 _REASONS = {"receive": "signal", "delay": "time", "backoff": "time"}
 
@@ -71,12 +81,13 @@ class StoredJournal:
         self.task = task
         self.records: dict[RecordKey, StoredRecord] = {}
         self.seen_change = 0
+        self.is_watched = False
         self.now = node.now
         self.version = node.versions[task.kind]
         self._node = node
         self._workers = workers
         self._on_change: Callable[[list[RecordKey]], None] | None = None
-        self._record_bytes = 0
+        self._record_bytes = self._children = 0
         self._calls: set[RecordKey] = set()  # The user's records, those on their way included.
         self._deferred: list[NewRecord] = []
         self._has_opened = False
@@ -89,6 +100,7 @@ class StoredJournal:
         self._reading = asyncio.Lock()
         self._emitting = asyncio.Lock()
         self._chunks = self._output_bytes = 0
+        self._output_before_restart = 0
         self._earlier_emits: EarlierEmits | None = None
 
     def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
@@ -196,13 +208,29 @@ class StoredJournal:
                     return False
                 text, anchor = new, mark(anchor, new)
             size = self._output_bytes + size_of(text)
-            if size > MAX_OUTPUT_BYTES:
+            if size - self._output_before_restart > MAX_OUTPUT_BYTES:
                 raise InvalidCall(f"the task's output would be over 16 MiB: {SPLIT_IT}")
-            chunk = NewChunk(self.task.seq, self.task.claim, self._chunks + 1, anchor, size, text)
+            chunk = NewChunk(
+                self.task.seq,
+                self.task.claim,
+                self._chunks + 1,
+                anchor,
+                size,
+                text,
+                max(size - MAX_OUTPUT_BYTES, 0),
+            )
             await self.request(commands.Emit, chunk, size_of(text))
             self._chunks, self._output_bytes = chunk.number, size
         self._node.watchers.changed([self.task.id])
         return True
+
+    def reply(self, request: RecordKey, text: str, is_rejection: bool) -> Awaitable[None]:
+        async def write() -> None:
+            new = NewReply(self.task.seq, self.task.claim, *request, text, is_rejection)
+            await self.request(commands.Reply, new, size_of(text))
+            self._node.watchers.replies.changed(self.task.id)
+
+        return asyncio.shield(self.in_background(write()))
 
     async def finish_writes(self) -> None:
         while self._writes:
@@ -257,37 +285,42 @@ class StoredJournal:
         emits: dict[str, int] = {}
         if self.task.has_journal:
             found = await self.retrying(self._node.store.emits, self.task.seq, self.task.attempt)
-            self._chunks, self._output_bytes, emits = found
+            self._chunks, self._output_bytes, self._output_before_restart, emits = found
         self._earlier_emits = EarlierEmits(emits)
 
     def _keep(self, record: StoredRecord) -> None:
         earlier = self.records.get((record.name, record.number))
         self._record_bytes += size_of(record.value) - size_of(earlier.value if earlier else None)
+        self._children += (record.total or 0) - ((earlier and earlier.total) or 0)
         self.records[record.name, record.number] = record
         if record.type not in HIDDEN_TYPES:
             self._calls.add((record.name, record.number))
 
-    def check_room(self, name: str, size: int = 0, *, at_work: int = 0) -> None:
+    @property
+    def is_long(self) -> bool:
+        size = self._record_bytes + self._output_bytes - self._output_before_restart
+        return (
+            len(self.records) >= LONG_RECORDS
+            or size >= LONG_BYTES
+            or self._children >= LONG_CHILDREN
+        )
+
+    def check_room(self, name: str, *, at_work: int = 0) -> None:
+        headroom = HEADROOM if self.is_watched else 1
         is_new = (name, 0) not in self._calls
-        if is_new and len(self._calls) + at_work >= MAX_RECORDS:
-            raise InvalidCall(
+        if is_new and len(self._calls) + at_work >= MAX_RECORDS * headroom:
+            raise Held(
                 f"{name!r} would pass the limit of {MAX_RECORDS:,} durable calls in a task:"
-                " use ctx.map, which counts as one, or split the work among children"
+                f" {_RESTART_IT}, or that uses ctx.map, which counts as one"
             )
-        if size and self._record_bytes + size > MAX_RECORD_BYTES:
-            raise InvalidCall(f"{name!r} would pass the limit of 64 MiB for a task: {SPLIT_IT}")
+        if self._record_bytes >= MAX_RECORD_BYTES * headroom:
+            raise Held(f"{name!r} is past the limit of 64 MiB for a task's records: {_RESTART_IT}")
 
     def write_record(self, new: NewRecord) -> asyncio.Future[None]:
         key, size = (new.name, new.number), size_of(new.undo.input if new.undo else new.value)
-        earlier = self.records.get(key)
-        if new.action == "write" and new.type not in HIDDEN_TYPES and _is_new(new, earlier):
-            if new.type in (
-                "step",
-                "backoff",
-            ):  # A step was counted against the limit before it ran.
-                self._calls.add(key)
-            if key not in self._calls or new.type == "step":
-                self.check_room(new.name, 0 if new.has_failed else size)
+        if new.action == "write" and new.type not in HIDDEN_TYPES and key not in self._calls:
+            if new.type not in ("step", "backoff"):  # A step was checked before it ran.
+                self.check_room(new.name)
             self._calls.add(key)
 
         self._record_bytes += size
@@ -377,6 +410,7 @@ def parking_for(task: ClaimedTask, suspension: Suspension) -> Parking:
         min(deadlines, default=None),
         "children" in by_reason,
         suspension.cleanup,
+        suspension.restart,
     )
 
 

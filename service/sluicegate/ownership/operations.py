@@ -12,7 +12,8 @@ from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from msgspec import UNSET
+import msgspec
+from msgspec import UNSET, structs
 
 from kchannel import Channel, ChannelClosed
 from sluicegate.context import current_context
@@ -20,6 +21,7 @@ from sluicegate.errors import (
     InvalidRequest,
     MailboxFull,
     SluicegateError,
+    TaskConflict,
     TaskEnded,
     TaskNotFound,
     Unavailable,
@@ -45,7 +47,7 @@ from sluicegate.models.tasks import (
     TaskPage,
     TaskState,
 )
-from sluicegate.models.text import NOTES, size_of
+from sluicegate.models.text import NOTES, shown, size_of
 from sluicegate.ownership.admission import Admission, valid_tasks
 from sluicegate.ownership.ahead import LONGEST_WAIT
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
@@ -59,6 +61,7 @@ from sluicegate.store.commands import Cancel, LimitsChange, NewSignal, Signal, S
 from sluicegate.store.constants import UNREAD_SIGNALS
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import decoded
+from sluicegate.values.digests import digest
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -200,27 +203,19 @@ class Operations:
     @_follows_aliases
     async def signal(self, task_id: TaskId, name: str, value: str, signal_id: str | None) -> bool:
         """`value` is JSON or a `signal_text`. Returns false if `signal_id` is a duplicate."""
-        self.check_accepting()
-        task_id = _lookup_id(task_id)
-        signal_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
-        name, value = clean_name("name", name), value if NOTES in value else value + NOTES
-        if self._catalog.declares_signals:
-            if not (stored := (await self._store.get([task_id], "none")).get(task_id)):
-                raise not_found(task_id)
-            if handler := self._catalog.handlers.get(stored.task.kind):
-                value = handler.check_signal(name, value)
-        signal = NewSignal(task_id, name, signal_id, value)
-        verdict = await self._committer.request(Signal, signal, size_of(value))
-        if verdict == "unknown":
-            raise not_found(task_id)
-        if verdict == "ended":
-            raise TaskEnded(f"{task_id!r} has ended, so it can receive no signal")
-        if verdict == "full":
-            raise MailboxFull(
-                f"{task_id!r} has {UNREAD_SIGNALS:,} signals that it has not received"
-            )
-        self._watchers.changed([task_id])
-        return verdict == "stored"
+        return await self._send(await self._new_signal(task_id, name, value, signal_id))
+
+    @_follows_aliases
+    async def ask(
+        self, task_id: TaskId, name: str, value: str, signal_id: str | None, seconds: float | None
+    ) -> tuple[str, str | None]:
+        """The signal's id and its reply, which is `None` if the time or the service ends first."""
+        signal = await self._new_signal(task_id, name, value, signal_id)
+        # The digest is of the JSON as it was sent, so a resend may come through another surface.
+        sent = digest([signal.name, msgspec.json.decode(shown(value))], {})
+        send = self._send(structs.replace(signal, request=sent))
+        reply = await self._watchers.replies.wait(signal.id, signal.signal_id, send, seconds)
+        return signal.signal_id, reply
 
     @_follows_aliases
     async def steps(self, task_id: TaskId) -> builtins.list[Step]:
@@ -353,6 +348,39 @@ class Operations:
         # A handler that is being drained may still need to submit its follow-up work.
         if self.closed_because and current_context.get() is None:
             raise Unavailable(self.closed_because)
+
+    async def _new_signal(
+        self, task_id: TaskId, name: str, value: str, signal_id: str | None
+    ) -> NewSignal:
+        self.check_accepting()
+        task_id = _lookup_id(task_id)
+        signal_id = new_id() if signal_id is None else clean_name("signal_id", signal_id)
+        name, value = clean_name("name", name), value if NOTES in value else value + NOTES
+        if self._catalog.declares_signals:
+            if not (stored := (await self._store.get([task_id], "none")).get(task_id)):
+                raise not_found(task_id)
+            if handler := self._catalog.handlers.get(stored.task.kind):
+                value = handler.check_signal(name, value)
+        return NewSignal(task_id, name, signal_id, value)
+
+    async def _send(self, signal: NewSignal) -> bool:
+        """Returns false if the signal was already there."""
+        verdict = await self._committer.request(Signal, signal, size_of(signal.value))
+        if verdict == "unknown":
+            raise not_found(signal.id)
+        if verdict == "ended":
+            raise TaskEnded(f"{signal.id!r} has ended, so it can receive no signal")
+        if verdict == "full":
+            raise MailboxFull(
+                f"{signal.id!r} has {UNREAD_SIGNALS:,} signals that it has not received"
+            )
+        if verdict == "conflict":
+            raise TaskConflict(
+                f"the signal_id {signal.signal_id!r} belongs to a plain signal, or to a request"
+                " with another name or value"
+            )
+        self._watchers.changed([signal.id])
+        return verdict == "stored"
 
     async def _steer(
         self, kind: Kind | None, group: GroupName | None, fields: dict[str, Any]

@@ -14,10 +14,10 @@ from kchannel import CONFLATED, Channel
 from sluicegate.context import current_context
 from sluicegate.errors import Unavailable, not_found
 from sluicegate.models.tasks import Task, TaskId
+from sluicegate.ownership.replies import READ_BATCH, Replies
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import StoredTask
 
-READ_BATCH = 200
 RETRY_INTERVAL = 0.2
 
 
@@ -39,10 +39,11 @@ class Watchers:
         self._needs_sweep = asyncio.Event()
         self._is_draining = False
         self._stopped = False
-        self.joined = asyncio.Event()  # Set by each new watch.
+        self.replies = Replies(store)
+        self.joined = self.replies.joined
 
     def __len__(self) -> int:
-        return len(self._watches)
+        return len(self._watches) + len(self.replies)
 
     @contextmanager
     def watch(self, task_id: TaskId, *, output: bool = False) -> Iterator[Channel[Task]]:
@@ -67,18 +68,20 @@ class Watchers:
                 self._latest.pop(task_id, None)
 
     def changed(self, ids: Iterable[TaskId]) -> None:
-        if self._watches:
-            for task_id in filter(self._watches.__contains__, ids):
+        for task_id in ids if self._watches or self.replies else ():
+            self.replies.changed(task_id)
+            if task_id in self._watches:
                 self._stale[task_id] = None
                 self._has_stale.set()
 
     def anything_changed(self) -> None:
-        if self._watches:
+        if self:
             self._needs_sweep.set()
 
     def begin_drain(self) -> None:
         """From now on, each caller gets one more snapshot and then its channel closes."""
         self._is_draining = True
+        self.replies.begin_drain()
         self.changed(list(self._watches))
 
     async def refresh(self) -> None:
@@ -103,6 +106,7 @@ class Watchers:
             self._needs_sweep.clear()
             started, ids = loop.time(), list(self._watches)
             with suppress(Unavailable):  # The next heartbeat causes another sweep.
+                await self.replies.sweep()
                 tasks = await self._store.get(ids, "none")
                 self.changed(
                     task_id
@@ -137,7 +141,8 @@ class Watchers:
         found = {}
         async for stored in self._store.read(list(earlier), "result"):
             known = earlier[stored.task.id]
-            if stored.seq == known.seq:  # Otherwise it was pruned, and its id is a new task's.
+            # Otherwise it has a new input, or it was pruned and its id is a new task's.
+            if (stored.seq, stored.task.restarts) == (known.seq, known.task.restarts):
                 stored.task = replace(stored.task, input=known.task.input, note=known.task.note)
                 found[stored.task.id] = stored
         found |= await self._store.get([task_id for task_id in ids if task_id not in found])
@@ -164,4 +169,13 @@ class Watchers:
 def _status(stored: StoredTask, watch: _Watch) -> object:
     task, chunks = stored.task, watch.follows_output and stored.chunks
     times = task.run_at, task.ended_at
-    return task.state, task.attempt, task.progress, task.waiting, task.undo, times, chunks
+    return (
+        task.state,
+        task.attempt,
+        task.progress,
+        task.waiting,
+        task.undo,
+        times,
+        chunks,
+        task.restarts,
+    )

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 from msgspec import UNSET, Struct, UnsetType
 
 from sluicegate.models.filters import Filter
-from sluicegate.models.records import RecordAction, RecordKey, RecordType
+from sluicegate.models.records import RecordAction, RecordKey, RecordType, Restart
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import AttemptOutcome, Cleanup, TaskDraft, TaskId, TaskState
 from sluicegate.store.statistics import Total
@@ -416,6 +416,7 @@ class Record(Command[list[bool]]):
 
     "give_up" ends a receive or a delay, and puts a receive's signal back in the mailbox.
     "set_aside" fails a receive that has a signal, which then stays with it, even if it is given up.
+    If that signal is a request, `value` rejects it.
     A Cancelling task may do these two, and write nothing but backoffs and `constants.FACTS`.
     """
 
@@ -467,6 +468,7 @@ class NewChunk(Struct, frozen=True, gc=False):
     anchor: str | None  # The durable call before it, unless it is inside a step.
     bytes: int  # The task's output is so large, with this one.
     value: str
+    drops_below: int = 0  # Some of the oldest chunks whose `bytes` are below this are deleted.
 
 
 class Emit(Command[list[bool]]):
@@ -484,6 +486,7 @@ class Parking(Struct, frozen=True):
     until: int | None
     awaits_children: bool
     cleanup: Cleanup = "finished"
+    restart: Restart | None = None
 
 
 class Park(Command[None]):
@@ -491,6 +494,10 @@ class Park(Command[None]):
 
     If one is done already, the task is ready at once, so no wake-up is lost. So is one that awaits
     neither a record nor a time.
+
+    A task that has no child left can `restart`. It takes the new input, and loses its records,
+    undos and count of failures. Its children are left to the next prunes. Of the signals that it
+    took before its last restart, it forgets those that `KEPT_SIGNALS` later ones have followed.
     """
 
     parkings: list[Parking]
@@ -516,15 +523,31 @@ class NewSignal(Struct, frozen=True):
     name: str
     signal_id: str
     value: str
+    request: str | None = None  # If the sender waits for a reply: a digest of name and value.
 
 
-SignalVerdict = Literal["stored", "duplicate", "full", "ended", "unknown"]
+SignalVerdict = Literal["stored", "duplicate", "conflict", "full", "ended", "unknown"]
 
 
 class Signal(Command[list[SignalVerdict]]):
     """Puts signals in their tasks' mailboxes, and hands each to a receive that waits for it."""
 
     signals: list[NewSignal]
+
+
+class NewReply(Struct, frozen=True, gc=False):
+    seq: int
+    claim: int
+    name: str  # This and `number` name the receive that took the request.
+    number: int
+    value: str
+    is_rejection: bool
+
+
+class Reply(Command[list[bool]]):
+    """Stores the first reply to each request, and answers for each whether its claim allowed it."""
+
+    replies: list[NewReply]
 
 
 class Leave(Command[None]):
@@ -581,7 +604,8 @@ ORDER: tuple[type[Command[Any]], ...] = (
     RollUp,
     Tally,
     *(Renew, Confirm),
-    *(Report, Record, Spawn, Emit, Succeed, Settle, Park, Hold, Requeue, Repair, Admit, Signal),
+    *(Report, Reply, Record, Spawn, Emit),
+    *(Succeed, Settle, Park, Hold, Requeue, Repair, Admit, Signal),
     *(Supersede, Cancel, Define, Amend, Withdraw, Tick),
     *(Steer, Advance, Claim, Announce, Leave, Bulk, Prune, Poll),
 )

@@ -71,6 +71,8 @@ TASKS_IN_A_TREE = 100_000
 LEVELS_IN_A_TREE = 32
 UNREAD_SIGNALS = 1000
 LAST_SEQ = 2**62
+CHUNKS_DROPPED_AT_ONCE = 10_000
+KEPT_SIGNALS = 1000  # A restart keeps at least this many of those taken, so resends are known.
 
 # A live task's `state` is finer than the one that callers see. Each has a count in its lane:
 #
@@ -118,7 +120,7 @@ RECORD_REASON = "CASE type WHEN 'receive' THEN 'signal' WHEN 'map' THEN 'childre
 SNAPSHOT_FIELDS = """true, seq, id, kind, state, blockers, waits_for, priority, key, attempt,
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, is_named, meta,
     note, input, result, parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name,
-    first_input, first_is_named"""
+    first_input, first_is_named, restarts"""
 
 STEP_REFUSED = "SG001"  # The SQLSTATE with which a rule refuses a handler's own transaction.
 ANOTHER_DATABASE = "it needs the store's own PostgreSQL database, and begin is for another"

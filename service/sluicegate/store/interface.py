@@ -27,9 +27,11 @@ from sluicegate.store.commands import RESULT_TYPES, Command, NewRecord, StoredLi
 from sluicegate.store.formats import MustWait
 from sluicegate.store.rows import (
     DueSchedules,
+    RequestState,
     Row,
     ScheduleRow,
     StoredChild,
+    StoredReply,
     StoredTask,
     read_schedules,
     read_steps,
@@ -199,12 +201,20 @@ class Store(ABC):
         chunks = (Chunk(number, attempt, msgspec.Raw(value)) for number, attempt, value in found)
         return sorted(chunks, key=lambda chunk: chunk.number)
 
-    async def emits(self, seq: int, attempt: int) -> tuple[int, int, dict[str, int]]:
-        """The chunks and bytes of a task's output, and one attempt's emits by their anchors."""
+    async def emits(self, seq: int, attempt: int) -> tuple[int, int, int, dict[str, int]]:
+        """The chunks and bytes of a task's output, its bytes at the last restart, and one
+        attempt's emits since then by their anchors.
+        """
         found = await self._query("emits", task=seq, of_attempt=attempt)
         chunks, size = max(((row[2], row[3]) for row in found), default=(0, 0))
-        by_anchor = {anchor: emits for anchor, emits, _, _ in found if emits and anchor is not None}
-        return chunks, size, by_anchor
+        by_anchor = {anchor: emits for anchor, emits, *_ in found if emits and anchor is not None}
+        return chunks, size, max((row[4] or 0 for row in found), default=0), by_anchor
+
+    async def replies(self, requests: Sequence[tuple[TaskId, str]]) -> list[StoredReply]:
+        """How each request stands. One is given as its task's id and its `signal_id`."""
+        found = await self._query("replies", requests=msgspec.json.encode(requests).decode())
+        in_order = sorted(found, key=lambda row: row[0])
+        return [StoredReply(RequestState(state), text) for _, state, text in in_order]
 
     async def attempts(self, task_id: TaskId) -> list[Attempt] | None:
         return rows.read_attempts(await self._query("history", task_id=task_id))

@@ -7,6 +7,7 @@ store's clock.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from enum import StrEnum
 from functools import cache
 from typing import Any, Literal
 
@@ -74,6 +75,20 @@ class StoredChild(Struct, gc=False):
         return TaskDraft(self.kind, self.input, bool(self.is_named))
 
 
+class RequestState(StrEnum):
+    OPEN = "open"
+    ANSWERED = "answered"
+    REJECTED = "rejected"
+    DROPPED = "dropped"  # The task has forgotten the record that took it.
+    ENDED = "ended"
+    NO_TASK = "no task"
+
+
+class StoredReply(Struct, gc=False):
+    state: RequestState
+    text: str | None
+
+
 def fits(row: Row) -> bool:
     """A row that did not fit into its read's byte budget has no payloads."""
     return bool(row[0])
@@ -98,7 +113,7 @@ def read_task(row: Row) -> StoredTask:
     _, seq, task_id, kind, state, blockers, once_ready, priority, key, attempt, *rest = row
     cleanup, progress, error, accepted_at, run_at, started_at, ended_at, size, *rest = rest
     is_named, meta, note, input, result, parent, is_undo, reason, detail, undo, chunks = rest[:11]
-    group, first_input, first_is_named = rest[11:14]
+    group, first_input, first_is_named, restarts = rest[11:15]
     attempt = 0 if started_at is None else attempt  # See `Claim.ahead`.
     queued, done = state == TaskState.QUEUED, ended_at is not None
     waits_for = reason_to_wait(blockers, once_ready) if queued or reason else None
@@ -131,6 +146,7 @@ def read_task(row: Row) -> StoredTask:
         is_undo=bool(is_undo),
         undo=undo,
         group=group,
+        restarts=restarts,
     )
     first = TaskDraft(kind, first_input, bool(first_is_named)) if first_input else None
     return StoredTask(seq, task, bool(is_named), size, chunks or 0, input, result, first)

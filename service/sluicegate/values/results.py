@@ -151,6 +151,14 @@ def signal_text(value: Any) -> str:
         raise error.for_field("value") from None
 
 
+def read_reply(text: str) -> Any:
+    """The value that a handler replied with, or its JSON if this process lacks one of its types."""
+    try:
+        return for_type(Any).read(text)
+    except Unencodable:
+        return msgspec.json.decode(text.partition(NOTES)[0])
+
+
 def _take(
     value: Any,
     snapshot: _Snapshot,

@@ -115,21 +115,31 @@ async def emits_too_much(ctx):
         (delays_until_a_time, "seconds or a timedelta"),
         (has_a_blank_name, "must not be blank"),
         (has_too_many_children, "100,000 tasks in a tree"),
-        (makes_too_many_calls, "use ctx.map"),
-        (stores_too_much, "64 MiB"),
         (emits_too_much, "16 MiB"),
     ],
 )
 async def test_misuse_fails_once_with_advice(handler, advice, monkeypatch):
-    limits = {"MAX_RECORDS": 50, "MAX_RECORD_BYTES": 10**6, "MAX_OUTPUT_BYTES": 10**6}
-    for name, value in limits.items():
-        monkeypatch.setattr(journal, name, value)
+    monkeypatch.setattr(journal, "MAX_OUTPUT_BYTES", 10**6)
     service = Service()
     service.task(name="work", retries=3)(handler)
     async with Harness(service) as harness:
         task = await harness.run("work")
     assert (task.state, task.attempt, task.error.type) == ("Failed", 1, "InvalidCall")
     assert advice in task.error.message
+
+
+@pytest.mark.parametrize(
+    ("handler", "advice"), [(makes_too_many_calls, "ctx.map"), (stores_too_much, "64 MiB")]
+)
+async def test_a_task_at_a_limit_of_its_records_is_held(handler, advice, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_RECORDS", 50)
+    monkeypatch.setattr(journal, "MAX_RECORD_BYTES", 10**6)
+    service = Service()
+    service.task(name="work")(handler)
+    async with Harness(service) as harness:
+        with pytest.raises(RuntimeError, match=r"is held: .*ctx\.restart") as held:
+            await harness.run("work")
+    assert advice in str(held.value)
 
 
 async def test_a_tree_has_at_most_32_levels(parking):

@@ -390,9 +390,9 @@ async def test_a_step_past_the_limit_is_refused_before_it_runs(parking, monkeypa
             await ctx.step(f"step-{number}", calls.append, number)
 
     async with parking:
-        task = await run(parking, work)
-    assert (task.state, calls) == ("Failed", [0, 1, 2])
-    assert "limit of 3" in task.error.message
+        task = await waiting(parking, (await parking.submit(work)).task.id, "code")
+    assert calls == [0, 1, 2]
+    assert "limit of 3" in task.waiting.detail
 
 
 async def test_a_step_that_nobody_awaits_finishes_before_its_task(parking):

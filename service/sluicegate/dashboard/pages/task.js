@@ -195,6 +195,7 @@ function facts(task, { steps }) {
     ["Key", filtered("key")],
     ["Behind", waiting?.reason === "key" && waiting.detail && taskAnchor(waiting.detail)],
     ["Priority", task.priority],
+    ["Restarts", task.restarts > 0 && task.restarts],
     ["Due", task.state === "Queued" && moment(task.run_at)],
     [
       "Progress",

@@ -39,6 +39,8 @@ def _script() -> str:
         JSON_OBJECT="json_build_object",
         JSON_OBJECT_AGG="json_object_agg",
         VALUE_BYTES="octet_length(value)",
+        EACH_REQUEST="""SELECT ordinality AS place, value ->> 0 AS task_id, value ->> 1 AS signal_id
+            FROM json_array_elements(CAST(:requests AS json)) WITH ORDINALITY""",
         IS_IN_RECORD="-child.seq BETWEEN -last_child AND -first_child",
     )
     return "".join([*rules.values(), *queries.values(), *starmap(_as_function, shared.items())])

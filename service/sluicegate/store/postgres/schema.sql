@@ -114,7 +114,8 @@ CREATE TABLE sluicegate.tasks (
     is_dropped  boolean NOT NULL DEFAULT false,
     -- What was submitted, once `input` has been replaced. A resend is compared with these.
     first_input    text,
-    first_is_named boolean
+    first_is_named boolean,
+    restarts       integer NOT NULL DEFAULT 0
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 CREATE INDEX tasks_by_parent ON sluicegate.tasks (parent, (-seq)) WHERE parent IS NOT NULL;
 -- For filters. The service's own keys begin with a space.
@@ -496,8 +497,11 @@ CREATE TABLE sluicegate.journals (
     has_undone      boolean NOT NULL DEFAULT false,
     tree_has_undone boolean NOT NULL DEFAULT false,
     pruned_id       text,  -- A deleted task's id, while it has children or rows.
-    new_input_at    bigint NOT NULL DEFAULT 0  -- `changes` when a retry last replaced the input.
+    new_input_at    bigint NOT NULL DEFAULT 0,  -- `changes` when a retry last replaced the input.
+    detached_to     bigint,  -- A restart has left the children up to this one to the prunes.
+    earlier_chunks  integer NOT NULL DEFAULT 0  -- The last chunk's number at the last restart.
 ) WITH (fillfactor = 70);
+CREATE INDEX journals_detached ON sluicegate.journals (seq) WHERE detached_to IS NOT NULL;
 CREATE INDEX journals_pruned ON sluicegate.journals (seq) WHERE pruned_id IS NOT NULL;
 
 -- A record is what a durable call left behind, so that a replay can return the same.
@@ -581,6 +585,10 @@ CREATE TABLE sluicegate.signals (
     sent_at   bigint NOT NULL,
     is_read   boolean NOT NULL DEFAULT false,
     value     text,
+    request     text,  -- If its sender waits for a reply: a digest of its name and value.
+    reply       text,
+    is_rejected boolean NOT NULL DEFAULT false,  -- The reply is the reason.
+    dropped_by  integer,  -- Which restart dropped the record that took it.
     UNIQUE (seq, signal_id)
 );
 CREATE INDEX signals_unread ON sluicegate.signals (seq, name, number) WHERE NOT is_read;
@@ -590,7 +598,7 @@ CREATE TABLE sluicegate.chunks (
     seq     bigint NOT NULL,
     number  integer NOT NULL,
     attempt integer NOT NULL,
-    bytes   integer NOT NULL,  -- The size of the output, up to this chunk.
+    bytes   bigint NOT NULL,  -- The size of the output, up to this chunk.
     anchor  text,  -- The durable call before it. A chunk from a step has none.
     value   text NOT NULL,
     PRIMARY KEY (seq, number)

@@ -42,6 +42,8 @@ _SHARED_QUERIES = formats.shared_queries(
     JSON_OBJECT="json_object",
     JSON_OBJECT_AGG="json_group_object",
     VALUE_BYTES="length(CAST(value AS BLOB))",
+    EACH_REQUEST="""SELECT key AS place, json_extract(value, '$[0]') AS task_id,
+        json_extract(value, '$[1]') AS signal_id FROM json_each(:requests)""",
     IS_IN_RECORD="child.seq BETWEEN first_child AND last_child",
 )
 # SQLite has no schemas, and needs no hint to join by an index.

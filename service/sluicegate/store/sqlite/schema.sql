@@ -38,7 +38,8 @@ CREATE TABLE tasks (
     is_dropped  INTEGER NOT NULL DEFAULT 0,
     -- What was submitted, once `input` has been replaced. A resend is compared with these.
     first_input    TEXT,
-    first_is_named INTEGER
+    first_is_named INTEGER,
+    restarts       INTEGER NOT NULL DEFAULT 0
 );
 CREATE UNIQUE INDEX tasks_by_id ON tasks (id);
 CREATE INDEX tasks_by_parent ON tasks (parent) WHERE parent IS NOT NULL;
@@ -358,8 +359,11 @@ CREATE TABLE journals (
     has_undone      INTEGER NOT NULL DEFAULT 0,
     tree_has_undone INTEGER NOT NULL DEFAULT 0,
     pruned_id       TEXT,  -- A deleted task's id, while it has children or rows.
-    new_input_at    INTEGER NOT NULL DEFAULT 0  -- `changes` when a retry last replaced the input.
+    new_input_at    INTEGER NOT NULL DEFAULT 0,  -- `changes` when a retry last replaced the input.
+    detached_to     INTEGER,  -- A restart has left the children up to this one to the prunes.
+    earlier_chunks  INTEGER NOT NULL DEFAULT 0  -- The last chunk's number at the last restart.
 );
+CREATE INDEX journals_detached ON journals (seq) WHERE detached_to IS NOT NULL;
 CREATE INDEX journals_pruned ON journals (seq) WHERE pruned_id IS NOT NULL;
 
 -- A record is what a durable call left behind, so that a replay can return the same.
@@ -442,6 +446,10 @@ CREATE TABLE signals (
     sent_at   INTEGER NOT NULL,
     is_read   INTEGER NOT NULL DEFAULT 0,
     value     TEXT,
+    request     TEXT,  -- If its sender waits for a reply: a digest of its name and value.
+    reply       TEXT,
+    is_rejected INTEGER NOT NULL DEFAULT 0,  -- The reply is the reason.
+    dropped_by  INTEGER,  -- Which restart dropped the record that took it.
     UNIQUE (seq, signal_id)
 );
 CREATE INDEX signals_unread ON signals (seq, name, number) WHERE NOT is_read;

@@ -85,7 +85,7 @@ ALTER TABLE sluicegate.tasks
     ADD meta text, ADD parent bigint, ADD root bigint, ADD level integer NOT NULL DEFAULT 1,
     ADD group_name text COLLATE "C",
     ADD record text, ADD is_dropped boolean NOT NULL DEFAULT false,
-    ADD first_input text, ADD first_is_named boolean;
+    ADD first_input text, ADD first_is_named boolean, ADD restarts integer NOT NULL DEFAULT 0;
 
 -- Step: building indexes
 {MISSING_INDEXES}

@@ -42,7 +42,14 @@ ALTER TABLE sluicegate.schedules
 ALTER TABLE sluicegate.tasks
     ADD is_dropped boolean NOT NULL DEFAULT false,
     ADD first_input text,
-    ADD first_is_named boolean;
+    ADD first_is_named boolean,
+    ADD restarts integer NOT NULL DEFAULT 0;
+ALTER TABLE sluicegate.signals
+    ADD request text,
+    ADD reply text,
+    ADD is_rejected boolean NOT NULL DEFAULT false,
+    ADD dropped_by integer;
+ALTER TABLE sluicegate.chunks ALTER bytes TYPE bigint;
 ALTER TABLE sluicegate.live
     ADD claimed_at bigint NOT NULL DEFAULT 0,
     ADD held_claim integer,
@@ -51,7 +58,9 @@ ALTER TABLE sluicegate.live
 ALTER TABLE sluicegate.attempts
     ADD logs text;
 ALTER TABLE sluicegate.journals
-    ADD new_input_at bigint NOT NULL DEFAULT 0;
+    ADD new_input_at bigint NOT NULL DEFAULT 0,
+    ADD detached_to bigint,
+    ADD earlier_chunks integer NOT NULL DEFAULT 0;
 ALTER TABLE sluicegate.records
     ADD digest text,
     ADD version text,

@@ -7,7 +7,7 @@ LANGUAGE sql STABLE AS $$
         CASE WHEN in_budget AND payloads = 'all' THEN input END,
         CASE WHEN in_budget AND payloads <> 'none' THEN result END,
         parent, is_undo, wait_reason, wait_detail, undo, chunks, group_name,
-        CASE WHEN in_budget AND payloads = 'all' THEN first_input END, first_is_named
+        CASE WHEN in_budget AND payloads = 'all' THEN first_input END, first_is_named, restarts
     FROM (
         SELECT *, payloads = 'none' OR sum(size) OVER (ORDER BY seq DESC) - size < {BYTE_BUDGET}
             AS in_budget

@@ -1,4 +1,5 @@
 -- The next children of one record that are not dropped, oldest first and within the byte budget.
+-- A child that has restarted is known by its first input.
 CREATE FUNCTION rules.child_inputs(task bigint, of_record text, first bigint, most integer)
 RETURNS TABLE (
     seq bigint, id text, kind text, input text, is_named boolean, ending text,
@@ -11,7 +12,8 @@ BEGIN
         (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NOT NULL
     FROM (
         SELECT *, sum(size) OVER (ORDER BY seq) - size AS bytes_before FROM (
-            SELECT seq, id, kind, input, is_named, coalesce(
+            SELECT seq, id, kind, coalesce(first_input, input) AS input,
+                coalesce(first_is_named, is_named) AS is_named, coalesce(
                 (SELECT size FROM sluicegate.live WHERE seq = tasks.seq),
                 (SELECT size FROM sluicegate.endings WHERE seq = tasks.seq)
             ) AS size

@@ -194,7 +194,7 @@ SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.
         WHEN tree_has_undone AND endings.state <> 'Succeeded' THEN 'finished'
     END FROM sluicegate.journals WHERE seq = tasks.seq) AS undo,
     (SELECT max(number) FROM sluicegate.chunks WHERE seq = tasks.seq) AS chunks,
-    tasks.group_name, first_input, first_is_named
+    tasks.group_name, first_input, first_is_named, restarts
 FROM sluicegate.tasks
     LEFT JOIN sluicegate.live ON live.seq = ANY (ARRAY[tasks.seq])
     LEFT JOIN sluicegate.endings ON endings.seq = ANY (ARRAY[tasks.seq]);

@@ -10,8 +10,13 @@ BEGIN
         PERFORM rules.note_change(task, octet_length(given ->> 'value'));
         INSERT INTO sluicegate.chunks (seq, number, attempt, anchor, bytes, value) VALUES (
             task, (given -> 'number')::integer, its_attempt, given ->> 'anchor',
-            (given -> 'bytes')::integer, given ->> 'value'
+            (given -> 'bytes')::bigint, given ->> 'value'
         ) ON CONFLICT DO NOTHING;
+    END IF;
+    IF its_attempt IS NOT NULL AND given -> 'drops_below' <> '0' THEN
+        DELETE FROM sluicegate.chunks WHERE seq = task AND bytes < (given -> 'drops_below')::bigint
+            AND number < (SELECT min(number) FROM sluicegate.chunks WHERE seq = task)
+                + least(octet_length(given ->> 'value') + 1, {CHUNKS_DROPPED_AT_ONCE});
     END IF;
     RETURN its_attempt IS NOT NULL;
 END $$;

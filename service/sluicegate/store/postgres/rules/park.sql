@@ -31,6 +31,7 @@ BEGIN
             CONTINUE;
         END IF;
         movements := movements || movement;
+        PERFORM rules.restart_task(task, nullif(given -> 'restart', 'null'));
 
         is_over := given -> 'awaited' = '[]' AND given ->> 'until' IS NULL;
         FOR awaited IN SELECT jsonb_array_elements(given -> 'awaited') LOOP

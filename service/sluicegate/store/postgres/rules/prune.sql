@@ -31,7 +31,7 @@ BEGIN
     END IF;
 
     expired := array(
-        SELECT unnest(rules.prunable(now, most))
+        SELECT unnest(rules.prunable(now, most) || rules.detached(most))
         UNION ALL SELECT seq FROM sluicegate.tasks WHERE parent = ANY (pruned) LIMIT most
     );
     expired := array(
@@ -80,7 +80,17 @@ BEGIN
     WITH gone AS (DELETE FROM sluicegate.tasks WHERE seq = ANY (seqs) RETURNING parent)
     SELECT array_agg(parent) FILTER (WHERE parent IS NOT NULL) INTO parents FROM gone;
 
-    PERFORM rules.clear_journals(journaled || parents), rules.move(movements);
+    UPDATE sluicegate.journals SET detached_to = NULL
+    WHERE seq = ANY (parents) AND detached_to + 0 > 0 AND (
+        SELECT true FROM sluicegate.tasks WHERE parent = journals.seq AND -seq >= -detached_to
+        ORDER BY -seq LIMIT 1
+    ) IS NULL;
+
+    -- A parent that has restarted lives on, and keeps its journal.
+    parents := array(
+        SELECT seq FROM sluicegate.journals WHERE seq = ANY (parents) AND pruned_id <> ''
+    );
+    PERFORM rules.clear_journals(nullif(journaled || parents, '{}')), rules.move(movements);
 END $$;
 
 -- Deletes some rows of these journals, whose tasks have been deleted, and fewer if the rows are

@@ -57,6 +57,7 @@ BEGIN
         PERFORM rules.give_up(task, its_name, its_number, now);
         RETURN true;
     ELSIF action = 'set_aside' THEN
+        PERFORM rules.add_reply(task, its_name, its_number, given ->> 'value', true);
         PERFORM rules.set_aside(task, its_name, its_number, now);
         RETURN true;
     END IF;

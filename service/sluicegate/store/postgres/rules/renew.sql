@@ -58,7 +58,7 @@ BEGIN
         'declares', EXISTS (SELECT FROM sluicegate.declarers WHERE node = me)::integer,
         'should_prune', (
             EXISTS (SELECT FROM rules.pruned)
-            OR rules.prunable(now, 1) <> '{}'
+            OR rules.prunable(now, 1) <> '{}' OR rules.detached(1) <> '{}'
             OR (SELECT min(sent_at) FROM rules.aliases_by_time)
                 <= now - (SELECT max(retention) FROM sluicegate.kinds) IS TRUE
         )::integer

@@ -35,13 +35,16 @@ END $$;
 CREATE FUNCTION rules.add_signal(given jsonb, now bigint) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     task bigint := (SELECT seq FROM sluicegate.tasks WHERE id = given ->> 'id');
+    earlier_request text;
 BEGIN
     IF task IS NULL THEN
         RETURN 'unknown';
-    ELSIF EXISTS (
-        SELECT FROM sluicegate.signals WHERE seq = task AND signal_id = given ->> 'signal_id'
-    ) THEN
-        RETURN 'duplicate';
+    END IF;
+    SELECT request INTO earlier_request FROM sluicegate.signals
+    WHERE seq = task AND signal_id = given ->> 'signal_id';
+    IF FOUND THEN
+        RETURN CASE WHEN given ->> 'request' <> coalesce(earlier_request, '')
+            THEN 'conflict' ELSE 'duplicate' END;
     ELSIF NOT EXISTS (SELECT FROM sluicegate.live WHERE seq = task) THEN
         RETURN 'ended';
     -- A signal that a receive is waiting for takes no room in the mailbox.
@@ -51,8 +54,9 @@ BEGIN
         RETURN 'full';
     END IF;
 
-    INSERT INTO sluicegate.signals (seq, name, signal_id, sent_at, value)
-    VALUES (task, given ->> 'name', given ->> 'signal_id', now, given ->> 'value');
+    INSERT INTO sluicegate.signals (seq, name, signal_id, sent_at, value, request)
+    VALUES (task, given ->> 'name', given ->> 'signal_id', now, given ->> 'value',
+        given ->> 'request');
     PERFORM rules.note_change(task, octet_length(given ->> 'value'));
     UPDATE sluicegate.journals SET unread = unread + 1 WHERE seq = task;
     PERFORM rules.deliver(task, given ->> 'name', now);

@@ -48,9 +48,12 @@ CREATE FUNCTION rules.replace_input(seqs bigint[], new_input text, its_is_named 
 RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     UPDATE sluicegate.endings SET size = size + octet_length(new_input)
-        - (SELECT octet_length(input) FROM sluicegate.tasks WHERE seq = endings.seq)
+        - (SELECT octet_length(input) + coalesce(octet_length(first_input), 0)
+            FROM sluicegate.tasks WHERE seq = endings.seq)
     WHERE seq = ANY (seqs);
-    UPDATE sluicegate.tasks SET input = new_input, is_named = its_is_named WHERE seq = ANY (seqs);
+    UPDATE sluicegate.tasks SET input = new_input, is_named = its_is_named, first_input = NULL,
+        first_is_named = NULL
+    WHERE seq = ANY (seqs);
     UPDATE sluicegate.journals SET has_undone = true WHERE seq = ANY (seqs);
 END $$;
 

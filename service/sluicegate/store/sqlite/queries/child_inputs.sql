@@ -1,5 +1,6 @@
 -- The next children of one record that are not dropped, oldest first and within the byte budget.
-SELECT seq, id, kind, input, is_named, state,
+-- A child that has restarted is known by its first input.
+SELECT seq, id, kind, coalesce(first_input, input), coalesce(first_is_named, is_named), state,
     EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = seq)
 FROM (
     SELECT seq, state, sum(size) OVER (ORDER BY seq) - size AS bytes_before FROM (

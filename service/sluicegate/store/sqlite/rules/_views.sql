@@ -165,7 +165,7 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
         WHEN tree_has_undone AND endings.state <> 'Succeeded' THEN 'finished'
     END FROM journals WHERE seq = tasks.seq) AS undo,
     (SELECT max(number) FROM chunks WHERE seq = tasks.seq) AS chunks, tasks.group_name,
-    first_input, first_is_named
+    first_input, first_is_named, restarts
 FROM tasks
     LEFT JOIN live ON live.seq = tasks.seq
     LEFT JOIN endings ON endings.seq = tasks.seq;

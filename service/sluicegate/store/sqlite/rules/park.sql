@@ -1,6 +1,8 @@
 CREATE TEMP VIEW park (now, seq, state, until, given) AS SELECT NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER park_one INSTEAD OF INSERT ON park BEGIN
+    INSERT INTO restart_task VALUES (new.seq, json_extract(new.given, '$.restart'));
+
     INSERT INTO move SELECT kind, state, new.state, 1, NULL, NULL, group_name
     FROM live WHERE seq = new.seq;
 

@@ -29,7 +29,8 @@ CREATE TEMP TRIGGER prune_tasks INSTEAD OF INSERT ON prune_tasks BEGIN
                     LIMIT json_extract(new.body, '$.limit')
                 )
                 UNION ALL SELECT tasks.seq FROM journals CROSS JOIN tasks ON parent = journals.seq
-                WHERE pruned_id IS NOT NULL LIMIT json_extract(new.body, '$.limit')
+                WHERE pruned_id IS NOT NULL
+                UNION ALL SELECT seq FROM detached LIMIT json_extract(new.body, '$.limit')
             ) CROSS JOIN endings USING (seq) LEFT JOIN journals USING (seq)
         )
     ) WHERE bytes_before < {BYTE_BUDGET};
@@ -58,6 +59,9 @@ CREATE TEMP TRIGGER remove INSTEAD OF INSERT ON remove BEGIN
     DELETE FROM reports WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM endings WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM tasks WHERE seq IN (SELECT seq FROM removed);
+    UPDATE journals SET detached_to = NULL
+    WHERE seq IN (SELECT parent FROM removed) AND +detached_to IS NOT NULL
+        AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq AND seq <= detached_to);
 
     INSERT INTO cleared SELECT seq FROM journals
     WHERE seq IN (SELECT seq FROM removed UNION ALL SELECT parent FROM removed)

@@ -87,6 +87,9 @@ CREATE TEMP TRIGGER apply_record INSTEAD OF INSERT ON apply_record BEGIN
     WHERE new.action = 'give_up' AND (seq, name, number) = (new.seq, new.name, new.number)
         AND type IN {WAITS} AND NOT is_given_up;
 
+    INSERT INTO add_reply SELECT seq, signal, json_extract(new.given, '$.value'), 1 FROM records
+    WHERE new.action = 'set_aside' AND (seq, name, number) = (new.seq, new.name, new.number);
+
     INSERT INTO set_aside SELECT new.now, seq, name, number FROM records
     WHERE new.action = 'set_aside' AND (seq, name, number) = (new.seq, new.name, new.number)
         AND signal IS NOT NULL;

@@ -72,6 +72,7 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
         'schedules_due_at', (SELECT due_at FROM schedules_due),
         'declares', EXISTS (SELECT 1 FROM declarers WHERE node = new.node),
         'should_prune', EXISTS (SELECT 1 FROM journals WHERE pruned_id IS NOT NULL)
+            OR EXISTS (SELECT 1 FROM detached)
             OR EXISTS (SELECT 1 FROM prunable WHERE ended_at <= new.now - retention)
             OR EXISTS (
                 SELECT 1 FROM aliases WHERE sent_at <= new.now - (SELECT max(retention) FROM kinds)

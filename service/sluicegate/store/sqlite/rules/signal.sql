@@ -25,12 +25,16 @@ END;
 
 CREATE TEMP TABLE signal_verdicts (seq, verdict);
 CREATE TEMP VIEW last_signal AS SELECT * FROM signal_verdicts ORDER BY rowid DESC LIMIT 1;
-CREATE TEMP VIEW add_signal (now, id, name, signal_id, value) AS
-SELECT NULL, NULL, NULL, NULL, NULL;
+CREATE TEMP VIEW add_signal (now, id, name, signal_id, value, request) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER add_signal INSTEAD OF INSERT ON add_signal BEGIN
     INSERT INTO signal_verdicts SELECT seq, CASE
         WHEN seq IS NULL THEN 'unknown'
+        WHEN new.request IS NOT NULL AND (
+            SELECT request IS NOT new.request FROM signals
+            WHERE seq = task.seq AND signal_id = new.signal_id
+        ) THEN 'conflict'
         WHEN EXISTS (SELECT 1 FROM signals WHERE seq = task.seq AND signal_id = new.signal_id)
             THEN 'duplicate'
         WHEN NOT EXISTS (SELECT 1 FROM live WHERE seq = task.seq) THEN 'ended'
@@ -44,8 +48,8 @@ CREATE TEMP TRIGGER add_signal INSTEAD OF INSERT ON add_signal BEGIN
         ELSE 'stored'
     END FROM (SELECT (SELECT seq FROM tasks WHERE id = new.id) AS seq) AS task;
 
-    INSERT INTO signals (seq, name, signal_id, sent_at, value)
-    SELECT seq, new.name, new.signal_id, new.now, new.value FROM last_signal
+    INSERT INTO signals (seq, name, signal_id, sent_at, value, request)
+    SELECT seq, new.name, new.signal_id, new.now, new.value, new.request FROM last_signal
     WHERE verdict = 'stored';
 
     INSERT INTO note_change SELECT seq, length(CAST(new.value AS BLOB))
@@ -58,7 +62,8 @@ END;
 CREATE TEMP TRIGGER signal INSTEAD OF INSERT ON signal_command BEGIN
     INSERT INTO add_signal
     SELECT new.now, json_extract(value, '$.id'), json_extract(value, '$.name'),
-        json_extract(value, '$.signal_id'), json_extract(value, '$.value')
+        json_extract(value, '$.signal_id'), json_extract(value, '$.value'),
+        json_extract(value, '$.request')
     FROM json_each(new.body, '$.signals');
 
     INSERT INTO results SELECT json_group_array(verdict) FROM signal_verdicts;

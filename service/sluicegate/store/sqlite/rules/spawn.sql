@@ -89,9 +89,11 @@ CREATE TEMP VIEW replace_input (input, is_named) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER replace_input INSTEAD OF INSERT ON replace_input BEGIN
     UPDATE endings SET size = size + length(CAST(new.input AS BLOB))
-        - (SELECT length(CAST(input AS BLOB)) FROM tasks WHERE seq = endings.seq)
+        - (SELECT length(CAST(input || coalesce(first_input, '') AS BLOB))
+            FROM tasks WHERE seq = endings.seq)
     WHERE seq IN (SELECT seq FROM requeued);
-    UPDATE tasks SET input = new.input, is_named = new.is_named
+    UPDATE tasks SET input = new.input, is_named = new.is_named, first_input = NULL,
+        first_is_named = NULL
     WHERE seq IN (SELECT seq FROM requeued);
     UPDATE journals SET has_undone = 1 WHERE seq IN (SELECT seq FROM requeued);
 END;

@@ -1,0 +1,46 @@
+"""Tells whether a run has caught up with what its task's earlier runs recorded."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from sluicegate.models.records import HIDDEN_TYPES, RecordKey, StoredRecord
+
+
+class Past:
+    """New code may leave a recorded call out, so not every record has to be reached.
+
+    A lone branch that reaches a record has passed all that the same code recorded before it. Other
+    code may have added its calls anywhere, so places say nothing across versions.
+    """
+
+    def __init__(self, records: Iterable[StoredRecord] = ()) -> None:
+        self._ahead = {
+            (each.name, each.number): each
+            for each in records
+            if each.type not in HIDDEN_TYPES and not each.is_void
+        }
+        self._passed: Counter[str | None] = Counter()  # A place, for each version.
+
+    def reach(self, key: RecordKey, *, is_alone: bool) -> None:
+        if (record := self._ahead.pop(key, None)) and is_alone:
+            self._passed[record.version] = max(self._passed[record.version], record.place)
+
+    def is_replayed(self, path: str, version: str) -> bool:
+        """Whether no record is left that the branch with this path may yet lead to."""
+        while self._ahead and self._is_passed(next(reversed(self._ahead.values()))):
+            self._ahead.popitem()
+        return all(
+            self._is_passed(each) or (each.version == version and _is_beside(each, path))
+            for each in reversed(self._ahead.values())
+        )
+
+    def _is_passed(self, record: StoredRecord) -> bool:
+        return record.place <= self._passed[record.version]
+
+
+def _is_beside(record: StoredRecord, path: str) -> bool:
+    """Whether a record is another branch's wait. Only waits have their branch's path."""
+    own = record.digest or ""
+    if record.type not in ("receive", "delay") or not own.startswith("/"):
+        return False
+    return path.startswith("/") and not (own.startswith(path) or path.startswith(own))

@@ -1,0 +1,69 @@
+-- Starts a task again, if it has no child left. `park` calls this, and then makes the task ready.
+CREATE FUNCTION rules.restart_task(task bigint, given jsonb) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    its record;
+    unseen jsonb;
+    oldest_kept integer;
+    dropped_children bigint;
+BEGIN
+    IF (SELECT children FROM sluicegate.journals WHERE seq = task) > 0 THEN
+        RETURN;
+    END IF;
+    PERFORM rules.note_change(task, 0), rules.forget_crashes(task);
+    PERFORM rules.set_input(task, given ->> 'input', (given -> 'is_named')::boolean);
+    UPDATE sluicegate.tasks SET restarts = restarts + 1 WHERE seq = task
+    RETURNING restarts, root INTO its;
+    UPDATE sluicegate.live SET failures = 0 WHERE seq = task AND failures > 0;
+
+    -- A signal that the handler never saw goes back to the mailbox.
+    FOR unseen IN SELECT jsonb_array_elements(given -> 'unseen') LOOP
+        UPDATE sluicegate.signals SET is_read = false, value = taken.value
+        FROM sluicegate.records AS taken
+        WHERE (taken.seq, taken.name, taken.number) = (task, unseen ->> 0, (unseen -> 1)::integer)
+            AND signals.number = ANY (ARRAY[taken.signal]) AND reply IS NULL;
+    END LOOP;
+
+    -- Signals are forgotten a whole restart's worth at a time, since only that order is known.
+    UPDATE sluicegate.signals SET dropped_by = its.restarts
+    WHERE seq = task AND is_read AND dropped_by IS NULL;
+    SELECT dropped_by INTO oldest_kept FROM sluicegate.signals WHERE seq = task AND is_read
+    ORDER BY dropped_by DESC LIMIT 1 OFFSET {KEPT_SIGNALS} - 1;
+    DELETE FROM sluicegate.signals WHERE seq = task AND dropped_by < oldest_kept;
+
+    WITH dropped AS (DELETE FROM sluicegate.records WHERE seq = task RETURNING total)
+    SELECT sum(total) INTO dropped_children FROM dropped;
+    DELETE FROM sluicegate.undos WHERE owner = task;
+
+    UPDATE sluicegate.journals SET descendants = greatest(descendants - dropped_children, 0)
+    WHERE seq = its.root AND dropped_children > 0;
+
+    UPDATE sluicegate.journals SET descendants = 0, worst_cleanup = 0, tree_has_undone = false,
+        detached_to = (SELECT seq FROM sluicegate.tasks WHERE parent = task ORDER BY -seq LIMIT 1),
+        earlier_chunks = coalesce((SELECT max(number) FROM sluicegate.chunks WHERE seq = task), 0),
+        (unread, size) = (
+            SELECT count(*) FILTER (WHERE NOT is_read), {ROW_BYTES} * count(*)
+                + coalesce(sum(octet_length(coalesce(value, reply))), 0) + coalesce((
+                    SELECT bytes FROM sluicegate.chunks WHERE seq = task
+                    ORDER BY number DESC LIMIT 1
+                ) - (
+                    SELECT bytes FROM sluicegate.chunks WHERE seq = task ORDER BY number LIMIT 1
+                ), 0)
+            FROM sluicegate.signals WHERE seq = task
+        )
+    WHERE seq = task;
+END $$;
+
+-- Some children that restarts have left behind. One with a failed undo is kept, as a root would be.
+CREATE FUNCTION rules.detached(most integer) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN array(
+        SELECT child.seq FROM sluicegate.journals, LATERAL (
+            SELECT seq FROM sluicegate.tasks
+            WHERE parent = journals.seq AND -seq >= -detached_to
+                AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
+            ORDER BY -seq DESC LIMIT most
+        ) AS child
+        WHERE detached_to IS NOT NULL AND pruned_id IS NULL LIMIT most
+    );
+END $$;
