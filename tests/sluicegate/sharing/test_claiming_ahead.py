@@ -4,7 +4,7 @@ import pytest
 
 from sluicegate.models import machine
 from sluicegate.ownership import ahead
-from sluicegate.store.commands import Claim, Confirm, Leave, NodeKind, Renew
+from sluicegate.store.commands import Advance, Claim, Confirm, Leave, NodeKind, Renew
 from tests.support.sharing import settle, submit_for
 
 
@@ -119,7 +119,7 @@ async def test_after_a_crash_nothing_is_said_that_nobody_knows(tenants, address)
     dying = tenants.clock.create_store(address, "dying", lambda: None)
     await dying.open()
     renew = Renew("dying", 1, 10**9, [NodeKind("note")])
-    second = (await dying.commit([renew, Claim(1, 0, 3)])).results[1].tasks[1]
+    second = (await dying.commit([renew, Advance(), Claim(1, 0, 3)])).results[2].tasks[1]
     await dying.commit([Confirm([(second.seq, second.claim)]), Leave()])
     await dying.close()
     assert await shown(web, tasks) == [("Queued", 1), ("Queued", 1), ("Queued", 0), ("Queued", 0)]
