@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -167,9 +168,13 @@ async def test_a_unix_socket_is_local_unless_a_proxy_is_behind_it(service, tmp_p
         assert (await http.get("http://shop.example/tasks")).status_code == 403
 
 
+# The oldest Starlette's TestClient leaves the streams of its lifespan open.
+@pytest.mark.filterwarnings("ignore:Unclosed <MemoryObject:ResourceWarning")
 def test_starlettes_test_client_is_local():
     with TestClient(mounted(gated.create_service())) as http:
         assert http.post("/jobs/tasks", json=TASK).status_code == 202
+    del http
+    gc.collect()
 
 
 async def test_httpxs_asgi_transport_is_local_unless_it_plays_a_remote_caller(service):
