@@ -121,6 +121,18 @@ async def test_a_silent_source_holds_nothing_back_and_is_closed_by_a_cancel(serv
         service.blocking.submit_all(source())
 
 
+async def test_it_leaves_half_of_a_group_to_others(service):
+    await service.set_limits(group="g", capacity=6)
+    await service.pause(group="g")
+    told = asyncio.Queue()
+    call = asyncio.create_task(service.submit_all(numbered(8, group="g"), progress=told.put_nowait))
+    assert await told.get() == 3
+    for _ in range(3):
+        await service.submit("echo", "another's", group="g")
+    await service.resume(group="g")
+    assert await call == 8
+
+
 async def test_a_key_keeps_its_order_past_a_full_group(service):
     await service.set_limits(group="full", capacity=1)
     requests = [*numbered(3, group="full", key="k"), *numbered(3, 5, group="free", key="k")]

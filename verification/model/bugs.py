@@ -250,8 +250,8 @@ def the_highest_group_limit_holds(honest, model):
 
 
 @instead_of(Model.group_capacity)
-def a_groups_capacity_is_passed(honest, model, group, usual):
-    capacity = honest(group, usual)
+def a_groups_capacity_is_passed(honest, model, group, *bounds):
+    capacity = honest(group, *bounds)
     return None if capacity == len(model.where(bound="capacity", bound_by=group)) else capacity
 
 

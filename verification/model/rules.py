@@ -134,12 +134,13 @@ class Rules(Repairs):
         stored, known, contended, backlogs = [], set(), set(), {}
         too_many_wait = len(self.where(bound="waiting_capacity")) >= command.waiting_capacity
         capacity = 0 if too_many_wait else command.capacity
+        in_groups = command.group_capacity, command.halves_groups
         for new in command.tasks:
             if new.id in self.tasks or self.leads_to(new.id) or self._alias_if_unique(new):
                 known.add(new.id)
                 continue
             superseded = self._superseded_by(new)
-            is_group_full = self.group_capacity(new.group, command.group_capacity)
+            is_group_full = self.group_capacity(new.group, *in_groups)
             if (is_group_full and new.group not in [each.new.group for each in superseded]) or not (
                 superseded or self._has_room(capacity)
             ):
@@ -160,7 +161,7 @@ class Rules(Repairs):
         waits = {new.draft.kind: self.once_ready(new.draft.kind) for new in command.tasks}
         answered = known | {task.new.id for task in stored}
         refused = [new.group for new in command.tasks if new.id not in answered]
-        full = {group: self.group_capacity(group, command.group_capacity) for group in refused}
+        full = {group: self.group_capacity(group, *in_groups) for group in refused}
         return Admitted(
             {task.new.id: self._blockers_at_first(task) for task in stored},
             {kind: wait for kind, wait in waits.items() if wait != "node"},

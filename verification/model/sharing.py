@@ -160,9 +160,11 @@ class Sharing(Trees):
 
     # Admission
 
-    def group_capacity(self, group, usual):
+    def group_capacity(self, group, usual, halves=False):
         """Its capacity, if that is used up."""
         capacity = group and (self.limits_of(True, group).capacity or usual)
+        if capacity and halves:
+            capacity -= capacity // 2
         is_full = capacity and len(self.where(bound="capacity", bound_by=group)) >= capacity
         return capacity if is_full else None
 

@@ -65,7 +65,7 @@ MIXES = {
         _PLAIN, kinds=FEW_LANES + 2, capacity=40, batch=5, claims=0.6, prioritised=0.02, cancels=0
     ),
     "keys": Mix(capacity=10, keyed=0.9, cancels=0.3, bounded=0.1, stages=0.3),
-    "web": Mix(steps=150, capacity=30, lone_submits=0.4, bulk=0.15, claims=0.5),
+    "web": Mix(steps=150, capacity=30, groups=2, lone_submits=0.4, bulk=0.15, claims=0.5),
     "limits": Mix(kinds=2, bounded=0.8, keyed=0, delayed=0.05),
     "groups": replace(_PLAIN, groups=7, capacity=60, batch=8, claims=0.5, prioritised=0.1),
     "priorities": replace(
@@ -250,7 +250,10 @@ class Workload:
 
     def _admit(self):
         return commands.Admit(
-            self._new_tasks(), self.capacity(), group_capacity=self.group_capacity()
+            self._new_tasks(),
+            self.capacity(),
+            group_capacity=self.group_capacity(),
+            halves_groups=self.mix.lone_submits > 0 and self.chance(0.5),
         )
 
     def _lone_submit(self):

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import partial
 
 from msgspec import Struct
@@ -62,7 +63,13 @@ class Admission:
         watchers: Watchers,
         settings: Settings,
         same_work: SameWork,
+        *,
+        leaves_half: bool = False,
     ) -> None:
+        """With `leaves_half`, it fills only half of `capacity`, and of each group's."""
+        if leaves_half:
+            settings = replace(settings, capacity=settings.capacity - settings.capacity // 2)
+        self._leaves_half = leaves_half
         self._store = store
         self._committer = committer
         self._watchers = watchers
@@ -126,7 +133,7 @@ class Admission:
     def _admit(self, requests: list[_Request]) -> Admit:
         tasks = list(_first_of_each_id(requests).values())
         may_stage = len(tasks) <= TASKS_PER_SEAT and not any(new.key or new.group for new in tasks)
-        return Admit(tasks, *self._capacities, may_stage)
+        return Admit(tasks, *self._capacities, may_stage, self._leaves_half)
 
     async def _commit_in_parts(self, tasks: Sequence[NewTask]) -> list[_Committed | InvalidRequest]:
         """Halves a batch that is too much for a commit, or of which the store rejects a task."""

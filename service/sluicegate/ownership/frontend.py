@@ -5,7 +5,7 @@ import contextvars
 import logging
 import os
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
+from functools import partial
 
 from sluicegate.errors import Unavailable
 from sluicegate.handlers.catalog import Catalog
@@ -50,9 +50,8 @@ class Frontend:
         committer = self.committer = Committer(store)
         self.totals = Totals(committer)
         self.watchers = Watchers(store)
-        self.admission = Admission(store, committer, self.watchers, settings, catalog.same_work)
-        half = replace(settings, capacity=max(settings.capacity // 2, 1))
-        self.backfills = Admission(store, committer, self.watchers, half, catalog.same_work)
+        admission = partial(Admission, store, committer, self.watchers, settings, catalog.same_work)
+        self.admission, self.backfills = admission(), admission(leaves_half=True)
         self._schedules = Schedules(store, committer, settings, catalog)
         self.operations = Operations(
             store,

@@ -211,6 +211,7 @@ class Admit(Command[Admitted]):
     waiting_capacity: int = 1_000_000
     group_capacity: int | None = None
     may_stage: bool = False
+    halves_groups: bool = False  # Half of each group's capacity is left to others.
 
 
 class Supersede(Command[list[int | None]]):

@@ -47,7 +47,9 @@ def test_every_operation_of_the_service_blocks_with_the_same_arguments():
     assert {name for name in dir(service.blocking) if name[0] != "_"} == operations | {"close"}
     for name in operations:
         ours, theirs = (inspect.signature(getattr(on, name)) for on in (service.blocking, service))
-        assert ours.parameters == theirs.parameters, name
+        assert [*ours.parameters] == [*theirs.parameters], name
+        if name != "submit_all":  # Only the awaited one takes an async iterable.
+            assert ours.parameters == theirs.parameters, name
 
 
 def test_it_needs_no_node_and_runs_no_task(producer):

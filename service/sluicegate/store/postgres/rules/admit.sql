@@ -29,22 +29,25 @@ BEGIN
 END $$;
 
 -- A group's capacity and how much of it is free, or no row if it has none. Staged tasks count.
-CREATE FUNCTION rules.group_capacity(its_name text, usual integer, wanted integer DEFAULT 1)
+CREATE FUNCTION rules.group_capacity(its_name text, bounds jsonb, wanted integer DEFAULT 1)
 RETURNS TABLE (capacity integer, room bigint) LANGUAGE sql STABLE AS $$
     SELECT capacity, unused - CASE WHEN rules.must_read_staged(unused - wanted) THEN (
         SELECT count(*) FROM rules.staged
         WHERE group_name = its_name
     ) ELSE 0 END
     FROM coalesce(
-        (SELECT capacity FROM sluicegate.limits WHERE is_group AND name = its_name), usual
-    ) AS capacity, LATERAL (
+        (SELECT capacity FROM sluicegate.limits WHERE is_group AND name = its_name),
+        (bounds ->> 'group_capacity')::integer
+    ) AS whole,
+    CAST(whole - whole / 2 * (bounds -> 'halves_groups')::boolean::integer AS integer) AS capacity,
+    LATERAL (
         SELECT capacity - coalesce(sum(capacity_used), 0) AS unused
         FROM sluicegate.group_lanes WHERE group_name = its_name
     ) AS counted WHERE capacity IS NOT NULL AND its_name IS NOT NULL
 $$;
 
 -- The tasks that are new and that their groups have room for, in order.
-CREATE FUNCTION rules.within_group_capacity(submitted jsonb, usual integer) RETURNS jsonb
+CREATE FUNCTION rules.within_group_capacity(submitted jsonb, bounds jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(jsonb_agg(task ORDER BY place), '[]') FROM (
         SELECT task ->> 'group' AS its_name, array_agg(task ORDER BY place) AS tasks,
@@ -53,7 +56,7 @@ LANGUAGE sql STABLE AS $$
         WHERE (SELECT seq FROM sluicegate.tasks WHERE id = task ->> 'id') IS NULL
             AND (SELECT id FROM rules.aliased WHERE alias = task ->> 'id') IS NULL
         GROUP BY 1
-    ) AS groups LEFT JOIN rules.group_capacity(its_name, usual, cardinality(tasks)) ON true,
+    ) AS groups LEFT JOIN rules.group_capacity(its_name, bounds, cardinality(tasks)) ON true,
         unnest(tasks, places) WITH ORDINALITY AS each (task, place, number)
     WHERE number <= coalesce(room, number)
 $$;
@@ -75,7 +78,7 @@ DECLARE
     keys text[];
 BEGIN
     IF submitted @? '$[*].group' AND NOT replaces_in_group THEN
-        submitted := rules.within_group_capacity(submitted, (bounds ->> 'group_capacity')::integer);
+        submitted := rules.within_group_capacity(submitted, bounds);
     END IF;
 
     WITH new AS (
@@ -218,7 +221,7 @@ BEGIN
                 (SELECT id FROM rules.aliased WHERE alias = value ->> 'id') AS leads_to
             FROM jsonb_array_elements(submitted) WHERE NOT stored ? (value ->> 'id') OFFSET 0
         ) AS others
-            LEFT JOIN rules.group_capacity(its_group, (bounds ->> 'group_capacity')::integer) ON true;
+            LEFT JOIN rules.group_capacity(its_group, bounds) ON true;
     END IF;
 
     RETURN json_build_object(

@@ -25,7 +25,7 @@ BEGIN
         IF answer IS NULL THEN
             answers := answers || json_build_array(false, NULL, (
                 SELECT capacity
-                FROM rules.group_capacity(task ->> 'group', (body ->> 'group_capacity')::integer)
+                FROM rules.group_capacity(task ->> 'group', body - 'tasks')
                 WHERE room <= 0
             ), false);
         ELSIF answer ->> 4 IS NULL THEN  -- The task is visible, but not its state.

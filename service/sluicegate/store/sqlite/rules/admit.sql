@@ -1,4 +1,4 @@
-CREATE TEMP TABLE admitting (now, capacity, waiting_capacity, group_capacity);
+CREATE TEMP TABLE admitting (now, capacity, waiting_capacity, group_capacity, halves_groups);
 CREATE TEMP TABLE submitted (
     id, kind, input, is_named, meta, note, priority, key, run_at, group_name, expires, debounce,
     is_unique, known, first_sent, is_refused, last_seen
@@ -13,7 +13,7 @@ SELECT place, group_name, known, capacity, capacity - (
     SELECT total(capacity_used) FROM group_lanes WHERE group_name = bounded.group_name
 ) AS room FROM (
     SELECT submitted.rowid AS place, group_name, known,
-        coalesce(limits.capacity, group_capacity) AS capacity
+        (coalesce(limits.capacity, group_capacity) + halves_groups) >> halves_groups AS capacity
     FROM submitted CROSS JOIN admitting LEFT JOIN limits ON is_group = 1 AND name = group_name
     WHERE group_name IS NOT NULL
 ) AS bounded WHERE capacity IS NOT NULL;
@@ -92,7 +92,8 @@ END;
 
 CREATE TEMP TRIGGER admit INSTEAD OF INSERT ON admit_command BEGIN
     INSERT INTO admitting SELECT new.now, json_extract(new.body, '$.capacity'),
-        json_extract(new.body, '$.waiting_capacity'), json_extract(new.body, '$.group_capacity');
+        json_extract(new.body, '$.waiting_capacity'), json_extract(new.body, '$.group_capacity'),
+        json_extract(new.body, '$.halves_groups');
 
     INSERT INTO submitted
     SELECT id, json_extract(value, '$.draft.kind'),
