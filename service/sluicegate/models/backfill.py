@@ -14,7 +14,7 @@ from msgspec import structs
 from sluicegate.errors import OutcomeUnknown, QueueFull, SluicegateError, TooLarge, Unavailable
 from sluicegate.models import machine
 from sluicegate.models.names import new_id
-from sluicegate.models.submits import TaskRequest
+from sluicegate.models.submits import COMPARED_PER_COMMIT, TaskRequest
 from sluicegate.models.tasks import Submission, TaskId
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Backfill(Generic[T]):
         self._sleep = sleep
         self._progress = progress
         self._batch: list[_Pending[T]] = []
-        self._bytes = 0
+        self._bytes = self._compared = 0
         self._group_by_key: dict[str, object] = {}
         self._send_at = math.inf
         self._taken = 0
@@ -105,8 +105,10 @@ class Backfill(Generic[T]):
         made_id = new_id() if request.id is None else None
         task, size = self._prepare(structs.replace(request, id=made_id) if made_id else request)
         key = None if request.key is None else str(request.key).strip()
-        # If one group were full, a task of another could pass the one before it with its key.
-        may_pass = key and self._group_by_key.get(key, request.group) != request.group
+        # A task could pass a refused one with its key if their groups or their commits differed.
+        may_pass = self._compared >= COMPARED_PER_COMMIT or (
+            key and self._group_by_key.get(key, request.group) != request.group
+        )
         if may_pass or self._bytes + size > BYTES_PER_BATCH:
             await self._flush()
         if not self._batch:
@@ -114,6 +116,7 @@ class Backfill(Generic[T]):
         if key:
             self._group_by_key[key] = request.group
         self._batch.append(_Pending(self._taken, task, made_id))
+        self._compared += request.unique or request.debounce is not None
         self._taken, self._bytes = self._taken + 1, self._bytes + size
         await self._flush_if_due()
 
@@ -123,7 +126,8 @@ class Backfill(Generic[T]):
 
     async def _flush(self) -> None:
         """Stores the batch, or else all of it that comes before a request that is refused."""
-        left, self._batch, self._bytes, self._group_by_key = self._batch, [], 0, {}
+        left, self._batch, self._group_by_key = self._batch, [], {}
+        self._bytes = self._compared = 0
         self._send_at, end, refusal = math.inf, self._taken, None
         pause, gives_up_at = FIRST_PAUSE, math.inf
         while left:

@@ -27,6 +27,7 @@ from sluicegate.models.time import to_timestamp
 MAX_NOTE = 2000
 MAX_META = 4096
 MAX_BATCH = 1000
+COMPARED_PER_COMMIT = 25  # The store takes tasks with `debounce` or `unique` one at a time.
 
 _EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 _encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # The hook takes subclasses of `str`.

@@ -20,7 +20,7 @@ from sluicegate.errors import (
     Unavailable,
 )
 from sluicegate.models.settings import Settings
-from sluicegate.models.submits import NewTask
+from sluicegate.models.submits import COMPARED_PER_COMMIT, NewTask
 from sluicegate.models.tasks import Submission, TaskDraft, TaskId
 from sluicegate.models.text import size_of
 from sluicegate.ownership.committer import Commit, Committer, after_commit, unless_failed
@@ -33,7 +33,6 @@ from sluicegate.store.rows import StoredTask
 
 INBOX_SIZE = 2048
 TASKS_PER_COMMIT = 1000
-COMPARED_PER_COMMIT = 25  # The store takes tasks with `debounce` or `unique` one at a time.
 MAX_BATCH_INPUT = 4_000_000
 SMALLEST_SHARE = 16  # Fewer submissions are not worth splitting over two commits.
 
