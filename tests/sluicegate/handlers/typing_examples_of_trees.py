@@ -59,7 +59,7 @@ async def a_step_keeps_its_types(ctx: Context) -> None:
     assert_type(await fetch("url"), bytes)
     assert_type(await ctx.step("a", fetch, "url"), bytes)
     assert_type(ctx.blocking.step("a", parse, b""), Page)
-    await ctx.step("a", fetch, 1)  # type: ignore[arg-type]
+    await ctx.step("a", fetch, 1)  # type: ignore[call-overload]
 
 
 async def results_are_typed(ctx: Context, pages: list[Page]) -> None:
