@@ -77,8 +77,8 @@ def _timing_sqlite(_, service):
     holds = []
 
     class TimedStore(SqliteStore):
-        def _commit(self, types, values):
-            locked_at, results = super()._commit(types, values)
+        def _commit(self, types, *arguments):
+            locked_at, results = super()._commit(types, *arguments)
             holds.append(([each.__name__.lower() for each in types], self._clock() - locked_at))
             return locked_at, results
 
