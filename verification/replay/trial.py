@@ -127,6 +127,7 @@ class Trial:
         self.witness = Witness(program, random, self.note, self.now)
         self._asked = []
         self._is_over = False
+        self._sent = Counter()  # The signals, by name.
         self.settings = IN_MEMORY
         if has_faults:
             self.settings = Settings(
@@ -156,6 +157,33 @@ class Trial:
     async def call(self, service):
         witness = self.witness
         await service.submit(blocking_root if self.program.is_blocking else root, id="root")
+        if task := await self._until_done(service):
+            for ask in self._asked:
+                try:
+                    witness.asked(ask.args[-1], await ask())
+                except TaskEnded:
+                    witness.asked(ask.args[-1], None)
+            chunks = [chunk async for chunk in service.output("root")]
+            mails = [each.input for each in (await service.list(kind="mail")).tasks]
+            self.ending = witness.ended(task, chunks, mails)
+            if task.error and self.program.may_retry and not (self._asked or witness.violation):
+                await self._repair(service)
+
+    async def _repair(self, service):
+        """Runs a failed task again from one of its calls. The steps that are left must stand."""
+        if names := [each.name for each in await service.steps("root")]:
+            await service.pause(kind=(await service.get("root")).kind)
+            task = await service.retry("root", from_step=(name := self.random.choice(names)))
+            self.note(f"it is retried from {name}")
+            self.counts["retries from a step"] += 1
+            steps = [each for each in await service.steps("root") if each.type == "step"]
+            self.witness.repaired({each.name for each in steps if each.state == "succeeded"})
+            await service.resume(kind=task.kind)
+            await self._until_done(service)
+
+    async def _until_done(self, service):
+        """Returns the ended task, unless a rule is broken first."""
+        witness = self.witness
         with suppress(TaskEnded):
             await self._send_signals(service)
         deadline = self.now() + PATIENCE
@@ -165,23 +193,16 @@ class Trial:
             elif self.now() > deadline:
                 witness.gave_up(task)
             if witness.violation:
-                return
+                return None
             await asyncio.sleep(0.2 * self.pace)
-        for ask in self._asked:
-            try:
-                witness.asked(ask.args[-1], await ask())
-            except TaskEnded:
-                witness.asked(ask.args[-1], None)
-        chunks = [chunk async for chunk in service.output("root")]
-        mails = [each.input for each in (await service.list(kind="mail")).tasks]
-        self.ending = witness.ended(task, chunks, mails)
+        return task
 
     async def _send_signals(self, service):
         """A retry, or a branch that outlives a failed `gather`, may need a second set."""
         may_fail = self.program.may_retry or "except FAILURES" in self.program.source()
         names = [*self.witness.signals.elements()]
         self.random.shuffle(names)
-        sent, pace = Counter(), self.pace
+        sent, pace = self._sent, self.pace
         for name in names * (2 if may_fail and self.program.has_races else 1):
             await asyncio.sleep(self.random.uniform(0, self.random.choice([0, 0.02, 0.3])) * pace)
             value = f"{name}:{sent[name]}"

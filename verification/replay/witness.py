@@ -110,6 +110,13 @@ class Witness:
         if self.runs:
             self.runs[-1].was_cut_off = True
 
+    def repaired(self, kept):
+        """A retry by hand may have forgotten every call but these steps."""
+        self._stored &= kept
+        self._answered = kept
+        self._children.clear()
+        self._retry()
+
     def _retry(self):
         """A retry runs again what failed or was cut short, so its races may go another way."""
         self.has_retried = True

@@ -65,7 +65,7 @@ async def read_arguments(operation: Operation[Any], request: Request) -> Argumen
     given, options = request.path_params | _read_query(operation, request), operation.parameters
     if isinstance(body := operation.body, Body):
         data = await read_body(request)
-        if data.strip() or not operation.body_is_optional:
+        if data.strip() not in (b"", b"null") or not operation.body_is_optional:
             fields = msgspec.structs.asdict(decode(_decoder_for(body), data))
             given |= {name: value for name, value in fields.items() if value is not UNSET}
         options = {**options, **body.fields}
