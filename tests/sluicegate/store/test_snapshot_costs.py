@@ -21,7 +21,6 @@ from sluicegate.store.commands import (
     Park,
     Spawn,
 )
-from sluicegate.store.constants import SHORTEST_EPOCH
 from sluicegate.store.interface import Receipt
 from sluicegate.store.postgres.routines import versioned
 from tests.support import postgres
@@ -159,7 +158,7 @@ async def test_old_versions_cost_a_task_nothing(postgres_store, shape):
         while (await node.commit(prunes=True)).prune:
             pass
         await work(2)
-        for _ in range(SHORTEST_EPOCH):
+        for _ in range(30):  # Enough to fill a page, which begins an epoch.
             await node.store.commit([])
         read.clear()
         for _ in range(FEW):

@@ -57,7 +57,8 @@ CREATE FUNCTION rules.key_queue(its_key text) RETURNS TABLE (holder bigint, wait
 LANGUAGE sql STABLE AS $$
     SELECT (
         SELECT seq FROM sluicegate.live
-        WHERE key = its_key AND blockers & {KEY} = 0 AND seq + 0 >= first_seq LIMIT 1
+        WHERE key = its_key AND blockers & {KEY} = 0 AND seq + 0 >= first_seq
+        ORDER BY seq + 0 DESC LIMIT 1
     ), (
         SELECT seq FROM sluicegate.live
         WHERE key = its_key AND blockers & {KEY} = {KEY} AND seq + 0 >= first_seq
@@ -73,7 +74,7 @@ DECLARE
 BEGIN
     UPDATE sluicegate.store SET commits = commits + 1
     RETURNING commits, set_config('sluicegate.marks', marks::text, true),
-        commits - epoch >= {SHORTEST_EPOCH} AND (ctid::text::point)[0] <> page
+        (ctid::text::point)[0] <> page AND now >= coalesce((marks -> 'lasts_until')::bigint, now)
             -- The clock has gone back, so what it times could now come before a mark.
             OR now < (marks -> 'time')::bigint
     INTO number, marks_before, is_epoch_over;
@@ -137,7 +138,8 @@ BEGIN
         'announcements', least(never, (
             SELECT min(number) FROM sluicegate.announcements
             WHERE number >= sluicegate.mark('announcements')
-        ))
+        )),
+        'lasts_until', now + least({EPOCH_FACTOR} * (rules.clock() - now), {MINUTE})
     );
     marks := set_config('sluicegate.marks', marks::text, true);
 END $$;
