@@ -32,11 +32,13 @@ BEGIN
 END $$;
 
 -- A commit keeps the marks in a setting while it runs. A mark that was never set is 0.
-CREATE FUNCTION sluicegate.mark(name text) RETURNS bigint LANGUAGE sql STABLE AS $$
-    SELECT coalesce((coalesce(
+-- In plain SQL, this would be copied into every view, and set up again for every statement.
+CREATE FUNCTION sluicegate.mark(name text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((coalesce(
         nullif(current_setting('sluicegate.marks', true), '')::jsonb, sluicegate.stored_marks()
-    ) -> name)::bigint, 0)
-$$;
+    ) -> name)::bigint, 0);
+END $$;
 
 CREATE FUNCTION sluicegate.lower_mark(name text, value bigint) RETURNS text
 LANGUAGE plpgsql STRICT AS $$

@@ -72,7 +72,8 @@ LANGUAGE plpgsql AS $$
 DECLARE
     is_epoch_over boolean;
 BEGIN
-    UPDATE sluicegate.store SET commits = commits + 1
+    UPDATE sluicegate.store_rows SET commits = commits + 1
+    WHERE epoch = (SELECT max(epoch) FROM sluicegate.store_rows)
     RETURNING commits, set_config('sluicegate.marks', marks::text, true),
         (ctid::text::point)[0] <> page AND now >= coalesce((marks -> 'lasts_until')::bigint, now)
             -- The clock has gone back, so what it times could now come before a mark.
