@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 NO_SUCH_SCHEMA_OR_FUNCTION = ("3F000", "42883")
-SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, or a session"
+_SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, or a session"
 
 
 def driver_of(connection: Any) -> str:
@@ -24,10 +24,12 @@ def driver_of(connection: Any) -> str:
                 if (vendor := getattr(connection, "vendor", "postgresql")) != "postgresql":
                     raise TypeError(f"connection must be to PostgreSQL, not to {vendor}")
                 return package
-    raise TypeError(f"connection must be {SUPPORTED}, not {type(connection).__name__}")
+    raise TypeError(f"connection must be {_SUPPORTED}, not {type(connection).__name__}")
 
 
 def is_async(connection: Any) -> bool:
+    """Raises `TypeError` as `driver_of` does."""
+    driver_of(connection)
     # The connections of an asyncpg pool wrap its methods in plain functions.
     execute = getattr(connection, "execute", None)
     return execute is not None and inspect.iscoroutinefunction(inspect.unwrap(execute))

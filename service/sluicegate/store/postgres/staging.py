@@ -1,11 +1,6 @@
-"""Stores tasks through the caller's own PostgreSQL connection, in the caller's transaction.
-
-The drivers are told apart by their packages, so that none has to be installed.
-"""
+"""Stores tasks through the caller's own PostgreSQL connection, in the caller's transaction."""
 
 import functools
-import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -19,10 +14,7 @@ from sluicegate.store import rows
 from sluicegate.store.address import in_schema
 from sluicegate.store.commands import Admit
 from sluicegate.store.constants import FORMAT
-
-_SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, or a session"
-
-_NO_SUCH_SCHEMA_OR_FUNCTION = ("3F000", "42883")
+from sluicegate.store.postgres import drivers
 
 
 class Staged(NamedTuple):
@@ -36,29 +28,19 @@ class Staged(NamedTuple):
 
 async def stage(connection: Any, tasks: Sequence[NewTask], settings: Settings) -> list[Staged]:
     """The tasks have distinct ids, and none has `debounce` or `unique`."""
-    driver, body = _driver(connection), _body(tasks, settings)
-    if not _is_async(connection):
+    if not drivers.is_async(connection):
         raise TypeError("this connection blocks: use service.blocking.submit")
+    function, body = _function(settings.schema), _body(tasks, settings)
     with _naming_a_missing_store():
-        if driver == "asyncpg":
-            return _read(await connection.fetchval(_statement(settings.schema, "$1"), body))
-        if driver == "sqlalchemy":
-            return _read(await connection.scalar(_sqlalchemy_statement(settings, body)))
-        async with _cursor(driver, connection) as cursor:
-            await cursor.execute(_statement(settings.schema, "%s"), [body])
-            return _read((await cursor.fetchone())[0])
+        return _read(await drivers.call(connection, function, body))
 
 
 def stage_blocking(connection: Any, tasks: Sequence[NewTask], settings: Settings) -> list[Staged]:
-    driver, body = _driver(connection), _body(tasks, settings)
-    if _is_async(connection):
+    if drivers.is_async(connection):
         raise TypeError("this connection is asynchronous: use await submit")
+    function, body = _function(settings.schema), _body(tasks, settings)
     with _naming_a_missing_store():
-        if driver == "sqlalchemy":
-            return _read(connection.scalar(_sqlalchemy_statement(settings, body)))
-        with _cursor(driver, connection) as cursor:
-            cursor.execute(_statement(settings.schema, "%s"), [body])
-            return _read(cursor.fetchone()[0])
+        return _read(drivers.call_blocking(connection, function, body))
 
 
 @contextmanager
@@ -66,10 +48,7 @@ def _naming_a_missing_store() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # SQLAlchemy and Django wrap their driver's error.
-        cause = getattr(error, "orig", None) or error.__cause__ or error
-        code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
-        if code not in _NO_SUCH_SCHEMA_OR_FUNCTION:
+        if drivers.cause_of(error)[0] not in drivers.NO_SUCH_SCHEMA_OR_FUNCTION:
             raise
         raise StoreError(
             "this connection's database has no store of this release: run `sluicegate migrate`"
@@ -81,48 +60,9 @@ def _body(tasks: Sequence[NewTask], settings: Settings) -> str:
     return msgspec.json.encode(Admit([*tasks], *capacities)).decode()
 
 
-def _driver(connection: Any) -> str:
-    # Not a pool or an engine, which would run the statement in a transaction of its own.
-    can_execute = hasattr(connection, "execute") or hasattr(connection, "cursor")
-    if can_execute and not hasattr(connection, "acquire"):
-        for base in type(connection).__mro__:
-            package = base.__module__.partition(".")[0]
-            if package in ("asyncpg", "psycopg", "sqlalchemy"):
-                return package
-            if package in ("psycopg2", "django") and hasattr(connection, "commit"):
-                if (vendor := getattr(connection, "vendor", "postgresql")) != "postgresql":
-                    raise TypeError(f"connection must be to PostgreSQL, not to {vendor}")
-                return package
-    raise TypeError(f"connection must be {_SUPPORTED}, not {type(connection).__name__}")
-
-
-def _is_async(connection: Any) -> bool:
-    # The connections of an asyncpg pool wrap its methods in plain functions.
-    execute = getattr(connection, "execute", None)
-    return execute is not None and inspect.iscoroutinefunction(inspect.unwrap(execute))
-
-
-def _cursor(driver: str, connection: Any) -> Any:
-    """One that takes `%s` and gives tuples, whichever factories the connection has."""
-    if driver == "django":
-        return connection.cursor()
-    if driver == "psycopg2":
-        return connection.cursor(cursor_factory=sys.modules["psycopg2"].extensions.cursor)
-    psycopg = sys.modules["psycopg"]
-    cursor = psycopg.AsyncCursor if _is_async(connection) else psycopg.Cursor
-    # A cursor stands for its connection.
-    return cursor(connection.connection, row_factory=psycopg.rows.tuple_row)
-
-
 @functools.cache
-def _statement(schema: str, placeholder: str) -> str:
-    return in_schema(f"SELECT sluicegate.stage_tasks_{FORMAT}({placeholder})", schema)
-
-
-def _sqlalchemy_statement(settings: Settings, body: str) -> Any:
-    from sqlalchemy import text
-
-    return text(_statement(settings.schema, ":body")).bindparams(body=body)
+def _function(schema: str) -> str:
+    return in_schema(f"sluicegate.stage_tasks_{FORMAT}", schema)
 
 
 def _read(answer: str) -> list[Staged]:

@@ -7,9 +7,9 @@ CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
             AND (new.type <> 'backoff' OR json_extract(new.given, '$.tries') > tries))
     );
 
-    INSERT INTO forget_crashes SELECT new.seq WHERE NOT EXISTS (
+    INSERT INTO forget_crashes VALUES (iif(EXISTS (
         SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number)
-    );
+    ), NULL, new.seq));
 
     INSERT INTO undos (owner, added_by, added_as, kind, is_named, input)
     SELECT new.seq, new.seq, new.name, json_extract(new.given, '$.undo.kind'),
@@ -34,6 +34,12 @@ CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
         json_extract(new.given, '$.tries')
     FROM journals WHERE seq = new.seq;
 
+    INSERT INTO start_wait VALUES (new.now, new.seq, new.name, new.number, new.type);
+END;
+
+CREATE TEMP VIEW start_wait (now, seq, name, number, type) AS SELECT NULL, NULL, NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER start_wait INSTEAD OF INSERT ON start_wait WHEN new.type IN {WAITS} BEGIN
     -- A signal that is already here beats the deadline.
     INSERT INTO deliver SELECT new.seq, new.name, new.now WHERE new.type = 'receive';
 
@@ -78,11 +84,12 @@ END;
 CREATE TEMP VIEW apply_record (now, seq, name, number, action, given) AS
 SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 
-CREATE TEMP TRIGGER apply_record INSTEAD OF INSERT ON apply_record BEGIN
+CREATE TEMP TRIGGER write_record INSTEAD OF INSERT ON apply_record WHEN new.action = 'write' BEGIN
     INSERT INTO add_record
-    SELECT new.now, new.seq, new.name, new.number, json_extract(new.given, '$.type'), new.given
-    WHERE new.action = 'write';
+    VALUES (new.now, new.seq, new.name, new.number, json_extract(new.given, '$.type'), new.given);
+END;
 
+CREATE TEMP TRIGGER change_record INSTEAD OF INSERT ON apply_record WHEN new.action <> 'write' BEGIN
     INSERT INTO give_up SELECT new.now, seq, name, number, signal FROM records
     WHERE new.action = 'give_up' AND (seq, name, number) = (new.seq, new.name, new.number)
         AND type IN {WAITS} AND NOT is_given_up;
