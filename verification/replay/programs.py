@@ -283,7 +283,9 @@ class _Writer:
 
     def _step(self, name, job, is_caught, backoff=None):
         work = f"run.in_tries({self.work}, {job}, {backoff})" if backoff else self.work
-        call = f"{self.ctx}.step({name!r}, {work}, {job}{self.argument})"
+        # The name decides, so that a seed's program does not change shape.
+        method, begin = ("transaction", "run.begin, ") if name[-1] in "258" else ("step", "")
+        call = f"{self.ctx}.{method}({name!r}, {begin}{work}, {job}{self.argument})"
         lines = [f"x = run.got({name!r}, {call})"]
         return _catching(lines, name, verb="got") if is_caught else lines
 

@@ -93,7 +93,7 @@ async def mail(place: str) -> None:
 
 def _declare(store, settings):
     service = Service(store, version="1", node_timeout=60)
-    service.configure(**settings._asdict())
+    service.configure(is_under_test=True, **settings._asdict())
     for handler in (root, blocking_root):
         service.task(retries=1, backoff=0.01)(handler)
     service.task(child)

@@ -10,6 +10,7 @@ import re
 import time
 import zlib
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from itertools import count
 
 from sluicegate import DoNotRetry, Retry, StepFailed, TaskFailed, step
@@ -382,6 +383,8 @@ class Run:
         function = try_blocking if work == self.work_blocking else try_async
         retry_on = () if stumbles else Declined
         return step(function, retries=STEP_RETRIES, backoff=backoff, retry_on=retry_on)
+
+    begin = nullcontext
 
     async def work(self, job, x=None) -> str:
         result = self._witness.begin_step(job[0])

@@ -126,6 +126,8 @@ class Calls:
             anchor.set(f"step {name}")
         if outcome.has_failed:
             raise read_failure(name, outcome.text, original)
+        if original:  # The answer to the COMMIT was lost, or a hook that follows it has raised.
+            log.warning("the transaction %r committed in spite of %r", name, original)
         try:
             return codec.read(outcome.text)
         except payloads.Unencodable as error:

@@ -13,13 +13,13 @@ import pytest
 from sluicegate import Service
 from sluicegate.models.filters import Filter
 from sluicegate.store import create_store
-from sluicegate.store.commands import Admit, Blocker
+from sluicegate.store.commands import Admit, Blocker, Record
 from sluicegate.store.constants import FORMAT
 from sluicegate.store.postgres import connection as postgres_connection
 from sluicegate.store.postgres import staging
 from sluicegate.store.postgres.routines import versioned
 from tests.support import postgres
-from tests.support.stores import StoreNode, new
+from tests.support.stores import StoreNode, new, record
 
 STAGE = f"sluicegate.stage_tasks_{FORMAT}"
 SYNC = re.escape(versioned("PERFORM rules.sync();"))
@@ -117,9 +117,17 @@ async def by_a_read_of_a_submit_without_the_lock(database, id):
     assert await reader.get(id)
 
 
+async def by_a_record(database, id):
+    node = await database.node("writer")
+    [claim] = await node.claim(submissions=[new(id)])
+    for name in ("first", "shown"):  # Only the first takes the lock.
+        assert await node.send(Record, record(claim, name)) == [True]
+
+
 # A writer that never syncs stands for one whose sync has not ended yet.
 WAYS = {
     by_its_commit: (False, "rules.commit", SYNC),
+    by_a_record: (False, "rules.commit", re.escape(versioned("PERFORM rules.sync_writes();"))),
     by_a_read: (True, "rules.sync_after", SYNC),
     by_a_page: (True, "rules.sync_after", SYNC),
     by_a_duplicate: (True, STAGE, SYNC),
@@ -136,7 +144,10 @@ async def survives_a_crash(server, database, show, id):
     await asyncio.to_thread(server.stop, "immediate")
     await database.aclose()
     await asyncio.to_thread(server.start)
-    return await (await database.node("after")).get(id) is not None
+    after = await database.node("after")
+    if show is by_a_record:
+        return len(await after.store.steps(id)) == 2
+    return await after.get(id) is not None
 
 
 @pytest.mark.parametrize("show", WAYS, ids=lambda show: show.__name__)

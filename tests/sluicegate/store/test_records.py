@@ -1,8 +1,11 @@
 """What a record keeps for a replay, and what it says of its task, on both stores."""
 
+import asyncio
+
+import asyncpg
 import pytest
 
-from sluicegate import Waiting
+from sluicegate import Context, Service, Waiting
 from sluicegate.models.filters import Filter
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
@@ -17,7 +20,10 @@ from sluicegate.store.commands import (
     Signal,
     Spawn,
 )
+from tests.support.gates import Gate
 from tests.support.stores import StoreNode, children, new, record
+
+WAITING_FOR_US = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
 
 
 @pytest.fixture
@@ -112,3 +118,47 @@ async def test_a_claimed_task_is_waiting_as_soon_as_its_wait_is_stored(node, roo
     await check("signal", "go")
     await node.send(Signal, *signals("1"))
     await check("children", "all")
+
+
+async def test_steps_go_on_while_another_holds_the_stores_lock(postgres_store):
+    service, gate, recorded = Service(postgres_store, node_timeout=43_200), Gate(), asyncio.Event()
+
+    async def one() -> int:
+        return 1
+
+    @service.task
+    async def work(ctx: Context) -> None:
+        await ctx.step("first", one)
+        await gate.hold()
+        for number in range(3):
+            await ctx.step(str(number), one)
+        recorded.set()
+
+    async with service:
+        await service.submit(work, id="x")
+        await gate.reached()
+        await service.poll()
+        other = await asyncpg.connect(postgres_store)
+        await other.execute("SELECT pg_advisory_lock('sluicegate.tasks'::regclass::oid::int, 0)")
+        gate.open()
+        await asyncio.wait_for(recorded.wait(), 60)
+        assert await other.fetchval("SELECT count(*) FROM sluicegate.records") == 4
+        await other.close()
+
+
+async def test_a_fact_that_meets_a_takeover_waits_for_it_and_is_refused(postgres_store):
+    store = create_store(postgres_store, "one", lambda: None)
+    await store.open()
+    node, other = StoreNode(store), await asyncpg.connect(postgres_store)
+    claims = await node.claim(submissions=[new("kept"), new("taken")])
+    assert await node.send(Record, *(record(each, "first") for each in claims)) == [True, True]
+
+    await other.execute("BEGIN; SELECT pg_advisory_xact_lock('sluicegate.tasks'::regclass::int, 0)")
+    await other.execute(f"UPDATE sluicegate.live SET claim = 9 WHERE seq = {claims[1].seq}")
+    writing = asyncio.create_task(node.send(Record, *(record(each, "late") for each in claims)))
+    while not (writing.done() or await other.fetch(WAITING_FOR_US)):
+        pass
+    await other.execute("SELECT FROM sluicegate.live FOR UPDATE NOWAIT; COMMIT")  # It held no row.
+    assert await writing == [True, False]
+    await other.close()
+    await store.close()

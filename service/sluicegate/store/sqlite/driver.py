@@ -17,7 +17,7 @@ from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.models.time import system_clock
 from sluicegate.runtime.threads import call_on_loop
 from sluicegate.store import formats
-from sluicegate.store.commands import ORDER, Admit, Claim, Command, Renew, Tick
+from sluicegate.store.commands import ORDER, Admit, Claim, Command, Record, Renew, Tick
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.rows import Row
 from sluicegate.store.sqlite import inherited
@@ -55,6 +55,8 @@ for _name in ("get", "page"):
     _QUERIES[_name] += _QUERIES["_snapshots"]
 for _name in ("schedules", "schedules_named"):
     _QUERIES[_name] += _QUERIES["_schedule_rows"]
+
+_RECORD = "INSERT INTO record_command VALUES (?, ?, ?)"
 
 # SQLite gives these the code of an error in a statement's text, so only the message tells.
 _BAD_VALUE = re.compile(r"\bJSON\b|integer overflow|too big|too complex")
@@ -197,7 +199,11 @@ class SqliteStore(Store):
                 now = self._clock()
                 if begun:
                     begun.set()
-                self._writing.execute(_statement(len(values) // 2), [self._node, now, *values])
+                if types == (Record,):  # Passing the other rules by would add half to its cost.
+                    self._writing.execute("DELETE FROM results")
+                    self._writing.execute(_RECORD, [self._node, now, values[1]])
+                else:
+                    self._writing.execute(_statement(len(values) // 2), [self._node, now, *values])
         except (sqlite3.DatabaseError, OSError, OverflowError) as error:
             if _is_about_a_value(error):
                 raise CommitRejected(f"the store rejected a value: {error}") from None

@@ -5,11 +5,8 @@
 --
 -- Rules join with "= ANY (ARRAY[x])". With "= x", a plan made for a small table may read all of it.
 
--- Makes this transaction's commit wait until all that it has seen is durable. The log is written
--- in order, so it is enough to add something to it.
-CREATE FUNCTION rules.sync() RETURNS void LANGUAGE plpgsql {PLANNER} AS $$
-DECLARE
-    place tid;
+-- Makes this transaction's commit wait until what it has written is durable.
+CREATE FUNCTION rules.sync_writes() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         SET LOCAL synchronous_commit = on;
@@ -18,6 +15,15 @@ BEGIN
     IF current_setting('client_min_messages') = 'error' THEN
         SET LOCAL client_min_messages = warning;
     END IF;
+END $$;
+
+-- Makes this transaction's commit wait until all that it has seen is durable. The log is written
+-- in order, so it is enough to add something to it.
+CREATE FUNCTION rules.sync() RETURNS void LANGUAGE plpgsql {PLANNER} AS $$
+DECLARE
+    place tid;
+BEGIN
+    PERFORM rules.sync_writes();
     INSERT INTO sluicegate.syncs DEFAULT VALUES RETURNING ctid INTO place;
     DELETE FROM sluicegate.syncs WHERE ctid = place;
 END $$;
@@ -89,7 +95,7 @@ BEGIN
     IF commands #>> '{0,rule}' = 'record' AND jsonb_array_length(commands) = 1 THEN
         SELECT * INTO now, results FROM rules.unlocked_apply(commands);  -- See _facts.sql.
         IF results IS NOT NULL THEN
-            PERFORM rules.sync();
+            PERFORM rules.sync_writes();
             RETURN;
         END IF;
         ROLLBACK;  -- No row may be held while the lock is waited for.

@@ -100,7 +100,7 @@ BEGIN
         THEN jsonb_build_object('tries', tries + 1, 'seconds_ago', (now - started_at) / 1e6) END
     INTO earlier;
     PERFORM rules.insert_facts(jsonb_build_array(given || coalesce(earlier, '{}')), now);
-    PERFORM rules.sync();
+    PERFORM rules.sync_writes();
 END $$;
 
 -- Releases share the one trigger, so this name carries the format and no version.
