@@ -68,6 +68,7 @@ GRANT ALL ON sluicegate.stagings TO PUBLIC;  -- Only a role that may use the sch
 
 -- Always empty. A handler's transaction writes here to set off the trigger in rules/transaction.sql.
 CREATE UNLOGGED TABLE sluicegate.open_steps (is_last boolean NOT NULL);
+ALTER TABLE sluicegate.open_steps REPLICA IDENTITY FULL;
 
 -- Tasks -------------------------------------------------------------------------------------------
 
