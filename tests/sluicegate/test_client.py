@@ -247,6 +247,7 @@ def test_only_the_two_clients_are_exported():
     [
         *("submit", "submit_many", "get", "wait", "cancel", "retry", "attempts", "list"),
         *("signal", "output", "steps", "pause", "resume", "set_limits", "limits", "groups"),
+        "ask",
     ],
 )
 def test_the_arguments_are_those_of_the_service(client, name):

@@ -267,7 +267,7 @@ class _Writer:
             for signal in self.program.signals()
         ]
         lines = [
-            f"{self.ctx}.step('step1', str, 'stale')",
+            f"{self.ctx}.step('step1', asyncio.sleep, 0, 'stale')",
             f"{self.ctx}.spawn('last', 'child', ('first-child', 0.05, ''))",
             *[*listeners, "await asyncio.sleep(0)"] * (not self.program.is_blocking),
             f"{self.ctx}.restart(True)",

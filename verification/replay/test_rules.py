@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from sluicegate import Context, Service
+from sluicegate import Context, ReceivedRequest, Service
 from verification.replay.programs import Program, Statement
 from verification.replay.trial import judge
 from verification.replay.witness import RULES
@@ -20,6 +20,7 @@ MAP = Statement(
     "map", "map1", {"jobs": JOBS, "is_set": True, "returns_errors": False, "is_caught": False}
 )
 RECEIVES = [Statement("receive", f"receive{n}", {"signal": "a", "timeout": None}) for n in (1, 2)]
+REQUEST = Statement("receive", "receive1", {"signal": "a", "timeout": None, "answers": True})
 UNAWAITED = Statement("unawaited", "unawaited1", {"job": ("unawaited1", 0.1, "")})
 GUARDED = Statement("finally", "finally1", {"seconds": None}, ((DELAY,),))
 
@@ -34,6 +35,10 @@ async def forgets_its_record(step, ctx, name, *arguments):
 
 async def has_other_arguments(step, ctx, name, function, job, _):
     return await step(ctx, name, function, job, next(numbers))
+
+
+async def answers_another(reply, request, value):
+    await reply(request, "re b:0")
 
 
 async def does_nothing(*_):
@@ -99,13 +104,16 @@ BUGS = {
     "resubmitted": (Service, "submit", forgets_its_handler, [Statement("submit", "s1"), DELAY]),
     "output": (Context, "emit", is_made_twice, [Statement("emit", "emit1")]),
     "cancelled": (Context, "delay", ends_in_a_cancel, [GUARDED]),
+    "unanswered": (ReceivedRequest, "reply", answers_another, [REQUEST]),
+    "unpatched": (Context, "patched", does_nothing, [Statement("patched", "patched1")]),
     "early": (Context, "delay", never_lasts, [DELAY]),
     "hung": (Context, "delay", never_ends, [DELAY]),
 }
 
 
 def broken_by(statements, database, has_races=False):
-    verdicts = (judge(Program(tuple(statements), has_races), seed, database) for seed in range(3))
+    program = Program(tuple(statements), has_races, asks=REQUEST in statements)
+    verdicts = (judge(program, seed, database) for seed in range(3))
     return {each.violation[0] for each in verdicts if each.violation}
 
 

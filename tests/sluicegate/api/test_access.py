@@ -234,7 +234,7 @@ async def test_configure_reaches_an_app_that_is_already_mounted():
 NEEDS = {
     "read": "list get attempts watch output steps count overviewSteps",
     "submit": "submit submitMany submitAll overviewForm",
-    "signal": "signal",
+    "signal": "signal ask",
     "cancel": "cancel",
     "steer": "retry retryMany cancelMany deleteMany schedules setSchedule removeSchedule"
     " pauseSchedule resumeSchedule runSchedule pause resume limits setLimits groups overview"

@@ -35,6 +35,13 @@ async def listen(ctx: Context, name: str = "go"):
 
 
 @service.task
+async def greet(ctx: Context):
+    await (await ctx.request("name")).reject("who?")
+    request = await ctx.request("name")
+    await request.reply({"hello": request.value})
+
+
+@service.task
 async def book(ctx: Context, pages: int):
     await ctx.add_undo("shelve", page, 0)
     await ctx.step("count", len, "abc")
@@ -110,6 +117,14 @@ def test_signal_sends_its_value(run, client, given, value):
     assert run("signal", task_id, "a/承認", *given) == ""
     assert client.result(task_id) == value
     run("signal", task_id, "late", code=Exit.CONFLICT)
+
+
+def test_ask_prints_the_reply_or_says_why_there_is_none(run, client):
+    task_id = client.submit("greet").task.id
+    run("ask", task_id, "other", "--timeout", 0, code=Exit.END_NOT_SEEN)
+    run("ask", task_id, "name", code=Exit.FAILED)
+    assert json.loads(run("ask", task_id, "name", "--text", "Ann")) == {"hello": "Ann"}
+    run("ask", task_id, "name", code=Exit.CONFLICT)
 
 
 def test_a_signal_sent_again_says_that_it_was_there(run, client):

@@ -91,6 +91,10 @@ async def results_are_typed(ctx: Context, pages: list[Page]) -> None:
     assert_type(await ctx.receive("a", list[Page]), list[Page])
     assert_type(await ctx.receive("a"), Any)
     await ctx.receive("a", Page | None)
+    request = await ctx.request("a", Page, timeout=1)
+    assert_type(request.value, Page)
+    await request.reply(request.value)
+    assert_type((await ctx.patched("a"), ctx.should_restart), tuple[bool, bool])
 
     await ctx.add_undo("a", read, Page(1))
     await ctx.add_undo("a", call(add, 1, 2))
@@ -107,6 +111,7 @@ def blocking_results_are_typed(ctx: Context, pages: list[Page]) -> None:
     outcomes = calls.map("a", weigh, pages, return_errors=True)
     assert_type(outcomes, list[float | TaskFailed | TaskCancelled])
     assert_type(calls.receive("a", Page), Page)
+    assert_type(calls.request("a", Page).value, Page)
 
 
 async def the_clients_are_typed(client: Client, other: AsyncClient) -> None:

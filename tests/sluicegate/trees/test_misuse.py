@@ -87,7 +87,7 @@ async def makes_too_many_calls(ctx):
 
 
 async def stores_too_much(ctx):
-    for number in range(3):
+    for number in range(4):
         await ctx.step(str(number), lambda: "x" * 400_000)
 
 
