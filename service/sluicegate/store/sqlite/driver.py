@@ -17,7 +17,7 @@ from sluicegate.errors import OutcomeUnknown, StoreError, Unavailable
 from sluicegate.models.time import system_clock
 from sluicegate.runtime.threads import call_on_loop
 from sluicegate.store import formats
-from sluicegate.store.commands import ORDER, Admit, Claim, Command, Record, Renew, Tick
+from sluicegate.store.commands import ORDER, Admit, Claim, Command, NewRecord, Record, Renew, Tick
 from sluicegate.store.interface import CommitRejected, DiskFull, Receipt, Store
 from sluicegate.store.rows import Row
 from sluicegate.store.sqlite import inherited
@@ -28,6 +28,7 @@ from sluicegate.store.sqlite.thread import SqliteThread
 POLL_INTERVAL = 0.04
 POLL_INTERVAL_ALONE = 0.5
 LOSS_INTERVAL = 2.0
+LONG_VALUE = 16_384
 HEAD_START = 0.001  # The longest that the loop waits for the writer to reach its statement.
 
 # A commit pays for the size of every trigger on `command`, so these small ones stand in between.
@@ -140,8 +141,11 @@ class SqliteStore(Store):
         # The thread does as little as it can, so that it needs the GIL as little as it can.
         types = tuple(map(type, commands))
         values: list[object] = []
+        long_values: list[str] = []
         try:
             for command in commands:
+                if isinstance(command, Record):
+                    command = Record([_shortened(each, long_values) for each in command.records])
                 values += command.__struct_config__.tag, _encode(command).decode()
         except (UnicodeError, OverflowError, RecursionError, msgspec.EncodeError) as error:
             raise CommitRejected(f"the store rejected a value: {error}") from None
@@ -151,7 +155,7 @@ class SqliteStore(Store):
         # go first. Otherwise the two would take turns, and never work side by side.
         is_ahead = any(isinstance(each, Claim) and each.ahead for each in commands)
         begun = threading.Event() if is_ahead and self._file.is_shared else None
-        committed = self._writer.run(lambda: self._commit(types, values, begun))
+        committed = self._writer.run(lambda: self._commit(types, values, long_values, begun))
         if begun:
             begun.wait(HEAD_START)
         try:
@@ -190,9 +194,12 @@ class SqliteStore(Store):
         self,
         types: tuple[type[Command[Any]], ...],
         values: list[object],
+        long_values: list[str],
         begun: threading.Event | None,
     ) -> tuple[int, str]:
         try:
+            for row in enumerate(long_values):
+                self._writing.execute("REPLACE INTO long_values (rowid, value) VALUES (?, ?)", row)
             with self._file.writing(adds_tasks=Admit in types or Tick in types):
                 if Renew in types:
                     self._find_departed()
@@ -204,11 +211,15 @@ class SqliteStore(Store):
                     self._writing.execute(_RECORD, [self._node, now, values[1]])
                 else:
                     self._writing.execute(_statement(len(values) // 2), [self._node, now, *values])
-        except (sqlite3.DatabaseError, OSError, OverflowError) as error:
+        except (sqlite3.DatabaseError, OSError, OverflowError, UnicodeError) as error:
             if _is_about_a_value(error):
                 raise CommitRejected(f"the store rejected a value: {error}") from None
             cause = self._explain(error)
             raise _failure_for(error)(f"the store cannot be written: {cause}") from None
+        finally:
+            if long_values:
+                with suppress(sqlite3.Error):  # The commit's own outcome is what its caller needs.
+                    self._writing.execute("DELETE FROM long_values")
         [(results,)] = self._writing.execute("SELECT group_concat(result) FROM results").fetchall()
         return now, results
 
@@ -242,10 +253,20 @@ def _statement(slots: int) -> str:
     )
 
 
+def _shortened(record: NewRecord, long_values: list[str]) -> NewRecord:
+    """Moves a long value to the list, and leaves its position there. See rules/record.sql."""
+    if record.value is None or len(record.value) < LONG_VALUE or record.action != "write":
+        return record
+    long_values.append(record.value)
+    return msgspec.structs.replace(record, value=len(long_values) - 1)
+
+
 def _is_about_a_value(error: Exception) -> bool:
     if getattr(error, "sqlite_errorname", "") == "SQLITE_ERROR":
         return _BAD_VALUE.search(str(error)) is not None
-    return isinstance(error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError)
+    return isinstance(
+        error, sqlite3.IntegrityError | sqlite3.DataError | OverflowError | UnicodeError
+    )
 
 
 def _failure_for(error: Exception) -> type[Unavailable]:

@@ -1,5 +1,9 @@
-CREATE TEMP VIEW add_record (now, seq, name, number, type, given) AS
-SELECT NULL, NULL, NULL, NULL, NULL, NULL;
+-- Each statement parses a record's JSON again. So the driver puts a long value here before it takes
+-- the lock, and the JSON has only the number of its row.
+CREATE TEMP TABLE long_values (value TEXT);
+
+CREATE TEMP VIEW add_record (now, seq, name, number, type, value, given) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
     DELETE FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number) AND (
@@ -18,9 +22,9 @@ CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
         SELECT 1 FROM records WHERE (seq, name, number) = (new.seq, new.name, new.number)
     );
 
-    INSERT INTO note_change VALUES (new.seq, length(CAST(coalesce(
-        json_extract(new.given, '$.value'), json_extract(new.given, '$.undo.input'), ''
-    ) AS BLOB)));
+    INSERT INTO note_change VALUES (new.seq, length(CAST(
+        coalesce(new.value, json_extract(new.given, '$.undo.input'), '') AS BLOB
+    )));
 
     INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, deadline,
         ended_at, has_failed, value, digest, version, tries)
@@ -29,7 +33,7 @@ CREATE TEMP TRIGGER add_record INSTEAD OF INSERT ON add_record BEGIN
         new.now + json_extract(new.given, '$.timeout'),
         CASE WHEN new.type IN {FACTS} OR new.type = 'undo' OR (new.type = 'result' AND children = 0)
             THEN new.now END,
-        json_extract(new.given, '$.has_failed'), json_extract(new.given, '$.value'),
+        json_extract(new.given, '$.has_failed'), new.value,
         json_extract(new.given, '$.digest'), json_extract(new.given, '$.version'),
         json_extract(new.given, '$.tries')
     FROM journals WHERE seq = new.seq;
@@ -85,8 +89,13 @@ CREATE TEMP VIEW apply_record (now, seq, name, number, action, given) AS
 SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER write_record INSTEAD OF INSERT ON apply_record WHEN new.action = 'write' BEGIN
-    INSERT INTO add_record
-    VALUES (new.now, new.seq, new.name, new.number, json_extract(new.given, '$.type'), new.given);
+    INSERT INTO add_record VALUES (
+        new.now, new.seq, new.name, new.number, json_extract(new.given, '$.type'),
+        CASE json_type(new.given, '$.value') WHEN 'integer'
+            THEN (SELECT value FROM long_values WHERE rowid = json_extract(new.given, '$.value'))
+            ELSE json_extract(new.given, '$.value') END,
+        new.given
+    );
 END;
 
 CREATE TEMP TRIGGER change_record INSTEAD OF INSERT ON apply_record WHEN new.action <> 'write' BEGIN
