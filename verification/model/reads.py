@@ -30,7 +30,10 @@ from .tree_reads import TreeReads
 class Model(BulkRules, Schedules, TreeReads):
     @contextmanager
     def unchanging(self):
-        """While no command runs, the answers that cost the most are worked out only once."""
+        """While no command runs, the answers that cost the most are worked out only once.
+
+        Readers then share each answer, so none may change one.
+        """
         names = ("where", "once_ready", "group_room", "snapshot")
         vars(self).update({name: functools.cache(getattr(self, name)) for name in names})
         try:
@@ -113,8 +116,7 @@ class Model(BulkRules, Schedules, TreeReads):
 
     def summary(self):
         counts = Counter((task.kind, task.state) for task in self.where())
-        ready = self.where(can_start=True, is_suspect=False)
-        ready += [
+        ready = self.where(can_start=True, is_suspect=False) + [
             each for each in self.where(is_staged=True, is_delayed=False) if not each.lacks_key
         ]
         return Summary(

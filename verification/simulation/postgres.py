@@ -19,6 +19,15 @@ from verification.model.tree_check import TreeCheck
 from .checker import without_changes
 from .history import Commit
 
+SET_LEASE = "UPDATE sluicegate.nodes SET expires_at = $2 WHERE id = $1"
+# A commit that follows a silence gives every node a fresh lease, which must not revive the dead.
+KEEP_DEAD = """
+    CREATE FUNCTION public.keep_dead() RETURNS trigger LANGUAGE plpgsql
+    AS $$ BEGIN NEW.expires_at := 0; RETURN NEW; END $$;
+    CREATE TRIGGER keep_dead BEFORE UPDATE ON sluicegate.node_rows FOR EACH ROW
+    WHEN (OLD.expires_at = 0 AND current_setting('sluicegate.marks', true) <> '')
+    EXECUTE FUNCTION public.keep_dead()"""
+
 
 @contextmanager
 def replayer():
@@ -48,6 +57,7 @@ async def replay(address, events):
 class Replay(TreeCheck):
     async def send(self, commits):
         self._store = self._stores[await self._start_node()]
+        await self._inspector.execute(KEEP_DEAD)
         self._seqs, self._ids = {}, {}  # By SQLite's: PostgreSQL's.
         for commit in commits:
             self._model.now = self._clock.now = commit.now
@@ -55,14 +65,21 @@ class Replay(TreeCheck):
             self._new, self._undos, results = {}, [], []
             commands, types = self._translated(commit.commands), [*map(type, commit.commands)]
             if commit.found_dead and c.Renew in types:
-                # PostgreSQL has no file locks to show it a death, so those nodes leave instead.
-                results = await self._send_one(commit.node, commands[: types.index(c.Renew) + 1])
-                for node in sorted(commit.found_dead):
-                    await self._send_one(node, [c.Leave()])
+                results = await self._find_dead(commit, commands[: types.index(c.Renew) + 1])
             if rest := commands[len(results) :]:
                 results += await self._send_one(commit.node, rest)
             self._follow_claims(commit, results)
         self._invariants.check_all_pruned()
+
+    async def _find_dead(self, commit, commands):
+        """PostgreSQL has no file locks to show it a death, so those leases end for one `Renew`."""
+        for id in commit.found_dead:
+            self._model.nodes[id].is_known_dead = True
+            await self._inspector.execute(SET_LEASE, id, 0)
+        results = await self._send_one(commit.node, commands)
+        for id in self._model.nodes.keys() & commit.found_dead:  # Each is recovered only in part.
+            await self._inspector.execute(SET_LEASE, id, self._model.nodes[id].expires_at)
+        return results
 
     async def _send_one(self, node, commands):
         self._recent.append((node, self._model.now, commands))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
+from sluicegate.store.commands import Renewed
 from verification.simulation import __main__ as command
 from verification.simulation import history
 from verification.simulation.postgres import replay
@@ -37,7 +38,13 @@ def test_a_seed_gives_one_history_whatever_the_hash_seed_and_the_worlds_before(d
 
 
 def test_postgres_takes_the_same_commits(database, postgres_address):
-    outcome = simulate(2, database, is_gentle=True)
+    def recovers_a_node_in_parts(outcome):
+        commits = [what for *_, what in outcome.events if isinstance(what, history.Commit)]
+        results = [result for each in commits if each.found_dead for result in each.results]
+        return any(isinstance(each, Renewed) and each.is_recovering for each in results)
+
+    worlds = (simulate(seed, database, is_gentle=True) for seed in range(200))
+    outcome = next(filter(recovers_a_node_in_parts, worlds))
     assert outcome.violation is None
     asyncio.run(replay(postgres_address, outcome.events))
 
