@@ -1,6 +1,9 @@
 -- A task that a claim took, and its place in that claim.
 CREATE TYPE rules.served AS (group_name text COLLATE "C", kind text, level bigint, place integer);
 
+-- A group's lane that has a ready task.
+CREATE TYPE rules.opened AS (kind text, rank bigint, turn bigint);
+
 CREATE FUNCTION rules.count_turns(turns jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN (SELECT count(*) FROM jsonb_object_keys(turns));
@@ -30,6 +33,7 @@ DECLARE
     kinds_with_room text[];
     plain_turns jsonb;
     plain_kinds text[];
+    opened rules.opened[];
 BEGIN
     UPDATE sluicegate.store SET turns = turns + places WHERE is_only_row
     RETURNING turns - places,
@@ -47,21 +51,30 @@ BEGIN
     ), jsonb_object_agg(level, last_turn + place ORDER BY place), array_agg(kind)
     INTO kinds_with_room, plain_turns, plain_kinds FROM unnest(served) WHERE group_name IS NULL;
 
-    UPDATE sluicegate.group_lanes AS lane SET turns = rules.with_turns(turns, new_turns),
-        (queued, capacity_used, running) = (
-            SELECT queued - taken, capacity_used - taken, running + taken
-            FROM (SELECT cardinality(array_positions(its_kinds, lane.kind)) AS taken OFFSET 0) AS its
-        ),
-        (head_rank, head_seq) = (
-            SELECT * FROM rules.head_of(lane.group_name, lane.kind, lane.head_rank, lane.head_seq)
-        )
-    FROM (
-        SELECT group_name AS its_group, array_agg(kind) AS its_kinds,
-            jsonb_object_agg(level, last_turn + place) AS new_turns  -- The last of a level wins.
-        FROM (SELECT * FROM unnest(served) ORDER BY group_name, place) AS in_order GROUP BY group_name
-    ) AS groups
-    WHERE group_name = ANY (ARRAY[its_group])
-        AND (head_rank IS NULL OR kind || '' = ANY (its_kinds || kinds_with_room));
+    WITH changed AS (
+        UPDATE sluicegate.group_lanes AS lane SET turns = rules.with_turns(turns, new_turns),
+            (queued, capacity_used, running) = (
+                SELECT queued - taken, capacity_used - taken, running + taken FROM (
+                    SELECT cardinality(array_positions(its_kinds, lane.kind)) AS taken OFFSET 0
+                ) AS its
+            ),
+            (head_rank, head_seq) = (
+                SELECT * FROM rules.head_of(lane.group_name, lane.kind, lane.head_rank, lane.head_seq)
+            )
+        FROM (
+            SELECT group_name AS its_group, array_agg(kind) AS its_kinds,
+                jsonb_object_agg(level, last_turn + place) AS new_turns  -- The last of a level wins.
+            FROM (SELECT * FROM unnest(served) ORDER BY group_name, place) AS in_order
+            GROUP BY group_name
+        ) AS groups
+        WHERE group_name = ANY (ARRAY[its_group])
+            AND (head_rank IS NULL OR kind || '' = ANY (its_kinds || kinds_with_room))
+        RETURNING kind, head_rank, head_turn, turn
+    )
+    -- A lane that has forgotten its turns is back at its first, which a search may have passed.
+    SELECT array_agg(ROW(kind, head_rank, head_turn)::rules.opened) INTO opened
+    FROM changed WHERE head_rank IS NOT NULL AND head_turn = turn;
+    PERFORM rules.open(opened);
 
     IF plain_turns IS NOT NULL THEN
         UPDATE sluicegate.lanes SET turns = rules.with_turns(turns, plain_turns)

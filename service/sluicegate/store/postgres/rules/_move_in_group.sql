@@ -1,6 +1,3 @@
--- A group's lane that has a ready task.
-CREATE TYPE rules.opened AS (kind text, rank bigint, turn bigint);
-
 -- The first ready task of a group's lane, which is known to be no earlier than the one given.
 CREATE FUNCTION rules.head_of(its_group text, its_kind text, from_rank bigint, from_seq bigint)
 RETURNS TABLE (rank bigint, seq bigint) LANGUAGE sql STABLE AS $$
