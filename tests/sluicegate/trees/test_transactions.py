@@ -13,6 +13,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 from sluicegate import Context, Service, StepFailed, step
+from sluicegate.store.constants import LONG_CLAIM
 from sluicegate.testing import Harness
 from tests.support import postgres, refunds
 from tests.support.gates import Gate
@@ -329,6 +330,29 @@ async def test_several_run_at_once_at_any_isolation(service, database, isolation
     async with service:
         assert (await run(service, work)).result == [0, 1, 2, 3]
     assert count_refunds(database) == 4
+
+
+async def test_an_epoch_does_not_make_a_long_one_start_again(service, database):
+    begin, calls = partial(in_transaction, database, isolation="repeatable_read"), []
+
+    async def function(connection) -> int:
+        calls.append(connection)
+        postgres.execute(
+            database, """UPDATE sluicegate.store SET marks = marks || '{"time": 9e18}'"""
+        )
+        await service.poll()  # The clock seems to have gone back, which begins an epoch.
+        return await refund(connection)
+
+    @service.task
+    async def work(ctx: Context) -> int:
+        postgres.execute(
+            database, f"UPDATE sluicegate.live SET claimed_at = claimed_at - {2 * LONG_CLAIM}"
+        )
+        return await ctx.transaction("refund", begin, function)
+
+    async with service:
+        assert (await run(service, work)).result == 5
+    assert len(calls) == 1
 
 
 async def test_an_open_one_holds_up_no_commit_and_a_cancel_rolls_it_back(service, database):

@@ -114,6 +114,7 @@ BEGIN
     -- One task that runs for hours would hold the mark back for all the others.
     UPDATE sluicegate.live SET claimed_at = now WHERE seq = ANY (array(
         SELECT seq FROM rules.claimed WHERE claimed_at + 0 < now - {LONG_CLAIM}
+            AND pg_try_advisory_xact_lock(rules.step_lock(seq))  -- See `begin_step`.
         ORDER BY claimed_at + 0 LIMIT {MOVED_PER_EPOCH} FOR NO KEY UPDATE SKIP LOCKED
     ));
 

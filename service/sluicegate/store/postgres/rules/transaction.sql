@@ -22,13 +22,17 @@ BEGIN
     RETURN inserted.xmin;
 END $$;
 
+-- The key of the advisory lock on one step of a task, or with no name on the whole task.
+CREATE FUNCTION rules.step_lock(task bigint, its_name text DEFAULT NULL) RETURNS bigint
+LANGUAGE sql STABLE AS $$
+    SELECT hashtextextended(concat_ws(' ', 'sluicegate.tasks'::regclass::oid, task, its_name), 0)
+$$;
+
 CREATE FUNCTION rules.begin_step(body text) RETURNS void LANGUAGE plpgsql {PLANNER} AS $$
 DECLARE
     given jsonb := body;
     task bigint := given -> 'seq';
-    step bigint := hashtextextended(
-        concat_ws(' ', 'sluicegate.tasks'::regclass::oid, task, given ->> 'name'), 0
-    );
+    step bigint := rules.step_lock(task, given ->> 'name');
 BEGIN
     -- Another database may have a store with the same numbers, but not with this node.
     IF NOT EXISTS (
@@ -40,6 +44,9 @@ BEGIN
         PERFORM rules.refuse_step('begin made only a savepoint, in a transaction that was already'
             ' open: move the call out of that one');
     END IF;
+
+    -- Keeps epochs from rewriting the task's row. Above READ COMMITTED, each would fail the commit.
+    PERFORM pg_advisory_xact_lock_shared(rules.step_lock(task));
 
     -- An earlier try that is still open, as on a frozen node, holds rows that this one may need.
     IF NOT pg_try_advisory_xact_lock(step) THEN
