@@ -3,7 +3,8 @@
 -- Each kind names its first few lanes by priority and turn. The tasks of each priority are put in
 -- rounds, one from each group in a round, and the claim takes them in that order. To read little, it
 -- guesses how many rounds it will need. It stops at the first task that is past the guess or past a
--- limit, and leaves the rest to the next claim. So its cost does not depend on how many groups wait.
+-- limit, and leaves the rest to the next claim. So its cost does not depend on how many groups wait,
+-- except that it steps over each group whose free slots are all reserved for other nodes.
 --
 -- A `level` is a rank without its mark for a child, and '' names the tasks with no group.
 CREATE TYPE rules.named_lane AS (
@@ -31,17 +32,15 @@ END $$;
 
 -- A group reserves one slot for each of its lanes that comes first and is for another node. Or a
 -- node that ends a task and claims in one commit would keep the group's slots to itself.
+-- In plain SQL, since a claim may have to ask this of every group.
 CREATE FUNCTION rules.reserved(its_group text, its_rank bigint, its_turn bigint, elsewhere jsonb)
-RETURNS bigint LANGUAGE plpgsql STABLE STRICT AS $$
-BEGIN
-    RETURN (
-        SELECT count(*) FROM sluicegate.group_lanes
-        WHERE group_name = its_group AND elsewhere ? kind AND (
-            (head_rank + 1) >> 1,
-            CASE WHEN (elsewhere -> kind)::boolean THEN head_turn ELSE its_turn END
-        ) < ((its_rank + 1) >> 1, its_turn)
-    );
-END $$;
+RETURNS TABLE (reserved bigint) LANGUAGE sql STABLE AS $$
+    SELECT count(*) FROM sluicegate.group_lanes
+    WHERE elsewhere IS NOT NULL AND group_name = its_group AND elsewhere ? kind AND (
+        (head_rank + 1) >> 1,
+        CASE WHEN (elsewhere -> kind)::boolean THEN head_turn ELSE its_turn END
+    ) < ((its_rank + 1) >> 1, its_turn)
+$$;
 
 -- `places` has each chosen task's place in the claim, by its sequence number.
 CREATE FUNCTION rules.take_turns(
@@ -98,11 +97,7 @@ BEGIN
             ) AS its_lanes
         FROM unnest(lanes) AS lane, LATERAL ((
             SELECT group_name, turn, turns, head_turn, head_rank, head_seq, reserved
-            FROM (
-                SELECT *, coalesce(rules.reserved(group_name, head_rank, head_turn, elsewhere), 0)
-                    AS reserved
-                FROM sluicegate.group_lanes
-            ) AS its
+            FROM sluicegate.group_lanes, rules.reserved(group_name, head_rank, head_turn, elsewhere)
             WHERE kind = lane.kind AND head_rank IS NOT NULL AND NOT is_held
                 AND ((head_rank + 1) >> 1, head_turn) >= (first_level, first_turn)
                 AND (reserved = 0 OR reserved < (SELECT * FROM rules.group_room(group_name, most)))
