@@ -37,7 +37,7 @@ from sluicegate.models.access import Permission
 from sluicegate.models.filters import FILTERS, MAX_IDS
 from sluicegate.models.limits import LIMIT_OPTIONS, GroupPage, Limits, LimitsPage
 from sluicegate.models.names import clean_id, clean_name, invalid
-from sluicegate.models.options import FLAG, ID, LABEL, NAME, Option, Rule, one_of
+from sluicegate.models.options import FLAG, ID, LABEL, NAME, Constraint, Option, one_of
 from sluicegate.models.overview import SPANS, Failures, Form, History, Holdups, Overview
 from sluicegate.models.protocol import (
     ASK_WAIT,
@@ -165,9 +165,9 @@ def ref(name: str) -> dict[str, Any]:
 # Parameters that several operations share.
 
 
-def _unchecked(schema: dict[str, Any], json_type: Any = str) -> Rule:
-    """The rule of a value that the node or the route checks."""
-    return Rule(lambda _, value: value, schema, json_type)
+def _unchecked(schema: dict[str, Any], json_type: Any = str) -> Constraint:
+    """The constraint of a value that the node or the route checks."""
+    return Constraint(lambda _, value: value, schema, json_type)
 
 
 def _check_task_id(name: str, task_id: TaskId) -> TaskId:
@@ -188,8 +188,8 @@ def _wait(default: float, until: str = "the task is done") -> dict[str, Option]:
     return {"wait": Option(_unchecked({"type": "number", "minimum": 0}), help, default)}
 
 
-def _cursor(rule: Rule) -> dict[str, Option]:
-    return {"cursor": Option(rule, "The `next_cursor` of the answer before.")}
+def _cursor(constraint: Constraint) -> dict[str, Option]:
+    return {"cursor": Option(constraint, "The `next_cursor` of the answer before.")}
 
 
 def _page_size(default: int) -> dict[str, Option]:
@@ -198,12 +198,12 @@ def _page_size(default: int) -> dict[str, Option]:
 
 
 _TEXT = {"type": "string"}
-_TASK = {"id": Option(Rule(_check_task_id, ID.schema), "The task's id.", REQUIRED)}
+_TASK = {"id": Option(Constraint(_check_task_id, ID.schema), "The task's id.", REQUIRED)}
 _PREFER = {"Prefer": Option(_unchecked(_TEXT), "`wait=SECONDS`, in place of `wait`.")}
 _SEARCH = {
     **FILTERS,
     "roots": Option(FLAG, "True leaves out children and undos.", False),
-    **_cursor(Rule(clean_name, _TEXT | {"pattern": protocol.PAGE_CURSOR})),
+    **_cursor(Constraint(clean_name, _TEXT | {"pattern": protocol.PAGE_CURSOR})),
 }
 
 # Tasks.
@@ -359,7 +359,7 @@ ASK = Operation(
     statuses={200: "The task has replied.", 202: "The request is stored, and has no reply yet."},
     raises=(Rejected, TaskEnded, TaskConflict, MailboxFull),
 )
-_CHUNK_NUMBER = Rule(
+_CHUNK_NUMBER = Constraint(
     _check_chunk_number, {"type": "integer", "minimum": 0, "maximum": MAX_CHUNK}, int
 )
 _OUTPUT_EVENT_ID = _unchecked(_TEXT | {"pattern": protocol.OUTPUT_EVENT_ID})
@@ -456,7 +456,7 @@ DELETE_MANY = _bulk("delete", "Delete the ended roots that match, each with its 
 
 # Schedules.
 
-_SCHEDULE_NAME = Rule(
+_SCHEDULE_NAME = Constraint(
     lambda _, name: schedule_name(name), {**ID.schema, "maxLength": MAX_SCHEDULE_NAME}
 )
 _SCHEDULE = {"name": Option(_SCHEDULE_NAME, "The schedule's name.", REQUIRED)}
@@ -667,7 +667,7 @@ OVERVIEW_FAILURES = Operation(
     "/overview/failures",
     "Read the Failed tasks, grouped by kind and error type.",
     needs="steer",
-    parameters=_KIND | {"since": Option(FILTERS["since"].rule, "None earlier.")} | _FRESH,
+    parameters=_KIND | {"since": Option(FILTERS["since"].constraint, "None earlier.")} | _FRESH,
     strict=True,
     response=Failures,
     statuses={200: "The groups."},

@@ -100,10 +100,12 @@ def _read_query(operation: Operation[Any], request: Request) -> dict[str, Any]:
 
 
 def _parse(name: str, text: str, option: Option) -> object:
-    if (expected := _SPELLINGS.get(option.rule.json_type)) is None:
+    if (expected := _SPELLINGS.get(option.constraint.json_type)) is None:
         return text
     try:
-        return msgspec.convert(text.strip() or option.default, option.rule.json_type, strict=False)
+        return msgspec.convert(
+            text.strip() or option.default, option.constraint.json_type, strict=False
+        )
     except msgspec.ValidationError:
         raise invalid(name, f"must be {expected}") from None
 

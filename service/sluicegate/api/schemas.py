@@ -108,7 +108,7 @@ def _own_schemas() -> dict[str, Json]:
 
 def rule_schema(option: Option) -> Json:
     """The schema of an option's values. States have a named one, which a task has too."""
-    return ref("TaskState") if option is FILTERS["state"] else dict(option.rule.schema)
+    return ref("TaskState") if option is FILTERS["state"] else dict(option.constraint.schema)
 
 
 def _properties(options: Mapping[str, Option]) -> Json:

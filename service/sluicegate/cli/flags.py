@@ -53,10 +53,8 @@ def flags_for(options: Mapping[str, Option], *names: str, **details: Any) -> Cal
     """A flag for each option that is named, or for all. `details` are click's, for every flag."""
 
     def flag_for(name: str, option: Option) -> Callable[[F], F]:
-        choices = option.rule.schema.get("enum")
-        hint = f" One of {', '.join(choices)}." if choices else _HINTS.get(option.rule.form, "")
         default = {} if option.default is None else {"default": option.default}
-        return flag(name, option.help + hint, **_FORMS[option.rule.form] | default | details)
+        return flag(name, _help(option), **_FORMS[option.constraint.form] | default | details)
 
     return together(*(flag_for(name, options[name]) for name in names or options))
 
@@ -64,21 +62,24 @@ def flags_for(options: Mapping[str, Option], *names: str, **details: Any) -> Cal
 def limit_flags(options: Mapping[str, Option]) -> Callable[[F], F]:
     """Flags whose value may also be the word "default". `read_limit` reads each."""
     return together(
-        *(
-            flag(name, option.help + _HINTS.get(option.rule.form, ""), metavar=_metavar(option))
-            for name, option in options.items()
-        )
+        *(flag(name, _help(option), metavar=_metavar(option)) for name, option in options.items())
     )
 
 
+def _help(option: Option) -> str:
+    if choices := option.constraint.schema.get("enum"):
+        return f"{option.help} One of {', '.join(choices)}."
+    return option.help + _HINTS.get(option.constraint.form, "")
+
+
 def _metavar(limit: Option) -> str:
-    return "STARTS/SECONDS" if limit.rule.form == "rate" else "COUNT"
+    return "STARTS/SECONDS" if limit.constraint.form == "rate" else "COUNT"
 
 
 def read_limit(name: str, limit: Option, text: str) -> Any:
     if (word := " ".join(text.lower().split())) == _RESTORE:
         return None
-    if limit.rule.form != "rate":
+    if limit.constraint.form != "rate":
         if re.fullmatch("[0-9]{1,18}", word):
             return int(word)
         raise Failure(f"--{name}: {text!r} is not a whole number in digits, or {_RESTORE!r}")

@@ -9,7 +9,16 @@ from msgspec import Struct
 
 from sluicegate.models.names import clean_name, invalid, trimmed
 from sluicegate.models.numbers import check_seconds
-from sluicegate.models.options import ID, LABEL, NAME, Option, Rule, check_offset, declared, one_of
+from sluicegate.models.options import (
+    ID,
+    LABEL,
+    NAME,
+    Constraint,
+    Option,
+    check_offset,
+    declared,
+    one_of,
+)
 from sluicegate.models.tasks import GroupName, TaskId, TaskState
 from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.models.time import to_timestamp
@@ -45,9 +54,9 @@ def _check_moment(name: str, value: object) -> datetime:
     return check_offset(name, value)
 
 
-_ERROR = Rule(_check_error, NAME.schema)
-_PARENT = Rule(clean_name, ID.schema)  # A name that cannot be an id matches nothing.
-_MOMENT = Rule(_check_moment, {"type": "string", "format": "date-time"}, form="past")
+_ERROR = Constraint(_check_error, NAME.schema)
+_PARENT = Constraint(clean_name, ID.schema)  # A name that cannot be an id matches nothing.
+_MOMENT = Constraint(_check_moment, {"type": "string", "format": "date-time"}, form="past")
 _ENDED = "Only tasks that ended, or if unfinished were accepted,"
 
 

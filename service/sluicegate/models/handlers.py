@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypedDict
 
-from sluicegate.models.options import RATE, UNCHECKED, Option, Rule, count, declared, seconds
+from sluicegate.models.options import RATE, UNCHECKED, Constraint, Option, count, declared, seconds
 from sluicegate.models.tasks import Duration
 
 DEFAULT_QUEUE = "default"
@@ -30,7 +30,7 @@ def _check_errors(name: str, given: Any) -> tuple[type[BaseException], ...]:
     return errors
 
 
-_TRUTH = Rule(lambda _, value: bool(value))
+_TRUTH = Constraint(lambda _, value: bool(value))
 
 
 class StepOptions(TypedDict, total=False):
@@ -45,7 +45,7 @@ class StepOptions(TypedDict, total=False):
     ]
     retry_on: Annotated[
         type[BaseException] | tuple[type[BaseException], ...] | None,
-        Option(Rule(_check_errors), "Retry only these exceptions, timeouts and `Retry`."),
+        Option(Constraint(_check_errors), "Retry only these exceptions, timeouts and `Retry`."),
     ]
     timeout: Annotated[
         Duration | None, Option(seconds(0.001), "How long an attempt may run before it fails.")
@@ -73,7 +73,8 @@ class TaskOptions(RunOptions, total=False):
     name: Annotated[str | None, Option(UNCHECKED, "The kind. By default, the function's name.")]
     default: Annotated[bool, Option(_TRUTH, "Take the requests that name no kind.", default=False)]
     queue: Annotated[
-        str, Option(Rule(check_name), "Only nodes of this queue run it.", default=DEFAULT_QUEUE)
+        str,
+        Option(Constraint(check_name), "Only nodes of this queue run it.", default=DEFAULT_QUEUE),
     ]
     signals: Annotated[
         Mapping[str, Any] | None, Option(UNCHECKED, "The type of each signal. Others are refused.")

@@ -1,4 +1,4 @@
-"""How an option is declared, and the rules that options share.
+"""How an option is declared, and the constraints that options share.
 
 An option is a field whose annotation carries an `Option`:
 
@@ -25,7 +25,7 @@ Syntax: TypeAlias = Literal[
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class Constraint:
     """The values that an option takes."""
 
     check: Callable[[str, Any], Any]
@@ -42,25 +42,27 @@ class Rule:
 class Option:
     """One option. If its default is `None`, giving `None` is the same as leaving it out."""
 
-    rule: Rule
+    constraint: Constraint
     help: str
     default: Any = None
 
     @property
     def json_type(self) -> Any:
-        return self.rule.json_type | None if self.default is None else self.rule.json_type
+        return (
+            self.constraint.json_type | None if self.default is None else self.constraint.json_type
+        )
 
     @property
     def schema(self) -> dict[str, Any]:
         """The JSON Schema of the option as a field of a body."""
         described = {"description": self.help, "default": self.default}
         if self.default is None:
-            return {"anyOf": [self.rule.schema, {"type": "null"}], **described}
-        return {**self.rule.schema, **described}
+            return {"anyOf": [self.constraint.schema, {"type": "null"}], **described}
+        return {**self.constraint.schema, **described}
 
     def check(self, name: str, value: Any) -> Any:
         """The value to use. Raises `ValueError`."""
-        return value if value is self.default else self.rule.check(name, value)
+        return value if value is self.default else self.constraint.check(name, value)
 
     def check_field(self, name: str, value: Any) -> Any:
         """`check` for a field of a request, so it raises `InvalidRequest`."""
@@ -101,23 +103,25 @@ def checked(
 
 
 def _field_error(name: str, error: ValueError) -> InvalidRequest:
-    """A rule's refusal, as the error of a request."""
+    """A constraint's refusal, as the error of a request."""
     if isinstance(error, InvalidRequest):
         return error
     return invalid(name, str(error).removeprefix(f"{name} "))
 
 
-def count(least: int) -> Rule:
+def count(least: int) -> Constraint:
     schema = {"type": "integer", "minimum": least, "maximum": MAX_COUNT}
-    return Rule(lambda name, value: check_count(name, value, least), schema, int, "integer")
+    return Constraint(lambda name, value: check_count(name, value, least), schema, int, "integer")
 
 
-def seconds(least: float = 0) -> Rule:
+def seconds(least: float = 0) -> Constraint:
     schema = {"type": "number", "minimum": least, "maximum": MAX_SECONDS}
-    return Rule(lambda name, value: check_seconds(name, value, least), schema, float, "seconds")
+    return Constraint(
+        lambda name, value: check_seconds(name, value, least), schema, float, "seconds"
+    )
 
 
-def micros(least: float = 0) -> Rule:
+def micros(least: float = 0) -> Constraint:
     """A request's duration, checked into the microseconds that the store counts in."""
 
     def check(name: str, value: object) -> int:
@@ -126,10 +130,10 @@ def micros(least: float = 0) -> Rule:
         except ValueError as error:
             raise _field_error(name, error) from None
 
-    return Rule(check, seconds(least).schema, float, "seconds")
+    return Constraint(check, seconds(least).schema, float, "seconds")
 
 
-def one_of(choices: Iterable[str]) -> Rule:
+def one_of(choices: Iterable[str]) -> Constraint:
     """One of some words, in any case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
 
@@ -138,7 +142,7 @@ def one_of(choices: Iterable[str]) -> Rule:
             raise invalid(name, f"must be one of {', '.join(by_lower_case.values())}")
         return choice
 
-    return Rule(check, {"type": "string", "enum": [*map(str, by_lower_case.values())]})
+    return Constraint(check, {"type": "string", "enum": [*map(str, by_lower_case.values())]})
 
 
 def check_offset(name: str, moment: datetime) -> datetime:
@@ -161,9 +165,11 @@ _ID = _NAME | {"pattern": f"^[^/{_CONTROLS}]+$", "not": {"pattern": rf"^{_BLANK}
 _EXACT_INTEGER = {"type": "integer", "minimum": -(2**53), "maximum": 2**53}
 _PAIR = {"prefixItems": [count(1).schema, seconds(0.001).schema], "minItems": 2, "maxItems": 2}
 
-UNCHECKED = Rule(lambda _, value: value)
-NAME = Rule(clean_name, _NAME)
-ID = Rule(lambda _, value: clean_id(value), _ID)
-LABEL = Rule(clean_label, {"anyOf": [_NAME, _EXACT_INTEGER]}, str | int)
-FLAG = Rule(_check_flag, {"type": "boolean"}, bool, "flag")
-RATE = Rule(lambda _, rate: check_rate(rate), {"type": "array"} | _PAIR, tuple[int, float], "rate")
+UNCHECKED = Constraint(lambda _, value: value)
+NAME = Constraint(clean_name, _NAME)
+ID = Constraint(lambda _, value: clean_id(value), _ID)
+LABEL = Constraint(clean_label, {"anyOf": [_NAME, _EXACT_INTEGER]}, str | int)
+FLAG = Constraint(_check_flag, {"type": "boolean"}, bool, "flag")
+RATE = Constraint(
+    lambda _, rate: check_rate(rate), {"type": "array"} | _PAIR, tuple[int, float], "rate"
+)

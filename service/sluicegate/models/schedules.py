@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import Annotated, Any, TypedDict
 
-from sluicegate.models.options import LABEL, UNCHECKED, Option, Rule, declared, seconds
+from sluicegate.models.options import LABEL, UNCHECKED, Constraint, Option, declared, seconds
 from sluicegate.models.tasks import Duration, GroupName, TaskId, TaskState
 
 # An expression may name its own zone, so `Timing` checks the two together.
-_TIMING = Rule(UNCHECKED.check, {"type": "string"})
+_TIMING = Constraint(UNCHECKED.check, {"type": "string"})
 
 
 class TickOptions(TypedDict, total=False):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
 from sluicegate.models.numbers import check_memory
-from sluicegate.models.options import Option, Rule, count, declared, seconds
+from sluicegate.models.options import Constraint, Option, count, declared, seconds
 
 
 def _check_schema(_: str, schema: object) -> str:
@@ -69,8 +69,8 @@ def _current_folder() -> str:
     return ""
 
 
-_PATH = Rule(lambda _, store: os.fspath(store))
-_QUEUES = Rule(_check_queues, form="names")
+_PATH = Constraint(lambda _, store: os.fspath(store))
+_QUEUES = Constraint(_check_queues, form="names")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class Settings:
         field(repr=False)
     )
     schema: Annotated[
-        str, Option(Rule(_check_schema), "The PostgreSQL schema that holds the store.")
+        str, Option(Constraint(_check_schema), "The PostgreSQL schema that holds the store.")
     ] = "sluicegate"
     capacity: Annotated[int, Option(count(1), "How many tasks may be Queued.")] = 10_000
     waiting_capacity: Annotated[
@@ -103,7 +103,9 @@ class Settings:
     ] = None
     max_process_memory: Annotated[
         int | None,
-        Option(Rule(check_memory), "Replace a worker process that outgrows this, such as 512MB."),
+        Option(
+            Constraint(check_memory), "Replace a worker process that outgrows this, such as 512MB."
+        ),
     ] = None
     grace: Annotated[
         float, Option(seconds(), "How long running tasks get to finish at shutdown.")
@@ -121,17 +123,18 @@ class Settings:
         float, Option(seconds(), "How long this node keeps its tasks while it is alive but stuck.")
     ] = 300
     version: Annotated[
-        str | None, Option(Rule(_check_version), "The name of this release of your code.")
+        str | None, Option(Constraint(_check_version), "The name of this release of your code.")
     ] = None
     token: Annotated[
-        str | None, Option(Rule(_check_token), "The bearer token that requests must carry.")
+        str | None, Option(Constraint(_check_token), "The bearer token that requests must carry.")
     ] = field(default=None, repr=False)
     authorize: Annotated[
         Callable[[Any], object] | None,
-        Option(Rule(_check_authorize), "Says what a request without the token may do."),
+        Option(Constraint(_check_authorize), "Says what a request without the token may do."),
     ] = None
     origins: Annotated[
-        frozenset[str], Option(Rule(_check_origins), "Other sites whose pages may use the API.")
+        frozenset[str],
+        Option(Constraint(_check_origins), "Other sites whose pages may use the API."),
     ] = frozenset()
 
     # Only `Service.configure` takes these five.

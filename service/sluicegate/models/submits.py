@@ -15,8 +15,8 @@ from sluicegate.models.options import (
     FLAG,
     ID,
     LABEL,
+    Constraint,
     Option,
-    Rule,
     check_offset,
     declared,
     micros,
@@ -72,14 +72,14 @@ def _as_json(name: str, text: object) -> bytes:
         raise invalid(name, str(error)) from None
 
 
-_NOTE = Rule(_check_note, {"type": "string", "maxLength": MAX_NOTE})
-_PRIORITY = Rule(
+_NOTE = Constraint(_check_note, {"type": "string", "maxLength": MAX_NOTE})
+_PRIORITY = Constraint(
     _check_priority,
     {"type": "integer", "minimum": -MAX_COUNT, "maximum": MAX_COUNT},
     int | float,
     "integer",
 )
-_TIME = Rule(
+_TIME = Constraint(
     _check_time,
     {
         "type": "string",
@@ -89,7 +89,7 @@ _TIME = Rule(
     datetime,
     "time",
 )
-_META = Rule(
+_META = Constraint(
     lambda _, meta: meta_text(meta),
     {"type": "object", "additionalProperties": {"type": "string"}},
     dict[str, str],
@@ -143,7 +143,7 @@ class SubmitOptions(ChildOptions, RootOptions, total=False):
 
 
 SUBMIT_OPTIONS = declared(SubmitOptions)
-_CHECKS = {name: partial(option.rule.check, name) for name, option in SUBMIT_OPTIONS.items()}
+_CHECKS = {name: partial(option.constraint.check, name) for name, option in SUBMIT_OPTIONS.items()}
 
 
 class TaskRequest(Struct, frozen=True):
