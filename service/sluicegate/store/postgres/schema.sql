@@ -11,7 +11,7 @@
 
 -- The one row of values that belong to the whole store.
 CREATE TABLE sluicegate.store_rows (
-    is_only_row  boolean NOT NULL DEFAULT true,
+    is_only_row  boolean NOT NULL DEFAULT true,  -- Only the rules of format 2 read this.
     oldest_code  integer NOT NULL,  -- Code of format 2 refuses the store by this number.
     commits      bigint NOT NULL,  -- How many commits there have been.
     turns        bigint NOT NULL DEFAULT 0,  -- The latest turn of any group.
@@ -130,7 +130,7 @@ CREATE TABLE sluicegate.live (
     seq          bigint PRIMARY KEY,
     run_at       bigint NOT NULL,
     started_at   bigint,
-    claimed_at   bigint NOT NULL DEFAULT 0,  -- Or later. It only places the claim in an index.
+    claimed_at   bigint NOT NULL DEFAULT 0,  -- Only for an index. An epoch may move it later.
     rank         bigint NOT NULL,  -- Lowest goes first: -2 * priority, less 1 for a child.
     blockers     integer NOT NULL,  -- The bits of `Blocker`. A ready task has none.
     claim        integer NOT NULL DEFAULT 0,  -- How many times it has been claimed.

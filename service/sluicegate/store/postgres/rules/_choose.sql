@@ -4,8 +4,9 @@ CREATE TYPE rules.open_lane AS (
     turns jsonb, has_groups boolean, first_level bigint, first_turn bigint
 );
 
--- The first `slots` ready tasks of these lanes, or NULL if they are not all near the first head.
--- In a backlog of many kinds they usually are, and one scan then stands in for a seek in each lane.
+-- The first `slots` ready tasks of these lanes, or NULL if they are not all within a short range of
+-- sequence numbers after the first lane's head. In a backlog of many kinds they usually are, and
+-- one scan then stands in for a seek in each lane.
 CREATE FUNCTION rules.choose_near(lanes rules.open_lane[], slots integer) RETURNS tid[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -22,8 +23,8 @@ BEGIN
     RETURN CASE WHEN cardinality(near) = slots THEN near END;
 END $$;
 
--- The first ready tasks among `near` and in the lanes, by rank and then by age. It is for when no
--- group has a task to give.
+-- The first ready tasks among `near` and in the lanes, by rank and then by age. When a group has a
+-- task to give, `take_turns` chooses instead.
 CREATE FUNCTION rules.choose(
     near tid[], lanes rules.open_lane[], slots integer, process_slots integer,
     OUT chosen tid[], OUT was_cut_short boolean
@@ -53,6 +54,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Cuts the chosen tasks off where their payloads pass the byte budget. The first always stays.
 CREATE FUNCTION rules.within_budget(chosen tid[], sizes integer[]) RETURNS tid[] LANGUAGE sql AS $$
     SELECT chosen[:count(*)] FROM (
         SELECT sum(size) OVER (ORDER BY place) - size AS bytes_before

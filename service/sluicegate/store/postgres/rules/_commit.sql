@@ -17,8 +17,8 @@ BEGIN
     END IF;
 END $$;
 
--- Makes this transaction's commit wait until all that it has seen is durable. The log is written
--- in order, so it is enough to add something to it.
+-- Makes this transaction's commit wait until all that it has seen is durable. The write-ahead log
+-- is flushed in order, so one small write of our own is enough.
 CREATE FUNCTION rules.sync() RETURNS void LANGUAGE plpgsql {PLANNER} AS $$
 DECLARE
     place tid;
@@ -29,7 +29,7 @@ BEGIN
 END $$;
 
 -- Syncs unless the reader knows all commits so far to be durable. Returns how many there are. A
--- staged task is in no counted commit until a later one gives it its place.
+-- staged task is written outside those commits, so the reader also syncs while any task is staged.
 CREATE FUNCTION rules.sync_after(durable_commits bigint) RETURNS bigint
 LANGUAGE plpgsql {PLANNER} AS $$
 DECLARE
@@ -44,6 +44,7 @@ BEGIN
     RETURN seen;
 END $$;
 
+-- Takes the store's lock, and calls the rule of each command in order.
 CREATE FUNCTION rules.apply(
     me text, commands jsonb, OUT now bigint, OUT commits bigint, OUT results json,
     OUT is_news boolean
@@ -80,7 +81,8 @@ END $$;
 CREATE FUNCTION rules.note_news() RETURNS text LANGUAGE sql
 AS $$ SELECT set_config('sluicegate.is_news', 'yes', true) $$;
 
--- The server frees the lock before it answers, so a node that is frozen or cut off holds none.
+-- What the driver calls for each commit. The server frees the lock before it answers, so a node
+-- that is frozen or cut off holds none.
 CREATE PROCEDURE rules.commit(
     me text, commands jsonb, OUT now bigint, OUT commits bigint, OUT results json
 ) LANGUAGE plpgsql AS $$

@@ -9,7 +9,8 @@ BEGIN
     RETURN (SELECT count(*) FROM jsonb_object_keys(turns));
 END $$;
 
--- The size spares most lanes the count.
+-- Adds to a lane's turns, or replaces them once it has too many. Checking their size first is
+-- cheaper than counting them, and rules out most lanes.
 CREATE FUNCTION rules.with_turns(turns jsonb, new_turns jsonb) RETURNS jsonb
 LANGUAGE sql STABLE AS $$
     SELECT CASE

@@ -43,7 +43,7 @@ WHERE number + 0 >= (SELECT sluicegate.mark('announcements'));
 CREATE VIEW rules.pruned AS SELECT * FROM sluicegate.journals
 WHERE pruned_id IS NOT NULL AND seq >= (SELECT sluicegate.mark('pruned'));
 
--- No unfinished task of this key is older.
+-- Where a scan for a key's tasks starts: none that is unfinished has a lower sequence number.
 CREATE FUNCTION rules.key_mark(its_key text) RETURNS TABLE (first_seq bigint)
 LANGUAGE sql STABLE AS $$
     SELECT least((SELECT sluicegate.mark('keyed')), (
@@ -66,7 +66,8 @@ LANGUAGE sql STABLE AS $$
     ) FROM rules.key_mark(its_key)
 $$;
 
--- Counts a commit, and loads the marks for it. `marks_before` is what the store has.
+-- Counts a commit, loads the marks into a setting, and begins an epoch if one is due.
+-- `marks_before` is the stored marks, so that the commit can tell whether it has changed them.
 CREATE FUNCTION rules.count_commit(now bigint, OUT number bigint, OUT marks_before text)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -85,7 +86,9 @@ BEGIN
     END IF;
 END $$;
 
--- A mark stops at the present, or at `settled`, unless `lower_mark` is called for each new entry.
+-- Gives the busy rows a new key, and raises each mark to its index's first live entry. A mark must
+-- not pass an entry that is yet to come. So it stops at `now` or at `settled`, except in the
+-- indexes where `lower_mark` is called for each new entry.
 CREATE FUNCTION rules.begin_epoch(new_epoch bigint, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     next_seq bigint := greatest(sluicegate.mark('pending'), (
@@ -146,8 +149,9 @@ BEGIN
     marks := set_config('sluicegate.marks', marks::text, true);
 END $$;
 
--- Returns the next mark 'keyed', having given each key that it passes a mark of its own. It also
--- brings the oldest of those marks up to date, or drops them.
+-- Returns the next value of the mark 'keyed', which all keys share. A key with an unfinished task
+-- before that value gets its own row in `key_marks`. The oldest of those rows are brought up to
+-- date, or dropped.
 CREATE FUNCTION rules.mark_keys(new_epoch bigint, settled bigint) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -176,9 +180,11 @@ BEGIN
     RETURN until;
 END $$;
 
--- No open transaction has staged a task below `settled`. A transaction locks `tasks` before it draws
--- a sequence number, so `pending` is settled once all that now hold that lock have ended. A prepared
--- transaction has lost its name, and could be any of them.
+-- A caller's open transaction may have staged a task that nobody can see yet, and no mark may pass
+-- that task. This finds `settled`, a sequence number below which there is no such task. A
+-- transaction locks `tasks` before it draws a sequence number, so `pending` is settled once all
+-- that now hold that lock have ended. A prepared transaction has lost its name, and could be any of
+-- them.
 CREATE FUNCTION rules.settle_seqs(next_seq bigint, OUT settled bigint, OUT pending bigint)
 LANGUAGE plpgsql AS $$
 DECLARE

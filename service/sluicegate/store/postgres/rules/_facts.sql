@@ -1,11 +1,13 @@
--- A fact, such as a step's record, moves no task. So it can be written without the store's lock, by
--- a transaction that has locked only its task's rows in `live` and `journals`. A cancel or a
--- takeover of that task waits for those rows, and so comes wholly before or after the fact.
+-- A *fact* is a record of what has already happened, such as a step's result, and changes no task's
+-- state. So it can be written without the store's lock, by a transaction that has locked only its
+-- task's rows in `live` and `journals`. A cancel or a takeover of that task waits for those rows,
+-- and so comes wholly before or after the fact.
 --
 -- Two things make that safe. A writer of facts never waits while it holds a row, so it is in no
 -- deadlock. And it never updates `live`, so a rule may find a row there again by its ctid.
 
--- The caller has locked the rows of each fact's claim. A record that exists stays as it is.
+-- Inserts facts as one set. The caller has locked the rows of each fact's claim. A record that
+-- exists stays as it is.
 CREATE FUNCTION rules.insert_facts(facts jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH given AS (
@@ -33,7 +35,8 @@ BEGIN
 END $$;
 
 -- Writes all of a `Record` command as one set, or returns NULL and leaves it to `add_record`. That
--- has the rare work: a first record, one that follows a crash, one that exists, and a refusal.
+-- function handles the rare cases: a first record, one that follows a crash, one that exists, and a
+-- refusal.
 CREATE FUNCTION rules.add_facts(facts jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (

@@ -1,4 +1,5 @@
--- `debounce` and `unique` depend on the task before, so a task with either is a part of its own.
+-- Splits a batch into parts that can each be inserted as one set. The outcome of `debounce` or
+-- `unique` depends on the tasks before it, so a task with either is a part of its own.
 CREATE FUNCTION rules.in_parts(submitted jsonb) RETURNS jsonb[] LANGUAGE sql IMMUTABLE AS $$
     SELECT array(
         SELECT jsonb_agg(task ORDER BY place) FROM (
@@ -34,9 +35,9 @@ BEGIN
         ORDER BY -seq DESC LIMIT 1
         ON CONFLICT (id) DO UPDATE SET seq = excluded.seq, sent_at = now;
     ELSIF debounce IS NOT NULL THEN
-        -- The oldest stays once it is overdue. A new task joins the back of the queue, so behind a
-        -- backlog each would be replaced before it started.
-        -- The clock may have stepped back since the first was sent.
+        -- The oldest task is not superseded once it has been put off for the longest time allowed.
+        -- A new task joins the back of the queue, so behind a backlog each would be replaced before
+        -- it started. The clock may have stepped back since the first was sent.
         SELECT array_agg(seq), least(min(first_sent), now), bool_or(group_name = task ->> 'group'),
             max(seq) FILTER (WHERE place = {SUPERSEDED_BY_A_SUBMIT})
         INTO superseded, since, in_group, last_seen FROM (

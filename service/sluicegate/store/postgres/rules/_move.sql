@@ -13,7 +13,8 @@ CREATE FUNCTION rules.moved(
     )::rules.movement
 $$;
 
--- Keeps the lanes true. Every change of a task's state or readiness comes through here or a claim.
+-- Updates the lanes' counts and heads. Every change of a task's state or readiness comes through
+-- here or a claim.
 CREATE FUNCTION rules.move(movements rules.movement[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     noted text;

@@ -7,8 +7,9 @@ RETURNS TABLE (rank bigint, seq bigint) LANGUAGE sql STABLE AS $$
     ORDER BY rank, seq LIMIT 1
 $$;
 
--- Keeps the groups' lanes true. A lane exists only while it has a task, so idle groups are
--- forgotten. A new lane goes to the back of the line, as its group's others may have kept old turns.
+-- Updates the counts and heads of the groups' lanes. A lane exists only while it has a task, so
+-- idle groups are forgotten. A new lane goes to the back of the line, as its group's others may
+-- have kept old turns.
 CREATE FUNCTION rules.move_in_groups(movements rules.movement[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -56,7 +57,8 @@ BEGIN
         RETURNING kind, head_rank, turn
     )
     SELECT bool_or(lane_row IS NULL), bool_or(may_lose_head AND had_tasks + more_tasks > 0),
-        -- A task that leaves its node can only free a group, so one not held is not looked at.
+        -- A task that leaves its node can only give its group more room, so the group is checked
+        -- again only if it was held.
         array_agg(its_group) FILTER (WHERE lane_row IS NULL OR (was_held AND more_running < 0)),
         (
             SELECT array_agg(ROW(kind, rank, turn)::rules.opened)
@@ -76,7 +78,8 @@ BEGIN
     PERFORM rules.open(opened), rules.hold_groups(to_hold);
 END $$;
 
--- Makes sure that a claim's search for each kind's lanes begins no later than at these.
+-- A claim looks for a kind's group lanes from `first_level` and `first_turn` on. This lowers those,
+-- so that it finds the lanes given.
 CREATE FUNCTION rules.open(opened rules.opened[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     UPDATE sluicegate.lanes

@@ -24,7 +24,8 @@ BEGIN
             AND signals.number = ANY (ARRAY[taken.signal]) AND reply IS NULL;
     END LOOP;
 
-    -- Signals are forgotten a whole restart's worth at a time, since only that order is known.
+    -- Signals that were taken are kept for a time, so that a resend is recognised. They are deleted
+    -- one restart's worth at a time, as the store knows only which restart dropped each.
     UPDATE sluicegate.signals SET dropped_by = its.restarts
     WHERE seq = task AND is_read AND dropped_by IS NULL;
     SELECT dropped_by INTO oldest_kept FROM sluicegate.signals WHERE seq = task AND is_read

@@ -1,5 +1,5 @@
--- Brings back what was timed by a clock that has since gone back, as it does after a brief jump
--- forward. Each wait starts again from now, so none is cut short. Every heartbeat calls this.
+-- Corrects the times that were stored while the clock was ahead, once it has stepped back. Each
+-- wait starts again from now, so none is cut short. Every heartbeat calls this.
 CREATE FUNCTION rules.rewind(now bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     -- The scheduler moves these back, since only a node can work out their ticks.

@@ -1,10 +1,14 @@
 -- A few plain tasks can be staged without the store's lock, so that web processes do not queue for
--- it. A node's next commit gives them their places, as it does for a caller's own transaction.
+-- it. A node's next commit adds them to their lanes, so that they can be claimed, as it does for a
+-- caller's own transaction.
 --
--- Capacity stays exact. Each such submit holds one of a fixed number of seats, which bounds the
--- tasks that it cannot see, and it leaves room for all of those. Nearer the bound it takes the lock.
--- A submit under the lock first waits for those in their seats, and keeps new ones out. Neither
--- holds anything during a sync, so a read that could see a staged task syncs: see `sync_after`.
+-- Capacity stays exact. Each such submit holds a *seat*, which is one of a fixed number of advisory
+-- locks, and stores only a few tasks. That bounds the uncommitted tasks that it cannot see, and it
+-- leaves room for all of them. With less room than that, it takes the store's lock. A submit under
+-- that lock first waits for the seated ones, and keeps new ones out.
+--
+-- A seat is given up before the sync, so a read that could see a staged task syncs too: see
+-- `sync_after`.
 
 CREATE FUNCTION rules.wait_for_staging() RETURNS void LANGUAGE sql
 AS $$ SELECT pg_advisory_xact_lock('sluicegate.tasks'::regclass::oid::integer, -1) $$;

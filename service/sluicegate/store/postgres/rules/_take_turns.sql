@@ -6,7 +6,8 @@
 -- limit, and leaves the rest to the next claim. So its cost does not depend on how many groups wait,
 -- except that it steps over each group whose free slots are all reserved for other nodes.
 --
--- A `level` is a rank without its mark for a child, and '' names the tasks with no group.
+-- A `level` is a negated priority: a rank without the 1 that puts a child first. The group ''
+-- stands for the tasks with no group.
 CREATE TYPE rules.named_lane AS (
     kind text, process boolean, room integer, turn bigint, turns jsonb, head_rank bigint,
     head_seq bigint
@@ -30,9 +31,9 @@ BEGIN
     ) AS found);
 END $$;
 
--- A group reserves one slot for each of its lanes that comes first and is for another node. Or a
--- node that ends a task and claims in one commit would keep the group's slots to itself.
--- In plain SQL, since a claim may have to ask this of every group.
+-- A group reserves one slot for each of its lanes that comes first and is for another node.
+-- Otherwise a node that ends a task and claims in one commit would keep the group's slots to
+-- itself. The function is plain SQL, since a claim may have to call it for every group.
 CREATE FUNCTION rules.reserved(its_group text, its_rank bigint, its_turn bigint, elsewhere jsonb)
 RETURNS TABLE (reserved bigint) LANGUAGE sql STABLE AS $$
     SELECT count(*) FROM sluicegate.group_lanes
@@ -109,7 +110,9 @@ BEGIN
         ) AS named
         GROUP BY named.group_name ORDER BY first LIMIT slots + 1
     ), shares AS MATERIALIZED (
-        -- A lane is read one task past its share, unless the first round is sure to fill the claim.
+        -- A group's `share` is the most tasks that this claim may take from it. One more is read,
+        -- to show whether the share cut the claim short, unless the first round is sure to fill the
+        -- claim.
         SELECT its_group, its_lanes, least(group_room, guess) AS share,
             least(group_room, guess + (rivals <= slots)::integer) AS most_read
         FROM (

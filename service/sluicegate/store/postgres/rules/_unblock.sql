@@ -15,7 +15,8 @@ BEGIN
     PERFORM rules.move(movements);
 END $$;
 
--- A keyed task enters blocked. Whenever no unfinished task holds the key, the oldest one gets it.
+-- A task with a key is stored as blocked. Whenever no unfinished task holds the key, the oldest one
+-- gets it.
 CREATE FUNCTION rules.pass_keys(keys text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF keys IS NOT NULL THEN
@@ -26,6 +27,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Adds staged tasks to their lanes and to the queues of their keys, so that they can be claimed.
 CREATE FUNCTION rules.count_staged(seqs bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF seqs <> '{}' THEN

@@ -1,5 +1,5 @@
--- Follows the endings of children and undos. All are counted before any sibling is cancelled, so
--- their order means nothing.
+-- Updates the parents of children and undos that have ended. All are counted before any sibling is
+-- cancelled, so their order means nothing.
 CREATE FUNCTION rules.update_parents(seqs bigint[], now bigint) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
@@ -56,8 +56,9 @@ BEGIN
     ));
 END $$;
 
--- A task with a verdict has cut its children short, so their record becomes void. Otherwise the
--- first failure of a map that fails fast cancels the rest.
+-- Counts ended children in the record that made them. If their parent has a verdict, it has
+-- cancelled them, so the record becomes void and a retry runs them again. Otherwise the first
+-- failure of a map that fails fast cancels the rest.
 CREATE FUNCTION rules.children_ended(
     task bigint, its_name text, how_many integer, failure bigint, now bigint
 ) RETURNS void LANGUAGE plpgsql AS $$
@@ -83,6 +84,8 @@ BEGIN
     END IF;
 END $$;
 
+-- Lists each undo that has failed under all of its ancestors, and unlists those that have
+-- succeeded.
 CREATE FUNCTION rules.undos_ended(undos bigint[], succeeded bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -4,8 +4,8 @@
 CREATE FUNCTION rules.clock() RETURNS bigint LANGUAGE sql
 AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
 
--- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. What was
--- set at run time beats the node's own.
+-- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. A limit
+-- that was set at run time overrides the one in the node's code.
 CREATE VIEW rules.allowances AS
 SELECT kind, node, process, rerun, head_rank, head_seq, turn, turns,
     first_level, first_turn,
@@ -47,7 +47,8 @@ LANGUAGE sql STABLE AS $$
     FROM (SELECT) AS one LEFT JOIN sluicegate.limits ON is_group AND name = its_name
 $$;
 
--- Where nodes differ, max(reason) is the most hopeful: worker, then rate, then limit.
+-- What a ready task of each kind waits for on each node. Readers take max(reason), as the alphabet
+-- puts the most hopeful last: limit, rate, worker.
 CREATE VIEW rules.kind_waits AS
 SELECT kind,
     CASE WHEN limit_room <= 0 THEN 'limit' WHEN rate_room <= 0 THEN 'rate' ELSE 'worker' END
@@ -70,7 +71,7 @@ SELECT seq, blockers, run_at,
     ) END AS ahead
 FROM sluicegate.live;
 
--- The tasks that a cancel is on its way down to. It stops at an undo.
+-- The tasks under a cancelled one that the cancel has yet to reach. A cancel never reaches an undo.
 CREATE VIEW rules.awaiting_cancel AS
 SELECT seq FROM sluicegate.live WHERE state NOT IN {CANCELLED} AND (
     WITH RECURSIVE above (parent, record) AS (
@@ -85,12 +86,13 @@ SELECT seq FROM sluicegate.live WHERE state NOT IN {CANCELLED} AND (
     ) LIMIT 1
 );
 
--- An alias whose task has been deleted leads nowhere.
+-- Each id that `unique` answered with another task, and that task's id while it is stored.
 CREATE VIEW rules.aliased AS
 SELECT aliases.id AS alias, tasks.id
 FROM sluicegate.aliases JOIN sluicegate.tasks ON tasks.seq = ANY (ARRAY[aliases.seq]);
 
--- Staged tasks are in no lane yet, and their kind may have none.
+-- The number of tasks by kind and state. Staged tasks are in no lane yet, and their kind may have
+-- none.
 CREATE VIEW rules.counts AS
 SELECT kind, state COLLATE "C" AS state, sum(held + parked)::bigint AS tasks,
     sum(parked)::bigint AS waiting
@@ -141,7 +143,8 @@ SELECT id AS node, CASE WHEN due_at > 0 THEN least(
 ) ELSE due_at END AS due_at
 FROM sluicegate.nodes, (SELECT * FROM rules.next_due OFFSET 0) AS for_anyone;
 
--- Each node with each suspect that is light enough to join the ones that it runs.
+-- The suspects that each node may claim beside those that it runs. constants.py explains the
+-- weights.
 CREATE VIEW rules.claimable_suspects AS
 SELECT own.node, seq, process
 FROM (

@@ -1,5 +1,6 @@
--- Whether to read the staged tasks. Serializable transactions that read each other's abort each
--- other, so they do it only if so many may have been staged that the room would not suffice.
+-- Whether a check of capacity has to count the staged tasks. Serializable transactions that read
+-- each other's staged tasks abort each other. So they count only if the sequence `stagings` says
+-- that there may be more than `spare`.
 CREATE FUNCTION rules.must_read_staged(spare bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF current_setting('transaction_isolation') <> 'serializable' THEN
@@ -144,8 +145,9 @@ BEGIN
     );
 END $$;
 
--- An id that a caller's open transaction has staged would block the insert, so it is set aside.
--- Each costs a short wait, and after ten the rest of the tasks are set aside untried.
+-- An id that a caller's open transaction has staged would block the insert, so its task is answered
+-- as `contended`. Finding each costs a short wait, so after ten the rest of the tasks get that
+-- answer untried.
 CREATE FUNCTION rules.admit(me text, body jsonb, now bigint) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -163,7 +165,8 @@ DECLARE
     backlogs jsonb := '{}';
     contended text[] := '{}';
 BEGIN
-    -- A lock on a whole table is waited for as usual, so that it is never taken for a staged id.
+    -- A lock on a whole table is waited for as usual, and first, so that the short timeout below
+    -- never mistakes it for a contended id.
     LOCK TABLE sluicegate.tasks, sluicegate.live, sluicegate.lanes IN ROW EXCLUSIVE MODE;
     PERFORM rules.wait_for_staging();
     IF (body -> 'may_stage')::boolean THEN  -- With no node running, nothing else would count them.
@@ -199,7 +202,7 @@ BEGIN
     SET LOCAL lock_timeout = '3s';
 
     IF submitted @? '$[*].key' OR submitted @? '$[*].group' THEN
-        -- One that a later task has superseded already is shown as waiting for its time.
+        -- A task that a later one in this batch has superseded is shown as waiting for its time.
         SELECT stored || coalesce(jsonb_object_agg(id, coalesce(blockers, {TIME})), '{}'), coalesce(
             json_object_agg(id, json_build_array(reason, ahead, run_at))
                 FILTER (WHERE blockers IS NOT NULL), '{}'

@@ -22,7 +22,8 @@ BEGIN
     DELETE FROM sluicegate.announcements
     WHERE number = ANY (array(SELECT jsonb_array_elements(body -> 'seen')::bigint));
 
-    -- A node that still has some never got the answer that gave them, and gets those again.
+    -- If this node still has announcements, the answer that gave them was lost, so it gets the same
+    -- ones again.
     IF NOT EXISTS (SELECT FROM rules.announcements_by_node WHERE node = me) THEN
         UPDATE sluicegate.announcements SET node = me WHERE number = ANY (array(
             SELECT number FROM (

@@ -1,6 +1,6 @@
--- Notes that these tasks' children are to be cancelled. A result that waits for the children becomes
--- void, or a retry would succeed with it and never run them again. So is each backoff, which
--- gives a retry all of that step's tries.
+-- Notes that these tasks' children are to be cancelled. A result that waits for the children
+-- becomes void, or a retry would succeed with it and never run them again. Each backoff becomes
+-- void too, so that a retry has all of that step's tries.
 CREATE FUNCTION rules.cancel_children(parents bigint[], now bigint) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
@@ -99,8 +99,8 @@ BEGIN
         PERFORM rules.cancel_tasks(targets, now);
     END LOOP;
 
-    -- Running tasks do not wait their turn. Their ancestors come too, so that each knows why its
-    -- child has ended.
+    -- Running tasks are cancelled at once, however deep they are. Their ancestors come too, so that
+    -- each knows why its child has ended.
     PERFORM rules.cancel_tasks(array(
         WITH RECURSIVE line (seq) AS (
             SELECT seq FROM rules.claimed WHERE parent + 0 IS NOT NULL

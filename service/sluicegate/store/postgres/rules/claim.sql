@@ -63,7 +63,8 @@ BEGIN
         WHERE node = me AND slots > 0 AND (process_slots > 0 OR NOT process);
     END IF;
 
-    -- An Advance ends only so many tasks that have expired, and the rest must not start either.
+    -- An `Advance` ends a bounded number of expired tasks. While any are left, nothing is claimed,
+    -- so that none of them starts.
     IF may_claim IS NOT TRUE OR has_expired OR (suspect IS NULL AND lanes = '{}') THEN
         RETURN json_build_object(
             'tasks', '[]'::json, 'was_cut_short', (may_claim AND has_expired) IS TRUE
@@ -134,7 +135,7 @@ BEGIN
         SELECT array_agg(ROW(group_name, kind, (rank + 1) >> 1, place)::rules.served) FROM claimed
         WHERE has_groups OR group_name IS NOT NULL
     ) INTO kinds, counts, claimed_tasks, movements, served FROM (
-        -- A lane that was read and gave nothing is here too, as its head may be out of date.
+        -- A lane that was read and gave nothing is updated too, as its head may be out of date.
         SELECT kind, count(seq) AS tasks FROM (
             SELECT kind, seq FROM claimed UNION ALL SELECT kind, NULL FROM unnest(lanes)
         ) AS visits GROUP BY kind

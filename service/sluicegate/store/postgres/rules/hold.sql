@@ -24,7 +24,7 @@ BEGIN
     ));
 END $$;
 
--- Makes due some of the tasks that were first held since this node last looked.
+-- Makes some held tasks due now, as this node's code may fit them. A node does that once for each.
 CREATE FUNCTION rules.try_holds(me text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     after bigint := (SELECT tried_holds_to FROM sluicegate.nodes WHERE id = me);

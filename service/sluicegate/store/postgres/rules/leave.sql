@@ -1,7 +1,7 @@
 -- Removes a node, and records a crash for each task that it still has. One that was claimed ahead
--- may never have started, so it has no outcome.
--- A node with more than `most` loses only those, and stays. It never keeps just one, which would
--- seem to have died alone.
+-- may never have started, so it has no outcome. A node with more than `most` tasks loses only that
+-- many, and stays for a later commit. It is never left with just one, which would be blamed as if
+-- it had been running alone.
 CREATE FUNCTION rules.remove_node(gone text, now bigint, most integer DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -15,8 +15,9 @@ BEGIN
 END $$;
 
 -- A tree expires with its root. A task that is pruned leaves its journal behind until that is empty
--- and its children have gone too, so a large tree goes a little at a time. They read their parent's id from it.
--- A prune gives way to any lock at once, as every commit would wait behind it.
+-- and its children have gone too, so a large tree goes a little at a time. Until then, the children
+-- read their parent's id from that journal. A prune gives way to any lock at once, as every commit
+-- would wait behind it.
 CREATE FUNCTION rules.prune(me text, body jsonb, now bigint) RETURNS json
 LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
 DECLARE

@@ -6,7 +6,8 @@ DECLARE
 BEGIN
     PERFORM rules.rewind(now);
 
-    -- If nobody has been heard for a while, the store was out, so everyone gets a fresh lease.
+    -- If no node has renewed for a while, the store was unreachable, so everyone gets a fresh
+    -- lease.
     UPDATE sluicegate.nodes SET expires_at = now + timeout
     WHERE (SELECT max(seen_at + timeout / 3) FROM sluicegate.nodes) < now;
 

@@ -11,7 +11,8 @@ BEGIN
         count(total) FILTER (WHERE place < cut) > 0 AS keeps_children
     INTO journal FROM sluicegate.records WHERE seq = task;
 
-    -- A signal that came after a held task's last record has not been acted on.
+    -- A signal that came after a held task's last record has not been acted on, so it goes back to
+    -- the mailbox.
     UPDATE sluicegate.signals SET is_read = false, value = records.value FROM sluicegate.records
     WHERE is_held AND records.seq = task AND place > cut AND change >= journal.last_place
         AND signals.number = ANY (ARRAY[signal]);
@@ -27,13 +28,14 @@ BEGIN
         SELECT name FROM sluicegate.records WHERE seq = task AND place >= cut AND total IS NOT NULL
     ));
 
-    -- An undo stays registered, as its work was done. An earlier wait may have lost a later race.
+    -- An undo stays registered, as its work was done. An earlier wait that was given up after the
+    -- cut becomes void, as the call that beat it may be forgotten.
     UPDATE sluicegate.records SET is_void = true WHERE seq = task
         AND CASE type WHEN 'undo' THEN place >= cut ELSE is_given_up AND change > cut END;
     DELETE FROM sluicegate.records
     WHERE seq = task AND (place >= cut OR type = 'result') AND type <> 'undo';
 
-    -- A timeout starts anew, unless what is left of the order's log has it firing.
+    -- A timeout starts anew, unless a `turn` record that is kept says that it fired.
     SELECT coalesce(jsonb_object_agg(value::json ->> 0, true), '{}') INTO fired
     FROM sluicegate.records WHERE seq = task AND type = 'turn' AND NOT is_void AND value IS NOT NULL;
     DELETE FROM sluicegate.records

@@ -1,5 +1,5 @@
--- Answers a receive's signal, if that is a request with no answer. No record changes, so no node
--- reads any.
+-- Answers a receive's signal, if that is a request with no answer. The journal's count of changes
+-- stays as it is, since no node has a new record to read.
 CREATE FUNCTION rules.add_reply(
     task bigint, its_name text, its_number integer, answer text, is_rejection boolean
 ) RETURNS void LANGUAGE plpgsql STRICT AS $$

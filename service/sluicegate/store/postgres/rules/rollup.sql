@@ -1,5 +1,6 @@
--- Adds what has ended since the mark to the rollups, so that no other rule has to count anything.
--- What was accepted is worked out: it is the growth of the unfinished tasks, plus those that ended.
+-- Adds what has ended since `rolled_up_to` to the rollups, so that no other rule has to count
+-- anything. What was accepted is worked out: it is the growth of the unfinished tasks, plus those
+-- that ended.
 CREATE FUNCTION rules.rollup(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     most integer := body -> 'limit';
@@ -83,7 +84,7 @@ BEGIN
         ORDER BY minute LIMIT most
     ));
 
-    -- If the clock has stepped back, the mark follows it, so that the counting goes on.
+    -- If the clock has stepped back, `rolled_up_to` follows it, so that the counting goes on.
     UPDATE sluicegate.store SET rolled_up_to = until WHERE is_only_row;
     RETURN to_json(until < now - 1);
 END $$;

@@ -45,7 +45,9 @@ BEGIN
             wait_detail = NULL,
             node = NULL,
             run_at = CASE WHEN delay > 0 THEN now + delay ELSE run_at END,
-            -- A cleanup with no outcome means that the handler may have seen the attempt's number.
+            -- A task that never started gets its attempt's number back. With a cleanup but no
+            -- outcome, it was claimed ahead by a node that died, so its handler may have seen the
+            -- number.
             attempt = attempt - (outcome IS NULL AND NOT woke AND given.cleanup IS NULL)::integer,
             started_at = CASE WHEN outcome IS NULL AND NOT woke AND (delay > 0) IS NOT TRUE THEN (
                 SELECT started_at FROM sluicegate.attempts

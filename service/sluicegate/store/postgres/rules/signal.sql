@@ -1,4 +1,4 @@
--- The first receive of a name that a signal sent at this time is in time for.
+-- The first waiting receive of this name whose deadline had not passed at `sent_at`.
 CREATE FUNCTION rules.waiting_receive(task bigint, its_name text, sent_at bigint) RETURNS integer
 LANGUAGE plpgsql STRICT AS $$
 BEGIN

@@ -1,5 +1,5 @@
 -- Stores the tasks of an `Admit` in the caller's transaction, taking no lock but their ids'. The
--- first commit after that transaction's gives each its place. A program may call this function
+-- first commit after that transaction's adds them to their lanes. A program may call this function
 -- before its own release's rules are installed, so the name carries the format and no version.
 
 CREATE OR REPLACE FUNCTION sluicegate.stage_tasks_{FORMAT}(admit text)

@@ -17,7 +17,7 @@ BEGIN
             INSERT INTO sluicegate.limits SELECT its.*;
         END IF;
 
-        -- Starts under a longer period must not hold the new rate up.
+        -- Starts that were counted under a longer period must not delay tasks under the new rate.
         starts_name := CASE WHEN its.is_group THEN ' ' ELSE '' END || its.name;
         UPDATE sluicegate.starts SET frees_at = least(frees_at, now + coalesce(
             its.period, (SELECT max(period) FROM sluicegate.node_kinds WHERE kind = starts_name), 0

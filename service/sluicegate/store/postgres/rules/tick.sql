@@ -46,7 +46,7 @@ BEGIN
             WHEN (SELECT holder FROM rules.key_queue('{SCHEDULE_KEY}' || tick.name)) IS NOT NULL
                 THEN 'last_run'
         END INTO tick.outcome
-        -- A step that was worked out from an older state loses to whatever changed that.
+        -- A tick counts only if the schedule is still as the node read it.
         FROM sluicegate.schedules WHERE name = tick.name AND version = tick.version AND (
             tick.seen IS NULL OR settled_at = tick.seen AND NOT is_paused
             AND (origin = 'set'

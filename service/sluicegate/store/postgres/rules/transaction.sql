@@ -72,7 +72,8 @@ BEGIN
     PERFORM set_config('sluicegate.step', body, true);
 END $$;
 
--- No caller sees this refusal. The node reads the record, which stands.
+-- Refuses a step that an earlier try has recorded. The handler never sees this refusal, as the node
+-- then reads that record and returns its outcome.
 CREATE FUNCTION rules.refuse_if_recorded(task bigint, its_name text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -80,6 +81,7 @@ BEGIN
     WHERE (seq, name, number) = (task, its_name, 0) AND type = 'step' AND NOT is_void;
 END $$;
 
+-- Writes the step's record inside the COMMIT, if the run still has its claim.
 CREATE FUNCTION rules.record_step(given jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     task bigint := given -> 'seq';

@@ -19,8 +19,9 @@ CREATE TEMP TRIGGER insert_alone INSTEAD OF INSERT ON insert_alone BEGIN
     UPDATE submitted SET last_seen = (SELECT max(seq) FROM reviewed)
     WHERE rowid = new.place AND (SELECT count(*) FROM reviewed) = {SUPERSEDED_BY_A_SUBMIT};
 
-    -- The oldest stays once it is overdue. A new task joins the back of the queue, so behind a
-    -- backlog each would be replaced before it started.
+    -- The oldest task is not superseded once it has been put off for the longest time allowed. A
+    -- new task joins the back of the queue, so behind a backlog each would be replaced before it
+    -- started.
     DELETE FROM reviewed WHERE seq = (
         SELECT seq FROM live WHERE seq = (SELECT min(seq) FROM reviewed) AND run_at <= new.now
             AND first_sent + {LONGEST_DEBOUNCE} * new.debounce <= new.now

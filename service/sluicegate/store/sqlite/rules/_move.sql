@@ -1,5 +1,6 @@
--- Keeps the lanes true when tasks of one kind and group go from one state to another. A NULL state
--- is outside the store. If any of them became ready, `rank` and `seq` are the lowest among those.
+-- Updates the lanes' counts and heads when tasks of one kind and group go from one state to
+-- another. A NULL state is outside the store. If any of them became ready, `rank` and `seq` are the
+-- lowest among those.
 CREATE TEMP VIEW move (kind, source, target, tasks, rank, seq, group_name) AS
 SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 

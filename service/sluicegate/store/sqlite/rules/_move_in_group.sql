@@ -1,5 +1,6 @@
--- Keeps a group's lane true. A lane exists only while it has a task, so idle groups are forgotten.
--- `instr` stands in for IN, where a list of three would make a temporary table for each call.
+-- Updates the counts and head of a group's lane. A lane exists only while it has a task, so idle
+-- groups are forgotten. `instr` stands in for IN, where a list of three would make a temporary
+-- table for each call.
 CREATE TEMP TRIGGER move_in_group INSTEAD OF INSERT ON move WHEN new.group_name IS NOT NULL BEGIN
     INSERT INTO change_lane VALUES (new.group_name, new.kind, new.rank,
         new.tasks * ((instr('Succeeded Failed Cancelled', new.source) IS NOT 0)
@@ -26,7 +27,8 @@ CREATE TEMP TRIGGER change_lane INSTEAD OF INSERT ON change_lane BEGIN
 
     DELETE FROM group_lanes WHERE (group_name, kind) = (new.group_name, new.kind) AND tasks = 0;
 
-    -- A task that leaves its node can only free a group, so one that is not held is not looked at.
+    -- A task that leaves its node can only give its group more room, so the group is checked again
+    -- only if it was held.
     INSERT INTO hold_group VALUES (CASE WHEN new.running < 0 THEN (
         SELECT iif(is_held, group_name, NULL) FROM group_lanes WHERE group_name = new.group_name
     ) END);

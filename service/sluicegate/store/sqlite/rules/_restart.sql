@@ -18,7 +18,8 @@ WHEN new.given IS NOT NULL AND (SELECT children FROM journals WHERE seq = new.se
             AND number = json_extract(unseen.value, '$[1]')
     ) AS taken WHERE number = taken.signal AND reply IS NULL;
 
-    -- Signals are forgotten a whole restart's worth at a time, since only that order is known.
+    -- Signals that were taken are kept for a time, so that a resend is recognised. They are deleted
+    -- one restart's worth at a time, as the store knows only which restart dropped each.
     DELETE FROM signals WHERE seq = new.seq AND dropped_by < (
         SELECT coalesce(dropped_by, (SELECT restarts FROM tasks WHERE seq = new.seq)) AS restart
         FROM signals WHERE seq = new.seq AND is_read

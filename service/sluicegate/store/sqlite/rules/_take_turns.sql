@@ -5,7 +5,8 @@
 -- guesses how many rounds it will need. It stops at the first task that is past the guess or past a
 -- limit, and leaves the rest to the next claim. So its cost does not depend on how many groups wait.
 --
--- A `level` is a rank without its mark for a child, and '' names the tasks with no group.
+-- A `level` is a negated priority: a rank without the 1 that puts a child first. The group ''
+-- stands for the tasks with no group.
 CREATE TEMP TABLE named_lanes (group_name TEXT, kind, level, turn, process, room, reserved);
 CREATE TEMP TABLE line (
     place INTEGER PRIMARY KEY, group_name TEXT UNIQUE, kind, level, reserved, room
@@ -37,8 +38,9 @@ END;
 CREATE TEMP VIEW name_lanes (kind, process, room, most, may_reserve) AS
 SELECT NULL, NULL, NULL, NULL, NULL;
 
--- A group reserves one slot for each of its lanes that comes first and is for another node. Or a
--- node that ends a task and claims in one commit would keep the group's slots to itself.
+-- A group reserves one slot for each of its lanes that comes first and is for another node.
+-- Otherwise a node that ends a task and claims in one commit would keep the group's slots to
+-- itself.
 CREATE TEMP TRIGGER name_lanes INSTEAD OF INSERT ON name_lanes BEGIN
     INSERT INTO named_lanes
     SELECT group_name, kind, (head_rank + 1) >> 1, head_turn, new.process, new.room,
@@ -138,7 +140,8 @@ CREATE TEMP TRIGGER take_rounds INSTEAD OF INSERT ON take_rounds WHEN NOT new.is
     WHERE group_name <> '' AND ((SELECT group_limit FROM store) IS NOT NULL
         OR EXISTS (SELECT 1 FROM limits WHERE is_group = 1 AND name = group_name));
 
-    -- A lane is read one task past its share, unless the first round is sure to fill the claim.
+    -- A group's `share` is the most tasks that this claim may take from it. One more is read, to
+    -- show whether the share cut the claim short, unless the first round is sure to fill the claim.
     INSERT INTO read_lane
     SELECT lane.group_name, lane.kind, lane.level, turn, process,
         min(line.room, share), min(line.room, lane.room, share + (rivals <= new.slots))

@@ -8,7 +8,8 @@ CREATE TEMP TRIGGER unblock INSTEAD OF INSERT ON unblock BEGIN
     WHERE seq = new.seq AND blockers = 0;
 END;
 
--- A keyed task enters blocked. Whenever no unfinished task holds the key, the oldest one gets it.
+-- A task with a key is stored as blocked. Whenever no unfinished task holds the key, the oldest one
+-- gets it.
 CREATE TEMP VIEW pass_key (key) AS SELECT NULL;
 
 CREATE TEMP TRIGGER pass_key INSTEAD OF INSERT ON pass_key BEGIN

@@ -1,4 +1,4 @@
--- Follows the endings of the children and undos in `ended_children`. All are counted before any
+-- Updates the parents of the children and undos in `ended_children`. All are counted before any
 -- sibling is cancelled, so their order means nothing.
 CREATE TEMP TABLE ended_children (seq INTEGER PRIMARY KEY, has_succeeded, cleanup);
 CREATE TEMP VIEW update_parents (now) AS SELECT NULL;
@@ -31,8 +31,9 @@ CREATE TEMP TRIGGER update_parent INSTEAD OF INSERT ON update_parent BEGIN
         tree_has_undone = tree_has_undone OR new.has_undone
     WHERE seq = new.seq;
 
-    -- A task with a verdict has cut its children short, so their record becomes void. Otherwise the
-    -- first failure of a map that fails fast cancels the rest.
+    -- Counts ended children in the record that made them. If their parent has a verdict, it has
+    -- cancelled them, so the record becomes void and a retry runs them again. Otherwise the first
+    -- failure of a map that fails fast cancels the rest.
     INSERT OR IGNORE INTO cancels (parent, record, reached, last_child, asked_at)
     SELECT seq, name, first_child - 1, last_child, new.now FROM records
     WHERE (seq, name, number) = (new.seq, new.name, 0) AND new.failure IS NOT NULL AND fails_fast

@@ -1,5 +1,5 @@
--- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. What was
--- set at run time beats the node's own.
+-- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. A limit
+-- that was set at run time overrides the one in the node's code.
 CREATE TEMP VIEW allowances AS
 SELECT kind, node, process, rerun, head_rank, head_seq,
     EXISTS (SELECT 1 FROM group_lanes) AND EXISTS (
@@ -34,7 +34,8 @@ SELECT group_name, kind, CASE WHEN is_paused THEN 0 ELSE min(
 ) END AS room
 FROM group_lanes AS lane CROSS JOIN store LEFT JOIN limits ON is_group = 1 AND name = group_name;
 
--- Where nodes differ, max(reason) is the most hopeful: worker, then rate, then limit.
+-- What a ready task of each kind waits for on each node. Readers take max(reason), as the alphabet
+-- puts the most hopeful last: limit, rate, worker.
 CREATE TEMP VIEW kind_waits AS
 SELECT kind,
     CASE WHEN limit_room <= 0 THEN 'limit' WHEN rate_room <= 0 THEN 'rate' ELSE 'worker' END
@@ -57,7 +58,7 @@ SELECT seq, blockers, run_at,
     ) END AS ahead
 FROM live;
 
--- The tasks that a cancel is on its way down to. It stops at an undo.
+-- The tasks under a cancelled one that the cancel has yet to reach. A cancel never reaches an undo.
 CREATE TEMP VIEW awaiting_cancel AS
 SELECT seq FROM live WHERE state NOT IN {CANCELLED} AND (
     WITH RECURSIVE above (parent, record) AS (
@@ -72,7 +73,7 @@ SELECT seq FROM live WHERE state NOT IN {CANCELLED} AND (
     ) LIMIT 1
 );
 
--- An alias whose task has been deleted leads nowhere.
+-- Each id that `unique` answered with another task, and that task's id while it is stored.
 CREATE TEMP VIEW aliased AS
 SELECT aliases.id AS alias, tasks.id FROM aliases CROSS JOIN tasks USING (seq);
 
@@ -113,7 +114,8 @@ SELECT id AS node, (SELECT min(due_at) FROM (
 )) AS due_at
 FROM nodes;
 
--- Each node with each suspect that is light enough to join the ones that it runs.
+-- The suspects that each node may claim beside those that it runs. constants.py explains the
+-- weights.
 CREATE TEMP VIEW claimable_suspects AS
 SELECT allowances.node, seq, kind, group_name, state, size, process
 FROM live INDEXED BY live_suspects CROSS JOIN allowances USING (kind)

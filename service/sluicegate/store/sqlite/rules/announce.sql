@@ -9,7 +9,8 @@ END;
 CREATE TEMP TRIGGER announce INSTEAD OF INSERT ON announce_command BEGIN
     DELETE FROM announcements WHERE number IN (SELECT value FROM json_each(new.body, '$.seen'));
 
-    -- A node that still has some never got the answer that gave them, and gets those again.
+    -- If this node still has announcements, the answer that gave them was lost, so it gets the same
+    -- ones again.
     UPDATE announcements SET node = new.node WHERE number IN (
         SELECT number FROM (
             SELECT number, sum(size) OVER (ORDER BY number) - size AS bytes_before FROM (

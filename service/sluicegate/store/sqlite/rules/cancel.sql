@@ -1,6 +1,6 @@
 -- Notes that a task's children are to be cancelled. A result that waits for the children becomes
--- void, or a retry would succeed with it and never run them again. So is each backoff, which
--- gives a retry all of that step's tries.
+-- void, or a retry would succeed with it and never run them again. Each backoff becomes void too,
+-- so that a retry has all of that step's tries.
 CREATE TEMP VIEW cancel_children (seq, now) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER cancel_children INSTEAD OF INSERT ON cancel_children BEGIN
@@ -68,8 +68,8 @@ WHEN EXISTS (SELECT 1 FROM cancels) BEGIN
         SELECT level FROM levels
     );
 
-    -- Running tasks do not wait their turn. Their ancestors come too, so that each knows why its
-    -- child has ended.
+    -- Running tasks are cancelled at once, however deep they are. Their ancestors come too, so that
+    -- each knows why its child has ended.
     INSERT INTO targets SELECT seq FROM (
         WITH RECURSIVE line (seq) AS (
             SELECT seq FROM live INDEXED BY live_by_node

@@ -10,7 +10,8 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
         WHERE blockers & {SUSPECT} AND node = new.node AND crashes >= {CRASHES_TO_RUN_ALONE}
     );
 
-    -- An Advance ends only so many tasks that have expired, and the rest must not start either.
+    -- An `Advance` ends a bounded number of expired tasks. While any are left, nothing is claimed,
+    -- so that none of them starts.
     UPDATE claiming SET slots = 0, was_cut_short = 1
     WHERE EXISTS (SELECT 1 FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now);
 

@@ -25,7 +25,7 @@ CREATE TEMP TRIGGER hold_all INSTEAD OF INSERT ON hold_command BEGIN
     DELETE FROM hold_verdicts;
 END;
 
--- Makes due some of the tasks that were first held since this node last looked.
+-- Makes some held tasks due now, as this node's code may fit them. A node does that once for each.
 CREATE TEMP VIEW try_holds (node, now, after, up_to) AS SELECT NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER try_holds INSTEAD OF INSERT ON try_holds WHEN new.up_to IS NOT NULL BEGIN

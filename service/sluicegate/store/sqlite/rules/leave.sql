@@ -1,6 +1,6 @@
 -- Removes a node, and records a crash for each of the `tasks` that it still has. One that was
--- claimed ahead may never have started, so it has no outcome.
--- A node whose tasks go on from `first_left` loses only those before, and stays.
+-- claimed ahead may never have started, so it has no outcome. With `first_left`, the node loses
+-- only the tasks before that one, and stays for a later commit.
 CREATE TEMP VIEW remove_node (id, now, tasks, first_left) AS SELECT NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER remove_node INSTEAD OF INSERT ON remove_node BEGIN

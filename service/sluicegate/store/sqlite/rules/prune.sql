@@ -1,5 +1,6 @@
 -- A tree expires with its root. A task that is pruned leaves its journal behind until that is empty
--- and its children have gone too, so a large tree goes a little at a time. They read their parent's id from it.
+-- and its children have gone too, so a large tree goes a little at a time. Until then, the children
+-- read their parent's id from that journal.
 CREATE TEMP TABLE removed (seq INTEGER PRIMARY KEY, kind, state, parent);
 
 -- The roots that may go once they are old enough. A failed undo is work that someone still has to do.

@@ -5,7 +5,8 @@ CREATE TEMP TABLE crashed (seq INTEGER PRIMARY KEY, attempt);
 CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
     INSERT INTO rewind VALUES (new.now);
 
-    -- If nobody has been heard for a while, the store was out, so everyone gets a fresh lease.
+    -- If no node has renewed for a while, the store was unreachable, so everyone gets a fresh
+    -- lease.
     UPDATE nodes SET expires_at = new.now + timeout
     WHERE (SELECT max(seen_at + timeout / 3) FROM nodes) < new.now;
 

@@ -4,7 +4,8 @@ CREATE TEMP VIEW forget_from (seq, place, is_held) AS SELECT NULL, NULL, NULL;
 CREATE TEMP TABLE unseen_signals (number INTEGER PRIMARY KEY, value);
 
 CREATE TEMP TRIGGER forget_from INSTEAD OF INSERT ON forget_from BEGIN
-    -- A signal that came after a held task's last record has not been acted on.
+    -- A signal that came after a held task's last record has not been acted on, so it goes back to
+    -- the mailbox.
     INSERT INTO unseen_signals SELECT signal, value FROM records
     WHERE new.is_held AND seq = new.seq AND place > new.place AND signal IS NOT NULL
         AND change >= (SELECT max(place) FROM records WHERE seq = new.seq);
@@ -24,13 +25,14 @@ CREATE TEMP TRIGGER forget_from INSTEAD OF INSERT ON forget_from BEGIN
         SELECT name FROM records WHERE seq = new.seq AND place >= new.place AND total IS NOT NULL
     );
 
-    -- An undo stays registered, as its work was done. An earlier wait may have lost a later race.
+    -- An undo stays registered, as its work was done. An earlier wait that was given up after the
+    -- cut becomes void, as the call that beat it may be forgotten.
     UPDATE records SET is_void = 1 WHERE seq = new.seq
         AND iif(type = 'undo', place >= new.place, is_given_up AND change > new.place);
     DELETE FROM records
     WHERE seq = new.seq AND (place >= new.place OR type = 'result') AND type <> 'undo';
 
-    -- A timeout starts anew, unless what is left of the order's log has it firing.
+    -- A timeout starts anew, unless a `turn` record that is kept says that it fired.
     DELETE FROM records WHERE seq = new.seq AND type = 'timeout' AND name || ' ' || number NOT IN (
         SELECT json_extract(value, '$[0]') FROM records
         WHERE seq = new.seq AND type = 'turn' AND NOT is_void AND value IS NOT NULL

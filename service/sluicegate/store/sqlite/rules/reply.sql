@@ -19,7 +19,8 @@ CREATE TEMP TRIGGER reply INSTEAD OF INSERT ON reply_command BEGIN
     DELETE FROM offered_replies;
 END;
 
--- Answers a signal, if it is a request with no answer. No record changes, so no node reads any.
+-- Answers a signal, if it is a request with no answer. The journal's count of changes stays as it
+-- is, since no node has a new record to read.
 CREATE TEMP VIEW add_reply (seq, signal, reply, is_rejected) AS SELECT NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER add_reply INSTEAD OF INSERT ON add_reply

@@ -1,5 +1,6 @@
--- Adds what has ended since the mark to the rollups, so that no other rule has to count anything.
--- What was accepted is worked out: it is the growth of the unfinished tasks, plus those that ended.
+-- Adds what has ended since `rolled_up_to` to the rollups, so that no other rule has to count
+-- anything. What was accepted is worked out: it is the growth of the unfinished tasks, plus those
+-- that ended.
 CREATE TEMP TABLE rolling (since, until, has_caught_up);
 CREATE TEMP TABLE additions (
     kind, minute, accepted DEFAULT 0, succeeded DEFAULT 0, failed DEFAULT 0, cancelled DEFAULT 0,
@@ -83,7 +84,7 @@ CREATE TEMP TRIGGER rollup INSTEAD OF INSERT ON rollup_command BEGIN
         LIMIT json_extract(new.body, '$.limit')
     );
 
-    -- If the clock has stepped back, the mark follows it, so that the counting goes on.
+    -- If the clock has stepped back, `rolled_up_to` follows it, so that the counting goes on.
     UPDATE store SET rolled_up_to = (SELECT until FROM rolling);
 
     INSERT INTO results SELECT iif(until < new.now - 1, 'true', 'false') FROM rolling;

@@ -43,7 +43,8 @@ CREATE TEMP TRIGGER end_runs INSTEAD OF INSERT ON end_runs BEGIN
         wait_detail = NULL,
         node = NULL,
         run_at = iif(new.delay > 0, new.now + new.delay, run_at),
-        -- A cleanup with no outcome means that the handler may have seen the attempt's number.
+        -- A task that never started gets its attempt's number back. With a cleanup but no outcome,
+        -- it was claimed ahead by a node that died, so its handler may have seen the number.
         attempt = attempt - (new.outcome IS NULL AND wait_reason IS NULL AND new.cleanup IS NULL),
         started_at = iif(new.outcome IS NULL AND wait_reason IS NULL AND NOT new.delay, (
             SELECT started_at FROM attempts WHERE seq = new.seq AND number = live.attempt - 1

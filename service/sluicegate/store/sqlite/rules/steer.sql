@@ -20,7 +20,7 @@ CREATE TEMP TRIGGER change_limits INSTEAD OF INSERT ON change_limits BEGIN
     SELECT json_array(is_group, name, is_paused, max_running, max_starts, period, capacity)
     FROM limits WHERE (is_group, name) = (new.is_group, new.name);
 
-    -- Starts under a longer period must not hold the new rate up.
+    -- Starts that were counted under a longer period must not delay tasks under the new rate.
     UPDATE starts SET frees_at = min(frees_at, new.now + coalesce(
         json_extract(new.given, '$.period'),
         (SELECT max(period) FROM node_kinds WHERE kind = new.starts_name), 0

@@ -13,7 +13,7 @@ CREATE TEMP TRIGGER tick INSTEAD OF INSERT ON tick_command BEGIN
         json_extract(value, '$.ran'), NULL
     FROM (SELECT value FROM json_each(new.body, '$.ticks') LIMIT -1 OFFSET 0);
 
-    -- A step that was worked out from an older state loses to whatever changed that.
+    -- A tick counts only if the schedule is still as the node read it.
     DELETE FROM ticks WHERE NOT EXISTS (
         SELECT 1 FROM schedules WHERE name = ticks.name AND version = ticks.version AND (
             seen IS NULL OR settled_at = seen AND NOT is_paused
