@@ -36,7 +36,7 @@ DECLARE
     plain_kinds text[];
     opened rules.opened[];
 BEGIN
-    UPDATE sluicegate.store SET turns = turns + places WHERE is_only_row
+    UPDATE sluicegate.store SET turns = turns + places
     RETURNING turns - places,
         group_limit IS NOT NULL OR EXISTS (SELECT FROM sluicegate.limits WHERE is_group)
     INTO last_turn, has_limits;

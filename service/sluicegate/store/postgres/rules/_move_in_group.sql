@@ -13,7 +13,7 @@ $$;
 CREATE FUNCTION rules.move_in_groups(movements rules.movement[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    last_turn bigint := (SELECT turns FROM sluicegate.store WHERE is_only_row);
+    last_turn bigint := (SELECT turns FROM sluicegate.store);
     has_new_lanes boolean;
     to_hold text[];
     opened rules.opened[];
@@ -67,7 +67,7 @@ BEGIN
     INTO has_new_lanes, has_lost_heads, to_hold, opened FROM changes;
 
     IF has_new_lanes THEN
-        UPDATE sluicegate.store SET turns = turns + cardinality(movements) WHERE is_only_row;
+        UPDATE sluicegate.store SET turns = turns + cardinality(movements);
     END IF;
     IF has_lost_heads THEN
         UPDATE sluicegate.group_lanes AS lane SET (head_rank, head_seq) = (
@@ -95,7 +95,7 @@ END $$;
 -- Takes the groups' lanes out of the claims' way while they have no room, and puts them back after.
 CREATE FUNCTION rules.hold_groups(names text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    most integer := (SELECT group_limit FROM sluicegate.store WHERE is_only_row);
+    most integer := (SELECT group_limit FROM sluicegate.store);
     opened rules.opened[];
 BEGIN
     WITH changed AS (
@@ -121,8 +121,7 @@ CREATE FUNCTION rules.agree_on_group_limit() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     lowest integer := (SELECT min(group_limit) FROM sluicegate.nodes);
 BEGIN
-    UPDATE sluicegate.store SET group_limit = lowest
-    WHERE is_only_row AND group_limit IS DISTINCT FROM lowest;
+    UPDATE sluicegate.store SET group_limit = lowest WHERE group_limit IS DISTINCT FROM lowest;
     IF FOUND THEN
         PERFORM rules.hold_groups(array_agg(group_name)) FROM rules.claimed
         WHERE group_name IS NOT NULL;
@@ -146,7 +145,7 @@ BEGIN
     IF unused IS NULL THEN
         RETURN;
     END IF;
-    UPDATE sluicegate.store SET turns = turns + jsonb_array_length(runs) + 1 WHERE is_only_row
+    UPDATE sluicegate.store SET turns = turns + jsonb_array_length(runs) + 1
     RETURNING turns INTO last_turn;
 
     WITH changed AS (

@@ -49,7 +49,7 @@ CREATE FUNCTION rules.take_turns(
     OUT chosen tid[], OUT places jsonb, OUT was_cut_short boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
-    most integer := (SELECT group_limit FROM sluicegate.store WHERE is_only_row);
+    most integer := (SELECT group_limit FROM sluicegate.store);
     has_limits boolean := most IS NOT NULL OR EXISTS (SELECT FROM sluicegate.limits WHERE is_group);
     elsewhere jsonb := CASE WHEN has_limits THEN rules.kinds_elsewhere(me, lanes, now) END;
     sizes integer[];

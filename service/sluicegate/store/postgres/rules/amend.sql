@@ -15,7 +15,7 @@ BEGIN
         RETURN 'declared';
     ELSE
         DELETE FROM sluicegate.schedules WHERE name = its_name;
-        UPDATE sluicegate.store SET schedules = schedules - 1 WHERE is_only_row;
+        UPDATE sluicegate.store SET schedules = schedules - 1;
     END IF;
     RETURN 'done';
 END $$;

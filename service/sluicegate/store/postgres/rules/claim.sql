@@ -5,7 +5,7 @@ DECLARE
         SELECT kind FROM rules.allowances
         WHERE node = me AND (process OR NOT rerun OR coalesce(limit_room, rate_room) IS NOT NULL)
     );
-    has_group_limit boolean := (SELECT group_limit IS NOT NULL FROM sluicegate.store WHERE is_only_row);
+    has_group_limit boolean := (SELECT group_limit IS NOT NULL FROM sluicegate.store);
     stop integer;
 BEGIN
     SELECT min(array_position(chosen, ctid)) INTO stop FROM sluicegate.live

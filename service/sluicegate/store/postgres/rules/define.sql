@@ -16,8 +16,7 @@ BEGIN
     THEN
         RETURN 'declared';
     ELSIF stored.name IS NULL THEN
-        UPDATE sluicegate.store SET schedules = schedules + 1
-        WHERE is_only_row AND (is_declared OR schedules < most);
+        UPDATE sluicegate.store SET schedules = schedules + 1 WHERE is_declared OR schedules < most;
         IF NOT FOUND THEN
             RETURN 'too_many';
         END IF;

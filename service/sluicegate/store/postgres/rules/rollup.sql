@@ -4,9 +4,7 @@
 CREATE FUNCTION rules.rollup(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     most integer := body -> 'limit';
-    since bigint := greatest(
-        (SELECT rolled_up_to FROM sluicegate.store WHERE is_only_row), now - {ROLLUPS_KEPT}
-    );
+    since bigint := greatest((SELECT rolled_up_to FROM sluicegate.store), now - {ROLLUPS_KEPT});
     -- A rollup stops short of this microsecond, in which more tasks may still end.
     until bigint := least(now - 1, (
         SELECT ended_at FROM sluicegate.endings WHERE NOT is_child AND ended_at > since
@@ -85,6 +83,6 @@ BEGIN
     ));
 
     -- If the clock has stepped back, `rolled_up_to` follows it, so that the counting goes on.
-    UPDATE sluicegate.store SET rolled_up_to = until WHERE is_only_row;
+    UPDATE sluicegate.store SET rolled_up_to = until;
     RETURN to_json(until < now - 1);
 END $$;
