@@ -281,7 +281,7 @@ class Context:
         # The task of each open shield. Threads and signal handlers share a list with no lock.
         self._shields: list[object] = []
         self._stop_reason: StopReason | None = None
-        self._should_restart: bool | None = None  # It is `None` until the handler first reads it.
+        self._should_restart: bool | None = None  # `None` until the handler first reads it.
 
     @staticmethod
     def current() -> "Context | None":

@@ -53,7 +53,7 @@ class Journal(Protocol):
         """Raises `CancelledError` if the task is another node's. In doubt, it asks the store."""
 
     def check_room(self, name: str, *, at_work: int = 0) -> None:
-        """Raises `Held` if the records are at a limit, with `at_work` more to come."""
+        """Raises `Held` if the records are at a limit, counting `at_work` running steps."""
 
     @property
     def is_long(self) -> bool:
@@ -77,7 +77,10 @@ class Journal(Protocol):
     def bytes_left(self) -> int: ...
 
     async def fence(self, name: str, digest: str) -> Fence | None:
-        """For a step's own transaction. A test has none. Raises `InvalidCall` on SQLite."""
+        """What writes a step's record in the handler's own transaction.
+
+        On SQLite, it is `None` under a `Harness`, and otherwise this raises `InvalidCall`.
+        """
 
     def defer(
         self,

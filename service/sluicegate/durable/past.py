@@ -7,10 +7,11 @@ from sluicegate.models.records import HIDDEN_TYPES, RecordKey, StoredRecord
 
 
 class Past:
-    """New code may leave a recorded call out, so not every record has to be reached.
+    """The records of earlier runs that this run has yet to reach.
 
-    A lone branch that reaches a record has passed all that the same code recorded before it. Other
-    code may have added its calls anywhere, so places say nothing across versions.
+    New code may leave a recorded call out, so not every record has to be reached. A lone branch
+    that reaches a record has passed all that the same version of the code recorded before it.
+    Another version may have added its calls anywhere, so each version is followed separately.
     """
 
     def __init__(self, records: Iterable[StoredRecord] = ()) -> None:
@@ -19,7 +20,7 @@ class Past:
             for each in records
             if each.type not in HIDDEN_TYPES and not each.is_void
         }
-        self._passed: Counter[str | None] = Counter()  # A place, for each version.
+        self._passed: Counter[str | None] = Counter()  # The last place reached, by version.
 
     def reach(self, key: RecordKey, *, is_alone: bool) -> None:
         if (record := self._ahead.pop(key, None)) and is_alone:

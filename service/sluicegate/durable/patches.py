@@ -1,8 +1,8 @@
 """Answers `ctx.patched`, which lets a deploy add work without changing a task's past.
 
 Each true answer is stored as a marker. A call that has none is false until the run has caught up,
-so it stays false on every replay. That also holds for a turn that an older node runs after a newer
-one has run others, as in a rolling deploy.
+so it stays false on every replay. That also holds in a rolling deploy, where an older node may run
+one pass of a handler's loop after a newer node has run others.
 """
 
 from collections import Counter
@@ -16,7 +16,9 @@ _PREFIX = " patched "
 
 
 class _Patches:
-    """A marker is found by its place in its branch. A deploy may rename the branches, so one that
+    """Matches a run's calls of `patched` with the stored markers.
+
+    A marker is found by its place in its branch. A deploy may rename the branches, so one that
     other code made is also found by its place among all calls of that name.
     """
 
@@ -45,7 +47,8 @@ async def patched(replay: Replay, caller: Caller, name: str) -> bool:
     patches.last[name] += not recorded
     key = recorded or (name, patches.last[name])
     patches.used.add(key)
-    # The write begins at once. If another branch's record came first, a crash could make it false.
+    # The write begins before the call's turn. If another branch's record were stored first, a
+    # replay after a crash would find that record with no marker, and answer false.
     written = None if recorded else replay.journal.write(key, "marker", among_all, digest=in_branch)
 
     async def mark(call: PendingCall) -> bool:

@@ -5,7 +5,7 @@ once that is stored. `Order` decides which call returns next, and `Waits` decide
 that only waits leaves memory.
 
 This module has what all calls share. What each kind does is a function in `steps.py`, `submits.py`,
-`children.py`, `signals.py` or `output.py`, which `calls.py` sends here in a `Request`.
+`children.py` or another module beside them, which `calls.py` sends here in a `Request`.
 """
 
 import asyncio
@@ -308,7 +308,7 @@ class Replay:
     async def mark_if_long(self, call: PendingCall) -> None:
         """Stores that `should_restart` is true once this new call has returned.
 
-        A replay must not see it true any earlier, or the restart would drop the turns in between.
+        A replay must not see it true any earlier, or it would restart before the work in between.
         """
         journal = self.journal
         if (

@@ -19,7 +19,7 @@ _RESTART = "restart"  # The digest of a kept result that is a `Restart`.
 
 
 async def restart(replay: Replay, caller: Caller, input: Any) -> None:
-    """Of two branches that restart, the first wins."""
+    """Notes the input with which to start again. Of two branches that restart, the first wins."""
     draft = replay.children.own_draft(input)
     replay.restart = replay.restart or Restart(draft.input, draft.is_named, [])
 

@@ -38,7 +38,7 @@ class _Receives:
     def __init__(self, journal: Journal) -> None:
         self.unused: defaultdict[str, dict[int, StoredRecord]] = defaultdict(dict)
         self.last: Counter[str] = Counter()
-        self.seen: set[RecordKey] = set()  # The handler has had their outcomes.
+        self.seen: set[RecordKey] = set()  # The receives whose outcomes the handler has had.
         self.answered: set[RecordKey] = set()
         for (name, number), record in sorted(journal.records.items()):
             if record.type == "receive":
@@ -92,7 +92,7 @@ def unseen(replay: Replay) -> list[RecordKey]:
 
 
 def note_seen(replay: Replay, *, but_for: list[RecordKey]) -> None:
-    """For a run that does not call the handler, since an earlier one has ended it."""
+    """Takes over what the handler saw in an earlier run, when this run does not call it again."""
     replay.state(_Receives).seen.update(replay.journal.records.keys() - but_for)
 
 
@@ -105,7 +105,7 @@ async def reply(
             f"the request {request[0]!r} has been answered: call one of reply and reject, once"
         )
     answered.add(request)
-    # This comes before the call's turn, so a reply is stored even if its caller is cancelled.
+    # The write begins before the call's turn, so a reply is stored even if its caller is cancelled.
     is_open = journal.records[request].request == "open"
     stored = journal.reply(request, text, is_rejection) if is_open else None
 

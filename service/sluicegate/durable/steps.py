@@ -236,13 +236,13 @@ async def _committed_outcome(
 
 
 def _backoff_of(replay: Replay, name: str) -> StoredRecord | None:
-    """A failed attempt voids the backoff, so that the next has all of the step's tries."""
+    """The step's backoff, unless a failed attempt voided it to give the next all of its tries."""
     record = replay.journal.records.get((name, 0))
     return record if record and record.type == "backoff" and not record.is_void else None
 
 
 def _tries_so_far(replay: Replay, name: str, seconds: float) -> tuple[int, float]:
-    """The tries with the one that has just ended, and how long ago the step's record began."""
+    """How many tries have ended, counting this one, and how many seconds ago the step began."""
     if backoff := _backoff_of(replay, name):
         return backoff.tries + 1, to_seconds(replay.journal.now() - backoff.started_at)
     return 1, seconds

@@ -26,7 +26,7 @@ MOST_CONFLICTS = 100
 
 
 async def prepare(replay: Replay, caller: Caller, name: str) -> tuple[Fence | None, int]:
-    """Call it once the step has begun. Returns its fence, and the room for its result."""
+    """For a step that has begun, returns its `Fence` and the bytes left for its result."""
     step = replay.running_steps[name]
     fence = await replay.journal.fence(name, step.digest)
     if name in replay.running_steps:
@@ -46,7 +46,10 @@ class Work(NamedTuple):
 
 @dataclass(slots=True)
 class Transaction:
-    """Under a `Harness` there is no fence, and the node records the outcome as any step's."""
+    """Runs the function inside `begin()`, and has the fence add the step's record before COMMIT.
+
+    Under a `Harness` there is no fence, and the node records the outcome as any step's.
+    """
 
     name: str
     context: Context
@@ -137,7 +140,10 @@ def open_block(blocks: bool) -> str | None:
 
 
 def _is_in_block(value: Any) -> bool:
-    """A transaction that a query began by itself does not count, as it may only have read."""
+    """Whether the value is a connection or session inside an explicit transaction block.
+
+    A transaction that a query began by itself does not count, as it may only have read.
+    """
     packages = {str(each.__module__).partition(".")[0] for each in type(value).__mro__}
     if "asyncpg" in packages:
         connection = getattr(value, "_con", value)  # A pool's proxy has none once it is released.

@@ -68,7 +68,10 @@ class StepCall:
         timeout: float | None,
         back_off: Callable[[Exception, bool], Awaitable[bool]],
     ) -> Any:
-        """`back_off` gets an error and whether it is the timeout. It returns if to try again."""
+        """Calls the function until a try succeeds.
+
+        `back_off` gets each error and whether it is the timeout, and returns whether to try again.
+        """
         context = self._context
         while True:
             timed = Try(context, timeout)

@@ -52,7 +52,7 @@ class Quiet(Struct, frozen=True):
 
 class Answer(Struct, frozen=True):
     number: int
-    outcome: Any  # See `_answer_of`. It is `None` if the call was cancelled.
+    outcome: Any  # What `_answer_of` returns, or `None` if the call was cancelled.
 
 
 FromHandler: TypeAlias = Ask | GivenUp | Quiet

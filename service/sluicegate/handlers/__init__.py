@@ -1,1 +1,1 @@
-"""Declaring work: signatures, codecs, the catalog and schedules."""
+"""Declaring work: signatures, retry policies and the catalog of handlers."""

@@ -109,12 +109,12 @@ def standing_for(error: BaseException, step: Ending) -> BaseException:
 
 
 def name_of(kind: type) -> str:
-    """A worker process imports the main module under another name."""
+    """A class's full name, the same in a worker process, which renames the main module."""
     return f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
 
 
 def classes_of(kind: type) -> list[str]:
-    """The class's own name comes first, and then those of its bases."""
+    """The full names of a class and then of its bases."""
     return [name_of(each) for each in kind.__mro__ if each is not object]
 
 

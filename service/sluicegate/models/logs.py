@@ -35,7 +35,7 @@ class _Unread(NamedTuple):
 
 
 class RecentLogs:
-    """Any thread may add to it. With `send`, entries go there and are not kept."""
+    """One run's last log records, from any thread. With `send`, they go there and are not kept."""
 
     def __init__(self, send: Callable[[LogEntry], object] | None = None) -> None:
         self._entries: deque[LogEntry] = deque(maxlen=MAX_ENTRIES)

@@ -30,7 +30,7 @@ FACT_TYPES = ("step", "opening", "turn", "timeout", "submits", "marker")
 """Records of what has already happened. Each is done at once, and a cancel does not refuse it."""
 
 WAIT_TYPES = ("receive", "delay", "backoff")
-"""These records end at a signal or a time. A backoff is a step's record between two tries."""
+"""Records that end at a signal or a time. A backoff is a step's record between two tries."""
 
 RecordAction = Literal["write", "give_up", "set_aside"]
 
@@ -126,7 +126,7 @@ class Held(Exception):
 
 
 def or_retry_from(name: str) -> str:
-    """The end of the message of a `Held`."""
+    """The advice that ends the message of a `Held`, if a retry by hand would free the task."""
     return f"; to make the call again, retry the task with from_step={name!r}"
 
 

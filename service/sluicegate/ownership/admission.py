@@ -159,7 +159,7 @@ class Admission:
     async def _supersede_backlogs(self, tasks: Sequence[NewTask], result: Admitted) -> None:
         for new in tasks:
             after = result.backlogs.get(new.id)
-            while after is not None:  # The size keeps each backlog in a commit of its own.
+            while after is not None:  # A size of `BYTE_BUDGET` allows one of these per commit.
                 after = await self._committer.request(Supersede, (new.id, after), BYTE_BUDGET)
                 self._watchers.anything_changed()
 

@@ -30,7 +30,7 @@ class Pace:
         self._began_on_loop = 0.0  # By the clock of `Run.started_at`.
 
     def note_end(self, started_at: float) -> None:
-        """A run is short if it starts and ends between two claims."""
+        """Counts a run that has ended, if it was short: if it began after the last claim."""
         if started_at >= self._began_on_loop:
             self._short_runs += 1
             self._last_end = machine.current.monotonic()
@@ -47,10 +47,10 @@ class Pace:
 class TasksAhead:
     def __init__(self, on_given_back: Callable[[ClaimId], None]) -> None:
         self.pace = Pace()
-        self.unconfirmed: set[ClaimId] = set()  # These have started, and the store does not know.
+        self.unconfirmed: set[ClaimId] = set()  # Started, but the store has not been told.
         self._on_given_back = on_given_back
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[tuple[ClaimedTask, float]] = deque()  # Each has its deadline.
+        self._waiting: deque[tuple[ClaimedTask, float]] = deque()  # Tasks with their deadlines.
         self._timer: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class TasksAhead:
 
     @property
     def wanted(self) -> int:
-        """How many tasks the next claim should bring. One claim's worth runs while it is made."""
+        """How many tasks to claim next, so that at most two commits' worth are in memory."""
         return min(self.pace.tasks, 2 * self.pace.tasks - len(self._waiting))
 
     def claims(self) -> set[ClaimId]:

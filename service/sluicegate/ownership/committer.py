@@ -96,7 +96,7 @@ class Commit:
 
     @property
     def has_only_facts(self) -> bool:
-        """Whether all it does is to record what has happened, which changes nothing else."""
+        """Whether the commit writes only `FACT_TYPES`, for which PostgreSQL needs no lock."""
         match self._entries:
             case [_Entry(Record(records))]:
                 return all(each.type in FACT_TYPES for each in records)
@@ -224,7 +224,7 @@ class Committer:
     def enqueue(
         self, command: _MakeCommand[T, Any] | None, item: T, size: int
     ) -> asyncio.Future[Any]:
-        """`request` for a caller with no task. The future's result may be the error."""
+        """Like `request`, but gives a future, whose result is the error if there is one."""
         if self.has_stopped:
             raise self.refusal()
         answer = self._loop.create_future()

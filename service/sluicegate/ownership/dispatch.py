@@ -231,7 +231,7 @@ class Dispatcher:
     def _start_ahead_soon(self) -> None:
         if not self._will_start_ahead and self._ahead:
             self._will_start_ahead = True
-            # The caller may be a handler, whose variables the next must not inherit.
+            # A handler may have called this, and the next must not inherit its context variables.
             self._loop.call_soon(self._start_ahead, context=contextvars.Context())
 
     def _start_ahead(self) -> None:

@@ -44,7 +44,8 @@ LONG_RECORDS = 1000
 LONG_BYTES = 4 * 2**20  # Of records and output together.
 LONG_CHILDREN = 10_000
 
-# A deploy that adds `should_restart` to a task at a limit needs room to finish the turn.
+# The limits are this many times higher for a handler that reads `should_restart`. A task that was
+# held at a limit then has room to reach its `restart`, once a deploy has added one.
 HEADROOM = 1.5
 
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
@@ -94,7 +95,7 @@ class StoredJournal:
         self._lacking_workers = 0
         self._limit_check: asyncio.Task[bool] | None = None
         self._loop = asyncio.get_running_loop()
-        self._variables = Variables()  # With the handler's, a callback would count as its work.
+        self._variables = Variables()  # In the handler's context, a callback would be its work.
         self._writes: set[asyncio.Future[Any]] = set()
         self._next_read: asyncio.Task[None] | None = None
         self._reading = asyncio.Lock()
@@ -170,7 +171,8 @@ class StoredJournal:
                 f"the transaction {name!r} needs the store's own PostgreSQL database, and this"
                 " store is SQLite: move the store there, or use a step that is safe to repeat"
             )
-        # Only a node's commit may make a journal or forget crashes, and any new record does both.
+        # The handler's transaction cannot create the journal or reset the count of crashes. Any new
+        # record in a node's commit does both, so an `opening` record goes first where needed.
         opening = f" opening {name}", 0
         is_needed = not self.records or (self.task.attempt > 1 and not self._has_opened)
         if fence and is_needed and opening not in self.records:
@@ -329,7 +331,7 @@ class StoredJournal:
         return written
 
     def _send(self, write: _Write) -> None:
-        """Does what `request` does, with no task of its own, which each step would pay for."""
+        """Does what `request` does with callbacks, to spare each step an asyncio task."""
         if self._node.committer.has_stopped:
             write.written.cancel()
             return

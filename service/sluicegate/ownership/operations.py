@@ -127,7 +127,10 @@ class Operations:
         return [next(answers) if isinstance(item, NewTask) else item for item in batch]
 
     async def submit_all(self, part: Sequence[NewTask]) -> Sequence[Submission | SluicegateError]:
-        """One part of a backfill. An outage is each task's answer, and a stopped service raises."""
+        """Stores one batch of a `submit_all`.
+
+        In an outage, each task's answer is `Unavailable`. Only a stopped service raises that.
+        """
         self.check_accepting()
         try:
             return await self._backfills.submit_many(part)
@@ -314,7 +317,7 @@ class Operations:
 
     async def pause(self, kind: Kind | None, group: GroupName | None) -> Limits:
         limits = await self._steer(kind, group, {"is_paused": True})
-        await asyncio.sleep(LONGEST_WAIT)  # Until then, another node may start what it has ahead.
+        await asyncio.sleep(LONGEST_WAIT)  # Other nodes may yet start tasks claimed ahead.
         return limits
 
     async def resume(self, kind: Kind | None, group: GroupName | None) -> Limits:

@@ -108,7 +108,10 @@ async def submit_one(
 
 
 def refuse_outside_a_step() -> None:
-    """A wake would run `submit_all` again, and no record could hold an answer for each request."""
+    """Raises `InvalidCall` for a handler's `submit_all` that is not inside a step.
+
+    A wake would run it again, and no record could hold an answer for each request.
+    """
     if calling_handler() and not is_in_step():
         raise errors.InvalidCall(
             "a handler that wakes would call submit_all again: call it inside ctx.step, or use"

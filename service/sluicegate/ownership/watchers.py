@@ -141,7 +141,7 @@ class Watchers:
         found = {}
         async for stored in self._store.read(list(earlier), "result"):
             known = earlier[stored.task.id]
-            # Otherwise it has a new input, or it was pruned and its id is a new task's.
+            # The known input stands, unless the task has restarted or its id is now another's.
             if (stored.seq, stored.task.restarts) == (known.seq, known.task.restarts):
                 stored.task = replace(stored.task, input=known.task.input, note=known.task.note)
                 found[stored.task.id] = stored

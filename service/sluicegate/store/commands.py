@@ -54,7 +54,7 @@ class NodeKind(Struct, frozen=True):
 class RollUp(Command[bool]):
     """Adds new endings to the rollups, and samples the backlog. Answers whether more are left.
 
-    It takes about `limit` roots and as many children, and never parts those that ended together.
+    It takes about `limit` roots and as many children, and never splits those that ended together.
     """
 
     limit: int
@@ -180,15 +180,15 @@ class Repair(Command[list[RepairVerdict]]):
 
 
 class Admitted(Struct, frozen=True):
-    """A task that is named nowhere here met a full queue."""
+    """What became of each submitted task. One that no field names was refused by a full queue."""
 
-    stored: dict[TaskId, int]  # Each has its blockers.
+    stored: dict[TaskId, int]  # The new tasks, each with its `Blocker` bits.
     waits: dict[str, str]  # By kind: what a ready task waits for, unless that is a node.
     known: set[TaskId]
     contended: set[TaskId] = set()  # A caller's open transaction holds these ids.
     too_many_wait: bool = False  # Whether the limit reached was `waiting_capacity`.
     aliases: dict[TaskId, TaskId] = {}  # Known ids that stand for other tasks.
-    full_groups: dict[str, int] = {}  # Each has its capacity.
+    full_groups: dict[str, int] = {}  # The groups that refused a task, each with its capacity.
     # For each task with a key or a group: its own entry for `waits`, the task ahead, and its time.
     own_waits: dict[TaskId, tuple[str | None, TaskId | None, int]] = {}
     # For each debounced task that may have more to supersede: where a `Supersede` has to go on.
@@ -202,8 +202,9 @@ class Admit(Command[Admitted]):
     `waiting_capacity` while it waits for a signal or a time. A slot of `capacity` is also one of
     its group's.
 
-    With `may_stage`, it first counts what is staged. If it is the whole commit, PostgreSQL may
-    stage its tasks instead, without the lock. They must fit one seat, and have no key or group.
+    `may_stage` promises at most `TASKS_PER_SEAT` tasks, with no key or group. If such a command is
+    the whole commit, PostgreSQL may stage them without the lock: see `rules/_submits.sql`.
+    Otherwise the rule first adds the tasks that are already staged to their lanes.
     """
 
     tasks: list[NewTask]
@@ -215,9 +216,10 @@ class Admit(Command[Admitted]):
 
 
 class Supersede(Command[list[int | None]]):
-    """Goes on with the backlogs that an `Admit` has left, each given as an entry of `backlogs`.
+    """Ends the older tasks that a debounced one replaces, if they were too many for its `Admit`.
 
-    Answers for each where to go on next, or None once the task has superseded all that it should.
+    Each item is an entry of `Admitted.backlogs`: the task's id, and the last seq that was seen.
+    Answers for each the next such seq, or None once the task has superseded all that it should.
     """
 
     backlogs: list[tuple[TaskId, int]]
@@ -293,7 +295,7 @@ class Withdraw(Command[None]):
 
 
 class NewTick(Struct, frozen=True, gc=False):
-    """A step for a schedule, which counts only if its version and `settled_at` are as seen.
+    """A change to a schedule, which counts only if its version and `settled_at` are as seen.
 
     The schedule takes these times, unless the task is stored: that settles `next_at`, and makes
     `following` the next. A run by hand has no `seen`, and moves no time.
@@ -313,14 +315,14 @@ class NewTick(Struct, frozen=True, gc=False):
 
 
 class Ticked(Struct, frozen=True):
-    """A step that did not count has no outcome."""
+    """`outcomes` is by schedule, and leaves out those that had changed since they were read."""
 
     outcomes: dict[str, Literal["planned", "submitted", "known", "last_run", "capacity"]]
     admitted: Admitted
 
 
 class Tick(Command[Ticked]):
-    """Takes steps for schedules with distinct names, and admits the tasks of those that count.
+    """Moves on schedules with distinct names, and admits the tasks of the ticks that count.
 
     A task is left out while an earlier run of its schedule is unfinished.
     """
@@ -341,7 +343,7 @@ class Cancel(Command[None]):
 
 class Advanced(Struct, frozen=True):
     unwound: int  # Above zero if a tree has taken a step, and so may have another to take.
-    expired: dict[TaskId, str]  # Each has its kind.
+    expired: dict[TaskId, str]  # The tasks that it failed as expired, each with its kind.
 
 
 class Advance(Command[Advanced]):
@@ -467,7 +469,7 @@ class NewChunk(Struct, frozen=True, gc=False):
     claim: int
     number: int
     anchor: str | None  # The durable call before it, unless it is inside a step.
-    bytes: int  # The task's output is so large, with this one.
+    bytes: int  # The size of the task's output so far, including this chunk.
     value: str
     drops_below: int = 0  # Some of the oldest chunks whose `bytes` are below this are deleted.
 
@@ -539,7 +541,7 @@ class Signal(Command[list[SignalVerdict]]):
 class NewReply(Struct, frozen=True, gc=False):
     seq: int
     claim: int
-    name: str  # This and `number` name the receive that took the request.
+    name: str  # With `number`, the key of the receive that took the request.
     number: int
     value: str
     is_rejection: bool

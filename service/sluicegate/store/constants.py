@@ -18,7 +18,7 @@ DESCENDANT_BYTES = 2000  # A bulk call's estimate for one task under a root.
 UNDO_BYTES = 100_000  # A review's estimate for starting one undo, besides its input.
 ENDING_BYTES = f"""endings.size + {ATTEMPT_BYTES} * CASE WHEN attempt > {KEPT_ATTEMPTS}
     THEN {KEPT_ATTEMPTS} WHEN state = 'Succeeded' THEN attempt - 1 ELSE attempt END"""
-ADVANCED_AT_ONCE = 1000
+ADVANCED_AT_ONCE = 1000  # The delayed, staged or held tasks that one commit moves on.
 EXPIRED_AT_ONCE = 250
 LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
@@ -27,11 +27,11 @@ REACH = 20  # That first look covers this many sequence numbers for each slot.
 EPOCH_FACTOR = 25  # An epoch lasts at least this many times as long as it took to begin.
 MOVED_PER_EPOCH = 200  # Rows that are written again, so that a mark can pass them.
 PASSED_PER_EPOCH = 50_000  # Tasks that are looked at for one with a key.
-LONG_CLAIM = 10_000_000
+LONG_CLAIM = 10_000_000  # A new epoch moves older claims forward in their index.
 
 # Submits that PostgreSQL stages without the lock: how many run at once, and the tasks of each.
 SEATS, TASKS_PER_SEAT = 32, 16
-MOST_STAGED = 200  # With this many, a submit takes the lock and counts them.
+MOST_STAGED = 200  # With this many staged, a submit takes the lock and adds them to their lanes.
 
 # When a node dies, nobody knows which of its tasks killed it. So a task that has seen two deaths
 # becomes a suspect. Its weight doubles with each further death, and a node carries only so much
@@ -92,7 +92,7 @@ IN_CAPACITY = "('Queued', 'Waiting')"
 ENDED = "('Succeeded', 'Failed', 'Cancelled')"
 # PostgreSQL would take "node IS NOT NULL" for a reason to search the index of claims.
 IS_CLAIMED = f"live.state IN {CLAIMED}"
-# The column stays set once the claim is over.
+# `is_ahead` stays set once the claim is over, so it counts only while the task is claimed.
 IS_AHEAD = f"(is_ahead AND {IS_CLAIMED})"
 MAY_GO_AHEAD = "(attempt = 0 AND expires_at IS NULL)"
 CLEANUP_RANK = (

@@ -25,7 +25,7 @@ def wait_until_empty(group: int) -> bool:
 
 
 def living_members(group: int) -> list[int]:
-    """Empty on a system that has no `/proc`."""
+    """The ids of a process group's living members, or none on a system that has no `/proc`."""
     # A dead process stays in its group until it is reaped, which some containers never do.
     pids = (each.name for each in _PROC.glob("[0-9]*"))
     return [int(pid) for pid in pids if _lives_in(group, pid)]

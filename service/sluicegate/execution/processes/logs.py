@@ -71,7 +71,10 @@ class Forwarder(logging.Handler):
 
     @contextmanager
     def out_of_the_way(self) -> Iterator[None]:
-        """For `basicConfig`, which does nothing if the root has a handler, and for an import."""
+        """Takes this handler off the root logger, around an import or a call of `basicConfig`.
+
+        `basicConfig` does nothing if the root has a handler.
+        """
         logging.root.removeHandler(self)
         try:
             yield

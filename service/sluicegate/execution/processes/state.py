@@ -52,7 +52,10 @@ class WorkerState:
 
 
 def resident_memory() -> int:
-    """In bytes. Linux's peak would include the service's own, from before this process's `exec`."""
+    """This process's resident memory, in bytes.
+
+    On Linux, the peak would not do: it includes the service's memory from before the `exec`.
+    """
     if sys.platform == "linux":
         with open("/proc/self/statm", "rb") as file:
             return int(file.read().split()[1]) * resource.getpagesize()

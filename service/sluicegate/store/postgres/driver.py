@@ -97,7 +97,7 @@ class PostgresStore(Store):
             [(now, commits, results)] = await self._writer.fetch(self._commit, self._node, encoded)
         except FAULTS as error:
             raise _failed_commit(error) from None
-        self._durable_commits = commits or self._durable_commits  # Unlocked ones have no number.
+        self._durable_commits = commits or self._durable_commits  # None if it took no lock.
         return Receipt.read(now, commands, results)
 
     async def _query(self, name: str, **arguments: Any) -> Sequence[Row]:

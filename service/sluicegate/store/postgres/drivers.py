@@ -12,7 +12,7 @@ _SUPPORTED = "a connection of asyncpg, psycopg, psycopg2, Django or SQLAlchemy, 
 
 
 def driver_of(connection: Any) -> str:
-    """Raises `TypeError` if it is no connection that we can use."""
+    """The name of a connection's package. Raises `TypeError` if we cannot use the connection."""
     # Not a pool or an engine, which would run the statement in a transaction of its own.
     can_execute = hasattr(connection, "execute") or hasattr(connection, "cursor")
     if can_execute and not hasattr(connection, "acquire"):
@@ -65,7 +65,7 @@ def cause_of(error: BaseException) -> tuple[str | None, BaseException]:
 
 
 def _cursor(driver: str, connection: Any) -> Any:
-    """One that takes `%s` and gives tuples, whichever factories the connection has."""
+    """A cursor that takes `%s` and gives tuples, whichever factories the connection has."""
     if driver == "django":
         return connection.cursor()
     if driver == "psycopg2":

@@ -31,7 +31,8 @@ LOSS_INTERVAL = 2.0
 LONG_VALUE = 16_384
 HEAD_START = 0.001  # The longest that the loop waits for the writer to reach its statement.
 
-# A commit pays for the size of every trigger on `command`, so these small ones stand in between.
+# Every commit pays for the size of each trigger on `command`, even one that does not fire. So the
+# triggers there are small, and only pass a command on to its rule's own view.
 CALL_EACH_RULE = "".join(
     f"""CREATE TEMP VIEW {rule}_command (node, now, body) AS SELECT NULL, NULL, NULL;
     CREATE TEMP TRIGGER call_{rule} INSTEAD OF INSERT ON command WHEN new.rule = '{rule}'
@@ -206,7 +207,7 @@ class SqliteStore(Store):
                 now = self._clock()
                 if begun:
                     begun.set()
-                if types == (Record,):  # Passing the other rules by would add half to its cost.
+                if types == (Record,):  # Going through `command` would add half to its cost.
                     self._writing.execute("DELETE FROM results")
                     self._writing.execute(_RECORD, [self._node, now, values[1]])
                 else:

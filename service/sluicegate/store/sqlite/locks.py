@@ -29,7 +29,7 @@ from sluicegate.runtime import forks
 DATABASE_IN_USE = 2**30 + 2, 510  # Whoever can lock these for writing may delete the log.
 INDEX_IN_USE = 128, 1  # Whoever can lock this byte of the -shm file for writing resets that file.
 
-_WAITING = 2**60  # Whoever waits for a turn locks this byte of its file.
+_WAITING = 2**60  # A process that waits for a turn locks this byte, so that the holder can tell.
 
 _LINUX_LOCK = struct.Struct("hhqqi0q")
 
