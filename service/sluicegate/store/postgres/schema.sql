@@ -431,7 +431,8 @@ CREATE TABLE sluicegate.limits (
     PRIMARY KEY (is_group, name)
 );
 
--- Runs of starts that still count against a rate. Starts are numbered, so two lookups count them.
+-- The starts that still count against a rate, in one row for each claim. They are numbered, so two
+-- lookups count them.
 CREATE TABLE sluicegate.starts (
     kind       text COLLATE "C" NOT NULL,
     first      bigint NOT NULL,
@@ -501,7 +502,7 @@ CREATE TABLE sluicegate.journals (
     tree_has_undone boolean NOT NULL DEFAULT false,
     pruned_id       text,  -- A deleted task's id, while it has children or rows.
     new_input_at    bigint NOT NULL DEFAULT 0,  -- `changes` when a retry last replaced the input.
-    detached_to     bigint,  -- A restart has left the children up to this one to the prunes.
+    detached_to     bigint,  -- Children up to this seq are from before a restart, and get pruned.
     earlier_chunks  integer NOT NULL DEFAULT 0  -- The last chunk's number at the last restart.
 ) WITH (fillfactor = 70);
 CREATE INDEX journals_detached ON sluicegate.journals (seq) WHERE detached_to IS NOT NULL;
@@ -521,7 +522,7 @@ CREATE TABLE sluicegate.records (
     has_failed    boolean NOT NULL DEFAULT false,
     is_void       boolean NOT NULL DEFAULT false,  -- The next attempt makes the call again.
     awaited_by    integer,  -- The claim that was parked until it is done.
-    total         integer,  -- From here to `requeued_to`, for children.
+    total         integer,  -- The columns from here to `requeued_to` count a spawn's or map's children.
     spawned       integer,
     unfinished    integer,
     fails_fast    boolean NOT NULL DEFAULT false,
@@ -558,8 +559,9 @@ CREATE TABLE sluicegate.cancels (
 );
 CREATE INDEX cancels_in_order ON sluicegate.cancels (asked_at DESC, parent, last_child);
 
--- Undos that have not started. A child that succeeds passes only its newest to its parent, and the
--- next when that has started. So a task's newest is that of all the work that it answers for.
+-- Undos that have not started. A child that succeeds passes only its newest undo to its parent, and
+-- the next once that has started. So a task's newest row is the latest undo of its own work and of
+-- its children's that succeeded.
 CREATE TABLE sluicegate.undos (
     number   bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     owner    bigint NOT NULL,
@@ -590,7 +592,7 @@ CREATE TABLE sluicegate.signals (
     value     text,
     request     text,  -- If its sender waits for a reply: a digest of its name and value.
     reply       text,
-    is_rejected boolean NOT NULL DEFAULT false,  -- The reply is the reason.
+    is_rejected boolean NOT NULL DEFAULT false,  -- If so, `reply` holds the reason.
     dropped_by  integer,  -- Which restart dropped the record that took it.
     UNIQUE (seq, signal_id)
 );

@@ -290,7 +290,8 @@ CREATE TABLE limits (
     PRIMARY KEY (is_group, name)
 ) WITHOUT ROWID;
 
--- Runs of starts that still count against a rate. Starts are numbered, so two lookups count them.
+-- The starts that still count against a rate, in one row for each claim. They are numbered, so two
+-- lookups count them.
 CREATE TABLE starts (
     kind       TEXT NOT NULL,
     first      INTEGER NOT NULL,
@@ -360,7 +361,7 @@ CREATE TABLE journals (
     tree_has_undone INTEGER NOT NULL DEFAULT 0,
     pruned_id       TEXT,  -- A deleted task's id, while it has children or rows.
     new_input_at    INTEGER NOT NULL DEFAULT 0,  -- `changes` when a retry last replaced the input.
-    detached_to     INTEGER,  -- A restart has left the children up to this one to the prunes.
+    detached_to     INTEGER,  -- Children up to this seq are from before a restart, and get pruned.
     earlier_chunks  INTEGER NOT NULL DEFAULT 0  -- The last chunk's number at the last restart.
 );
 CREATE INDEX journals_detached ON journals (seq) WHERE detached_to IS NOT NULL;
@@ -380,7 +381,7 @@ CREATE TABLE records (
     has_failed    INTEGER NOT NULL DEFAULT 0,
     is_void       INTEGER NOT NULL DEFAULT 0,  -- The next attempt makes the call again.
     awaited_by    INTEGER,  -- The claim that was parked until it is done.
-    total         INTEGER,  -- From here to `requeued_to`, for children.
+    total         INTEGER,  -- The columns from here to `requeued_to` count a spawn's or map's children.
     spawned       INTEGER,
     unfinished    INTEGER,
     fails_fast    INTEGER NOT NULL DEFAULT 0,
@@ -416,8 +417,9 @@ CREATE TABLE cancels (
 ) WITHOUT ROWID;
 CREATE INDEX cancels_in_order ON cancels (asked_at DESC, parent, last_child);
 
--- Undos that have not started. A child that succeeds passes only its newest to its parent, and the
--- next when that has started. So a task's newest is that of all the work that it answers for.
+-- Undos that have not started. A child that succeeds passes only its newest undo to its parent, and
+-- the next once that has started. So a task's newest row is the latest undo of its own work and of
+-- its children's that succeeded.
 CREATE TABLE undos (
     number   INTEGER PRIMARY KEY,
     owner    INTEGER NOT NULL,
@@ -448,7 +450,7 @@ CREATE TABLE signals (
     value     TEXT,
     request     TEXT,  -- If its sender waits for a reply: a digest of its name and value.
     reply       TEXT,
-    is_rejected INTEGER NOT NULL DEFAULT 0,  -- The reply is the reason.
+    is_rejected INTEGER NOT NULL DEFAULT 0,  -- If so, `reply` holds the reason.
     dropped_by  INTEGER,  -- Which restart dropped the record that took it.
     UNIQUE (seq, signal_id)
 );

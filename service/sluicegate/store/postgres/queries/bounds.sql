@@ -1,5 +1,5 @@
--- The first and last sequence numbers and, found by halving, one below which lie the tasks that
--- were accepted before a moment.
+-- The first and last sequence numbers, and the one that divides the tasks accepted before a given
+-- time from the rest. A binary search finds it.
 CREATE FUNCTION rules.bounds(moment bigint, OUT first bigint, OUT last bigint, OUT high bigint)
 LANGUAGE plpgsql STABLE {PLANNER} AS $$
 DECLARE

@@ -1,5 +1,5 @@
--- The first and last sequence numbers and, found by halving, one below which lie the tasks that
--- were accepted before a moment.
+-- The first and last sequence numbers, and the one that divides the tasks accepted before a given
+-- time from the rest. A binary search finds it.
 WITH RECURSIVE ends (first, last) AS (
     SELECT coalesce((SELECT min(seq) FROM tasks), 1), coalesce((SELECT max(seq) FROM tasks), 0)
 ), halving (low, high) AS (
