@@ -522,7 +522,7 @@ CREATE TABLE sluicegate.records (
     has_failed    boolean NOT NULL DEFAULT false,
     is_void       boolean NOT NULL DEFAULT false,  -- The next attempt makes the call again.
     awaited_by    integer,  -- The claim that was parked until it is done.
-    total         integer,  -- The columns from here to `requeued_to` count a spawn's or map's children.
+    total         integer,  -- The columns from here to `requeued_to` are a spawn's or a map's.
     spawned       integer,
     unfinished    integer,
     fails_fast    boolean NOT NULL DEFAULT false,

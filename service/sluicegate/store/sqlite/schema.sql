@@ -381,7 +381,7 @@ CREATE TABLE records (
     has_failed    INTEGER NOT NULL DEFAULT 0,
     is_void       INTEGER NOT NULL DEFAULT 0,  -- The next attempt makes the call again.
     awaited_by    INTEGER,  -- The claim that was parked until it is done.
-    total         INTEGER,  -- The columns from here to `requeued_to` count a spawn's or map's children.
+    total         INTEGER,  -- The columns from here to `requeued_to` are a spawn's or a map's.
     spawned       INTEGER,
     unfinished    INTEGER,
     fails_fast    INTEGER NOT NULL DEFAULT 0,
