@@ -67,7 +67,7 @@ class Repairs(Sharing):
 
     def _forget_from(self, task, cut, is_held):
         *_, root = task, *task.ancestors
-        last_place = max(record.place for record in task.records.values())
+        self._return_unseen_signals(task, cut, is_held)
         for key, record in list(task.records.items()):
             if record.type == "undo":
                 record.is_void |= record.place >= cut
@@ -76,8 +76,6 @@ class Repairs(Sharing):
                 if record.total is not None:
                     root.descendants -= record.total
                     self.cancels.pop((task, key[0]), None)
-                if is_held and record.signal and record.place > cut and record.change > last_place:
-                    task.mailbox = sorted([record.signal, *task.mailbox], key=lambda s: s.number)
             elif record.is_given_up and record.change > cut:
                 record.is_void = True
         if task is root and all(record.total is None for record in task.records.values()):

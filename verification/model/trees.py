@@ -144,9 +144,19 @@ class Trees(Journals):
         task.expires_at = task.first_sent = task.hold = None
         self.enter_lane(task)
         if task.has_undone:
+            self._return_unseen_signals(task, 0, is_held=False)
             task.records, task.descendants = {}, 0
         task.has_undone = task.tree_has_undone = False
         task.worst_below = "not_started"
+
+    def _return_unseen_signals(self, task, cut, is_held):
+        last_place = max((record.place for record in task.records.values()), default=0)
+        ends = [ended_at for _, _, ended_at, _ in task.unsuccessful_runs]
+        for record in task.records.values():
+            is_last = record.place > cut and record.change > last_place
+            is_unanswered = record.signal and record.signal.reply is None
+            if is_last and is_unanswered and (is_held or (ends and record.ended_at > max(ends))):
+                task.mailbox = sorted([record.signal, *task.mailbox], key=lambda each: each.number)
 
     def _end_runs(self, unsuccessful_runs):
         unwinding = []

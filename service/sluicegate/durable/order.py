@@ -141,8 +141,9 @@ class Order:
         return self._head() is not None
 
     @property
-    def has_outcomes_to_replay(self) -> bool:
-        return any(not (each.is_used or each.key.startswith(_MARK)) for each in self._history)
+    def outcomes_to_replay(self) -> Iterable[RecordKey]:
+        left = (each for each in self._history if not (each.is_used or each.key.startswith(_MARK)))
+        return ((_LOG, each.number) for each in left)
 
     @property
     def is_quiet(self) -> bool:

@@ -110,8 +110,8 @@ class Replay:
         self.last_earlier_place = 0  # The place of the newest record from before this run.
         self.restart: Restart | None = None  # Set once the handler has called `restart`.
         self.should_restart = False
+        self.past = Past()
         self._run = run
-        self._past = Past()
         self._branches = branches
         self._waits = Waits(journal, linger, self)
         self._timeouts = Timeouts(journal, self.order, branches, self._until_deadline)
@@ -131,7 +131,7 @@ class Replay:
     async def load(self) -> None:
         await self.journal.refresh()
         self.order.load()
-        self._past = Past(self.journal.records.values())
+        self.past = Past(self.journal.records.values())
         places = (each.place for each in self.journal.records.values())
         self.last_earlier_place = max(places, default=0)
 
@@ -213,8 +213,9 @@ class Replay:
 
     def has_caught_up(self, path: str = "") -> bool:
         """Whether no earlier run is known to have got further than the branch with this path."""
-        is_replayed = self._past.is_replayed(path, self.journal.version)
-        return is_replayed and (self.order.is_alone or not self.order.has_outcomes_to_replay)
+        is_replayed = self.past.is_replayed(path, self.journal.version)
+        entries = (self.journal.records[key] for key in self.order.outcomes_to_replay)
+        return is_replayed and (self.order.is_alone or all(map(self.past.is_passed, entries)))
 
     def state(self, make: Callable[[Journal], A]) -> A:
         """What one kind of call remembers during this run. `make` is called on first use."""
@@ -278,7 +279,7 @@ class Replay:
         if record:
             self._note_new_call()
             self._just_returned.add(record)
-            self._past.reach(record, is_alone=True)
+            self.past.reach(record, is_alone=True)
         self._note_if_marked(key)
         return True
 
@@ -290,7 +291,7 @@ class Replay:
             caller.branch.call = call
         if record:
             call.is_deferred = record[0] == SUBMIT
-            self._past.reach(record, is_alone=not call.is_ordered)
+            self.past.reach(record, is_alone=not call.is_ordered)
             self._note_new_call()
         return call
 

@@ -79,6 +79,7 @@ async def receive(
     if replay.restart:
         return None
     receives.seen.add((name, number))
+    replay.past.note_received(record)
     is_other_code = record.version not in (None, journal.version)
     was_taken = is_other_code and record.change < replay.last_earlier_place
     return Received(number, record.value, was_taken, record.request == "open")

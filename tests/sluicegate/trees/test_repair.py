@@ -227,6 +227,70 @@ async def test_a_held_task_keeps_the_signal_that_woke_it_and_its_undos(parking, 
             await service.retry("t", from_step="room")
 
 
+async def test_a_held_task_does_not_get_an_answered_request_again(parking):
+    service, room, gate = parking, "a", asyncio.Event()
+
+    @service.task
+    async def child() -> None:
+        await gate.wait()
+
+    @service.task
+    async def job(ctx: Context) -> str:
+        started = await ctx.spawn("child", child)
+        await ctx.step("book", str, room)
+        request = await ctx.request("go", str)
+        await request.reply()
+        await started.result()
+        return request.value
+
+    async with service:
+        await service.submit(job, id="t")
+        await service.ask("t", "go", "answered")
+        await waiting(service, "t", "children")
+        room = "b"
+        gate.set()
+        await waiting(service, "t", "code")
+        await service.retry("t", from_step="book")
+        await service.signal("t", "go", "next")
+        assert await service.result("t") == "next"
+
+
+@pytest.mark.parametrize("from_step", [None, "book"])
+async def test_a_signal_that_came_while_the_task_was_ending_outlasts_a_retry(parking, from_step):
+    service, gate = parking, asyncio.Event()
+
+    @service.task
+    async def linger() -> None:
+        try:
+            started.set()
+            await gate.wait()
+        finally:
+            await gate.wait()
+
+    @service.task
+    async def job(ctx: Context) -> list[str]:
+        await ctx.step("book", str)
+        if not from_step:  # The retry then starts afresh.
+            await ctx.add_undo("undo", linger)
+        await ctx.spawn("child", linger)
+        return [await ctx.receive("go", str) for _ in range(2)]
+
+    started = asyncio.Event()
+    async with service:
+        await service.submit(job, id="t")
+        await service.signal("t", "go", "seen")
+        await started.wait()
+        await waiting(service, "t", "signal")
+        await service.cancel("t", wait=0)
+        await service.signal("t", "go", "first")
+        await service.signal("t", "go", "second")
+        gate.set()
+        await service.wait("t")
+        await service.retry("t", from_step=from_step)
+        await service.signal("t", "go", "third")
+        assert await service.result("t") == ["first", "second"]
+
+
 async def test_a_timeout_starts_anew_only_if_it_fired_after_the_step(service, world):
     async def ask(ctx, name):
         try:

@@ -310,6 +310,62 @@ async def test_patched_is_false_for_just_the_turns_that_old_code_ran(address, na
             await waiting(service, "t", "signal")
 
 
+@pytest.mark.parametrize("waits", ["with a timeout", "beside a branch", "for another signal"])
+async def test_a_call_that_a_deploy_removed_does_not_keep_a_task_in_its_past(
+    address, monkeypatch, waits
+):
+    monkeypatch.setattr(journal, "LONG_RECORDS", 1)
+
+    def handler(is_new):
+        async def talk(ctx):
+            for turn in range(9):
+                async with asyncio.timeout(600 if waits == "with a timeout" else None):
+                    request = await ctx.request("say")
+                await request.reply(is_new and [await ctx.patched("p"), ctx.should_restart])
+                if not is_new:
+                    await ctx.step(f"removed-{turn}", str)
+                    if waits == "for another signal":
+                        await ctx.receive("removed")
+
+        async def work(ctx: Context):
+            if waits == "beside a branch":
+                await asyncio.gather(talk(ctx), ctx.receive("stop"))
+            await talk(ctx)
+
+        return work
+
+    async with deployed(address, handler(is_new=False), "1") as service:
+        await service.submit("work", id="t")
+        await service.ask("t", "say")
+        await waiting(service, "t", "signal")
+    async with deployed(address, handler(is_new=True), "2") as service:
+        await service.signal("t", "removed")
+        assert (await service.ask("t", "say"))[0]
+        assert await service.ask("t", "say") == [True, True]
+
+
+async def test_patched_is_false_before_a_submit_that_old_code_made(address):
+    def handler(is_new):
+        async def work(ctx: Context, is_child: bool):
+            if is_child:
+                return await ctx.receive("go")
+            child = await ctx.spawn("child", "work", True)
+            is_patched = is_new and await ctx.patched("p")
+            await service.submit("work", True, id="new" if is_patched else "old")
+            await child.result()
+            return is_patched
+
+        return work
+
+    async with deployed(address, handler(is_new=False), "1") as service:
+        await service.submit("work", False, id="t")
+        await waiting(service, "t", "children")
+    async with deployed(address, handler(is_new=True), "2") as service:
+        [child] = await children(service, "t")
+        await service.signal(child.id, "go")
+        assert await service.result("t") is False
+
+
 @pytest.mark.parametrize(
     ("input", "advice"), [("text", "cannot restart with this"), (call("other"), "its own kind")]
 )

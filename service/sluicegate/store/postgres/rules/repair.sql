@@ -4,20 +4,13 @@ CREATE FUNCTION rules.forget_from(task bigint, cut bigint, is_held boolean) RETU
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
     journal record;
-    returned integer;
     fired jsonb;
 BEGIN
-    SELECT max(place) AS last_place, coalesce(sum(total) FILTER (WHERE place >= cut), 0) AS children,
+    SELECT coalesce(sum(total) FILTER (WHERE place >= cut), 0) AS children,
         count(total) FILTER (WHERE place < cut) > 0 AS keeps_children
     INTO journal FROM sluicegate.records WHERE seq = task;
 
-    -- A signal that came after a held task's last record has not been acted on, so it goes back to
-    -- the mailbox.
-    UPDATE sluicegate.signals SET is_read = false, value = records.value FROM sluicegate.records
-    WHERE is_held AND records.seq = task AND place > cut AND change >= journal.last_place
-        AND signals.number = ANY (ARRAY[signal]);
-    GET DIAGNOSTICS returned = ROW_COUNT;
-    UPDATE sluicegate.journals SET unread = unread + returned WHERE seq = task;
+    PERFORM rules.return_unseen_signals(task, cut, is_held);
 
     UPDATE sluicegate.journals SET descendants =
         CASE WHEN seq = task AND NOT journal.keeps_children THEN 0

@@ -1,3 +1,20 @@
+-- The records after `cut` are about to be forgotten, so the signals that no run has acted on go back
+-- to the mailbox. Those came after the last record and, unless the task is held, the last run.
+CREATE FUNCTION rules.return_unseen_signals(task bigint, cut bigint, is_held boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    last_place bigint := (SELECT max(place) FROM sluicegate.records WHERE seq = task);
+    last_run_end bigint := (SELECT max(ended_at) FROM sluicegate.attempts WHERE seq = task);
+    returned integer;
+BEGIN
+    UPDATE sluicegate.signals SET is_read = false, value = records.value FROM sluicegate.records
+    WHERE records.seq = task AND place > cut AND change >= last_place
+        AND (is_held OR ended_at > last_run_end)
+        AND signals.number = ANY (ARRAY[signal]) AND reply IS NULL;
+    GET DIAGNOSTICS returned = ROW_COUNT;
+    UPDATE sluicegate.journals SET unread = unread + returned WHERE seq = task AND returned > 0;
+END $$;
+
 -- Queues those of the tasks again that ended without success, and returns their ids. A task's
 -- records stand, unless its undos have taken their work back.
 CREATE FUNCTION rules.restart(seqs bigint[], due bigint, now bigint) RETURNS json
@@ -36,6 +53,8 @@ BEGIN
         array_agg(key) FILTER (WHERE key IS NOT NULL)
     INTO ids, seqs, movements, keys FROM requeued;
 
+    PERFORM rules.return_unseen_signals(seq, 0, false)
+    FROM sluicegate.journals WHERE seq = ANY (seqs) AND has_undone;
     DELETE FROM sluicegate.records
     WHERE seq = ANY (array(
         SELECT seq FROM sluicegate.journals WHERE seq = ANY (seqs) AND has_undone

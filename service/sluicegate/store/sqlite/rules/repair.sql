@@ -1,19 +1,9 @@
 -- Forgets the record at `place` and all that were made later. It touches no child, so its work is
 -- bounded by the limits of one journal.
 CREATE TEMP VIEW forget_from (seq, place, is_held) AS SELECT NULL, NULL, NULL;
-CREATE TEMP TABLE unseen_signals (number INTEGER PRIMARY KEY, value);
 
 CREATE TEMP TRIGGER forget_from INSTEAD OF INSERT ON forget_from BEGIN
-    -- A signal that came after a held task's last record has not been acted on, so it goes back to
-    -- the mailbox.
-    INSERT INTO unseen_signals SELECT signal, value FROM records
-    WHERE new.is_held AND seq = new.seq AND place > new.place AND signal IS NOT NULL
-        AND change >= (SELECT max(place) FROM records WHERE seq = new.seq);
-    UPDATE signals SET is_read = 0,
-        value = (SELECT value FROM unseen_signals WHERE number = signals.number)
-    WHERE number IN (SELECT number FROM unseen_signals);
-    UPDATE journals SET unread = unread + (SELECT count(*) FROM unseen_signals) WHERE seq = new.seq;
-    DELETE FROM unseen_signals;
+    INSERT INTO return_unseen_signals VALUES (new.seq, new.place, new.is_held);
 
     UPDATE journals SET descendants = (
         SELECT iif(journals.seq = new.seq AND count(*) FILTER (WHERE place < new.place) = 0, 0,

@@ -22,6 +22,8 @@ CREATE TEMP TRIGGER restart INSTEAD OF INSERT ON restart BEGIN
     GROUP BY 1, 2, 3, group_name ORDER BY min(seq);
 
     DELETE FROM endings WHERE seq IN (SELECT seq FROM requeued);
+    INSERT INTO return_unseen_signals
+    SELECT seq, 0, 0 FROM requeued CROSS JOIN journals USING (seq) WHERE has_undone;
     DELETE FROM records
     WHERE seq IN (SELECT seq FROM requeued CROSS JOIN journals USING (seq) WHERE has_undone);
 
@@ -35,6 +37,24 @@ CREATE TEMP TRIGGER restart INSTEAD OF INSERT ON restart BEGIN
     INSERT INTO pass_key SELECT DISTINCT key FROM requeued CROSS JOIN live USING (seq)
     WHERE key IS NOT NULL;
     DELETE FROM requeued;
+END;
+
+-- The records after `place` are about to be forgotten, so the signals that no run has acted on go
+-- back to the mailbox. Those came after the last record and, unless the task is held, the last run.
+CREATE TEMP VIEW return_unseen_signals (seq, place, is_held) AS SELECT NULL, NULL, NULL;
+CREATE TEMP TABLE unseen_signals (number INTEGER PRIMARY KEY, value);
+
+CREATE TEMP TRIGGER return_unseen_signals INSTEAD OF INSERT ON return_unseen_signals BEGIN
+    INSERT INTO unseen_signals SELECT signal, records.value
+    FROM records CROSS JOIN signals ON signals.number = signal
+    WHERE records.seq = new.seq AND place > new.place AND reply IS NULL
+        AND change >= (SELECT max(place) FROM records WHERE seq = new.seq)
+        AND (new.is_held OR ended_at > (SELECT max(ended_at) FROM attempts WHERE seq = new.seq));
+    UPDATE signals SET is_read = 0,
+        value = (SELECT value FROM unseen_signals WHERE number = signals.number)
+    WHERE number IN (SELECT number FROM unseen_signals);
+    UPDATE journals SET unread = unread + (SELECT count(*) FROM unseen_signals) WHERE seq = new.seq;
+    DELETE FROM unseen_signals;
 END;
 
 CREATE TEMP VIEW count_restarted (seq, name, tasks) AS SELECT NULL, NULL, NULL;
