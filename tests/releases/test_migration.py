@@ -43,8 +43,10 @@ async def opened(address):
 async def assert_same_answers(address, old):
     async with opened(address) as store:
         tasks = await store.get(list(old["tasks"]))
+        # The newest tasks may be staged, and format 1 left those out of its lists and counts.
+        staged = sorted(each.seq for id, each in tasks.items() if id.startswith("staged"))
         pages = [
-            await store.page(Filter(state, kind=kind), before, limit, "all")
+            await store.page(Filter(state, kind=kind), min([before, *staged]), limit, "all")
             for state, kind, before, limit in (each["asked"] for each in old["pages"])
         ]
         answers = {
@@ -58,6 +60,8 @@ async def assert_same_answers(address, old):
         }
     answers = as_json(answers)
     old = with_todays_waits(old | {"pages": [each["page"] for each in old["pages"]]})
+    if staged:
+        old["counts"] = sorted([*old["counts"], ["confirm", "Queued", len(staged)]])
     # This one had a schedule's key. Callers' keys are now apart, so it waits for that no longer.
     for task in (*old["tasks"].values(), *(t for page in old["pages"] for t in page["tasks"])):
         if task["id"] == "squatter":
