@@ -321,7 +321,10 @@ class Order:
         is_at_work = any(self.states[each] for each in _AT_WORK)
         if self._is_patient and self._has_other_work():
             return self._wait_for(head)
-        if not call and (self._starting or self._ready) and self._start_and_log():
+        is_any_logged = not call and any(each.entry for each in self.calls.values())
+        # A timer that has no entry did not fire before a call that has one.
+        holds_timers = is_any_logged and not is_at_work
+        if not call and (self._starting or self._ready) and self._start_and_log(holds_timers):
             return
         if self._is_patient and is_at_work:
             return self._wait_for(head)
@@ -329,13 +332,13 @@ class Order:
             self._hand_over(call, head)
             error = TimeoutError("an earlier run of this handler gave this call up")
             call.released.set_exception(blame(error, (_LOG, head.number)))
-        elif not call and any(each.entry for each in self.calls.values()):
+        elif is_any_logged:
             while (entry := self._head()) and entry.key not in self.calls:
                 self._recorded.pop(entry.key, None)
                 entry.is_used = True
             self.watch()
 
-    def _start_and_log(self) -> bool:
+    def _start_and_log(self, holds_timers: bool = False) -> bool:
         """Starts the new calls, or else logs the ready ones. Returns whether it did either."""
         starting, self._starting = self._starting, []
         starting = [each for each in starting if each.state is State.STARTING and self._has(each)]
@@ -344,14 +347,18 @@ class Order:
         if starting or self.states[State.WORKING]:  # Their outcomes may prove to be earlier.
             return bool(starting)
         ready = {each: None for each in self._ready if not each.entry and self._has(each)}
+        held = [each for each in ready if each.is_timer and holds_timers]
         self._ready, was_queued = [], _first_unused(self._queue)
-        for call in sorted(ready, key=lambda each: each.time):
+        for call in sorted(
+            (each for each in ready if each not in held), key=lambda each: each.time
+        ):
             # What came before a deadline may lead to more that did, so a timer goes last.
             if self._ready or (call.is_timer and _first_unused(self._queue)):
                 self._ready.append(call)
             else:
                 self._log(call)
                 self.move(call, State.QUEUED)
+        self._ready += held
         return _first_unused(self._queue) is not was_queued
 
     def _log(self, call: PendingCall) -> None:

@@ -416,6 +416,7 @@ class Replay:
         self._run.rest(is_resting)
 
     def suspend(self) -> None:
+        self._timeouts.store_deadlines()
         self.order.log_progress()
         self._run.interrupt("wait")
 
@@ -441,7 +442,7 @@ class Replay:
 
     def on_quiet(self) -> None:
         if not self._is_closed:
-            self._timeouts.update()
+            self._timeouts.update(is_stopping=self.is_stopping)
 
     def on_settled(self) -> None:
         if self._idle is None:

@@ -3,17 +3,30 @@
 The loop's timer would start again from zero on each replay. So such a timer is adopted: its
 deadline is stored, the loop no longer fires it, and its firing is an outcome in the run's `Order`.
 Its record is named after the call that it was first seen around.
+
+A timer whose block ends in time is marked as met. Its deadline says nothing about a replay, which
+may come days later and have new calls in that block. So a replay gives a met timer its whole time
+again, and stores that deadline only if the handler leaves memory inside the block.
 """
 
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context as Variables
+from typing import NamedTuple
 
 from sluicegate.durable.branches import Branch, Branches, Timer
 from sluicegate.durable.journal import Journal
 from sluicegate.durable.order import Order, PendingCall
 from sluicegate.models.records import RecordKey
+from sluicegate.models.time import to_micros
+
+
+class _Adoption(NamedTuple):
+    call: PendingCall
+    task: asyncio.Task[None]
+    key: RecordKey  # Of the deadline that counts. After a met one, it may not be stored.
+    is_stored: bool
 
 
 class Timeouts:
@@ -29,14 +42,17 @@ class Timeouts:
         self._order = order
         self._branches = branches
         self._wait = wait
-        self._adopted: dict[Timer, tuple[PendingCall, asyncio.Task[None]]] = {}
+        self._adopted: dict[Timer, _Adoption] = {}
         self._around: Counter[str] = Counter()
         self.records: list[RecordKey] = []
         branches.on_timeout = order.watch
 
-    def update(self) -> None:
+    def update(self, *, is_stopping: bool) -> None:
         """Call it while the handler is quiet, so that every run finds the same timers."""
         for timer in [each for each in self._adopted if not each.is_pending]:
+            call, _, key, is_stored = self._adopted[timer]
+            if is_stored and not (call.entry or is_stopping):
+                self._journal.defer(_met(key), "timeout", "")
             self._drop(timer)
         for timer in self._branches.timers:
             if timer.is_timeout and not timer.is_adopted and timer.owner:
@@ -55,6 +71,12 @@ class Timeouts:
         owner = timer.owner if timer.is_timeout else None
         return timer.is_adopted or bool(owner and any(self._calls_under(owner, set())))
 
+    def store_deadlines(self) -> None:
+        """Call it before the handler leaves memory."""
+        for timer, adoption in self._adopted.items():
+            if timer.is_pending and not adoption.is_stored:
+                self._journal.write(adoption.key, "timeout", timeout=self._seconds_left(timer))
+
     def close(self) -> None:
         self._branches.on_timeout = None
         for timer in self._branches.timers:
@@ -66,8 +88,15 @@ class Timeouts:
 
     def _is_in_a_race(self, timer: Timer) -> bool:
         """Whether another branch's call could have beaten this timeout, as through an event."""
-        record = self._journal.records.get((f" timeout {timer.name}", 1))
-        return bool((record and not record.is_void) or (timer.is_due and self._order.calls))
+        is_recorded = self._is_recorded((f" timeout {timer.name}", 1))
+        return is_recorded or bool(timer.is_due and self._order.calls)
+
+    def _is_recorded(self, key: RecordKey) -> bool:
+        record = self._journal.records.get(key)
+        return record is not None and not record.is_void
+
+    def _seconds_left(self, timer: Timer) -> float:
+        return 0 if timer.is_due else max(timer.handle.when() - self._branches.loop.time(), 0)
 
     def _calls_under(self, branch: Branch, seen: set[Branch]) -> Iterator[PendingCall]:
         if branch.branches and branch not in seen:
@@ -81,28 +110,36 @@ class Timeouts:
     def _adopt(self, timer: Timer, name: str) -> None:
         self._around[name] += 1
         key = f" timeout {name}", self._around[name]
-        record = self._journal.records.get(key)
-        is_recorded = record is not None and not record.is_void
+        is_recorded = self._is_recorded(key)
         call = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded)
         call.is_timer = timer.is_adopted = True
-        self.records.append(key)
-        seconds = 0 if timer.is_due else max(timer.handle.when() - self._branches.loop.time(), 0)
+        self.records += key, _met(key)
+        while is_recorded and self._is_recorded(_met(key)):
+            key = f" again{key[0]}", key[1]
+            self.records += key, _met(key)
+        seconds = self._seconds_left(timer)
         written = None if is_recorded else self._journal.write(key, "timeout", timeout=seconds)
         task = asyncio.Task(self._fire_in_turn(timer, call, key, written), context=Variables())
-        self._adopted[timer] = call, task
+        self._adopted[timer] = _Adoption(call, task, key, not is_recorded or self._is_recorded(key))
 
     async def _fire_in_turn(
         self, timer: Timer, call: PendingCall, key: RecordKey, written: Awaitable[None] | None
     ) -> None:
         if written:
             await written
-        if call.entry is None:
+        if call.entry is None and self._is_recorded(key):
             await self._wait(call, self._journal.records[key].deadline or 0)
+        elif call.entry is None:
+            await self._wait(call, self._journal.now() + to_micros(self._seconds_left(timer)))
         await self._order.until_its_turn(call)
         timer.fire()
         self._order.leave(call)
 
     def _drop(self, timer: Timer) -> None:
-        call, task = self._adopted.pop(timer)
-        task.cancel()
-        self._order.leave(call)
+        adoption = self._adopted.pop(timer)
+        adoption.task.cancel()
+        self._order.leave(adoption.call)
+
+
+def _met(key: RecordKey) -> RecordKey:
+    return f" met{key[0]}", key[1]

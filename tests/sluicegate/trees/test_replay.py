@@ -659,3 +659,68 @@ async def test_a_branch_that_ends_while_an_outcome_is_committed_ends_first_on_a_
 
     await nap.through(handler)
     assert seen == [True, True]
+
+
+async def steps(ctx, names):
+    """Only a deploy adds x, y and the waits."""
+    for name in names:
+        if name == "!":
+            await ctx.receive("never")
+        elif name == ".":
+            await ctx.delay("an hour", DAY / 24)
+        else:
+            await ctx.step(name, asyncio.sleep, 0.01 * (name in "xy"))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "outcome"),
+    [
+        *[("abc", each, "in time") for each in ("acb", "bac", "ac", "axyc", "abcx", "abc.")],
+        *[("abc!", each, "late") for each in ("acb!", "bac!", "axc!")],
+        ("abc", "abc!", "late"),
+    ],
+)
+async def test_a_timeout_is_fair_when_a_set_or_a_deploy_changes_its_calls(before, after, outcome):
+    service, names = Service(), before
+
+    @service.task
+    async def work(ctx: Context):
+        try:
+            async with asyncio.timeout(DAY):
+                await steps(ctx, names)
+            seen = "in time"
+        except TimeoutError:
+            seen = "late"
+        await ctx.delay("rest", 2 * DAY)
+        await ctx.receive("wake")
+        return seen
+
+    async with Harness(service) as harness:
+        task = await harness.until_signal(await harness.start(work), "wake")
+        names = after
+        await harness.signal(task, "wake")
+        assert (await harness.finish(task)).result == outcome
+
+
+async def test_a_signal_that_came_in_time_wins_a_late_replay_whose_set_has_another_order():
+    service, names = Service(), "abc"
+
+    @service.task
+    async def work(ctx: Context):
+        async with asyncio.timeout(DAY):
+            await steps(ctx, names)
+            return await ctx.receive("answer")
+
+    @service.task
+    async def pass_time(ctx: Context):
+        await ctx.delay("rest", 2 * DAY)
+
+    async with Harness(service) as harness:
+        task = await harness.start(work)
+        await waiting(service, task.id, "signal")
+        await service.pause(kind=task.kind)
+        await harness.signal(task, "answer", 7)
+        await harness.run(pass_time)
+        names = "acb"
+        await service.resume(kind=task.kind)
+        assert (await harness.finish(task)).result == 7
