@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable
 from typing import NamedTuple
 
+import msgspec
+
 from sluicegate.durable.journal import Journal
 from sluicegate.durable.order import PendingCall
 from sluicegate.durable.replay import Caller, Replay
@@ -16,6 +18,8 @@ from sluicegate.models.records import RecordKey, RecordType, StoredRecord
 from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.models.time import to_seconds
 from sluicegate.values import payloads
+
+_TAKEOVER = " takeover"  # Names the markers of receives that went to another branch.
 
 
 class Received(NamedTuple):
@@ -36,14 +40,32 @@ class _Receives:
     """For each signal's name, the records that this run has yet to use, and the last number."""
 
     def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.owners: dict[RecordKey, str | None] = {}  # The paths of their branches.
         self.unused: defaultdict[str, dict[int, StoredRecord]] = defaultdict(dict)
         self.last: Counter[str] = Counter()
         self.seen: set[RecordKey] = set()  # The receives whose outcomes the handler has had.
         self.answered: set[RecordKey] = set()
-        for (name, number), record in sorted(journal.records.items()):
-            if record.type == "receive":
-                self.unused[name][number] = record
-                self.last[name] = number
+        ranks: dict[RecordKey, tuple[int, int]] = {}  # A branch gets its receives in this order.
+        for key, record in sorted(journal.records.items()):
+            if key[0] == _TAKEOVER:
+                name, number, path, last = msgspec.json.decode(record.value or "")
+                self.owners[name, number], ranks[name, number] = path, (last, key[1])
+                self.last[_TAKEOVER] = key[1]
+        keys = [key for key, each in journal.records.items() if each.type == "receive"]
+        for name, number in sorted(keys, key=lambda key: ranks.get(key, (key[1], 0))):
+            record = self.unused[name][number] = journal.records[name, number]
+            self.owners.setdefault((name, number), record.digest)
+            self.last[name] = max(self.last[name], number)
+
+    def take(self, name: str, number: int, path: str) -> StoredRecord | None:
+        """Marks a receive that a failed attempt or a deploy has left to another branch."""
+        self.last[name] = max(self.last[name], number)
+        if self.owners.get((name, number), path) != path:
+            self.last[_TAKEOVER] += 1
+            value = payloads.encode([name, number, path, self.last[name]])
+            self._journal.defer((_TAKEOVER, self.last[_TAKEOVER]), "marker", value)
+        return self.unused[name].pop(number, None)
 
 
 async def receive(
@@ -65,13 +87,12 @@ async def receive(
             seconds = max(to_seconds(unfit.deadline - journal.now()), 0)
     # A signal stays with the branch that took it, even if the branches ask in another order.
     unused = receives.unused[name]
-    number = next((n for n, each in unused.items() if each.digest == caller.path), None)
+    number = next((n for n in unused if receives.owners[name, n] == caller.path), None)
     if number is None:
         await _until_new_work_may_start(replay, caller)
         spare = (n for n, each in unused.items() if not each.is_given_up)
         number = next(spare, receives.last[name] + 1)
-    receives.last[name] = max(receives.last[name], number)
-    if (earlier := unused.pop(number, None)) and earlier.is_void:
+    if (earlier := receives.take(name, number, caller.path)) and earlier.is_void:
         seconds = timeout
     record = await _wait(replay, caller, (name, number), "receive", seconds)
     if record.has_failed and record.value is not None:  # An earlier run set the signal aside.

@@ -724,3 +724,25 @@ async def test_a_signal_that_came_in_time_wins_a_late_replay_whose_set_has_anoth
         names = "acb"
         await service.resume(kind=task.kind)
         assert (await harness.finish(task)).result == 7
+
+
+@pytest.mark.parametrize(("own", "words"), [(0, "abc"), (1, "bac")])
+async def test_a_signal_stays_with_the_branch_that_took_it_over_from_a_failed_attempt(own, words):
+    service, seen = Service(), []
+
+    @service.task(retries=1)
+    async def work(ctx: Context):
+        if ctx.attempt == 1:
+            await asyncio.create_task(ctx.receive("word"))
+            for _ in range(own):
+                await ctx.receive("word")
+            raise ValueError
+        seen.append("".join([await ctx.receive("word") for _ in words]))
+        await ctx.delay("rest", DAY)
+
+    async with Harness(service) as harness:
+        task = await harness.start(work)
+        for word in "abc":
+            await harness.signal(task, "word", word)
+        await harness.finish(task)
+    assert seen == [words, words]
