@@ -512,9 +512,8 @@ async def test_a_plain_def_stays_in_memory_while_its_own_threads_work(parking):
     assert (runs, calls) == ([1], ["first", "second"])
 
 
-async def test_a_wait_that_rolls_a_transaction_back_loses_no_submit(postgres_address):
+async def test_a_wait_that_would_roll_a_submits_transaction_back_is_refused(postgres_address):
     service = Service(postgres_address)
-    service.configure(linger=0)
     service.task(mail)
 
     @service.task
@@ -522,15 +521,14 @@ async def test_a_wait_that_rolls_a_transaction_back_loses_no_submit(postgres_add
         connection = await asyncpg.connect(postgres_address)
         try:
             async with connection.transaction():
-                submission = await service.submit(mail, "ann", connection=connection)
-                await nap.take(ctx)
+                await service.submit(mail, "ann", connection=connection)
+                await ctx.receive("wake")
         finally:
             await connection.close()
-        await service.wait(submission.task.id)
-        return await kinds(service)
 
-    nap = Nap(service)
-    assert await nap.through(work) == ["mail", "work"]
+    async with service:
+        assert "would roll the transaction" in (await run(service, work)).error.message
+        assert await kinds(service) == ["work"]
 
 
 async def test_a_timeout_that_beat_another_branchs_event_beats_it_again(parking, nap):
