@@ -48,23 +48,23 @@ BUGS = {
     "a replay ignores the order of outcomes": (
         hiding(lambda record: record.type == "turn"),
         {"changed", "skipped"},
-        7,
+        10,
     ),
-    "a call that was given up is not logged": (hiding(logs_giving_up), {"changed", "skipped"}, 12),
+    "a call that was given up is not logged": (hiding(logs_giving_up), {"changed", "skipped"}, 93),
     "a receive that was given up keeps its signal": (
         in_the_store(dropping_records(lambda new: new.action == "give_up")),
         {"lost"},
-        39,
+        58,
     ),
     "a timeout is not stored": (
         in_the_store(altering(Record, records=without_timeouts)),
         {"hung"},
-        26,
+        31,
     ),
     "a replay forgets its submits": (
         hiding(lambda record: record.type == "submits"),
         {"resubmitted"},
-        9,
+        22,
     ),
     "a wait is felt as a cancel": (cancel_what_waits, {"cancelled"}, 1),
 }
