@@ -7,9 +7,11 @@ import signal
 import socket
 import sys
 
+import psutil
 import pytest
 
 from sluicegate import Context, Service
+from sluicegate.store import is_postgres
 from tests.support.gates import Switchboard
 from tests.support.servers import Process
 
@@ -43,6 +45,16 @@ async def work(address, hang_timeout):
         await asyncio.Event().wait()
 
 
+async def until_keeper_has_loaded(address, node):
+    """On a crowded machine, a keeper can take longer to start than these short leases last."""
+    while is_postgres(address) and not any(
+        "psycopg" in library.path
+        for keeper in psutil.Process(node.pid).children()
+        for library in keeper.memory_maps()
+    ):
+        await asyncio.sleep(0.05)
+
+
 async def outlast_a_lease(watcher):
     """Returns once `watcher` has heard nothing from any other node for well over its timeout."""
     while True:
@@ -73,6 +85,8 @@ async def test_a_busy_node_keeps_its_task_until_it_dies(address, board):
 
     with Process(__file__, address, 300) as one, Process(__file__, address, 300) as other:
         async with create_service(address, concurrency=0) as watcher:
+            for node in (one, other):
+                await until_keeper_has_loaded(address, node)
             lines = await occupy_both("busy")
             await outlast_a_lease(watcher)
             for line in lines:
@@ -89,8 +103,9 @@ async def test_a_busy_node_keeps_its_task_until_it_dies(address, board):
 
 
 async def test_a_stuck_node_loses_its_task_after_its_hang_timeout(address, board):
-    with Process(__file__, address, 2 * NODE_TIMEOUT):
+    with Process(__file__, address, 2 * NODE_TIMEOUT) as node:
         async with create_service(address, concurrency=0) as watcher:
+            await until_keeper_has_loaded(address, node)
             await watcher.submit("blocks_the_loop", board.port, id="stuck")
             await asyncio.to_thread(board.answer)
             async for task in watcher.watch("stuck"):
