@@ -35,7 +35,8 @@ async def test_a_new_task_is_answered_with_its_snapshot_from_registration(http):
         "note": "why", "result": None, "error": None, "progress": None, "attempt": 0,
         "cleanup": None, "priority": 2, "key": "k", "started_at": None,
         "ended_at": None, "meta": {}, "waiting": {"reason": "worker", "detail": None},
-        "parent": None, "is_undo": False, "undo": None, "group": None, "accepted": True,
+        "parent": None, "is_undo": False, "undo": None, "group": None, "restarts": 0,
+        "accepted": True,
     }  # fmt: skip
 
 
