@@ -15,7 +15,7 @@ from sluicegate.store import is_postgres
 from tests.support.gates import Switchboard
 from tests.support.servers import Process
 
-NODE_TIMEOUT = 2
+NODE_TIMEOUT = 3
 
 
 def hold(port, attempt, read):
@@ -48,7 +48,7 @@ async def work(address, hang_timeout):
 async def until_keeper_has_loaded(address, node):
     """On a crowded machine, a keeper can take longer to start than these short leases last."""
     while is_postgres(address) and not any(
-        "psycopg" in library.path
+        "psycopg" in library.path and keeper.status() == psutil.STATUS_SLEEPING
         for keeper in psutil.Process(node.pid).children()
         for library in keeper.memory_maps()
     ):
