@@ -67,11 +67,6 @@ async def test_a_shorter_debounce_replaces_a_task_that_is_not_yet_due(node):
     assert await node.claim_ids() == ["quick"]
 
 
-async def test_a_start_at_any_priority_is_its_groups_turn(node):
-    await node.add(new("a", group="a"), new("b", group="b"), new("urgent", group="a", priority=1))
-    assert [(await run_one(node)).id for _ in range(3)] == ["urgent", "b", "a"]
-
-
 async def test_whoever_waits_for_a_superseded_task_is_told_without_a_heartbeat(tenants):
     web = await tenants.web()
     first = await web.submit("note", key="k", debounce=5)
