@@ -35,6 +35,10 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    # Some tests log a lone surrogate, which xdist cannot send to its main process.
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome = "failed"
     return report
