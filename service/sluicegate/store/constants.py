@@ -11,7 +11,7 @@ BYTE_BUDGET = 4_000_000
 MAX_REPEATED_BYTES = 32_000_000  # The stored tasks that answer the duplicates of one batch.
 
 KEPT_ATTEMPTS = 20
-ATTEMPT_BYTES = 75_000  # A prune's estimate for one attempt: a full traceback and 64 KiB of logs.
+ATTEMPT_BYTES = 10_000  # A prune's estimate for one attempt, with its traceback and logs.
 ROW_BYTES = 100  # A prune's estimate for one record, chunk or signal, besides its value.
 CLEARED_AT_ONCE = 5000  # The rows of each table that a commit deletes from journals.
 DESCENDANT_BYTES = 2000  # A bulk call's estimate for one task under a root.
