@@ -252,8 +252,8 @@ class Rules(Repairs):
             )
             return task.size + task.journal_size + constants.ATTEMPT_BYTES * unsuccessful_runs
 
-        expired = self.expired() + self.orphans()
-        pruned = within_budget(expired[: command.limit], bytes_of)
+        expired = (self.expired() + self.orphans())[: command.limit]
+        pruned = within_budget(sorted(expired, key=lambda t: (t.ended_at, t.seq)), bytes_of)
         for task in pruned:
             del self.tasks[task.new.id]
         stale = self._stale_aliases()[: command.limit]
