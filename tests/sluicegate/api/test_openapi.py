@@ -287,6 +287,11 @@ checks.positive_data_acceptance.enabled = false
 include-operation-id = ["pause", "resume", "setLimits", "limits"]
 checks.positive_data_acceptance.enabled = false
 
+# Nor which input fits the task that is retried.
+[[operations]]
+include-operation-id = "retry"
+checks.positive_data_acceptance.enabled = false
+
 # Nor that `since` comes before `until`, or that a bulk call needs some filter.
 [[operations]]
 include-operation-id = ["list", "count", "retryMany", "cancelMany", "deleteMany"]
