@@ -76,11 +76,16 @@ class Setting(Struct, gc=False):
     is_stored: bool  # If not, nobody knows.
 
 
+class ScheduleRun(Struct, frozen=True, gc=False):
+    task: str
+
+
 class ScheduleView(Struct, frozen=True, gc=False):
     name: str
     every: float
     next_at: str | None
     skipped: int
+    last_run: ScheduleRun | None
 
 
 class Fault(Struct):

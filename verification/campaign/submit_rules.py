@@ -56,7 +56,8 @@ def each_tick_is_run_or_counted_as_skipped(evidence):
     for name, _, tick in (task_id.partition("@") for task_id in evidence.history.stored):
         if tick:
             runs[name].append(seconds(tick))
-    views = {view for view in evidence.history.schedules if view.next_at}
+    # Until its first run, a schedule may wait for a tick from before it existed, which is no skip.
+    views = {view for view in evidence.history.schedules if view.next_at and view.last_run}
     for name, seen in grouped(views, lambda view: view.name).items():
         ticks = sorted(runs[name])
         for first, last in pairwise(sorted(seen, key=lambda v: (seconds(v.next_at), v.skipped))):

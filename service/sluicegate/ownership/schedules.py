@@ -153,7 +153,9 @@ def _status(row: ScheduleRow) -> ScheduleStatus:
         next_at = held_by = None
     elif next_at is None:
         with suppress(InvalidRequest):  # A declared zone may be unknown here.
-            next_at = next(read_timing(schedule.timing).ticks_after(schedule.settled_at), None)
+            # Of the ticks from before it was defined, a `catch_up` makes up only the last.
+            span = read_timing(schedule.timing).span(schedule.settled_at, schedule.begins_at)
+            next_at = span.following if span.last is None else span.last
     last_run = last_skip = None
     if row.last_at is not None and row.last_task:
         last_run = ScheduleRun(to_datetime(row.last_at), row.last_task, row.last_state)

@@ -149,6 +149,20 @@ async def test_a_new_schedule_skips_nothing_from_before_it_existed(
     assert "skipped" not in caplog.text
 
 
+@pytest.mark.parametrize(("catch_up", "second"), [(None, 35), (60, 30)])
+async def test_a_schedule_that_no_node_has_looked_at_names_the_tick_that_will_run(
+    minutes, monkeypatch, catch_up, second
+):
+    async def look_at_nothing(_):
+        return scheduler.LONGEST_SLEEP
+
+    monkeypatch.setattr(Scheduler, "_tick", look_at_nothing)
+    service = minutes.service(None)
+    service.schedule(every=5, catch_up=catch_up)("job")
+    async with service:
+        await minutes.until(service, next_at=at(0, second), last_run=None)
+
+
 @pytest.mark.parametrize("change", ["nothing", "input", "times", "stored"])
 async def test_a_restart_across_a_monthly_tick_runs_it_once(minutes, change):
     def deploy(word="a", cron="1 0 1 * *"):
