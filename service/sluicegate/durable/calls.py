@@ -31,7 +31,7 @@ from sluicegate.durable.steps import Outcome, read_failure, write_failure
 from sluicegate.durable.tries import StepCall, Threads
 from sluicegate.errors import InvalidCall, InvalidRequest, Restarting, Suspended
 from sluicegate.handlers import annotations, callables, endings
-from sluicegate.handlers.retries import RetryPolicy, policy_of
+from sluicegate.handlers.retries import RetryPolicy, plain_step, policy_of
 from sluicegate.models import machine
 from sluicegate.models.names import clean_name
 from sluicegate.models.numbers import check_seconds
@@ -355,6 +355,7 @@ class Calls:
     ) -> tuple[Outcome, BaseException | None, bool]:
         """Calls a step. Returns its outcome, what it raised, and whether a cancel is now due."""
         entered, step = _step.set(name), StepCall(self._port, self._context, self._blocks)
+        entered_plain = plain_step.set(None if policy else name)
         try:
             if policy:
                 back_off = partial(self._back_off, name, policy)
@@ -369,6 +370,7 @@ class Calls:
                 raise
             return write_failure(error), error, step.is_cancelled
         finally:
+            plain_step.reset(entered_plain)
             _step.reset(entered)
         try:
             outcome = value if type(value) is Outcome else steps.write_result(name, codec, value)

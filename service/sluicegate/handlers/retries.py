@@ -3,9 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar, Unpack, overload
 
+from sluicegate.errors import InvalidCall
 from sluicegate.handlers import callables
 from sluicegate.handlers.endings import Ending, name_of
 from sluicegate.models import machine
@@ -17,6 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 MAX_BACKOFF = 3600.0
 
 _POLICY = "_sluicegate_policy"
+
+# The name of the running step, unless its function is a `@step`.
+plain_step: ContextVar[str | None] = ContextVar("sluicegate_plain_step", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +57,8 @@ def step(**options: Unpack[StepOptions]) -> Callable[[F], F]: ...
 def step(function: Any = None, /, **options: Any) -> Any:
     """Give a function its own retries and timeout, for when `ctx.step` calls it.
 
-    Any other call of the function is an ordinary one. See `StepOptions`. Raises `TypeError` or
-    `ValueError` if an option is not valid.
+    Any other call of the function is an ordinary one, but in a step that is no `@step` it raises
+    `InvalidCall`. See `StepOptions`. Raises `TypeError` or `ValueError` if an option is not valid.
     """
     policy = RetryPolicy(**checked("step", options, STEP_OPTIONS))
 
@@ -82,9 +87,21 @@ def policy_of(function: Callable[..., Any]) -> RetryPolicy | None:
 
 def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     async def call_async(*args: Any, **kwargs: Any) -> Any:
+        _refuse_in_plain_step(function)
         return await function(*args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        _refuse_in_plain_step(function)
         return function(*args, **kwargs)
 
     return functools.wraps(function)(call_async if callables.is_async(function) else call)
+
+
+def _refuse_in_plain_step(function: Callable[..., Any]) -> None:
+    """A try repeats the whole step, so a part of a step cannot have tries of its own."""
+    if outer := plain_step.get():
+        inner = getattr(function, "__name__", "function")
+        raise InvalidCall(
+            f"the step {outer!r} calls {inner}, whose @step options would not apply: write"
+            f" ctx.step({outer!r}, {inner}, ...), or put @step on the function that calls it"
+        )

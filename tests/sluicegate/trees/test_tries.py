@@ -327,6 +327,32 @@ async def test_a_result_may_have_16_mib_with_its_types_and_no_more():
         assert "over the limit of 16,777,216" in (await harness.run(work)).error.message
 
 
+async def test_a_partial_has_the_tries_and_a_step_may_call_another(service):
+    flaky, _ = failing(OSError(), OSError())
+    inner, _ = failing(OSError(), retries=0)
+
+    @step(retries=1, backoff=0)
+    async def outer():
+        return await inner()
+
+    @service.task
+    async def work(ctx: Context):
+        return [await ctx.step("a", functools.partial(flaky)), await ctx.step("b", outer)]
+
+    async with service:
+        assert (await run(service, work)).result == [3, 2]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_step_that_would_hide_the_tries_of_its_function_is_refused(service, is_async):
+    inner = failing()[0] if is_async else step(retries=1)(int)
+    work = calling(service, lambda: inner())
+    async with service:
+        error = (await run(service, work)).error
+    assert error.type == "InvalidCall"
+    assert f"write ctx.step('call', {inner.__name__}, ...)" in error.message
+
+
 async def test_a_step_stays_an_ordinary_function():
     class Client:
         @step(retries=1)
