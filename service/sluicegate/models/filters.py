@@ -116,6 +116,10 @@ class Filter(Struct, frozen=True, omit_defaults=True):
     ids: list[TaskId] | None = None  # A search applies this one, and `matching.py` does not.
     action: BulkAction | None = None  # Only roots that this applies to, now and at `began`.
     began: int | None = None
+    # The rest confine a scoped caller.
+    kinds: str | None = None  # Names, each between spaces.
+    tree: int | None = None  # Only the task with this sequence number, and those under it.
+    namespace: str | None = None  # `key` and `id_prefix` also match with this in front.
 
 
 def as_text(filters: Mapping[str, object]) -> dict[str, str]:

@@ -238,6 +238,10 @@ class Store(ABC):
         aliases = {row[0]: row[1] for row in await self._query("alias", ids=ids)}
         return [aliases.get(each, each) for each in ids]
 
+    async def secret(self) -> bytes:
+        [(secret,)] = await self._query("secret")
+        return str(secret).encode()
+
     async def has_kind(self, kind: str) -> bool:
         """Whether this kind has had a task, or has a node or limits."""
         [(has_kind,)] = await self._query("has_kind", wanted=kind)

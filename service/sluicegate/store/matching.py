@@ -35,6 +35,15 @@ def _state_fits(state: str) -> str:
     END"""
 
 
+def _has(words: str, word: str) -> str:
+    """Whether a text of words, each between spaces, has this one. The stores share no list type."""
+    return f"replace({words}, ' ' || {word} || ' ', '') <> {words}"
+
+
+def _id_begins(prefix: str) -> str:
+    return f"substr(task.id, 1, length({prefix})) = {prefix}"
+
+
 # A row of `counts` whose tasks may match.
 COUNT_FITS = f"""counts.tasks > 0 AND counts.kind = coalesce(asked.kind, counts.kind)
     AND {_state_fits("counts.state")}"""
@@ -42,10 +51,13 @@ COUNT_FITS = f"""counts.tasks > 0 AND counts.kind = coalesce(asked.kind, counts.
 MATCHES = f"""{_state_fits("task.state")}
     AND (asked.kind IS NULL OR task.kind = asked.kind)
     AND (asked."group" IS NULL OR task.group_name = asked."group")
-    AND (asked.key IS NULL OR task.key = asked.key)
+    AND (asked.kinds IS NULL OR {_has("asked.kinds", "task.kind")})
+    AND (asked.tree IS NULL OR {_has("task.lineage", "asked.tree")})
+    AND (asked.key IS NULL OR task.key IN (asked.key, asked.namespace || asked.key))
     AND (asked.error IS NULL OR task.error_type = asked.error)
     AND (asked.parent IS NULL OR task.parent_id = asked.parent)
-    AND (asked.id_prefix IS NULL OR substr(task.id, 1, length(asked.id_prefix)) = asked.id_prefix)
+    AND (asked.id_prefix IS NULL OR {_id_begins("asked.id_prefix")}
+        OR {_id_begins("asked.namespace || asked.id_prefix")})
     AND (asked.since IS NULL OR coalesce(task.ended_at, task.accepted_at) >= asked.since)
     AND (asked.until IS NULL OR coalesce(task.ended_at, task.accepted_at) < asked.until)
     AND (asked.roots IS NOT TRUE OR task.parent IS NULL)

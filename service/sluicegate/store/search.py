@@ -126,6 +126,10 @@ def _sources(asked: Filter) -> list[tuple[str, bool]]:
     if asked.ids is not None:
         return [("ids", False)]
     is_live = asked.state in _UNFINISHED or asked.waiting or asked.action == "cancel"
+    if asked.tree is not None:
+        return [("parent", True) if asked.parent else ("tree", False)]
+    if asked.namespace:  # The indexes of keys and ids would miss those that are in the namespace.
+        asked = msgspec.structs.replace(asked, key=None, id_prefix=None)
     walks = [name for name in ("parent", "key", "error", "group") if getattr(asked, name)]
     others = {
         "counts": asked.state or asked.kind or asked.waiting or asked.roots or asked.action,

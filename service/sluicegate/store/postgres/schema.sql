@@ -52,6 +52,12 @@ END $$;
 CREATE VIEW sluicegate.store AS
 SELECT *, ctid FROM sluicegate.store_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
 
+-- The one secret that signs grants, and the cursors of scoped callers.
+CREATE TABLE sluicegate.secrets (
+    secret text PRIMARY KEY DEFAULT gen_random_uuid()::text || gen_random_uuid()::text
+);
+INSERT INTO sluicegate.secrets DEFAULT VALUES;
+
 -- The highest version here is the store's format.
 CREATE TABLE sluicegate.migrations (
     version integer PRIMARY KEY

@@ -14,6 +14,12 @@ CREATE TABLE store (
 );
 INSERT INTO store (oldest_code) VALUES ({FORMAT});
 
+-- The one secret that signs grants, and the cursors of scoped callers.
+CREATE TABLE secrets (
+    secret TEXT PRIMARY KEY DEFAULT (hex(randomblob(32)))
+) WITHOUT ROWID;
+INSERT INTO secrets DEFAULT VALUES;
+
 -- Tasks -------------------------------------------------------------------------------------------
 
 -- What was submitted. Each task also has one row in `live` or in `endings`.

@@ -29,6 +29,7 @@ ALTER TABLE sluicegate.starts
     ADD counted_at bigint NOT NULL DEFAULT 0;
 
 {MISSING_TABLES}
+INSERT INTO sluicegate.secrets DEFAULT VALUES;
 
 -- Step: copying unfinished tasks
 -- A schedule's key gains a space in front, which no caller's key can have.

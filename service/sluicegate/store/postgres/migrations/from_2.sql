@@ -76,6 +76,7 @@ DROP INDEX sluicegate.live_held, sluicegate.live_by_error, sluicegate.endings_by
     sluicegate.live_by_parent, sluicegate.live_by_key_and_kind;
 
 {MISSING_TABLES}
+INSERT INTO sluicegate.secrets DEFAULT VALUES;
 
 UPDATE sluicegate.schedules SET ran = '[[0,' || settled_at || ']]';
 

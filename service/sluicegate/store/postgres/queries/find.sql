@@ -118,6 +118,16 @@ BEGIN
             AND -seq > -before AND -seq < -after
         ORDER BY -seq LIMIT most
     );
+    WHEN 'tree' THEN seqs := array(
+        WITH RECURSIVE subtree (seq) AS (
+            SELECT asked.tree
+            UNION ALL
+            SELECT child.seq FROM subtree, LATERAL (
+                SELECT seq FROM sluicegate.tasks WHERE parent = subtree.seq AND -seq > -before OFFSET 0
+            ) AS child
+        )
+        SELECT seq FROM subtree WHERE seq > after AND seq < before ORDER BY seq DESC LIMIT most
+    );
     WHEN 'key' THEN seqs := array(
         SELECT seq FROM sluicegate.tasks
         WHERE key IS NOT NULL AND ltrim(key) = asked.key AND -seq > -before AND -seq < -after

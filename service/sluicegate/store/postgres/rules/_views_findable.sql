@@ -1,7 +1,20 @@
 CREATE TYPE rules.filter AS (
     state text, waiting text, kind text, "group" text, key text, parent text, error text,
-    id_prefix text, since bigint, until bigint, roots boolean, ids text[], action text, began bigint
+    id_prefix text, since bigint, until bigint, roots boolean, ids text[], action text, began bigint,
+    kinds text, tree bigint, namespace text
 );
+
+-- The sequence numbers of a task and of its ancestors, each between spaces.
+CREATE FUNCTION rules.lineage(task bigint) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    line text := ' ';
+BEGIN
+    WHILE task IS NOT NULL LOOP
+        line := line || task || ' ';
+        task := (SELECT parent FROM sluicegate.tasks WHERE seq = task);
+    END LOOP;
+    RETURN line;
+END $$;
 
 -- What a filter can ask about a task. A subquery here runs only if the filter needs it.
 CREATE VIEW rules.findable AS
@@ -10,6 +23,7 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
     tasks.group_name, accepted_at, ended_at, retried_at,
     sluicegate.error_type(coalesce(live.error, endings.error)) AS error_type,
     (SELECT id FROM sluicegate.tasks AS above WHERE above.seq = tasks.parent) AS parent_id,
+    rules.lineage(tasks.seq) AS lineage,
     CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN coalesce(
         nullif({HOLD}, ''), (SELECT reason FROM rules.waits WHERE seq = tasks.seq), 'node'
     ) WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM sluicegate.records {FIRST_WAIT})

@@ -27,6 +27,7 @@ ALTER TABLE attempts ADD logs TEXT;
 ALTER TABLE starts ADD counted_at INTEGER NOT NULL DEFAULT 0;
 
 {MISSING_TABLES}
+INSERT INTO secrets DEFAULT VALUES;
 
 -- Step: copying tasks
 -- A schedule's key gains a space in front, which no caller's key can have.

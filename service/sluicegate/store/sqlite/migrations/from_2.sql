@@ -40,6 +40,7 @@ DROP INDEX group_lanes_open;
 DROP INDEX live_held;
 
 {MISSING_TABLES}
+INSERT INTO secrets DEFAULT VALUES;
 
 UPDATE schedules SET ran = '[[0,' || settled_at || ']]';
 

@@ -24,6 +24,12 @@ ranks (kind, roots, rank) AS (
             AND kind = ranks.kind AND rank > ranks.rank
     ) FROM ranks WHERE rank IS NOT NULL
 ),
+subtree (seq) AS (
+    SELECT tree FROM asked WHERE :source = 'tree'
+    UNION ALL
+    SELECT tasks.seq FROM subtree CROSS JOIN tasks INDEXED BY tasks_by_parent
+    WHERE parent = subtree.seq AND tasks.seq < :before
+),
 candidates AS MATERIALIZED (SELECT DISTINCT seq FROM (
     SELECT * FROM (
         SELECT seq FROM tasks WHERE :source = 'tasks' AND seq > :after AND seq < :before
@@ -38,6 +44,9 @@ candidates AS MATERIALIZED (SELECT DISTINCT seq FROM (
         SELECT seq FROM tasks INDEXED BY tasks_by_parent
         WHERE :source = 'parent' AND seq > :after AND seq < :before
             AND parent = (SELECT seq FROM tasks WHERE id = (SELECT parent FROM asked))
+        ORDER BY seq DESC LIMIT :most
+    ) UNION ALL SELECT * FROM (
+        SELECT seq FROM subtree WHERE :source = 'tree' AND seq > :after AND seq < :before
         ORDER BY seq DESC LIMIT :most
     ) UNION ALL SELECT * FROM (
         SELECT seq FROM tasks INDEXED BY tasks_by_key

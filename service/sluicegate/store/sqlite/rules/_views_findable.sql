@@ -5,6 +5,9 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
     ended_at, retried_at,
     json_extract(coalesce(live.error, endings.error), '$.type') AS error_type,
     (SELECT id FROM tasks AS above WHERE above.seq = tasks.parent) AS parent_id,
+    (WITH RECURSIVE line (seq) AS (
+        SELECT tasks.seq UNION ALL SELECT above.parent FROM line CROSS JOIN tasks AS above USING (seq)
+    ) SELECT ' ' || group_concat(seq, ' ') || ' ' FROM line) AS lineage,
     CASE WHEN live.seq IS NOT NULL AND node IS NULL THEN coalesce(
         nullif({HOLD}, ''), (SELECT reason FROM waits WHERE seq = tasks.seq), 'node'
     ) WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM records {FIRST_WAIT})

@@ -1,0 +1,2 @@
+QUERY () RETURNS (secret text) AS
+SELECT secret FROM sluicegate.secrets
