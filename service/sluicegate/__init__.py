@@ -39,6 +39,7 @@ from sluicegate.models.schedules import ScheduleStatus
 from sluicegate.models.submits import TaskRequest
 from sluicegate.models.tasks import (
     Attempt,
+    Call,
     Chunk,
     LogEntry,
     ManualRetry,
@@ -73,6 +74,7 @@ __all__ = [
     "AccessDenied",
     "Attempt",
     "BoundedTaskQueue",
+    "Call",
     "Child",
     "Chunk",
     "Context",

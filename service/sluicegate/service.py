@@ -196,14 +196,16 @@ class Service(Handlers):
     def configure(self, **settings: Any) -> None:
         """Change settings before the service starts, as a command line or a test does.
 
-        It takes the constructor's arguments, but for `resources`, and five more. `schedules=False`
+        It takes the constructor's arguments, but for `resources`, and six more. `schedules=False`
         submits no tick. `clock` stands in for `time.time` on a SQLite store. `linger` is how long a
         task that waits stays in memory, and `replay=True` replays after every durable call.
         `is_under_test=True` lets `ctx.transaction` run on SQLite, as it does in a `Harness`.
+        `adapter` lets a framework's own task objects stand for handlers.
         """
         self._check_can_declare()
         check_authorize(settings.get("authorize"))
         hooks = HookList(settings.pop("hooks")) if "hooks" in settings else self._catalog.hooks
+        self._catalog.adapter = settings.pop("adapter", self._catalog.adapter)
         if "store" in settings:
             settings.setdefault("has_default_store", False)
         self._settings, self._catalog.hooks = replace(self._settings, **settings), hooks
@@ -293,7 +295,7 @@ class Service(Handlers):
     async def poll(self, *, until_idle: bool = False) -> float | None:
         """Start whatever can start now, and return the seconds until time alone lets more start.
 
-        With `until_idle`, go on until this process has no task running.
+        With `until_idle`, go on until this process has no task running, and no `done` hook due.
         """
         return await self._frontend_on_this_loop().poll(until_idle)
 

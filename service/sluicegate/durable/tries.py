@@ -19,7 +19,7 @@ from itertools import takewhile
 from typing import Any, Protocol
 
 from sluicegate.context import Context, _innermost_shield, current_try
-from sluicegate.handlers import callables
+from sluicegate.handlers import callables, foreign
 from sluicegate.runtime import interpreter
 
 RECHECK_INTERVAL = 0.05  # An overdue try that is in a shield is looked at again this often.
@@ -51,6 +51,8 @@ class StepCall:
         return self.has_kept_a_cancel or bool(task and task.cancelling() > self._cancels)
 
     async def once(self, function: Callable[[], Any], timed: "Try | None" = None) -> Any:
+        if wrap := foreign.wrap_step.get():
+            function = wrap(function)
         if not self._blocks and callables.is_async(function):
             value = function()
         else:

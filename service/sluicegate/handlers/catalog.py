@@ -1,12 +1,13 @@
 """The handlers that a service knows, and the one place where a request is checked against them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, structs
 
 from sluicegate.errors import InvalidRequest, SluicegateError, caught
+from sluicegate.handlers import foreign
 from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.handlers.submits import Submits
@@ -27,6 +28,7 @@ class Catalog:
         self.handlers: dict[str, Handler] = {}
         self.default: Handler | None = None
         self.hooks = HookList()
+        self.adapter: foreign.Adapter | None = None
         self.declares_signals = False
 
     def add(self, handler: Handler) -> None:
@@ -60,6 +62,8 @@ class Catalog:
 
     def declared_as(self, function: Callable[..., Any]) -> list[Handler]:
         """A decorator above the declaration leaves its wrapper under the function's name."""
+        if self.adapter and (own := self.adapter(function, UNSET)):
+            return [self.find(own.kind)]
         found = [each for each in self.handlers.values() if each.signature.function == function]
         if found or not hasattr(function, "__wrapped__"):
             return found
@@ -74,8 +78,16 @@ class Catalog:
             )
         return [each for each in self.handlers.values() if each.queue in (queues or known)]
 
-    def draft(self, work: Work | None, input: Any = UNSET) -> TaskDraft:
-        """Binds a `call`, or a handler and its input. A `Raw` input is JSON that is yet unread."""
+    def draft(
+        self, work: Work | None, input: Any = UNSET, allowed: Collection[str] = ("priority",)
+    ) -> TaskDraft:
+        """Binds a `call`, or a handler and its input. A `Raw` input is JSON that is yet unread.
+
+        `allowed` names the options that a foreign task may carry here.
+        """
+        if self.adapter and (own := self.adapter(work, input)):
+            foreign.refuse_other_options(own, allowed)
+            work, input = own.kind, own.input
         if type(work) is Call:
             if input is not UNSET:
                 raise invalid("input", "give either a call or an input, not both")
@@ -85,6 +97,11 @@ class Catalog:
         if type(input) is Raw:
             return TaskDraft(handler.kind, *handler.signature.accept_input(input))
         return TaskDraft(handler.kind, *handler.signature.write_input(input))
+
+    def adapted(self, request: TaskRequest) -> TaskRequest:
+        """The request, with any foreign task replaced by its kind, its input and its options."""
+        own = self.adapter and self.adapter(request.kind, request.input)
+        return foreign.merged(own, request) if own else request
 
     def for_schedule(self, draft: TaskDraft) -> TaskDraft:
         """A draft with nothing from default factories, which each run calls for itself."""
@@ -102,10 +119,13 @@ class Catalog:
 
     def check(self, request: TaskRequest) -> NewTask:
         """What to store for a request, or `InvalidRequest` naming the field at fault."""
+        request = self.adapted(request)
         return new_task(request, self.draft(request.kind, request.input))
 
     def prepare(self, request: TaskRequest, submits: Submits) -> NewTask:
         """`check`, for a request that is being submitted, so the hooks are called."""
+        if self.adapter:
+            request = self.adapted(request)
         new = new_task(request, self.draft(request.kind, request.input))
         return submits.begin(request, new) if submits.hooks else new
 

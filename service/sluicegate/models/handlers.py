@@ -65,6 +65,9 @@ class RunOptions(StepOptions, total=False):
     rate: Annotated[
         tuple[int, Duration] | None, Option(RATE, "So many starts in a period, across all nodes.")
     ]
+    signals: Annotated[
+        Mapping[str, Any] | None, Option(UNCHECKED, "The type of each signal. Others are refused.")
+    ]
 
 
 class TaskOptions(RunOptions, total=False):
@@ -75,9 +78,6 @@ class TaskOptions(RunOptions, total=False):
     queue: Annotated[
         str,
         Option(Constraint(check_name), "Only nodes of this queue run it.", default=DEFAULT_QUEUE),
-    ]
-    signals: Annotated[
-        Mapping[str, Any] | None, Option(UNCHECKED, "The type of each signal. Others are refused.")
     ]
 
 

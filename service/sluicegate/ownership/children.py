@@ -7,7 +7,7 @@ children's inputs are read and paired with the call's.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -90,14 +90,14 @@ class StoredChildren:
             return
         if len(work) >= constants.TASKS_IN_A_TREE:
             raise InvalidCall(f"{name!r} {_REFUSALS['too_many']}")
-        drafts = [self._draft(*each) async for each in paced(work)]
+        drafts = [self._draft(*each, ChildOptions.__annotations__) async for each in paced(work)]
         plan = await self._plan(record, drafts)
         if plan.paired is not None:
             self._paired[name] = plan.paired
         if record and record.is_whole and not (plan.new or plan.dropped):
             return
 
-        options = self._child_options(options)
+        options, adapted = self._child_options(options), self._node.catalog.adapted
         first = (record.spawned or 0) if record else 0
         part = NewChildren(
             *(journal.task.seq, journal.task.claim, name, type, first + len(plan.new), first, []),
@@ -107,13 +107,15 @@ class StoredChildren:
             version=journal.version,
         )
         if plan.again:
-            timed = new_task(TaskRequest(*work[0], **options), drafts[0])
+            timed = new_task(adapted(TaskRequest(*work[0], **options)), drafts[0])
             part = replace(part, delay=timed.delay, run_at=timed.run_at)
         with self._node.catalog.hooks.submits() as submits:
             tasks = [
-                _new_child(TaskRequest(*work[place], **options), drafts[place], submits)
+                _new_child(adapted(TaskRequest(*work[place], **options)), drafts[place], submits)
                 async for place in paced(plan.new)
             ]
+            if any(task.priority for task in tasks):  # A foreign task may carry its own.
+                part = replace(part, inherits_priority=False)
             if plan.paired is not None:
                 plan.paired.update(zip(plan.new, (task.id for task in tasks), strict=True))
             for group in _parts(part, plan, tasks, is_void=bool(record and record.is_void)):
@@ -239,9 +241,9 @@ class StoredChildren:
         self._node.watchers.anything_changed()
         return bool(verdict == "ok")
 
-    def _draft(self, handler: Any, input: Any) -> TaskDraft:
+    def _draft(self, handler: Any, input: Any, *allowed: Collection[str]) -> TaskDraft:
         try:
-            return self._node.catalog.draft(handler, input)
+            return self._node.catalog.draft(handler, input, *allowed)
         except InvalidRequest as error:
             if error.field != "kind":
                 raise

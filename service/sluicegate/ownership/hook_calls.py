@@ -166,6 +166,14 @@ class DoneHooks:
         elif self._idle.is_set():
             commit.add(Announce(self._seen, BATCH_SIZE), self._take)
 
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether the last commit found no call due."""
+        return self._idle.is_set() and not self._seen
+
+    async def until_idle(self) -> None:
+        await self._idle.wait()
+
     async def finish(self) -> None:
         """Makes the calls that are due, for a while. The store keeps the rest for another node."""
         with suppress(TimeoutError, Unavailable):
@@ -173,7 +181,7 @@ class DoneHooks:
                 while self._hooks:
                     await self._idle.wait()
                     await self._committer.flush()
-                    if self._idle.is_set() and not self._seen:
+                    if self.is_caught_up:
                         break
         self._has_stopped = True
 

@@ -121,8 +121,9 @@ class Node(Frontend):
 
     async def poll(self, until_idle: bool) -> float | None:
         now = await self._heartbeat()
-        while until_idle and not self.dispatcher.is_at_rest:
+        while until_idle and not (self.dispatcher.is_at_rest and self._done_hooks.is_caught_up):
             await self.dispatcher.until_at_rest()
+            await self._done_hooks.until_idle()
             now = await self._heartbeat()
         due_at = self.dispatcher.next_due_at
         return None if due_at is None else to_seconds(max(due_at - now, 0))

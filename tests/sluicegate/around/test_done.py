@@ -93,6 +93,18 @@ async def test_a_stop_waits_for_the_calls_that_are_due_and_a_failing_hook_harms_
     assert "Fails.done failed for '0'" in caplog.text
 
 
+async def test_a_poll_until_idle_waits_for_the_calls_and_for_what_they_submit(address):
+    class Follows(Hooks):
+        def done(self, task):
+            if task.input:
+                service.blocking.submit("echo", task.input[1:])
+
+    async with create_service(address, Follows()) as service:
+        await service.submit("echo", "abc")
+        await service.poll(until_idle=True)
+        assert await service.count(state="Succeeded") == 4
+
+
 async def test_a_stop_that_runs_out_of_patience_hands_on_only_the_unfinished_calls(
     address, monkeypatch
 ):

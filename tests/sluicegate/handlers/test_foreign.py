@@ -1,0 +1,52 @@
+"""A framework's own task objects, which an adapter lets stand for handlers."""
+
+import pytest
+
+from sluicegate import Call, Context, InvalidRequest, Service, TaskRequest, call
+from sluicegate.testing import Harness
+
+
+class Job:
+    def __init__(self, **options):
+        self.options = options
+
+
+def adapter(work, input):
+    if isinstance(work, Call):
+        work, [input] = work.handler, work.args
+    return TaskRequest("double", input, **work.options) if isinstance(work, Job) else None
+
+
+@pytest.fixture
+async def harness():
+    service = Service()
+    service.configure(adapter=adapter)
+    service.task(name="double")(lambda number: 2 * number)
+
+    @service.task
+    async def parent(ctx: Context, options: dict):
+        return await ctx.map("all", Job(**options), [1, 2])
+
+    async with Harness(service) as harness:
+        harness.service = service
+        yield harness
+
+
+async def test_a_submit_follows_the_objects_options_and_its_own_win(harness):
+    job = Job(key="k", priority=1, meta={"a": "1"})
+    task = await harness.run(call(job, 4), priority=2, meta={"b": "2"})
+    assert (task.result, task.key, task.priority, task.meta) == (8, "k", 2, {"a": "1", "b": "2"})
+
+
+@pytest.mark.parametrize(("options", "priority"), [({}, 3), ({"priority": 7}, 7)])
+async def test_a_child_has_the_objects_priority_or_else_its_parents(harness, options, priority):
+    assert (await harness.run("parent", options, priority=3)).result == [2, 4]
+    children = (await harness.service.list(kind="double")).tasks
+    assert [each.priority for each in children] == [priority] * 2
+
+
+async def test_an_option_that_could_not_be_followed_is_refused(harness):
+    task = await harness.run("parent", {"key": "k"})
+    assert "key: is set on 'double'" in task.error.message
+    with pytest.raises(InvalidRequest, match="delay: is set on 'double'"):
+        await harness.service.set_schedule("s", Job(delay=1), 1, every=60)
