@@ -57,7 +57,7 @@ class Repairs(Sharing):
         if is_held:
             self._release(task)
         else:
-            self._restart(task)
+            self._requeue_ended(task)
             self._pass_keys([task])
         if new.draft:
             task.set_input(new.draft)

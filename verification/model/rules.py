@@ -101,7 +101,7 @@ class Rules(Repairs):
     def requeue(self, me, command):
         tasks = list(filter(self.is_retryable, self._named(command.ids)))
         for task in tasks:
-            self._restart(task)
+            self._requeue_ended(task)
             self.note_retry(task)
         self._pass_keys(tasks)
         return {task.new.id for task in tasks}

@@ -117,7 +117,7 @@ class Trees(Journals):
                 if group.draft:
                     child.new = replace(child.new, draft=group.draft)
                     child.records, child.first_input = {}, None
-                self._restart(child)
+                self._requeue_ended(child)
                 child.run_at = max(self.now + group.delay, group.run_at or 0)
                 child.is_delayed = child.run_at > self.now
             record.requeued = max(record.requeued, child.seq)
@@ -137,7 +137,7 @@ class Trees(Journals):
         if is_whole and not record.unfinished and record.ended_at is None:
             self._complete(task, key)
 
-    def _restart(self, task):
+    def _requeue_ended(self, task):
         task.state, task.ended_at, task.error = TaskState.QUEUED, None, None
         task.run_at, task.is_delayed = self.now, False
         task.failures = task.crashes = 0

@@ -162,6 +162,8 @@ CREATE TABLE sluicegate.live (
     first_sent   bigint,  -- When the first task that it debounces was sent.
     held_claim   integer,  -- A delayed task is held if this is its latest claim.
     held_at      bigint,  -- The start of an unbroken series of held claims.
+    timed_at     bigint,  -- The time from which `run_at` was counted, if it was. See _rewind.sql.
+    parked_by    text,  -- The version of the code that last parked it.
     is_ahead     boolean NOT NULL DEFAULT false  -- Claimed ahead, and not known to have started.
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
     vacuum_truncate = false);
@@ -191,6 +193,7 @@ CREATE INDEX live_cancelling ON sluicegate.live (node, claimed_at) WHERE state =
 CREATE INDEX live_by_parent ON sluicegate.live (parent, (-seq)) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON sluicegate.live (seq) WHERE blockers & 32 <> 0;
 CREATE INDEX live_held ON sluicegate.live (held_at) WHERE held_claim = claim;
+CREATE INDEX live_timed ON sluicegate.live (timed_at) WHERE blockers & 1 <> 0 AND timed_at IS NOT NULL;
 -- For filters by the reason to wait. A task that is simply ready is not in this index.
 CREATE INDEX live_waiting ON sluicegate.live (kind, state, (CASE
     WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
@@ -325,6 +328,7 @@ CREATE TABLE sluicegate.node_rows (
     declared       text[] NOT NULL DEFAULT '{}',  -- The node's kinds, in any queue.
     retention      bigint,
     has_done_hook  boolean NOT NULL DEFAULT false,
+    checked_to     bigint NOT NULL DEFAULT 0,  -- The last task whose unread signals it has checked.
     tried_holds_to bigint NOT NULL DEFAULT 0,  -- The latest `held_at` that it has tried.
     rules          text,  -- The version of the rules that it calls.
     epoch          bigint NOT NULL DEFAULT 0,
@@ -543,6 +547,7 @@ CREATE TABLE sluicegate.records (
     signal        bigint,  -- The row in `signals` that a receive has taken.
     has_dropped   boolean NOT NULL DEFAULT false,
     tries         integer NOT NULL DEFAULT 1,  -- How often a step's function has ended.
+    timed_at      bigint,  -- The time from which `deadline` was counted.
     PRIMARY KEY (seq, name, number)
 ) WITH (fillfactor = 70);
 -- The condition is always true. It keeps the planner from looking up a name here.
@@ -551,6 +556,7 @@ CREATE INDEX records_of_maps ON sluicegate.records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON sluicegate.records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
 CREATE INDEX records_of_backoffs ON sluicegate.records (seq) WHERE type = 'backoff' AND NOT is_void;
+CREATE INDEX records_timed ON sluicegate.records (timed_at) WHERE timed_at IS NOT NULL;
 CREATE INDEX records_pending ON sluicegate.records (seq)
     WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay', 'backoff');
 
@@ -611,6 +617,7 @@ CREATE TABLE sluicegate.chunks (
     attempt integer NOT NULL,
     bytes   bigint NOT NULL,  -- The size of the output, up to this chunk.
     anchor  text,  -- The durable call before it. A chunk from a step has none.
+    emits   bigint NOT NULL DEFAULT 0,  -- Its attempt's chunks with an anchor since the restart.
     value   text NOT NULL,
     PRIMARY KEY (seq, number)
 );

@@ -83,6 +83,8 @@ CREATE TABLE live (
     error        TEXT,
     held_claim   INTEGER,  -- A delayed task is held if this is its latest claim.
     held_at      INTEGER,  -- The start of an unbroken series of held claims.
+    timed_at     INTEGER,  -- The time from which `run_at` was counted, if it was. See _rewind.sql.
+    parked_by    TEXT,  -- The version of the code that last parked it.
     is_ahead     INTEGER NOT NULL DEFAULT 0  -- Claimed ahead, and not known to have started.
 );
 -- A blocked task is not in this index, so a claim never walks past it.
@@ -102,6 +104,7 @@ CREATE INDEX live_by_parent ON live (parent) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON live (seq) WHERE blockers & 32;
 CREATE INDEX live_by_error ON live (json_extract(error, '$.type')) WHERE error IS NOT NULL;
 CREATE INDEX live_held ON live (held_at) WHERE held_claim = claim;
+CREATE INDEX live_timed ON live (timed_at) WHERE blockers & 1 <> 0 AND timed_at IS NOT NULL;
 -- For filters by the reason to wait. A task that is simply ready is not in this index.
 CREATE INDEX live_waiting ON live (kind, state, CASE
     WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
@@ -203,6 +206,7 @@ CREATE TABLE nodes (
     declared       TEXT NOT NULL DEFAULT '[]',  -- The node's kinds, in any queue.
     retention      INTEGER,
     has_done_hook  INTEGER NOT NULL DEFAULT 0,
+    checked_to     INTEGER NOT NULL DEFAULT 0,  -- The last task whose unread signals it has checked.
     tried_holds_to INTEGER NOT NULL DEFAULT 0  -- The latest `held_at` that it has tried.
 ) WITHOUT ROWID;
 
@@ -402,6 +406,7 @@ CREATE TABLE records (
     signal        INTEGER,  -- The row in `signals` that a receive has taken.
     has_dropped   INTEGER NOT NULL DEFAULT 0,
     tries         INTEGER NOT NULL DEFAULT 1,  -- How often a step's function has ended.
+    timed_at      INTEGER,  -- The time from which `deadline` was counted.
     PRIMARY KEY (seq, name, number)
 );
 CREATE INDEX records_by_change ON records (seq, change);
@@ -409,6 +414,7 @@ CREATE INDEX records_of_maps ON records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
 CREATE INDEX records_of_backoffs ON records (seq) WHERE type = 'backoff' AND NOT is_void;
+CREATE INDEX records_timed ON records (timed_at) WHERE timed_at IS NOT NULL;
 CREATE INDEX records_pending ON records (seq)
     WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay', 'backoff');
 
@@ -469,6 +475,7 @@ CREATE TABLE chunks (
     attempt INTEGER NOT NULL,
     bytes   INTEGER NOT NULL,  -- The size of the output, up to this chunk.
     anchor  TEXT,  -- The durable call before it. A chunk from a step has none.
+    emits   INTEGER NOT NULL DEFAULT 0,  -- Its attempt's chunks with an anchor since the restart.
     value   TEXT NOT NULL,
     PRIMARY KEY (seq, number)
 );

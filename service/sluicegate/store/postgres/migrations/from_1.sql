@@ -21,6 +21,7 @@ ALTER TABLE sluicegate.node_rows
     ADD declared text[] NOT NULL DEFAULT '{}',
     ADD retention bigint,
     ADD has_done_hook boolean NOT NULL DEFAULT false,
+    ADD checked_to bigint NOT NULL DEFAULT 0,
     ADD tried_holds_to bigint NOT NULL DEFAULT 0,
     ADD rules text;
 ALTER TABLE sluicegate.attempts

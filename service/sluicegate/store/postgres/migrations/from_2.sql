@@ -32,6 +32,7 @@ ALTER TABLE sluicegate.node_rows
     ADD declared text[] NOT NULL DEFAULT '{}',
     ADD retention bigint,
     ADD has_done_hook boolean NOT NULL DEFAULT false,
+    ADD checked_to bigint NOT NULL DEFAULT 0,
     ADD tried_holds_to bigint NOT NULL DEFAULT 0,
     ADD rules text;
 ALTER TABLE sluicegate.starts
@@ -49,11 +50,13 @@ ALTER TABLE sluicegate.signals
     ADD reply text,
     ADD is_rejected boolean NOT NULL DEFAULT false,
     ADD dropped_by integer;
-ALTER TABLE sluicegate.chunks ALTER bytes TYPE bigint;
+ALTER TABLE sluicegate.chunks ALTER bytes TYPE bigint, ADD emits bigint NOT NULL DEFAULT 0;
 ALTER TABLE sluicegate.live
     ADD claimed_at bigint NOT NULL DEFAULT 0,
     ADD held_claim integer,
     ADD held_at bigint,
+    ADD timed_at bigint,
+    ADD parked_by text,
     ADD is_ahead boolean NOT NULL DEFAULT false;
 ALTER TABLE sluicegate.attempts
     ADD logs text;
@@ -67,7 +70,8 @@ ALTER TABLE sluicegate.records
     ADD is_given_up boolean NOT NULL DEFAULT false,
     ADD signal bigint,
     ADD has_dropped boolean NOT NULL DEFAULT false,
-    ADD tries integer NOT NULL DEFAULT 1;
+    ADD tries integer NOT NULL DEFAULT 1,
+    ADD timed_at bigint;
 
 -- These indexes come back with other definitions.
 DROP INDEX sluicegate.live_by_key, sluicegate.live_staged_in_group, sluicegate.live_claimed,

@@ -100,7 +100,7 @@ BEGIN
     IF is_held THEN
         PERFORM rules.release(task, now);
     ELSE
-        PERFORM rules.restart(ARRAY[task], now, now);
+        PERFORM rules.requeue_ended(ARRAY[task], now, now);
     END IF;
     IF new_input IS NOT NULL THEN
         PERFORM rules.set_input(

@@ -17,7 +17,7 @@ END $$;
 
 -- Queues those of the tasks again that ended without success, and returns their ids. A task's
 -- records stand, unless its undos have taken their work back.
-CREATE FUNCTION rules.restart(seqs bigint[], due bigint, now bigint) RETURNS json
+CREATE FUNCTION rules.requeue_ended(seqs bigint[], due bigint, now bigint) RETURNS json
 LANGUAGE plpgsql AS $$
 DECLARE
     ids json;
@@ -68,7 +68,7 @@ BEGIN
         SELECT parent, record AS name, count(*) AS tasks
         FROM (
             SELECT parent, record FROM sluicegate.tasks WHERE seq = ANY (seqs) OFFSET 0
-        ) AS restarted
+        ) AS queued
         WHERE parent IS NOT NULL GROUP BY parent, record
     LOOP
         UPDATE sluicegate.journals SET children = children + siblings.tasks
@@ -112,7 +112,7 @@ END $$;
 CREATE FUNCTION rules.requeue(me text, body jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     seqs bigint[] := rules.retryable(array(SELECT jsonb_array_elements_text(body -> 'ids')));
-    ids json := rules.restart(seqs, now, now);
+    ids json := rules.requeue_ended(seqs, now, now);
 BEGIN
     PERFORM rules.note_retries(seqs, NULL, false, now);
     RETURN ids;

@@ -95,7 +95,7 @@ BEGIN
     PERFORM rules.replace_input(
         again, given #>> '{draft,input}', given #> '{draft,is_named}' IS NOT DISTINCT FROM 'true'
     );
-    PERFORM rules.restart(
+    PERFORM rules.requeue_ended(
         again, greatest(now + (given -> 'delay')::bigint, (given ->> 'run_at')::bigint), now
     );
 

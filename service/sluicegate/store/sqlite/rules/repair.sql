@@ -58,7 +58,7 @@ CREATE TEMP TRIGGER repair INSTEAD OF INSERT ON repair BEGIN
 
     INSERT INTO release SELECT new.seq, new.now WHERE new.is_held;
     INSERT INTO requeued (seq) SELECT new.seq WHERE NOT new.is_held;
-    INSERT INTO restart VALUES (new.now);
+    INSERT INTO requeue_ended VALUES (new.now);
 
     INSERT INTO set_input SELECT new.seq, new.input, new.is_named WHERE new.input IS NOT NULL;
     UPDATE journals SET new_input_at = changes WHERE seq = new.seq AND new.input IS NOT NULL;

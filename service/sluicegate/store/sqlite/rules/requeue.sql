@@ -1,9 +1,9 @@
 -- Queues the ended tasks in `requeued` again. A task's records stand, unless its undos have taken
 -- their work back.
 CREATE TEMP TABLE requeued (seq INTEGER PRIMARY KEY, id, due);
-CREATE TEMP VIEW restart (now) AS SELECT NULL;
+CREATE TEMP VIEW requeue_ended (now) AS SELECT NULL;
 
-CREATE TEMP TRIGGER restart INSTEAD OF INSERT ON restart BEGIN
+CREATE TEMP TRIGGER requeue_ended INSTEAD OF INSERT ON requeue_ended BEGIN
     INSERT INTO live (seq, kind, state, blockers, rank, key, claim, attempt, size, run_at,
         started_at, parent, has_journal, retried_at, cleanup, group_name)
     SELECT seq, tasks.kind, iif(is_child, 'QueuedChild', 'Queued'),
@@ -31,7 +31,7 @@ CREATE TEMP TRIGGER restart INSTEAD OF INSERT ON restart BEGIN
         has_undone = 0, tree_has_undone = 0
     WHERE seq IN (SELECT seq FROM requeued);
 
-    INSERT INTO count_restarted SELECT parent, record, count(*)
+    INSERT INTO count_requeued SELECT parent, record, count(*)
     FROM requeued CROSS JOIN tasks USING (seq) WHERE parent IS NOT NULL GROUP BY 1, 2;
 
     INSERT INTO pass_key SELECT DISTINCT key FROM requeued CROSS JOIN live USING (seq)
@@ -57,9 +57,9 @@ CREATE TEMP TRIGGER return_unseen_signals INSTEAD OF INSERT ON return_unseen_sig
     DELETE FROM unseen_signals;
 END;
 
-CREATE TEMP VIEW count_restarted (seq, name, tasks) AS SELECT NULL, NULL, NULL;
+CREATE TEMP VIEW count_requeued (seq, name, tasks) AS SELECT NULL, NULL, NULL;
 
-CREATE TEMP TRIGGER count_restarted INSTEAD OF INSERT ON count_restarted BEGIN
+CREATE TEMP TRIGGER count_requeued INSTEAD OF INSERT ON count_requeued BEGIN
     UPDATE journals SET children = children + new.tasks WHERE seq = new.seq;
     UPDATE records SET unfinished = unfinished + new.tasks
     WHERE (seq, name, number) = (new.seq, new.name, 0);
@@ -93,5 +93,5 @@ CREATE TEMP TRIGGER requeue INSTEAD OF INSERT ON requeue_command BEGIN
     FROM requeued CROSS JOIN endings USING (seq);
 
     INSERT INTO results SELECT json_group_array(id) FROM requeued;
-    INSERT INTO restart VALUES (new.now);
+    INSERT INTO requeue_ended VALUES (new.now);
 END;

@@ -118,7 +118,7 @@ CREATE TEMP TRIGGER reopen INSTEAD OF INSERT ON reopen BEGIN
     INSERT INTO replace_input SELECT json_extract(new.given, '$.draft.input'),
         json_extract(new.given, '$.draft.is_named') IS 1
     WHERE json_type(new.given, '$.draft') = 'object';
-    INSERT INTO restart VALUES (new.now);
+    INSERT INTO requeue_ended VALUES (new.now);
 
     UPDATE records SET ended_at = NULL, is_void = json_extract(new.given, '$.is_void'),
         has_failed = (has_failed AND requeued_to IS NOT NULL) OR new.stuck IS NOT NULL,
