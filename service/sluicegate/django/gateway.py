@@ -36,17 +36,23 @@ LINGER = 10  # The store stays open for this many seconds, which covers an open 
 # Its reader then resumes it.
 WSGI_STREAM = 0.5
 
+_ACCESS = "sluicegate.django.access"  # A key of the scope.
+
 _Message = MutableMapping[str, Any]
 
 _lock = threading.Lock()
 _services: WeakKeyDictionary[services.Registry, Service] = WeakKeyDictionary()
 
 
-def answer(backend: BaseTaskBackend, request: HttpRequest, route: str) -> HttpResponseBase:
+def answer(
+    backend: BaseTaskBackend, request: HttpRequest, route: str, access: Access
+) -> HttpResponseBase:
     with _lock:
         loop = _start_loop(os.getpid())
-    exchange = _Exchange(_service(backend), loop, _scope(request, route), request.body)
+    scope = {**_scope(request, route), _ACCESS: access}
     try:
+        services.of(backend).site.claim()
+        exchange = _Exchange(_service(backend), loop, scope, request.body)
         start, first = exchange.next().result(), exchange.next().result()
     except (StoreError, Unavailable) as error:
         accept = request.headers.get("accept", "")
@@ -172,8 +178,9 @@ def _service(backend: BaseTaskBackend) -> Service:
     return _services.setdefault(registry, service)
 
 
-async def _checked_by_the_view(request: object) -> Access:
-    return Access()
+async def _checked_by_the_view(request: Any) -> Access:
+    access: Access = request.scope[_ACCESS]
+    return access
 
 
 @cache

@@ -23,6 +23,7 @@ import sluicegate
 
 # Each running task may hold a connection, and PostgreSQL allows 100 in all by default.
 CONCURRENCY = 10
+CAPACITY = 1_000_000  # Django's callers do not expect a full queue.
 
 _OWN = ("database", "imports", "pooler")  # "pooler" has no effect, but settings may have it.
 _PARTS = {"USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port", "NAME": "dbname"}
@@ -72,6 +73,7 @@ def service_arguments(backend: BaseTaskBackend) -> dict[str, Any]:
     elif str(arguments["store"]).strip() == ":memory:":
         raise ImproperlyConfigured("store: no worker could reach :memory:; give a file's path")
     arguments.setdefault("concurrency", min(CONCURRENCY, _pool_size(backend)))
+    arguments.setdefault("capacity", CAPACITY)
     arguments["hooks"] = [
         import_string(each)() if isinstance(each, str) else each
         for each in arguments.get("hooks", ())

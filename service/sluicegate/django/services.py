@@ -6,7 +6,8 @@ Django makes a backend object for each thread and async task, so what they share
 import hashlib
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +23,10 @@ import sluicegate
 from sluicegate import Handlers, InvalidRequest, TaskNotFound
 from sluicegate.django import declarations, options, results
 from sluicegate.django.declarations import AnyTask, options_of
+from sluicegate.django.outbox import Outbox
 from sluicegate.django.results import Result
 from sluicegate.django.running import AsyncHandler, Parameters, Runner, SyncHandler
+from sluicegate.django.sites import Site
 from sluicegate.models.handlers import RunOptions
 
 MAX_KIND = 100
@@ -40,7 +43,9 @@ class Registry:
         self._postgres = options.postgres_address(backend)
         arguments = options.service_arguments(backend) | overrides
         arguments["hooks"].append(self.runner)
-        self.service = sluicegate.Service(**arguments)
+        self._resources = arguments.pop("resources", None) or nullcontext
+        self.service = sluicegate.Service(**arguments, resources=self._while_running)
+        self.site, self.outbox = Site(backend, self.service), Outbox(backend, self.service)
         self.service.configure(is_under_test=options.is_testing())
 
     @property
@@ -94,6 +99,12 @@ class Registry:
                 f"{stored.id} is of the kind {stored.kind!r}, which is no task of this backend"
             )
         return results.of(task, stored, attempts)
+
+    @asynccontextmanager
+    async def _while_running(self, service: "sluicegate.Service") -> AsyncIterator[None]:
+        await self.site.claim_for_a_worker()
+        async with self._resources(service), self.outbox.sweeping():
+            yield
 
     def _other_queues(self) -> list[str]:
         # A task's own queue is among them, for what was enqueued before the task was moved to it.

@@ -1,5 +1,7 @@
 """The dashboard and its HTTP API, behind the project's own sign-in."""
 
+from typing import Any
+
 from django.contrib.auth.views import redirect_to_login
 from django.http import HttpRequest, HttpResponseBase
 from django.tasks import task_backends
@@ -7,19 +9,29 @@ from django.urls import NoReverseMatch, reverse
 from django.views.decorators.cache import cache_control
 from django.views.decorators.csrf import csrf_exempt
 
+from sluicegate import Access
 from sluicegate.django import gateway
 
 
 @csrf_exempt  # The API itself refuses a write from another site's page.
 @cache_control(private=True)
 def dashboard(request: HttpRequest, route: str = "", backend: str = "default") -> HttpResponseBase:
-    """Only for active staff, who can then read, cancel and enqueue any declared task."""
-    user = request.user
-    if user.is_active and getattr(user, "is_staff", False):
-        return gateway.answer(task_backends[backend], request, route)
-    if not route and not user.is_authenticated:
+    """Only for active staff with `sluicegate.view_task` or `sluicegate.steer_task`."""
+    if access := access_of(request.user):
+        return gateway.answer(task_backends[backend], request, route, access)
+    if not route and not request.user.is_authenticated:
         return redirect_to_login(request.get_full_path(), _admin_login())
-    return gateway.problem(403, "Access denied", "sign in as a member of staff")
+    detail = "sign in as a member of staff who has the permission sluicegate.view_task"
+    return gateway.problem(403, "Access denied", detail)
+
+
+def access_of(user: Any) -> Access | None:
+    """Steering implies reading, as changing implies viewing in the admin."""
+    if not (user.is_active and getattr(user, "is_staff", False)):
+        return None
+    if user.has_perm("sluicegate.steer_task"):
+        return Access()
+    return Access(can={"read"}) if user.has_perm("sluicegate.view_task") else None
 
 
 def _admin_login() -> str | None:

@@ -246,7 +246,7 @@ from logging.handlers import QueueHandler
 logging.getLogger("sluicegate").addHandler(QueueHandler(records := queue.Queue()))
 Operations.attempts = lambda *_: 1 / 0
 request = RequestFactory().get("/tasks/a/attempts")
-request.user = SimpleNamespace(is_active=True, is_staff=True)
+request.user = SimpleNamespace(is_active=True, is_staff=True, has_perm=bool)
 print(views.dashboard(request, "tasks/a/attempts").status_code, records.get(timeout=20).message)
 """
     output = lite.shell(script)

@@ -10,11 +10,16 @@ from tests.support.django import new_project
 
 SIGN_IN = """
 import json
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Permission, User
 from django.test import Client
 sessions = {}
-for name in ("staff", "customer", "former"):
+permissions = {
+    "staff": "steer_task", "reader": "view_task", "editor": "change_user",
+    "customer": "steer_task", "former": "steer_task",
+}
+for name, codename in permissions.items():
     user, client = User.objects.create(username=name, is_staff=name != "customer"), Client()
+    user.user_permissions.add(Permission.objects.get(codename=codename))
     client.force_login(user)
     sessions[name] = client.cookies["sessionid"].value
 User.objects.filter(username="former").update(is_active=False)
@@ -50,15 +55,15 @@ def users(request, tmp_path_factory):
         assert "Traceback" not in server.output and "Warning" not in server.output, server.output
 
 
-@pytest.mark.parametrize("name", ["stranger", "customer", "former"])
-def test_only_staff_get_in(users, name):
+@pytest.mark.parametrize("name", ["stranger", "customer", "former", "editor"])
+def test_only_staff_with_a_permission_get_in(users, name):
     http, token = users[name], {"authorization": "Bearer secret"}
     for route in ("tasks", "overview", "metrics", "openapi.json", "dashboard/api.js"):
         assert http.get(route, headers=token).status_code == 403
     assert http.post("tasks", json=ADD | {"id": name}, headers=token).status_code == 403
     assert users["staff"].get(f"tasks/{name}").status_code == 404
     page = http.get("")
-    if name == "customer":
+    if name in ("customer", "editor"):
         assert page.status_code == 403
     else:
         assert page.headers["location"] == "/accounts/login/?next=/staff/tasks/"
@@ -76,6 +81,23 @@ def test_staff_see_the_page_and_the_sites_tasks(users):
     assert http.get(f"tasks/{task_id}?wait=60").json()["result"] == 3
     assert "shop.tasks.add" in http.get("overview").text
     assert http.get("nothing").status_code == 404
+
+
+def test_a_reader_reads_and_changes_nothing(users):
+    http = users["reader"]
+    task_id = http.get(http.base_url.join("/order")).text
+    assert http.get("").status_code == 200
+    assert http.get(f"tasks/{task_id}?wait=60").json()["result"] == 3
+    writes = {
+        "tasks": ADD | {"id": "by a reader"},
+        f"tasks/{task_id}/cancel": None,
+        f"tasks/{task_id}/retry": None,
+        f"tasks/{task_id}/signals/approval": "yes",
+        "bulk/delete": {"ids": [task_id]},
+        "pause": {"kind": "shop.tasks.add"},
+    }
+    for route, body in writes.items():
+        assert http.post(route, json=body).status_code == 403
 
 
 def test_staff_get_in_from_another_machine(users):

@@ -16,7 +16,7 @@ for result in (sign_up("Ann"), export_for("acme")):
     print(result.return_value)
 client = Client(headers={"host": "localhost"})
 print(client.get("/tasks/").url)
-client.force_login(User.objects.create(username="admin", is_staff=True))
+client.force_login(User.objects.create(username="admin", is_staff=True, is_superuser=True))
 print(client.get(f"/tasks/tasks/{result.id}").json()["group"])
 """
 

@@ -24,17 +24,19 @@ with suppress(QueueFull):
     add.enqueue(1, 2)
 with suppress(QueueFull), transaction.atomic():
     add.enqueue(1, 2)
+    add.enqueue(1, 2)  # The outbox has room for one.
 print(*(span.attributes.get("error.type") for span in exporter.get_finished_spans()))
 """
 FOLLOW = """
 from django.tasks import task_backends
 from django.test import RequestFactory
+from sluicegate import Access
 from sluicegate.django import gateway
 
 for accept in ("text/event-stream", "*/*"):
     headers = {"accept": accept, "host": "127.0.0.1"}
     request = RequestFactory().get("/jobs/tasks/x/output", headers=headers)
-    response = gateway.answer(task_backends["default"], request, "tasks/x/output")
+    response = gateway.answer(task_backends["default"], request, "tasks/x/output", Access())
     print(response.status_code, response["content-type"], b"retry: " in response.content)
 """
 
@@ -43,7 +45,8 @@ for accept in ("text/event-stream", "*/*"):
 def test_a_refused_enqueue_has_the_error_on_its_span(request, tmp_path, vendor):
     with new_project(request, tmp_path, vendor) as project:
         project.manage("migrate")
-        assert project.shell(ENQUEUE).split() == ["None", *["sluicegate.errors.QueueFull"] * 2]
+        full, kept = "sluicegate.errors.QueueFull", ["None"] if vendor == "sqlite" else []
+        assert project.shell(ENQUEUE).split() == ["None", full, *kept, full]
 
 
 def test_an_event_source_keeps_trying_while_the_store_cannot_be_opened(request, tmp_path):
