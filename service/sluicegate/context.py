@@ -252,7 +252,7 @@ class Context:
     # `_stop` sets these three, so a task that is never interrupted does not pay for them.
     _interrupter: Interrupter | None
     _cleanup_ends_at: float
-    _was_cut: bool  # A cleanup outlasted `kill_after`, and was interrupted.
+    _was_cut: bool  # A cleanup, or what may have been one, was interrupted.
 
     def __init__(
         self,
@@ -309,10 +309,13 @@ class Context:
     def raise_if_cancelled(self) -> None:
         """Raise `asyncio.CancelledError` if asked to stop, unless in a shield or a cleanup."""
         if self._stop_reason and not self._shields:
-            if interpreter.is_cleaning_up(interpreter.stack_of(sys._getframe(1))):
-                if time.monotonic() < self._cleanup_ends_at:
-                    return
-                self._was_cut = True
+            frames = interpreter.stack_of(sys._getframe(1))
+            is_cleaning_up = interpreter.is_cleaning_up(frames)
+            if is_cleaning_up and time.monotonic() < self._cleanup_ends_at:
+                return
+            is_for_good = self._stop_reason != "wait"  # After a wait, the block runs again.
+            self._was_cut |= is_cleaning_up or (is_for_good and interpreter.is_recovering(frames))
+            del frames  # The error's traceback holds this frame.
             if self._interrupter:
                 self._interrupter.on_raised()
             raise Suspended if self._stop_reason == "wait" else asyncio.CancelledError

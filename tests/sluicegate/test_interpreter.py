@@ -128,6 +128,88 @@ def test_only_finally_blocks_and_exits_are_cleanup(fails):
     assert seen == [(label, label == "cleanup") for label, _ in seen]
 
 
+def test_an_except_block_is_cleanup_if_it_must_raise():
+    async def sleep(label):
+        await pause(label)
+
+    async def named(again):
+        try:
+            raise OSError
+        except OSError as error:
+            await sleep("cleanup")
+            for _ in range(2):
+                try:
+                    await pause("cleanup")
+                    raise ValueError
+                except ValueError:
+                    await pause("cleanup")
+            if again:
+                raise
+            await sleep("work")
+            raise OSError from error
+
+    async def bare():
+        try:
+            raise OSError
+        except:
+            with nullcontext():
+                await pause("cleanup")
+            raise
+
+    async def grouped():
+        try:
+            raise OSError
+        except* OSError:
+            await pause("cleanup")
+            raise
+
+    async def retrying():
+        tries = 0
+        while True:
+            try:
+                raise OSError
+            except OSError:
+                await pause("work")
+                if (tries := tries + 1) == 2:
+                    await pause("cleanup")
+                    raise
+
+    async def sample():
+        for each in (named(again=False), bare(), grouped(), retrying()):
+            with suppress(OSError, ExceptionGroup):
+                await each
+
+    seen = cleanup_at_each_pause(sample())
+    assert len(seen) == 11
+    assert seen == [(label, label == "cleanup") for label, _ in seen]
+
+
+def test_a_timeouts_position_has_the_variables_of_the_loops_around_it():
+    offsets = []
+
+    def timeout():
+        offsets.append(interpreter.running_offsets())
+
+    async def sample():
+        for _earlier in "x":
+            await pause()
+        timeout()
+        await pause()
+        for _name, _number in [("a", 1)]:
+            await pause()
+            timeout()
+            for _inner in "y":
+                await pause()
+
+    seen, coroutine = [], sample()
+    for _ in range(2):
+        coroutine.send(None)
+        coroutine.send(None)
+        seen.append(interpreter.position_of(coroutine, offsets[-1]))
+    coroutine.close()
+    assert seen == [([(1, 2)], []), ([(2, 2)], ["a", 1])]
+
+
 def test_a_running_stack_shows_cleanup_too():
     seen = []
 

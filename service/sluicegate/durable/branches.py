@@ -169,6 +169,7 @@ class Timer:
         if owner and self.is_timeout:
             owner.timeouts += 1
             self.name = f"in {owner.path} {owner.timeouts}"
+            self.offsets = interpreter.running_offsets()
         self._callback: Callable[[], object] | None = partial(
             interpreter.firing_early(callback), *args
         )

@@ -409,7 +409,8 @@ class Replay:
         own = [each for each in self._branches.live.values() if not each.is_in_step]
         stacks = [interpreter.frames_of(each.coroutine) for each in own]
         return not any(
-            interpreter.is_cleaning_up(each) or interpreter.holds_a_thread(each) for each in stacks
+            interpreter.is_cleaning_up(each, is_waiting=True) or interpreter.holds_a_thread(each)
+            for each in stacks
         )
 
     def rest(self, is_resting: bool) -> None:

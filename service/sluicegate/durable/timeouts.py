@@ -2,7 +2,10 @@
 
 The loop's timer would start again from zero on each replay. So such a timer is adopted: its
 deadline is stored, the loop no longer fires it, and its firing is an outcome in the run's `Order`.
-Its record is named after the call that it was first seen around.
+
+Its record is named after the call that it was first seen around. A set's order or a deploy may put
+another call first, so the record also has the timer's place: its branch, its position in the code,
+and the variables of the loops around it. A replay finds the record by either.
 
 A timer whose block ends in time is marked as met. Its deadline says nothing about a replay, which
 may come days later and have new calls in that block. So a replay gives a met timer its whole time
@@ -10,9 +13,11 @@ again, and stores that deadline only if the handler leaves memory inside the blo
 """
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context as Variables
+from functools import partial
+from itertools import chain, count, filterfalse, repeat
 from typing import NamedTuple
 
 from sluicegate.durable.branches import Branch, Branches, Timer
@@ -20,6 +25,11 @@ from sluicegate.durable.journal import Journal
 from sluicegate.durable.order import Order, PendingCall
 from sluicegate.models.records import RecordKey
 from sluicegate.models.time import to_micros
+from sluicegate.runtime import interpreter
+from sluicegate.values.digests import digest
+
+_PREFIX = " timeout "
+_OPAQUE = digest([object()], {})  # That of any value with no JSON form.
 
 
 class _Adoption(NamedTuple):
@@ -27,6 +37,17 @@ class _Adoption(NamedTuple):
     task: asyncio.Task[None]
     key: RecordKey  # Of the deadline that counts. After a met one, it may not be stored.
     is_stored: bool
+
+
+class _EarlierTimeouts:
+    def __init__(self, journal: Journal) -> None:
+        self.by_name: defaultdict[str, list[RecordKey]] = defaultdict(list)
+        self.by_place: dict[str, RecordKey] = {}
+        for key, record in journal.records.items():
+            if key[0].startswith(_PREFIX) and not record.is_void:
+                self.by_name[key[0]].append(key)
+                if record.digest:
+                    self.by_place[record.digest] = key
 
 
 class Timeouts:
@@ -43,7 +64,9 @@ class Timeouts:
         self._branches = branches
         self._wait = wait
         self._adopted: dict[Timer, _Adoption] = {}
-        self._around: Counter[str] = Counter()
+        self._places: Counter[str] = Counter()
+        self._taken: set[RecordKey] = set()
+        self._earlier: _EarlierTimeouts | None = None
         self.records: list[RecordKey] = []
         branches.on_timeout = order.watch
 
@@ -54,17 +77,21 @@ class Timeouts:
             if is_stored and not (call.entry or is_stopping):
                 self._journal.defer(_met(key), "timeout", "")
             self._drop(timer)
+        new: list[tuple[Timer, str, str | None]] = []
         for timer in self._branches.timers:
             if timer.is_timeout and not timer.is_adopted and timer.owner:
                 calls = list(self._calls_under(timer.owner, set()))
                 if keys := [each.key for each in calls if each.is_named]:
-                    self._adopt(timer, min(keys))
+                    new.append((timer, min(keys), self._place_of(timer, timer.owner)))
                 elif not calls and self._is_in_a_race(timer):
-                    self._adopt(timer, timer.name)
+                    new.append((timer, timer.name, None))
                 elif timer.is_due and not calls:
                     timer.fire()
                     self._order.note_activity()
                     self._order.watch()
+        places = {place for _, _, place in new if place}
+        for timer, name, place in new:
+            self._adopt(timer, self._key_for(_PREFIX + name, place, places), place)
 
     def is_durable(self, timer: Timer) -> bool:
         """Whether a timer is adopted, or will be as soon as the call under it has its name."""
@@ -88,7 +115,7 @@ class Timeouts:
 
     def _is_in_a_race(self, timer: Timer) -> bool:
         """Whether another branch's call could have beaten this timeout, as through an event."""
-        is_recorded = self._is_recorded((f" timeout {timer.name}", 1))
+        is_recorded = self._is_recorded((_PREFIX + timer.name, 1))
         return is_recorded or bool(timer.is_due and self._order.calls)
 
     def _is_recorded(self, key: RecordKey) -> bool:
@@ -107,9 +134,30 @@ class Timeouts:
                 for each in self._branches.awaited_by(branch, or_some=True) or ():
                     yield from self._calls_under(each, seen)
 
-    def _adopt(self, timer: Timer, name: str) -> None:
-        self._around[name] += 1
-        key = f" timeout {name}", self._around[name]
+    def _place_of(self, timer: Timer, owner: Branch) -> str | None:
+        """`None` if nothing would tell this turn of a loop from another."""
+        mentions, values = interpreter.position_of(owner.coroutine, timer.offsets)
+        digests = [digest([each], {}) for each in values]
+        if _OPAQUE in digests:
+            return None
+        place = digest([owner.path, mentions, digests], {})
+        self._places[place] += 1
+        return f"{place} {self._places[place]}"
+
+    def _key_for(self, name: str, place: str | None, new_places: set[str]) -> RecordKey:
+        """The name counts first, unless its record has the place of a timer adopted with this."""
+        earlier = self._earlier = self._earlier or _EarlierTimeouts(self._journal)
+        records = self._journal.records
+        named = [
+            key for key in earlier.by_name.get(name, ()) if records[key].digest not in new_places
+        ]
+        if in_place := earlier.by_place.get(place or ""):
+            named.insert(0 if in_place[0] == name else len(named), in_place)
+        unused = filterfalse(self._is_recorded, zip(repeat(name), count(1)))
+        return next(key for key in chain(named, unused) if key not in self._taken)
+
+    def _adopt(self, timer: Timer, key: RecordKey, place: str | None) -> None:
+        self._taken.add(key)
         is_recorded = self._is_recorded(key)
         call = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded)
         call.is_timer = timer.is_adopted = True
@@ -117,8 +165,8 @@ class Timeouts:
         while is_recorded and self._is_recorded(_met(key)):
             key = f" again{key[0]}", key[1]
             self.records += key, _met(key)
-        seconds = self._seconds_left(timer)
-        written = None if is_recorded else self._journal.write(key, "timeout", timeout=seconds)
+        write = partial(self._journal.write, key, "timeout", digest=place)
+        written = None if is_recorded else write(timeout=self._seconds_left(timer))
         task = asyncio.Task(self._fire_in_turn(timer, call, key, written), context=Variables())
         self._adopted[timer] = _Adoption(call, task, key, not is_recorded or self._is_recorded(key))
 

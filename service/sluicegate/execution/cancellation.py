@@ -93,17 +93,34 @@ class Cancellation:
         if not task.done() and (self._is_delivering or asyncio.current_task() not in (None, task)):
             if branch in self._suspended:
                 return True
-            is_cleaning_up = interpreter.is_cleaning_up(interpreter.frames_of(branch.coroutine))
+            frames, is_waiting = interpreter.frames_of(branch.coroutine), self._is_waiting(branch)
+            is_cleaning_up = interpreter.is_cleaning_up(frames, is_waiting=is_waiting)
             branch.is_cancel_due = task in self._context._shields or (
                 is_cleaning_up and self._deadline is not None
             )
             if branch.is_cancel_due:
                 return True
-            self._context._was_cut |= is_cleaning_up
+            self._context._was_cut |= is_cleaning_up or (
+                not is_waiting and interpreter.is_recovering(frames)
+            )
             if self._context.stop_reason == "wait":
                 self._suspended.add(branch)
                 branch.is_suspension_due = True
         return type(task).cancel(task, msg)
+
+    def _is_waiting(self, branch: Branch) -> bool:
+        """Whether a branch is in a durable wait, or awaits one that is, as through `gather`."""
+        if self._context.stop_reason == "wait":
+            return True
+        found = [branch]
+        seen = {branch}
+        for each in found:
+            if interpreter.is_in_durable_wait(interpreter.frames_of(each.coroutine)):
+                return True
+            awaited = set(self._branches.awaited_by(each, or_some=True) or ()) - seen
+            found += awaited
+            seen |= awaited
+        return False
 
     def _on_activity(self, branch: Branch | None) -> None:
         self._changed.set()

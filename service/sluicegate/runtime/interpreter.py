@@ -1,22 +1,23 @@
 """What a handler is in the middle of, as CPython and asyncio show it.
 
 No public API says that a task is in a `finally` block, or what it waits for. All our knowledge of
-bytecode and of asyncio's private names is here, so a new Python can break only this module. Where
-it does not recognise a wait, it answers that the task is at work, which is always safe.
+CPython and of asyncio's private names is here and in `bytecode.py`, so a new Python can break only
+those. Where a wait is not recognised, the answer is that the task is at work, which is always safe.
 """
 
 import asyncio
 import concurrent.futures
-import dis
 import gc
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
-from itertools import pairwise
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, Literal
+
+from sluicegate.runtime.bytecode import blocks_of
 
 # These exits wait for work to finish, so they are ordinary waits and not cleanups.
 _GROUP_EXITS = {"TaskGroup.__aexit__", "TaskGroup._aexit", "Executor.__exit__", "Popen.__exit__"}
@@ -30,6 +31,9 @@ _WRAPPERS = {
     "coroutine_wrapper",
 }
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
+_DURABLE_WAITS = {"Calls._named", "Calls._back_off", "Calls._hold"}
+_TIMEOUTS = {"timeout", "timeout_at", "wait_for", "wait", "fail_after", "move_on_after"}
+_STDLIB = os.path.dirname(os.__file__)
 
 
 def frames_of(coroutine: Any) -> list[FrameType]:
@@ -46,20 +50,84 @@ def stack_of(frame: FrameType | None) -> list[FrameType]:
     return frames[::-1]
 
 
-def is_cleaning_up(frames: list[FrameType]) -> bool:
-    """Whether any of the user's frames is in a `finally` block, or is leaving a `with` block."""
+def is_cleaning_up(frames: list[FrameType], *, is_waiting: bool = False) -> bool:
+    """Whether any of the user's frames is in a cleanup.
+
+    That is a `finally` block, the exit of a `with` block, or an `except` block that must end by
+    raising. The last does not count during a durable wait, which `is_waiting` says if the frames
+    do not show it, or during a sleep that only puts the `raise` off.
+    """
     is_leaving_a_group = any(frame.f_code.co_qualname in _GROUP_EXITS for frame in frames)
+    is_waiting = is_waiting or is_in_durable_wait(frames)
     for frame in frames:
-        code, module = frame.f_code, _module(frame)
+        code, module, at = frame.f_code, _module(frame), frame.f_lasti
         if code.co_qualname in _GROUP_EXITS:
             return False
         if module.startswith(_OURS):
             continue
         if code.co_name in _EXITS and not (is_leaving_a_group and module == "contextlib"):
             return True
-        if code.co_exceptiontable and frame.f_lineno in _finally_lines(code):
+        if not code.co_exceptiontable:
+            continue
+        if frame.f_lineno in (blocks := blocks_of(code)).finally_lines:
+            return True
+        is_raising = not is_waiting and blocks.must_raise(at)
+        if is_raising and not (_is_asleep(frame) and blocks.is_followed_by_raise(at)):
             return True
     return False
+
+
+def is_recovering(frames: list[FrameType]) -> bool:
+    """Whether the user's code is at work in an `except` block.
+
+    The block may be a rollback or a fallback, and nothing tells them apart. Libraries do ordinary
+    I/O in theirs, as after `SSLWantReadError`, so those do not count.
+    """
+    users = [each for each in frames if not _module(each).startswith(_OURS)]
+    own = [each for each in users if is_own(each.f_code, _module(each), _module(users[0]))]
+    return (
+        any(blocks_of(each.f_code).is_in_except(each.f_lasti) for each in own)
+        and not is_in_durable_wait(frames)
+        and not any(map(_is_asleep, users))
+    )
+
+
+def is_in_durable_wait(frames: list[FrameType]) -> bool:
+    return any(each.f_code.co_qualname in _DURABLE_WAITS for each in frames)
+
+
+def is_own(code: CodeType, module: str, first_module: str) -> bool:
+    """Whether code is the application's: it is not installed, or is in the package of the first."""
+    is_installed = code.co_filename.startswith(_STDLIB) or "-packages/" in code.co_filename
+    return not is_installed or module.partition(".")[0] == first_module.partition(".")[0]
+
+
+def running_offsets() -> dict[int, int]:
+    """Where each running function is, by the id of its code, for a later `position_of`."""
+    offsets = {}
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        offsets[id(frame.f_code)], frame = frame.f_lasti, frame.f_back
+    return offsets
+
+
+def position_of(coroutine: Any, offsets: dict[int, int]) -> tuple[list[Any], list[Any]]:
+    """Which timeout a coroutine began at `offsets`, and the variables of the loops around that.
+
+    The first says, for each function on the way, which of its mentions of a timeout or of the next
+    function it was at, and how many it has. So other edits of the code leave it as it is.
+    """
+    users = [each for each in frames_of(coroutine) if not _module(each).startswith(_OURS)]
+    frames = [*takewhile(lambda frame: id(frame.f_code) in offsets, users)]
+    names = _TIMEOUTS | {each.f_code.co_name for each in frames}
+    mentions, values = [], []
+    for frame in frames:
+        if not _module(frame).startswith("asyncio."):
+            blocks, offset = blocks_of(frame.f_code), offsets[id(frame.f_code)]
+            found = [at < offset for at, name in blocks.names_used() if name in names]
+            mentions.append((sum(found), len(found)))
+            values += [frame.f_locals.get(each) for each in blocks.loop_variables(offset)]
+    return mentions, values
 
 
 def awaited_by(
@@ -162,6 +230,11 @@ def _module(frame: FrameType) -> str:
     return name
 
 
+def _is_asleep(frame: FrameType) -> bool:
+    """Goes by the names on the frame's line, since `time.sleep` has no frame of its own."""
+    return "sleep" in blocks_of(frame.f_code).names_on_line(frame.f_lasti)
+
+
 def _is_anyio_deadline(callback: object) -> bool:
     return getattr(callback, "__qualname__", None) == "CancelScope._timeout"
 
@@ -206,38 +279,3 @@ def _parts(future: Any) -> Iterator[asyncio.Future[Any]]:
         yield future
     for part in parts or ():
         yield from _parts(part)
-
-
-@lru_cache(maxsize=4096)
-def _finally_lines(code: CodeType) -> frozenset[int | None]:
-    """Read from the bytecode, since a deploy may have replaced the source by the time of a stop.
-
-    Every `finally` body has a copy that runs as an exception handler. Unlike the handlers of `with`
-    and `except`, that copy never tests, drops or passes on its exception.
-    """
-    instructions = list(dis.get_instructions(code))
-    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    handler_at = {at: each.target for each in entries for at in range(each.start, each.end, 2)}
-    handlers = {  # Each handler is known by the one that restores the exception state after it.
-        handler_at.get(each.offset)
-        for each, following in pairwise(instructions)
-        if each.opname == "PUSH_EXC_INFO"
-        and following.opname not in ("WITH_EXCEPT_START", "POP_TOP")
-    }
-    for each in instructions:
-        if each.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
-            handlers.discard(handler_at.get(each.offset))
-
-    starts = {each.offset for each in instructions if each.opname == "PUSH_EXC_INFO"}
-
-    def is_in_finally(offset: int) -> bool:
-        target = handler_at.get(offset)
-        if target in starts:  # The offset is in that handler's `try` body, so look further out.
-            return is_in_finally(handler_at[target])
-        return target is not None and (target in handlers or is_in_finally(target))
-
-    return frozenset(
-        each.positions.lineno
-        for each in instructions
-        if each.positions and each.opname != "PUSH_EXC_INFO" and is_in_finally(each.offset)
-    ) - {None}

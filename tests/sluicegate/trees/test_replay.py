@@ -700,6 +700,60 @@ async def test_a_timeout_is_fair_when_a_set_or_a_deploy_changes_its_calls(before
         assert (await harness.finish(task)).result == outcome
 
 
+async def around_all(ctx, names):
+    async with asyncio.timeout(DAY):
+        for name in names:
+            await ctx.receive(name)
+
+
+async def around_a_gather(ctx, names):
+    await asyncio.wait_for(asyncio.gather(*map(ctx.receive, names[:1])), DAY)
+
+
+async def around_each(ctx, names):
+    for name in names:
+        await by_timeout(ctx.receive(name), DAY)
+
+
+async def around_each_and_all(ctx, names):
+    async with asyncio.timeout(1.25 * DAY):
+        await around_each(ctx, names)
+
+
+async def after_a_new_block(ctx, names):
+    async with asyncio.timeout(DAY):
+        await ctx.receive("new")
+    async with asyncio.timeout(DAY):
+        await ctx.receive("a")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "days"),
+    [
+        (around_all, around_all, 1),
+        (around_a_gather, around_a_gather, 1),
+        (around_each, around_each, 2),
+        (around_each_and_all, around_each_and_all, 1.25),
+        (around_all, after_a_new_block, 2),
+    ],
+)
+async def test_a_timeout_keeps_its_own_deadline_when_another_call_comes_first(before, after, days):
+    service, code = Service(), partial(before, names="ab")
+
+    @service.task
+    async def work(ctx: Context):
+        with pytest.raises(TimeoutError):
+            await code(ctx)
+
+    async with Harness(service) as harness:
+        task = await harness.start(work)
+        await waiting(service, task.id, "signal")
+        code = partial(after, names="ba")
+        task = await harness.finish(task)
+    assert task.state == "Succeeded"
+    assert (task.ended_at - task.accepted_at).total_seconds() / DAY == pytest.approx(days, 0.01)
+
+
 async def test_a_signal_that_came_in_time_wins_a_late_replay_whose_set_has_another_order():
     service, names = Service(), "abc"
 
