@@ -49,7 +49,7 @@ from sluicegate.handlers.declarations import Handlers
 from sluicegate.handlers.hook_list import HookList
 from sluicegate.hooks import Hooks
 from sluicegate.models import machine
-from sluicegate.models.access import Access
+from sluicegate.models.access import EXPIRES, GRANT_LIFETIME, Access, bounds_of
 from sluicegate.models.backfill import Backfill, Progress, Requests, without_await
 from sluicegate.models.filters import (
     BulkAction,
@@ -91,11 +91,13 @@ from sluicegate.ownership.resubmits import (
     Batch,
     awaitable,
     calling_handler,
+    grant_once,
     refuse_outside_a_step,
     stage_once,
     submit_once,
     submit_one,
 )
+from sluicegate.ownership.scopes import issue_grant
 from sluicegate.ownership.staged import StagedBatch
 from sluicegate.runtime.threads import run_blocking
 from sluicegate.schedules.schedule import Schedule
@@ -509,6 +511,22 @@ class Service(Handlers):
         """Delete the ended roots that match, each with its tree, and return how many roots."""
         return await self._bulk("delete", options)
 
+    # Access
+
+    async def grant(self, access: Access, *, expires: Duration | None = None) -> str:
+        """A token that gives its holder this access over HTTP, by default for an hour.
+
+        Any node takes it, as a bearer token or as `?access_token=`. A handler that wakes gets the
+        same token again. Raises `InvalidRequest` or `Unavailable`.
+        """
+        token, handler = await self._grant(access, expires), calling_handler()
+        return await grant_once(handler, bounds_of(access), token) if handler else token
+
+    async def _grant(self, access: Access, expires: Duration | None) -> str:
+        seconds = EXPIRES.check_field("expires", expires) or GRANT_LIFETIME
+        node = self._frontend_on_this_loop()
+        return (await issue_grant(node.store, node.grants, access, seconds)).token
+
     # Schedules
 
     async def set_schedule(
@@ -801,6 +819,13 @@ class Blocking:
 
         source, sleep = without_await(requests), awaitable(time.sleep)
         return run_blocking(service._backfill(source, awaitable(send), sleep, progress))
+
+    def grant(self, access: Access, *, expires: Duration | None = None) -> str:
+        """A token that gives its holder this access over HTTP, by default for an hour."""
+        token = run_on(self._bridge.loop(), partial(self._service._grant, access, expires))
+        if handler := calling_handler():
+            return handler.block(lambda calls: grant_once(calls, bounds_of(access), token))
+        return token
 
     def close(self) -> None:
         """Close the connection that a call opened, as exiting does. A later call opens another."""

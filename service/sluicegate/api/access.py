@@ -1,13 +1,15 @@
 """Who may call the API, and what each caller may see.
 
-The right token may do everything. Any other caller gets what `authorize` gives it. With neither
-set, a caller on this machine may do everything. A browser sends cookies, and reaches localhost, for
-any page that asks, so another site's page is refused unless it has the token.
+A grant gives what it says, and the right token gives everything. Any other caller gets what
+`authorize` gives it. With neither a token nor that, a caller on this machine may do everything. A
+browser sends cookies, and reaches localhost, for any page that asks, so another site's page is
+refused unless it has a grant or the token.
 """
 
 import hmac
 import inspect
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -20,22 +22,27 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope
 
+from sluicegate.api import grants
 from sluicegate.api.local import why_not_local
-from sluicegate.api.operations import Need
+from sluicegate.api.operations import Operation
+from sluicegate.api.requests import read_body
 from sluicegate.api.responses import error_response, problem_response
 from sluicegate.errors import AccessDenied, InvalidRequest, TooLarge, Unavailable
 from sluicegate.handlers import annotations, markers
-from sluicegate.models.access import Access, Permission
+from sluicegate.models.access import EVERYTHING, GRANT_LIFETIME, Access, Permission
 from sluicegate.models.protocol import Problem
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Task
+from sluicegate.ownership.frontend import Frontend
+from sluicegate.ownership.scopes import TaskScope
 from sluicegate.values.payloads import MAX_BYTES
 
 log = logging.getLogger("sluicegate")
 
 HOST_APP = "sluicegate.host_app"
 _ACCESS = "sluicegate.access"
-_EVERYTHING = Access()
+_SCOPE = "sluicegate.scope"
+_IS_SIGNED_IN = "sluicegate.is_signed_in"
 _NOTHING = Access(can=())
 _LOCAL_ONLY = (
     "this service answers only callers on its own machine, and this request {}. To let others in,"
@@ -64,14 +71,21 @@ def check_authorize(authorize: object) -> None:
 
 
 async def admit(
-    scope: Scope, receive: Receive, settings: Settings, need: Need
+    scope: Scope,
+    receive: Receive,
+    operation: Operation[Any],
+    settings: Settings,
+    node: Callable[[], Frontend],
 ) -> Request | Response:
     """The request to give to the endpoint, or the answer that refuses it."""
-    headers, access = dict(scope["headers"]), _EVERYTHING
+    headers, access, grant, need = dict(scope["headers"]), EVERYTHING, None, operation.needs
     fault = settings.token and _fault_in_token(headers, settings.token)
     if need == "nothing":  # A probe never waits for `authorize`, whose database may be away.
         if fault or (not settings.token and (settings.authorize or why_not_local(scope, headers))):
             access = _NOTHING
+    elif token := grants.carried_by(scope, headers):
+        grant = await node().grants.read(token)
+        access = Access(**grant.bounds)
     elif fault or settings.token is None:
         if settings.authorize is None:
             if fault:
@@ -85,11 +99,39 @@ async def admit(
             asked = Request({**scope, "app": scope[HOST_APP]}, body.record)
             if isinstance(answer := await _ask(settings.authorize, asked), Response):
                 return answer
-            access, receive = answer, body.replay
-            if need != "any" and need not in access.can:
-                return lacking(need, "this request")
+            access, receive, scope[_IS_SIGNED_IN] = answer, body.replay, True
     scope[_ACCESS] = access
+    if access is EVERYTHING or need == "nothing":
+        return Request(scope, receive)
+    if need != "any" and need not in access.can:
+        return lacking(need, "this request")
+    if access.is_scoped and not operation.scoped:
+        return _deny(403, "this request is about the whole service, and the caller is scoped")
+    if grant or access.is_scoped:
+        # A caller that held its body back could otherwise act long after the checks below.
+        body = _SharedBody(receive)
+        await read_body(Request(scope, body.record))
+        receive = body.replay
+    if grant:
+        scope[grants.DEADLINE] = time.monotonic() + node().grants.seconds_left(grant)
+    if access.is_scoped:
+        tree = grant.tree if grant else None
+        scope[_SCOPE] = await TaskScope.of(node().store, node().grants, access, tree)
     return Request(scope, receive)
+
+
+def access_of(request: Request) -> Access:
+    access: Access = request.scope[_ACCESS]
+    return access
+
+
+def scope_of(request: Request) -> TaskScope | None:
+    return request.scope.get(_SCOPE)
+
+
+def longest_grant(request: Request) -> float:
+    """The seconds that this caller's grants may last. Only the app knows when a sign-in ends."""
+    return GRANT_LIFETIME if _IS_SIGNED_IN in request.scope else grants.seconds_left(request.scope)
 
 
 def can(request: Request, permission: Permission) -> bool:

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from sluicegate.api import access, reconnects
+from sluicegate.api import access, grants, reconnects
 from sluicegate.api.dashboard import dashboard_routes
 from sluicegate.api.operations import OPERATIONS, SUBMIT, Operation
 from sluicegate.api.responses import error_response, problem_response
@@ -33,16 +33,16 @@ class _Resource:
 
     def __init__(self, api: Api, operations: list[Operation[Any]]) -> None:
         self._api = api
-        self.methods = {each.method: (each.needs, endpoint_for(each)) for each in operations}
+        self.methods = {each.method: (each, endpoint_for(each)) for each in operations}
         if "GET" in self.methods:
             self.methods["HEAD"] = self.methods["GET"]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        need, endpoint = self.methods[scope["method"]]
-        admitted = await access.admit(scope, receive, self._api.settings(), need)
+        api, (operation, endpoint) = self._api, self.methods[scope["method"]]
         try:
+            admitted = await access.admit(scope, receive, operation, api.settings(), api.node)
             if isinstance(admitted, Request):
-                response = await endpoint(self._api, admitted)
+                response = await endpoint(api, admitted)
             elif admitted.status_code >= 500 or admitted.status_code == 429:
                 # The sign-in often shares the store's database, and so its outages.
                 response = _reconnect(scope, Unavailable("the app's sign-in failed")) or admitted
@@ -79,6 +79,8 @@ class _App(Starlette):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[access.HOST_APP] = scope.get("app", self)  # Starlette is about to replace it.
+        if scope.get("query_string"):
+            grants.take_from_url(scope)
         if origins := self._settings().origins:
             await self._with_cors(origins)(scope, receive, send)
         elif (
@@ -97,6 +99,7 @@ def create_app(
     node: Callable[[], Frontend],
     lifespan: Lifespan,
 ) -> Starlette:
+    grants.keep_out_of_logs()
     return _App(Api(catalog, settings, node), lifespan)
 
 

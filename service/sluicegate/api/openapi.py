@@ -22,10 +22,10 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.models.options import Option
 from sluicegate.models.tasks import Task
 
-_NOT_SIGNED_IN = {401: "The token is missing or wrong, or the caller has not signed in."}
+_NOT_SIGNED_IN = {401: "The token or grant is missing, wrong or expired, or nobody is signed in."}
 _FORBIDDEN = {
-    403: "The caller lacks the permission in `x-permission`, or is another site's page, or is not"
-    " on the machine of a service that has no token and no `authorize`."
+    403: "The caller lacks the permission in `x-permission`, or asks for more than its scope, or is"
+    " another site's page, or is not on the machine of a service with no token and no `authorize`."
 }
 _LOCATION = {"Location": {"required": True, "schema": {"type": "string"}}}
 _RETRY_AFTER = {"Retry-After": {"required": True, "schema": {"type": "integer"}}}
@@ -33,13 +33,9 @@ _ANSWER_SCHEMAS: dict[type, Json] = {Task: ref("TaskWithResult"), dict: {"type":
 
 
 def make_document(catalog: Catalog, has_token: bool, has_authorize: bool) -> Json:
-    has_sign_in = has_token or has_authorize
-    denials = _NOT_SIGNED_IN if has_sign_in else {}
-    if has_authorize or not has_token:
-        denials = denials | _FORBIDDEN
     paths: dict[str, Json] = {}
     for each in OPERATIONS:
-        paths.setdefault(each.template, {})[each.method.lower()] = _operation(each, denials)
+        paths.setdefault(each.template, {})[each.method.lower()] = _operation(each)
     [kind] = paths[OVERVIEW_FORM.template]["get"]["parameters"]
     kind["schema"]["enum"] = [*catalog.handlers]
     document: Json = {
@@ -50,14 +46,14 @@ def make_document(catalog: Catalog, has_token: bool, has_authorize: bool) -> Jso
         | _declared_paths(catalog, ASK, paths),
         "components": {"schemas": describe_bodies(catalog)},
     }
-    if has_sign_in:
+    if has_token or has_authorize:
         # The empty requirement stands for whatever else `authorize` takes, such as a cookie.
         document["security"] = [{"token": []}, {}] if has_authorize else [{"token": []}]
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     return document
 
 
-def _operation(operation: Operation[Any], denials: dict[int, str]) -> Json:
+def _operation(operation: Operation[Any]) -> Json:
     described: Json = {"operationId": operation.name, "summary": operation.summary}
     if parameters := [
         _parameter(name, "query" if name in operation.query else "path", option)
@@ -71,7 +67,7 @@ def _operation(operation: Operation[Any], denials: dict[int, str]) -> Json:
     if operation.needs == "nothing":
         described["security"] = []
     else:
-        refusals |= denials
+        refusals |= _NOT_SIGNED_IN | _FORBIDDEN  # A grant can meet either, whatever is set.
         if operation.needs != "any":
             described["x-permission"] = operation.needs
     responses = {status: _answer(operation, status) for status in operation.statuses}

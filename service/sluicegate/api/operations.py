@@ -33,12 +33,12 @@ from sluicegate.errors import (
     not_found,
 )
 from sluicegate.models import protocol
-from sluicegate.models.access import Permission
+from sluicegate.models.access import ACCESS_OPTIONS, EXPIRES, Permission
 from sluicegate.models.filters import FILTERS, MAX_IDS
 from sluicegate.models.limits import LIMIT_OPTIONS, GroupPage, Limits, LimitsPage
 from sluicegate.models.names import clean_id, clean_name, invalid
 from sluicegate.models.options import FLAG, ID, LABEL, NAME, Constraint, Option, one_of
-from sluicegate.models.overview import SPANS, Failures, Form, History, Holdups, Overview
+from sluicegate.models.overview import SPANS, Failures, Form, History, Holdups, Overview, Viewer
 from sluicegate.models.protocol import (
     ASK_WAIT,
     CANCEL_WAIT,
@@ -90,6 +90,9 @@ class Arguments:
     def __getattr__(self, name: str) -> Any:
         return self._given[name] if name in self._given else self._options[name].default
 
+    def changed(self, **given: Any) -> "Arguments":
+        return Arguments({**self._given, **given}, self._options)
+
     def among(self, names: Iterable[str]) -> Any:
         """A dict of those of the named arguments that the request gave."""
         return {name: self._given[name] for name in names if name in self._given}
@@ -106,6 +109,8 @@ class Operation(Generic[R]):
     summary: str
     _: KW_ONLY
     needs: Need
+    scoped: bool = False
+    """Open to a scoped caller, whose `id` and cursors are checked. All else is the route's job."""
     effect: Effect = Effect.NONE
     parameters: Mapping[str, Option] = field(default_factory=dict)
     """A parameter is in the path if `path` names it, and otherwise in the query."""
@@ -198,12 +203,13 @@ def _page_size(default: int) -> dict[str, Option]:
 
 
 _TEXT = {"type": "string"}
+_SEALED = protocol.SEALED_CURSOR
 _TASK = {"id": Option(Constraint(_check_task_id, ID.schema), "The task's id.", REQUIRED)}
 _PREFER = {"Prefer": Option(_unchecked(_TEXT), "`wait=SECONDS`, in place of `wait`.")}
 _SEARCH = {
     **FILTERS,
     "roots": Option(FLAG, "True leaves out children and undos.", False),
-    **_cursor(Constraint(clean_name, _TEXT | {"pattern": protocol.PAGE_CURSOR})),
+    **_cursor(Constraint(clean_name, _TEXT | {"pattern": f"{protocol.PAGE_CURSOR}|{_SEALED}"})),
 }
 
 # Tasks.
@@ -214,6 +220,7 @@ SUBMIT = Operation(
     "/tasks",
     "Submit a task. The same id, kind and input again is harmless.",
     needs="submit",
+    scoped=True,
     effect=Effect.IDEMPOTENT,
     parameters=_wait(0),
     headers=_PREFER,
@@ -229,6 +236,7 @@ SUBMIT_MANY = Operation(
     "/batches",
     "Submit tasks in one commit.",
     needs="submit",
+    scoped=True,
     effect=Effect.IDEMPOTENT,
     body=ref("BatchRequest"),
     response=protocol.BatchOutcomes,
@@ -240,6 +248,7 @@ SUBMIT_ALL = Operation(
     "/backfills",
     "Submit the next part of many tasks, leaving half of the capacity to others.",
     needs="submit",
+    scoped=True,
     effect=Effect.IDEMPOTENT,
     body=ref("BatchRequest"),
     response=protocol.BatchOutcomes,
@@ -251,6 +260,7 @@ GET = Operation(
     "/tasks/{id}",
     "Read a task.",
     needs="read",
+    scoped=True,
     parameters=_TASK | _wait(0),
     headers=_PREFER,
     response=Task,
@@ -262,6 +272,7 @@ CANCEL = Operation(
     "/tasks/{id}/cancel",
     "Cancel a task and its tree, and wait for their cleanup. An undo gets 400.",
     needs="cancel",
+    scoped=True,
     effect=Effect.IDEMPOTENT,
     parameters=_TASK | _wait(CANCEL_WAIT),
     headers=_PREFER,
@@ -277,6 +288,7 @@ RETRY = Operation(
     "/tasks/{id}/retry",
     "Run a failed, cancelled or held task again. This is not safe to repeat.",
     needs="steer",
+    scoped=True,
     effect=Effect.EACH_TIME,
     parameters=_TASK,
     strict=True,
@@ -301,6 +313,7 @@ ATTEMPTS = Operation(
     "/tasks/{id}/attempts",
     "Read a task's latest attempts.",
     needs="read",
+    scoped=True,
     parameters=_TASK,
     response=protocol.Attempts,
     statuses={200: "The attempts, oldest first."},
@@ -311,6 +324,7 @@ WATCH = Operation(
     "/tasks/{id}/events",
     "Follow a task as Server-Sent Events.",
     needs="read",
+    scoped=True,
     parameters=_TASK,
     headers={"Last-Event-ID": Option(_unchecked(_TEXT), "On a reconnect.")},
     response=Task,
@@ -326,6 +340,7 @@ SIGNAL = Operation(
     "/tasks/{id}/signals/{name:path}",
     "Send a task a value. An empty body is null.",
     needs="signal",
+    scoped=True,
     effect=Effect.IDEMPOTENT,
     parameters={
         **_TASK,
@@ -345,6 +360,7 @@ ASK = Operation(
     "/tasks/{id}/requests/{name:path}",
     "Send a task a value, and wait for its reply. An empty body is null.",
     needs="signal",
+    scoped=True,
     effect=Effect.IDEMPOTENT,
     parameters={
         **SIGNAL.parameters,
@@ -369,6 +385,7 @@ OUTPUT = Operation(
     "/tasks/{id}/output",
     "Follow a task's output as Server-Sent Events.",
     needs="read",
+    scoped=True,
     parameters=_TASK | {"after": Option(_CHUNK_NUMBER, "Only chunks with higher numbers.", 0)},
     headers={"Last-Event-ID": Option(_OUTPUT_EVENT_ID, "It overrules `after`.")},
     response=Chunk,
@@ -385,6 +402,7 @@ STEPS = Operation(
     "/tasks/{id}/steps",
     "Read a task's durable calls.",
     needs="read",
+    scoped=True,
     parameters=_TASK,
     response=protocol.Steps,
     statuses={200: "The calls, oldest first."},
@@ -398,6 +416,7 @@ LIST = Operation(
     "/tasks",
     "List tasks, newest first.",
     needs="read",
+    scoped=True,
     parameters={
         **_SEARCH,
         **_page_size(PAGE_SIZE),
@@ -413,6 +432,7 @@ COUNT = Operation(
     "/count",
     "Count tasks.",
     needs="read",
+    scoped=True,
     parameters=_SEARCH,
     strict=True,
     response=protocol.Count,
@@ -426,7 +446,7 @@ _BULK_BODY = Body(
         **FILTERS,
         "ids": Option(_IDS, "Only these tasks."),
         "dry_run": Option(FLAG, "Only count.", False),
-        **_cursor(_unchecked(_TEXT | {"pattern": protocol.BULK_CURSOR})),
+        **_cursor(_unchecked(_TEXT | {"pattern": f"{protocol.BULK_CURSOR}|{_SEALED}"})),
     },
 )
 
@@ -438,6 +458,7 @@ def _bulk(action: str, summary: str) -> Operation[protocol.BulkOutcome]:
         f"/bulk/{action}",
         summary,
         needs="steer",
+        scoped=True,
         effect=Effect.EACH_TIME,  # A part that was sent again would count too few tasks.
         strict=True,  # Passing over `?dry_run=true` would do what it was meant to prevent.
         body=_BULK_BODY,
@@ -453,6 +474,27 @@ CANCEL_MANY = _bulk(
     "cancel", "Store a cancel for the Queued and Running roots that match. It does not wait."
 )
 DELETE_MANY = _bulk("delete", "Delete the ended roots that match, each with its tree.")
+
+# Access.
+
+GRANT = Operation(
+    "grant",
+    "POST",
+    "/grants",
+    "Make a token that gives some of the caller's own access, for a time.",
+    needs="steer",
+    scoped=True,
+    effect=Effect.IDEMPOTENT,
+    strict=True,
+    body=Body(
+        "GrantBody",
+        "A bound that is left out is the caller's own.",
+        {**ACCESS_OPTIONS, "expires": EXPIRES},
+    ),
+    response=protocol.IssuedGrant,
+    statuses={200: "The grant, which is stored nowhere."},
+    raises=(TaskNotFound,),
+)
 
 # Schedules.
 
@@ -650,6 +692,16 @@ OVERVIEW = Operation(
     response=Overview,
     statuses={200: "The whole service."},
 )
+OVERVIEW_VIEWER = Operation(
+    "overviewViewer",
+    "GET",
+    "/overview/viewer",
+    "Read the caller's permissions and kinds.",
+    needs="read",
+    scoped=True,
+    response=Viewer,
+    statuses={200: "What a caller who may not read the overview has in its place."},
+)
 OVERVIEW_HISTORY = Operation(
     "overviewHistory",
     "GET",
@@ -689,6 +741,7 @@ OVERVIEW_STEPS = Operation(
     "/overview/steps",
     "Read a task's durable calls, sharing the read with other viewers.",
     needs="read",
+    scoped=True,
     parameters=_TASK | _FRESH,
     strict=True,
     response=protocol.Steps,
@@ -700,6 +753,7 @@ OVERVIEW_FORM = Operation(
     "/overview/form",
     "Read an example of a kind's input, with its limits and defaults.",
     needs="submit",
+    scoped=True,
     parameters={"kind": Option(NAME, "A kind that this node has.", REQUIRED)},
     strict=True,
     response=Form,
@@ -721,6 +775,7 @@ OPENAPI = Operation(
     "/openapi.json",
     "Read this document.",
     needs="any",
+    scoped=True,
     response=dict,
     statuses={200: "OpenAPI 3.1."},
 )

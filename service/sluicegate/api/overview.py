@@ -1,7 +1,7 @@
 """Reads the answers of the routes under `/overview`, each of which sums up many tasks."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Collection, Coroutine, Hashable
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
 from sluicegate.models.overview import (
     SPANS,
+    DeclaredKind,
     FailureGroup,
     Failures,
     FailureSample,
@@ -22,6 +23,7 @@ from sluicegate.models.overview import (
     LostNodeOverview,
     NodeOverview,
     Overview,
+    Viewer,
 )
 from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.models.tasks import TaskError, TaskState
@@ -72,6 +74,11 @@ async def read_overview(node: Frontend, catalog: Catalog) -> Overview:
             for each in summary.lost_nodes
         ],
     )
+
+
+async def read_viewer(store: Store, catalog: Catalog, can: Collection[str]) -> Viewer:
+    kinds = [DeclaredKind(each.kind, each.default) for each in catalog.handlers.values()]
+    return Viewer(to_datetime((await store.summary()).now), sorted(can), kinds)
 
 
 def _kind(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from sluicegate import errors
+from sluicegate.models.access import OutOfScope
 from sluicegate.models.protocol import Problem
 
 MEDIA_TYPE = "application/problem+json"
@@ -44,6 +45,7 @@ def problem_type_of(error: errors.SluicegateError) -> ProblemType:
 
 def describe(error: errors.SluicegateError, status: int | None = None) -> Problem:
     kind = problem_type_of(error)
+    status = 403 if isinstance(error, OutOfScope) else status
     field, group = getattr(error, "field", None), getattr(error, "group", None)
     return Problem(kind.uri, kind.title, status or kind.status, str(error), field, group)
 

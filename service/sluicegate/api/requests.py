@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,7 +12,9 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from starlette.requests import Request
 
-from sluicegate.api.operations import REQUIRED, Arguments, Body, Operation
+from sluicegate.api import grants
+from sluicegate.api.callbacks import read_callback
+from sluicegate.api.operations import REQUIRED, SIGNAL, Arguments, Body, Operation
 from sluicegate.errors import InvalidRequest, TooLarge, caught
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.submits import Submits
@@ -27,6 +30,7 @@ from sluicegate.models.submits import (
     new_task,
 )
 from sluicegate.models.text import storable_text
+from sluicegate.ownership.scopes import TaskScope
 from sluicegate.values.payloads import MAX_BYTES, TOO_DEEP, Unencodable, check_finite, signal_value
 
 T = TypeVar("T")
@@ -80,15 +84,18 @@ def _decoder_for(body: Body) -> msgspec.json.Decoder[Any]:
 
 def _read_query(operation: Operation[Any], request: Request) -> dict[str, Any]:
     query, given = operation.query, {}
-    if operation.strict:
+    # A provider may add parameters of its own to a callback's URL.
+    if operation.strict and not (operation is SIGNAL and grants.IN_URL in request.scope):
         for name in request.query_params:
-            if name not in query:
+            if name not in query and name != grants.PARAMETER:
                 unknown = f"is not one of the parameters: {', '.join(query)}"
                 raise invalid(name[:200], unknown if query else "belongs in the JSON body")
     for name, option in query.items():
         texts = set(request.query_params.getlist(name))
         if name == "wait":
-            given[name] = read_wait(request, option.default)
+            given[name] = min(
+                read_wait(request, option.default), grants.seconds_left(request.scope)
+            )
         elif len(texts) > 1:
             raise invalid(name, "is given more than once, and takes one value")
         # An HTML form sends a field that was left empty. In a write, that is a mistake.
@@ -169,16 +176,56 @@ def _checked(body: Any, catalog: Catalog) -> NewTask:
 def read_batch(
     data: bytes, catalog: Catalog, request: Request, submits: Submits
 ) -> list[NewTask | InvalidRequest]:
-    items = decode(_batch_decoder, data).tasks
-    check_batch_size(len(items))
     return [
-        caught(InvalidRequest, read_submission, item, catalog, request, submits) for item in items
+        caught(InvalidRequest, read_submission, item, catalog, request, submits)
+        for item in split_batch(data)
     ]
 
 
-def read_signal(data: bytes) -> str:
+def split_batch(data: bytes) -> list[Raw]:
+    items = decode(_batch_decoder, data).tasks
+    check_batch_size(len(items))
+    return items
+
+
+async def read_in_scope(
+    items: Sequence[bytes | Raw],
+    catalog: Catalog,
+    request: Request,
+    submits: Submits,
+    scope: TaskScope,
+) -> list[NewTask | InvalidRequest]:
+    """`read_submission` for each of a scoped caller's tasks. Hooks see what is to be stored."""
+
+    def read(item: bytes | Raw) -> tuple[TaskRequest, NewTask]:
+        body = decode(_submit_decoder, item)
+        handler = caught(InvalidRequest, catalog.find, body.kind)
+        scope.check_kind(None if isinstance(handler, InvalidRequest) else handler.kind)
+        return body, _checked(body, catalog)
+
+    def admit(body: TaskRequest, sent: NewTask) -> NewTask:
+        new = scope.admit(sent, own_ids)
+        body = msgspec.structs.replace(body, group=new.group, key=new.key)
+        return submits.begin(_with_trace(body, request), new) if submits.hooks else new
+
+    batch = [caught(InvalidRequest, read, item) for item in items]
+    own_ids = await scope.own_ids([each[1] for each in batch if isinstance(each, tuple)])
+    return [
+        caught(InvalidRequest, admit, *each) if isinstance(each, tuple) else each for each in batch
+    ]
+
+
+async def read_signal(request: Request) -> str:
     """The value as JSON text, with every digit of its numbers."""
-    return signal_value(decode(_any_decoder, data) if data.strip() else None)
+    data = await read_body(request)
+    try:
+        value: object = decode(_any_decoder, data) if data.strip() else None
+    except InvalidRequest:
+        content_type = request.headers.get("content-type", "")
+        if grants.IN_URL not in request.scope or "json" in content_type.lower():
+            raise
+        value = read_callback(data, content_type)
+    return signal_value(value)
 
 
 def read_position(request: Request, after: int) -> tuple[int, bool]:

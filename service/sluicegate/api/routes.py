@@ -16,7 +16,17 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sluicegate.api import access, metrics, openapi, operations, overview, problems, requests
+from sluicegate.api import (
+    access,
+    grants,
+    metrics,
+    openapi,
+    operations,
+    overview,
+    problems,
+    requests,
+    scoping,
+)
 from sluicegate.api.form import make_form
 from sluicegate.api.operations import Arguments, Operation
 from sluicegate.api.responses import JsonResponse
@@ -30,14 +40,15 @@ from sluicegate.api.streams import (
 from sluicegate.errors import QueueFull, SluicegateError, Unavailable
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.models import protocol
-from sluicegate.models.filters import FILTERS, BulkAction, check_filters
+from sluicegate.models.filters import FILTERS, BulkAction, Filter, check_filters
 from sluicegate.models.names import invalid
 from sluicegate.models.schedules import SCHEDULE_OPTIONS
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Submission, Task, TaskId
 from sluicegate.models.text import shown
 from sluicegate.models.time import to_timestamp
-from sluicegate.ownership.bulk import SECONDS_PER_PART
+from sluicegate.ownership.admission import unless_refused
+from sluicegate.ownership.bulk import SECONDS_PER_PART, check_bulk_filter
 from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.operations import Operations
 from sluicegate.schedules.schedule import Schedule
@@ -80,7 +91,12 @@ def endpoint_for(operation: Operation[Any]) -> Endpoint:
     status = next(iter(operation.statuses))
 
     async def endpoint(api: Api, request: Request) -> Response:
-        answer = await route(api, request, await requests.read_arguments(operation, request))
+        given = await requests.read_arguments(operation, request)
+        if scope := access.scope_of(request):
+            answer = await route(api, request, await scoping.confined(scope, operation, given))
+            answer = await scoping.shown(scope, answer)
+        else:
+            answer = await route(api, request, given)
         if isinstance(answer, Response):
             return answer
         if isinstance(answer, Submission):
@@ -115,20 +131,26 @@ def _serves(operation: Operation[Any]) -> Callable[[_R], _R]:
 
 async def _submit(api: Api, request: Request) -> Response:
     try:
-        node = api.node()
+        node, scope = api.node(), access.scope_of(request)
         if (wait := requests.read_wait(request)) and not access.can(request, "read"):
             return access.lacking("read", "waiting for a task")
         body = await requests.read_body(request)
         with api.catalog.hooks.submits() as submits:
-            new = requests.read_submission(body, api.catalog, request, submits)
-            submission = await node.operations.submit(new)
+            if scope:
+                batch = await requests.read_in_scope([body], api.catalog, request, submits, scope)
+                submission = unless_refused((await scoping.submit(scope, node, batch))[0])
+            else:
+                new = requests.read_submission(body, api.catalog, request, submits)
+                submission = await node.operations.submit(new)
     except SluicegateError as error:
         metrics.count_refusal(api.node, error)
         raise
     task = submission.task
     if wait and not task.done:
         with suppress(SluicegateError):  # The task is stored, and the answer must say so.
-            task = await _wait(api, request, task.id, wait) or task
+            seconds = min(wait, grants.seconds_left(request.scope))
+            if latest := await _wait(api, request, task.id, seconds):
+                task = await scoping.shown(scope, latest)
     return _submission_response(request, task, submission.accepted)
 
 
@@ -137,8 +159,13 @@ async def _submit_many(api: Api, request: Request, *, is_backfill: bool) -> Resp
         node = api.node()
         body = await requests.read_body(request)
         with api.catalog.hooks.submits() as submits:
-            batch = requests.read_batch(body, api.catalog, request, submits)
-            answers = await node.operations.submit_many(batch, is_backfill=is_backfill)
+            if scope := access.scope_of(request):
+                items = requests.split_batch(body)
+                batch = await requests.read_in_scope(items, api.catalog, request, submits, scope)
+                answers = await scoping.submit(scope, node, batch, is_backfill=is_backfill)
+            else:
+                batch = requests.read_batch(body, api.catalog, request, submits)
+                answers = await node.operations.submit_many(batch, is_backfill=is_backfill)
             submits.end(batch, answers)
     except SluicegateError as error:
         metrics.count_refusal(api.node, error)
@@ -189,6 +216,7 @@ async def _cancel(api: Api, request: Request, given: Arguments) -> object:
     wait = 0 if api.open_requests.is_full() else given.wait  # The cancel itself is never refused.
     with api.open_requests.counted():
         task = await api.node().operations.cancel(given.id, wait)
+    task = await scoping.shown(access.scope_of(request), task)
     return JsonResponse(_encode(access.visible(request, task)), 200 if task.done else 202)
 
 
@@ -202,25 +230,25 @@ async def _attempts(api: Api, request: Request, given: Arguments) -> object:
 
 @_serves(operations.WATCH)
 async def _watch(api: Api, request: Request, given: Arguments) -> object:
-    tasks = api.node().operations
-    task = await tasks.get(given.id)
+    tasks, scope = api.node().operations, access.scope_of(request)
+    task = await scoping.shown(scope, await tasks.get(given.id))
     if not task.done:
         api.open_requests.check_room()
     elif request.headers.get("last-event-id") == event_id(task):
         return Response(status_code=204)
-    return EventStream(snapshot_events(tasks, task), api.open_requests)
+    return EventStream(snapshot_events(tasks, task, scope), api.open_requests)
 
 
 @_serves(operations.SIGNAL)
 async def _signal(api: Api, request: Request, given: Arguments) -> object:
-    value = requests.read_signal(await requests.read_body(request))
+    value = await requests.read_signal(request)
     accepted = await api.node().operations.signal(given.id, given.name, value, given.signal_id)
     return JsonResponse(_encode(protocol.SignalOutcome(accepted)), 202 if accepted else 200)
 
 
 @_serves(operations.ASK)
 async def _ask(api: Api, request: Request, given: Arguments) -> object:
-    value = requests.read_signal(await requests.read_body(request))
+    value = await requests.read_signal(request)
     api.open_requests.check_room()
     ask = partial(
         api.node().operations.ask, given.id, given.name, value, given.signal_id, given.wait
@@ -256,12 +284,13 @@ async def _steps(api: Api, request: Request, given: Arguments) -> object:
 
 @_serves(operations.LIST)
 async def _list(api: Api, request: Request, given: Arguments) -> object:
-    filter = check_filters(given.among(FILTERS), roots=given.roots)
+    filter = await _in_scope(request, check_filters(given.among(FILTERS), roots=given.roots))
     page = await api.node().operations.list(
         filter, given.cursor, given.limit, payloads=given.payloads, seconds=SECONDS_PER_PART
     )
     if given.payloads:
         return page
+    page = await scoping.shown(access.scope_of(request), page)
     # The payloads are left out, because null is a possible input and a possible result.
     tasks = [{name: getattr(task, name) for name in _STATUS_FIELDS} for task in page.tasks]
     return {"tasks": tasks, "next_cursor": page.next_cursor}
@@ -269,18 +298,31 @@ async def _list(api: Api, request: Request, given: Arguments) -> object:
 
 @_serves(operations.COUNT)
 async def _count(api: Api, request: Request, given: Arguments) -> object:
-    filter = check_filters(given.among(FILTERS), roots=given.roots)
+    filter = await _in_scope(request, check_filters(given.among(FILTERS), roots=given.roots))
     return await api.node().operations.count(filter, given.cursor, SECONDS_PER_PART)
 
 
 async def _bulk(action: BulkAction, api: Api, request: Request, given: Arguments) -> object:
-    filter = check_filters(given.among(FILTERS), ids=given.ids)
+    check_bulk_filter(action, filter := check_filters(given.among(FILTERS), ids=given.ids))
+    filter = await _in_scope(request, filter)
     return await api.node().operations.bulk(action, filter, given.dry_run, given.cursor)
+
+
+async def _in_scope(request: Request, filter: Filter) -> Filter:
+    return await scope.filter(filter) if (scope := access.scope_of(request)) else filter
 
 
 _serves(operations.RETRY_MANY)(partial(_bulk, "retry"))
 _serves(operations.CANCEL_MANY)(partial(_bulk, "cancel"))
 _serves(operations.DELETE_MANY)(partial(_bulk, "delete"))
+
+
+# Access.
+
+
+@_serves(operations.GRANT)
+async def _grant(api: Api, request: Request, given: Arguments) -> object:
+    return await scoping.grant(api.node(), request, given)
 
 
 # Schedules.
@@ -309,6 +351,12 @@ async def _overview(api: Api, request: Request, given: Arguments) -> object:
     return await overview.read_overview(api.node(), api.catalog)
 
 
+@_serves(operations.OVERVIEW_VIEWER)
+async def _viewer(api: Api, request: Request, given: Arguments) -> object:
+    can = access.access_of(request).can
+    return await overview.read_viewer(api.node().store, _catalog(api, request), can)
+
+
 @_serves(operations.OVERVIEW_HISTORY)
 async def _history(api: Api, request: Request, given: Arguments) -> object:
     return await overview.read_history(api.node().store, given.span, given.kind)
@@ -334,6 +382,8 @@ async def _shared_steps(api: Api, request: Request, given: Arguments) -> object:
     async def read() -> protocol.Steps:
         return protocol.Steps(await tasks.steps(given.id))
 
+    if access.scope_of(request):  # A shared answer may be of a deleted task that had this id.
+        return await read()
     return await _shared(api, ("steps", given.id), read, given.fresh)
 
 
@@ -348,7 +398,20 @@ async def _shared(
 
 @_serves(operations.OVERVIEW_FORM)
 async def _form(api: Api, request: Request, given: Arguments) -> object:
+    if scope := access.scope_of(request):
+        scope.check_kind(given.kind)
     return make_form(api.catalog.find(given.kind))
+
+
+def _catalog(api: Api, request: Request) -> Catalog:
+    """The handlers that the caller may know of."""
+    if (scope := access.scope_of(request)) is None or scope.kinds is None:
+        return api.catalog
+    catalog = Catalog()
+    for kind, handler in api.catalog.handlers.items():
+        if kind in scope.kinds:
+            catalog.add(handler)
+    return catalog
 
 
 @_serves(operations.METRICS)
@@ -359,11 +422,11 @@ async def _metrics(api: Api, request: Request, given: Arguments) -> object:
 
 @_serves(operations.OPENAPI)
 async def _openapi(api: Api, request: Request, given: Arguments) -> object:
-    settings = api.settings()
+    settings, catalog = api.settings(), _catalog(api, request)
     sign_in = settings.token is not None, settings.authorize is not None
-    key = (*api.catalog.handlers, sign_in)  # Both may change after the app is made.
+    key = (*catalog.handlers, sign_in)  # Both may change after the app is made.
     if key not in api.documents:
-        api.documents = {key: openapi.make_document(api.catalog, *sign_in)}
+        api.documents = {key: openapi.make_document(catalog, *sign_in)}
     return api.documents[key] | {"servers": [{"url": quote(request.scope.get("root_path") or "/")}]}
 
 

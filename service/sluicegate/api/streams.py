@@ -1,20 +1,24 @@
 """Requests that stay open: long polls, and Server-Sent Events of snapshots and of output."""
 
 import asyncio
+import math
 import resource
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from sluicegate.api import grants
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.models.protocol import END, KEEP_ALIVE_INTERVAL
 from sluicegate.models.tasks import Task, TaskId
 from sluicegate.models.time import to_timestamp
 from sluicegate.ownership.operations import Operations
+from sluicegate.ownership.scopes import TaskScope
 
 T = TypeVar("T")
 
@@ -74,12 +78,16 @@ def event_id(task: Task) -> str:
     return f"{END}-{to_timestamp(task.ended_at)}" if task.ended_at else "live"
 
 
-async def snapshot_events(operations: Operations, task: Task) -> AsyncGenerator[bytes]:
+async def snapshot_events(
+    operations: Operations, task: Task, scope: TaskScope | None
+) -> AsyncGenerator[bytes]:
     yield _event(event_id(task), task)
     if task.done:
         return
     with operations.watch(task.id) as snapshots:
         async for latest in snapshots:
+            if scope:
+                [latest] = await scope.shown([latest])
             if latest != task:
                 yield _event(event_id(latest), latest)
             if (task := latest).done:
@@ -111,15 +119,17 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         if scope["method"] != "HEAD":
-            await self._open_requests.unless_client_leaves(receive, lambda: self._stream(send))
+            stream = partial(self._stream, send, grants.seconds_left(scope))
+            await self._open_requests.unless_client_leaves(receive, stream)
         await send({"type": "http.response.body", "body": b""})
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send, seconds: float) -> None:
         keeping_alive = asyncio.create_task(_keep_alive(send))
         try:
             # If the service stops first, the client reconnects, perhaps to another node.
-            with suppress(SluicegateError):
-                async with aclosing(self._events) as events:
+            with suppress(SluicegateError, TimeoutError):
+                timeout = asyncio.timeout(seconds if math.isfinite(seconds) else None)
+                async with timeout, aclosing(self._events) as events:
                     async for data in events:
                         await _write(send, data)
         finally:

@@ -2,7 +2,7 @@
 
 import click
 
-from sluicegate.cli import running, schedules, steering, tasks
+from sluicegate.cli import grants, running, schedules, steering, tasks
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -19,7 +19,7 @@ def main() -> None:
     """
 
 
-for module in (running, tasks, schedules, steering):
+for module in (running, tasks, schedules, steering, grants):
     for each in vars(module).values():
         if isinstance(each, click.Command):
             main.add_command(each)

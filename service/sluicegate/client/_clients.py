@@ -36,6 +36,7 @@ from sluicegate.errors import (
     no_reply,
     no_result,
 )
+from sluicegate.models.access import Access, bounds_of
 from sluicegate.models.backfill import Backfill, Progress, Requests, without_await
 from sluicegate.models.filters import BulkOptions, Filters, as_text, split_options
 from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
@@ -394,6 +395,15 @@ class AsyncClient:
         """A page of the groups that have unfinished tasks, by name."""
         return await self._transport.call(operations.GROUPS, cursor=cursor, limit=limit)
 
+    async def grant(self, access: Access, *, expires: Duration | None = None) -> str:
+        """A token that gives this much of the client's own access, by default for an hour.
+
+        Raises `AccessDenied` if it would be wider than that access or outlast it, and
+        `TaskNotFound` for a `task` that a scoped client cannot see.
+        """
+        issued = await self._transport.call(operations.GRANT, **bounds_of(access), expires=expires)
+        return issued.token
+
     async def _submit(self, prepared: Prepared, task_id: TaskId, made_id: bool) -> Submission:
         with _reporting_ids(task_id):
             response = await self._transport.send(prepared)
@@ -453,7 +463,8 @@ def _encoded(request: TaskRequest) -> tuple[Raw, int]:
 def _submission(accepted: bool, task: Task, made_id: TaskId | None) -> Submission:
     # Under an id made for this call, a task that was "already there" came from an earlier try.
     # A task with another id is the one that `unique` found, or a schedule's unfinished run.
-    return Submission(accepted or task.id == made_id, task)
+    # A group's caller has its namespace in front.
+    return Submission(accepted or task.id.rpartition("~")[2] == made_id, task)
 
 
 @contextmanager
@@ -508,7 +519,7 @@ class Client:
 
         Args:
             url: Where the service is, with the prefix that it is mounted under.
-            token: The service's bearer token.
+            token: The service's bearer token, or a grant.
             timeout: The unexpected silence after which a try has failed.
             patience: How long to keep trying after a first failure. 0 makes one try.
             http: Your own HTTP client, for a host's authentication or TLS. It is left open.
@@ -540,6 +551,7 @@ class Client:
     set_limits = _blocking(AsyncClient.set_limits)
     limits = _blocking(AsyncClient.limits)
     groups = _blocking(AsyncClient.groups)
+    grant = _blocking(AsyncClient.grant)
     count = _blocking(AsyncClient.count)
     retry_many = _blocking(AsyncClient.retry_many)
     cancel_many = _blocking(AsyncClient.cancel_many)

@@ -72,6 +72,19 @@ class Overview(Struct):
     lost_nodes: list[LostNodeOverview]
 
 
+class DeclaredKind(Struct):
+    name: str
+    default: bool
+
+
+class Viewer(Struct):
+    """What the caller may do, and the kinds that it may use. `now` is the store's clock."""
+
+    now: datetime
+    can: list[str]
+    kinds: list[DeclaredKind]
+
+
 class HistoryPoint(Struct):
     """`backlog` is the most tasks that were seen Queued at once, or null if no node ran.
 

@@ -1,5 +1,6 @@
 """The numbers and bodies of the HTTP API that the server and its clients both need."""
 
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -17,6 +18,9 @@ END = "end"  # The name of a stream's last event.
 OUTPUT_EVENT_ID = f"^({END}-)?([0-9]{{1,9}})$"
 PAGE_CURSOR = "^[0-9]{1,18}$"
 BULK_CURSOR = r"^([0-9]{1,18})\.([0-9]{1,18})\.([0-9]{1,18})$"
+SEALED_CURSOR = "^[A-Za-z0-9_-]{96}$"  # A scoped caller's, in place of either.
+GRANT_PREFIX = "sgrant_"
+MAX_GRANT = 4000  # Servers and proxies refuse a much longer URL or header.
 
 
 class Problem(msgspec.Struct, omit_defaults=True):
@@ -70,6 +74,13 @@ class AskOutcome(msgspec.Struct):
     signal_id: str
     answered: bool
     reply: Any
+
+
+class IssuedGrant(msgspec.Struct):
+    """`token` works as a bearer token, or as `?access_token=`, until `expires_at`."""
+
+    token: str
+    expires_at: datetime
 
 
 class ScheduleRemoval(msgspec.Struct):

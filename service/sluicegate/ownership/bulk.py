@@ -58,10 +58,7 @@ class BulkCalls:
         dry_run: bool = False,
         cursor: str | None = None,
     ) -> BulkOutcome:
-        if filter == Filter():
-            raise invalid("filters", f"give at least one, or ids; {action}_many never takes all")
-        if filter.parent:
-            raise invalid("parent", "matches only children, and a bulk call acts only on roots")
+        check_bulk_filter(action, filter)
         deadline = machine.current.monotonic() + SECONDS_PER_PART
         began, span = await self._begin(cursor)
         filter = await with_own_ids(self._store, filter)
@@ -120,6 +117,13 @@ class BulkCalls:
         finally:  # The commit may have been made even if its answer was lost.
             self._committer.wake_to_unwind()
             self._watchers.anything_changed()
+
+
+def check_bulk_filter(action: BulkAction, filter: Filter) -> None:
+    if filter == Filter():
+        raise invalid("filters", f"give at least one, or ids; {action}_many never takes all")
+    if filter.parent:
+        raise invalid("parent", "matches only children, and a bulk call acts only on roots")
 
 
 async def with_own_ids(store: Store, filter: Filter) -> Filter:

@@ -14,6 +14,7 @@ from sluicegate.models.settings import Settings
 from sluicegate.ownership.admission import Admission
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.endings import log_expired
+from sluicegate.ownership.grants import Grants
 from sluicegate.ownership.operations import Operations
 from sluicegate.ownership.schedules import Schedules
 from sluicegate.ownership.upkeep import Totals
@@ -50,6 +51,7 @@ class Frontend:
         committer = self.committer = Committer(store)
         self.totals = Totals(committer)
         self.watchers = Watchers(store)
+        self.grants = Grants(store, settings.clock)
         admission = partial(Admission, store, committer, self.watchers, settings, catalog.same_work)
         self.admission, self.backfills = admission(), admission(leaves_half=True)
         self._schedules = Schedules(store, committer, settings, catalog)

@@ -107,6 +107,16 @@ async def submit_one(
     return unless_refused((await submit_once(handler, [new], send_batch))[0])
 
 
+async def grant_once(handler: Durable, bounds: dict[str, Any], token: str) -> str:
+    """The token that an earlier run got here, or else this one. `steps` shows neither."""
+
+    async def record() -> tuple[str, bool]:
+        return msgspec.json.encode(token).decode(), False
+
+    text, _ = await handler.submit("(grant)", digest_of([bounds], {}), record)
+    return msgspec.json.decode(text, type=str)
+
+
 def refuse_outside_a_step() -> None:
     """Raises `InvalidCall` for a handler's `submit_all` that is not inside a step.
 

@@ -232,13 +232,13 @@ async def test_configure_reaches_an_app_that_is_already_mounted():
 
 
 NEEDS = {
-    "read": "list get attempts watch output steps count overviewSteps",
+    "read": "list get attempts watch output steps count overviewSteps overviewViewer",
     "submit": "submit submitMany submitAll overviewForm",
     "signal": "signal ask",
     "cancel": "cancel",
     "steer": "retry retryMany cancelMany deleteMany schedules setSchedule removeSchedule"
     " pauseSchedule resumeSchedule runSchedule pause resume limits setLimits groups overview"
-    " overviewHistory overviewFailures overviewHoldups metrics",
+    " overviewHistory overviewFailures overviewHoldups metrics grant",
     "any": "openapi",
     "nothing": "alive ready",
 }
