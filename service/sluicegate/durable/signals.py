@@ -171,7 +171,9 @@ async def _wait(
         return await replay.until_done(call, key, at_deadline=write)
 
     name, is_done = f"{type} {key[0]} {key[1]}", not is_new and replay.is_done(key)
-    return await replay.perform(caller, name, key, wait, is_recorded=is_done, is_new=is_new)
+    ended = await replay.perform(caller, name, key, wait, is_recorded=is_done, is_new=is_new)
+    replay.past.note_waited(key)
+    return ended
 
 
 async def _until_new_work_may_start(replay: Replay, caller: Caller) -> None:

@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 import pytest
 
 from sluicegate import Context, Service, TaskConflict, TaskFailed, call
+from sluicegate.durable import past
 from sluicegate.ownership import journal
 from sluicegate.store.commands import Park, Prune
 from sluicegate.store.constants import KEPT_SIGNALS
@@ -342,6 +343,60 @@ async def test_a_call_that_a_deploy_removed_does_not_keep_a_task_in_its_past(
         await service.signal("t", "removed")
         assert (await service.ask("t", "say"))[0]
         assert await service.ask("t", "say") == [True, True]
+
+
+@pytest.mark.parametrize("new_version", ["1", "2"])
+@pytest.mark.parametrize(("call", "false_for"), [("delay", 1), ("step", 4)])
+async def test_a_last_record_that_no_call_reaches_is_left_behind(
+    address, monkeypatch, new_version, call, false_for
+):
+    monkeypatch.setattr(journal, "LONG_RECORDS", 1)
+    monkeypatch.setattr(past, "ADDED_CALLS", 3)
+
+    async def old(ctx: Context):
+        await ctx.step("kept", str)
+        await ctx.delay("removed", 600)
+
+    async def new(ctx: Context):
+        await ctx.step("kept", str)
+        answers = []
+        while not ctx.should_restart and len(answers) < 9:
+            name = f"new-{len(answers)}"
+            await (ctx.delay(name, 0) if call == "delay" else ctx.step(name, str))
+            answers.append(await ctx.patched("p"))
+        await ctx.delay("replay", 0.05)
+        return answers
+
+    async with deployed(address, old, "1") as service:
+        await service.submit("work", id="t")
+        await waiting(service, "t", "time")
+        await service.cancel("t")
+    async with deployed(address, new, new_version) as service:
+        await service.retry("t")
+        answers = await service.result("t")
+    assert answers == [False] * false_for + [True]
+
+
+async def test_patched_is_false_for_old_turns_after_any_number_of_added_waits(address):
+    def handler(is_new):
+        async def work(ctx: Context):
+            for number in range(3 * is_new):
+                await ctx.delay(f"added-{number}", 0)
+            answers = []
+            for _ in range(2):
+                await ctx.receive("say")
+                answers.append(is_new and await ctx.patched("p"))
+            return answers
+
+        return work
+
+    async with deployed(address, handler(is_new=False), "1") as service:
+        await service.submit("work", id="t")
+        await service.ask("t", "say")
+        await waiting(service, "t", "signal")
+    async with deployed(address, handler(is_new=True), "2") as service:
+        await service.signal("t", "say")
+        assert await service.result("t") == [False, True]
 
 
 async def test_patched_is_false_before_a_submit_that_old_code_made(address):
