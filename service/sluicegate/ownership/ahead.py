@@ -8,6 +8,7 @@ The store reports no attempt for such a task until the node confirms its start, 
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Container
 
@@ -18,6 +19,7 @@ from sluicegate.store.commands import Admit, ClaimedTask, ClaimId, Confirm, Stee
 MOST_AHEAD = 500
 LONGEST_WAIT = 0.05  # A task that has not started by then is given back.
 HORIZON = LONGEST_WAIT / 3  # However slow its commits are, a node claims for no longer than this.
+REST_FACTOR, LONGEST_REST = 20, 600.0  # See `_give_back_overdue`.
 
 
 class Pace:
@@ -52,6 +54,7 @@ class TasksAhead:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[tuple[ClaimedTask, float]] = deque()  # Tasks with their deadlines.
         self._timer: asyncio.TimerHandle | None = None
+        self._rests_until = -math.inf
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -59,6 +62,8 @@ class TasksAhead:
     @property
     def wanted(self) -> int:
         """How many tasks to claim next, so that at most two commits' worth are in memory."""
+        if machine.current.monotonic() < self._rests_until:
+            return 0
         return min(self.pace.tasks, 2 * self.pace.tasks - len(self._waiting))
 
     def claims(self) -> set[ClaimId]:
@@ -75,7 +80,7 @@ class TasksAhead:
     def take(self, most: int) -> list[ClaimedTask]:
         """The tasks to start now."""
         if self._waiting and self._waiting[0][1] <= machine.current.monotonic():
-            self.give_back()  # The loop was held up, and the timer has yet to fire.
+            self._give_back_overdue()  # The loop was held up, and the timer has yet to fire.
         tasks = [self._waiting.popleft()[0] for _ in range(min(most, len(self._waiting)))]
         self.unconfirmed.update([(task.seq, task.claim) for task in tasks])
         return tasks
@@ -115,4 +120,14 @@ class TasksAhead:
             if seconds > 0.001:  # No timer is finer than that.
                 self._timer = self._loop.call_later(seconds, self._watch_deadline)
             else:
-                self.give_back()
+                self._give_back_overdue()
+
+    def _give_back_overdue(self) -> None:
+        """A blocked loop gives tasks back late, and a handler that blocked it is likely to again.
+
+        So the node then claims nothing ahead for many times as long as it was late.
+        """
+        now = machine.current.monotonic()
+        if (late := now - self._waiting[0][1]) > LONGEST_WAIT:
+            self._rests_until = now + min(REST_FACTOR * late, LONGEST_REST)
+        self.give_back()

@@ -1,5 +1,7 @@
 """A node claims ahead when tasks are short, and no answer says that such a task has run."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from sluicegate.models import machine
@@ -21,6 +23,13 @@ def eager(monkeypatch):
 
     monkeypatch.setattr(ahead, "Pace", Eager)
     monkeypatch.setattr(ahead, "LONGEST_WAIT", 3600)
+
+
+class Clock(machine.Machine):
+    now = 0
+
+    def monotonic(self):
+        return self.now
 
 
 async def shown(service, tasks):
@@ -141,12 +150,6 @@ async def test_after_a_crash_nothing_is_said_that_nobody_knows(tenants, address)
     ],
 )
 def test_the_pace_is_what_the_node_will_start_in_a_commit(started, ended, commit, tasks):
-    class Clock(machine.Machine):
-        now = 0
-
-        def monotonic(self):
-            return self.now
-
     pace = ahead.Pace()
     with machine.replaced_by(clock := Clock()):
         pace.note_claim(0, has_free_workers=True)
@@ -156,3 +159,18 @@ def test_the_pace_is_what_the_node_will_start_in_a_commit(started, ended, commit
         clock.now = commit
         pace.note_claim(commit, has_free_workers=True)
     assert pace.tasks == tasks
+
+
+@pytest.mark.parametrize(("late", "wanted"), [(0.01, [9, 9, 9]), (1, [0, 0, 9])])
+async def test_after_a_blocked_loop_nothing_is_claimed_ahead_for_a_while(late, wanted):
+    given_back, found = [], []
+    with machine.replaced_by(clock := Clock()):
+        tasks = ahead.TasksAhead(given_back.append)
+        tasks.add([SimpleNamespace(seq=1, claim=1, rank=0)])
+        clock.now = ahead.LONGEST_WAIT + late
+        assert (tasks.take(1), given_back) == ([], [(1, 1)])
+        tasks.pace.tasks = 9
+        for seconds in (0, 15, 15):
+            clock.now += seconds
+            found.append(tasks.wanted)
+    assert found == wanted
