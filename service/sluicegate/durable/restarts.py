@@ -37,7 +37,13 @@ async def join(replay: Replay, ending: Ending, is_cancelled: bool) -> Ending | S
     """`children.join`, for a handler that may have restarted, even if it caught `Restarting`."""
     if replay.restart is None:
         return await children.join(replay, ending, is_cancelled)
-    restart = replace(replay.restart, unseen=signals.unseen(replay))
+    records = replay.journal.records.values()
+    restart = replace(
+        replay.restart,
+        unseen=signals.unseen(replay),
+        dropped_rows=sum(1 + (each.total or 0) for each in records),  # A child may leave an undo.
+        dropped_bytes=sum(len(each.value or "") for each in records),
+    )
     ending = replace(ending, result=msgspec.json.encode(restart).decode())
     joined = await children.join(replay, ending, is_cancelled, _RESTART)
     return Suspension([], restart=restart) if joined is ending else joined

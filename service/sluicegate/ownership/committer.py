@@ -13,6 +13,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, Unavailable
@@ -52,12 +53,21 @@ class _Entry(NamedTuple):
 class Commit:
     """The commands of one transaction, and the callbacks for its outcome."""
 
-    __slots__ = ("_entries", "failed", "is_for_journals", "is_probe", "succeeded", "takes_requests")
+    __slots__ = (
+        "_entries",
+        "failed",
+        "has_large_record",
+        "is_for_journals",
+        "is_probe",
+        "succeeded",
+        "takes_requests",
+    )
 
     def __init__(
         self, *, is_probe: bool = False, takes_requests: bool = True, is_for_journals: bool = False
     ) -> None:
         self.is_for_journals = is_for_journals  # Only a record or output asked for this commit.
+        self.has_large_record = False  # Its one record is over `BYTE_BUDGET`.
         self.is_probe = is_probe  # A minimal commit, to see whether a failed store is back.
         self.takes_requests = takes_requests  # False while callers' writes are held back.
         # Callbacks that receive the commit's timestamp, after each command has its result.
@@ -104,7 +114,11 @@ class Commit:
 
     async def write(self, store: Store) -> None:
         entries = sorted(self._entries, key=lambda entry: _PLACE[type(entry.command)])
-        now = await _write(store, entries)
+        pieces = [entries]
+        if self.has_large_record:  # On its own, a step's result needs no lock on PostgreSQL.
+            pieces = [[*run] for _, run in groupby(entries, lambda e: type(e.command) is Record)]
+        for piece in pieces:
+            now = await _write(store, piece)
         for on_success in self.succeeded:
             on_success(now)
 
@@ -269,9 +283,12 @@ class Committer:
             if command is Record and self._was_idle and len(waiting) >= FEWEST_RECORDS_TO_HALVE:
                 # From now on, half of the handlers run while the other half's records are written.
                 most = min(most, len(waiting) // 2)
-            while waiting and len(taken) < most and size < BYTE_BUDGET:
+            while waiting and len(taken) < most:
+                size += waiting[0].size
+                if taken and size > BYTE_BUDGET:
+                    break
                 taken.append(waiting.popleft())
-                size += taken[-1].size
+            commit.has_large_record |= command is Record and taken[0].size > BYTE_BUDGET
             answer = partial(_answer, taken)
             if command:
                 commit.add_items(taken, partial(_command_for, command), _answer, _reject)

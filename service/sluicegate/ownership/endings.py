@@ -28,7 +28,13 @@ from sluicegate.store.commands import (
     Parking,
     UnsuccessfulRun,
 )
-from sluicegate.store.constants import BYTE_BUDGET, CRASH_ERROR, EXPIRED_ERROR, SHORTEST_HOLD
+from sluicegate.store.constants import (
+    BYTE_BUDGET,
+    CRASH_ERROR,
+    EXPIRED_ERROR,
+    ROW_BYTES,
+    SHORTEST_HOLD,
+)
 from sluicegate.store.interface import CommitRejected
 from sluicegate.values import payloads
 
@@ -128,8 +134,8 @@ class PendingEndings:
 
 def _size(ended: _Ended) -> int:
     end = ended[1]
-    if isinstance(end, Parking):
-        return size_of(end.restart.input if end.restart else None)
+    if isinstance(end, Parking) and (restart := end.restart):
+        return size_of(restart.input) + restart.dropped_bytes + ROW_BYTES * restart.dropped_rows
     if isinstance(end, UnsuccessfulRun):
         return size_of(end.traceback) + size_of(end.logs)
     return size_of(end) if isinstance(end, str) else 0

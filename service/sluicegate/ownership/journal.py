@@ -31,6 +31,7 @@ from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
 from sluicegate.store.commands import ClaimedTask, NewChunk, NewRecord, NewReply, Parking
+from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import Store
 
 T = TypeVar("T")
@@ -173,7 +174,7 @@ class StoredJournal:
             )
         # The handler's transaction cannot create the journal or reset the count of crashes. Any new
         # record in a node's commit does both, so an `opening` record goes first where needed.
-        opening = f" opening {name}", 0
+        opening = _opening_of(name)
         is_needed = not self.records or (self.task.attempt > 1 and not self._has_opened)
         if fence and is_needed and opening not in self.records:
             await self.write(opening, "opening")
@@ -325,6 +326,9 @@ class StoredJournal:
                 self.check_room(new.name)
             self._calls.add(key)
 
+        if size > BYTE_BUDGET and new.type == "step" and not self.records:
+            self.write(_opening_of(new.name), "opening")  # A first record needs the store's lock.
+
         self._record_bytes += size
         written = self._loop.create_future()
         self._send(_Write(new, size, written))
@@ -414,6 +418,10 @@ def parking_for(task: ClaimedTask, suspension: Suspension) -> Parking:
         suspension.cleanup,
         suspension.restart,
     )
+
+
+def _opening_of(name: str) -> RecordKey:
+    return f" opening {name}", 0
 
 
 def _is_new(new: NewRecord, stored: StoredRecord | None) -> bool:

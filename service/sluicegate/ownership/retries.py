@@ -18,6 +18,7 @@ from sluicegate.store.interface import Store
 NAMES_SUGGESTED = 5
 PAUSES = (0, 0.05, 0.2, 0.75, 2)
 
+_WHOLE_COMMIT = BYTE_BUDGET  # A retry may delete a whole journal, so a commit takes only one.
 _REFUSALS = {
     "undone": "has had its work undone, so it can only start afresh; leave out from_step",
     "has_children": "has unfinished children from that step on; wait for them, or cancel them",
@@ -34,9 +35,7 @@ class Retries:
         if from_step is not None:
             from_step = clean_name("from_step", from_step)
         elif input is UNSET:
-            requeued = await self._committer.request(Requeue, task_id)
-            if task_id in requeued:
-                requeued.remove(task_id)  # Of two retries in one commit, the first wins.
+            if await self._committer.request(Requeue, task_id, _WHOLE_COMMIT):
                 return
             if (task := await self._get(task_id)).done:  # Otherwise it may be held.
                 raise NotRetryable(f"{task_id!r} {_why_not(task)}")
@@ -52,8 +51,7 @@ class Retries:
         """A node may be trying a held task just now, so this waits a little for the next hold."""
         for pause in PAUSES:
             await asyncio.sleep(pause)
-            # A repair may delete a whole journal, so a commit takes only one.
-            verdict = await self._committer.request(Repair, repair, BYTE_BUDGET)
+            verdict = await self._committer.request(Repair, repair, _WHOLE_COMMIT)
             if verdict != "being_tried":
                 break
         return verdict

@@ -28,7 +28,7 @@ log = logging.getLogger("sluicegate")
 
 RETRY_INTERVAL = 0.5
 LONGEST_SLEEP = 15.0  # With a long `node_timeout`, heartbeats are too rare to rely on.
-SCHEDULES_PER_ROUND = 250
+SCHEDULES_PER_ROUND = 100
 PLANNING_TIME = 0.05  # A round blocks the loop for about this long at most.
 LOGGED_SKIPS = 10
 

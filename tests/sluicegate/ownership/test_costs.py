@@ -9,7 +9,8 @@ import pytest
 
 from sluicegate import Context, Progress, Service, Submission, TaskRequest, TooLarge
 from sluicegate.ownership import admission
-from sluicegate.store.commands import Renew
+from sluicegate.store.commands import Park, Renew
+from sluicegate.store.constants import BYTE_BUDGET
 from tests.support import gated
 from tests.support.gates import Gate, until
 from tests.support.servers import listening
@@ -45,6 +46,44 @@ async def test_a_key_costs_one_commit_for_each_task(address):
         await service.submit_many([TaskRequest("echo", "x", str(n), key="k") for n in range(50)])
         await service.wait("49")
         assert len(commits) == 51
+
+
+async def test_a_large_result_of_a_step_is_written_without_the_lock(postgres_store):
+    service, takes_lock = Service(postgres_store), []
+
+    @service.task
+    async def download(ctx: Context):
+        return len(await ctx.step("large", asyncio.sleep, 0, "x" * BYTE_BUDGET))
+
+    async def noting_fetch(sql, me, commands):
+        node.lease.renew_early()  # So every commit has more to write than records.
+        [(_, number, _)] = answer = await fetch(sql, me, commands)
+        if len(commands) > BYTE_BUDGET:
+            takes_lock.append(number is not None)
+        return answer
+
+    async with service:
+        node = service._node
+        fetch, node.store._writer.fetch = node.store._writer.fetch, noting_fetch
+        assert await service.result(await service.submit(download)) == BYTE_BUDGET
+    assert takes_lock == [False]
+
+
+async def test_restarts_share_a_commit_only_while_their_journals_are_small(address):
+    service, all_have_said = Service(address), asyncio.Barrier(4)
+
+    @service.task
+    async def chat(size: int, ctx: Context):
+        if size:
+            await ctx.step("said", asyncio.sleep, 0, "x" * size)
+            await all_have_said.wait()
+            await ctx.restart(0)
+
+    async with service:
+        commits = record_commits(service)
+        for each in await service.submit_many([TaskRequest(chat, BYTE_BUDGET // 2)] * 4):
+            await service.result(each)
+    assert max(len(park.parkings) for each in commits for park in commands_of(Park, each)) <= 2
 
 
 async def test_pages_and_tasks_are_sent_without_being_decoded(address):

@@ -61,6 +61,15 @@ async def test_nodes_that_start_at_once_migrate_once_into_their_own_schema(
     ]
 
 
+async def test_payloads_are_compressed_with_lz4_if_the_server_has_it(node, connection):
+    await node.add(new("x", input=QUOTES))
+    methods = await connection.fetchval(
+        "SELECT enumvals FROM pg_settings WHERE name = 'default_toast_compression'"
+    )
+    used = await connection.fetchval("SELECT pg_column_compression(input) FROM sluicegate.tasks")
+    assert used == ("lz4" if "lz4" in methods else "pglz")
+
+
 async def test_a_role_with_only_the_documented_grants_runs_tasks(postgres_address, connection):
     await start_and_stop(postgres_address)
     role = f"{urlsplit(postgres_address).path[1:]}_role"

@@ -60,6 +60,15 @@ _COPY_GRANTS = """
     WHERE oid = 'sluicegate.tasks'::regclass AND grantee::regrole::text <> quote_ident(current_user)
     GROUP BY grantee
 """
+# Payloads are written under the store's lock, where the default compression would take most of the
+# time. A server can be built without lz4, so schema.sql cannot ask for it.
+_USE_LZ4 = """
+    SELECT format('ALTER TABLE %s ALTER %I SET COMPRESSION lz4', attrelid::regclass, attname)
+    FROM pg_attribute JOIN pg_class ON oid = attrelid, pg_settings
+    WHERE relnamespace = 'sluicegate'::regnamespace AND relkind = 'r'
+        AND attname IN ('input', 'first_input', 'result', 'value', 'reply', 'snapshot')
+        AND name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)
+"""
 
 
 async def upgrade(connection: Connection, schema: str, name: str) -> None:
@@ -113,6 +122,7 @@ class _Upgrade:
                 await self._fetch(step.sql)
         else:
             await self._create_store()
+        await self._run_each(_USE_LZ4)
         await self._fetch("INSERT INTO sluicegate.migrations VALUES ($1)", constants.FORMAT)
 
     async def _install_rules(self) -> None:

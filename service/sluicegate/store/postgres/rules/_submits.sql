@@ -25,31 +25,33 @@ DECLARE
         'capacity', (body -> 'capacity')::bigint - {SEATS} * {TASKS_PER_SEAT}
     );
     stored jsonb;
+    seat integer := 1;
+    noted text;
 BEGIN
     IF (SELECT last_value FROM sluicegate.stagings) >= {MOST_STAGED} THEN
         RETURN;
     END IF;
-    PERFORM pg_advisory_xact_lock_shared(store, -1);
-    PERFORM FROM generate_series(1, {SEATS}) AS seat
-    WHERE pg_try_advisory_xact_lock(store, -1 - seat) LIMIT 1;
-    IF NOT FOUND THEN
-        RETURN;
-    END IF;
+    noted := pg_advisory_xact_lock_shared(store, -1);
+    WHILE NOT pg_try_advisory_xact_lock(store, -1 - seat) LOOP
+        IF seat = {SEATS} THEN
+            RETURN;
+        END IF;
+        seat := seat + 1;
+    END LOOP;
 
     now := rules.clock();
     SET LOCAL lock_timeout = '10ms';  -- Whoever holds an id may be waiting for this seat.
     BEGIN
+        noted := set_config('sluicegate.marks', sluicegate.stored_marks()::text, true);
         stored := rules.insert_tasks(submitted, bounds, {STAGED}, now);
+
+        -- A new task is news only to a node that could run it.
+        SELECT json_build_array(json_build_object(
+                'stored', stored, 'known', '[]'::json, 'waits', rules.waits_of_kinds(submitted)
+            )), EXISTS (SELECT FROM sluicegate.nodes WHERE id <> me AND concurrency > 0)
+        INTO results, is_news FROM jsonb_object_keys(stored)
+        HAVING count(*) = jsonb_array_length(submitted);
     EXCEPTION WHEN lock_not_available THEN
         RETURN;
     END;
-    SET LOCAL lock_timeout = '3s';
-
-    IF (SELECT count(*) FROM jsonb_object_keys(stored)) = jsonb_array_length(submitted) THEN
-        results := json_build_array(json_build_object(
-            'stored', stored, 'known', '[]'::json, 'waits', rules.waits_of_kinds(submitted)
-        ));
-        -- A new task is news only to a node that could run it.
-        is_news := EXISTS (SELECT FROM sluicegate.nodes WHERE id <> me AND concurrency > 0);
-    END IF;
 END $$;
