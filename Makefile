@@ -70,12 +70,14 @@ LOWEST ?= .venv-lowest
 # PostgreSQL here.
 ON_NEWEST := -k "not (test_stores and sqlite)" \
 	tests/kchannel/test_channel.py verification/model/test_stores.py \
-	$(addprefix tests/sluicegate/, django execution/test_forks.py execution/test_shields.py \
+	$(addprefix tests/sluicegate/, agents/test_durability.py django \
+	execution/test_forks.py execution/test_shields.py \
 	handlers/test_values.py handlers/test_declarations.py store/test_suite.py \
 	store/test_staging.py around/test_greenlets.py test_service.py)
 # These depend most on the versions of the libraries. The test that is left out compares our spans
 # with names that only a later OpenTelemetry has.
 ON_LOWEST := -k "not as_the_conventions_name_them" $(addprefix tests/sluicegate/, \
+	agents/test_guide.py \
 	api/test_access.py api/test_events.py api/test_neighbours.py api/test_routes.py \
 	around/test_otel.py cli/test_commands.py cli/test_options.py django/test_scenarios.py \
 	handlers/test_cron.py store/test_addresses.py store/test_suite.py test_client.py \
@@ -105,5 +107,5 @@ $(NEWEST)/.installed: pyproject.toml
 $(LOWEST)/.installed: pyproject.toml
 	$(call create,python=3.12 postgresql=14)
 	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(@D)/lowest.txt
-	$(@D)/bin/python -m pip install --quiet --editable . --group test --constraint $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --editable . --group test-lowest --constraint $(@D)/lowest.txt
 	@touch $@

@@ -1,6 +1,7 @@
 """A durable, bounded task service, where cancelled means cleaned up.
 
-The public API is the names here, and the modules `client`, `testing`, `django` and `otel`.
+The public API is the names here, and the modules `client`, `testing`, `django`, `otel` and
+`pydantic_ai`.
 """
 
 from typing import TYPE_CHECKING

@@ -228,6 +228,7 @@ class Context:
     """Passed to a handler that has a parameter of this type."""
 
     __slots__ = (
+        "__weakref__",
         "_calls_made",
         "_cleanup_ends_at",
         "_generation",
@@ -368,6 +369,11 @@ class Context:
     def blocking(self) -> "BlockingCalls":
         """The same durable calls, for a plain `def` or `process=True` handler."""
         return BlockingCalls(self._durable())
+
+    @property
+    def in_step(self) -> bool:
+        """Whether this code runs inside a step, where `emit` is the only durable call."""
+        return current_step.get() is not None
 
     @overload
     async def step(self, name: str, function: Call[R], /) -> R: ...
@@ -889,6 +895,7 @@ class _Shield:
 _sleepers: dict[SimpleQueue[None], Context] = {}
 _innermost_shield: ContextVar[_Shield | None] = ContextVar("sluicegate_shield", default=None)
 
+current_step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
 current_context: ContextVar[Context | None] = ContextVar("sluicegate_context", default=None)
 current_try: ContextVar[TimedTry | None] = ContextVar("sluicegate_try", default=None)
 

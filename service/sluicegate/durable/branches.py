@@ -80,6 +80,10 @@ class Branch(Coroutine[Any, Any, Any]):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.coroutine, name)  # Debuggers and anyio read its frame and its name.
 
+    def parent(self) -> asyncio.Task[Any] | None:
+        path, live = self.path.rpartition("/")[0], self.branches.live if self.branches else {}
+        return next((task for task, each in live.items() if each.path == path), None)
+
     def name_child(self, child: "Branch") -> None:
         """Names it by its function and string arguments, as a loop over a set has no order."""
         texts = [each[:200] for each in interpreter.arguments_of(child) if type(each) is str]
@@ -244,8 +248,9 @@ class Branches:
         """
         awaited = interpreter.awaited_by(branch.task)
         if awaited == "its_tasks":
-            prefix = f"{branch.path}/"
-            return [each for each in self.live.values() if each.path.startswith(prefix)]
+            return self._started_by(branch)
+        if awaited and interpreter.is_agents_handover(branch.task, branch.parent):
+            return [branch, *self._started_by(branch)]
         if isinstance(awaited, list):
             found = [self.live.get(each) for each in awaited]  # type: ignore[call-overload]
             branches = [each for each in found if each]
@@ -331,6 +336,10 @@ class Branches:
             timed.threads.add(ended)
         future.add_done_callback(give_up)
         return future
+
+    def _started_by(self, branch: Branch) -> list[Branch]:
+        prefix = f"{branch.path}/"
+        return [each for each in self.live.values() if each.path.startswith(prefix)]
 
     def _remove(self, task: asyncio.Task[Any]) -> None:
         if branch := self.live.pop(task, None):

@@ -14,7 +14,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
-from sluicegate.context import Context
+from sluicegate.context import Context, current_step
 from sluicegate.durable import (
     children,
     output,
@@ -43,8 +43,6 @@ log = logging.getLogger("sluicegate")
 
 A = TypeVar("A")
 Ts = TypeVarTuple("Ts")
-
-_step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
 
 # The last durable call of this branch; see `output.py`.
 anchor: ContextVar[str] = ContextVar("sluicegate_anchor", default="")
@@ -144,9 +142,9 @@ class Calls:
         `send` returns its answer, and whether that is a refusal. This returns the answer that
         stands, and the record to blame if the handler fails for it.
         """
-        if self._context.stop_reason == "wait" and not _step.get():
+        if self._context.stop_reason == "wait" and not current_step.get():
             raise Suspended
-        if _step.get() or self._context.cancelled:
+        if current_step.get() or self._context.cancelled:
             return (await send())[0], None
 
         async def run() -> tuple[Outcome, None, bool]:
@@ -218,7 +216,7 @@ class Calls:
             text = payloads.encode(value)
         except payloads.Unencodable as error:
             raise InvalidCall(f"this value cannot be emitted: {error}") from None
-        await self._ask(_request(output.emit, text, None if _step.get() else anchor.get()))
+        await self._ask(_request(output.emit, text, None if current_step.get() else anchor.get()))
 
     async def _take_signal(
         self, name: str, annotation: Any, timeout: Duration | None
@@ -287,7 +285,7 @@ class Calls:
             raise InvalidCall(f"ctx.blocking would block the event loop: use `await ctx.{call}`")
         if call != "emit":
             _check_name(name)
-            if step := _step.get():
+            if step := current_step.get():
                 raise InvalidCall(
                     f"{call} was called inside the step {step!r}, which a replay skips:"
                     " make the call in the handler, before or after the step"
@@ -354,7 +352,7 @@ class Calls:
         policy: RetryPolicy | None,
     ) -> tuple[Outcome, BaseException | None, bool]:
         """Calls a step. Returns its outcome, what it raised, and whether a cancel is now due."""
-        entered, step = _step.set(name), StepCall(self._port, self._context, self._blocks)
+        entered, step = current_step.set(name), StepCall(self._port, self._context, self._blocks)
         entered_plain = plain_step.set(None if policy else name)
         try:
             if policy:
@@ -371,7 +369,7 @@ class Calls:
             return write_failure(error), error, step.is_cancelled
         finally:
             plain_step.reset(entered_plain)
-            _step.reset(entered)
+            current_step.reset(entered)
         try:
             outcome = value if type(value) is Outcome else steps.write_result(name, codec, value)
         except InvalidCall as refusal:
@@ -403,7 +401,7 @@ def _request(answer: Callable[[Replay, Caller, *Ts], Awaitable[A]], *arguments: 
 
 
 def is_in_step() -> bool:
-    return _step.get() is not None
+    return current_step.get() is not None
 
 
 def _end_step(

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -29,6 +29,15 @@ _WRAPPERS = {
     "async_generator_athrow",
     "anext_awaitable",
     "coroutine_wrapper",
+}
+# The tasks of one Pydantic AI run hand work to each other, through events, in these modules.
+_AGENT_RUN = {
+    "pydantic_ai._agent_graph",
+    "pydantic_ai._tool_execution",
+    "pydantic_ai.agent",
+    "pydantic_ai.agent.abstract",
+    "pydantic_ai.capabilities.process_event_stream",
+    "pydantic_graph.graph_builder",
 }
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
 _DURABLE_WAITS = {"Calls._named", "Calls._back_off", "Calls._hold"}
@@ -59,12 +68,14 @@ def is_cleaning_up(frames: list[FrameType], *, is_waiting: bool = False) -> bool
     """
     is_leaving_a_group = any(frame.f_code.co_qualname in _GROUP_EXITS for frame in frames)
     is_waiting = is_waiting or is_in_durable_wait(frames)
-    for frame in frames:
+    for frame, inner in zip_longest(frames, frames[1:]):
         code, module, at = frame.f_code, _module(frame), frame.f_lasti
         if code.co_qualname in _GROUP_EXITS:
             return False
         if module.startswith(_OURS):
             continue
+        if module == "contextlib" and inner and _module(inner) == "pydantic_ai._agent_graph":
+            continue  # Pydantic AI calls an agent's tools in the exit of a block.
         if code.co_name in _EXITS and not (is_leaving_a_group and module == "contextlib"):
             return True
         if not code.co_exceptiontable:
@@ -151,6 +162,22 @@ def awaited_by(
     return list(_parts(waiter))
 
 
+def is_agents_handover(
+    task: asyncio.Task[Any], find_parent: Callable[[], asyncio.Task[Any] | None]
+) -> bool:
+    """Whether a task of a Pydantic AI run waits for an event that only that run's tasks set.
+
+    A task that is nothing but the wait belongs to the code that its parent is in.
+    """
+    frames = frames_of(task.get_coro())
+    if not frames or frames[-1].f_code is not asyncio.Event.wait.__code__:
+        return False
+    owner = _innermost_caller(frames)
+    if owner is None and (parent := find_parent()):
+        owner = _innermost_caller(frames_of(parent.get_coro()))
+    return owner in _AGENT_RUN
+
+
 def is_inside(coroutine: Any, lock: object) -> bool:
     """Whether a suspended coroutine is in an `async with` block of this lock or semaphore."""
     held = (each for link, _ in _chain(coroutine) for each in gc.get_referents(link))
@@ -233,6 +260,12 @@ def _module(frame: FrameType) -> str:
 def _is_asleep(frame: FrameType) -> bool:
     """Goes by the names on the frame's line, since `time.sleep` has no frame of its own."""
     return "sleep" in blocks_of(frame.f_code).names_on_line(frame.f_lasti)
+
+
+def _innermost_caller(frames: list[FrameType]) -> str | None:
+    """The module that has called asyncio or anyio."""
+    modules = map(_module, reversed(frames))
+    return next((each for each in modules if not each.startswith(("asyncio.", "anyio."))), None)
 
 
 def _is_anyio_deadline(callback: object) -> bool:

@@ -1,0 +1,58 @@
+"""A scripted model for Pydantic AI, and a reader of approvals."""
+
+import inspect
+import json
+from contextlib import aclosing
+
+from pydantic_ai import ModelResponse, RequestUsage, TextPart, ToolCallPart
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+
+
+def tool(name, id=None, **args):
+    return ToolCallPart(name, args, tool_call_id=id or name)
+
+
+class Script(FunctionModel):
+    """Gives the nth answer to a run's nth request, and then the tools' results as its text.
+
+    An answer is a text, a list of tool calls, or a function of the prompt that gives one.
+    """
+
+    def __init__(self, *answers, tokens=0):
+        super().__init__(self._respond, stream_function=self._stream)
+        self.answers, self.tokens, self.calls = answers, tokens, 0
+
+    async def _respond(self, messages, info):
+        self.calls += 1
+        parts = [part for message in messages for part in message.parts]
+        start = max(at for at, part in enumerate(parts) if part.part_kind == "user-prompt")
+        turn = sum(
+            each.kind == "response" and each.run_id == messages[-1].run_id for each in messages
+        )
+        results = [str(each.content) for each in parts[start:] if each.part_kind == "tool-return"]
+        answer = self.answers[turn] if turn < len(self.answers) else " ".join(results)
+        answer = answer(parts[start].content) if callable(answer) else answer
+        answer = await answer if inspect.isawaitable(answer) else answer
+        return ModelResponse(
+            [TextPart(answer)] if isinstance(answer, str) else answer,
+            usage=RequestUsage(output_tokens=self.tokens),
+        )
+
+    async def _stream(self, messages, info):
+        for at, part in enumerate((await self._respond(messages, info)).parts):
+            if isinstance(part, TextPart):
+                for letter in part.content:
+                    yield letter
+            else:
+                args = json.dumps(part.args)
+                yield {at: DeltaToolCall(part.tool_name, args, tool_call_id=part.tool_call_id)}
+
+
+async def asked(service, id, count):
+    """The first approvals that the task asks for."""
+    found = []
+    async with aclosing(service.output(id)) as output:
+        async for chunk in output:
+            found += [chunk.value] * (chunk.value["type"] == "approval")
+            if len(found) == count:
+                return found
