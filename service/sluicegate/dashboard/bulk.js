@@ -29,11 +29,42 @@ export const ACTIONS = {
   },
 };
 
-/** `which` has filters, or `ids`. `after` runs when the action has been carried out. */
-export async function confirmBulk(action, which, after) {
+/** Confirms an action on all that the filters match. `after` runs once it has been carried out. */
+export function confirmMatching(action, filters, after) {
+  return confirmBulk(action, filters, () => chips(filters), after);
+}
+
+/** The same for some tasks as they were shown. One that has changed since is left alone. */
+export function confirmChosen(action, chosen, after) {
+  const fitting = chosen.filter(({ state }) => ACTIONS[action].states.includes(state));
+  const states = new Set(fitting.map(({ state }) => state));
+  // A task that has run again, or a new one under its id, is later than all that were shown.
+  const latest = Math.max(...fitting.map((task) => Date.parse(task.ended_at ?? task.accepted_at)));
+  const which = {
+    ids: fitting.map(({ id }) => id),
+    until: new Date(latest + 1).toISOString(),
+    state: states.size === 1 ? fitting[0].state : undefined,
+  };
+  const describe = ({ found, isCounted }) => {
+    const left = isCounted ? fitting.length - found : 0;
+    const cause = `${left > 1 ? "have" : "has"} changed since being shown`;
+    const other = action === "cancel" ? "" : ", or cannot be taken";
+    return [
+      h("p.quiet", chosen.length > 1 ? `Of the ${chosen.length} selected.` : h("bdi", chosen[0].id)),
+      left > 0 &&
+        h(
+          "p.callout",
+          { "data-tone": "warn" },
+          `Left alone: ${counted(left, "task")} that ${cause}${other}.`,
+        ),
+    ];
+  };
+  return confirmBulk(action, which, describe, after);
+}
+
+async function confirmBulk(action, which, describe, after) {
   const { effect, skips, done } = ACTIONS[action];
   const name = capitalised(action);
-  const { ids, ...filters } = which;
   const dialog = { title: `${name} tasks`, isDangerous: action !== "retry", found: 0, taken: 0 };
 
   /** Goes on until the end, or until the dialog is closed. Returns whether it reached the end. */
@@ -59,9 +90,7 @@ export async function confirmBulk(action, which, after) {
       { role: "status" },
       isCounted ? counted(found, "task") : `Counting… ${count(found)}`,
     ),
-    ids
-      ? h("p.quiet", ids.length > 1 ? `Of the ${count(ids.length)} selected.` : h("bdi", ids[0]))
-      : chips(filters),
+    describe(dialog),
     found > 0 && h("p", effect),
     h("p.quiet", skips),
     isBusy && taken > 0 && h("p", `${count(taken)} so far. Closing this stops the rest.`),
@@ -87,9 +116,9 @@ export async function confirmBulk(action, which, after) {
 
   openDialog(dialog);
   try {
-    if (action !== "cancel" && !ids) {
-      const { now } = JSON.parse(await api.read("overview"));
-      if (!(Date.parse(filters.until) < Date.parse(now))) dialog.bound = { until: now };
+    if (action !== "cancel" && !which.ids) {
+      const { now } = JSON.parse(await api.read("overview/viewer"));
+      if (!(Date.parse(which.until) < Date.parse(now))) dialog.bound = { until: now };
     }
     await sweep("found", { dry_run: true });
     const verb = dialog.found > 0 && `${name} ${counted(dialog.found, "task")}`;

@@ -3,6 +3,7 @@
 // one, gives what is not worth waiting for. While its `isHeld(visit)` is true, its data stays.
 
 import { link } from "./address.js";
+import { keepingAim } from "./aim.js";
 import { token } from "./api.js";
 import { concerns } from "./concerns.js";
 import { declaredKinds, openComposer } from "./composer.js";
@@ -39,7 +40,8 @@ async function loadService(get) {
 function draw() {
   const { visit, service, dialog, signIn } = state;
   const focused = document.activeElement;
-  patch(root, signIn ? [signInForm()] : [frame(), dialog && drawDialog(dialog), notice()]);
+  const parts = signIn ? [signInForm()] : [frame(), dialog && drawDialog(dialog), notice()];
+  keepingAim(() => patch(root, parts));
   document.title = signIn ? "Sluicegate" : `${visit.id ?? pageOf(visit).title} · Sluicegate`;
 
   const modal = root.querySelector("dialog");
@@ -175,15 +177,6 @@ function signInForm() {
 addEventListener("keydown", ({ key }) => {
   if (key === "Escape" && !state.dialog) root.querySelector("a.back")?.click();
 });
-
-// By the second click of a double click, or a held key's repeat, Pause may have become Resume.
-function dropRepeat(event) {
-  const isRepeat = event.detail > 1 || (event.repeat && event.key === "Enter");
-  if (!isRepeat || !event.target.closest("button")) return;
-  event.preventDefault();
-  event.stopPropagation();
-}
-for (const type of ["click", "keydown"]) addEventListener(type, dropRepeat, { capture: true });
 
 history.scrollRestoration = "manual";
 start({ draw, loadService, pageOf });

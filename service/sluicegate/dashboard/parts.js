@@ -3,7 +3,7 @@
 import { link, taskLink } from "./address.js";
 import { h } from "./dom.js";
 import { count, moment, relative } from "./format.js";
-import { state } from "./state.js";
+import { act, state } from "./state.js";
 
 const ICONS = {
   overview: "M3 12h4l3-8 4 16 3-8h4",
@@ -26,8 +26,14 @@ export const icon = (name) =>
 
 /** `look` is a class. Without `onclick` it is off, but not `disabled`, which would drop focus. */
 export function button(label, onclick, { look, ...props } = {}) {
-  const all = { type: "button", class: look, onclick: onclick || null, ...props };
+  const key = typeof label === "string" && label; // So focus never passes to another action.
+  const all = { key, type: "button", class: look, onclick: onclick || null, ...props };
   return h("button", { ...all, "aria-disabled": !onclick && "true" }, label);
+}
+
+export function pauseButton(isPaused, toggle) {
+  const props = { key: "pause", look: isPaused && "primary" };
+  return button(isPaused ? "Resume" : "Pause", () => act(toggle), props);
 }
 
 /** A `tone` is a state, or one of good, warn and bad. */
@@ -93,7 +99,8 @@ export function table(rows, key, columns) {
       { key: key(row) },
       columns.map((column) => cell(row, column)),
     );
-  return h("table.table", h("thead", h("tr", head)), h("tbody", rows.map(line)));
+  const body = h("tbody", { "data-steady": true }, rows.map(line));
+  return h("table.table", h("thead", h("tr", head)), body);
 }
 
 /** The address keeps the cursor of each page so far, so a cursor belongs to its filters. */

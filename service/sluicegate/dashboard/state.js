@@ -26,7 +26,7 @@ export const state = {
   wroteAt: 0,
 };
 
-let app, timer;
+let app, timer, isStepping;
 let round = new AbortController();
 let presence = new AbortController();
 let answers = new Map();
@@ -35,6 +35,8 @@ let answers = new Map();
 export function start(parts) {
   app = parts;
   addEventListener("popstate", followHistory);
+  addEventListener("keydown", ({ key }) => (isStepping = key !== "Enter" && key !== "Tab"));
+  addEventListener("keyup", () => (isStepping = false));
   document.addEventListener("visibilitychange", () => {
     stopAsking();
     answers.clear();
@@ -73,6 +75,17 @@ function beginVisit(kept) {
 export function go(address, kept) {
   history.replaceState(null, "", address);
   beginVisit(kept);
+}
+
+/**
+ * Opens the same page under other filters, so that Back returns to these. Keys that step through
+ * one control's values, as in a list or a date, make one entry in the history between them.
+ */
+export function refine(address, kept) {
+  const steppedIn = isStepping ? document.activeElement : null;
+  const isSameStep = address === location.hash || (steppedIn && steppedIn === state.visit.steppedIn);
+  history[isSameStep ? "replaceState" : "pushState"](null, "", address);
+  beginVisit({ ...kept, steppedIn });
 }
 
 /** A dialog has an entry in the history, so that Back closes it. */

@@ -85,6 +85,40 @@ async def test_every_filter_lives_in_the_address(page, address):
         await expect(scene.ids).to_have_text(everything)
 
 
+async def test_no_list_or_action_ignores_a_filter_that_is_on_screen(page):
+    async with serving(page) as scene:
+        await scene.run("echo", id="new")
+        await scene.open("tasks?state=Succeeded")
+        await scene.press("More filters")
+        await page.get_by_label("Id starts with").press_sequentially("old")
+        await expect(scene.button("Delete all")).to_be_disabled()
+        await page.get_by_label("Id starts with").clear()
+        await expect(scene.button("Delete all")).to_be_enabled()
+
+        await page.get_by_label("Until").press_sequentially("01012001")
+        for kind in ("echo", "shout"):
+            await expect(page.get_by_role("alert")).to_contain_text("Until needs a date and a time")
+            await expect(scene.card("Tasks")).to_have_count(0)
+            await page.get_by_label("Kind", exact=True).select_option(kind)
+        await page.go_back()
+        await expect(page.get_by_label("Kind")).to_have_value("echo")
+        await expect(scene.ids).to_have_text(["new"])
+        await expect(page.locator(".filters :invalid")).to_have_count(0)
+
+
+async def test_an_action_on_all_from_a_later_page_ends_on_the_first(page):
+    async with serving(page) as scene:
+        await scene.run_many("fails_once", numbered("f", 51))
+        await scene.open("tasks?state=Failed")
+        await scene.follow("Older")
+        await expect(scene.ids).to_have_text(["f0"])
+        await scene.press("Retry all")
+        await expect(scene.button("Retry 51 tasks")).to_be_visible()
+        await scene.run("fails_once", id="later")
+        await scene.confirm("Retry 51 tasks")
+        await expect(scene.ids).to_have_text(["later"])
+
+
 async def test_a_wrong_address_says_what_is_wrong_with_it(page):
     async with serving(page) as scene:
         for address, words in [
@@ -195,7 +229,7 @@ async def test_the_keyboard_reaches_everything_by_short_paths(page):
         entries = await page.evaluate("history.length")
         await page.get_by_label("Kind").focus()
         await press("ArrowDown", "ArrowDown", "ArrowUp")
-        assert await page.evaluate("history.length") == entries
+        assert await page.evaluate("history.length") == entries + 1
         await page.get_by_label("Kind").select_option("")
 
         older = page.get_by_role("link", name="Older")

@@ -2,12 +2,14 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from playwright.async_api import expect
 
 from sluicegate import Context, Waiting
 from sluicegate.api import overview
 from tests.sluicegate.dashboard.scene import Scene, SlowLink, numbered, serving
 from tests.support.browser import SHARED_LOOP
+from tests.support.outages import Outage
 
 pytestmark = SHARED_LOOP
 
@@ -32,6 +34,47 @@ async def test_a_double_click_or_a_held_key_does_not_undo_a_pause(page):
         await scene.press("Pause", scene.row("order"))
         await expect(scene.row("order")).to_contain_text("Paused")
         assert writes == [f"{scene.url}/pause"] * 3
+
+
+@pytest.mark.parametrize("aim", ["hover", "focus"])
+async def test_rows_keep_their_places_under_the_pointer_and_the_focus(page, aim):
+    async with serving(page) as scene:
+        for group in "bcd":
+            await scene.service.submit("echo", id=group, group=group, delay=3600)
+        await scene.open("groups")
+        await page.keyboard.press("Tab")
+        await getattr(pause := scene.button("Pause", scene.row("c")), aim)()
+        place = await pause.bounding_box()
+        await scene.service.cancel("b")
+        for group in ("a1", "a2"):
+            await scene.service.submit("echo", group=group, delay=3600)
+        await scene.come_back()
+        await expect(page.locator("td.title")).to_have_text(["b", "c", "d", "a1", "a2"])
+        assert await pause.bounding_box() == pytest.approx(place, abs=1)
+        async with Outage(page, "**/*", None):  # Its banner comes in above the rows.
+            await scene.come_back()
+            await expect(page.get_by_role("alert")).to_be_visible()
+            assert await pause.bounding_box() == pytest.approx(place, abs=1)
+
+        await page.get_by_role("heading", level=1).click()
+        await scene.come_back()
+        await expect(page.locator("td.title")).to_have_text(["a1", "a2", "c", "d"])
+
+
+async def test_a_selected_task_that_has_changed_is_left_alone_and_the_dialog_says_so(page):
+    async with serving(page) as scene:
+        await scene.run_many("fails_once", ["same", "retried"])
+        await scene.run("echo", id="fine")
+        await scene.service.submit("echo", id="ended", delay=3600)
+        await scene.open("tasks")
+        await page.get_by_label("Select this page").check()
+        await scene.service.cancel("ended")
+        await scene.service.retry("retried")
+        await scene.service.wait("retried")
+        await scene.press("Delete selected")
+        await expect(scene.dialog).to_contain_text("Left alone: 1 task that has changed")
+        await scene.confirm("Delete 2 tasks")
+        assert [task.id for task in (await scene.service.list()).tasks] == ["ended", "retried"]
 
 
 async def test_saving_one_limit_keeps_another_that_was_set_meanwhile(page):

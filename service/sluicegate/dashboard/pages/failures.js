@@ -1,11 +1,11 @@
 // Failed tasks, grouped by kind and error type, with the largest group first.
 
 import { link } from "../address.js";
-import { confirmBulk } from "../bulk.js";
+import { confirmMatching } from "../bulk.js";
 import { h } from "../dom.js";
 import { count, counted, cut } from "../format.js";
 import { ago, button, empty, heading, kindSelect, named, taskAnchor } from "../parts.js";
-import { getShared, go } from "../state.js";
+import { getShared, refine } from "../state.js";
 
 export const failures = {
   title: "Failures",
@@ -16,7 +16,7 @@ export const failures = {
 export const loadFailures = ({ kind }, get) => getShared(get, "overview/failures", { kind });
 
 function draw({ query, data }) {
-  const onchange = ({ target }) => go(link("failures", { kind: target.value }));
+  const onchange = ({ target }) => refine(link("failures", { kind: target.value }));
   return [
     heading("Failures", kindSelect(query.kind, { "aria-label": "Kind", onchange })),
     data &&
@@ -34,7 +34,8 @@ function draw({ query, data }) {
   ];
 }
 
-export const failureList = (groups) => h("ul.failures", groups.map(drawGroup));
+export const failureList = (groups) =>
+  h("ul.failures", { "data-steady": true }, groups.map(drawGroup));
 
 function drawGroup({ kind, error, count: number, roots, first_at, last_at, sample }) {
   const filters = { state: "Failed", kind, error };
@@ -64,8 +65,8 @@ function drawGroup({ kind, error, count: number, roots, first_at, last_at, sampl
     h(
       "div.controls",
       roots > 0 && [
-        button("Retry all", () => confirmBulk("retry", filters)),
-        button("Delete all", () => confirmBulk("delete", filters)),
+        button("Retry all", () => confirmMatching("retry", filters)),
+        button("Delete all", () => confirmMatching("delete", filters)),
       ],
     ),
     h(

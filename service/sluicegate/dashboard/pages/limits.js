@@ -15,10 +15,11 @@ import {
   input,
   named,
   pager,
+  pauseButton,
   quiet,
   table,
 } from "../parts.js";
-import { act, openDialog, state, write } from "../state.js";
+import { openDialog, state, write } from "../state.js";
 
 const PAGE_SIZE = 50;
 
@@ -107,7 +108,7 @@ function steering(scope, rows, limits, title, counts) {
     };
     return h(
       "div.controls",
-      button(paused ? "Resume" : "Pause", () => act(toggle), { look: paused && "primary" }),
+      pauseButton(paused, toggle),
       button("Set limits", () => askForLimits(scope, name, limitsOf(row))),
     );
   };

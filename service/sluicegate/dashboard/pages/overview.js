@@ -6,7 +6,7 @@ import { concerns } from "../concerns.js";
 import { h } from "../dom.js";
 import { count, duration, span, sum } from "../format.js";
 import { card, countsOf, heading, icon, kindSelect, meter, tabs } from "../parts.js";
-import { go, state } from "../state.js";
+import { refine, state } from "../state.js";
 import { STATES } from "../wording.js";
 import { failureList, loadFailures } from "./failures.js";
 
@@ -25,7 +25,7 @@ async function load({ query: { kind, span } }, get) {
 
 function draw({ query, data }) {
   const { kind } = query;
-  const onchange = ({ target }) => go(link("overview", { ...query, kind: target.value }));
+  const onchange = ({ target }) => refine(link("overview", { ...query, kind: target.value }));
   const spans = ["hour", "day"].map((each) => [
     `Last ${each}`,
     link("overview", { kind, span: each }),

@@ -15,6 +15,7 @@ import {
   named,
   now,
   pager,
+  pauseButton,
   quiet,
   table,
 } from "../parts.js";
@@ -91,7 +92,7 @@ function controls({ name, paused, last_run: run }) {
   const isRunning = ["Queued", "Running", "Cancelling"].includes(run?.state);
   return h(
     "div.controls",
-    button(paused ? "Resume" : "Pause", () => act(toggle), { look: paused && "primary" }),
+    pauseButton(paused, toggle),
     button("Run now", !isRunning && (() => act(runNow)), {
       title: isRunning && "Its last run has not ended.",
     }),

@@ -2,7 +2,7 @@
 
 import { link, withQuery } from "../address.js";
 import { newId, taskPath } from "../api.js";
-import { confirmBulk } from "../bulk.js";
+import { confirmChosen } from "../bulk.js";
 import { h } from "../dom.js";
 import { joined, moment, percent, took } from "../format.js";
 import { checked, members } from "../json.js";
@@ -94,8 +94,8 @@ function actions(task, visit) {
     !done &&
       !isUndo &&
       task.state !== "Cancelling" &&
-      button("Cancel", () => confirmCancel(id, visit)),
-    done && !parent && button("Delete", () => confirmBulk("delete", { ids: [id] }, leave)),
+      button("Cancel", () => confirmCancel(task, visit)),
+    done && !parent && button("Delete", () => confirmChosen("delete", [task], leave)),
   ];
 }
 
@@ -115,7 +115,7 @@ function retryAdvice(task) {
   );
 }
 
-function confirmCancel(id, visit) {
+function confirmCancel({ id, parent }, visit) {
   openDialog({
     title: "Cancel this task",
     verb: "Cancel the task",
@@ -123,6 +123,17 @@ function confirmCancel(id, visit) {
     body: () => [
       h("p", h("b", named(id))),
       h("p", "It is asked to stop, and is Cancelled once its whole tree has cleaned up."),
+      parent &&
+        h(
+          "p.callout",
+          { "data-tone": "warn" },
+          h(
+            "span",
+            "This can end its whole tree. Unless its parent ",
+            h("b", named(parent)),
+            " handles a cancelled child, its siblings are cancelled too, and the root fails.",
+          ),
+        ),
     ],
     async submit() {
       await write(`${taskPath(id)}/cancel?wait=0`);

@@ -1,7 +1,8 @@
 // The list of tasks, with its filters, counts, pages and selection.
 
 import { taskLink } from "../address.js";
-import { ACTIONS, confirmBulk } from "../bulk.js";
+import { isAimedAt } from "../aim.js";
+import { ACTIONS, confirmChosen, confirmMatching } from "../bulk.js";
 import { h } from "../dom.js";
 import { filterForm, refined } from "../filters.js";
 import { capitalised, count, joined, moment, relative, sum } from "../format.js";
@@ -19,7 +20,7 @@ import {
   quiet,
   tabs,
 } from "../parts.js";
-import { change, refresh } from "../state.js";
+import { change, go, refresh } from "../state.js";
 import { STATES, standing } from "../wording.js";
 
 const PAGE_SIZE = 50;
@@ -41,7 +42,7 @@ function isHeld({ selected, data }) {
   if (!data || !rows) return false;
   const words = getSelection();
   const isCopying = !words.isCollapsed && rows.contains(words.anchorNode);
-  return selected?.size > 0 || isCopying || rows.querySelector("a:focus-visible") !== null;
+  return selected?.size > 0 || isCopying || isAimedAt(rows);
 }
 
 async function load(visit, get) {
@@ -122,9 +123,11 @@ function stateTabs(visit) {
 function draw(visit) {
   const { data } = visit;
   const pages = pager(visit, data?.next_cursor, ["Newer", "Older"]);
+  const top = [heading("Tasks"), filterForm(visit)];
+  const problem = visit.unapplied?.problem;
+  if (problem) return [top, h("p.callout", { role: "alert", "data-tone": "warn" }, problem)];
   return [
-    heading("Tasks"),
-    filterForm(visit),
+    top,
     h("div.states", stateTabs(visit)),
     data &&
       h(
@@ -139,6 +142,9 @@ function draw(visit) {
 
 function nothing(visit) {
   if (visit.data.next_cursor) return empty("No match so far. Older goes on with the search.");
+  if (visit.query.cursors) {
+    return empty("No older task matches. ", h("a", { href: refined(visit.query) }, "See the newest"));
+  }
   if (!Object.keys(visit.query).length) return empty("No tasks yet.");
   const wider = h("a", { href: refined(visit.query, { children: true }) }, "Include children");
   return showsRoots(visit) ? empty("No roots match. ", wider) : empty("No tasks match.");
@@ -163,13 +169,18 @@ function toolbar(visit) {
       : STATES.filter((each) =>
           filters.state ? each === filters.state : countOf(visit, each)?.number,
         );
+  const unselect = () => change(visit, { selected: new Set() });
+  const toFirstPage = () => visit.query.cursors && go(refined(visit.query));
+  const confirm = (action) =>
+    chosen.length
+      ? confirmChosen(action, chosen, unselect)
+      : confirmMatching(action, filters, toFirstPage);
   const offer = ([action, { states }]) =>
     (chosen.length > 0 || hasFilter) &&
     states.some((each) => present.includes(each)) &&
-    button(`${capitalised(action)} ${chosen.length ? "selected" : "all"}`, () =>
-      confirmBulk(action, chosen.length ? { ids: [...selected] } : filters, () =>
-        change(visit, { selected: new Set() }),
-      ),
+    button(
+      `${capitalised(action)} ${chosen.length ? "selected" : "all"}`,
+      !visit.unapplied && (() => confirm(action)),
     );
   const everything = h("input", {
     type: "checkbox",
