@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test compat compat-newest compat-lowest lint verify campaign power fuzz simulate replay bench-channel bench-service
+.PHONY: run test compat compat-newest compat-lowest lint verify campaign power fuzz simulate replay bench-channel bench-service bench-django
 
 run: $(VENV)/.product
 	@$(BIN)/sluicegate serve $(ARGS)
@@ -62,6 +62,7 @@ bench-service: $(VENV)/.group-bench-service
 PARALLEL = --dist worksteal -n $(shell $(PYTHON) -c "import os; print(min(os.cpu_count() + 1, 8))")
 
 # Compatibility. Each environment has its own Python and PostgreSQL, from conda-forge.
+# Django's tests also start the machine's MariaDB: Debian's mariadb-server-core is enough.
 
 NEWEST ?= .venv-newest
 LOWEST ?= .venv-lowest
@@ -79,9 +80,14 @@ ON_NEWEST := -k "not (test_stores and sqlite)" \
 ON_LOWEST := -k "not as_the_conventions_name_them" $(addprefix tests/sluicegate/, \
 	agents/test_guide.py \
 	api/test_access.py api/test_events.py api/test_neighbours.py api/test_routes.py \
-	around/test_otel.py cli/test_commands.py cli/test_options.py django/test_scenarios.py \
+	around/test_otel.py cli/test_commands.py cli/test_options.py django/test_outbox.py \
+	django/test_scenarios.py django/test_sites.py \
 	handlers/test_cron.py store/test_addresses.py store/test_suite.py test_client.py \
 	test_service.py)
+
+# Django's tasks need a later Python than the service does.
+bench-django: $(NEWEST)/.installed
+	$(NEWEST)/bin/python -m benchmarks.django_enqueue $(ARGS)
 
 compat: compat-newest compat-lowest
 

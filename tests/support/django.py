@@ -7,7 +7,9 @@ import sys
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from tests.support import postgres
+import pytest
+
+from tests.support import mariadb, postgres
 from tests.support.servers import ROOT, Process, environment
 
 SOURCE = ROOT / "tests/sluicegate/django/project"
@@ -55,17 +57,17 @@ class Project:
             yield worker
 
     @contextmanager
-    def scenarios(self, worker):
-        """Gives a function that runs one of scenarios.py, and returns its traceback or None."""
+    def scenarios(self, worker=None, program="scenarios.py"):
+        """Gives a function that runs one of a program's, and returns its traceback or None."""
 
         def run(name):
             print(name, file=site.stdin, flush=True)
             return json.loads(site.stdout.readline())
 
         with subprocess.Popen(
-            [sys.executable, "scenarios.py"],
+            [sys.executable, program],
             cwd=self.folder,
-            env=environment(**self.variables(WORKER=str(worker.pid))),
+            env=environment(**self.variables(WORKER=str(worker and worker.pid))),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -99,6 +101,11 @@ def on_postgres(address, **others):
 def new_project(request, folder, vendor, **others):
     if vendor == "sqlite":
         yield Project(folder, on_sqlite(folder) | others)
+    elif vendor == "mariadb":
+        if not mariadb.find_server():
+            pytest.skip("MariaDB is not installed")
+        with mariadb.throwaway_mariadb() as database:
+            yield Project(folder, database | others, BASE_DIR=str(folder))
     else:
         with postgres.fresh_database(request.getfixturevalue("postgres_server")) as address:
             yield Project(folder, on_postgres(address, **others))
