@@ -34,6 +34,7 @@ from sluicegate.models.protocol import Problem
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import Task
 from sluicegate.ownership.frontend import Frontend
+from sluicegate.ownership.grants import Grant
 from sluicegate.ownership.scopes import TaskScope
 from sluicegate.values.payloads import MAX_BYTES
 
@@ -42,6 +43,7 @@ log = logging.getLogger("sluicegate")
 HOST_APP = "sluicegate.host_app"
 _ACCESS = "sluicegate.access"
 _SCOPE = "sluicegate.scope"
+_GRANT = "sluicegate.grant"
 _IS_SIGNED_IN = "sluicegate.is_signed_in"
 _NOTHING = Access(can=())
 _LOCAL_ONLY = (
@@ -84,7 +86,7 @@ async def admit(
         if fault or (not settings.token and (settings.authorize or why_not_local(scope, headers))):
             access = _NOTHING
     elif token := grants.carried_by(scope, headers):
-        grant = await node().grants.read(token)
+        grant = scope[_GRANT] = await node().grants.read(token)
         access = Access(**grant.bounds)
     elif fault or settings.token is None:
         if settings.authorize is None:
@@ -127,6 +129,10 @@ def access_of(request: Request) -> Access:
 
 def scope_of(request: Request) -> TaskScope | None:
     return request.scope.get(_SCOPE)
+
+
+def grant_of(request: Request) -> Grant | None:
+    return request.scope.get(_GRANT)
 
 
 def longest_grant(request: Request) -> float:

@@ -1,54 +1,70 @@
 """Reads the body that a provider posts to a callback's URL, when it is not JSON."""
 
 import base64
+import codecs
 from collections.abc import Iterable
-from email import message_from_bytes, policy
-from typing import Any
+from email.message import Message
+from email.parser import HeaderParser
+from email.utils import collapse_rfc2231_value
 from urllib.parse import parse_qsl
 
 from sluicegate.models.names import invalid
 
 MAX_FIELDS = 1000
+MAX_HEADERS = 2000  # characters, as the time to parse them grows with the square of their length
 
 
 def read_callback(data: bytes, content_type: str) -> object:
     """A form as an object, and any other text as a string. Raises `InvalidRequest`."""
-    head = f"Content-Type: {content_type}\r\n\r\n".encode("latin-1")
     try:
-        header = message_from_bytes(head, policy=policy.HTTP)
-        charset = header.get_content_charset("utf-8")
-        if header.get_content_type() == "multipart/form-data":
-            return _as_object(_parts(head + data, header.get_boundary("")))
-        if header.get_content_type() != "application/x-www-form-urlencoded":
-            return data.decode(charset)
-        return _as_object(
-            parse_qsl(
-                data.decode(charset),
-                keep_blank_values=True,
-                encoding=charset,
-                errors="strict",
-                max_num_fields=MAX_FIELDS,
-            )
+        headers = _headers(f"Content-Type: {content_type}")
+        if headers.get_content_type() == "multipart/form-data":
+            return _as_object(map(_field, _parts(data, headers.get_boundary(""))))
+        text = data.decode(charset := _charset(headers))
+        if headers.get_content_type() != "application/x-www-form-urlencoded":
+            return text
+        fields = parse_qsl(
+            text,
+            keep_blank_values=True,
+            encoding=charset,
+            errors="strict",
+            max_num_fields=MAX_FIELDS,
         )
-    except (ValueError, LookupError, RecursionError) as error:
+        return _as_object(fields)
+    except (ValueError, LookupError) as error:
         cause = f"is not JSON, text, or a form of up to {MAX_FIELDS:,} fields: {error}"
         raise invalid("body", cause[:300]) from None
 
 
-def _parts(message: bytes, boundary: str) -> list[tuple[str, object]]:
-    if not 0 < message.count(f"--{boundary}".encode()) <= MAX_FIELDS + 1:
-        raise ValueError("it has no parts, or too many")
-    parts = message_from_bytes(message, policy=policy.HTTP).iter_parts()
-    return [(str(x.get_param("name", "", "content-disposition")), _value(x)) for x in parts]
+def _headers(text: str) -> Message:
+    if len(text) > MAX_HEADERS:
+        raise ValueError(f"its headers have over {MAX_HEADERS:,} characters")
+    return HeaderParser().parsestr(text)
 
 
-def _value(part: Any) -> object:
-    # An attached mail has parts of its own, and no payload to decode.
-    content = part.get_payload(decode=True) or part.as_bytes().partition(b"\r\n\r\n")[2]
-    if (filename := part.get_filename()) is None:
-        return content.decode(part.get_content_charset("utf-8"))
+def _charset(headers: Message) -> str:
+    name = codecs.lookup(headers.get_content_charset("utf-8")).name
+    if name in ("punycode", "idna"):  # Either could hold the event loop for minutes.
+        raise LookupError(f"{name} is not a charset")
+    return name
+
+
+def _parts(data: bytes, boundary: str) -> list[bytes]:
+    """The `email` package would rewrite an attached mail, and take a cut body for a whole one."""
+    _, *parts = (b"\r\n" + data).split(f"\r\n--{boundary}".encode("latin-1"), MAX_FIELDS + 1)
+    if not (boundary and parts and parts.pop().startswith(b"--")):
+        raise ValueError("it has too many parts, or no closing boundary")
+    return parts
+
+
+def _field(part: bytes) -> tuple[str, object]:
+    head, _, content = part.partition(b"\r\n\r\n")
+    headers = _headers(head.decode().lstrip())
+    name = collapse_rfc2231_value(headers.get_param("name", "", "content-disposition"))
+    if (filename := headers.get_filename()) is None:
+        return name, content.decode(_charset(headers))
     encoded = base64.b64encode(content).decode()
-    return {"filename": filename, "type": part.get_content_type(), "base64": encoded}
+    return name, {"filename": filename, "type": headers.get_content_type(), "base64": encoded}
 
 
 def _as_object(fields: Iterable[tuple[str, object]]) -> dict[str, object]:

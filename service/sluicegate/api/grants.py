@@ -18,10 +18,10 @@ _GRANT = re.compile(rf"{GRANT_PREFIX}[\w-]*", re.ASCII)
 _IN_QUERY = re.compile(rf"(?:^|[&?]){PARAMETER}=({_GRANT.pattern})".encode())
 _IN_HEADER = re.compile(rf"(?i:bearer) +({_GRANT.pattern})".encode())
 _HIDDEN = "REDACTED"
-# The loggers that write whole URLs.
+# The loggers that write whole URLs. `uvicorn.error` has those of requests for a WebSocket.
 _LOGGERS = (
-    *("uvicorn.access", "hypercorn.access", "gunicorn.access", "granian.access"),
-    *("django.server", "django.channels.server"),
+    *("uvicorn.access", "uvicorn.error", "hypercorn.access", "gunicorn.access"),
+    *("granian.access", "django.server", "django.channels.server"),
 )
 
 

@@ -71,6 +71,7 @@ async def submit(
 async def grant(node: Frontend, request: Request, given: Arguments) -> IssuedGrant:
     """Raises `OutOfScope` for a grant that would be wider than its granter, or outlast it."""
     own, scope = access.access_of(request), access.scope_of(request)
+    granter = access.grant_of(request)
     asked = {
         name: ACCESS_OPTIONS[name].check_field(name, value)
         for name, value in given.among(ACCESS_OPTIONS).items()
@@ -85,9 +86,9 @@ async def grant(node: Frontend, request: Request, given: Arguments) -> IssuedGra
         cause = f"a grant from this caller can last for {int(longest):,} seconds at most"
         raise OutOfScope(f"expires: {cause}", "expires")
     if scope is None:
-        return await issue_grant(node.store, node.grants, Access(**asked), seconds)
+        return await issue_grant(node.store, node.grants, Access(**asked), seconds, granter)
     tree = scope.tree
     if asked.get("task", UNSET) != own.task:
         stored = (await scope.find(asked["task"])).stored
         asked["task"], tree = stored.task.id, stored.seq
-    return await node.grants.issue(Access(**asked), seconds, tree)
+    return await node.grants.issue(Access(**asked), seconds, tree, granter)

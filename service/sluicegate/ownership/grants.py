@@ -6,6 +6,7 @@ holder can neither read nor change it. A scoped caller's cursors are sealed in t
 
 import hashlib
 import hmac
+import math
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable
@@ -36,9 +37,12 @@ class Grants:
         self._clock = clock or time.time
         self._secret: bytes | None = None
 
-    async def issue(self, access: Access, seconds: float, tree: int | None) -> IssuedGrant:
-        """Raises `TooLarge` or `Unavailable`."""
-        grant = Grant(bounds_of(access), self._clock() + seconds, tree)
+    async def issue(
+        self, access: Access, seconds: float, tree: int | None, granter: Grant | None = None
+    ) -> IssuedGrant:
+        """The new grant expires no later than `granter`. Raises `TooLarge` or `Unavailable`."""
+        expires_at = min(self._clock() + seconds, granter.expires_at if granter else math.inf)
+        grant = Grant(bounds_of(access), expires_at, tree)
         token = GRANT_PREFIX + await self.seal("grant", msgspec.json.encode(grant))
         if len(token) > MAX_GRANT:
             raise TooLarge(f"kinds: make a grant of over {MAX_GRANT:,} characters", "kinds")

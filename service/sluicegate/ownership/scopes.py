@@ -24,7 +24,7 @@ from sluicegate.models.names import MAX_NAME, clean_id, invalid
 from sluicegate.models.protocol import IssuedGrant
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import Submission, Task, TaskError, TaskId, Waiting
-from sluicegate.ownership.grants import Grants
+from sluicegate.ownership.grants import Grant, Grants
 from sluicegate.store.constants import SUPERSEDED_BY
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import StoredTask
@@ -186,12 +186,14 @@ class TaskScope:
         return self._namespace + own
 
 
-async def issue_grant(store: Store, grants: Grants, access: Access, seconds: float) -> IssuedGrant:
+async def issue_grant(
+    store: Store, grants: Grants, access: Access, seconds: float, granter: Grant | None = None
+) -> IssuedGrant:
     """A grant from a caller who has every task. Its `task` need not have been submitted yet."""
     if not isinstance(access, Access):
         raise TypeError(f"a grant is made from an Access, not a {type(access).__name__}")
     tree = (await TaskScope.of(store, grants, access)).tree
-    return await grants.issue(access, seconds, None if tree == NO_TREE else tree)
+    return await grants.issue(access, seconds, None if tree == NO_TREE else tree, granter)
 
 
 def _mentioned_by(task: Task) -> TaskId | None:
