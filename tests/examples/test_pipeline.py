@@ -9,15 +9,16 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import httpx2
 import pytest
 from playwright.async_api import expect
 
-from sluicegate import Access, Waiting
+from sluicegate import Waiting
 from sluicegate.client import AsyncClient
 from tests.support.browser import SHARED_LOOP, by_name
 from tests.support.gates import Gate, until
 from tests.support.outages import Outage, hurry
-from tests.support.servers import ROOT, Process, listening
+from tests.support.servers import PLAIN_HTTP, ROOT, Process, listening
 
 pytestmark = SHARED_LOOP
 
@@ -30,8 +31,6 @@ def load(name, monkeypatch):
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, name, module)
     spec.loader.exec_module(module)
-    if name == "app":  # The browser poses as another machine.
-        module.service.configure(authorize=lambda request: Access())
     return module
 
 
@@ -56,6 +55,7 @@ async def uploaded(page, folder, monkeypatch):
         await page.get_by_label("Document").set_input_files(file)
         await expect(page.get_by_role("status")).to_have_text("Pages read: 0 of 3")
         assert len(list(Path("pages").glob("*/*.txt"))) == 3
+        reader.http = http
         try:
             yield reader
         finally:
@@ -120,26 +120,81 @@ async def test_its_streams_and_a_decision_outlast_outages(page, tmp_path, monkey
             await expect(page.get_by_role("alert")).to_have_text("The server answered 413")
 
 
-async def choose(page, text):
-    file = {"name": "document.txt", "mimeType": "text/plain", "buffer": text.encode()}
+async def choose(page, text, encoding="utf-8"):
+    file = {"name": "document.txt", "mimeType": "text/plain", "buffer": text.encode(encoding)}
     await page.get_by_label("Document").set_input_files(file)
+
+
+async def test_a_rejected_document_is_retried_and_then_approved(page, tmp_path, monkeypatch):
+    status = page.get_by_role("status")
+    async with uploaded(page, tmp_path, monkeypatch) as reader:
+        reader.open()
+        await page.get_by_role("button", name="Reject").click()
+        await expect(status).to_contain_text("it was rejected")
+        await sys.modules["app"].service.retry("ada~" + page.url.partition("#")[2])
+        await page.evaluate("dispatchEvent(new Event('focus'))")
+        await page.get_by_role("button", name="Approve").click()
+        await expect(status).to_have_text("Ready")
+
+
+async def test_a_customer_has_only_its_own_documents(page, tmp_path, monkeypatch):
+    status, customer = page.get_by_role("status"), page.get_by_label("Customer")
+    async with uploaded(page, tmp_path, monkeypatch) as reader:
+        reader.open()
+        await page.get_by_role("button", name="Approve").click()
+        path = await page.get_by_role("link", name="Download the text").get_attribute("href")
+        for name, expected in ("ada", 200), ("bob", 404), ("", 401), ("%00", 401):
+            answer = await reader.http.get(f"/{path}", headers={"cookie": f"customer={name}"})
+            assert answer.status_code == expected
+
+        bob = {"cookie": "customer=bob"}
+        theft = {"id": "x", "kind": "process", "input": path.removeprefix("published/")}
+        answer = await reader.http.post("/jobs/tasks?wait=30", json=theft, headers=bob)
+        assert answer.json()["error"]["type"] == "FileNotFoundError"
+        theft = {"id": "y", "kind": "delete_pages", "input": "ada~1"}
+        assert (await reader.http.post("/jobs/tasks", json=theft, headers=bob)).status_code == 403
+
+        await customer.fill("Bäckerei; Müller")
+        await customer.blur()
+        await expect(status).to_have_text("There is no such document")
+        await page.reload()
+        await expect(customer).to_have_value("Bäckerei; Müller")
+        await expect(status).to_have_text("There is no such document")
+
+
+async def test_a_document_of_nearly_a_mebibyte_works(page, tmp_path, monkeypatch):
+    async with uploaded(page, tmp_path, monkeypatch) as reader:
+        reader.open()
+        monkeypatch.setattr(sys.modules["documents"], "MAX_PAGES", 5)
+        for text in ('"' * 990_000, '"\n\n' * 329_999 + '"""'):
+            async with page.expect_event("framenavigated"):
+                await choose(page, text)
+            await page.get_by_role("button", name="Approve").click()
+            async with page.expect_download() as download:
+                await page.get_by_role("link", name="Download the text").click()
+            assert (await (await download.value).path()).read_bytes() == text.encode()
+        await choose(page, "x" * (2**20 + 1))
+        await expect(page.get_by_role("alert")).to_have_text("A document may be up to 1 MiB")
+        await choose(page, "é", "latin-1")
+        await expect(page.get_by_role("alert")).to_contain_text("not UTF-8")
 
 
 async def test_one_page_is_not_stuck_behind_three_big_customers(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     started, may_end = asyncio.Queue(), asyncio.Semaphore(0)
 
-    async def recognise(document: str, number: int) -> str:
+    async def recognise(document: str, number: int) -> int:
         started.put_nowait(document)
         await may_end.acquire()
-        return "text"
+        return 1
 
     load("documents", monkeypatch).recognise = recognise
     example = load("app", monkeypatch)
     example.service.configure(grace=0)
     async with listening(example.app, lifespan="on") as http:
-        big = await asyncio.to_thread(load("crowd", monkeypatch).send, f"{http.base_url}/jobs")
-        for document in big:
+        crowd = load("crowd", monkeypatch)
+        for customer in crowd.CUSTOMERS:
+            document = await asyncio.to_thread(crowd.send, str(http.base_url), customer)
             await until(example.service, document, waiting=Waiting("children", "read"))
         for _ in range(4):
             await started.get()
@@ -153,7 +208,7 @@ async def test_one_page_is_not_stuck_behind_three_big_customers(page, tmp_path, 
         for _ in range(4):
             may_end.release()
             order.append(await started.get())
-        assert page.url.partition("#")[2] in order
+        assert "ada~" + page.url.partition("#")[2] in order
         await page.goto("about:blank")
 
 
@@ -183,11 +238,16 @@ async def test_a_paused_customer_fills_only_its_own_share(page, tmp_path, monkey
 async def test_it_goes_on_after_a_kill(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.db*"))
     for is_first in (True, False):
-        with Process("-m", "uvicorn", "app:app", "--port", "0", cwd=folder) as server:
+        command = "-m", "uvicorn", "app:app", "--port", "0"
+        with Process(*command, cwd=folder, SLUICEGATE_TOKEN="s3cret") as server:
             url = (await asyncio.to_thread(server.expect, r"running on (http://\S+)"))[1]
-            async with AsyncClient(f"{url}/jobs") as client:
-                await client.submit("process", "one\n\ntwo", id="x")
+            async with (
+                httpx2.AsyncClient(cookies={"customer": "ada"}, **PLAIN_HTTP) as http,
+                AsyncClient(f"{url}/jobs", token="s3cret") as client,
+            ):
                 if is_first:
+                    upload = (await http.post(f"{url}/uploads", content="one\n\ntwo")).json()
+                    await client.submit("process", upload, id="x", group="ada")
                     async for task in client.watch("x"):
                         if task.waiting == Waiting("signal", "approval"):
                             break
