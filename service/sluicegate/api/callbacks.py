@@ -11,7 +11,8 @@ from urllib.parse import parse_qsl
 from sluicegate.models.names import invalid
 
 MAX_FIELDS = 1000
-MAX_HEADERS = 2000  # characters, as the time to parse them grows with the square of their length
+# The time to parse a part's headers grows with their length times their parameters.
+MAX_HEADERS, MAX_PARAMETERS = 2000, 20
 
 
 def read_callback(data: bytes, content_type: str) -> object:
@@ -31,14 +32,14 @@ def read_callback(data: bytes, content_type: str) -> object:
             max_num_fields=MAX_FIELDS,
         )
         return _as_object(fields)
-    except (ValueError, LookupError) as error:
+    except (ValueError, LookupError, TypeError) as error:  # `email` raises each of these.
         cause = f"is not JSON, text, or a form of up to {MAX_FIELDS:,} fields: {error}"
         raise invalid("body", cause[:300]) from None
 
 
 def _headers(text: str) -> Message:
-    if len(text) > MAX_HEADERS:
-        raise ValueError(f"its headers have over {MAX_HEADERS:,} characters")
+    if len(text) > MAX_HEADERS or text.count(";") > MAX_PARAMETERS:
+        raise ValueError(f"headers have over {MAX_HEADERS:,} characters or {MAX_PARAMETERS} ';'")
     return HeaderParser().parsestr(text)
 
 

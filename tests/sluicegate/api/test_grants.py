@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import httpx2
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
 
 from sluicegate import Access, AccessDenied, Context, InvalidRequest, Service
 from sluicegate.client import AsyncClient
 from sluicegate.ownership import grants
-from tests.support.servers import PLAIN_HTTP, Process
+from tests.support.servers import PLAIN_HTTP, Process, listening
 from tests.support.tenants import bearer, create_service, listens, serving, signed_in
 
 START = 1_000_000_000
@@ -232,6 +233,23 @@ def test_a_log_line_is_redacted_however_it_is_formatted(logger, caplog):
     assert caplog.messages == ["GET /tasks?access_token=REDACTED&limit=1"] * 3
 
 
+async def test_a_hosts_span_and_scope_keep_no_grant():
+    tracer, service = TracerProvider().get_tracer("host"), create_service(":memory:")
+    seen = []
+
+    async def host(scope, receive, send):
+        attributes = {"url.query": scope["query_string"].decode()}
+        with tracer.start_as_current_span("request", attributes=attributes) as span:
+            seen.extend([span, scope])
+            await service.app(scope, receive, send)
+
+    async with service, listening(host) as http:
+        token = await service.grant(Access())
+        assert (await http.get(f"/tasks?access_token={token}")).status_code == 200
+    span, scope = seen
+    assert span.attributes["url.query"] == scope["query_string"].decode() == "access_token=REDACTED"
+
+
 # Callbacks.
 
 
@@ -339,6 +357,8 @@ BAD_BODIES = [
     (b"a-", "text/plain; charset=punycode"),
     (b"a", "multipart/form-data"),
     (b"a--b", MULTIPART),
+    (b"--b\r\nContent-Disposition: a; name*0*=x; name*=y\r\n\r\n\r\n--b--", MULTIPART),
+    (b'--b\r\nContent-Disposition: a; name="' + b";" * 99 + b"\r\n\r\n\r\n--b--", MULTIPART),
     (b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\ncut', MULTIPART),
     (b"--b\r\n\r\n\r\n" * 1001 + b"--b--", MULTIPART),
     (b"--b\r\nContent-Type: " + b"(" * 50_000 + b"\r\n\r\n\r\n--b--", MULTIPART),
