@@ -87,11 +87,12 @@ class Model(BulkRules, Schedules, TreeReads):
                 traceback=_value(unsuccessful.traceback),
                 logs=msgspec.json.decode(unsuccessful.logs or "[]", type=list[LogEntry]),
                 retry=task.retries.get(number),
+                node=task.ended_on[number],
             )
             for number, started_at, ended_at, unsuccessful in task.unsuccessful_runs
         ]
         last = {"number": task.attempt, "started_at": _time(task.started_at)}
-        last["retry"] = task.retries.get(task.attempt)
+        last |= {"retry": task.retries.get(task.attempt), "node": task.ran_on}
         if task.state == TaskState.SUCCEEDED:
             last |= {"ended_at": _time(task.ended_at), "outcome": "succeeded"}
             return [*attempts, Attempt(**last, cleanup="finished")]

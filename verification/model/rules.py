@@ -417,6 +417,7 @@ class Rules(Repairs):
     def _start(self, me, task):
         task.state, task.node, task.error = TaskState.RUNNING, me, None
         task.claim += 1
+        task.ran_on = self.nodes[me].renew.name
         if not task.parking:
             task.attempt, task.started_at = task.attempt + 1, self.now
         if period := self.in_force(self.nodes[me].options(task.kind)).period:

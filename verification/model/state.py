@@ -101,6 +101,8 @@ class ModelTask:
     unsuccessful_runs: list = field(
         default_factory=list
     )  # Each is (number, start, end, UnsuccessfulRun).
+    ran_on: str | None = None
+    ended_on: dict = field(default_factory=dict)  # The node of each unsuccessful attempt.
 
     parent: "ModelTask | None" = None
     record_key: tuple | None = None  # This is its record in its parent. An undo has none.

@@ -198,6 +198,7 @@ class Trees(Journals):
     def _end_attempt(self, task, unsuccessful):
         task.unsuccessful_runs.append((task.attempt, task.started_at, self.now, unsuccessful))
         task.unsuccessful_runs = task.unsuccessful_runs[-constants.KEPT_ATTEMPTS :]
+        task.ended_on[task.attempt] = task.ran_on
         task.parking, task.is_asleep = None, False
 
     def _cancel(self, task):

@@ -224,7 +224,7 @@ async def _cancel(api: Api, request: Request, given: Arguments) -> object:
 async def _attempts(api: Api, request: Request, given: Arguments) -> object:
     attempts = await api.node().operations.attempts(given.id)
     if not access.can(request, "steer"):
-        attempts = [replace(each, traceback=None, logs=[]) for each in attempts]
+        attempts = [replace(each, traceback=None, logs=[], node=None) for each in attempts]
     return protocol.Attempts(attempts)
 
 

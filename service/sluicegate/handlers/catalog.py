@@ -1,7 +1,7 @@
 """The handlers that a service knows, and the one place where a request is checked against them."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import UNSET, Raw, structs
@@ -63,7 +63,7 @@ class Catalog:
     def declared_as(self, function: Callable[..., Any]) -> list[Handler]:
         """A decorator above the declaration leaves its wrapper under the function's name."""
         if self.adapter and (own := self.adapter(function, UNSET)):
-            return [self.find(own.kind)]
+            return [self.find(cast(str, own.kind))]
         found = [each for each in self.handlers.values() if each.signature.function == function]
         if found or not hasattr(function, "__wrapped__"):
             return found

@@ -172,6 +172,7 @@ class Attempt:
     traceback: str | None = None
     logs: list[LogEntry] = field(default_factory=list, hash=False)  # A success has none.
     retry: ManualRetry | None = None
+    node: str | None = None  # The name of the node that ran it last.
 
 
 @dataclass(frozen=True, slots=True)

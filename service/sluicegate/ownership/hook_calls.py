@@ -13,6 +13,7 @@ from sluicegate.context import current_context
 from sluicegate.errors import Unavailable
 from sluicegate.execution.threads import ThreadPool
 from sluicegate.hooks import Hooks
+from sluicegate.models import machine
 from sluicegate.models.tasks import Attempt, Task, TaskId, TaskState
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.endings import bare_context
@@ -130,6 +131,7 @@ class EndedHooks:
                 ended_at=task.ended_at,
                 outcome="succeeded",
                 cleanup=task.cleanup,
+                node=machine.current.process_name(),
             )
         attempts = await self._store.attempts(task.id) or ()
         return next((each for each in attempts if each.number == number and each.outcome), None)

@@ -205,7 +205,7 @@ def read_attempts(found: Sequence[Row]) -> list[Attempt] | None:
 
 
 def _attempt(row: Row) -> Attempt:
-    number, started_at, ended_at, outcome, cleanup, error, traceback, logs, *retry = row
+    number, started_at, ended_at, outcome, cleanup, error, traceback, logs, node, *retry = row
     retried_at, from_step, has_new_input = retry
     return Attempt(
         number=number,
@@ -217,6 +217,7 @@ def _attempt(row: Row) -> Attempt:
         traceback=traceback and _decode(traceback),
         logs=_decode(logs, type=list[LogEntry]) if logs else [],
         retry=retried_at and ManualRetry(to_datetime(retried_at), from_step, bool(has_new_input)),
+        node=node,
     )
 
 

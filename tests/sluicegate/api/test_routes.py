@@ -1,4 +1,5 @@
 import asyncio
+import os
 from contextlib import asynccontextmanager
 
 import pytest
@@ -111,6 +112,7 @@ async def test_a_failed_task_is_a_200_with_attempts_and_can_be_retried(http):
         assert (await http.get("/tasks/x?wait=60")).json()["state"] == "Succeeded"
         first, second = (await http.get("/tasks/x/attempts")).json()["attempts"]
         assert ("as told" in first["traceback"], second["outcome"]) == (True, "succeeded")
+        assert first["node"] == second["node"] and first["node"].endswith(f":{os.getpid()}")
 
 
 @pytest.mark.parametrize("task_id", ["nobody", "%00", "%FF", "x" * 300, "%20"])

@@ -164,7 +164,8 @@ CREATE TABLE sluicegate.live (
     held_at      bigint,  -- The start of an unbroken series of held claims.
     timed_at     bigint,  -- The time from which `run_at` was counted, if it was. See _rewind.sql.
     parked_by    text,  -- The version of the code that last parked it.
-    is_ahead     boolean NOT NULL DEFAULT false  -- Claimed ahead, and not known to have started.
+    is_ahead     boolean NOT NULL DEFAULT false,  -- Claimed ahead, and not known to have started.
+    ran_on       text  -- The name of the node that claimed it last, which may since have left.
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
     vacuum_truncate = false);
 -- A blocked task is not in this index, so a claim never walks past it.
@@ -247,7 +248,8 @@ CREATE TABLE sluicegate.endings (
     cleanup    text,
     error      text,
     result     text,
-    error_type text COLLATE "C"  -- Stored, so that failures can be counted in an index alone.
+    error_type text COLLATE "C",  -- Stored, so that failures can be counted in an index alone.
+    ran_on     text  -- Only a success has it.
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 CREATE INDEX endings_by_state ON sluicegate.endings (state, kind, is_child, (-seq));
 CREATE INDEX endings_by_time ON sluicegate.endings (ended_at) WITH (deduplicate_items = off)
@@ -272,6 +274,7 @@ CREATE TABLE sluicegate.attempts (
     error      text,
     traceback  text,
     logs       text,
+    ran_on     text,
     PRIMARY KEY (seq, number)
 );
 

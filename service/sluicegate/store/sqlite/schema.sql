@@ -85,7 +85,8 @@ CREATE TABLE live (
     held_at      INTEGER,  -- The start of an unbroken series of held claims.
     timed_at     INTEGER,  -- The time from which `run_at` was counted, if it was. See _rewind.sql.
     parked_by    TEXT,  -- The version of the code that last parked it.
-    is_ahead     INTEGER NOT NULL DEFAULT 0  -- Claimed ahead, and not known to have started.
+    is_ahead     INTEGER NOT NULL DEFAULT 0,  -- Claimed ahead, and not known to have started.
+    ran_on       TEXT  -- The name of the node that claimed it last, which may since have left.
 );
 -- A blocked task is not in this index, so a claim never walks past it.
 CREATE INDEX live_ready ON live (kind, rank)
@@ -128,7 +129,8 @@ CREATE TABLE endings (
     is_child   INTEGER NOT NULL DEFAULT 0,
     cleanup    TEXT,
     error      TEXT,
-    result     TEXT
+    result     TEXT,
+    ran_on     TEXT  -- Only a success has it.
 );
 CREATE INDEX endings_by_state ON endings (state, kind, is_child);
 CREATE INDEX endings_by_time ON endings (ended_at) WHERE NOT is_child;
@@ -150,6 +152,7 @@ CREATE TABLE attempts (
     error      TEXT,
     traceback  TEXT,
     logs       TEXT,
+    ran_on     TEXT,
     PRIMARY KEY (seq, number)
 );
 

@@ -25,7 +25,8 @@ ALTER TABLE sluicegate.node_rows
     ADD tried_holds_to bigint NOT NULL DEFAULT 0,
     ADD rules text;
 ALTER TABLE sluicegate.attempts
-    ADD logs text;
+    ADD logs text,
+    ADD ran_on text;
 ALTER TABLE sluicegate.starts
     ADD counted_at bigint NOT NULL DEFAULT 0;
 

@@ -57,9 +57,13 @@ ALTER TABLE sluicegate.live
     ADD held_at bigint,
     ADD timed_at bigint,
     ADD parked_by text,
-    ADD is_ahead boolean NOT NULL DEFAULT false;
+    ADD is_ahead boolean NOT NULL DEFAULT false,
+    ADD ran_on text;
+ALTER TABLE sluicegate.endings
+    ADD ran_on text;
 ALTER TABLE sluicegate.attempts
-    ADD logs text;
+    ADD logs text,
+    ADD ran_on text;
 ALTER TABLE sluicegate.journals
     ADD new_input_at bigint NOT NULL DEFAULT 0,
     ADD detached_to bigint,

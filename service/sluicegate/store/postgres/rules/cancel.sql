@@ -46,11 +46,13 @@ BEGIN
         ) AS before
         WHERE live.ctid = place
         RETURNING seq, rules.moved(kind, source, state, in_group => group_name) AS movement,
-            has_journal, was_parked, attempt, started_at, cleanup
+            has_journal, was_parked, attempt, started_at, cleanup, ran_on
     ), recorded AS (
         -- Does what `end_attempts` does, without its lookups, which are slow in a large tree.
-        INSERT INTO sluicegate.attempts (seq, number, started_at, ended_at, outcome, cleanup)
-        SELECT seq, attempt, started_at, now, 'cancelled', cleanup FROM changed WHERE was_parked
+        INSERT INTO sluicegate.attempts (seq, number, started_at, ended_at, outcome, cleanup,
+            ran_on)
+        SELECT seq, attempt, started_at, now, 'cancelled', cleanup, ran_on
+        FROM changed WHERE was_parked
     ), forgotten AS (
         DELETE FROM sluicegate.attempts USING changed
         WHERE was_parked AND attempt > {KEPT_ATTEMPTS}

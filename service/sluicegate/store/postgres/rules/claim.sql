@@ -112,6 +112,7 @@ BEGIN
             -- A task that wakes goes on with its attempt.
             attempt = attempt + (wait_reason IS NULL)::integer,
             started_at = CASE WHEN wait_reason IS NULL THEN now ELSE started_at END,
+            ran_on = (SELECT name FROM sluicegate.nodes WHERE id = me),
             is_ahead = ctid <> ALL (with_workers)
         WHERE ctid = ANY (choice.chosen)
         RETURNING rank, seq, claim, kind, attempt, failures, has_journal, claimed_from, group_name,

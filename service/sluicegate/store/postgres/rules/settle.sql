@@ -82,9 +82,9 @@ LANGUAGE plpgsql STRICT AS $$
 BEGIN
     WITH recorded AS (
         INSERT INTO sluicegate.attempts (seq, number, started_at, ended_at, outcome, cleanup, error,
-            traceback, logs)
+            traceback, logs, ran_on)
         SELECT live.seq, attempt, started_at, now, outcome, given.cleanup, given.error, traceback,
-            logs
+            logs, ran_on
         FROM jsonb_to_recordset(ended) AS given (
             seq bigint, outcome text, cleanup text, error text, traceback text, logs text
         ) JOIN sluicegate.live ON live.seq = ANY (ARRAY[given.seq])

@@ -11,12 +11,12 @@ BEGIN
         WHERE seq = ANY (ARRAY[(value -> 0)::bigint]) AND claim = (value -> 1)::integer
             AND {IS_CLAIMED} AND verdict IS NULL
         RETURNING seq, kind, state, key, parent, claim, attempt, size, run_at, started_at,
-            group_name, value ->> 2 AS result
+            group_name, ran_on, value ->> 2 AS result
     ), stored AS (
         INSERT INTO sluicegate.endings (seq, kind, state, claim, attempt, size, run_at, started_at,
-            ended_at, is_child, cleanup, result)
+            ended_at, is_child, cleanup, result, ran_on)
         SELECT seq, kind, 'Succeeded', claim, attempt, size + octet_length(result), run_at,
-            started_at, now, parent IS NOT NULL, 'finished', result
+            started_at, now, parent IS NOT NULL, 'finished', result, ran_on
         FROM ended
     )
     SELECT array_agg(rules.moved(kind, state, 'Succeeded', in_group => group_name)),

@@ -69,6 +69,7 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
     UPDATE live SET state = 'Running', node = new.node, claim = claim + 1, error = NULL,
         claimed_from = nullif(state, 'Queued'), attempt = attempt + (wait_reason IS NULL),
         started_at = iif(wait_reason IS NULL, new.now, started_at),
+        ran_on = (SELECT name FROM nodes WHERE id = new.node),
         is_ahead = seq NOT IN (
             SELECT seq FROM chosen ORDER BY rank, seq
             LIMIT coalesce((SELECT free_slots FROM claiming), 0)

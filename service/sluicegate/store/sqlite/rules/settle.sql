@@ -71,8 +71,10 @@ CREATE TEMP VIEW end_attempt (seq, now, outcome, cleanup, error, traceback) AS
 SELECT NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER end_attempt INSTEAD OF INSERT ON end_attempt BEGIN
-    INSERT INTO attempts (seq, number, started_at, ended_at, outcome, cleanup, error, traceback)
-    SELECT seq, attempt, started_at, new.now, new.outcome, new.cleanup, new.error, new.traceback
+    INSERT INTO attempts (seq, number, started_at, ended_at, outcome, cleanup, error, traceback,
+        ran_on)
+    SELECT seq, attempt, started_at, new.now, new.outcome, new.cleanup, new.error, new.traceback,
+        ran_on
     FROM live WHERE seq = new.seq;
 
     DELETE FROM attempts WHERE seq = new.seq

@@ -15,9 +15,9 @@ CREATE TEMP TRIGGER succeed INSTEAD OF INSERT ON succeed_command BEGIN
     DELETE FROM successes WHERE verdict IS NOT NULL;
 
     INSERT INTO endings (seq, kind, state, claim, attempt, size, run_at, started_at, ended_at,
-        is_child, cleanup, result)
+        is_child, cleanup, result, ran_on)
     SELECT seq, kind, 'Succeeded', claim, attempt, size + length(CAST(result AS BLOB)), run_at,
-        started_at, new.now, live.parent IS NOT NULL, 'finished', result
+        started_at, new.now, live.parent IS NOT NULL, 'finished', result, ran_on
     FROM successes CROSS JOIN live USING (seq);
 
     INSERT INTO move SELECT kind, state, 'Succeeded', count(*), NULL, NULL, NULL
