@@ -5,7 +5,7 @@ from copy import copy
 from datetime import UTC, datetime
 from typing import Any, Unpack
 
-from pydantic_ai import RunContext, ToolCallPart, ToolDefinition
+from pydantic_ai import ModelMessage, RunContext, ToolCallPart, ToolDefinition
 from pydantic_ai import durable_exec as engine
 from pydantic_ai.agent import AbstractAgent, AgentRunResult, EventStreamHandler
 from pydantic_ai.capabilities import (
@@ -122,7 +122,9 @@ class Durability(engine.BaseDurabilityCapability[Any]):
             setting(output.answers, answers),
             engine.replay_scope(),
         ):
-            return await super().wrap_run(ctx, handler=handler)
+            result = await super().wrap_run(ctx, handler=handler)
+        await _keep_stamps(task, f"{path}/stamps", result.new_messages())
+        return result
 
     async def wrap_tool_execute(
         self,
@@ -138,6 +140,27 @@ class Durability(engine.BaseDurabilityCapability[Any]):
             return await super().wrap_tool_execute(
                 ctx, call=call, tool_def=tool_def, args=args, handler=handler
             )
+
+
+async def _keep_stamps(ctx: Context, path: str, messages: list[ModelMessage]) -> None:
+    """Gives a replay's messages the first run's times and ids, so that a step can take them."""
+    fields = [
+        (each, field)
+        for message in messages
+        for each in (message, *message.parts)
+        for field in ("timestamp", "run_id", "conversation_id")
+        if hasattr(each, field)
+    ]
+
+    async def read() -> list[tuple[str, Any]]:
+        return [(field, getattr(each, field)) for each, field in fields]
+
+    recorded = await ctx.step(Names.of(ctx).take(path), read)
+    if [field for _, field in fields] == [
+        field for field, _ in recorded
+    ]:  # A deploy may add parts.
+        for (each, field), (_, value) in zip(fields, recorded, strict=True):
+            setattr(each, field, value)
 
 
 async def _now() -> datetime:

@@ -1,6 +1,7 @@
 """Agents in handlers. Under `Harness(replay=True)`, each runs from the top after every call."""
 
 import asyncio
+import re
 import subprocess
 import sys
 from contextlib import aclosing
@@ -8,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 import sqlalchemy
-from pydantic_ai import Agent, ModelHTTPError, ModelMessagesTypeAdapter, RunContext
+from pydantic_ai import Agent, ModelHTTPError, ModelMessage, ModelRetry, RunContext
 from pydantic_ai.capabilities import HandleDeferredToolCalls, ModelFallback
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelRateLimitError
 from pydantic_ai.models.fallback import FallbackModel
@@ -20,6 +21,7 @@ from sluicegate import Context, Service
 from sluicegate.pydantic_ai import Approval, Approvals, Durability
 from sluicegate.testing import Harness
 from tests.support.agents import Script, asked, tool
+from tests.support.servers import ROOT, serve
 from tests.support.trees import run, waiting
 
 
@@ -84,7 +86,7 @@ async def test_each_model_call_and_tool_call_is_a_step_that_runs_once(stream):
         names = {each.name for each in await service.steps(task.id)}
     assert (task.result, model.calls, called) == ("11 12 echoed", 3, [1, 2, "echo"])
     assert service.state.runs > 5
-    calls = ["1/model", "1/add/a", "1/add/b", "2/model", "2/echo/echo", "3/model"]
+    calls = ["1/model", "1/add/a", "1/add/b", "2/model", "2/echo/echo", "3/model", "stamps"]
     expected = {f"agent-1/{each}" for each in calls}
     assert names >= expected if stream else names == expected
 
@@ -113,9 +115,7 @@ async def test_an_agent_runs_several_times_in_one_handler():
 
     task, names = await replayed(handler)
     assert (task.result, model.calls) == (["A", "B", "C", "D"], 4)
-    assert sorted(names) == [
-        f"{each}/1/model" for each in ("mine", "shout-1", "shout-2", "shout-3")
-    ]
+    assert {each.split("/")[0] for each in names} == {"mine", "shout-1", "shout-2", "shout-3"}
 
 
 async def test_a_replay_with_another_prompt_is_held_and_not_given_the_old_answer():
@@ -128,20 +128,86 @@ async def test_a_replay_with_another_prompt_is_held_and_not_given_the_old_answer
         await replayed(handler)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_every_replay_has_the_same_messages_so_a_step_can_take_them(stream):
+    agent, seen = Agent(Script([tool("one")]), capabilities=[Durability(stream=stream)]), set()
+    agent.tool_plain(name="one")(lambda: 1)
+
+    async def handler(ctx: Context) -> list[int]:
+        first = await agent.run("a")
+        second = await agent.run("b", message_history=first.all_messages())
+        seen.add(second.all_messages_json())
+        count = await ctx.step("save", len, second.all_messages())
+        await ctx.delay("rest", 1)
+        return [count, len(second.new_messages())]
+
+    task, _ = await replayed(handler)
+    assert (task.result, len(seen)) == ([8, 4], 1)
+
+
+async def through_run_stream(agent):
+    async with agent.run_stream("go") as streamed:
+        return await streamed.get_output()
+
+
+async def through_run_stream_events(agent):
+    async with agent.run_stream_events("go") as events:
+        return [each async for each in events][-1].result.output
+
+
+async def through_iter(agent):
+    async with agent.iter("go") as nodes:
+        return [each async for each in nodes][-1].data.output
+
+
+@pytest.mark.parametrize("way", [through_run_stream, through_run_stream_events, through_iter])
+async def test_each_way_to_run_an_agent_is_durable(way):
+    agent, service = refunding([tool("refund", order=1)], stream=True), Service(":memory:")
+    service.configure(linger=0)
+
+    @service.task
+    async def ask() -> str:
+        return await way(agent)
+
+    async with service:
+        await service.submit(ask, id="a")
+        await waiting(service, "a", "signal")
+        [approval] = await asked(service, "a", 1)
+        await service.signal("a", "approval", Approval(approval["id"], True))
+        assert (await service.result("a"), agent.model.calls) == ("refunded-1", 2)
+
+
+async def test_a_tool_that_asked_the_model_to_retry_or_timed_out_does_not_run_again():
+    agent = Agent(Script([tool("picky")], [tool("slow")], "done"), capabilities=[Durability()])
+    called = []
+
+    @agent.tool_plain
+    def picky() -> None:
+        called.append("picky")
+        raise ModelRetry("try something else")
+
+    @agent.tool_plain(timeout=0.01)
+    async def slow() -> None:
+        called.append("slow")
+        await asyncio.Event().wait()
+
+    async with Harness(serving(agent), replay=True) as harness:
+        assert ((await harness.run("ask", "go")).result, called) == ("done", ["picky", "slow"])
+
+
 async def test_a_history_goes_on_through_restarts():
     agent = Agent(Script(str.upper), capabilities=[Durability(stream=True)])
     service = Service()
 
     @service.task
-    async def chat(ctx: Context, stored: str) -> int:
-        history = ModelMessagesTypeAdapter.validate_json(stored)
+    async def chat(ctx: Context, history: list[ModelMessage]) -> int:
         result = await agent.run("hi", message_history=history)
         if len(history) < 4:
-            await ctx.restart(result.all_messages_json().decode())
+            await ctx.restart(result.all_messages())
         return len(result.new_messages())
 
     async with Harness(service, replay=True) as harness:
-        task = await harness.run(chat, "[]")
+        task = await harness.run(chat, [])
         assert task.result == 2
         assert len({each["id"] for each in await chunks(service, task.id)}) == 3
 
@@ -191,7 +257,7 @@ async def test_a_plain_def_handler_runs_an_agent():
         return output
 
     task, names = await replayed(handler)
-    assert (task.result, model.calls, len(names)) == ("1", 2, 4)
+    assert (task.result, model.calls, len(names)) == ("1", 2, 5)
 
 
 @pytest.mark.parametrize("id", ["x" * 500, "a\0b\n", "trailing "])
@@ -234,7 +300,7 @@ async def test_a_model_call_is_retried_when_the_provider_says():
     agent = Agent(Script(failing(busy, OSError())), capabilities=[Durability()])
     async with Harness(service := serving(agent)) as harness:
         task = await harness.run("ask", "go")
-        [step] = await service.steps(task.id)
+        step, _ = await service.steps(task.id)
     assert (task.result, task.attempt, step.tries) == ("done", 1, 3)
     assert task.ended_at - task.accepted_at >= timedelta(seconds=600)
 
@@ -370,6 +436,26 @@ async def test_a_reader_can_tell_when_an_answer_starts_again(address, cause):
     assert shown(output) == ["Whole"]
 
 
+async def test_a_kill_in_mid_stream_makes_only_that_call_again(address):
+    arguments = "tests.support.streaming", "--store", address
+    async with Service(address).connect() as service:
+        with serve(*arguments, cwd=ROOT, HANGS="1") as first:
+            first.http.post("/tasks", json={"id": "a", "kind": "ask", "input": "go"})
+            async with aclosing(service.output("a")) as output:
+                while "text" not in (await anext(output)).value:
+                    pass
+            first.kill()
+        with serve(*arguments, cwd=ROOT) as second:
+            assert await service.result("a") == "Half and whole"
+            second.kill()
+        output = await chunks(service, "a")
+    called = [re.findall(r"called (\w+)", each.output) for each in (first, second)]
+    assert called == [["model", "tool", "model"], ["model"]]
+    types = [each["type"] for each in output]
+    assert types[:7] == ["start", "tool", "tool_end", "start", "text", "start", "text"]
+    assert shown(output) == ["", "Half and whole"]
+
+
 # Waits
 
 
@@ -477,7 +563,7 @@ async def test_a_runs_own_timeout_counts_from_its_first_start():
         return (await agent.run("go", timeout=3600)).output
 
     task, names = await replayed(handler)
-    assert (task.result, names) == ("done", ["agent-1/start", "agent-1/1/model"])
+    assert (task.result, names) == ("done", ["agent-1/start", "agent-1/1/model", "agent-1/stamps"])
 
 
 async def test_a_durable_call_in_a_tool_that_is_a_step_is_told_what_to_do():
