@@ -66,7 +66,6 @@ class Repairs(Sharing):
         return "queued"
 
     def _forget_from(self, task, cut, is_held):
-        *_, root = task, *task.ancestors
         self._return_unseen_signals(task, cut, is_held)
         for key, record in list(task.records.items()):
             if record.type == "undo":
@@ -74,12 +73,12 @@ class Repairs(Sharing):
             elif record.place >= cut or key == RESULT:
                 del task.records[key]
                 if record.total is not None:
-                    root.descendants -= record.total
+                    self._count_descendants(task, -record.total)
                     self.cancels.pop((task, key[0]), None)
             elif record.is_given_up and record.change > cut:
                 record.is_void = True
-        if task is root and all(record.total is None for record in task.records.values()):
-            task.descendants = 0
+        if all(record.total is None for record in task.records.values()):
+            self._count_descendants(task, -task.descendants)
 
         log = [each for each in task.records.values() if each.type == "turn" and not each.is_void]
         fired = {json.loads(each.value)[0] for each in log if each.value}

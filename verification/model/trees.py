@@ -52,14 +52,16 @@ class Trees(Journals):
     def _restart_task(self, task, restart):
         task.set_input(replace(task.new.draft, input=restart.input, is_named=restart.is_named))
         task.restarts += 1
-        *_, root = task, *task.ancestors
-        dropped = sum(record.total or 0 for record in task.records.values())
-        root.descendants = 0 if root is task else max(root.descendants - dropped, 0)
+        self._count_descendants(task, -task.descendants)
         task.failures = task.crashes = 0
         task.undos, task.worst_below, task.tree_has_undone = {}, "not_started", False
         for child in self.where(parent=task):
             child.is_detached = True
         self._restart_journal(task, restart.unseen)
+
+    def _count_descendants(self, task, growth):
+        for each in task, *task.ancestors:
+            each.descendants = max(each.descendants + growth, 0)
 
     def _add_children(self, group):
         task, key = self.claimed(group.seq, group.claim), (group.name, 0)
@@ -76,7 +78,7 @@ class Trees(Journals):
             return "too_deep"
         if growth > 0 and root.descendants + growth >= constants.TASKS_IN_A_TREE:
             return "too_many"
-        root.descendants += growth
+        self._count_descendants(task, growth)
         new_record = ModelRecord(group.type, self.now, fails_fast=group.fails_fast)
         new_record.place = task.changes + 1
         record = task.records.setdefault(key, new_record)
@@ -116,7 +118,7 @@ class Trees(Journals):
             if may_run and child.seq > record.requeued:
                 if group.draft:
                     child.new = replace(child.new, draft=group.draft)
-                    child.records, child.first_input = {}, None
+                    child.has_undone, child.first_input = True, None
                 self._requeue_ended(child)
                 child.run_at = max(self.now + group.delay, group.run_at or 0)
                 child.is_delayed = child.run_at > self.now
@@ -145,17 +147,19 @@ class Trees(Journals):
         self.enter_lane(task)
         if task.has_undone:
             self._return_unseen_signals(task, 0, is_held=False)
-            task.records, task.descendants = {}, 0
+            self._count_descendants(task, -task.descendants)
+            task.records = {}
         task.has_undone = task.tree_has_undone = False
         task.worst_below = "not_started"
 
     def _return_unseen_signals(self, task, cut, is_held):
         last_place = max((record.place for record in task.records.values()), default=0)
-        ends = [ended_at for _, _, ended_at, _ in task.unsuccessful_runs]
+        runs = task.unsuccessful_runs
+        ends = [at for _, _, at, run in runs if run.outcome in ("failed", "timeout")]
         for record in task.records.values():
             is_last = record.place > cut and record.change > last_place
             is_unanswered = record.signal and record.signal.reply is None
-            if is_last and is_unanswered and (is_held or (ends and record.ended_at > max(ends))):
+            if is_last and is_unanswered and (is_held or record.ended_at > max(ends, default=0)):
                 task.mailbox = sorted([record.signal, *task.mailbox], key=lambda each: each.number)
 
     def _end_runs(self, unsuccessful_runs):

@@ -52,6 +52,10 @@ HEADROOM = 1.5
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
 _RESTART_IT = "deploy code that calls ctx.restart when ctx.should_restart is true"
 
+# Names a marker with the output's size, for each `LONG_BYTES` of it. Only a run that emits reads
+# the output itself.
+_OUTPUT = " output"
+
 _REASONS = {"receive": "signal", "delay": "time", "backoff": "time"}
 
 
@@ -102,7 +106,7 @@ class StoredJournal:
         self._reading = asyncio.Lock()
         self._emitting = asyncio.Lock()
         self._chunks = self._output_bytes = 0
-        self._output_before_restart = 0
+        self._output_before_restart = self._marked_output = 0
         self._earlier_emits: EarlierEmits | None = None
 
     def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
@@ -211,8 +215,8 @@ class StoredJournal:
                     return False
                 text, anchor = new, mark(anchor, new)
             size = self._output_bytes + size_of(text)
-            if size - self._output_before_restart > MAX_OUTPUT_BYTES:
-                raise InvalidCall(f"the task's output would be over 16 MiB: {SPLIT_IT}")
+            own = size - self._output_before_restart
+            self._check_output(own, is_in_step=anchor is None)
             chunk = NewChunk(
                 self.task.seq,
                 self.task.claim,
@@ -220,12 +224,23 @@ class StoredJournal:
                 anchor,
                 size,
                 text,
-                max(size - MAX_OUTPUT_BYTES, 0),
+                max(min(size - MAX_OUTPUT_BYTES, self._output_before_restart), 0),
             )
             await self.request(commands.Emit, chunk, size_of(text))
             self._chunks, self._output_bytes = chunk.number, size
-        self._node.watchers.changed([self.task.id])
+            self._node.watchers.changed([self.task.id])
+            if (part := (own - 1) // LONG_BYTES) and (_OUTPUT, part) not in self.records:
+                await self.write((_OUTPUT, part), "marker", str(own))
         return True
+
+    def _check_output(self, size: int, *, is_in_step: bool) -> None:
+        """A step is held only before it runs, so it gets a whole limit's room to finish in."""
+        if size <= MAX_OUTPUT_BYTES * (self._headroom + is_in_step):
+            return
+        # Each try of a held task would repeat all that no record covers.
+        if is_in_step or not (self._calls or self.is_watched):
+            raise InvalidCall(f"the task's output would be over 16 MiB: {SPLIT_IT}")
+        raise Held(f"the task's output would be over 16 MiB: {_RESTART_IT}")
 
     def reply(self, request: RecordKey, text: str, is_rejection: bool) -> Awaitable[None]:
         async def write() -> None:
@@ -298,18 +313,24 @@ class StoredJournal:
         self.records[record.name, record.number] = record
         if record.type not in HIDDEN_TYPES:
             self._calls.add((record.name, record.number))
+        elif record.name == _OUTPUT:
+            self._marked_output = max(self._marked_output, int(record.value or 0))
+
+    @property
+    def _headroom(self) -> float:
+        return HEADROOM if self.is_watched else 1
 
     @property
     def is_long(self) -> bool:
-        size = self._record_bytes + self._output_bytes - self._output_before_restart
+        output = max(self._output_bytes - self._output_before_restart, self._marked_output)
         return (
             len(self.records) >= LONG_RECORDS
-            or size >= LONG_BYTES
+            or self._record_bytes + output >= LONG_BYTES
             or self._children >= LONG_CHILDREN
         )
 
     def check_room(self, name: str, *, at_work: int = 0) -> None:
-        headroom = HEADROOM if self.is_watched else 1
+        headroom = self._headroom
         is_new = (name, 0) not in self._calls
         if is_new and len(self._calls) + at_work >= MAX_RECORDS * headroom:
             raise Held(
@@ -318,6 +339,8 @@ class StoredJournal:
             )
         if self._record_bytes >= MAX_RECORD_BYTES * headroom:
             raise Held(f"{name!r} is past the limit of 64 MiB for a task's records: {_RESTART_IT}")
+        if self._marked_output > MAX_OUTPUT_BYTES * headroom:
+            raise Held(f"{name!r} is past the limit of 16 MiB for a task's output: {_RESTART_IT}")
 
     def write_record(self, new: NewRecord) -> asyncio.Future[None]:
         key, size = (new.name, new.number), size_of(new.undo.input if new.undo else new.value)

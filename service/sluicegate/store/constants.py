@@ -49,6 +49,7 @@ MINUTE = 60_000_000
 SHORTEST_HOLD, LONGEST_HOLD = 1_000_000, 5 * MINUTE
 ROLLUPS_KEPT = 24 * 60 * MINUTE
 TALLIES_KEPT = 7 * 24 * 60 * MINUTE  # An outage must be shorter, or a resend could count twice.
+HAS_FAILED = "outcome IN ('failed', 'timeout')"  # The attempt's own handler ended it.
 IS_TIMED = "(attempt > 0 AND state <> 'Cancelled')"  # The last attempt ran to its end.
 LOST_NODES = 100
 LOST_NODES_KEPT = 60 * MINUTE

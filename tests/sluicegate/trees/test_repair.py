@@ -407,3 +407,31 @@ async def test_a_retry_waits_for_a_try_of_a_held_task_to_end(parking, world):
         await retrying
         await service.result("t")
         assert world.done == [1, "held", 2]
+
+
+@pytest.mark.parametrize("from_step", [None, "book"])
+async def test_a_signal_that_came_just_before_a_cancel_outlasts_a_retry(parking, from_step):
+    service = parking
+
+    @service.task
+    async def undo() -> None: ...
+
+    @service.task
+    async def job(ctx: Context) -> str:
+        await ctx.step("book", str)
+        if not from_step:  # The retry then starts afresh.
+            await ctx.add_undo("undo", undo)
+        return await ctx.receive("go", str)
+
+    async with service:
+        await service.submit(job, id="t")
+        await waiting(service, "t", "signal")
+        await service.pause(kind="job")
+        while not service._node.dispatcher.idle.is_set():
+            await service.poll()
+        await service.signal("t", "go", "first")
+        assert (await service.cancel("t")).state == "Cancelled"
+        await service.resume(kind="job")
+        await service.retry("t", from_step=from_step)
+        await service.signal("t", "go", "second")
+        assert await service.result("t") == "first"

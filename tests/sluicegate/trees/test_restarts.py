@@ -1,13 +1,16 @@
 """`ctx.restart`, `ctx.should_restart` and `ctx.patched`: tasks that go on for months."""
 
 import asyncio
-from contextlib import aclosing, suppress
+import sqlite3
+from contextlib import aclosing, closing, suppress
 
+import psycopg
 import pytest
 
 from sluicegate import Context, Service, TaskConflict, TaskFailed, call
 from sluicegate.durable import past
 from sluicegate.ownership import journal
+from sluicegate.store import is_postgres
 from sluicegate.store.commands import Park, Prune
 from sluicegate.store.constants import KEPT_SIGNALS
 from sluicegate.testing import Harness
@@ -434,3 +437,84 @@ async def test_a_restart_that_could_not_run_fails_with_advice(input, advice):
 
     async with Harness(service) as harness:
         assert advice in (await harness.run(work, 0)).error.message
+
+
+@pytest.mark.parametrize("is_in_step", [False, True])
+async def test_output_holds_a_task_at_its_limit_until_a_deploy_restarts_it(
+    address, monkeypatch, is_in_step
+):
+    monkeypatch.setattr(journal, "LONG_BYTES", 1000)
+    monkeypatch.setattr(journal, "MAX_OUTPUT_BYTES", 4000)
+    turns = []
+
+    def handler(restarts):
+        async def work(ctx: Context, turn: int):
+            async def say(turn):
+                turns.append(turn)
+                if is_in_step:
+                    await ctx.emit(f"{turn:0700}")
+
+            while turn < 8:
+                if restarts and ctx.should_restart:
+                    await ctx.restart(turn)
+                await ctx.step(f"say-{turn}", say, turn)
+                if not is_in_step:
+                    await ctx.emit(f"{turn:0700}")
+                turn += 1
+
+        return work
+
+    for version in "12":
+        async with deployed(address, handler(restarts=False), version) as service:
+            await service.submit("work", 0, id="t")
+            await service.poll()
+            assert "16 MiB" in (await waiting(service, "t", "code")).waiting.detail
+    assert turns == [*range(6)]
+    async with deployed(address, handler(restarts=True), "3") as service:
+        await service.result("t")
+        assert (await service.get("t")).restarts == 1
+        assert [int(each.value) async for each in service.output("t")][-3:] == [5, 6, 7]
+    assert turns == [*range(8)]
+
+
+async def test_should_restart_counts_the_output_of_steps_that_a_replay_skips(parking, monkeypatch):
+    monkeypatch.setattr(journal, "LONG_BYTES", 1000)
+
+    @parking.task
+    async def work(ctx: Context):
+        await ctx.step("say", ctx.emit, "x" * 1000)
+        await ctx.delay("wake", 0.05)
+        before = ctx.should_restart
+        await ctx.step("next", str)
+        return before, ctx.should_restart
+
+    async with parking:
+        assert (await run(parking, work)).result == [False, True]
+
+
+async def test_a_restart_frees_the_room_of_its_grandchildren(parking, address):
+    @parking.task
+    async def leaf(number: int): ...
+
+    @parking.task
+    async def branch(ctx: Context):
+        await ctx.map("leaves", leaf, range(3))
+
+    @parking.task
+    async def loop(ctx: Context, turn: int):
+        await (await ctx.spawn("branch", branch)).result()
+        if turn < 2:
+            await ctx.restart(turn + 1)
+
+    @parking.task
+    async def top(ctx: Context):
+        await (await ctx.spawn("loop", loop, 0)).result()
+
+    async with parking:
+        await run(parking, top)
+    connect, schema = (
+        (psycopg.connect, "sluicegate") if is_postgres(address) else (sqlite3.connect, "main")
+    )
+    with closing(connect(address)) as store:
+        counts = store.execute(f"SELECT descendants FROM {schema}.journals ORDER BY seq").fetchall()
+    assert counts[0] == (1 + 1 + 3,)

@@ -41,3 +41,14 @@ BEGIN
         PERFORM rules.unblock(ARRAY[task], {TIME} | {TREE});
     END IF;
 END $$;
+
+-- Each ancestor keeps its own count, so that a task which starts afresh knows what to take off.
+CREATE FUNCTION rules.count_descendants(task bigint, growth bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    WHILE task IS NOT NULL AND growth <> 0 LOOP
+        UPDATE sluicegate.journals SET descendants = greatest(descendants + growth, 0)
+        WHERE seq = task;
+        task := (SELECT parent FROM sluicegate.tasks WHERE seq = task);
+    END LOOP;
+END $$;

@@ -5,7 +5,6 @@ DECLARE
     its record;
     unseen jsonb;
     oldest_kept integer;
-    dropped_children bigint;
 BEGIN
     IF (SELECT children FROM sluicegate.journals WHERE seq = task) > 0 THEN
         RETURN;
@@ -13,7 +12,7 @@ BEGIN
     PERFORM rules.note_change(task, 0), rules.forget_crashes(task);
     PERFORM rules.set_input(task, given ->> 'input', (given -> 'is_named')::boolean);
     UPDATE sluicegate.tasks SET restarts = restarts + 1 WHERE seq = task
-    RETURNING restarts, root INTO its;
+    RETURNING restarts INTO its;
     UPDATE sluicegate.live SET failures = 0 WHERE seq = task AND failures > 0;
 
     -- A signal that the handler never saw goes back to the mailbox.
@@ -32,14 +31,11 @@ BEGIN
     ORDER BY dropped_by DESC LIMIT 1 OFFSET {KEPT_SIGNALS} - 1;
     DELETE FROM sluicegate.signals WHERE seq = task AND dropped_by < oldest_kept;
 
-    WITH dropped AS (DELETE FROM sluicegate.records WHERE seq = task RETURNING total)
-    SELECT sum(total) INTO dropped_children FROM dropped;
+    PERFORM rules.count_descendants(seq, -descendants) FROM sluicegate.journals WHERE seq = task;
+    DELETE FROM sluicegate.records WHERE seq = task;
     DELETE FROM sluicegate.undos WHERE owner = task;
 
-    UPDATE sluicegate.journals SET descendants = greatest(descendants - dropped_children, 0)
-    WHERE seq = its.root AND dropped_children > 0;
-
-    UPDATE sluicegate.journals SET descendants = 0, worst_cleanup = 0, tree_has_undone = false,
+    UPDATE sluicegate.journals SET worst_cleanup = 0, tree_has_undone = false,
         detached_to = (SELECT seq FROM sluicegate.tasks WHERE parent = task ORDER BY -seq LIMIT 1),
         earlier_chunks = coalesce((SELECT max(number) FROM sluicegate.chunks WHERE seq = task), 0),
         (unread, size) = (

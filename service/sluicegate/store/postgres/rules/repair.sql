@@ -3,19 +3,14 @@
 CREATE FUNCTION rules.forget_from(task bigint, cut bigint, is_held boolean) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    journal record;
     fired jsonb;
 BEGIN
-    SELECT coalesce(sum(total) FILTER (WHERE place >= cut), 0) AS children,
-        count(total) FILTER (WHERE place < cut) > 0 AS keeps_children
-    INTO journal FROM sluicegate.records WHERE seq = task;
-
     PERFORM rules.return_unseen_signals(task, cut, is_held);
 
-    UPDATE sluicegate.journals SET descendants =
-        CASE WHEN seq = task AND NOT journal.keeps_children THEN 0
-        ELSE descendants - journal.children END
-    WHERE seq = (SELECT coalesce(root, seq) FROM sluicegate.tasks WHERE seq = task);
+    PERFORM rules.count_descendants(task, -CASE WHEN min(place) < cut
+        THEN sum(total) FILTER (WHERE place >= cut)
+        ELSE (SELECT descendants FROM sluicegate.journals WHERE seq = task) END
+    ) FROM sluicegate.records WHERE seq = task AND total IS NOT NULL;
 
     DELETE FROM sluicegate.cancels WHERE parent = task AND record = ANY (array(
         SELECT name FROM sluicegate.records WHERE seq = task AND place >= cut AND total IS NOT NULL

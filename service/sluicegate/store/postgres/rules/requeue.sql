@@ -1,15 +1,18 @@
 -- The records after `cut` are about to be forgotten, so the signals that no run has acted on go back
--- to the mailbox. Those came after the last record and, unless the task is held, the last run.
+-- to the mailbox. Those came after the last record and, unless the task is held, the last attempt
+-- that failed. One that was stopped from outside may have ended before it saw them.
 CREATE FUNCTION rules.return_unseen_signals(task bigint, cut bigint, is_held boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     last_place bigint := (SELECT max(place) FROM sluicegate.records WHERE seq = task);
-    last_run_end bigint := (SELECT max(ended_at) FROM sluicegate.attempts WHERE seq = task);
+    last_failure bigint := (
+        SELECT coalesce(max(ended_at), 0) FROM sluicegate.attempts WHERE seq = task AND {HAS_FAILED}
+    );
     returned integer;
 BEGIN
     UPDATE sluicegate.signals SET is_read = false, value = records.value FROM sluicegate.records
     WHERE records.seq = task AND place > cut AND change >= last_place
-        AND (is_held OR ended_at > last_run_end)
+        AND (is_held OR ended_at > last_failure)
         AND signals.number = ANY (ARRAY[signal]) AND reply IS NULL;
     GET DIAGNOSTICS returned = ROW_COUNT;
     UPDATE sluicegate.journals SET unread = unread + returned WHERE seq = task AND returned > 0;
@@ -53,15 +56,14 @@ BEGIN
         array_agg(key) FILTER (WHERE key IS NOT NULL)
     INTO ids, seqs, movements, keys FROM requeued;
 
-    PERFORM rules.return_unseen_signals(seq, 0, false)
+    PERFORM rules.return_unseen_signals(seq, 0, false), rules.count_descendants(seq, -descendants)
     FROM sluicegate.journals WHERE seq = ANY (seqs) AND has_undone;
     DELETE FROM sluicegate.records
     WHERE seq = ANY (array(
         SELECT seq FROM sluicegate.journals WHERE seq = ANY (seqs) AND has_undone
     ));
 
-    UPDATE sluicegate.journals SET descendants = CASE WHEN has_undone THEN 0 ELSE descendants END,
-        worst_cleanup = 0, has_undone = false, tree_has_undone = false
+    UPDATE sluicegate.journals SET worst_cleanup = 0, has_undone = false, tree_has_undone = false
     WHERE seq = ANY (seqs);
 
     FOR siblings IN

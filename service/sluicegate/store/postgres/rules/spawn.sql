@@ -148,9 +148,7 @@ BEGIN
     END IF;
 
     latest := rules.note_change(task, 0);
-    IF growth <> 0 THEN
-        UPDATE sluicegate.journals SET descendants = descendants + growth WHERE seq = above.root;
-    END IF;
+    PERFORM rules.count_descendants(task, growth);
     IF before.total IS NULL THEN
         INSERT INTO sluicegate.records (seq, name, number, type, place, change, started_at, total,
             spawned, unfinished, fails_fast)

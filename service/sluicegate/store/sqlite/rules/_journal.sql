@@ -37,3 +37,16 @@ CREATE TEMP TRIGGER wake INSTEAD OF INSERT ON wake BEGIN
     UPDATE live SET run_at = new.now WHERE seq = new.seq;
     INSERT INTO unblock VALUES (new.seq, {TIME} | {TREE});
 END;
+
+-- Each ancestor keeps its own count, so that a task which starts afresh knows what to take off.
+CREATE TEMP VIEW count_descendants (seq, growth) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER count_descendants INSTEAD OF INSERT ON count_descendants
+WHEN new.growth <> 0 BEGIN
+    UPDATE journals SET descendants = max(descendants + new.growth, 0) WHERE seq IN (
+        WITH RECURSIVE line (seq) AS (
+            SELECT new.seq UNION ALL SELECT parent FROM line CROSS JOIN tasks USING (seq)
+        )
+        SELECT seq FROM line
+    );
+END;

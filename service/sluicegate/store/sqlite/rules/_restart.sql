@@ -28,14 +28,11 @@ WHEN new.given IS NOT NULL AND (SELECT children FROM journals WHERE seq = new.se
     UPDATE signals SET dropped_by = (SELECT restarts FROM tasks WHERE seq = new.seq)
     WHERE seq = new.seq AND is_read AND dropped_by IS NULL;
 
-    UPDATE journals SET descendants = max(
-        descendants - (SELECT coalesce(sum(total), 0) FROM records WHERE seq = new.seq), 0
-    ) WHERE seq = (SELECT root FROM tasks WHERE seq = new.seq);
-
+    INSERT INTO count_descendants SELECT seq, -descendants FROM journals WHERE seq = new.seq;
     DELETE FROM records WHERE seq = new.seq;
     DELETE FROM undos WHERE owner = new.seq;
 
-    UPDATE journals SET descendants = 0, worst_cleanup = 0, tree_has_undone = 0,
+    UPDATE journals SET worst_cleanup = 0, tree_has_undone = 0,
         detached_to = (SELECT max(seq) FROM tasks WHERE parent = new.seq),
         earlier_chunks = (SELECT coalesce(max(number), 0) FROM chunks WHERE seq = new.seq),
         (unread, size) = (

@@ -5,11 +5,10 @@ CREATE TEMP VIEW forget_from (seq, place, is_held) AS SELECT NULL, NULL, NULL;
 CREATE TEMP TRIGGER forget_from INSTEAD OF INSERT ON forget_from BEGIN
     INSERT INTO return_unseen_signals VALUES (new.seq, new.place, new.is_held);
 
-    UPDATE journals SET descendants = (
-        SELECT iif(journals.seq = new.seq AND count(*) FILTER (WHERE place < new.place) = 0, 0,
-            descendants - coalesce(sum(total) FILTER (WHERE place >= new.place), 0))
-        FROM records WHERE seq = new.seq AND total IS NOT NULL
-    ) WHERE seq = (SELECT coalesce(root, seq) FROM tasks WHERE seq = new.seq);
+    INSERT INTO count_descendants SELECT new.seq, -iif(min(place) < new.place,
+        sum(total) FILTER (WHERE place >= new.place),
+        (SELECT descendants FROM journals WHERE seq = new.seq)
+    ) FROM records WHERE seq = new.seq AND total IS NOT NULL;
 
     DELETE FROM cancels WHERE parent = new.seq AND record IN (
         SELECT name FROM records WHERE seq = new.seq AND place >= new.place AND total IS NOT NULL

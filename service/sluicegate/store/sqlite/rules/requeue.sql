@@ -27,8 +27,9 @@ CREATE TEMP TRIGGER requeue_ended INSTEAD OF INSERT ON requeue_ended BEGIN
     DELETE FROM records
     WHERE seq IN (SELECT seq FROM requeued CROSS JOIN journals USING (seq) WHERE has_undone);
 
-    UPDATE journals SET descendants = iif(has_undone, 0, descendants), worst_cleanup = 0,
-        has_undone = 0, tree_has_undone = 0
+    INSERT INTO count_descendants
+    SELECT seq, -descendants FROM requeued CROSS JOIN journals USING (seq) WHERE has_undone;
+    UPDATE journals SET worst_cleanup = 0, has_undone = 0, tree_has_undone = 0
     WHERE seq IN (SELECT seq FROM requeued);
 
     INSERT INTO count_requeued SELECT parent, record, count(*)
@@ -40,7 +41,8 @@ CREATE TEMP TRIGGER requeue_ended INSTEAD OF INSERT ON requeue_ended BEGIN
 END;
 
 -- The records after `place` are about to be forgotten, so the signals that no run has acted on go
--- back to the mailbox. Those came after the last record and, unless the task is held, the last run.
+-- back to the mailbox. Those came after the last record and, unless the task is held, the last
+-- attempt that failed. One that was stopped from outside may have ended before it saw them.
 CREATE TEMP VIEW return_unseen_signals (seq, place, is_held) AS SELECT NULL, NULL, NULL;
 CREATE TEMP TABLE unseen_signals (number INTEGER PRIMARY KEY, value);
 
@@ -49,7 +51,9 @@ CREATE TEMP TRIGGER return_unseen_signals INSTEAD OF INSERT ON return_unseen_sig
     FROM records CROSS JOIN signals ON signals.number = signal
     WHERE records.seq = new.seq AND place > new.place AND reply IS NULL
         AND change >= (SELECT max(place) FROM records WHERE seq = new.seq)
-        AND (new.is_held OR ended_at > (SELECT max(ended_at) FROM attempts WHERE seq = new.seq));
+        AND (new.is_held OR ended_at > (
+            SELECT coalesce(max(ended_at), 0) FROM attempts WHERE seq = new.seq AND {HAS_FAILED}
+        ));
     UPDATE signals SET is_read = 0,
         value = (SELECT value FROM unseen_signals WHERE number = signals.number)
     WHERE number IN (SELECT number FROM unseen_signals);

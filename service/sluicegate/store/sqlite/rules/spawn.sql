@@ -33,9 +33,9 @@ CREATE TEMP TRIGGER add_children INSTEAD OF INSERT ON add_children BEGIN
         FROM records WHERE (seq, name, number) = (new.seq, new.name, 0)
     ), true);
 
-    UPDATE journals SET descendants = descendants + new.total - coalesce(
+    INSERT INTO count_descendants VALUES (new.seq, new.total - coalesce(
         (SELECT total FROM records WHERE (seq, name, number) = (new.seq, new.name, 0)), 0
-    ) WHERE seq = (SELECT coalesce(root, seq) FROM tasks WHERE seq = new.seq);
+    ));
 
     INSERT OR IGNORE INTO records (seq, name, number, type, place, change, started_at, total,
         spawned, unfinished, fails_fast)
