@@ -28,7 +28,23 @@ const root = document.getElementById("app");
 const pageOf = (visit) => PAGES.get(visit.page) ?? UNKNOWN;
 let drawn, opener;
 
+const showsTasks = () => ["tasks", "task"].includes(state.visit.page);
+
+/** A caller who may not read the whole service is a `viewer`, and has only the pages of tasks. */
 async function loadService(get) {
+  if (!(state.service?.isViewer && showsTasks())) {
+    try {
+      return await loadWholeService(get);
+    } catch (problem) {
+      if (problem.type !== "access-denied" || !showsTasks()) throw problem;
+    }
+  }
+  const { now, can, kinds } = await get("overview/viewer");
+  const declared = can.includes("submit");
+  return { isViewer: true, overview: { now, kinds: kinds.map((each) => ({ ...each, declared })) } };
+}
+
+async function loadWholeService(get) {
   const [overview, { limits }, holdups] = await Promise.all([
     get("overview"),
     get("limits", {}, { keep: 5000 }),
@@ -76,7 +92,8 @@ function frame() {
       : service
         ? ["Live", "good"]
         : ["Connecting"];
-  const found = service ? concerns(service) : [];
+  const found = service && !service.isViewer ? concerns(service) : [];
+  const sections = service?.isViewer ? ["tasks"] : Object.keys(SECTIONS);
   const canSubmit = service && !outage && declaredKinds().length > 0;
   const labelled = (name, label) => [icon(name), h("span", label)];
   const freeze = isFrozen ? "Unfreeze view" : "Freeze view";
@@ -86,7 +103,7 @@ function frame() {
       "header.masthead",
       h(
         "a.brand",
-        { href: link("overview") },
+        { href: link(sections[0]) },
         h("img", { src: "dashboard/icon.svg", alt: "" }),
         h("span", "Sluicegate"),
       ),
@@ -94,7 +111,7 @@ function frame() {
       h(
         "nav.sections",
         { "aria-label": "Sections" },
-        Object.keys(SECTIONS).map((page) => sectionAnchor(page, found)),
+        sections.map((page) => sectionAnchor(page, found)),
       ),
       h("span.status", { "data-tone": tone, role: "status" }, status),
       button(labelled(isFrozen ? "next" : "pause", freeze), toggleFrozen, {
@@ -111,7 +128,7 @@ function frame() {
       "main",
       { key: `${visit.page} ${visit.id}` },
       outage && h("p.callout.outage", { role: "alert", "data-tone": "bad" }, outageWords()),
-      service && pageOf(visit).draw(visit),
+      service && (!service.isViewer || showsTasks()) && pageOf(visit).draw(visit),
       visit.problem && h("p.callout", { role: "alert", "data-tone": "bad" }, visit.problem.message),
       !visit.data && !visit.problem && !outage && empty("Loading…"),
     ),

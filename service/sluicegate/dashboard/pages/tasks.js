@@ -69,7 +69,7 @@ const isWhole = ({ data, query }) => data && !data.next_cursor && !query.cursors
  */
 function knownCount(visit, each) {
   const { state, kind, ...others } = filtersOf(visit);
-  if (Object.keys(others).length) return null;
+  if (Object.keys(others).length || !countsOf().counts) return null;
   const number = countsOf(kind).counts?.[each] ?? 0;
   if (!showsRoots(visit) || !number) return { number };
   return number > MOST_COUNTED ? { number, sign: "≤" } : null;
