@@ -57,7 +57,7 @@ class Ours:
         inputs = store.column(
             "SELECT input FROM tasks JOIN live USING (seq) WHERE live.kind = 'noop'"
         )
-        return {int(each.strip('"')) for each in inputs}
+        return {int(each.split('"')[1]) for each in inputs}  # Its types may follow the JSON.
 
     def has_finished(self, store, count):
         ours = "FROM lanes WHERE kind LIKE 'noop%'"
