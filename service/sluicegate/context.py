@@ -126,6 +126,8 @@ class Durable(Protocol):
     async def submit(
         self, kinds: str, digest: str, send: Callable[[], Awaitable[tuple[str, bool]]]
     ) -> tuple[str, RecordKey | None]: ...
+    async def note(self, submit: RecordKey, text: str) -> None: ...
+    async def noted(self, submit: RecordKey) -> str | None: ...
 
 
 class Child(Generic[R]):
@@ -233,6 +235,7 @@ class Context:
         "_cleanup_ends_at",
         "_generation",
         "_interrupter",
+        "_left_open",
         "_logs",
         "_meta",
         "_on_progress",
@@ -277,6 +280,7 @@ class Context:
         self._thread = 0  # The id of the thread that runs a plain def.
         self._calls_made: list[Coroutine[Any, Any, Any]] | None = None
         self._meta: str | dict[str, str] | None = meta
+        self._left_open: tuple[Any, ...] = ()  # See `durable/uncommitted.py`.
         self._logs: RecentLogs | None = None
         self._progress: _Report | None = None
         # The task of each open shield. Threads and signal handlers share a list with no lock.

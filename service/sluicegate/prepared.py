@@ -19,7 +19,9 @@ from sluicegate.models.time import system_clock
 from sluicegate.ownership import resubmits
 from sluicegate.ownership.admission import repeat_or_conflict, unless_refused, valid_tasks
 from sluicegate.ownership.blocking import run_on
+from sluicegate.ownership.resubmits import Transaction
 from sluicegate.ownership.staged import StagedBatch
+from sluicegate.runtime.threads import run_blocking as run_blocking
 from sluicegate.service import Service
 from sluicegate.store import rows
 from sluicegate.store.commands import Admitted
@@ -33,17 +35,17 @@ Send = Callable[[list[NewTask]], Sequence[Answer | None]]
 
 
 def submit(
-    service: Service, request: TaskRequest, send: Send, *, may_roll_back: bool
+    service: Service, request: TaskRequest, send: Send, transaction: Transaction | None
 ) -> Submission:
-    """Prepares a task for `send`. `may_roll_back` says that `send` writes in a transaction."""
+    """Prepares a task for `send`. `transaction` is the one in which `send` writes, if any."""
     with service._catalog.hooks.submits() as submits:
         new = service._catalog.prepare(request, submits)
-        [answer] = _send([new], send, submits, may_roll_back)
+        [answer] = _send([new], send, submits, transaction)
         return answer or Submission(True, snapshot(new))
 
 
 def submit_all(
-    service: Service, requests: Iterable[TaskRequest], send: Send, *, may_roll_back: bool
+    service: Service, requests: Iterable[TaskRequest], send: Send, transaction: Transaction | None
 ) -> None:
     """`submit` for any number. The batches depend only on the requests, as a replay needs."""
     with service._catalog.hooks.submits() as submits:
@@ -53,10 +55,10 @@ def submit_all(
             batch.append(new := service._catalog.prepare(request, submits))
             size += len(new.draft.input)
             if len(batch) == MAX_BATCH or size >= BYTES_PER_BATCH:
-                _send(batch, send, submits, may_roll_back)
+                _send(batch, send, submits, transaction)
                 batch, size = [], 0
         if batch:
-            _send(batch, send, submits, may_roll_back)
+            _send(batch, send, submits, transaction)
 
 
 def is_replayed() -> bool:
@@ -131,7 +133,7 @@ def _decoded(answer: Answer) -> Answer:
 
 
 def _send(
-    batch: list[NewTask], send: Send, submits: Submits, may_roll_back: bool
+    batch: list[NewTask], send: Send, submits: Submits, transaction: Transaction | None
 ) -> Sequence[Submission | None]:
     """Raises the first refusal."""
 
@@ -142,8 +144,9 @@ def _send(
 
     answers: Sequence[Answer | None]
     if handler := resubmits.calling_handler():
-        once = resubmits.stage_once if may_roll_back else resubmits.submit_once
-        answers = handler.block(lambda calls: once(calls, batch, send_for_the_record))
+        answers = handler.block(
+            lambda calls: resubmits.send_once(calls, batch, send_for_the_record, transaction)
+        )
     else:
         answers = send(batch)
     submits.end(batch, answers)

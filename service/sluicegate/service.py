@@ -28,6 +28,7 @@ from starlette.requests import Request
 from sluicegate.api.access import check_authorize
 from sluicegate.api.app import create_app
 from sluicegate.context import (
+    Durable,
     Result,
     TakesNone,
     TakesOne,
@@ -89,12 +90,13 @@ from sluicegate.ownership.node import Node
 from sluicegate.ownership.operations import Kind, Operations
 from sluicegate.ownership.resubmits import (
     Batch,
+    ask_once,
     awaitable,
     calling_handler,
     grant_once,
     refuse_outside_a_step,
-    stage_once,
-    submit_once,
+    send_once,
+    signal_once,
     submit_one,
 )
 from sluicegate.ownership.scopes import issue_grant
@@ -436,7 +438,10 @@ class Service(Handlers):
         The same `signal_id` again is harmless, and returns false. Raises `TaskNotFound`,
         `TaskEnded` or `MailboxFull`.
         """
-        return await self._operations.signal(id, name, signal_text(value), signal_id)
+        send = partial(self._signal, id, name, signal_text(value))
+        if handler := calling_handler():
+            return await signal_once(handler, (id, name, value), signal_id, send)
+        return await send(signal_id)
 
     async def ask(
         self,
@@ -452,16 +457,10 @@ class Service(Handlers):
         The same `signal_id` again gets the same reply. Raises `Rejected`, `TaskConflict` and what
         `signal` does. After `TimeoutError`, or `OutcomeUnknown` from a stop, the request stands.
         """
-        if context := current_context.get():
-            advise(context.kind, "service.ask holds a worker while it waits for the reply")
-        seconds = None if timeout is None else check_seconds("timeout", timeout)
-        operations = self._operations
-        signal_id, reply = await operations.ask(id, name, signal_text(value), signal_id, seconds)
-        if reply is not None:
-            return read_reply(reply)
-        if operations.closed_because:
-            raise OutcomeUnknown(f"{operations.closed_because}; {no_reply(id, signal_id)}")
-        raise no_reply(id, signal_id)
+        ask = partial(self._ask, id, name, signal_text(value), timeout)
+        if handler := calling_handler():
+            return read_reply(await ask_once(handler, (id, name, value), signal_id, ask))
+        return read_reply(await ask(signal_id))
 
     async def output(self, id: TaskId, after: int = 0) -> AsyncGenerator[Chunk]:
         """What the task has emitted after that chunk, and then what it emits, until it is done."""
@@ -626,9 +625,20 @@ class Service(Handlers):
             own = StagedBatch(batch, self._real_settings(), self._catalog.same_work)
             return self._staged(own, await staging.stage(connection, own.tasks, own.settings))
 
-        send, once = (self._submit_many, submit_once) if connection is None else (stage, stage_once)
-        handler = calling_handler()
-        return await (once(handler, batch, send) if handler else send(batch))
+        send, handler = self._submit_many if connection is None else stage, calling_handler()
+        return await (self._send_once(handler, batch, send, connection) if handler else send(batch))
+
+    async def _send_once(
+        self,
+        handler: Durable,
+        batch: Batch,
+        send: Callable[[Batch], Awaitable[_Answers]],
+        connection: Any,
+    ) -> _Answers:
+        if connection is None:
+            return await send_once(handler, batch, send)
+        transaction = staging.Transaction(connection, self._real_settings().schema)
+        return await send_once(handler, batch, send, transaction)
 
     async def _submit_part(self, part: Sequence[NewTask]) -> Sequence[Submission | SluicegateError]:
         return await self._operations.submit_all(part)
@@ -654,6 +664,23 @@ class Service(Handlers):
                 return answers
 
             return await Backfill(prepare, send_part, sleep, progress).run(requests)
+
+    async def _signal(self, id: TaskId, name: str, text: str, signal_id: str | None) -> bool:
+        return await self._operations.signal(id, name, text, signal_id)
+
+    async def _ask(
+        self, id: TaskId, name: str, text: str, timeout: Duration | None, signal_id: str | None
+    ) -> str:
+        if context := current_context.get():
+            advise(context.kind, "service.ask holds a worker while it waits for the reply")
+        seconds = None if timeout is None else check_seconds("timeout", timeout)
+        operations = self._operations
+        signal_id, reply = await operations.ask(id, name, text, signal_id, seconds)
+        if reply is not None:
+            return reply
+        if operations.closed_because:
+            raise OutcomeUnknown(f"{operations.closed_because}; {no_reply(id, signal_id)}")
+        raise no_reply(id, signal_id)
 
     async def _wait(self, id: TaskId, timeout: Duration | None) -> Task:
         if context := current_context.get():
@@ -727,8 +754,6 @@ class Blocking:
         self.cancel = blocks(service.cancel)
         self.retry = blocks(service.retry)
         self.attempts = blocks(service.attempts)
-        self.signal = blocks(service.signal)
-        self.ask = blocks(service.ask)
         self.output = iterates(service.output)
         self.steps = blocks(service.steps)
         self.list = blocks(service.list)
@@ -820,6 +845,38 @@ class Blocking:
         source, sleep = without_await(requests), awaitable(time.sleep)
         return run_blocking(service._backfill(source, awaitable(send), sleep, progress))
 
+    def signal(
+        self, id: TaskId, name: str, value: Any = None, *, signal_id: str | None = None
+    ) -> bool:
+        """Put a value in a task's mailbox, for `ctx.receive`, and return after the commit."""
+        send = partial(self._bridge.blocks(self._service._signal), id, name, signal_text(value))
+        if handler := calling_handler():
+            signal = id, name, value
+            return handler.block(
+                lambda calls: signal_once(calls, signal, signal_id, awaitable(send))
+            )
+        return send(signal_id)
+
+    def ask(
+        self,
+        id: TaskId,
+        name: str,
+        value: Any = None,
+        *,
+        signal_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> Any:
+        """Send a signal for `ctx.request`, and return the handler's reply."""
+        ask = partial(
+            self._bridge.blocks(self._service._ask), id, name, signal_text(value), timeout
+        )
+        if handler := calling_handler():
+            signal = id, name, value
+            return read_reply(
+                handler.block(lambda calls: ask_once(calls, signal, signal_id, awaitable(ask)))
+            )
+        return read_reply(ask(signal_id))
+
     def grant(self, access: Access, *, expires: Duration | None = None) -> str:
         """A token that gives its holder this access over HTTP, by default for an hour."""
         token = run_on(self._bridge.loop(), partial(self._service._grant, access, expires))
@@ -842,8 +899,8 @@ class Blocking:
             return service._staged(own, staging.stage_blocking(connection, own.tasks, own.settings))
 
         if handler := calling_handler():
-            once = submit_once if loop else stage_once
-            return handler.block(lambda calls: once(calls, batch, awaitable(send)))
+            once = service._send_once
+            return handler.block(lambda calls: once(calls, batch, awaitable(send), connection))
         return send(batch)
 
 

@@ -5,12 +5,12 @@ project's connection if the store is that database, and otherwise it is written 
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from functools import partial
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from django import tasks
@@ -108,17 +108,17 @@ class _Route:
         return lambda args, kwargs: request(_input(args, kwargs))
 
     def submit(self, request: TaskRequest) -> Submission:
-        return prepared.submit(
-            self._service, request, self._send, may_roll_back=self._is_in_transaction
-        )
+        begun = _Transaction(self._connection) if self._is_in_transaction else None
+        return prepared.submit(self._service, request, self._send, begun)
 
     def submit_all(self, calls: Iterable[Call[Any]]) -> None:
         requests = self._requests(calls)
         if self._is_in_transaction:
             with transaction.atomic(self._connection.alias):
-                prepared.submit_all(self._service, requests, self._send, may_roll_back=True)
+                begun = _Transaction(self._connection)
+                prepared.submit_all(self._service, requests, self._send, begun)
         elif prepared.is_replayed():
-            prepared.submit_all(self._service, requests, self._send, may_roll_back=False)
+            prepared.submit_all(self._service, requests, self._send, None)
         else:
             self._service.blocking.submit_all(self._after_the_outbox(requests))
 
@@ -177,6 +177,19 @@ class _Route:
         if self._connection.in_atomic_block or not self._is_in_transaction:
             self._connection.on_commit(self._written)
         return answers
+
+
+class _Transaction(NamedTuple):
+    """Tells a handler's later runs that the transaction of its enqueue has committed."""
+
+    connection: Any
+
+    async def follow(self, staged: str, note: Callable[[str], Coroutine[Any, Any, None]]) -> None:
+        if self.connection.in_atomic_block:
+            self.connection.on_commit(lambda: prepared.run_blocking(note("committed")))
+
+    async def has_committed(self, noted: str) -> bool:
+        return True
 
 
 class _Written:

@@ -24,6 +24,7 @@ from sluicegate.durable import (
     steps,
     submits,
     transactions,
+    uncommitted,
 )
 from sluicegate.durable.branches import in_durable_call
 from sluicegate.durable.replay import Caller, Replay, Request
@@ -120,6 +121,8 @@ class Calls:
                     bound = partial(function, *args, **kwargs)
                     run = partial(self._run, name, bound, codec, policy_of(function))
                 outcome, original = await self._perform(name, run)
+                if not begin:
+                    await uncommitted.note(self._context, name, bound, blocks=self._blocks)
         finally:
             anchor.set(f"step {name}")
         if outcome.has_failed:
@@ -154,6 +157,12 @@ class Calls:
         if outcome is None:
             outcome, _ = await self._perform(submits.name_of(key), run)
         return outcome.text, key
+
+    async def note(self, submit: RecordKey, text: str) -> None:
+        await self._ask(Request(submits.note, (submit, text), is_cleanup=True))
+
+    async def noted(self, submit: RecordKey) -> str | None:
+        return await self._ask(_request(submits.noted, submit))
 
     async def spawn(self, name: str, handler: Any, input: Any, options: dict[str, Any]) -> TaskId:
         return await self._named(children.spawn, name, [(handler, input)], options)
@@ -269,15 +278,24 @@ class Calls:
                 f"{call} may wait, and a task cannot leave memory under ctx.shield():"
                 " move the call out of the block"
             )
-        if may_wait and (block := transactions.open_block(self._blocks)):
-            raise InvalidCall(
-                f"{call} may wait, which would roll {block} back, with the writes of its recorded"
-                " steps: move the call out of the block, and make the writes with ctx.transaction"
-            )
+        if may_wait:
+            await self._refuse_in_a_transaction(call)
         try:
             return await self._ask(Request(answer, (name, *arguments), may_wait))
         finally:
             anchor.set(f"{call} {name}")
+
+    async def _refuse_in_a_transaction(self, call: str) -> None:
+        if block := transactions.open_block(self._blocks):
+            raise InvalidCall(
+                f"{call} may wait, which would roll {block} back, with the writes of its recorded"
+                " steps: move the call out of the block, and make the writes with ctx.transaction"
+            )
+        if step := await uncommitted.step_at_risk(self._context, blocks=self._blocks):
+            raise InvalidCall(
+                f"{call} may wait, which would roll back the step {step!r}, as its transaction is"
+                " still open: commit inside that step, or make its writes with ctx.transaction"
+            )
 
     def _check(self, call: str, name: str | None) -> None:
         context = self._context
@@ -386,12 +404,13 @@ class Calls:
         failures = await self._ask(_request(steps.count_failures, name)) + ending.uses_retry
         if failures > policy.retries and ending.uses_retry:
             return False
+        if may_wait := not self._context._is_caller_shielded():
+            await self._refuse_in_a_transaction("its backoff")
         seconds = ending.retry_after
         seconds = policy.retry_delay(max(failures, 1)) if seconds is None else seconds
         level = logging.WARNING if ending.uses_retry else logging.INFO
         cause = ending.error and f"{ending.error.type}: {ending.error.message}"
         log.log(level, "the step %r is tried again in %.2f s, after %r", name, seconds, cause)
-        may_wait = not self._context._is_caller_shielded()
         await self._ask(Request(steps.back_off, (name, ending.error, failures, seconds), may_wait))
         return True
 

@@ -27,6 +27,27 @@ async def begin(
     return key, None
 
 
+async def note(replay: Replay, caller: Caller, submit: RecordKey, text: str) -> None:
+    """Adds to a submit's record what shows whether its transaction committed."""
+    replay.journal.defer(_note_key(submit, len(_notes(replay, submit))), "marker", text)
+
+
+async def noted(replay: Replay, caller: Caller, submit: RecordKey) -> str | None:
+    """The last note. There are several if a rollback made a later run submit again."""
+    return next(reversed(_notes(replay, submit)), None)
+
+
+def _notes(replay: Replay, submit: RecordKey) -> list[str | None]:
+    notes: list[str | None] = []
+    while record := replay.journal.records.get(_note_key(submit, len(notes))):
+        notes.append(record.value)
+    return notes
+
+
+def _note_key(submit: RecordKey, number: int) -> RecordKey:
+    return f" note{name_of(submit)}", number
+
+
 def name_of(key: RecordKey) -> str:
     return f"{key[0]} {key[1]}"
 

@@ -1,9 +1,10 @@
-"""Makes a submit from a handler one of its durable calls, so that a wake does not repeat it."""
+"""Makes a handler's submit or signal one of its durable calls, so that no wake repeats it."""
 
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -11,9 +12,10 @@ from sluicegate import errors
 from sluicegate.context import Durable, current_context
 from sluicegate.durable.calls import is_in_step
 from sluicegate.errors import InvalidRequest, SluicegateError
-from sluicegate.models.records import blame
+from sluicegate.models import machine
+from sluicegate.models.records import RecordKey, blame
 from sluicegate.models.submits import NewTask
-from sluicegate.models.tasks import Submission
+from sluicegate.models.tasks import Submission, TaskId
 from sluicegate.ownership.admission import unless_refused
 from sluicegate.runtime import forks
 from sluicegate.values.digests import digest as digest_of
@@ -23,6 +25,7 @@ R = TypeVar("R")
 
 Batch = Sequence[NewTask | InvalidRequest]
 Answers = list[Submission | SluicegateError]
+Signal = tuple[TaskId, str, Any]  # Its task, its name and its value.
 
 
 class _Refusal(msgspec.Struct, array_like=True):
@@ -36,6 +39,17 @@ class _Recorded(msgspec.Struct):
     raised: _Refusal | None = None
 
 
+class Transaction(Protocol):
+    """A caller's transaction. Its tasks cannot show that it committed, as they may be pruned."""
+
+    async def follow(
+        self, staged: TaskId, note: Callable[[str], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Calls `note`, now or at the commit, with what a later `has_committed` needs."""
+
+    async def has_committed(self, noted: str) -> bool: ...
+
+
 def calling_handler() -> Durable | None:
     context = current_context.get()
     if context is None or context._run is None or context._generation != forks.generation:
@@ -43,9 +57,9 @@ def calling_handler() -> Durable | None:
     return context._run.durable()
 
 
-async def submit_once(
+async def _submit_once(
     handler: Durable, batch: Batch, send: Callable[[Batch], Awaitable[Answers]]
-) -> Answers:
+) -> tuple[Answers, RecordKey | None]:
     inputs = [_input(each) for each in batch]
     digests = [digest_of([each], {}) for each in inputs]
     fresh: list[Answers | SluicegateError] = []
@@ -70,13 +84,16 @@ async def submit_once(
             raise outcome
         finally:
             del outcome, each  # The error's traceback holds this frame.
-    return outcome
+    return outcome, key
 
 
-async def stage_once(
-    handler: Durable, batch: Batch, stage: Callable[[Batch], Awaitable[Answers]]
+async def send_once(
+    handler: Durable,
+    batch: Batch,
+    stage: Callable[[Batch], Awaitable[Answers]],
+    transaction: Transaction | None = None,
 ) -> Answers:
-    """`submit_once`, in a caller's transaction. An earlier run's may have been rolled back."""
+    """Sends a batch, unless an earlier run did so and its `transaction` was not rolled back."""
     was_sent = False
 
     async def send(batch: Batch) -> Answers:
@@ -84,17 +101,24 @@ async def stage_once(
         was_sent = True
         return await stage(batch)
 
-    answers = await submit_once(handler, batch, send)
+    answers, key = await _submit_once(handler, batch, send)
+    if key is None or transaction is None:
+        return answers
+    staged = [
+        msgspec.structs.replace(new, id=answer.task.id)
+        for new, answer in zip(batch, answers, strict=True)
+        if isinstance(new, NewTask) and isinstance(answer, Submission) and answer.accepted
+    ]
+    if not staged:
+        return answers
     if not was_sent:
-        again = [
-            msgspec.structs.replace(new, id=answer.task.id)
-            for new, answer in zip(batch, answers, strict=True)
-            if isinstance(new, NewTask) and isinstance(answer, Submission)
-        ]
-        for answer in await stage(again):
+        if (noted := await handler.noted(key)) and await transaction.has_committed(noted):
+            return answers
+        for answer in await stage(staged):
             # If other code gave the task another input, that stands.
             if not isinstance(answer, errors.TaskConflict | errors.TooLarge):
                 unless_refused(answer)
+    await transaction.follow(staged[0].id, partial(handler.note, key))
     return answers
 
 
@@ -104,17 +128,56 @@ async def submit_one(
     async def send_batch(_: Batch) -> Answers:
         return [await send(new)]
 
-    return unless_refused((await submit_once(handler, [new], send_batch))[0])
+    return unless_refused((await send_once(handler, [new], send_batch))[0])
 
 
 async def grant_once(handler: Durable, bounds: dict[str, Any], token: str) -> str:
     """The token that an earlier run got here, or else this one. `steps` shows neither."""
+    return await _first_value(handler, "(grant)", bounds, token)
 
-    async def record() -> tuple[str, bool]:
-        return msgspec.json.encode(token).decode(), False
 
-    text, _ = await handler.submit("(grant)", digest_of([bounds], {}), record)
-    return msgspec.json.decode(text, type=str)
+async def signal_once(
+    handler: Durable,
+    signal: Signal,
+    signal_id: str | None,
+    send: Callable[[str | None], Awaitable[bool]],
+) -> bool:
+    is_new: bool = await _once(handler, "(signal)", signal, partial(send, signal_id))
+    return is_new
+
+
+async def ask_once(
+    handler: Durable,
+    signal: Signal,
+    signal_id: str | None,
+    ask: Callable[[str], Awaitable[str]],
+) -> str:
+    """The id is recorded first, since a caller that gives up its wait records no reply."""
+    own = machine.current.new_id() if signal_id is None else signal_id
+    chosen = await _first_value(handler, "(request)", signal, own)
+    reply: str = await _once(handler, "(reply)", chosen, partial(ask, chosen))
+    return reply
+
+
+async def _first_value(handler: Durable, what: str, given: Any, value: str) -> str:
+    first: str = await _once(handler, what, given, partial(awaitable(lambda own: own), value))
+    return first
+
+
+async def _once(handler: Durable, what: str, given: Any, send: Callable[[], Awaitable[Any]]) -> Any:
+    """Returns or raises what `send` did when a run first got here."""
+
+    async def send_and_record() -> tuple[str, bool]:
+        try:
+            return msgspec.json.encode([await send(), None]).decode(), False
+        except (SluicegateError, TimeoutError) as error:
+            return msgspec.json.encode([None, _to_record(error)]).decode(), True
+
+    text, key = await handler.submit(what, digest_of([what, given], {}), send_and_record)
+    answer, refusal = msgspec.json.decode(text, type=tuple[Any, _Refusal | None])
+    if refusal:
+        raise blame(_raised(refusal), key) if key else _raised(refusal)
+    return answer
 
 
 def refuse_outside_a_step() -> None:
@@ -178,3 +241,7 @@ def _error(refusal: _Refusal) -> SluicegateError:
     error: SluicegateError = getattr(errors, refusal.type, errors.Unavailable)(refusal.message)
     vars(error).update(refusal.attributes)
     return error
+
+
+def _raised(refusal: _Refusal) -> Exception:
+    return TimeoutError(refusal.message) if refusal.type == "TimeoutError" else _error(refusal)

@@ -114,3 +114,42 @@ def test_a_transaction_takes_atomic(request, tmp_path, vendor):
         project.configure()
         project.manage("migrate")
         assert project.shell(IN_ATOMIC).splitlines()[-1] == "('good', ['good'])"
+
+
+ENQUEUE_THEN_WAIT = """
+import asyncio
+from contextlib import suppress
+from django.db import transaction
+from django.tasks import default_task_backend
+from shop import tasks
+from sluicegate import Context, Service
+
+service, seen = Service(":memory:"), []
+service.configure(linger=0)
+store = default_task_backend.service.blocking
+
+@service.task
+def work(ctx: Context):
+    with suppress(ZeroDivisionError), transaction.atomic():
+        result = tasks.add.enqueue(1)
+        1 / len(seen)  # The first run rolls back.
+    store.cancel_many(ids=[result.id])
+    seen.append(store.delete_many(ids=[result.id]))
+    for name in "ab":
+        ctx.blocking.delay(name, 0.3)
+
+async def main():
+    async with service:
+        await service.result(await service.submit(work))
+    print(seen[:3])
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("vendor", ["sqlite", "postgres"])
+def test_a_wake_repeats_no_committed_enqueue_though_its_task_is_gone(request, tmp_path, vendor):
+    with new_project(request, tmp_path, vendor) as project:
+        project.configure()
+        project.manage("migrate")
+        assert project.shell(ENQUEUE_THEN_WAIT).splitlines()[-1] == "[0, 1, 0]"

@@ -1,7 +1,7 @@
 """Stores tasks through the caller's own PostgreSQL connection, in the caller's transaction."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import msgspec
 from sluicegate.errors import StoreError
 from sluicegate.models.settings import Settings
 from sluicegate.models.submits import NewTask
+from sluicegate.models.tasks import TaskId
 from sluicegate.store import rows
 from sluicegate.store.address import in_schema
 from sluicegate.store.commands import Admit
@@ -30,7 +31,7 @@ async def stage(connection: Any, tasks: Sequence[NewTask], settings: Settings) -
     """The tasks have distinct ids, and none has `debounce` or `unique`."""
     if not drivers.is_async(connection):
         raise TypeError("this connection blocks: use service.blocking.submit")
-    function, body = _function(settings.schema), _body(tasks, settings)
+    function, body = _function("stage_tasks", settings.schema), _body(tasks, settings)
     with _naming_a_missing_store():
         return _read(await drivers.call(connection, function, body))
 
@@ -38,9 +39,29 @@ async def stage(connection: Any, tasks: Sequence[NewTask], settings: Settings) -
 def stage_blocking(connection: Any, tasks: Sequence[NewTask], settings: Settings) -> list[Staged]:
     if drivers.is_async(connection):
         raise TypeError("this connection is asynchronous: use await submit")
-    function, body = _function(settings.schema), _body(tasks, settings)
+    function, body = _function("stage_tasks", settings.schema), _body(tasks, settings)
     with _naming_a_missing_store():
         return _read(drivers.call_blocking(connection, function, body))
+
+
+class Transaction(NamedTuple):
+    """Asks through the caller's connection. If that blocks, neither method ever suspends."""
+
+    connection: Any
+    schema: str
+
+    async def follow(self, staged: TaskId, note: Callable[[str], Awaitable[None]]) -> None:
+        """Notes the id of the open transaction, which has staged this task."""
+        if transaction := await self._call("stage_transaction", staged):
+            await note(transaction)
+
+    async def has_committed(self, transaction: str) -> bool:
+        return bool(await self._call("stage_is_kept", transaction))
+
+    async def _call(self, name: str, argument: str) -> Any:
+        call = self.connection, _function(name, self.schema), argument
+        is_async = drivers.is_async(self.connection)
+        return await drivers.call(*call) if is_async else drivers.call_blocking(*call)
 
 
 @contextmanager
@@ -61,8 +82,8 @@ def _body(tasks: Sequence[NewTask], settings: Settings) -> str:
 
 
 @functools.cache
-def _function(schema: str) -> str:
-    return in_schema(f"sluicegate.stage_tasks_{FORMAT}", schema)
+def _function(name: str, schema: str) -> str:
+    return in_schema(f"sluicegate.{name}_{FORMAT}", schema)
 
 
 def _read(answer: str) -> list[Staged]:

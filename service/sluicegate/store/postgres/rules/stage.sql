@@ -46,3 +46,20 @@ BEGIN
     END IF;
     RETURN to_json(answers);
 END $$;
+
+-- A handler that wakes stages its tasks again only if their transaction did not commit. The tasks
+-- cannot show that, as they may have been pruned. This gives the id of the transaction, or of the
+-- savepoint, that has just staged a task. A row has only the low 32 bits of it.
+CREATE OR REPLACE FUNCTION sluicegate.stage_transaction_{FORMAT}(task text)
+RETURNS text LANGUAGE sql AS $$
+    SELECT (top + ((tasks.xmin::text::bigint - top) & 4294967295))::text
+    FROM sluicegate.tasks, txid_current() AS top WHERE id = task
+$$;
+
+-- PostgreSQL forgets how very old transactions ended, and a restored dump knows none. Such a one
+-- counts as committed: a handler that rolled it back then would do so again.
+CREATE OR REPLACE FUNCTION sluicegate.stage_is_kept_{FORMAT}(transaction_id text)
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT CASE WHEN transaction_id::bigint >= txid_current() THEN true
+        ELSE coalesce(txid_status(transaction_id::bigint) = 'committed', true) END
+$$;

@@ -1,0 +1,149 @@
+"""Notices when a wait would roll back the writes of a step that is recorded.
+
+A replay skips such a step, so its writes would be lost. Its connection may be anywhere, and its
+transaction may have begun by itself. So when a step returns, the connections that its function can
+reach are noted if they are in a transaction. Only one that has written refuses a wait, since a
+transaction that has only read loses nothing.
+"""
+
+import asyncio
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from sluicegate.context import Context
+from sluicegate.runtime import interpreter
+from sluicegate.runtime.reach import reachable
+
+_DRIVERS = ("sqlalchemy", "asyncpg", "psycopg", "psycopg2", "sqlite3")
+_IN_TRANSACTION = (2, 3)  # libpq's INTRANS and INERROR.
+_HAS_WRITTEN = "SELECT true WHERE pg_current_xact_id_if_assigned() IS NOT NULL"
+
+
+class LeftOpen(NamedTuple):
+    connection: Any
+    transaction: Any  # Only SQLAlchemy has an object for it.
+    step: str
+    task: "weakref.ref[asyncio.Task[Any]] | None"
+
+
+# What this branch and its ancestors left open. A sibling that still runs may yet commit its own.
+_own: ContextVar[tuple[LeftOpen, ...]] = ContextVar("sluicegate_left_open", default=())
+
+
+async def note(context: Context, step: str, function: Any, *, blocks: bool) -> None:
+    """Call it when a step's function has returned."""
+    found = reachable(function, _driver_of)
+    for frame in interpreter.stack_of(sys._getframe(1)):
+        if not frame.f_globals.get("__name__", "").startswith("sluicegate."):
+            found += [each for each in frame.f_locals.values() if _driver_of(type(each))]
+    for connection in filter(_is_open, dict.fromkeys(map(_connection_of, found))):
+        transaction = None
+        # SQLAlchemy is asked now, as it cannot serve two branches that wait at once.
+        if _driver_of(type(connection)) == "sqlalchemy":
+            transaction = connection.get_transaction()
+            is_noted = any(each.transaction is transaction for each in _own.get())
+            if is_noted or not await _has_written(connection, blocks):
+                continue
+        task = None if blocks else asyncio.current_task()
+        new = LeftOpen(connection, transaction, step, weakref.ref(task) if task else None)
+        _own.set((*_others(_own.get(), connection), new))
+        context._left_open = (*_others(context._left_open, connection), new)
+
+
+async def step_at_risk(context: Context, *, blocks: bool) -> str | None:
+    """Names a step whose transaction is still open and has written."""
+    if not context._left_open:
+        return None
+    noted: list[LeftOpen] = [*_own.get(), *filter(_is_orphaned, context._left_open)]
+    for connection, transaction, step, _ in noted:
+        if transaction is not None:
+            if connection.get_transaction() is transaction:
+                return step
+        elif _is_open(connection) and await _has_written(connection, blocks):
+            return step
+    return None
+
+
+def _others(noted: tuple[LeftOpen, ...], connection: Any) -> list[LeftOpen]:
+    return [each for each in noted if each.connection is not connection and _is_open(each[0])]
+
+
+def _is_orphaned(noted: LeftOpen) -> bool:
+    return noted.task is not None and ((task := noted.task()) is None or task.done())
+
+
+def _find_driver(cls: type) -> str | None:
+    """The package of a connection, a session or a cursor."""
+    if not (hasattr(cls, "execute") or hasattr(cls, "cursor")):
+        return None
+    packages = {str(each.__module__).partition(".")[0] for each in cls.__mro__}
+    return next((each for each in _DRIVERS if each in packages), None)
+
+
+_driver_of: Callable[[type], str | None] = lru_cache(maxsize=1024)(_find_driver)
+
+
+def _connection_of(value: Any) -> Any:
+    """What holds the transaction. For SQLAlchemy, that is a blocking session or connection."""
+    kind = type(value)
+    if _driver_of(kind) != "sqlalchemy":
+        return value.connection if hasattr(kind, "fetchone") else value
+    if hasattr(kind, "remove"):  # A scoped session.
+        with suppress(RuntimeError):  # Its scope may be a request, or an asyncio task.
+            value = value.registry() if value.registry.has() else None
+    return getattr(value, "sync_session", None) or getattr(value, "sync_connection", value)
+
+
+def _is_open(connection: Any) -> bool:
+    with suppress(Exception):  # It is closed, or is a pool or a statement.
+        match _driver_of(type(connection)):
+            case "sqlalchemy":
+                return bool(connection.in_transaction())
+            case "asyncpg":
+                return connection.is_in_transaction() and not connection.is_closed()
+            case "sqlite3":
+                return bool(connection.in_transaction and connection.total_changes)
+            case "psycopg" | "psycopg2":
+                return connection.info.transaction_status in _IN_TRANSACTION
+    return False
+
+
+async def _has_written(connection: Any, blocks: bool) -> bool:
+    """In doubt it has. asyncpg and sqlite3 begin no transaction for a read."""
+    with suppress(Exception):  # The transaction has failed, and can only be rolled back.
+        match _driver_of(type(connection)):
+            case "sqlalchemy":
+                return await _alchemy_has_written(connection, blocks)
+            case "psycopg" | "psycopg2" if not hasattr(connection, "__aexit__"):
+                with connection.cursor() as cursor:
+                    cursor.execute(_HAS_WRITTEN)
+                    return bool(cursor.rowcount)
+            case "psycopg" if not blocks:
+                return bool((await connection.execute(_HAS_WRITTEN)).rowcount)
+    return True
+
+
+async def _alchemy_has_written(begun: Any, blocks: bool) -> bool:
+    connections = {begun}
+    if hasattr(begun, "dirty"):  # A session, which writes its objects only when it flushes.
+        if begun.new or begun.deleted or any(map(begun.is_modified, begun.dirty)):
+            return True
+        connections = {each[0] for each in begun.get_transaction()._connections.values()}
+    for each in connections:
+        if each.dialect.name == "sqlite":
+            has_written = each.connection.driver_connection.in_transaction
+        elif each.dialect.name != "postgresql" or (each.dialect.is_async and blocks):
+            has_written = not each._is_autocommit_isolation()
+        elif each.dialect.is_async:
+            spawn = sys.modules["sqlalchemy.util"].greenlet_spawn
+            has_written = (await spawn(each.exec_driver_sql, _HAS_WRITTEN)).scalar()
+        else:
+            has_written = each.exec_driver_sql(_HAS_WRITTEN).scalar()
+        if has_written:
+            return True
+    return False

@@ -1,0 +1,229 @@
+"""A wait is refused if leaving memory would roll back the writes of a recorded step."""
+
+import asyncio
+import sqlite3
+from contextlib import AsyncExitStack, closing
+from contextvars import ContextVar
+from types import SimpleNamespace
+
+import asyncpg
+import psycopg
+import psycopg2
+import pytest
+import sqlalchemy
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session
+
+from sluicegate import Context, Service, step
+from tests.support import postgres
+from tests.support.gates import Gate
+from tests.support.refunds import INSERT, TABLE, count_refunds
+from tests.support.trees import run
+
+READ = "SELECT 1"
+shared = SimpleNamespace()
+current = ContextVar("connection")
+
+
+@pytest.fixture
+def database(postgres_store):
+    postgres.execute(postgres_store, TABLE)
+    return postgres_store
+
+
+@pytest.fixture
+def service(database):
+    service = Service(database, grace=0)
+    service.configure(linger=0)
+    return service
+
+
+def engine_for(address, driver, create=sqlalchemy.create_engine):
+    url = sqlalchemy.make_url(address).set(drivername=f"postgresql+{driver}")
+    return create(url, poolclass=sqlalchemy.NullPool)
+
+
+async def settled(value):
+    return await value if hasattr(value, "__await__") else value
+
+
+async def execute(connection, statement) -> None:
+    if type(connection).__module__.startswith("sqlalchemy"):
+        await settled(connection.execute(sqlalchemy.text(statement)))
+    else:
+        await settled(connection.cursor().execute(statement))
+
+
+def was_refused(task):
+    assert task.state == "Succeeded" or "would roll back the step 'work'" in task.error.message
+    return task.state == "Failed"
+
+
+async def test_a_transaction_that_began_by_itself_may_only_have_read(service, database):
+    engine = engine_for(database, "psycopg")
+    async_engine = engine_for(database, "asyncpg", create_async_engine)
+    ways = [
+        lambda: psycopg.connect(database),
+        lambda: psycopg.AsyncConnection.connect(database),
+        lambda: psycopg2.connect(database),
+        lambda: Session(engine),
+        lambda: scoped_session(lambda: Session(engine)),
+        lambda: AsyncSession(async_engine),
+        engine.connect,
+        async_engine.connect,
+    ]
+
+    @service.task
+    async def work(ctx: Context, way: int, statement: str, commits: bool) -> None:
+        connection = await settled(ways[way]())
+        try:
+            await ctx.step("work", execute, connection, statement)
+            if commits:
+                await settled(connection.commit())
+                await execute(connection, READ)
+            await asyncio.gather(ctx.delay("rest", 0), ctx.delay("beside", 0))
+        finally:
+            await settled(connection.close())
+
+    async with service:
+        for way in range(len(ways)):
+            cases = [(INSERT, False), (INSERT, True), (READ, False)]
+            inputs = [{"way": way, "statement": a, "commits": b} for a, b in cases]
+            refused = [was_refused(await run(service, work, each)) for each in inputs]
+            assert refused == [True, False, False], way
+    assert count_refunds(database) == len(ways)
+
+
+class Refunds:
+    __slots__ = ("_connection",)
+
+    def __init__(self, connection):
+        self._connection = connection
+
+    @property
+    def connection(self):
+        return self._connection
+
+    async def add(self) -> None:
+        await self.connection.execute(INSERT)
+
+
+async def add_by_global() -> None:
+    await shared.refunds.add()
+
+
+async def add_by_helper() -> None:
+    await add_by_global()
+
+
+async def add_by_variable() -> None:
+    await current.get().execute(INSERT)
+
+
+async def test_the_connection_need_not_be_a_local_variable(service, database):
+    service.state = {}
+
+    @service.task
+    async def work(ctx: Context, way: int) -> None:
+        async def add_by_state() -> None:
+            await ctx.state["database"].execute(INSERT)
+
+        async with AsyncExitStack() as stack:
+            shared.refunds = Refunds(await asyncpg.connect(database))
+            stack.push_async_callback(shared.refunds.connection.close)
+            await stack.enter_async_context(shared.refunds.connection.transaction())
+            current.set(shared.refunds.connection)
+            ctx.state["database"] = shared.refunds.connection
+            ways = [add_by_helper, add_by_variable, add_by_state, shared.refunds.add]
+            await asyncio.create_task(ctx.step("work", ways[way]))
+            await ctx.delay("rest", 0)
+
+    async with service:
+        assert [was_refused(await run(service, work, way)) for way in range(4)] == [True] * 4
+
+
+def plain(ctx: Context, address: str) -> None:
+    def add() -> None:
+        shared.connection.execute(INSERT)
+
+    with psycopg.connect(address) as shared.connection:
+        ctx.blocking.step("work", add)
+        ctx.blocking.delay("rest", 0)
+
+
+@pytest.mark.parametrize("process", [False, True])
+async def test_a_plain_def_is_refused_in_its_thread_or_process(service, database, process):
+    service.task(process=process)(plain)
+    async with service:
+        assert was_refused(await run(service, plain, database))
+
+
+async def test_a_backoff_is_refused_too(service, database):
+    @step(retries=1, backoff=0.01)
+    def flaky() -> None:
+        raise OSError
+
+    @service.task
+    async def work(ctx: Context) -> None:
+        with closing(psycopg.connect(database)) as connection:
+            await ctx.step("work", execute, connection, INSERT)
+            await ctx.step("flaky", flaky)
+
+    async with service:
+        assert was_refused(await run(service, work))
+
+
+async def test_another_branchs_transaction_refuses_no_wait(service, database):
+    @service.task
+    async def work(ctx: Context) -> None:
+        gate = Gate()
+
+        async def write():
+            with psycopg.connect(database) as connection:
+                await ctx.step("work", execute, connection, INSERT)
+                await gate.hold()
+
+        async def wait():
+            await gate.reached()
+            await ctx.delay("rest", 0)
+            gate.open()
+
+        await asyncio.gather(write(), wait())
+
+    async with service:
+        assert not was_refused(await run(service, work))
+    assert count_refunds(database) == 1
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Refund(Base):
+    __tablename__ = "refunds"
+    amount: Mapped[int] = mapped_column(primary_key=True)
+
+
+@pytest.mark.parametrize("way", ["sqlite3", "statement", "object", "read"])
+async def test_sqlite_and_objects_that_are_not_yet_flushed(way):
+    service, engine = Service(":memory:"), sqlalchemy.create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+
+    @service.task
+    async def work(ctx: Context) -> None:
+        with Session(engine) as session, closing(sqlite3.connect(":memory:")) as connection:
+            connection.execute(TABLE)
+
+            async def write() -> None:
+                if way == "object":
+                    session.add(Refund(amount=5))
+                else:
+                    statement = READ if way == "read" else INSERT
+                    await execute(connection if way == "sqlite3" else session, statement)
+
+            await ctx.step("work", write)
+            await ctx.delay("rest", 0)
+
+    async with service:
+        assert was_refused(await run(service, work)) == (way != "read")
+    engine.dispose()
