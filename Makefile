@@ -80,8 +80,7 @@ ON_NEWEST := -k "not (test_stores and sqlite)" \
 ON_LOWEST := -k "not as_the_conventions_name_them" $(addprefix tests/sluicegate/, \
 	agents/test_guide.py \
 	api/test_access.py api/test_events.py api/test_neighbours.py api/test_routes.py \
-	around/test_otel.py cli/test_commands.py cli/test_options.py django/test_outbox.py \
-	django/test_scenarios.py django/test_sites.py \
+	around/test_otel.py cli/test_commands.py cli/test_options.py django \
 	handlers/test_cron.py store/test_addresses.py store/test_suite.py test_client.py \
 	test_service.py)
 

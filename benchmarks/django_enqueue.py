@@ -16,8 +16,7 @@ from django.db import connection, transaction
 from django.tasks import default_task_backend
 
 from sluicegate import TaskRequest, call
-from sluicegate.django import task
-from sluicegate.django.enqueuing import enqueue_many
+from sluicegate.django import enqueue_many, task
 from tests.support.django import on_postgres
 from tests.support.postgres import ThrowawayPostgres, fresh_database
 

@@ -145,7 +145,7 @@ async def test_the_fastapi_page_shares_a_client_and_uses_the_hosts_sign_in():
 
 
 async def test_the_background_tasks_example():
-    page = run(*blocks("docs/celery.md"))
+    page = run(blocks("docs/celery.md")[0])
     async with listening(page.app, lifespan="on") as http:
         assert await page.service.result((await http.post("/users?to=Ann")).json()) == "Hello, Ann"
 

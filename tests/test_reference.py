@@ -77,6 +77,7 @@ def test_every_public_name_is_there():
         "testing",
         "otel",
         "django/__init__",
+        "django/asgi",
         "django/testing",
     ):
         # Django cannot be imported on every Python that is supported.

@@ -113,8 +113,8 @@ def repeats(
     same_work = service._catalog.same_work
     answers: list[Answer | None] = []
     for new, earlier in pairs:
-        stored = found.get(new.id) or (earlier and _as_if_stored(earlier))
-        answers.append(stored and _decoded(repeat_or_conflict(new, stored, same_work)))
+        stored = found.get(new.id) or (_as_if_stored(earlier) if earlier else None)
+        answers.append(_decoded(repeat_or_conflict(new, stored, same_work)) if stored else None)
     return answers
 
 
@@ -150,7 +150,7 @@ def _send(
     else:
         answers = send(batch)
     submits.end(batch, answers)
-    return [answer and unless_refused(answer) for answer in answers]
+    return [unless_refused(answer) if answer else None for answer in answers]
 
 
 def _parts(tasks: Sequence[NewTask]) -> Iterator[list[NewTask]]:

@@ -2,5 +2,7 @@
 
 from sluicegate.django.backend import Backend
 from sluicegate.django.declarations import Task, task
+from sluicegate.django.enqueuing import enqueue_many
+from sluicegate.django.schedules import schedule
 
-__all__ = ["Backend", "Task", "task"]
+__all__ = ["Backend", "Task", "enqueue_many", "schedule", "task"]

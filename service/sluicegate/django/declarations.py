@@ -2,14 +2,16 @@
 
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, make_dataclass, replace
+from dataclasses import dataclass, field, fields, make_dataclass, replace
 from datetime import datetime
 from importlib import import_module
 from types import ModuleType
 from typing import (
     TYPE_CHECKING,
     Any,
+    ClassVar,
     Concatenate,
     Generic,
     Literal,
@@ -22,10 +24,11 @@ from typing import (
     overload,
 )
 
+import django
 from django import tasks
 from django.apps import apps
 from django.conf import settings
-from django.utils.module_loading import module_has_submodule
+from django.utils.module_loading import import_string, module_has_submodule
 
 from sluicegate.models.handlers import RunOptions
 from sluicegate.models.submits import RootOptions
@@ -40,7 +43,10 @@ else:
     AnyTask = tasks.Task
     _Base = make_dataclass(
         "_Base",
-        [(name, Any, None) for name in RunOptions.__annotations__ | RootOptions.__annotations__],
+        [
+            (name, Any, field(default=None, hash=False))  # Some are dicts.
+            for name in RunOptions.__annotations__ | RootOptions.__annotations__
+        ],
         bases=(tasks.Task, Generic[P, R]),  # Django's class is generic only in its stubs.
         frozen=True,
         kw_only=True,
@@ -60,6 +66,18 @@ class Task(_Base[P, R]):
     An option that is `None` has Sluicegate's default. Other backends ignore them all.
     """
 
+    do_not_call_in_templates: ClassVar[bool] = True
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs the function here and now, as calling any handler does."""
+        return self.func(*args, **kwargs)
+
+    if django.VERSION < (6, 1):  # A `process=True` task sends its children to the node as pickles.
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            own = {each.name: getattr(self, each.name) for each in fields(self)}
+            return _unpickle, (own | {"func": self.module_path},)
+
     def using(
         self,
         *,
@@ -77,6 +95,10 @@ class Task(_Base[P, R]):
             options, priority=priority, queue_name=queue_name, run_after=run_after, backend=backend
         )
         return replace(self, **{name: new for name, new in changes.items() if new is not None})
+
+
+def _unpickle(own: dict[str, Any]) -> AnyTask:
+    return Task(**own | {"func": import_string(own["func"]).func})
 
 
 class _WithContext(Protocol):
@@ -128,21 +150,45 @@ def declaration_of(task: AnyTask) -> AnyTask:
     return _first_seen[task.module_path]
 
 
-def discover(modules: Iterable[str]) -> list[AnyTask]:
-    """Imports the places where tasks are kept, and returns every task that is then declared."""
+def known() -> list[AnyTask]:
+    """Every task that has been declared so far."""
+    return [*_first_seen.values()]
+
+
+def search(modules: Iterable[str]) -> bool:
+    """Imports the places where tasks are kept, so that every task is `known`.
+
+    Returns false, and imports nothing, if the project's apps or one of those places are loading.
+    Another of them may need a name from further down that file.
+    """
+    if not apps.ready:
+        return False
     names = [f"{app.name}.tasks" for app in apps.get_app_configs() if _has_tasks(app.module)]
+    urls = getattr(settings, "ROOT_URLCONF", None)
+    places = [*names, *modules, urls, *(each.func.__module__ for each in known())]
+    if _is_importing({f"{each}." for each in places if each != "__main__"}):
+        return False
     for name in (*names, *modules):
         _import_with_submodules(name)
-    if urls := getattr(settings, "ROOT_URLCONF", None):
+    if urls:
         import_module(urls)
     # `using` can send another backend's task to this one. Django tells only that backend of its
     # declaration, so the top level of each loaded module is searched as well.
-    found = list(_first_seen.values())
     for module in sys.modules.copy().values():
         if type(module) is ModuleType:
             # `isinstance` would wake lazy objects, such as Django's own settings.
-            found += [each for each in [*vars(module).values()] if tasks.Task in type(each).__mro__]
-    return list({each.module_path: declaration_of(each) for each in found}.values())
+            for each in [*vars(module).values()]:
+                if tasks.Task in type(each).__mro__:
+                    declaration_of(each)
+    return True
+
+
+def _is_importing(packages: set[str]) -> bool:
+    return any(
+        frame.f_code.co_name == "<module>"
+        and f"{frame.f_globals.get('__name__')}.".startswith(tuple(packages))
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _has_tasks(module: ModuleType | None) -> bool:

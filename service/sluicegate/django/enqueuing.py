@@ -7,10 +7,9 @@ project's connection if the store is that database, and otherwise it is written 
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC
 from functools import partial
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from django import tasks
@@ -18,19 +17,16 @@ from django.db import Error, connections, transaction
 from django.tasks import signals, task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import TaskResultDoesNotExist
-from django.utils import timezone
 
 import sluicegate
 from sluicegate import Call, SluicegateError, StoreError, Submission, TaskRequest, prepared
-from sluicegate.django import declarations, options, results, services
+from sluicegate.django import adapter, options, results, services
 from sluicegate.django.declarations import AnyTask
 from sluicegate.django.outbox import NOT_MIGRATED, Row, is_in_transaction
 from sluicegate.django.results import Result
-from sluicegate.models.submits import NewTask, RootOptions
+from sluicegate.models.submits import NewTask
 
 log = logging.getLogger("sluicegate")
-
-_SCALARS = frozenset([str, int, float, bool, type(None)])
 
 
 def enqueue(
@@ -77,7 +73,8 @@ def enqueue_all(backend: BaseTaskBackend, calls: Iterable[Call[Any]]) -> None:
 def get_result(backend: BaseTaskBackend, task_id: str) -> Result:
     connection = connections[options.database(backend)]
     pending = _pending.get((id(connection), task_id))
-    if pending and pending.result.backend == backend.alias:
+    # `run_tasks` runs a task although a `TestCase` never commits.
+    if pending and pending.result.backend == backend.alias and not options.is_testing():
         return pending.result
     registry = services.of(backend)
     with suppress(TaskResultDoesNotExist):
@@ -103,9 +100,9 @@ class _Route:
     def requests_for(self, task: AnyTask) -> Callable[[Any, Any], TaskRequest]:
         """Checks a task once, and gives a function that makes its request from arguments."""
         self._backend.validate_task(task)
-        request = partial(TaskRequest, self.registry.kind_of(task), **_submit_options(task))
-        self._has_own_ids |= "id" in request.keywords
-        return lambda args, kwargs: request(_input(args, kwargs))
+        kind, given = self.registry.kind_of(task), adapter.submit_options(task)
+        self._has_own_ids |= "id" in given
+        return lambda args, kwargs: TaskRequest(kind, adapter.as_input(args, kwargs), **given)
 
     def submit(self, request: TaskRequest) -> Submission:
         begun = _Transaction(self._connection) if self._is_in_transaction else None
@@ -136,7 +133,8 @@ class _Route:
         task: Any = None
         for call in calls:
             if call.handler is not task:
-                request = self.requests_for(task := call.handler)
+                task = call.handler
+                request = self.requests_for(cast(AnyTask, task))
             yield request(call.args, call.kwargs)
 
     def _after_the_outbox(self, requests: Iterator[TaskRequest]) -> Iterator[TaskRequest]:
@@ -271,21 +269,3 @@ def _one_by_one(backend: BaseTaskBackend, calls: Iterable[Any]) -> None:
 
 def _keys(batch: list[NewTask]) -> set[str]:
     return {new.key for new in batch if new.key}
-
-
-def _input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    # Django's round trip changes no scalar, and would take a third of a large enqueue's time.
-    if _SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
-        return {"args": [*args], "kwargs": {**kwargs}}
-    return {"args": results.as_json(args), "kwargs": results.as_json(kwargs)}
-
-
-def _submit_options(task: AnyTask) -> dict[str, Any]:
-    given: dict[str, Any] = {"priority": int(task.priority)}
-    given |= declarations.options_of(task, RootOptions)
-    if moment := task.run_after:
-        if timezone.is_naive(moment):
-            moment = timezone.make_aware(moment, timezone.get_default_timezone())
-        meta = {**given.get("meta", {}), results.RUN_AFTER: moment.isoformat()}
-        given |= {"run_at": moment.astimezone(UTC), "meta": meta}
-    return given

@@ -171,8 +171,9 @@ def _scope(request: HttpRequest, route: str) -> _Message:
 def _service(backend: BaseTaskBackend) -> Service:
     """A second service on the backend's store. The view signs users in, so it needs no token."""
     registry = services.of(backend)
-    if (service := _services.get(registry)) is None:
-        store = registry.service.settings.store
+    service, store = _services.get(registry), registry.service.settings.store
+    if service is None or service.settings.store != store:  # Each test has another store.
+        _services.pop(registry, None)
         service = services.Registry(backend, store=store, origins=()).discover()
         service.configure(token=None, authorize=_checked_by_the_view)
     return _services.setdefault(registry, service)

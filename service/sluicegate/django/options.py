@@ -1,14 +1,7 @@
 """Reads a backend's `OPTIONS`, and finds its store from the project's `DATABASES`."""
 
 import inspect
-import os
-import shutil
-import sys
-import tempfile
-import uuid
 from collections.abc import Mapping
-from functools import cache
-from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -20,6 +13,7 @@ from django.tasks.backends.base import BaseTaskBackend
 from django.utils.module_loading import import_string
 
 import sluicegate
+from sluicegate.django.test_runs import is_testing as is_testing
 
 # Each running task may hold a connection, and PostgreSQL allows 100 in all by default.
 CONCURRENCY = 10
@@ -37,12 +31,6 @@ _NOT_LIBPQS = (
     "prepare_threshold",
     "server_side_binding",
 )
-
-
-def is_testing() -> bool:
-    """Whether `setup_test_environment` is in force, as under `manage.py test` or pytest-django."""
-    utils = sys.modules.get("django.test.utils")
-    return hasattr(utils._TestState, "saved_data") if utils else False
 
 
 def database(backend: BaseTaskBackend) -> str:
@@ -66,7 +54,7 @@ def service_arguments(backend: BaseTaskBackend) -> dict[str, Any]:
         raise ImproperlyConfigured(f"{name!r} is not an option; the options are {choices}")
     if is_testing():
         # No test may reach a real worker. One task at a time suits an in-memory database.
-        store = _test_folder(os.getpid()) / f"{uuid.uuid4().hex}.db"
+        store = ":memory:"  # Each test then gets a `TestStore`.
         arguments |= {"store": store, "schema": "sluicegate", "concurrency": 1, "queues": None}
     elif not arguments.get("store"):  # An empty one may come from a variable that is not set.
         arguments["store"] = postgres_address(backend) or _file(backend)
@@ -127,14 +115,6 @@ def _file(backend: BaseTaskBackend) -> Path:
     if folder := getattr(settings, "BASE_DIR", None):
         return Path(folder).absolute() / "sluicegate.db"
     raise ImproperlyConfigured("store: give a file's path, as there is no BASE_DIR to keep one in")
-
-
-@cache
-def _test_folder(pid: int) -> Path:
-    folder = tempfile.mkdtemp(prefix="sluicegate-test-")
-    # Unlike `atexit`, this also runs in the processes of `test --parallel`.
-    Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
-    return Path(folder)
 
 
 def _pool_size(backend: BaseTaskBackend) -> int:

@@ -267,11 +267,10 @@ class Outbox:
 
 
 def is_in_transaction(connection: Any) -> bool:
-    # Asking a closed connection about autocommit would open it.
-    return bool(
-        connection.in_atomic_block
-        or (connection.connection is not None and not connection.get_autocommit())
-    )
+    # `get_autocommit` would open a closed connection, and a test may forbid even the attempt.
+    is_open = connection.connection is not None
+    autocommit = connection.autocommit if is_open else connection.settings_dict["AUTOCOMMIT"]
+    return bool(connection.in_atomic_block or not autocommit)
 
 
 def _runs_of_one_key(tasks: list[NewTask]) -> list[list[NewTask]]:

@@ -4,7 +4,7 @@ import builtins
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,6 @@ else:
     Result = TaskResult
 
 RUN_AFTER = "django.run_after"  # A key of `meta`, because a retry moves the task's `run_at`.
-WORKER = "sluicegate"  # Django counts attempts by their workers, which the store does not name.
 
 _STATUSES = {
     TaskState.QUEUED: TaskResultStatus.READY,
@@ -36,35 +35,50 @@ _STATUSES = {
 }
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredResult(Result):  # type: ignore[misc]  # Only in the stubs is it not frozen.
+    """Django's class keeps the value in a private field, so this one has its own."""
+
+    value: Any = None
+
+    @property
+    def return_value(self) -> Any:
+        if self.status == TaskResultStatus.SUCCESSFUL:
+            return self.value
+        return super(StoredResult, self).return_value
+
+    def refresh(self) -> None:
+        self._copy(self.task.get_backend().get_result(self.id))
+
+    async def arefresh(self) -> None:
+        self._copy(await self.task.get_backend().aget_result(self.id))
+
+    def _copy(self, newer: Result) -> None:
+        for each in fields(newer):
+            if each.name not in ("task", "id", "args", "kwargs"):
+                object.__setattr__(self, each.name, getattr(newer, each.name))
+
+
 def as_json(value: Any) -> Any:
     """The round trip that Django promises, in which a member of `TextChoices` becomes its text."""
     return json.loads(json.dumps(normalize_json(value)))
 
 
-def unstored(task: AnyTask, id: str, args: list[Any], kwargs: dict[str, Any]) -> Result:
-    return TaskResult(
-        task=task,
-        id=id,
-        status=TaskResultStatus.READY,
-        enqueued_at=None,
-        started_at=None,
-        finished_at=None,
-        last_attempted_at=None,
-        args=args,
-        kwargs=kwargs,
-        backend=task.backend,
-        errors=[],
-        worker_ids=[],
-    )
-
-
 def has_history(stored: sluicegate.Task) -> bool:
     """Whether its attempts say more than the task does, and so are worth a second read."""
-    return stored.attempt > (stored.state in (TaskState.RUNNING, TaskState.SUCCEEDED))
+    return stored.attempt > 0
 
 
-def of(task: AnyTask, stored: sluicegate.Task, attempts: Sequence[Attempt] = ()) -> Result:
-    """A stored task's result. Any attempts that are newer than the snapshot are left out."""
+def of(
+    task: AnyTask,
+    stored: sluicegate.Task,
+    attempts: Sequence[Attempt] = (),
+    worker: str | None = None,
+) -> Result:
+    """A stored task's result. Any attempts that are newer than the snapshot are left out.
+
+    `worker` names the node of the latest attempt.
+    """
     status = _STATUSES[stored.state]
     last_ended = stored.attempt - (status == TaskResultStatus.RUNNING and not stored.waiting)
     past = [each for each in attempts if each.number <= last_ended]
@@ -75,7 +89,8 @@ def of(task: AnyTask, stored: sluicegate.Task, attempts: Sequence[Attempt] = ())
     elif stored.error and stored.done and not (past and past[-1].error == stored.error):
         errors.append(_error(stored.error))
     input = stored.input if isinstance(stored.input, dict) else {}
-    result = TaskResult(
+    workers = {stored.attempt: worker} | {each.number: each.node for each in attempts if each.node}
+    return StoredResult(
         task=_as_enqueued(task, stored),
         id=stored.id,
         status=status,
@@ -87,10 +102,9 @@ def of(task: AnyTask, stored: sluicegate.Task, attempts: Sequence[Attempt] = ())
         kwargs=input.get("kwargs", {}),
         backend=task.backend,
         errors=errors,
-        worker_ids=[WORKER] * stored.attempt,
+        worker_ids=[workers.get(number + 1) or "" for number in range(stored.attempt)],
+        value=stored.result,
     )
-    object.__setattr__(result, "_return_value", stored.result)  # Django's own backends do the same.
-    return result
 
 
 def local(moment: datetime | None) -> datetime | None:
@@ -104,8 +118,10 @@ def _as_enqueued(task: AnyTask, stored: sluicegate.Task) -> AnyTask:
     changes: dict[str, Any] = {
         "priority": min(max(stored.priority, TASK_MIN_PRIORITY), TASK_MAX_PRIORITY)
     }
-    with suppress(KeyError, ValueError, OverflowError):
-        changes["run_after"] = local(datetime.fromisoformat(stored.meta[RUN_AFTER]).astimezone())
+    if stored.parent is None:  # A child inherits its parent's `meta`.
+        with suppress(KeyError, ValueError, OverflowError):
+            moment = datetime.fromisoformat(stored.meta[RUN_AFTER])
+            changes["run_after"] = local(moment.astimezone())
     if isinstance(task, Task):
         changes |= {"key": stored.key, "group": stored.group, "note": stored.note}
     return replace(task, **changes)

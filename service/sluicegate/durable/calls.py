@@ -110,6 +110,12 @@ class Calls:
                 f"the step {name!r} needs a function, and its arguments after it:"
                 f" ctx.step({name!r}, function, ...), not ctx.step({name!r}, function(...))"
             )
+        if block := transactions.open_block(self._blocks):
+            raise InvalidCall(
+                f"the step {name!r} is inside {block}, whose rollback would undo its writes and"
+                " keep its record: move it out of the block, and make the writes with"
+                " ctx.transaction"
+            )
         codec, original = annotations.result_codec(function), None
         try:
             outcome = await self._begin_step(name, digests.digest(args, kwargs))

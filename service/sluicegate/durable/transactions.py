@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sluicegate.context import Context
@@ -125,7 +126,7 @@ class Transaction:
 
 
 def open_block(blocks: bool) -> str | None:
-    """Names a transaction block that the caller is in, and that leaving memory would roll back."""
+    """Names a transaction block that the caller is in, which may yet be rolled back."""
     db = sys.modules.get("django.db")
     if blocks and db and sys.modules["django.conf"].settings.configured:
         connections = db.connections.all(initialized_only=True)
@@ -134,23 +135,29 @@ def open_block(blocks: bool) -> str | None:
     for frame in interpreter.stack_of(sys._getframe(1)):
         if not frame.f_globals.get("__name__", "").startswith("sluicegate."):
             for name, value in frame.f_locals.items():
-                if _is_in_block(value):
+                cls: type = type(value)
+                if (driver := _driver_of(cls)) and _is_in_block(driver, value):
                     return f"the transaction on {name!r}"
     return None
 
 
-def _is_in_block(value: Any) -> bool:
+@lru_cache(1024)  # Each step asks this of every local variable.
+def _driver_of(cls: type) -> str | None:
+    packages = {str(each.__module__).partition(".")[0] for each in cls.__mro__}
+    return next((each for each in ("asyncpg", "psycopg", "sqlalchemy") if each in packages), None)
+
+
+def _is_in_block(driver: str, value: Any) -> bool:
     """Whether the value is a connection or session inside an explicit transaction block.
 
     A transaction that a query began by itself does not count, as it may only have read.
     """
-    packages = {str(each.__module__).partition(".")[0] for each in type(value).__mro__}
-    if "asyncpg" in packages:
+    if driver == "asyncpg":
         connection = getattr(value, "_con", value)  # A pool's proxy has none once it is released.
         return getattr(connection, "_top_xact", None) is not None
-    if "psycopg" in packages:
+    if driver == "psycopg":
         return bool(getattr(value, "_num_transactions", 0))
-    if "sqlalchemy" in packages and hasattr(type(value), "in_transaction"):
+    if hasattr(type(value), "in_transaction"):
         begun = getattr(value, "sync_session", None) or getattr(value, "sync_connection", value)
         transaction = begun and begun.get_transaction()
         origin = getattr(transaction, "origin", None)  # Only a session's transaction has one.

@@ -88,6 +88,8 @@ def test_a_reader_reads_and_changes_nothing(users):
     task_id = http.get(http.base_url.join("/order")).text
     assert http.get("").status_code == 200
     assert http.get(f"tasks/{task_id}?wait=60").json()["result"] == 3
+    assert http.get("overview/viewer").json()["can"] == ["read"]  # The page hides the rest.
+    assert "steer" in users["staff"].get("overview/viewer").json()["can"]
     writes = {
         "tasks": ADD | {"id": "by a reader"},
         f"tasks/{task_id}/cancel": None,

@@ -11,7 +11,8 @@ from sluicegate import Context, Service
 from sluicegate.testing import Harness
 
 service = Service()
-User.objects.bulk_create(User(username=name) for name in "abcd")
+for name in "abcd":
+    User.objects.create(username=name)
 
 def deactivate(user):
     user.is_active = False

@@ -22,8 +22,7 @@ from django.tasks.exceptions import TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued
 
 from sluicegate import Hooks, InvalidRequest, QueueFull, TaskConflict, Unavailable, call, prepared
-from sluicegate.django import services
-from sluicegate.django.enqueuing import enqueue_many
+from sluicegate.django import enqueue_many, services
 from sluicegate.django.outbox import Outbox
 
 django.setup()

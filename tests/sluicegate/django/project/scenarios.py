@@ -8,14 +8,17 @@ import dataclasses
 import json
 import os
 import pickle
+import socket
 import sys
 import traceback
 import uuid
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
+from unittest.mock import patch
 
 import django
 import pytest
+from django import template
 from django.db import connection, connections, models, transaction
 from django.tasks import default_task_backend as backend
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
@@ -25,7 +28,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 import sluicegate
-from sluicegate import InvalidRequest, TaskCancelled, TooLarge
+from sluicegate import InvalidRequest, TaskCancelled, TooLarge, call
 from sluicegate.django import Backend, task
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "settings"
@@ -33,6 +36,7 @@ django.setup()
 
 from shop import tasks  # noqa: E402
 from shop.models import Order  # noqa: E402
+from shop.tasks import trees  # noqa: E402
 
 
 class RollBack(Exception):
@@ -152,7 +156,7 @@ def a_commit_keeps_the_task():
         result = tasks.name_of.enqueue(Order.objects.create(name="tea").id)
         result.refresh()
         assert (result.status, is_stored(result), seen) == ("READY", False, [])
-    assert result.enqueued_at is not None
+        assert result.enqueued_at is not None
     assert finished(result).return_value == "tea"
 
 
@@ -210,18 +214,20 @@ def on_postgresql_a_commit_wakes_the_workers_once_it_is_over():
     assert heard.count("") == 1  # A node's own notices carry its name.
 
 
-def a_manual_transaction_is_followed_or_refused():
-    transaction.set_autocommit(False)
+def a_manual_transaction_is_followed_from_its_first_statement():
+    connection.close()
     try:
-        if connection.vendor == "postgresql":
-            result = tasks.add.enqueue(1)
-            transaction.rollback()
-            assert not is_stored(result)
-        else:
-            with pytest.raises(transaction.TransactionManagementError):
-                tasks.add.enqueue(1)
+        with patch.dict(connection.settings_dict, AUTOCOMMIT=False):
+            dropped = tasks.add.enqueue(1)
+        transaction.rollback()
+        kept = tasks.add.enqueue(2)
+        transaction.commit()
     finally:
         transaction.set_autocommit(True)
+    while not is_stored(kept):  # Only a worker's sweep moves it from the outbox.
+        finished(tasks.add.enqueue(0))
+    assert finished(kept).return_value == 2
+    assert not is_stored(dropped)
 
 
 def submit_takes_djangos_connection():
@@ -425,6 +431,93 @@ def many_tasks_that_use_the_orm_need_few_connections():
         with connection.cursor() as cursor:
             cursor.execute("SELECT FROM pg_stat_activity WHERE datname = current_database()")
             assert cursor.rowcount < 40
+
+
+def a_task_is_a_handler_in_a_tree():
+    result = finished(trees.fan_out.enqueue([1, 2]))
+    assert result.return_value == [[2, 4], [3, 5], 3, 10]
+    children = backend.service.blocking.list(kind=trees.double, parent=result.id).tasks
+    found = [trees.double.get_result(each.id) for each in children]
+    assert sorted((each.args, each.task.priority) for each in found) == [([1], 9), ([2], 9)]
+    assert finished(trees.book.enqueue("trip")).status == "FAILED"
+    assert Order.objects.filter(name="trip undone").count() == 1
+    assert finished(trees.count_down.enqueue(2)).return_value == "lift off"
+
+
+def a_task_is_a_handler_to_the_service():
+    blocking = backend.service.blocking
+    submission = blocking.submit(call(tasks.add.using(key="sum", queue_name="mail"), 1, b=2))
+    assert (submission.task.key, submission.task.kind) == ("sum", "shop.tasks.add:mail")
+    assert blocking.result(submission, 60) == 3
+    blocking.set_schedule("sum", trees.double, 4, cron="@yearly")
+    assert blocking.result(blocking.run_schedule("sum"), 60) == 8
+    assert blocking.pause(kind=trees.double).paused
+    blocking.resume(kind=trees.double)
+    with pytest.raises(InvalidRequest, match=r"input\.kwargs\.c"):
+        blocking.submit(call(tasks.add, 1, c=2))
+    with pytest.raises(InvalidRequest, match="Unsupported type"):
+        blocking.submit(tasks.add, datetime.now())
+    with pytest.raises(InvalidRequest, match="key: is set on"):
+        blocking.set_schedule("keyed", tasks.add.using(key="k"), 1, cron="@yearly")
+
+
+def a_task_declares_its_signals():
+    result = trees.approve.enqueue()
+    with pytest.raises(InvalidRequest, match="is not a signal"):
+        backend.service.blocking.signal(result.id, "aproval", True)
+    backend.service.blocking.signal(result.id, "approval", True)
+    assert finished(result).return_value is True
+    assert trees.approve in {trees.approve}
+
+
+def a_template_does_not_run_a_task():
+    name = template.Engine().from_string("{{ task.name }}")
+    assert name.render(template.Context({"task": trees.leave})) == "leave"
+
+
+def a_step_inside_atomic_is_refused():
+    result = finished(trees.step_in_atomic.enqueue("in atomic"))
+    assert (result.status, result.attempts) == ("FAILED", 1)
+    assert "ctx.transaction" in result.errors[0].traceback
+
+
+def on_postgresql_a_transaction_on_atomic_happens_once():
+    if connection.vendor == "postgresql":
+        for each in (trees.in_a_transaction, trees.async_in_a_transaction):
+            assert finished(each.enqueue(each.name)).status == "SUCCESSFUL"
+            assert Order.objects.filter(name=each.name).count() == 1
+
+
+def on_postgresql_a_dropped_connection_harms_no_later_step():
+    if connection.vendor == "postgresql":
+        for _ in range(3):
+            session = finished(trees.use_the_orm_in_a_step.enqueue()).return_value
+            connection.cursor().execute("SELECT pg_terminate_backend(%s, 10000)", [session])
+        assert finished(trees.retry_a_step.enqueue()).return_value == [2, 0]
+
+
+def every_ending_is_announced_with_its_exception():
+    backend.service.blocking.pause(group="paused")
+    cases = {
+        "FAILED SystemExit": trees.leave,
+        "FAILED TaskFailed Declined": trees.fail_elsewhere,
+        "FAILED TaskFailed Expired": trees.leave.using(group="paused", expires=0.01),
+        "FAILED NoneType": trees.leave.using(run_after=timezone.now() + timedelta(days=1)),
+    }
+    for expected, each in cases.items():
+        gate = tasks.wait_for_approval.enqueue()
+        result = each.using(note=f"tell {gate.id}").enqueue()
+        if each.run_after:
+            backend.service.blocking.cancel(result.id)
+        seen = finished(gate).return_value
+        assert all(word in seen for word in expected.split()), seen
+
+
+def results_name_their_workers():
+    name = f"{socket.gethostname()}:{os.environ['WORKER']}"
+    assert finished(tasks.add.enqueue(1)).worker_ids == [name]
+    assert finished(tasks.third_time.enqueue()).worker_ids == [name] * 3
+    assert finished(trees.name_the_workers.enqueue()).return_value == [name]
 
 
 def djangos_own_decorator_has_our_options():

@@ -1,14 +1,74 @@
 """The shop's own tests, which `manage.py test` runs."""
 
+from datetime import timedelta
+
 from django.db import transaction
 from django.tasks import default_task_backend
 from django.test import SimpleTestCase, TestCase, TransactionTestCase, override_settings
+from django.utils import timezone
 
 from shop import tasks
 from shop.models import Order
+from shop.tasks import trees
 from sluicegate.django.testing import run_tasks
 
 IMMEDIATE = {"default": {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"}}
+
+
+def refreshed(result):
+    result.refresh()
+    return result
+
+
+def names():
+    return sorted(Order.objects.values_list("name", flat=True))
+
+
+class RunsTasks:
+    """What holds in a `TestCase` as in a `TransactionTestCase`."""
+
+    def setUp(self):
+        self.order = Order.objects.create(name="tea")
+        self.from_set_up = tasks.name_of.enqueue(self.order.id)
+
+    def test_1_leaves_a_task(self):
+        self.assertEqual(tasks.use_the_orm.enqueue("left over").status, "READY")
+
+    def test_2_runs_only_its_own_tasks_and_those_of_its_set_up(self):
+        with run_tasks():
+            tasks.use_the_async_orm.enqueue("coffee")
+        self.assertEqual(refreshed(self.from_set_up).return_value, "tea")
+        self.assertEqual(names(), ["coffee", "tea"])
+
+    def test_retries_take_no_time_and_transactions_are_real(self):
+        with run_tasks():
+            result = trees.use_transactions.enqueue(self.order.id)
+        self.assertEqual((refreshed(result).status, result.attempts), ("SUCCESSFUL", 3))
+        self.assertEqual(names(), ["after commit 3", "attempt 3", "tea", "with commit 3"])
+
+    def test_trees_and_delays_run(self):
+        with run_tasks():
+            later = timezone.now() + timedelta(days=30)
+            tree = trees.fan_out.using(run_after=later).enqueue([1, 2])
+            unanswered = trees.approve.enqueue()
+            trees.book.enqueue("trip")
+            trees.in_a_transaction.enqueue("once")
+        self.assertEqual(refreshed(tree).return_value, [[2, 4], [3, 5], 3, 10])
+        self.assertEqual(refreshed(unanswered).return_value, "nobody answered")
+        self.assertEqual(names(), ["once", "tea", "trip undone"])
+
+    def test_time_can_stand_still_for_a_signal(self):
+        with run_tasks(skip_time=False):
+            result = trees.approve.enqueue()
+        with run_tasks():
+            default_task_backend.service.blocking.signal(result.id, "approval", True)
+        self.assertIs(refreshed(result).return_value, True)
+
+    async def test_an_async_test(self):
+        async with run_tasks():
+            result = await tasks.name_of.aenqueue(self.order.id)
+        await result.arefresh()
+        self.assertEqual(result.return_value, "tea")
 
 
 class WithNoDatabase(SimpleTestCase):
@@ -16,7 +76,7 @@ class WithNoDatabase(SimpleTestCase):
         self.assertEqual(tasks.add.get_result(tasks.add.enqueue(1).id).args, [1])
 
 
-class InATransaction(TestCase):
+class InATransaction(RunsTasks, TestCase):
     def test_a_view_enqueues(self):
         result = default_task_backend.get_result(self.client.get("/order").text)
         self.assertEqual((result.status, result.args), ("READY", [1, 2]))
@@ -34,14 +94,9 @@ class InATransaction(TestCase):
         self.assertEqual(result.return_value, "tea")
 
 
-class WithAWorker(TransactionTestCase):
+class WithAWorker(RunsTasks, TransactionTestCase):
     def test_tasks_run_on_the_test_database(self):
-        earlier = tasks.use_the_orm.enqueue("from before the block")
         with run_tasks(), transaction.atomic():
-            order = Order.objects.create(name="tea")
-            result = tasks.in_a_process.enqueue(order.id)
-            tasks.use_the_async_orm.enqueue("coffee")
+            result = tasks.in_a_process.enqueue(self.order.id)
         result.refresh()
         self.assertEqual(tasks.name_of.get_result(result.return_value[2]).return_value, "tea")
-        self.assertCountEqual(Order.objects.values_list("name", flat=True), ["tea", "coffee"])
-        self.assertEqual(earlier.status, "READY")

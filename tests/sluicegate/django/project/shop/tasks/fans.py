@@ -2,8 +2,7 @@ from django.db import transaction
 
 from shop.tasks import add
 from sluicegate import Context, call
-from sluicegate.django import task
-from sluicegate.django.enqueuing import enqueue_many
+from sluicegate.django import enqueue_many, task
 
 
 @task
