@@ -56,6 +56,7 @@ class Rules(Repairs):
         ]
         self._agree_on_kinds()
         self._try_holds(node)
+        self._wake_outdated(node)
         should_prune = bool(self.orphans() or self.expired() or self._stale_aliases())
         return Renewed(crashes, should_prune, is_recovering=any(id in self.nodes for id in dead))
 
@@ -201,6 +202,11 @@ class Rules(Repairs):
 
     def advance(self, me, command):
         self._count_staged(self.where())
+        trusted = self._trusted_time(command.expected)
+        for task in self.expiring():
+            is_early = trusted < task.expires_at <= self.now
+            if is_early and (task.timed_at or 0) <= command.expected.latest:
+                task.expires_at, task.timed_at = task.expires_at + self.now - trusted, self.now
         expired = self._expire()
         for task in self.tasks.values():
             task.is_delayed &= task.run_at > self.now
@@ -252,6 +258,7 @@ class Rules(Repairs):
             )
             return task.size + task.journal_size + constants.ATTEMPT_BYTES * unsuccessful_runs
 
+        now, self.now = self.now, self._trusted_time(command.expected)
         expired = (self.expired() + self.orphans())[: command.limit]
         pruned = within_budget(sorted(expired, key=lambda t: (t.ended_at, t.seq)), bytes_of)
         for task in pruned:
@@ -259,6 +266,7 @@ class Rules(Repairs):
         stale = self._stale_aliases()[: command.limit]
         for id in stale:
             del self.aliases[id]
+        self.now = now
         return len(pruned) + len(stale)
 
     def poll(self, me, command):
@@ -361,7 +369,7 @@ class Rules(Repairs):
         task = found[0]
         is_new = task.hold is None or task.hold.claim < task.claim - 1
         task.hold, task.held_at = new, self.now if is_new else task.held_at
-        so_far = self.now - task.held_at
+        so_far, task.timed_at = self.now - task.held_at, self.now
         task.run_at = self.now + max(constants.SHORTEST_HOLD, min(so_far, constants.LONGEST_HOLD))
         return is_new
 
@@ -371,6 +379,20 @@ class Rules(Repairs):
             if task.is_delayed and node.options(task.kind):
                 task.run_at = self.now
         node.tried_holds_to = max((task.held_at for task in new), default=node.tried_holds_to)
+
+    def _wake_outdated(self, node):
+        for task in self.where(ended_at=None, verdict=None):
+            kinds = [each.options(task.kind) for each in self.nodes.values()]
+            versions = {each.version for each in kinds if each}
+            is_parked = task.parking and (task.is_asleep or task.is_delayed)
+            is_agreed = node.options(task.kind) and len(versions) == 1
+            is_outdated = is_agreed and task.parked_by not in (None, *versions)
+            if is_parked and task.parking.reason == "signal" and is_outdated:
+                task.is_asleep, task.is_delayed = False, True
+                task.run_at, task.parked_by = self.now, None
+
+    def _trusted_time(self, expected):
+        return expected.now if expected and self.now > expected.latest else self.now
 
     def _turn(self, task):
         return -task.new.priority, task.parent is None, task.seq
@@ -399,6 +421,8 @@ class Rules(Repairs):
         run_at = max(self.now + new.delay, new.run_at or 0)
         task = ModelTask(seq, new, self.now, run_at, run_at > self.now, is_staged)
         task.expires_at = new.expires and run_at + new.expires
+        if new.debounce or (new.run_at is None and (new.delay or new.expires)):
+            task.timed_at = self.now
         return task
 
     def _count_staged(self, tasks):

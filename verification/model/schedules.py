@@ -114,11 +114,24 @@ class Schedules(Statistics):
         ahead = [node for node in self.nodes.values() if node.expires_at > now + node.renew.timeout]
         for node in ahead:
             node.seen_at, node.expires_at = min(node.seen_at, now), now + node.renew.timeout
-        for task in self.where(is_delayed=True, ended_at=None) if ahead else []:
-            since = "started_at" if task.attempt else "first_sent"
-            if not task.parking and (lead := (getattr(task, since) or 0) - now) > 0:
-                task.run_at -= lead
-                setattr(task, since, now)
+        for task in self.where():
+            has_timer = not task.ended_at and (task.is_delayed or task in self.expiring())
+            if has_timer and (lead := (task.timed_at or 0) - now) > CLOCK_SLACK:
+                task.run_at, task.timed_at = task.run_at - lead, now
+                task.expires_at = task.expires_at and task.expires_at - lead
+                task.first_sent = task.first_sent and min(task.first_sent, now)
+            self._rewind_records(task)
+
+    def _rewind_records(self, task):
+        timed = [r for r in task.records.values() if not r.ended_at or r.type == "timeout"]
+        ahead = [r for r in timed if r.deadline and r.started_at > self.now + CLOCK_SLACK]
+        for record in ahead:
+            record.deadline -= record.started_at - self.now
+            record.started_at = self.now
+        if ahead:
+            task.note_change()
+            task.timed_at = 0 if task.node else task.timed_at
+            task.run_at = self.now if task.is_delayed and task.parking else task.run_at
 
     def _define(self, me, new, most):
         old = self.schedules.get(new.name)

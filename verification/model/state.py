@@ -84,6 +84,8 @@ class ModelTask:
     first_input: str | None = None  # It is kept once the input has been replaced.
     expires_at: int | None = None
     first_sent: int | None = None
+    timed_at: int | None = None
+    parked_by: str | None = ""
     state: TaskState = TaskState.QUEUED
     node: str | None = None
     claim: int = 0

@@ -41,9 +41,11 @@ class Trees(Journals):
             elif task:
                 if parking.restart and not self.children(task):
                     self._restart_task(task, parking.restart)
+                task.parked_by = self.nodes[task.node].options(task.kind).version
                 task.node, task.parking, task.cleanup = None, parking, parking.cleanup
                 task.is_asleep, task.is_delayed = not parking.until, bool(parking.until)
-                task.run_at = parking.until or task.run_at
+                task.run_at = self.now if task.timed_at == 0 else parking.until or task.run_at
+                task.timed_at = None
                 awaited = [task.records[key] for key in parking.awaited]
                 if not (awaited or parking.until) or any(record.ended_at for record in awaited):
                     self._wake(task)
@@ -122,6 +124,7 @@ class Trees(Journals):
                 self._requeue_ended(child)
                 child.run_at = max(self.now + group.delay, group.run_at or 0)
                 child.is_delayed = child.run_at > self.now
+                child.timed_at = self.now if child.is_delayed and not group.run_at else None
             record.requeued = max(record.requeued, child.seq)
         record.is_void, record.ended_at = group.is_void, None
 
@@ -143,7 +146,7 @@ class Trees(Journals):
         task.state, task.ended_at, task.error = TaskState.QUEUED, None, None
         task.run_at, task.is_delayed = self.now, False
         task.failures = task.crashes = 0
-        task.expires_at = task.first_sent = task.hold = None
+        task.expires_at = task.first_sent = task.timed_at = task.hold = None
         self.enter_lane(task)
         if task.has_undone:
             self._return_unseen_signals(task, 0, is_held=False)
@@ -191,7 +194,7 @@ class Trees(Journals):
         task.crashes += unsuccessful.outcome == "crashed"
         task.error, task.cleanup = unsuccessful.error, unsuccessful.cleanup or task.cleanup
         if unsuccessful.delay:
-            task.run_at = self.now + unsuccessful.delay
+            task.run_at, task.timed_at = self.now + unsuccessful.delay, self.now
         if wanted != TaskState.QUEUED or (unsuccessful.stops_children and task.has_journal):
             task.verdict = wanted
         elif not task.parking:

@@ -145,7 +145,8 @@ class Workload:
             mix.repeats and self._bounds.random() < 0.05 and self._supersede(),
             self.chance(mix.cancels) and commands.Cancel(self._ids_to_cancel()),
             mix.steers and self.chance(mix.steers) and commands.Steer(self._limits_changes()),
-            self.chance(0.8) and commands.Advance(self._bounds.choice([1, 1, 2, 3, 500])),
+            self.chance(0.8)
+            and commands.Advance(self._bounds.choice([1, 1, 2, 3, 500]), self._expected()),
             self.chance(mix.claims) and self.claim(),
             self.viewer.random() < 0.4 and self.announce(me),
             self.chance(mix.leaves) and commands.Leave(),
@@ -309,6 +310,8 @@ class Workload:
             kind for kind in self.kinds if kind in [each.kind for each in kinds] or pick([0, 1])
         ]
         options = pick([0, 15]) * SECOND, declared, pick([0, 1, 5]) * SECOND, pick([False, True])
+        version = str(self._model.now // (30 * SECOND) % 3)
+        kinds = [structs.replace(each, version=version) for each in kinds]
         return Renew(f"host of {me}", 10, timeout, kinds, group_limit, *options)
 
     def _some_claims(self, me, fraction):
@@ -342,6 +345,12 @@ class Workload:
         chosen = pick.sample([*series, ("refusals", "", "queue-full", "")], 2)
         additions = [Total(*each, pick.randint(1, 9), pick.randint(0, 2**40)) for each in chosen]
         return commands.Tally(self._tallies - pick.randint(0, 1), additions)
+
+    def _expected(self):
+        """For one second in eleven, the store's clock seems to have jumped."""
+        now = self._model.now
+        lead = 3 * SECOND * (now // SECOND % 11 == 0)
+        return commands.Expected(now - lead, now - lead + SECOND)
 
     def _prune(self):
         times = [(task.kind, task.ended_at) for task in self._model.expired()]

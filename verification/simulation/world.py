@@ -117,6 +117,8 @@ class World:
 
         self.history.add("world", "moves its clock past the retention")
         self.clock_offset += self.setup.settings["retention"] * SECOND
+        for process in list(self.processes.values()):  # A node that saw the jump distrusts it.
+            process.stop()
         self._until("every ended task is pruned", self._unpruned)
 
         self._restarts = False

@@ -140,8 +140,11 @@ class Waits:
 
     def _on_poll(self, changed: list[RecordKey]) -> None:
         for key in changed:
-            if self._journal.records[key].ended_at is not None:
-                for future in self._by_record.get(key, ()):
+            record = self._journal.records[key]
+            for future in self._by_record.get(key, ()):
+                # The store moves a deadline that was set while its clock was ahead.
+                is_moved = self._deadlines.get(future, record.deadline) != record.deadline
+                if record.ended_at is not None or is_moved:
                     _resolve(future)
         now = self._journal.now()  # The store's clock may have run ahead of this machine's.
         for future, deadline in self._deadlines.items():

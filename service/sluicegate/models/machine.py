@@ -20,6 +20,11 @@ class Machine:
     monotonic = staticmethod(time.monotonic)
     uniform = staticmethod(random.uniform)
 
+    def uptime(self) -> float:
+        """Like `monotonic`, but on Linux it also counts while the machine is suspended."""
+        clock = getattr(time, "CLOCK_BOOTTIME", None) if self.is_real else None
+        return self.monotonic() if clock is None else time.clock_gettime(clock)
+
     def new_id(self) -> str:
         # The time comes first so that new ids land together in the store's index.
         return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)).hex()

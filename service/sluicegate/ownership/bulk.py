@@ -75,7 +75,7 @@ class BulkCalls:
     async def _begin(self, cursor: str | None) -> tuple[int, SeqRange]:
         if cursor is None:
             # `Advance` takes in the tasks that callers' own transactions have just committed.
-            receipt = await self._store.commit([Advance()])
+            receipt = await self._store.commit([Advance(expected=self._committer.clock.expected())])
             log_expired(receipt.results[0])
             self._committer.wake()
             return receipt.now, SeqRange()
@@ -89,7 +89,7 @@ class BulkCalls:
         # A retry starts with the oldest, so that each key's tasks keep their order. A cancel starts
         # with the newest, so that it never frees a key for a task that it is about to cancel.
         find = search.oldest if action == "retry" else search.newest
-        prune = Prune(TASKS_PER_PRUNE)
+        prune = Prune(TASKS_PER_PRUNE, self._committer.clock.expected())
         try:
             while True:
                 if action == "delete" and await self._commit(prune) > 0:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from sluicegate.errors import InvalidRequest, OutcomeUnknown, Unavailable
 from sluicegate.models.records import FACT_TYPES
+from sluicegate.ownership.steady_clock import SteadyClock
 from sluicegate.store.commands import ORDER, Command, Emit, Record
 from sluicegate.store.constants import BYTE_BUDGET
 from sluicegate.store.interface import CommitRejected, Store
@@ -174,7 +175,8 @@ class Part(Protocol):
 
 
 class Committer:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, clock: SteadyClock) -> None:
+        self.clock = clock
         self.parts: list[Part] = []
         self.fault: Unavailable | None = None
         self._store = store

@@ -9,6 +9,7 @@ from functools import partial
 
 from sluicegate.errors import Unavailable
 from sluicegate.handlers.catalog import Catalog
+from sluicegate.models import machine
 from sluicegate.models.names import new_id
 from sluicegate.models.settings import Settings
 from sluicegate.ownership.admission import Admission
@@ -17,6 +18,7 @@ from sluicegate.ownership.endings import log_expired
 from sluicegate.ownership.grants import Grants
 from sluicegate.ownership.operations import Operations
 from sluicegate.ownership.schedules import Schedules
+from sluicegate.ownership.steady_clock import SteadyClock
 from sluicegate.ownership.upkeep import Totals
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.store import create_store
@@ -48,7 +50,7 @@ class Frontend:
         store = self.store = (settings.store_factory or create_store)(
             address, new_id(), on_news, settings.clock, settings.schema
         )
-        committer = self.committer = Committer(store)
+        committer = self.committer = Committer(store, SteadyClock(settings))
         self.totals = Totals(committer)
         self.watchers = Watchers(store)
         self.grants = Grants(store, settings.clock)
@@ -93,11 +95,13 @@ class Frontend:
         )
 
     def _advance(self, commit: Commit) -> None:
+        clock = self.committer.clock
+        commit.succeeded.append(partial(clock.note, machine.current.uptime()))
         # A lone `Admit` may need no lock. Whoever claims the task advances first.
         is_only_a_submit = commit.has_only(Admit) and not self.committer.must_unwind
         if not (commit.is_probe or commit.is_for_journals or is_only_a_submit):
             self.committer.must_unwind = False
-            commit.add(Advance(), self._advanced)
+            commit.add(Advance(expected=clock.expected()), self._advanced)
 
     def _advanced(self, advanced: Advanced, _: int) -> None:
         log_expired(advanced)

@@ -11,7 +11,7 @@ sign of life that needs neither: see `Store.vouch_for_node`. That sign counts un
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from sluicegate.handlers.catalog import Catalog
@@ -34,6 +34,7 @@ class Lease:
         self,
         settings: Settings,
         catalog: Catalog,
+        versions: Mapping[str, str],
         store: Store,
         committer: Committer,
         on_renewed: Callable[[Renewed, int], None],
@@ -48,7 +49,7 @@ class Lease:
             machine.current.process_name(),
             settings.concurrency,
             to_micros(settings.node_timeout),
-            [_node_kind(handler) for handler in handlers],
+            [_node_kind(handler, versions[handler.kind]) for handler in handlers],
             settings.group_limit if settings.concurrency else None,
             to_micros(self._hang_timeout),
             list(catalog.handlers),
@@ -107,6 +108,8 @@ class Lease:
         self._on_renewed(result, now)
 
 
-def _node_kind(handler: Handler) -> NodeKind:
+def _node_kind(handler: Handler, version: str) -> NodeKind:
     starts, period = (handler.rate[0], to_micros(handler.rate[1])) if handler.rate else (None, None)
-    return NodeKind(handler.kind, handler.process, handler.rerun, handler.limit, starts, period)
+    return NodeKind(
+        handler.kind, handler.process, handler.rerun, handler.limit, starts, period, version
+    )

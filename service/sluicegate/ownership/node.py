@@ -52,13 +52,13 @@ class Node(Frontend):
             settings if is_postgres(settings.store) else replace(settings, store=store.description)
         )
         self._ended_hooks = EndedHooks(store, catalog.hooks.ended, state)
-        self.lease = Lease(settings, catalog, store, committer, self._renewed)
         self.scheduler = Scheduler(store, self._schedules)
         self._schedules.on_change = self.scheduler.wake
         versions = {
             kind: settings.version or source_digest(handler.signature.function)
             for kind, handler in handlers.items()
         }
+        self.lease = Lease(settings, catalog, versions, store, committer, self._renewed)
         self._journals = Journals(
             store,
             committer,
@@ -82,7 +82,7 @@ class Node(Frontend):
             self._ended_hooks,
             partial(describe, self.settings_elsewhere),
         )
-        self._pruner = Pruner(store)
+        self._pruner = Pruner(store, committer.clock)
         self._done_hooks = DoneHooks(catalog.hooks.done, committer, state)
         # The dispatcher follows admission, as a new task may overtake those claimed ahead.
         committer.parts += self.lease, self.admission, self.backfills, self.dispatcher

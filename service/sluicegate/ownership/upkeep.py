@@ -11,6 +11,7 @@ from sluicegate.models.tasks import AttemptOutcome
 from sluicegate.models.time import to_micros
 from sluicegate.ownership.committer import Commit, Committer
 from sluicegate.ownership.lease import Lease
+from sluicegate.ownership.steady_clock import SteadyClock
 from sluicegate.store.commands import Prune, RollUp, Tally
 from sluicegate.store.interface import DiskFull, Store
 from sluicegate.store.statistics import Total
@@ -132,8 +133,9 @@ class RollupKeeper:
 class Pruner:
     """Deletes tasks that are past their retention, in separate commits that may fail harmlessly."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, clock: SteadyClock) -> None:
         self._store = store
+        self._clock = clock
         self._is_due = asyncio.Event()
 
     def wake(self) -> None:
@@ -149,13 +151,16 @@ class Pruner:
             await self._is_due.wait()
             self._is_due.clear()
             try:
-                while (await self._store.commit([Prune(limit)])).results[0]:
+                while await self._prune(limit):
                     limit, has_warned = min(2 * limit, TASKS_PER_PRUNE), False
             except Unavailable as fault:
                 limit = max(limit // 8, 1)  # A smaller prune may fit the disk, or the timeout.
                 if not has_warned:
                     log.warning("old tasks could not be pruned, and will be tried again: %s", fault)
                 has_warned = True
+
+    async def _prune(self, limit: int) -> object:
+        return (await self._store.commit([Prune(limit, self._clock.expected())])).results[0]
 
     def _note_fault(self, fault: Unavailable) -> None:
         if isinstance(fault, DiskFull):

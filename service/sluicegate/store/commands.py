@@ -49,6 +49,14 @@ class NodeKind(Struct, frozen=True):
     max_running: int | None = None
     max_starts: int | None = None
     period: int | None = None
+    version: str = ""
+
+
+class Expected(Struct, frozen=True):
+    """What the store's clock should show. Past `latest` it has jumped, and `now` counts instead."""
+
+    now: int
+    latest: int
 
 
 class RollUp(Command[bool]):
@@ -91,6 +99,8 @@ class Renew(Command[Renewed]):
     """Extends this node's lease, joining if it has none, and recovers the tasks of dead nodes.
 
     It also makes due the held tasks that this node has not tried, since its code may fit them.
+    Once all nodes of a kind have one version, it does so for some that other code parked to wait
+    for a signal, since this code may wait for another or for none.
     """
 
     name: str
@@ -350,10 +360,12 @@ class Advance(Command[Advanced]):
     """Makes delayed tasks ready once they are due, and fails some of those that have expired.
 
     It also forgets old starts of rates, and takes the next step for trees that are unwinding: it
-    spreads cancels to about `limit` tasks, and reviews up to as many.
+    spreads cancels to about `limit` tasks, and reviews up to as many. A task that only a jump of
+    the clock would expire keeps the time that it had left.
     """
 
     limit: int = UNWOUND_AT_ONCE
+    expected: Expected | None = None
 
 
 class ClaimedTask(Struct, frozen=True, array_like=True, gc=False):
@@ -565,6 +577,7 @@ class Prune(Command[int]):
     """
 
     limit: int
+    expected: Expected | None = None
 
 
 class Announce(Command[list[tuple[int, list[Any]]]]):

@@ -20,6 +20,7 @@ ENDING_BYTES = f"""endings.size + {ATTEMPT_BYTES} * CASE WHEN attempt > {KEPT_AT
     THEN {KEPT_ATTEMPTS} WHEN state = 'Succeeded' THEN attempt - 1 ELSE attempt END"""
 ADVANCED_AT_ONCE = 1000  # The delayed, staged or held tasks that one commit moves on.
 EXPIRED_AT_ONCE = 250
+WOKEN_BY_A_HEARTBEAT = 100  # After a deploy. Each replays its past, and other work must go on.
 LOOK_AHEAD = 100  # A node looks past this many due times of other kinds for one of its own.
 FEW_LANES = 4  # With more lanes than this, a claim first looks near the first head.
 KEPT_TURNS = 16  # A lane that has had turns at so many priorities forgets them at its next.
@@ -67,6 +68,9 @@ SUPERSEDED_BY_A_SUBMIT = 20  # `Supersede` ends the rest of a longer backlog.
 SUPERSEDED_BY = "its place was taken by "
 EXPIRED_ERROR = '{"type":"Expired","message":"it did not start before it expired"}'
 MAY_EXPIRE = "expires_at IS NOT NULL AND attempt = 0"
+HAS_TIMER = f"(blockers & 1 <> 0 OR ({MAY_EXPIRE}))"  # As in the index `live_timed`.
+HAS_DEADLINE = "deadline IS NOT NULL AND (ended_at IS NULL OR type = 'timeout')"  # `records_timed`
+AWAITS_SIGNAL = "wait_reason = 'signal' AND blockers & 17 <> 0"  # As in the index `live_parked`.
 
 TASKS_IN_A_TREE = 100_000
 LEVELS_IN_A_TREE = 32

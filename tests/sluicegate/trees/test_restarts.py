@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from contextlib import aclosing, closing, suppress
+from contextlib import AsyncExitStack, aclosing, closing, suppress
 
 import psycopg
 import pytest
@@ -518,3 +518,30 @@ async def test_a_restart_frees_the_room_of_its_grandchildren(parking, address):
     with closing(connect(address)) as store:
         counts = store.execute(f"SELECT descendants FROM {schema}.journals ORDER BY seq").fetchall()
     assert counts[0] == (1 + 1 + 3,)
+
+
+@pytest.mark.parametrize("new_version", ["0", "2"])
+@pytest.mark.parametrize("timeout", [None, 600])
+async def test_a_deploy_wakes_a_task_whose_signal_it_no_longer_waits_for(
+    address, new_version, timeout
+):
+    runs = []
+
+    async def old(ctx: Context):
+        runs.append("old")
+        await ctx.receive("approval", timeout=timeout)
+
+    async def new(ctx: Context):
+        runs.append("new")
+
+    async with AsyncExitStack() as last:
+        async with deployed(address, old, "1") as service:
+            await service.submit("work", id="t")
+            await waiting(service, "t", "signal")
+            newer = await last.enter_async_context(deployed(address, new, new_version))
+            for node in (service, newer) * 2:
+                await node.poll()
+            assert runs == ["old"]  # Nothing is woken while the nodes differ.
+        await newer.poll()
+        await newer.result("t", timeout=10)
+    assert runs == ["old", "new"]

@@ -162,8 +162,8 @@ CREATE TABLE sluicegate.live (
     first_sent   bigint,  -- When the first task that it debounces was sent.
     held_claim   integer,  -- A delayed task is held if this is its latest claim.
     held_at      bigint,  -- The start of an unbroken series of held claims.
-    timed_at     bigint,  -- The time from which `run_at` was counted, if it was. See _rewind.sql.
-    parked_by    text,  -- The version of the code that last parked it.
+    timed_at     bigint,  -- When its wait and its expiry were counted from. See _rewind.sql.
+    parked_by    text DEFAULT '',  -- The version of the code that last parked it.
     is_ahead     boolean NOT NULL DEFAULT false,  -- Claimed ahead, and not known to have started.
     ran_on       text  -- The name of the node that claimed it last, which may since have left.
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
@@ -194,7 +194,10 @@ CREATE INDEX live_cancelling ON sluicegate.live (node, claimed_at) WHERE state =
 CREATE INDEX live_by_parent ON sluicegate.live (parent, (-seq)) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON sluicegate.live (seq) WHERE blockers & 32 <> 0;
 CREATE INDEX live_held ON sluicegate.live (held_at) WHERE held_claim = claim;
-CREATE INDEX live_timed ON sluicegate.live (timed_at) WHERE blockers & 1 <> 0 AND timed_at IS NOT NULL;
+CREATE INDEX live_timed ON sluicegate.live (timed_at)
+    WHERE timed_at IS NOT NULL AND (blockers & 1 <> 0 OR (expires_at IS NOT NULL AND attempt = 0));
+CREATE INDEX live_parked ON sluicegate.live (kind, parked_by)
+    WHERE wait_reason = 'signal' AND blockers & 17 <> 0;
 -- For filters by the reason to wait. A task that is simply ready is not in this index.
 CREATE INDEX live_waiting ON sluicegate.live (kind, state, (CASE
     WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
@@ -331,7 +334,6 @@ CREATE TABLE sluicegate.node_rows (
     declared       text[] NOT NULL DEFAULT '{}',  -- The node's kinds, in any queue.
     retention      bigint,
     has_done_hook  boolean NOT NULL DEFAULT false,
-    checked_to     bigint NOT NULL DEFAULT 0,  -- The last task whose unread signals it has checked.
     tried_holds_to bigint NOT NULL DEFAULT 0,  -- The latest `held_at` that it has tried.
     rules          text,  -- The version of the rules that it calls.
     epoch          bigint NOT NULL DEFAULT 0,
@@ -350,6 +352,7 @@ CREATE TABLE sluicegate.node_kinds (
     max_running integer,
     max_starts  integer,
     period      bigint,
+    version     text,
     PRIMARY KEY (kind, node)
 );
 
@@ -508,7 +511,7 @@ CREATE TABLE sluicegate.journals (
     changes         bigint NOT NULL DEFAULT 0,  -- Rises when a record is made or done.
     size            bigint NOT NULL DEFAULT 0,  -- About how many bytes a prune has to delete.
     children        integer NOT NULL DEFAULT 0,  -- Children and undos that have not ended.
-    descendants     integer NOT NULL DEFAULT 0,  -- Counted only for a root.
+    descendants     integer NOT NULL DEFAULT 0,  -- The tasks under it since it last started afresh.
     unread          integer NOT NULL DEFAULT 0,  -- Signals that wait for a receive.
     worst_cleanup   integer NOT NULL DEFAULT 0,  -- The worst CLEANUP_RANK of its descendants.
     has_undone      boolean NOT NULL DEFAULT false,
@@ -550,7 +553,6 @@ CREATE TABLE sluicegate.records (
     signal        bigint,  -- The row in `signals` that a receive has taken.
     has_dropped   boolean NOT NULL DEFAULT false,
     tries         integer NOT NULL DEFAULT 1,  -- How often a step's function has ended.
-    timed_at      bigint,  -- The time from which `deadline` was counted.
     PRIMARY KEY (seq, name, number)
 ) WITH (fillfactor = 70);
 -- The condition is always true. It keeps the planner from looking up a name here.
@@ -559,7 +561,8 @@ CREATE INDEX records_of_maps ON sluicegate.records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON sluicegate.records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
 CREATE INDEX records_of_backoffs ON sluicegate.records (seq) WHERE type = 'backoff' AND NOT is_void;
-CREATE INDEX records_timed ON sluicegate.records (timed_at) WHERE timed_at IS NOT NULL;
+CREATE INDEX records_timed ON sluicegate.records (started_at)
+    WHERE deadline IS NOT NULL AND (ended_at IS NULL OR type = 'timeout');
 CREATE INDEX records_pending ON sluicegate.records (seq)
     WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay', 'backoff');
 

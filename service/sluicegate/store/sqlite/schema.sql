@@ -83,8 +83,8 @@ CREATE TABLE live (
     error        TEXT,
     held_claim   INTEGER,  -- A delayed task is held if this is its latest claim.
     held_at      INTEGER,  -- The start of an unbroken series of held claims.
-    timed_at     INTEGER,  -- The time from which `run_at` was counted, if it was. See _rewind.sql.
-    parked_by    TEXT,  -- The version of the code that last parked it.
+    timed_at     INTEGER,  -- When its wait and its expiry were counted from. See _rewind.sql.
+    parked_by    TEXT DEFAULT '',  -- The version of the code that last parked it.
     is_ahead     INTEGER NOT NULL DEFAULT 0,  -- Claimed ahead, and not known to have started.
     ran_on       TEXT  -- The name of the node that claimed it last, which may since have left.
 );
@@ -105,7 +105,10 @@ CREATE INDEX live_by_parent ON live (parent) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON live (seq) WHERE blockers & 32;
 CREATE INDEX live_by_error ON live (json_extract(error, '$.type')) WHERE error IS NOT NULL;
 CREATE INDEX live_held ON live (held_at) WHERE held_claim = claim;
-CREATE INDEX live_timed ON live (timed_at) WHERE blockers & 1 <> 0 AND timed_at IS NOT NULL;
+CREATE INDEX live_timed ON live (timed_at)
+    WHERE timed_at IS NOT NULL AND (blockers & 1 <> 0 OR (expires_at IS NOT NULL AND attempt = 0));
+CREATE INDEX live_parked ON live (kind, parked_by)
+    WHERE wait_reason = 'signal' AND blockers & 17 <> 0;
 -- For filters by the reason to wait. A task that is simply ready is not in this index.
 CREATE INDEX live_waiting ON live (kind, state, CASE
     WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
@@ -209,7 +212,6 @@ CREATE TABLE nodes (
     declared       TEXT NOT NULL DEFAULT '[]',  -- The node's kinds, in any queue.
     retention      INTEGER,
     has_done_hook  INTEGER NOT NULL DEFAULT 0,
-    checked_to     INTEGER NOT NULL DEFAULT 0,  -- The last task whose unread signals it has checked.
     tried_holds_to INTEGER NOT NULL DEFAULT 0  -- The latest `held_at` that it has tried.
 ) WITHOUT ROWID;
 
@@ -228,6 +230,7 @@ CREATE TABLE node_kinds (
     max_running INTEGER,
     max_starts  INTEGER,
     period      INTEGER,
+    version     TEXT,
     PRIMARY KEY (kind, node)
 ) WITHOUT ROWID;
 
@@ -367,7 +370,7 @@ CREATE TABLE journals (
     changes         INTEGER NOT NULL DEFAULT 0,  -- Rises when a record is made or done.
     size            INTEGER NOT NULL DEFAULT 0,  -- About how many bytes a prune has to delete.
     children        INTEGER NOT NULL DEFAULT 0,  -- Children and undos that have not ended.
-    descendants     INTEGER NOT NULL DEFAULT 0,  -- Counted only for a root.
+    descendants     INTEGER NOT NULL DEFAULT 0,  -- The tasks under it since it last started afresh.
     unread          INTEGER NOT NULL DEFAULT 0,  -- Signals that wait for a receive.
     worst_cleanup   INTEGER NOT NULL DEFAULT 0,  -- The worst CLEANUP_RANK of its descendants.
     has_undone      INTEGER NOT NULL DEFAULT 0,
@@ -409,7 +412,6 @@ CREATE TABLE records (
     signal        INTEGER,  -- The row in `signals` that a receive has taken.
     has_dropped   INTEGER NOT NULL DEFAULT 0,
     tries         INTEGER NOT NULL DEFAULT 1,  -- How often a step's function has ended.
-    timed_at      INTEGER,  -- The time from which `deadline` was counted.
     PRIMARY KEY (seq, name, number)
 );
 CREATE INDEX records_by_change ON records (seq, change);
@@ -417,7 +419,8 @@ CREATE INDEX records_of_maps ON records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON records (seq, name, number)
     WHERE type = 'receive' AND ended_at IS NULL;
 CREATE INDEX records_of_backoffs ON records (seq) WHERE type = 'backoff' AND NOT is_void;
-CREATE INDEX records_timed ON records (timed_at) WHERE timed_at IS NOT NULL;
+CREATE INDEX records_timed ON records (started_at)
+    WHERE deadline IS NOT NULL AND (ended_at IS NULL OR type = 'timeout');
 CREATE INDEX records_pending ON records (seq)
     WHERE ended_at IS NULL AND type IN ('receive', 'map', 'delay', 'backoff');
 

@@ -11,7 +11,7 @@ DROP INDEX sluicegate.tasks_ready, sluicegate.tasks_delayed, sluicegate.tasks_st
 
 ALTER TABLE sluicegate.offers RENAME TO node_kinds;
 ALTER INDEX sluicegate.offers_pkey RENAME TO node_kinds_pkey;
-ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey;
+ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey, ADD version text;
 ALTER TABLE sluicegate.nodes RENAME TO node_rows;
 ALTER TABLE sluicegate.node_rows
     DROP CONSTRAINT nodes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, id),
@@ -21,7 +21,6 @@ ALTER TABLE sluicegate.node_rows
     ADD declared text[] NOT NULL DEFAULT '{}',
     ADD retention bigint,
     ADD has_done_hook boolean NOT NULL DEFAULT false,
-    ADD checked_to bigint NOT NULL DEFAULT 0,
     ADD tried_holds_to bigint NOT NULL DEFAULT 0,
     ADD rules text;
 ALTER TABLE sluicegate.attempts

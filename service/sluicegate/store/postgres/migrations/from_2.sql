@@ -24,7 +24,7 @@ ALTER TABLE sluicegate.group_lane_rows
     ADD turns jsonb NOT NULL DEFAULT '{}',
     ADD head_turn bigint GENERATED ALWAYS
         AS (coalesce((turns -> ((head_rank + 1) >> 1)::text)::bigint, turn)) STORED;
-ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey;
+ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey, ADD version text;
 ALTER TABLE sluicegate.nodes RENAME TO node_rows;
 ALTER TABLE sluicegate.node_rows
     DROP CONSTRAINT nodes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, id),
@@ -32,7 +32,6 @@ ALTER TABLE sluicegate.node_rows
     ADD declared text[] NOT NULL DEFAULT '{}',
     ADD retention bigint,
     ADD has_done_hook boolean NOT NULL DEFAULT false,
-    ADD checked_to bigint NOT NULL DEFAULT 0,
     ADD tried_holds_to bigint NOT NULL DEFAULT 0,
     ADD rules text;
 ALTER TABLE sluicegate.starts
@@ -56,7 +55,7 @@ ALTER TABLE sluicegate.live
     ADD held_claim integer,
     ADD held_at bigint,
     ADD timed_at bigint,
-    ADD parked_by text,
+    ADD parked_by text DEFAULT '',
     ADD is_ahead boolean NOT NULL DEFAULT false,
     ADD ran_on text;
 ALTER TABLE sluicegate.endings
@@ -74,8 +73,7 @@ ALTER TABLE sluicegate.records
     ADD is_given_up boolean NOT NULL DEFAULT false,
     ADD signal bigint,
     ADD has_dropped boolean NOT NULL DEFAULT false,
-    ADD tries integer NOT NULL DEFAULT 1,
-    ADD timed_at bigint;
+    ADD tries integer NOT NULL DEFAULT 1;
 
 -- These indexes come back with other definitions.
 DROP INDEX sluicegate.live_by_key, sluicegate.live_staged_in_group, sluicegate.live_claimed,

@@ -1,6 +1,9 @@
 -- Corrects the times that were stored while the clock was ahead, once it has stepped back. Each
 -- wait starts again from now, so none is cut short. Every heartbeat calls this.
 CREATE FUNCTION rules.rewind(now bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    task bigint;
+    latest bigint;
 BEGIN
     -- The scheduler moves these back, since only a node can work out their ticks.
     UPDATE sluicegate.schedules SET due_at = now, begins_at = least(begins_at, now)
@@ -13,12 +16,23 @@ BEGIN
     UPDATE sluicegate.nodes SET seen_at = least(seen_at, now), expires_at = now + timeout
     WHERE expires_at > now + timeout;
 
-    -- No index finds these tasks, so they are searched only when a lease shows that the clock went back.
-    IF FOUND THEN
-        UPDATE sluicegate.live SET run_at = run_at - (started_at - now), started_at = now
-        WHERE blockers & {TIME} <> 0 AND attempt > 0 AND wait_reason IS NULL AND started_at > now;
+    UPDATE sluicegate.live SET run_at = run_at - (timed_at - now),
+        expires_at = expires_at - (timed_at - now), timed_at = now,
+        first_sent = CASE WHEN first_sent > now THEN now ELSE first_sent END
+    WHERE {HAS_TIMER} AND timed_at > now + {CLOCK_SLACK};
 
-        UPDATE sluicegate.live SET run_at = run_at - (first_sent - now), first_sent = now
-        WHERE blockers & {TIME} <> 0 AND attempt = 0 AND first_sent > now;
-    END IF;
+    FOR task IN SELECT DISTINCT unnest(array(
+        SELECT seq FROM sluicegate.records WHERE {HAS_DEADLINE} AND started_at > now + {CLOCK_SLACK}
+    )) LOOP
+        latest := rules.note_change(task, 0);
+        UPDATE sluicegate.records SET deadline = deadline - (started_at - now), started_at = now,
+            change = CASE WHEN ended_at IS NULL THEN latest ELSE change END
+        WHERE seq = task AND {HAS_DEADLINE} AND started_at + 0 > now + {CLOCK_SLACK};
+
+        -- A parked task's next run works out its earliest deadline anew. A run that is in memory
+        -- may yet park with an old one, so a `timed_at` of 0 makes that park end at once.
+        UPDATE sluicegate.live SET timed_at = 0 WHERE seq = task AND {IS_CLAIMED};
+        UPDATE sluicegate.live SET run_at = now
+        WHERE seq = task AND blockers & {TIME} > 0 AND wait_reason IS NOT NULL;
+    END LOOP;
 END $$;

@@ -93,7 +93,10 @@ BEGIN
             OR (SELECT id FROM rules.aliased WHERE alias = new.id) IS NULL
         ) LIMIT room
     ), timed AS (
-        SELECT jsonb_object_agg(id, jsonb_build_array(due, due + expires, first_sent)) AS by_id
+        SELECT jsonb_object_agg(id, jsonb_build_array(due, due + expires, first_sent, CASE
+            WHEN (run_at IS NULL OR first_sent IS NOT NULL) AND (due > now OR expires IS NOT NULL)
+            THEN now END
+        )) AS by_id
         FROM new WHERE due > now OR coalesce(expires, first_sent) IS NOT NULL
     ), written AS (
         INSERT INTO sluicegate.tasks (id, kind, priority, key, group_name, accepted_at, is_named,
@@ -105,15 +108,15 @@ BEGIN
             octet_length(input) + coalesce(octet_length(note), 0) AS size
     ), placed AS (
         SELECT written.*, coalesce(due, now) AS run_at, (by_id -> id ->> 1)::bigint AS expires_at,
-            (by_id -> id ->> 2)::bigint AS first_sent,
+            (by_id -> id ->> 2)::bigint AS first_sent, (by_id -> id ->> 3)::bigint AS timed_at,
             staged | CASE WHEN due > now THEN {TIME} ELSE 0 END
                 | CASE WHEN key IS NULL THEN 0 ELSE {KEY} END AS blockers
         FROM written, timed, CAST(by_id -> id -> 0 AS bigint) AS due
     ), queued AS (
         INSERT INTO sluicegate.live (seq, kind, blockers, rank, key, group_name, size, run_at,
-            expires_at, first_sent)
+            expires_at, first_sent, timed_at)
         SELECT seq, kind, blockers, -2::bigint * priority, key, group_name, size, run_at,
-            expires_at, first_sent
+            expires_at, first_sent, timed_at
         FROM placed
     )
     SELECT coalesce(jsonb_object_agg(id, blockers), '{}'), array_agg(

@@ -6,9 +6,18 @@ DECLARE
     expired bigint[];
     kinds json := '{}';
     freed text[];
+    expected bigint := body #>> '{expected,now}';
+    latest bigint := body #>> '{expected,latest}';
 BEGIN
     IF (SELECT due_at FROM rules.next_due) <= now THEN
         PERFORM rules.count_oldest_staged();
+
+        -- The clock has jumped ahead. Tasks that were timed before that keep the time left.
+        IF now > latest THEN
+            UPDATE sluicegate.live SET timed_at = now, expires_at = expires_at + now - expected
+            WHERE {MAY_EXPIRE} AND expires_at > expected AND expires_at <= now
+                AND coalesce(timed_at, 0) <= latest;
+        END IF;
 
         SELECT array_agg(seq), coalesce(json_object_agg(id, kind), '{}') INTO expired, kinds FROM (
             SELECT seq, kind, (SELECT id FROM sluicegate.tasks WHERE seq = oldest.seq),

@@ -9,7 +9,7 @@ BEGIN
     IF FOUND THEN
         since := CASE WHEN is_new THEN now ELSE since END;
         -- The wait is as long as the task has been held so far, so each one doubles the total.
-        UPDATE sluicegate.live SET held_claim = claim, held_at = since,
+        UPDATE sluicegate.live SET held_claim = claim, held_at = since, timed_at = now,
             wait_detail = given ->> 'detail',
             run_at = now + greatest({SHORTEST_HOLD}, least(now - since, {LONGEST_HOLD}))
         WHERE seq = task;

@@ -19,7 +19,12 @@ BEGIN
                 WHEN (given -> 'awaits_children')::boolean THEN 'Waiting'
                 ELSE 'Sleeping'
             END,
-            run_at = coalesce((given ->> 'until')::bigint, run_at),
+            run_at = CASE WHEN timed_at = 0 THEN now  -- See _rewind.sql.
+                ELSE coalesce((given ->> 'until')::bigint, run_at) END,
+            timed_at = NULL,
+            parked_by = (
+                SELECT version FROM sluicegate.node_kinds WHERE kind = live.kind AND node = me
+            ),
             blockers = blockers | CASE WHEN given ->> 'until' IS NULL THEN {TREE} ELSE {TIME} END,
             wait_reason = given ->> 'reason', wait_detail = given ->> 'detail',
             cleanup = given ->> 'cleanup'
@@ -49,4 +54,25 @@ BEGIN
 
     PERFORM rules.move(movements), rules.end_runs(cancelled, now);
     RETURN 'null';
+END $$;
+
+-- Makes some tasks due that other code parked to wait for a signal. While nodes differ in their
+-- version, they would only wake each other's tasks. Two ranges skip this version's in the index.
+CREATE FUNCTION rules.wake_outdated(me text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE sluicegate.live
+    SET run_at = now, blockers = blockers & ~{TREE} | {TIME}, parked_by = NULL
+    WHERE seq = ANY (array(
+        SELECT seq FROM (
+            SELECT kind, max(version) AS version FROM sluicegate.node_kinds GROUP BY kind
+            HAVING min(version) = max(version) AND bool_or(node = me)
+        ) AS agreed, LATERAL (
+            (SELECT seq FROM sluicegate.live
+            WHERE kind = agreed.kind AND {AWAITS_SIGNAL} AND parked_by < version
+            ORDER BY parked_by LIMIT {WOKEN_BY_A_HEARTBEAT})
+            UNION ALL (SELECT seq FROM sluicegate.live
+            WHERE kind = agreed.kind AND {AWAITS_SIGNAL} AND parked_by > version
+            ORDER BY parked_by LIMIT {WOKEN_BY_A_HEARTBEAT})
+        ) AS outdated LIMIT {WOKEN_BY_A_HEARTBEAT}
+    ));
 END $$;

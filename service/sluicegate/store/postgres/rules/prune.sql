@@ -29,6 +29,8 @@ DECLARE
 BEGIN
     IF cleared > 0 THEN
         RETURN to_json(cleared);
+    ELSIF now > (body #>> '{expected,latest}')::bigint THEN
+        now := body #>> '{expected,now}';
     END IF;
 
     expired := array(

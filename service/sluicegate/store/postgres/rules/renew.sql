@@ -19,8 +19,9 @@ BEGIN
     ON CONFLICT (epoch, id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at
     RETURNING started_at = now INTO has_joined;
 
-    INSERT INTO sluicegate.node_kinds (kind, node, process, rerun, max_running, max_starts, period)
-    SELECT kind, me, process, rerun, max_running, max_starts, period
+    INSERT INTO sluicegate.node_kinds (kind, node, process, rerun, max_running, max_starts, period,
+        version)
+    SELECT kind, me, process, rerun, max_running, max_starts, period, version
     FROM jsonb_populate_recordset(NULL::sluicegate.node_kinds, body -> 'kinds')
     ON CONFLICT DO NOTHING;
 
@@ -38,7 +39,7 @@ BEGIN
         SELECT seq FROM rules.claimed WHERE dead <> '{}' AND node = ANY (dead) AND NOT is_ahead
     );
     PERFORM rules.remove_node(id, now, (body -> 'limit')::integer) FROM unnest(dead) AS id;
-    PERFORM rules.agree_on_group_limit(), rules.try_holds(me, now);
+    PERFORM rules.agree_on_group_limit(), rules.try_holds(me, now), rules.wake_outdated(me, now);
     IF has_joined OR dead <> '{}' THEN
         PERFORM rules.agree_on_kinds();
     END IF;

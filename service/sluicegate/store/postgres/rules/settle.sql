@@ -45,6 +45,7 @@ BEGIN
             wait_detail = NULL,
             node = NULL,
             run_at = CASE WHEN delay > 0 THEN now + delay ELSE run_at END,
+            timed_at = CASE WHEN delay > 0 THEN now ELSE timed_at END,
             -- A task that never started gets its attempt's number back. With a cleanup but no
             -- outcome, it was claimed ahead by a node that died, so its handler may have seen the
             -- number.

@@ -26,9 +26,10 @@ BEGIN
     ), queued AS (
         -- The children of one record share their delay.
         INSERT INTO sluicegate.live (seq, kind, state, blockers, rank, size, run_at, parent,
-            group_name)
+            group_name, timed_at)
         SELECT seq, kind, 'QueuedChild', CASE WHEN due > now THEN {TIME} ELSE 0 END,
-            -2::bigint * priority - 1, size, due, task, above.bound_by
+            -2::bigint * priority - 1, size, due, task, above.bound_by,
+            CASE WHEN due > now AND children_given #>> '{0,run_at}' IS NULL THEN now END
         FROM written, greatest(
             now + coalesce((children_given #> '{0,delay}')::bigint, 0),
             (children_given #> '{0,run_at}')::bigint
@@ -98,6 +99,8 @@ BEGIN
     PERFORM rules.requeue_ended(
         again, greatest(now + (given -> 'delay')::bigint, (given ->> 'run_at')::bigint), now
     );
+    UPDATE sluicegate.live SET timed_at = now
+    WHERE given ->> 'run_at' IS NULL AND seq = ANY (again) AND run_at > now;
 
     UPDATE sluicegate.records SET ended_at = NULL, is_void = (given -> 'is_void')::boolean,
         has_failed = (has_failed AND requeued_to IS NOT NULL) OR stuck IS NOT NULL,

@@ -12,20 +12,29 @@ CREATE TEMP TRIGGER rewind INSTEAD OF INSERT ON rewind BEGIN
     SET frees_at = frees_at - (counted_at - new.now), counted_at = new.now
     WHERE counted_at > new.now;
 
-    INSERT INTO rewind_waits VALUES (new.now);
-END;
-
--- No index finds these tasks, so they are searched only when a lease shows that the clock went back.
-CREATE TEMP VIEW rewind_waits (now) AS SELECT NULL;
-
-CREATE TEMP TRIGGER rewind_waits INSTEAD OF INSERT ON rewind_waits
-WHEN EXISTS (SELECT 1 FROM nodes WHERE expires_at > new.now + timeout) BEGIN
-    UPDATE live SET run_at = run_at - (started_at - new.now), started_at = new.now
-    WHERE blockers & {TIME} AND attempt > 0 AND wait_reason IS NULL AND started_at > new.now;
-
-    UPDATE live SET run_at = run_at - (first_sent - new.now), first_sent = new.now
-    WHERE blockers & {TIME} AND attempt = 0 AND first_sent > new.now;
-
     UPDATE nodes SET seen_at = min(seen_at, new.now), expires_at = new.now + timeout
     WHERE expires_at > new.now + timeout;
+
+    UPDATE live SET run_at = run_at - (timed_at - new.now),
+        expires_at = expires_at - (timed_at - new.now), first_sent = min(first_sent, new.now),
+        timed_at = new.now
+    WHERE {HAS_TIMER} AND timed_at > new.now + {CLOCK_SLACK};
+
+    INSERT INTO rewind_records SELECT DISTINCT seq, new.now FROM records INDEXED BY records_timed
+    WHERE {HAS_DEADLINE} AND started_at > new.now + {CLOCK_SLACK};
+END;
+
+CREATE TEMP VIEW rewind_records (seq, now) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER rewind_records INSTEAD OF INSERT ON rewind_records BEGIN
+    INSERT INTO note_change VALUES (new.seq, 0);
+    UPDATE records SET deadline = deadline - (started_at - new.now), started_at = new.now,
+        change = iif(ended_at IS NULL, (SELECT changes FROM journals WHERE seq = new.seq), change)
+    WHERE seq = new.seq AND {HAS_DEADLINE} AND +started_at > new.now + {CLOCK_SLACK};
+
+    -- A parked task's next run works out its earliest deadline anew. A run that is in memory may
+    -- yet park with an old one, so a `timed_at` of 0 makes that park end at once.
+    UPDATE live SET timed_at = 0 WHERE seq = new.seq AND node IS NOT NULL;
+    UPDATE live SET run_at = new.now
+    WHERE seq = new.seq AND blockers & {TIME} AND wait_reason IS NOT NULL;
 END;

@@ -1,7 +1,7 @@
 CREATE TEMP TABLE admitting (now, capacity, waiting_capacity, group_capacity, halves_groups);
 CREATE TEMP TABLE submitted (
     id, kind, input, is_named, meta, note, priority, key, run_at, group_name, expires, debounce,
-    is_unique, known, first_sent, is_refused, last_seen
+    is_unique, known, first_sent, is_refused, last_seen, is_relative
 );
 CREATE TEMP VIEW admitted AS
 SELECT seq, submitted.rowid AS place, submitted.* FROM submitted CROSS JOIN tasks USING (id)
@@ -48,10 +48,11 @@ CREATE TEMP TRIGGER insert_tasks INSTEAD OF INSERT ON insert_tasks BEGIN
     );
 
     INSERT INTO live (seq, kind, blockers, rank, key, group_name, size, run_at, expires_at,
-        first_sent)
+        first_sent, timed_at)
     SELECT seq, kind, iif(run_at > new.now, {TIME}, 0) | iif(key IS NULL, 0, {KEY}), -2 * priority,
         key, group_name, length(CAST(input AS BLOB)) + coalesce(length(CAST(note AS BLOB)), 0),
-        run_at, run_at + expires, first_sent
+        run_at, run_at + expires, first_sent,
+        iif(is_relative AND (run_at > new.now OR expires IS NOT NULL), new.now, NULL)
     FROM admitted WHERE place BETWEEN new.first AND new.last;
 
     INSERT INTO move
@@ -108,7 +109,8 @@ CREATE TEMP TRIGGER admit INSTEAD OF INSERT ON admit_command BEGIN
         json_extract(value, '$.debounce'), json_extract(value, '$.unique'),
         EXISTS (SELECT 1 FROM tasks WHERE id = given.id)
             OR EXISTS (SELECT 1 FROM aliased WHERE alias = given.id),
-        NULL, NULL, NULL
+        NULL, NULL, NULL,
+        coalesce(json_extract(value, '$.debounce'), json_extract(value, '$.run_at') IS NULL)
     FROM (
         SELECT value, json_extract(value, '$.id') AS id FROM json_each(new.body, '$.tasks')
         LIMIT -1 OFFSET 0

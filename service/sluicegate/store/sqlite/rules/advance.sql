@@ -55,6 +55,13 @@ WHEN EXISTS (SELECT 1 FROM live INDEXED BY live_to_review WHERE blockers & {REVI
 END;
 
 CREATE TEMP TRIGGER advance INSTEAD OF INSERT ON advance_command BEGIN
+    -- The clock has jumped ahead. Tasks that were timed before that keep the time they had left.
+    UPDATE live SET timed_at = new.now,
+        expires_at = expires_at + new.now - json_extract(new.body, '$.expected.now')
+    WHERE new.now > json_extract(new.body, '$.expected.latest') AND {MAY_EXPIRE}
+        AND expires_at > json_extract(new.body, '$.expected.now') AND expires_at <= new.now
+        AND coalesce(timed_at, 0) <= json_extract(new.body, '$.expected.latest');
+
     INSERT INTO pass_time VALUES (new.now);
     INSERT INTO spread_cancels VALUES (json_extract(new.body, '$.limit'), new.now);
     INSERT INTO choose_reviews VALUES (json_extract(new.body, '$.limit'));

@@ -8,7 +8,8 @@ CREATE TEMP TRIGGER hold_task INSTEAD OF INSERT ON hold_task BEGIN
     );
 
     -- The wait is as long as the task has been held so far, so each one doubles the total.
-    UPDATE live SET held_claim = claim, wait_detail = new.detail, (held_at, run_at) = (
+    UPDATE live SET held_claim = claim, wait_detail = new.detail, timed_at = new.now,
+    (held_at, run_at) = (
         SELECT since, new.now + max({SHORTEST_HOLD}, min(new.now - since, {LONGEST_HOLD}))
         FROM (SELECT iif(held_claim >= claim - 1, held_at, new.now) AS since)
     )

@@ -6,7 +6,9 @@ CREATE TEMP TRIGGER park_one INSTEAD OF INSERT ON park BEGIN
     INSERT INTO move SELECT kind, state, new.state, 1, NULL, NULL, group_name
     FROM live WHERE seq = new.seq;
 
-    UPDATE live SET state = new.state, node = NULL, run_at = coalesce(new.until, run_at),
+    UPDATE live SET state = new.state, node = NULL, timed_at = NULL,
+        run_at = iif(timed_at IS 0, new.now, coalesce(new.until, run_at)),  -- See _rewind.sql.
+        parked_by = (SELECT version FROM node_kinds WHERE kind = live.kind AND node = live.node),
         blockers = blockers | iif(new.until IS NULL, {TREE}, {TIME}),
         wait_reason = json_extract(new.given, '$.reason'),
         wait_detail = json_extract(new.given, '$.detail'),
@@ -53,4 +55,22 @@ CREATE TEMP TRIGGER park_all INSTEAD OF INSERT ON park_command BEGIN
     INSERT INTO unwind VALUES (new.now);
 
     INSERT INTO results VALUES ('null');
+END;
+
+-- Makes some tasks due that other code parked to wait for a signal. While nodes differ in their
+-- version, they would only wake each other's tasks. Two ranges skip this version's in the index.
+CREATE TEMP VIEW wake_outdated (node, now) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER wake_outdated INSTEAD OF INSERT ON wake_outdated BEGIN
+    UPDATE live SET run_at = new.now, blockers = blockers & ~{TREE} | {TIME}, parked_by = NULL
+    WHERE seq IN (
+        WITH agreed AS (
+            SELECT kind, max(version) AS version FROM node_kinds GROUP BY kind
+            HAVING min(version) = max(version) AND max(node = new.node)
+        )
+        SELECT seq FROM agreed CROSS JOIN live INDEXED BY live_parked USING (kind)
+        WHERE {AWAITS_SIGNAL} AND parked_by < version
+        UNION ALL SELECT seq FROM agreed CROSS JOIN live INDEXED BY live_parked USING (kind)
+        WHERE {AWAITS_SIGNAL} AND parked_by > version LIMIT {WOKEN_BY_A_HEARTBEAT}
+    );
 END;

@@ -15,7 +15,10 @@ CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON prune_command BEGIN
     INSERT INTO clear_journals VALUES (NULL);
 
     INSERT INTO results SELECT deleted FROM clearing WHERE deleted > 0;
-    INSERT INTO prune_tasks SELECT new.now, new.body FROM clearing WHERE deleted = 0;
+    INSERT INTO prune_tasks SELECT iif(
+        new.now > json_extract(new.body, '$.expected.latest'),
+        json_extract(new.body, '$.expected.now'), new.now
+    ), new.body FROM clearing WHERE deleted = 0;
 END;
 
 CREATE TEMP VIEW prune_tasks (now, body) AS SELECT NULL, NULL;

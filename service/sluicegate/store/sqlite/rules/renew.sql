@@ -22,10 +22,12 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
     )
     ON CONFLICT (id) DO UPDATE SET seen_at = new.now, expires_at = excluded.expires_at;
 
-    INSERT OR IGNORE INTO node_kinds (kind, node, process, rerun, max_running, max_starts, period)
+    INSERT OR IGNORE INTO node_kinds (kind, node, process, rerun, max_running, max_starts, period,
+        version)
     SELECT json_extract(value, '$.kind'), new.node, json_extract(value, '$.process'),
         json_extract(value, '$.rerun'), json_extract(value, '$.max_running'),
-        json_extract(value, '$.max_starts'), json_extract(value, '$.period')
+        json_extract(value, '$.max_starts'), json_extract(value, '$.period'),
+        json_extract(value, '$.version')
     FROM json_each(new.body, '$.kinds');
 
     -- The kernel shows a death at once, so a node that is only silent has until its hang_timeout.
@@ -59,6 +61,7 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
             ORDER BY held_at LIMIT {ADVANCED_AT_ONCE}
         )
     ) FROM nodes WHERE id = new.node;
+    INSERT INTO wake_outdated VALUES (new.node, new.now);
 
     INSERT INTO results SELECT json_object(
         'crashes', json((

@@ -1,15 +1,16 @@
 -- Queues the ended tasks in `requeued` again. A task's records stand, unless its undos have taken
 -- their work back.
-CREATE TEMP TABLE requeued (seq INTEGER PRIMARY KEY, id, due);
+CREATE TEMP TABLE requeued (seq INTEGER PRIMARY KEY, id, due, timed_at);
 CREATE TEMP VIEW requeue_ended (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER requeue_ended INSTEAD OF INSERT ON requeue_ended BEGIN
     INSERT INTO live (seq, kind, state, blockers, rank, key, claim, attempt, size, run_at,
-        started_at, parent, has_journal, retried_at, cleanup, group_name)
+        started_at, parent, has_journal, retried_at, cleanup, timed_at, group_name)
     SELECT seq, tasks.kind, iif(is_child, 'QueuedChild', 'Queued'),
         iif(key IS NULL, 0, {KEY}) | iif(due > new.now, {TIME}, 0),
         -2 * priority - is_child, key, claim, attempt, size, coalesce(due, new.now), started_at,
         parent, EXISTS (SELECT 1 FROM journals WHERE seq = tasks.seq), new.now, cleanup,
+        iif(due > new.now, timed_at, NULL),
         CASE
             WHEN NOT is_child THEN group_name
             WHEN record IS NOT NULL THEN (SELECT group_name FROM live WHERE seq = tasks.parent)

@@ -43,6 +43,7 @@ CREATE TEMP TRIGGER end_runs INSTEAD OF INSERT ON end_runs BEGIN
         wait_detail = NULL,
         node = NULL,
         run_at = iif(new.delay > 0, new.now + new.delay, run_at),
+        timed_at = iif(new.delay > 0, new.now, timed_at),
         -- A task that never started gets its attempt's number back. With a cleanup but no outcome,
         -- it was claimed ahead by a node that died, so its handler may have seen the number.
         attempt = attempt - (new.outcome IS NULL AND wait_reason IS NULL AND new.cleanup IS NULL),

@@ -107,7 +107,8 @@ SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 CREATE TEMP TRIGGER reopen INSTEAD OF INSERT ON reopen BEGIN
     DELETE FROM cancels WHERE (parent, record) = (new.seq, new.name);
 
-    INSERT INTO requeued (seq, due) SELECT seq, (SELECT max(
+    INSERT INTO requeued (seq, timed_at, due)
+    SELECT seq, (SELECT iif(json_extract(new.given, '$.run_at') IS NULL, new.now, NULL)), (SELECT max(
         new.now + json_extract(new.given, '$.delay'),
         coalesce(json_extract(new.given, '$.run_at'), 0)
     )) FROM tasks CROSS JOIN endings USING (seq)
@@ -143,6 +144,11 @@ CREATE TEMP TRIGGER add_tasks INSTEAD OF INSERT ON add_tasks BEGIN
             coalesce(json_extract(value, '$.run_at'), 0)
         )
     FROM (SELECT value FROM json_each(new.tasks) LIMIT -1 OFFSET 0);
+
+    UPDATE live SET timed_at = new.now  -- The children of one record share their delay.
+    WHERE json_extract(new.tasks, '$[0].delay') > 0
+        AND json_extract(new.tasks, '$[0].run_at') IS NULL
+        AND seq > (SELECT max(seq) FROM tasks) - json_array_length(new.tasks);
 
     UPDATE journals SET children = children + json_array_length(new.tasks) WHERE seq = new.seq;
 
