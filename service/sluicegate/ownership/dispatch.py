@@ -75,6 +75,7 @@ class Dispatcher:
         self._endings = PendingEndings(committer, self._forget)
         self._ahead = TasksAhead(self._give_back)
         self._will_start_ahead = False
+        self._bookmarks: commands.Bookmarks | None = None
         self._reports = _ProgressReports(self._runs, committer, journals.watchers)
         self._environment = Environment(
             loop,
@@ -194,14 +195,15 @@ class Dispatcher:
         slots, process_slots = self.free_slots(ending)
         self._ahead.pace.note_claim(self._loop.time(), has_free_workers=slots > 0)
         ahead = max(self._ahead.wanted - slots, 0) if may_claim_ahead and self.is_claiming else 0
+        bookmarks, self._bookmarks = self._bookmarks, None
         if slots or ahead:
             self._workers.asked_for = slots
-            claim = commands.Claim(slots, process_slots, ahead)
+            claim = commands.Claim(slots, process_slots, ahead, bookmarks)
             commit.add(claim, partial(self._take, claim))
 
     def _take(self, claim: commands.Claim, claimed: Claimed, _: int) -> None:
         self._workers.asked_for = 0
-        tasks = claimed.tasks
+        tasks, self._bookmarks = claimed.tasks, claimed.bookmarks
         if tasks:
             self.idle.clear()
             self._watchers.changed(task.id for task in tasks)

@@ -92,7 +92,7 @@ class Renewed(Struct, frozen=True):
     should_prune: int  # Something is past its retention.
     schedules_due_at: int | None = None  # Some node should look at the schedules by then.
     declares: int = 0  # Whether this node's declarations of schedules still stand.
-    is_recovering: int = 0  # A dead node has more tasks than one commit takes.
+    is_recovering: int = 0  # A dead node or the clock left more than one commit puts right.
 
 
 class Renew(Command[Renewed]):
@@ -386,9 +386,13 @@ class ClaimedTask(Struct, frozen=True, array_like=True, gc=False):
     rank: int = 0
 
 
+Bookmarks = dict[str, tuple[int, int]]  # For each kind, a level and a turn in the line of groups.
+
+
 class Claimed(Struct, frozen=True):
     tasks: list[ClaimedTask]
     was_cut_short: bool  # Something other than the slots ended it, so another claim may find more.
+    bookmarks: Bookmarks | None = None  # Up to here, the groups' slots are for other nodes.
 
 
 class Claim(Command[Claimed]):
@@ -403,6 +407,7 @@ class Claim(Command[Claimed]):
     slots: int
     process_slots: int = 0
     ahead: int = 0
+    bookmarks: Bookmarks | None = None  # Those of the claim in the commit before.
 
 
 class NewRecord(Struct, frozen=True, gc=False):

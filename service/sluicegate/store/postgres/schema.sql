@@ -252,7 +252,8 @@ CREATE TABLE sluicegate.endings (
     error      text,
     result     text,
     error_type text COLLATE "C",  -- Stored, so that failures can be counted in an index alone.
-    ran_on     text  -- Only a success has it.
+    ran_on     text,  -- Only a success has it.
+    is_kept    boolean NOT NULL DEFAULT false  -- A prune has found that a failed undo keeps it.
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 CREATE INDEX endings_by_state ON sluicegate.endings (state, kind, is_child, (-seq));
 CREATE INDEX endings_by_time ON sluicegate.endings (ended_at) WITH (deduplicate_items = off)
@@ -263,7 +264,7 @@ CREATE INDEX failures ON sluicegate.endings (kind, error_type, ended_at, is_chil
 CREATE INDEX child_endings_by_time ON sluicegate.endings (ended_at) WHERE is_child;
 -- The condition is spelled differently, so that it cannot stand in for endings_by_time.
 CREATE INDEX endings_by_kind_and_time ON sluicegate.endings (kind, ended_at)
-    WITH (deduplicate_items = off) WHERE is_child IS FALSE;
+    WITH (deduplicate_items = off) WHERE is_child IS FALSE AND NOT is_kept;
 CREATE INDEX endings_by_error ON sluicegate.endings (error_type, (-seq)) WHERE error IS NOT NULL;
 
 -- Attempts that did not succeed. A running or successful one is read from its task.
@@ -519,9 +520,10 @@ CREATE TABLE sluicegate.journals (
     pruned_id       text,  -- A deleted task's id, while it has children or rows.
     new_input_at    bigint NOT NULL DEFAULT 0,  -- `changes` when a retry last replaced the input.
     detached_to     bigint,  -- Children up to this seq are from before a restart, and get pruned.
+    kept_to         bigint NOT NULL DEFAULT 0,  -- Failed undos keep those up to this seq.
     earlier_chunks  integer NOT NULL DEFAULT 0  -- The last chunk's number at the last restart.
 ) WITH (fillfactor = 70);
-CREATE INDEX journals_detached ON sluicegate.journals (seq) WHERE detached_to IS NOT NULL;
+CREATE INDEX journals_detached ON sluicegate.journals (seq) WHERE detached_to > kept_to;
 CREATE INDEX journals_pruned ON sluicegate.journals (seq) WHERE pruned_id IS NOT NULL;
 
 -- A record is what a durable call left behind, so that a replay can return the same.
@@ -587,9 +589,11 @@ CREATE TABLE sluicegate.undos (
     added_as text NOT NULL,
     kind     text NOT NULL,
     is_named boolean NOT NULL DEFAULT false,
-    input    text NOT NULL
+    input    text NOT NULL,
+    is_dropped boolean NOT NULL DEFAULT false  -- A restart dropped this and its owner's earlier ones.
 );
 CREATE INDEX undos_by_owner ON sluicegate.undos (owner, number);
+CREATE INDEX undos_dropped ON sluicegate.undos (number) WHERE is_dropped;
 
 -- An undo that has failed, and not yet succeeded on a retry, is listed under each of its ancestors.
 CREATE TABLE sluicegate.failed_undos (

@@ -133,7 +133,8 @@ CREATE TABLE endings (
     cleanup    TEXT,
     error      TEXT,
     result     TEXT,
-    ran_on     TEXT  -- Only a success has it.
+    ran_on     TEXT,  -- Only a success has it.
+    is_kept    INTEGER NOT NULL DEFAULT 0  -- A prune has found that a failed undo keeps it.
 );
 CREATE INDEX endings_by_state ON endings (state, kind, is_child);
 CREATE INDEX endings_by_time ON endings (ended_at) WHERE NOT is_child;
@@ -142,7 +143,7 @@ CREATE INDEX failures ON endings (kind, json_extract(error, '$.type'), ended_at,
     WHERE state = 'Failed';
 CREATE INDEX child_endings_by_time ON endings (ended_at) WHERE is_child;
 CREATE INDEX endings_by_error ON endings (json_extract(error, '$.type')) WHERE error IS NOT NULL;
-CREATE INDEX endings_by_kind_and_time ON endings (kind, ended_at) WHERE NOT is_child;
+CREATE INDEX endings_by_kind_and_time ON endings (kind, ended_at) WHERE NOT is_child AND NOT is_kept;
 
 -- Attempts that did not succeed. A running or successful one is read from its task.
 CREATE TABLE attempts (
@@ -378,9 +379,10 @@ CREATE TABLE journals (
     pruned_id       TEXT,  -- A deleted task's id, while it has children or rows.
     new_input_at    INTEGER NOT NULL DEFAULT 0,  -- `changes` when a retry last replaced the input.
     detached_to     INTEGER,  -- Children up to this seq are from before a restart, and get pruned.
+    kept_to         INTEGER NOT NULL DEFAULT 0,  -- Failed undos keep those up to this seq.
     earlier_chunks  INTEGER NOT NULL DEFAULT 0  -- The last chunk's number at the last restart.
 );
-CREATE INDEX journals_detached ON journals (seq) WHERE detached_to IS NOT NULL;
+CREATE INDEX journals_detached ON journals (seq) WHERE detached_to > kept_to;
 CREATE INDEX journals_pruned ON journals (seq) WHERE pruned_id IS NOT NULL;
 
 -- A record is what a durable call left behind, so that a replay can return the same.
@@ -445,9 +447,11 @@ CREATE TABLE undos (
     added_as TEXT NOT NULL,
     kind     TEXT NOT NULL,
     is_named INTEGER NOT NULL DEFAULT 0,
-    input    TEXT NOT NULL
+    input    TEXT NOT NULL,
+    is_dropped INTEGER NOT NULL DEFAULT 0  -- A restart dropped this and its owner's earlier ones.
 );
 CREATE INDEX undos_by_owner ON undos (owner, number);
+CREATE INDEX undos_dropped ON undos (number) WHERE is_dropped;
 
 -- An undo that has failed, and not yet succeeded on a retry, is listed under each of its ancestors.
 CREATE TABLE failed_undos (

@@ -59,13 +59,17 @@ ALTER TABLE sluicegate.live
     ADD is_ahead boolean NOT NULL DEFAULT false,
     ADD ran_on text;
 ALTER TABLE sluicegate.endings
-    ADD ran_on text;
+    ADD ran_on text,
+    ADD is_kept boolean NOT NULL DEFAULT false;
+ALTER TABLE sluicegate.undos
+    ADD is_dropped boolean NOT NULL DEFAULT false;
 ALTER TABLE sluicegate.attempts
     ADD logs text,
     ADD ran_on text;
 ALTER TABLE sluicegate.journals
     ADD new_input_at bigint NOT NULL DEFAULT 0,
     ADD detached_to bigint,
+    ADD kept_to bigint NOT NULL DEFAULT 0,
     ADD earlier_chunks integer NOT NULL DEFAULT 0;
 ALTER TABLE sluicegate.records
     ADD digest text,

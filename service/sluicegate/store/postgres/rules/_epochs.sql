@@ -104,7 +104,7 @@ BEGIN
     UPDATE sluicegate.nodes SET epoch = new_epoch;
     UPDATE sluicegate.lanes SET epoch = new_epoch, first_ended = least(now, (
         SELECT min(ended_at) FROM sluicegate.endings
-        WHERE is_child IS FALSE AND kind = lanes.kind AND ended_at >= first_ended
+        WHERE is_child IS FALSE AND NOT is_kept AND kind = lanes.kind AND ended_at >= first_ended
     )), first_start = coalesce(
         (SELECT min(first) FROM sluicegate.starts WHERE kind = lanes.kind AND first >= first_start),
         now

@@ -33,7 +33,10 @@ BEGIN
 
     PERFORM rules.count_descendants(seq, -descendants) FROM sluicegate.journals WHERE seq = task;
     DELETE FROM sluicegate.records WHERE seq = task;
-    DELETE FROM sluicegate.undos WHERE owner = task;
+    IF rules.clear_undos(ARRAY[task], {LAST_SEQ}) > 0 THEN  -- Prunes delete those that are left.
+        UPDATE sluicegate.undos SET is_dropped = true
+        WHERE number = (SELECT max(number) FROM sluicegate.undos WHERE owner = task);
+    END IF;
 
     UPDATE sluicegate.journals SET worst_cleanup = 0, tree_has_undone = false,
         detached_to = (SELECT seq FROM sluicegate.tasks WHERE parent = task ORDER BY -seq LIMIT 1),
@@ -49,18 +52,4 @@ BEGIN
             FROM sluicegate.signals WHERE seq = task
         )
     WHERE seq = task;
-END $$;
-
--- Some children that restarts have left behind. One with a failed undo is kept, as a root would be.
-CREATE FUNCTION rules.detached(most integer) RETURNS bigint[] LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN array(
-        SELECT child.seq FROM sluicegate.journals, LATERAL (
-            SELECT seq FROM sluicegate.tasks
-            WHERE parent = journals.seq AND -seq >= -detached_to
-                AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
-            ORDER BY -seq DESC LIMIT most
-        ) AS child
-        WHERE detached_to IS NOT NULL AND pruned_id IS NULL LIMIT most
-    );
 END $$;

@@ -3,8 +3,7 @@
 -- Each kind names its first few lanes by priority and turn. The tasks of each priority are put in
 -- rounds, one from each group in a round, and the claim takes them in that order. To read little, it
 -- guesses how many rounds it will need. It stops at the first task that is past the guess or past a
--- limit, and leaves the rest to the next claim. So its cost does not depend on how many groups wait,
--- except that it steps over each group whose free slots are all reserved for other nodes.
+-- limit, and leaves the rest to the next claim. So its cost does not depend on how many groups wait.
 --
 -- A `level` is a negated priority: a rank without the 1 that puts a child first. The group ''
 -- stands for the tasks with no group.
@@ -43,10 +42,63 @@ RETURNS TABLE (reserved bigint) LANGUAGE sql STABLE AS $$
     ) < ((its_rank + 1) >> 1, its_turn)
 $$;
 
+-- The first lanes of a kind's line, as many as one claim looks at.
+CREATE FUNCTION rules.within_reach(its_kind text, from_level bigint, from_turn bigint)
+RETURNS SETOF sluicegate.group_lanes LANGUAGE sql STABLE AS $$
+    SELECT * FROM sluicegate.group_lanes
+    WHERE kind = its_kind AND head_rank IS NOT NULL AND NOT is_held
+        AND ((head_rank + 1) >> 1, head_turn) >= (from_level, from_turn)
+    ORDER BY (head_rank + 1) >> 1, head_turn LIMIT {PASSED_AT_ONCE}
+$$;
+
+-- Any number of groups may have all their free slots reserved, and a claim steps over only so many.
+-- What lies beyond may come before another kind's lanes, so `slots` is lowered to the fewest lanes
+-- that such a kind has within reach. With none, the next claim goes on from a bookmark.
+CREATE FUNCTION rules.pass_reserved(
+    INOUT lanes rules.open_lane[], INOUT slots integer, INOUT bookmarks jsonb, most integer,
+    elsewhere jsonb, OUT has_more boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    lane rules.open_lane;
+    free integer;
+    last jsonb;
+BEGIN
+    has_more := false;
+    FOR number IN 1 .. cardinality(lanes) LOOP
+        lane := lanes[number];
+        CONTINUE WHEN NOT lane.has_groups;
+        IF bookmarks ? lane.kind THEN
+            lane.first_level := bookmarks -> lane.kind -> 0;
+            lane.first_turn := bookmarks -> lane.kind -> 1;
+            lanes[number] := lane;
+        END IF;
+
+        SELECT count(*) INTO free FROM (
+            SELECT FROM rules.within_reach(lane.kind, lane.first_level, lane.first_turn),
+                rules.reserved(group_name, head_rank, head_turn, elsewhere)
+            WHERE reserved = 0 OR reserved < (SELECT * FROM rules.group_room(group_name, most))
+            LIMIT lane.room
+        ) AS found;
+        CONTINUE WHEN free = lane.room;
+
+        SELECT jsonb_build_array((head_rank + 1) >> 1, head_turn) INTO last
+        FROM rules.within_reach(lane.kind, lane.first_level, lane.first_turn)
+        OFFSET {PASSED_AT_ONCE} - 1;
+        CONTINUE WHEN NOT FOUND;
+
+        slots := least(slots, free);
+        has_more := true;
+        IF free = 0 THEN
+            bookmarks := coalesce(bookmarks, '{}') || jsonb_build_object(lane.kind, last);
+        END IF;
+    END LOOP;
+    bookmarks := CASE WHEN slots = 0 THEN bookmarks END;
+END $$;
+
 -- `places` has each chosen task's place in the claim, by its sequence number.
 CREATE FUNCTION rules.take_turns(
     me text, lanes rules.open_lane[], slots integer, process_slots integer, now bigint,
-    OUT chosen tid[], OUT places jsonb, OUT was_cut_short boolean
+    INOUT bookmarks jsonb, OUT chosen tid[], OUT places jsonb, OUT was_cut_short boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
     most integer := (SELECT group_limit FROM sluicegate.store);
@@ -56,7 +108,23 @@ DECLARE
     first_over bigint;
     is_over_budget boolean;
     is_one_round boolean;
+    passed record;
+    has_more boolean := false;
 BEGIN
+    IF elsewhere IS NULL THEN
+        bookmarks := NULL;
+    ELSE
+        passed := rules.pass_reserved(lanes, slots, bookmarks, most, elsewhere);
+        lanes := passed.lanes;
+        slots := passed.slots;
+        bookmarks := passed.bookmarks;
+        has_more := passed.has_more;
+        IF slots = 0 THEN
+            SELECT '{}', true INTO chosen, was_cut_short;
+            RETURN;
+        END IF;
+    END IF;
+
     -- Among many groups, the first task of each lane fills the claim, and nothing has to be counted.
     IF elsewhere IS NULL AND NOT EXISTS (
         SELECT FROM unnest(lanes) WHERE room < slots OR process OR head_seq IS NOT NULL
@@ -98,11 +166,10 @@ BEGIN
             ) AS its_lanes
         FROM unnest(lanes) AS lane, LATERAL ((
             SELECT group_name, turn, turns, head_turn, head_rank, head_seq, reserved
-            FROM sluicegate.group_lanes, rules.reserved(group_name, head_rank, head_turn, elsewhere)
-            WHERE kind = lane.kind AND head_rank IS NOT NULL AND NOT is_held
-                AND ((head_rank + 1) >> 1, head_turn) >= (first_level, first_turn)
-                AND (reserved = 0 OR reserved < (SELECT * FROM rules.group_room(group_name, most)))
-            ORDER BY (head_rank + 1) >> 1, head_turn LIMIT room + (room = slots)::integer
+            FROM rules.within_reach(lane.kind, first_level, first_turn),
+                rules.reserved(group_name, head_rank, head_turn, elsewhere)
+            WHERE reserved = 0 OR reserved < (SELECT * FROM rules.group_room(group_name, most))
+            LIMIT room + (room = slots)::integer
         ) UNION ALL
             SELECT '', lane.turn, lane.turns, rules.turn_at(lane.head_rank, lane.turns, lane.turn),
                 lane.head_rank, lane.head_seq, 0
@@ -162,7 +229,7 @@ BEGIN
         FROM placed
     ) AS counted;
 
-    was_cut_short := first_over IS NOT NULL OR is_over_budget IS TRUE;
+    was_cut_short := has_more OR first_over IS NOT NULL OR is_over_budget IS TRUE;
     IF is_over_budget THEN
         chosen := rules.within_budget(chosen, sizes);
     END IF;

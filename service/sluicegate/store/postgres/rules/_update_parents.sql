@@ -53,7 +53,7 @@ BEGIN
     WHERE number = ANY (array(
         SELECT (SELECT max(number) FROM sluicegate.undos WHERE owner = child)
         FROM unnest(seqs) AS child
-    ));
+    )) AND NOT is_dropped;
 END $$;
 
 -- Counts ended children in the record that made them. If their parent has a verdict, it has
@@ -88,8 +88,12 @@ END $$;
 -- succeeded.
 CREATE FUNCTION rules.undos_ended(undos bigint[], succeeded bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    ancestors bigint[];
 BEGIN
-    DELETE FROM sluicegate.failed_undos WHERE undo = ANY (undos);
+    WITH unlisted AS (DELETE FROM sluicegate.failed_undos WHERE undo = ANY (undos) RETURNING ancestor)
+    SELECT array_agg(ancestor) INTO ancestors FROM unlisted;
+    PERFORM rules.stop_keeping(ancestors);
 
     WITH RECURSIVE above (seq, undo) AS (
         SELECT parent, seq FROM sluicegate.tasks

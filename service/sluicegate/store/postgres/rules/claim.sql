@@ -29,6 +29,7 @@ DECLARE
     has_rates boolean;
     has_groups boolean;
     places jsonb;
+    bookmarks jsonb;
     served rules.served[];
     suspect bigint;
     lanes rules.open_lane[];
@@ -83,8 +84,11 @@ BEGIN
     END IF;
 
     IF has_groups THEN
-        choice := rules.take_turns(me, lanes, slots, process_slots, now);
+        choice := rules.take_turns(
+            me, lanes, slots, process_slots, now, nullif(body -> 'bookmarks', 'null')
+        );
         places := choice.places;
+        bookmarks := choice.bookmarks;
     ELSE
         choice := rules.choose(near, lanes, slots, process_slots);
     END IF;
@@ -179,6 +183,6 @@ BEGIN
     END IF;
     RETURN concat(
         '{"tasks":[', claimed_tasks, '],"was_cut_short":',
-        to_json(choice.was_cut_short OR suspect IS NOT NULL), '}'
+        to_json(choice.was_cut_short OR suspect IS NOT NULL), ',"bookmarks":' || bookmarks::text, '}'
     );
 END $$;

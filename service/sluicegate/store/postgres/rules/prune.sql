@@ -1,19 +1,3 @@
--- Some roots that are past their kind's retention. A failed undo is work that someone still has to
--- do, so it keeps its tree.
-CREATE FUNCTION rules.prunable(now bigint, most integer) RETURNS bigint[] LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN array(
-        SELECT seq FROM sluicegate.kinds, LATERAL (
-            SELECT seq FROM sluicegate.endings
-            WHERE is_child IS FALSE AND kind = kinds.kind AND ended_at <= now - retention
-                AND ended_at >= (SELECT first_ended FROM sluicegate.lanes WHERE kind = kinds.kind)
-                AND (SELECT min(undo) FROM sluicegate.failed_undos WHERE ancestor = seq) IS NULL
-            ORDER BY ended_at LIMIT most
-        ) AS oldest
-        ORDER BY kinds.kind LIMIT most
-    );
-END $$;
-
 -- A tree expires with its root. A task that is pruned leaves its journal behind until that is empty
 -- and its children have gone too, so a large tree goes a little at a time. Until then, the children
 -- read their parent's id from that journal. A prune gives way to any lock at once, as every commit
@@ -32,9 +16,14 @@ BEGIN
     ELSIF now > (body #>> '{expected,latest}')::bigint THEN
         now := body #>> '{expected,now}';
     END IF;
+    SELECT rules.clear_undos(ARRAY[owner], number) INTO cleared
+    FROM (SELECT owner, number FROM sluicegate.undos WHERE is_dropped ORDER BY number LIMIT 1) AS last;
+    IF FOUND THEN
+        RETURN to_json(cleared);
+    END IF;
 
     expired := array(
-        SELECT unnest(rules.prunable(now, most) || rules.detached(most))
+        SELECT unnest(rules.prunable(now, most))
         UNION ALL SELECT seq FROM sluicegate.tasks WHERE parent = ANY (pruned) LIMIT most
     );
     expired := array(
@@ -83,11 +72,10 @@ BEGIN
     WITH gone AS (DELETE FROM sluicegate.tasks WHERE seq = ANY (seqs) RETURNING parent)
     SELECT array_agg(parent) FILTER (WHERE parent IS NOT NULL) INTO parents FROM gone;
 
-    UPDATE sluicegate.journals SET detached_to = NULL
-    WHERE seq = ANY (parents) AND detached_to + 0 > 0 AND (
-        SELECT true FROM sluicegate.tasks WHERE parent = journals.seq AND -seq >= -detached_to
+    UPDATE sluicegate.journals SET detached_to = (
+        SELECT seq FROM sluicegate.tasks WHERE parent = journals.seq AND -seq >= -detached_to
         ORDER BY -seq LIMIT 1
-    ) IS NULL;
+    ) WHERE seq = ANY (parents) AND detached_to + 0 = ANY (seqs);
 
     -- A parent that has restarted lives on, and keeps its journal.
     parents := array(
@@ -104,16 +92,13 @@ DECLARE
         SELECT least({CLEARED_AT_ONCE}, 1 + {BYTE_BUDGET} * sum(changes) / greatest(sum(size), 1))
         FROM sluicegate.journals WHERE seq = ANY (seqs)
     );
+    undos integer := rules.clear_undos(seqs, {LAST_SEQ});
     cleared integer;
     emptied integer;
 BEGIN
     WITH records AS (
         DELETE FROM sluicegate.records WHERE ctid = ANY (array(
             SELECT ctid FROM sluicegate.records WHERE seq = ANY (seqs) LIMIT most
-        )) RETURNING 1
-    ), undos AS (
-        DELETE FROM sluicegate.undos WHERE ctid = ANY (array(
-            SELECT ctid FROM sluicegate.undos WHERE owner = ANY (seqs) LIMIT most
         )) RETURNING 1
     ), failed_undos AS (
         DELETE FROM sluicegate.failed_undos WHERE ctid = ANY (array(
@@ -129,13 +114,34 @@ BEGIN
         )) RETURNING 1
     )
     SELECT count(*) INTO cleared FROM (
-        TABLE records UNION ALL TABLE undos UNION ALL TABLE failed_undos
-        UNION ALL TABLE signals UNION ALL TABLE chunks
+        TABLE records UNION ALL TABLE failed_undos UNION ALL TABLE signals UNION ALL TABLE chunks
     ) AS deleted;
 
     DELETE FROM sluicegate.journals WHERE seq = ANY (seqs) AND cleared < most AND (
         SELECT true FROM sluicegate.tasks WHERE parent = journals.seq ORDER BY -seq LIMIT 1
-    ) IS NULL;
+    ) IS NULL AND (undos = 0 OR (
+        SELECT true FROM sluicegate.undos WHERE owner = journals.seq ORDER BY owner, number LIMIT 1
+    ) IS NULL);
     GET DIAGNOSTICS emptied = ROW_COUNT;
-    RETURN cleared + emptied;
+    RETURN undos + cleared + emptied;
+END $$;
+
+-- Deletes some of these tasks' undos, from the oldest up to the number `last`, and returns how many.
+-- Most may have come from children, so a journal's size says nothing of theirs.
+CREATE FUNCTION rules.clear_undos(owners bigint[], last bigint) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    cleared integer;
+BEGIN
+    DELETE FROM sluicegate.undos WHERE ctid = ANY (array(
+        SELECT ctid FROM (
+            SELECT ctid, sum(bytes) OVER (ROWS UNBOUNDED PRECEDING) - bytes AS bytes_before FROM (
+                SELECT ctid, octet_length(input) AS bytes FROM sluicegate.undos
+                WHERE owner = ANY (owners) AND number + 0 <= last
+                ORDER BY owner, number LIMIT {CLEARED_AT_ONCE}
+            ) AS oldest
+        ) AS summed WHERE bytes_before < {BYTE_BUDGET}
+    ));
+    GET DIAGNOSTICS cleared = ROW_COUNT;
+    RETURN cleared;
 END $$;

@@ -3,9 +3,8 @@ DECLARE
     dead text[];
     crashed bigint[];
     has_joined boolean;
+    is_rewinding boolean := rules.rewind(now);
 BEGIN
-    PERFORM rules.rewind(now);
-
     -- If no node has renewed for a while, the store was unreachable, so everyone gets a fresh
     -- lease.
     UPDATE sluicegate.nodes SET expires_at = now + timeout
@@ -55,12 +54,13 @@ BEGIN
                 LEFT JOIN sluicegate.live ON live.seq = ANY (ARRAY[tasks.seq])
             WHERE tasks.seq = ANY (crashed) AND live.node IS NULL
         ),
-        'is_recovering', EXISTS (SELECT FROM sluicegate.nodes WHERE id = ANY (dead))::integer,
+        'is_recovering',
+        (is_rewinding OR EXISTS (SELECT FROM sluicegate.nodes WHERE id = ANY (dead)))::integer,
         'schedules_due_at', rules.schedules_due_at(),
         'declares', EXISTS (SELECT FROM sluicegate.declarers WHERE node = me)::integer,
         'should_prune', (
-            EXISTS (SELECT FROM rules.pruned)
-            OR rules.prunable(now, 1) <> '{}' OR rules.detached(1) <> '{}'
+            EXISTS (SELECT FROM rules.pruned) OR rules.prunable(now, 1) <> '{}'
+            OR (SELECT true FROM sluicegate.undos WHERE is_dropped ORDER BY number LIMIT 1) IS TRUE
             OR (SELECT min(sent_at) FROM rules.aliases_by_time)
                 <= now - (SELECT max(retention) FROM sluicegate.kinds) IS TRUE
         )::integer

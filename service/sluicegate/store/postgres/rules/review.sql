@@ -14,7 +14,10 @@ BEGIN
         SELECT seq, CASE
             WHEN (SELECT children FROM sluicegate.journals WHERE seq = live.seq) > 0 THEN 'wait'
             WHEN verdict = 'Queued' THEN 'again'
-            WHEN (SELECT max(number) FROM sluicegate.undos WHERE owner = live.seq) > 0 THEN 'undo'
+            WHEN NOT (
+                SELECT is_dropped FROM sluicegate.undos
+                WHERE number = (SELECT max(number) FROM sluicegate.undos WHERE owner = live.seq)
+            ) THEN 'undo'
             ELSE 'end'
         END AS step
         FROM sluicegate.live WHERE seq = ANY (seqs) AND verdict IS NOT NULL AND NOT {IS_CLAIMED}

@@ -30,7 +30,9 @@ WHEN new.given IS NOT NULL AND (SELECT children FROM journals WHERE seq = new.se
 
     INSERT INTO count_descendants SELECT seq, -descendants FROM journals WHERE seq = new.seq;
     DELETE FROM records WHERE seq = new.seq;
-    DELETE FROM undos WHERE owner = new.seq;
+    INSERT INTO clear_undos VALUES (json_array(new.seq), {LAST_SEQ});
+    UPDATE undos SET is_dropped = 1  -- Prunes delete those that are left.
+    WHERE number = (SELECT max(number) FROM undos WHERE owner = new.seq);
 
     UPDATE journals SET worst_cleanup = 0, tree_has_undone = 0,
         detached_to = (SELECT max(seq) FROM tasks WHERE parent = new.seq),
@@ -45,10 +47,3 @@ WHEN new.given IS NOT NULL AND (SELECT children FROM journals WHERE seq = new.se
         )
     WHERE seq = new.seq;
 END;
-
--- The children that restarts have left behind. One with a failed undo is kept, as a root would be.
-CREATE TEMP VIEW detached AS
-SELECT tasks.seq FROM journals INDEXED BY journals_detached
-    CROSS JOIN tasks ON parent = journals.seq AND tasks.seq <= detached_to
-WHERE detached_to IS NOT NULL AND pruned_id IS NULL
-    AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = tasks.seq);

@@ -1,27 +1,45 @@
 -- Corrects the times that were stored while the clock was ahead, once it has stepped back. Each
--- wait starts again from now, so none is cut short. Every heartbeat calls this.
+-- wait starts again from now, so none is cut short. Every heartbeat calls this, and another follows
+-- at once if the counts in `rewound` show that there may be more.
+CREATE TEMP TABLE rewound (count);
+CREATE TEMP TABLE late_deadlines (seq);
 CREATE TEMP VIEW rewind (now) AS SELECT NULL;
 
 CREATE TEMP TRIGGER rewind INSTEAD OF INSERT ON rewind BEGIN
-    -- The scheduler moves these back, since only a node can work out their ticks.
-    UPDATE schedules
-    SET due_at = new.now, begins_at = min(begins_at, new.now)
-    WHERE {IS_TICKING} AND settled_at > new.now + {CLOCK_SLACK} AND +due_at > new.now;
-
-    UPDATE starts
-    SET frees_at = frees_at - (counted_at - new.now), counted_at = new.now
-    WHERE counted_at > new.now;
+    DELETE FROM rewound;
 
     UPDATE nodes SET seen_at = min(seen_at, new.now), expires_at = new.now + timeout
     WHERE expires_at > new.now + timeout;
 
+    -- The scheduler moves these back, since only a node can work out their ticks.
+    UPDATE schedules SET due_at = new.now, begins_at = min(begins_at, new.now) WHERE name IN (
+        SELECT name FROM schedules
+        WHERE {IS_TICKING} AND settled_at > new.now + {CLOCK_SLACK} AND +due_at > new.now
+        LIMIT {REWOUND_AT_ONCE}
+    );
+    INSERT INTO rewound VALUES (changes());
+
+    UPDATE starts SET frees_at = frees_at - (counted_at - new.now), counted_at = new.now
+    WHERE (kind, first) IN (
+        SELECT kind, first FROM starts WHERE counted_at > new.now
+        ORDER BY counted_at LIMIT {REWOUND_AT_ONCE}
+    );
+    INSERT INTO rewound VALUES (changes());
+
     UPDATE live SET run_at = run_at - (timed_at - new.now),
         expires_at = expires_at - (timed_at - new.now), first_sent = min(first_sent, new.now),
         timed_at = new.now
-    WHERE {HAS_TIMER} AND timed_at > new.now + {CLOCK_SLACK};
+    WHERE seq IN (
+        SELECT seq FROM live WHERE {HAS_TIMER} AND timed_at > new.now + {CLOCK_SLACK}
+        LIMIT {REWOUND_AT_ONCE}
+    );
+    INSERT INTO rewound VALUES (changes());
 
-    INSERT INTO rewind_records SELECT DISTINCT seq, new.now FROM records INDEXED BY records_timed
-    WHERE {HAS_DEADLINE} AND started_at > new.now + {CLOCK_SLACK};
+    INSERT INTO late_deadlines SELECT seq FROM records INDEXED BY records_timed
+    WHERE {HAS_DEADLINE} AND started_at > new.now + {CLOCK_SLACK} LIMIT {REWOUND_AT_ONCE};
+    INSERT INTO rewound VALUES (changes());
+    INSERT INTO rewind_records SELECT DISTINCT seq, new.now FROM late_deadlines;
+    DELETE FROM late_deadlines;
 END;
 
 CREATE TEMP VIEW rewind_records (seq, now) AS SELECT NULL, NULL;

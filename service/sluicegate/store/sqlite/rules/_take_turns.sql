@@ -38,24 +38,58 @@ END;
 CREATE TEMP VIEW name_lanes (kind, process, room, most, may_reserve) AS
 SELECT NULL, NULL, NULL, NULL, NULL;
 
+CREATE TEMP TRIGGER name_lanes INSTEAD OF INSERT ON name_lanes WHEN NOT new.may_reserve BEGIN
+    INSERT INTO named_lanes
+    SELECT group_name, kind, (head_rank + 1) >> 1, head_turn, new.process, new.room, 0
+    FROM group_lanes INDEXED BY group_lanes_open
+    WHERE kind = new.kind AND head_rank IS NOT NULL AND NOT is_held
+    ORDER BY (head_rank + 1) >> 1, head_turn LIMIT new.most;
+END;
+
+CREATE TEMP TRIGGER name_from_bookmark INSTEAD OF INSERT ON name_lanes WHEN new.may_reserve BEGIN
+    INSERT INTO pass_reserved SELECT new.kind, new.process, new.room, new.most,
+        coalesce(json_extract(value, '$[0]'), -{LAST_SEQ}),
+        coalesce(json_extract(value, '$[1]'), -{LAST_SEQ})
+    FROM claiming LEFT JOIN json_each(old_bookmarks) ON key = new.kind;
+END;
+
 -- A group reserves one slot for each of its lanes that comes first and is for another node.
 -- Otherwise a node that ends a task and claims in one commit would keep the group's slots to
 -- itself.
-CREATE TEMP TRIGGER name_lanes INSTEAD OF INSERT ON name_lanes BEGIN
+--
+-- Any number of groups may have all their free slots reserved, and a claim steps over only so many.
+-- What lies beyond may come before another kind's lanes, so it takes no more tasks than the lanes
+-- that such a kind has within reach. With none, the next claim goes on from a bookmark.
+CREATE TEMP VIEW pass_reserved (kind, process, room, most, level, turn) AS
+SELECT NULL, NULL, NULL, NULL, NULL, NULL;
+CREATE TEMP TABLE reached (kind, free, level, turn);
+
+-- SQLite does not seek a pair of values in an index on an expression, so the line is in two parts.
+CREATE TEMP TRIGGER pass_reserved INSTEAD OF INSERT ON pass_reserved BEGIN
     INSERT INTO named_lanes
-    SELECT group_name, kind, (head_rank + 1) >> 1, head_turn, new.process, new.room,
-        iif(new.may_reserve, (
-            SELECT count(*) FROM group_lanes AS other CROSS JOIN kinds_elsewhere USING (kind)
-            WHERE other.group_name = lane.group_name AND (
-                (other.head_rank + 1) >> 1, iif(has_free_worker, other.head_turn, lane.head_turn)
-            ) < ((lane.head_rank + 1) >> 1, lane.head_turn)
-        ), 0) AS reserved
-    FROM group_lanes AS lane INDEXED BY group_lanes_open
-    WHERE kind = new.kind AND head_rank IS NOT NULL AND NOT is_held AND (
-        reserved = 0 OR reserved < (SELECT room FROM group_rooms WHERE group_name = lane.group_name)
-    )
-    ORDER BY (head_rank + 1) >> 1, head_turn LIMIT new.most;
+    SELECT group_name, new.kind, level, head_turn, new.process, new.room, (
+        SELECT count(*) FROM group_lanes AS other CROSS JOIN kinds_elsewhere USING (kind)
+        WHERE other.group_name = lane.group_name AND (
+            (other.head_rank + 1) >> 1, iif(has_free_worker, other.head_turn, lane.head_turn)
+        ) < (level, lane.head_turn)
+    ) AS reserved FROM (
+        SELECT * FROM group_line WHERE kind = new.kind AND level = new.level AND head_turn >= new.turn
+        UNION ALL SELECT * FROM group_line WHERE kind = new.kind AND level > new.level
+        LIMIT {PASSED_AT_ONCE}
+    ) AS lane
+    WHERE reserved = 0 OR reserved < (SELECT room FROM group_rooms WHERE group_name = lane.group_name)
+    LIMIT new.most;
+
+    INSERT INTO reached SELECT new.kind, changes(), level, head_turn FROM (
+        SELECT * FROM group_line WHERE kind = new.kind AND level = new.level AND head_turn >= new.turn
+        UNION ALL SELECT * FROM group_line WHERE kind = new.kind AND level > new.level
+        LIMIT changes() < new.room OFFSET {PASSED_AT_ONCE} - 1
+    );
 END;
+
+CREATE TEMP VIEW group_line AS
+SELECT group_name, kind, (head_rank + 1) >> 1 AS level, head_turn
+FROM group_lanes INDEXED BY group_lanes_open WHERE head_rank IS NOT NULL AND NOT is_held;
 
 CREATE TEMP VIEW read_lane (group_name, kind, level, turn, process, share, most) AS
 SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL;
@@ -106,7 +140,8 @@ CREATE TEMP TRIGGER take_turns INSTEAD OF INSERT ON take_turns BEGIN
     INSERT OR IGNORE INTO line (group_name, kind, level, reserved, room)
     SELECT group_name, kind, level, reserved, {NO_BOUND} FROM named_lanes ORDER BY level, turn;
 
-    INSERT INTO take_rounds VALUES (new.slots, new.process_slots, (
+    INSERT INTO take_rounds VALUES (coalesce((SELECT min(free) FROM reached), new.slots),
+        new.process_slots, NOT EXISTS (SELECT 1 FROM reached) AND (
         (SELECT level FROM line WHERE place = new.slots) IS (SELECT level FROM line WHERE place = 1)
         AND (SELECT count(*) FROM line) = (SELECT count(*) FROM named_lanes)
         AND NOT EXISTS (
@@ -114,6 +149,12 @@ CREATE TEMP TRIGGER take_turns INSTEAD OF INSERT ON take_turns BEGIN
         )
     ));
 
+    UPDATE claiming SET was_cut_short = 1, bookmarks = (
+        SELECT json_patch(coalesce(old_bookmarks, '{}'), json_group_object(kind, json_array(level, turn)))
+        FROM reached WHERE free = 0 GROUP BY free
+    ) WHERE EXISTS (SELECT 1 FROM reached);
+
+    DELETE FROM reached;
     DELETE FROM kinds_elsewhere;
     DELETE FROM named_lanes;
     DELETE FROM line;

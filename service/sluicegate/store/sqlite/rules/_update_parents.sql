@@ -55,6 +55,7 @@ END;
 CREATE TEMP VIEW undo_ended (seq, has_succeeded) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER undo_ended INSTEAD OF INSERT ON undo_ended BEGIN
+    INSERT INTO stop_keeping SELECT ancestor FROM failed_undos WHERE undo = new.seq;
     DELETE FROM failed_undos WHERE undo = new.seq;
 
     INSERT INTO failed_undos (ancestor, undo) SELECT seq, new.seq FROM (

@@ -1,10 +1,13 @@
-CREATE TEMP TABLE claiming (slots, process_slots, was_cut_short, has_groups, free_slots);
+CREATE TEMP TABLE claiming (
+    slots, process_slots, was_cut_short, has_groups, free_slots, old_bookmarks, bookmarks
+);
 
 CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
     -- A node takes nothing if its lease has run out, or while it runs a suspect that must be alone.
     INSERT INTO claiming
     SELECT json_extract(new.body, '$.slots') + json_extract(new.body, '$.ahead'),
-        json_extract(new.body, '$.process_slots'), 0, 0, json_extract(new.body, '$.slots')
+        json_extract(new.body, '$.process_slots'), 0, 0, json_extract(new.body, '$.slots'),
+        json_extract(new.body, '$.bookmarks'), NULL
     FROM nodes WHERE id = new.node AND expires_at > new.now AND NOT EXISTS (
         SELECT 1 FROM live INDEXED BY live_suspects
         WHERE blockers & {SUSPECT} AND node = new.node AND crashes >= {CRASHES_TO_RUN_ALONE}
@@ -87,6 +90,7 @@ CREATE TEMP TRIGGER claim INSTEAD OF INSERT ON claim_command BEGIN
 
     INSERT INTO results
     SELECT '{"was_cut_short":' || iif((SELECT was_cut_short FROM claiming), 'true', 'false')
+        || coalesce(',"bookmarks":' || (SELECT bookmarks FROM claiming), '')
         || ',"tasks":' || json_group_array(json_array(
             seq, claim, id, live.kind, input, is_named, meta, attempt, failures,
             live.parent IS NOT NULL, has_journal, tasks.group_name, live.rank

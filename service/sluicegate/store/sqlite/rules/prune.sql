@@ -3,16 +3,12 @@
 -- read their parent's id from that journal.
 CREATE TEMP TABLE removed (seq INTEGER PRIMARY KEY, kind, state, parent);
 
--- The roots that may go once they are old enough. A failed undo is work that someone still has to do.
-CREATE TEMP VIEW prunable AS
-SELECT seq, ended_at, retention
-FROM kinds CROSS JOIN endings INDEXED BY endings_by_kind_and_time USING (kind)
-WHERE NOT is_child AND NOT EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = endings.seq);
-
 CREATE TEMP TRIGGER prune INSTEAD OF INSERT ON prune_command BEGIN
     INSERT INTO cleared SELECT seq FROM journals WHERE pruned_id IS NOT NULL
     LIMIT json_extract(new.body, '$.limit');
     INSERT INTO clear_journals VALUES (NULL);
+    INSERT INTO clear_undos SELECT json_array(owner), number FROM undos INDEXED BY undos_dropped
+    WHERE is_dropped AND (SELECT deleted FROM clearing) = 0 ORDER BY number LIMIT 1;
 
     INSERT INTO results SELECT deleted FROM clearing WHERE deleted > 0;
     INSERT INTO prune_tasks SELECT iif(
@@ -24,17 +20,14 @@ END;
 CREATE TEMP VIEW prune_tasks (now, body) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER prune_tasks INSTEAD OF INSERT ON prune_tasks BEGIN
+    INSERT INTO find_prunable VALUES (new.now, json_extract(new.body, '$.limit'));
     INSERT INTO removed (seq) SELECT seq FROM (
         SELECT seq, sum(bytes) OVER (ORDER BY ended_at, seq) - bytes AS bytes_before FROM (
             SELECT seq, ended_at, {ENDING_BYTES} + coalesce(journals.size, 0) AS bytes
             FROM (
-                SELECT * FROM (
-                    SELECT seq FROM prunable WHERE ended_at <= new.now - retention
-                    LIMIT json_extract(new.body, '$.limit')
-                )
+                SELECT seq FROM prunable
                 UNION ALL SELECT tasks.seq FROM journals CROSS JOIN tasks ON parent = journals.seq
-                WHERE pruned_id IS NOT NULL
-                UNION ALL SELECT seq FROM detached LIMIT json_extract(new.body, '$.limit')
+                WHERE pruned_id IS NOT NULL LIMIT json_extract(new.body, '$.limit')
             ) CROSS JOIN endings USING (seq) LEFT JOIN journals USING (seq)
         )
     ) WHERE bytes_before < {BYTE_BUDGET};
@@ -63,9 +56,9 @@ CREATE TEMP TRIGGER remove INSTEAD OF INSERT ON remove BEGIN
     DELETE FROM reports WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM endings WHERE seq IN (SELECT seq FROM removed);
     DELETE FROM tasks WHERE seq IN (SELECT seq FROM removed);
-    UPDATE journals SET detached_to = NULL
-    WHERE seq IN (SELECT parent FROM removed) AND +detached_to IS NOT NULL
-        AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq AND seq <= detached_to);
+    UPDATE journals
+    SET detached_to = (SELECT max(seq) FROM tasks WHERE parent = journals.seq AND seq <= detached_to)
+    WHERE seq IN (SELECT parent FROM removed) AND +detached_to IN (SELECT seq FROM removed);
 
     INSERT INTO cleared SELECT seq FROM journals
     WHERE seq IN (SELECT seq FROM removed UNION ALL SELECT parent FROM removed)
@@ -80,22 +73,17 @@ END;
 -- Deletes some rows of the journals in `cleared`, whose tasks have been deleted, and fewer if the
 -- rows are large. An empty journal goes too, once it has no child. Counts them all in `clearing`.
 CREATE TEMP TABLE cleared (seq INTEGER PRIMARY KEY);
-CREATE TEMP TABLE clearing (most, deleted);
+CREATE TEMP TABLE clearing (most, deleted, has_more);
 CREATE TEMP VIEW clear_journals (unused) AS SELECT NULL;
 
 CREATE TEMP TRIGGER clear_journals INSTEAD OF INSERT ON clear_journals BEGIN
     DELETE FROM clearing;
-    INSERT INTO clearing
+    INSERT INTO clearing (most, deleted)
     SELECT min({CLEARED_AT_ONCE}, 1 + coalesce({BYTE_BUDGET} * sum(changes) / sum(size), 0)), 0
     FROM cleared CROSS JOIN journals USING (seq);
 
     DELETE FROM records WHERE rowid IN (
         SELECT rowid FROM records WHERE seq IN cleared LIMIT (SELECT most FROM clearing)
-    );
-    UPDATE clearing SET deleted = deleted + changes();
-
-    DELETE FROM undos WHERE rowid IN (
-        SELECT rowid FROM undos WHERE owner IN cleared LIMIT (SELECT most FROM clearing)
     );
     UPDATE clearing SET deleted = deleted + changes();
 
@@ -114,8 +102,32 @@ CREATE TEMP TRIGGER clear_journals INSTEAD OF INSERT ON clear_journals BEGIN
     );
     UPDATE clearing SET deleted = deleted + changes();
 
-    DELETE FROM journals WHERE seq IN cleared AND (SELECT deleted < most FROM clearing)
-        AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq);
+    UPDATE clearing SET has_more = deleted >= most;
+    INSERT INTO clear_undos SELECT json_group_array(seq), {LAST_SEQ} FROM cleared;
+
+    DELETE FROM journals WHERE seq IN cleared AND NOT (SELECT has_more FROM clearing)
+        AND NOT EXISTS (SELECT 1 FROM tasks WHERE parent = journals.seq)
+        AND NOT EXISTS (SELECT 1 FROM undos WHERE owner = journals.seq);
     UPDATE clearing SET deleted = deleted + changes();
     DELETE FROM cleared;
+END;
+
+-- Deletes some of these tasks' undos, from the oldest up to the number `last`. Most may have come
+-- from children, so a journal's size says nothing of theirs.
+CREATE TEMP VIEW clear_undos (owners, last) AS SELECT NULL, NULL;
+
+CREATE TEMP TRIGGER clear_undos INSTEAD OF INSERT ON clear_undos BEGIN
+    DELETE FROM undos WHERE number IN (
+        SELECT number FROM json_each(new.owners) CROSS JOIN undos INDEXED BY undos_by_owner
+        WHERE owner = value AND number <= new.last LIMIT coalesce((
+            SELECT place FROM (
+                SELECT count(*) OVER so_far AS place, sum(bytes) OVER so_far AS bytes FROM (
+                    SELECT length(CAST(input AS BLOB)) AS bytes
+                    FROM json_each(new.owners) CROSS JOIN undos INDEXED BY undos_by_owner
+                    WHERE owner = value AND number <= new.last LIMIT {CLEARED_AT_ONCE}
+                ) WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
+            ) WHERE bytes >= {BYTE_BUDGET} LIMIT 1
+        ), {CLEARED_AT_ONCE})
+    );
+    UPDATE clearing SET deleted = deleted + changes();
 END;

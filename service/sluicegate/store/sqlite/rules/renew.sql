@@ -63,6 +63,7 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
     ) FROM nodes WHERE id = new.node;
     INSERT INTO wake_outdated VALUES (new.node, new.now);
 
+    INSERT INTO find_prunable VALUES (new.now, 1);
     INSERT INTO results SELECT json_object(
         'crashes', json((
             SELECT json_group_array(json_array(
@@ -72,12 +73,12 @@ CREATE TEMP TRIGGER renew INSTEAD OF INSERT ON renew_command BEGIN
                 LEFT JOIN endings USING (seq) LEFT JOIN live USING (seq)
             WHERE node IS NULL
         )),
-        'is_recovering', EXISTS (SELECT 1 FROM dead_nodes JOIN nodes USING (id)),
+        'is_recovering', EXISTS (SELECT 1 FROM dead_nodes JOIN nodes USING (id))
+            OR (SELECT sum(count) FROM rewound) >= {REWOUND_AT_ONCE},
         'schedules_due_at', (SELECT due_at FROM schedules_due),
         'declares', EXISTS (SELECT 1 FROM declarers WHERE node = new.node),
         'should_prune', EXISTS (SELECT 1 FROM journals WHERE pruned_id IS NOT NULL)
-            OR EXISTS (SELECT 1 FROM detached)
-            OR EXISTS (SELECT 1 FROM prunable WHERE ended_at <= new.now - retention)
+            OR EXISTS (SELECT 1 FROM prunable) OR EXISTS (SELECT 1 FROM undos WHERE is_dropped)
             OR EXISTS (
                 SELECT 1 FROM aliases WHERE sent_at <= new.now - (SELECT max(retention) FROM kinds)
             )

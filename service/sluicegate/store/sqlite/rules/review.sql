@@ -7,7 +7,8 @@ CREATE TEMP TRIGGER review INSTEAD OF INSERT ON review WHEN EXISTS (SELECT 1 FRO
     UPDATE reviewed SET step = CASE
         WHEN (SELECT children FROM journals WHERE seq = reviewed.seq) > 0 THEN 'wait'
         WHEN (SELECT verdict FROM live WHERE seq = reviewed.seq) = 'Queued' THEN 'again'
-        WHEN EXISTS (SELECT 1 FROM undos WHERE owner = reviewed.seq) THEN 'undo'
+        WHEN NOT (SELECT is_dropped FROM undos WHERE owner = reviewed.seq ORDER BY number DESC)
+            THEN 'undo'
         ELSE 'end'
     END;
 
@@ -70,7 +71,7 @@ CREATE TEMP VIEW pass_undo (seq) AS SELECT NULL;
 
 CREATE TEMP TRIGGER pass_undo INSTEAD OF INSERT ON pass_undo BEGIN
     UPDATE undos SET owner = (SELECT parent FROM tasks WHERE seq = new.seq)
-    WHERE number = (SELECT max(number) FROM undos WHERE owner = new.seq);
+    WHERE number = (SELECT max(number) FROM undos WHERE owner = new.seq) AND NOT is_dropped;
 END;
 
 CREATE TEMP VIEW finish (now) AS SELECT NULL;
