@@ -85,6 +85,10 @@ def with_options(**options):
     return lambda node, ids: run(node, [new(id, **options) for id in ids])
 
 
+def with_priorities(**options):
+    return lambda node, ids: run(node, [new(id, priority=int(id) % 3, **options) for id in ids])
+
+
 async def keys(node, ids):
     await run(node, [new(id, key=str(number % 20)) for number, id in enumerate(ids)])
 
@@ -138,6 +142,8 @@ async def rates(node, ids):
 SHAPES = {
     "plain": with_options(),
     "groups": with_options(group="busy"),
+    "priorities": with_priorities(),
+    "priorities in a group": with_priorities(group="busy"),
     "expiries": with_options(expires=10**10),
     "unique": with_options(key="busy", unique=True),
     **{each.__name__: each for each in (keys, delays, trees, cancels, staged, hooks, rates)},

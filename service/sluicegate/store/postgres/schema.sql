@@ -402,6 +402,7 @@ CREATE TABLE sluicegate.lane_rows (
     first_start      bigint NOT NULL DEFAULT 0,  -- A mark: none of its `starts` has a lower number.
     epoch            bigint NOT NULL DEFAULT 0,
     turns            jsonb NOT NULL DEFAULT '{}',  -- As in `group_lane_rows`.
+    spans            bigint[],  -- See rules/_spans.sql.
     PRIMARY KEY (epoch, kind)
 ) WITH (fillfactor = 20);
 CREATE VIEW sluicegate.lanes AS
@@ -425,6 +426,7 @@ CREATE TABLE sluicegate.group_lane_rows (
     -- Within a level, the lowest goes first.
     head_turn     bigint GENERATED ALWAYS
         AS (coalesce((turns -> ((head_rank + 1) >> 1)::text)::bigint, turn)) STORED,
+    spans         bigint[],  -- See rules/_spans.sql.
     PRIMARY KEY (group_name, epoch, kind)
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 -- A lane that can give nothing is not in this index, so a claim never walks past it.

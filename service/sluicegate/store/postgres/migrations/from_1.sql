@@ -92,8 +92,8 @@ ALTER TABLE sluicegate.tasks
 -- Step: building indexes
 {MISSING_INDEXES}
 
-UPDATE sluicegate.lanes SET (head_rank, head_seq) = (
-    SELECT rank, seq FROM sluicegate.live
+UPDATE sluicegate.lanes SET (head_rank, head_seq, spans) = (
+    SELECT rank, seq, ARRAY[[rank, seq, {LAST_SEQ}]] FROM sluicegate.live
     WHERE node IS NULL AND blockers = 0 AND group_name IS NULL AND kind = lanes.kind
     ORDER BY rank, seq LIMIT 1
 );

@@ -15,7 +15,9 @@ ALTER TABLE sluicegate.lane_rows
     DROP CONSTRAINT lanes_pkey, ADD epoch bigint NOT NULL DEFAULT 0, ADD PRIMARY KEY (epoch, kind),
     ADD first_ended bigint NOT NULL DEFAULT 0,
     ADD first_start bigint NOT NULL DEFAULT 0,
-    ADD turns jsonb NOT NULL DEFAULT '{}';
+    ADD turns jsonb NOT NULL DEFAULT '{}',
+    ADD spans bigint[] DEFAULT ARRAY[[-{LAST_SEQ}, 0, {LAST_SEQ}]];  -- A task could be anywhere.
+ALTER TABLE sluicegate.lane_rows ALTER spans DROP DEFAULT;
 DROP INDEX sluicegate.group_lanes_open;
 ALTER TABLE sluicegate.group_lanes RENAME TO group_lane_rows;
 ALTER TABLE sluicegate.group_lane_rows
@@ -23,7 +25,9 @@ ALTER TABLE sluicegate.group_lane_rows
     ADD PRIMARY KEY (group_name, epoch, kind),
     ADD turns jsonb NOT NULL DEFAULT '{}',
     ADD head_turn bigint GENERATED ALWAYS
-        AS (coalesce((turns -> ((head_rank + 1) >> 1)::text)::bigint, turn)) STORED;
+        AS (coalesce((turns -> ((head_rank + 1) >> 1)::text)::bigint, turn)) STORED,
+    ADD spans bigint[] DEFAULT ARRAY[[-{LAST_SEQ}, 0, {LAST_SEQ}]];
+ALTER TABLE sluicegate.group_lane_rows ALTER spans DROP DEFAULT;
 ALTER TABLE sluicegate.node_kinds DROP CONSTRAINT offers_node_fkey, ADD version text;
 ALTER TABLE sluicegate.nodes RENAME TO node_rows;
 ALTER TABLE sluicegate.node_rows

@@ -1,7 +1,7 @@
 -- A lane that a claim may take from, with how many tasks it may give.
 CREATE TYPE rules.open_lane AS (
     kind text, process boolean, room integer, head_rank bigint, head_seq bigint, turn bigint,
-    turns jsonb, has_groups boolean, first_level bigint, first_turn bigint
+    turns jsonb, has_groups boolean, first_level bigint, first_turn bigint, spans bigint[]
 );
 
 -- The first `slots` ready tasks of these lanes, or NULL if they are not all within a short range of
@@ -32,17 +32,13 @@ CREATE FUNCTION rules.choose(
 DECLARE
     sizes integer[];
 BEGIN
-    SELECT coalesce(array_agg(ctid), '{}'), array_agg(size), (sum(size) > {BYTE_BUDGET}) IS TRUE
+    SELECT coalesce(array_agg(tid), '{}'), array_agg(size), (sum(size) > {BYTE_BUDGET}) IS TRUE
     INTO chosen, sizes, was_cut_short FROM (
-        SELECT ctid, size FROM (
+        SELECT tid, size FROM (
             SELECT ready.*, process, count(*) FILTER (WHERE process)
                 OVER (ORDER BY rank, seq ROWS UNBOUNDED PRECEDING) AS processes
-            FROM unnest(lanes) AS lane, LATERAL (
-                SELECT ctid, rank, seq, size FROM sluicegate.live
-                WHERE node IS NULL AND blockers = 0 AND group_name IS NULL AND kind = lane.kind
-                    AND (rank, seq) >= (lane.head_rank, lane.head_seq)
-                ORDER BY rank, seq LIMIT room
-            ) AS ready
+            FROM unnest(lanes) AS lane,
+                rules.ready(NULL, kind, rules.spans(head_rank, head_seq, spans), room) AS ready
             UNION ALL
             SELECT ctid, rank, seq, size, false, 0 FROM sluicegate.live WHERE ctid = ANY (near)
         ) AS candidates

@@ -59,8 +59,8 @@ BEGIN
                     SELECT cardinality(array_positions(its_kinds, lane.kind)) AS taken OFFSET 0
                 ) AS its
             ),
-            (head_rank, head_seq) = (
-                SELECT * FROM rules.head_of(lane.group_name, lane.kind, lane.head_rank, lane.head_seq)
+            (head_rank, head_seq, spans) = (
+                SELECT * FROM rules.head_of(group_name, lane.kind, head_rank, head_seq, lane.spans)
             )
         FROM (
             SELECT group_name AS its_group, array_agg(kind) AS its_kinds,
@@ -80,10 +80,7 @@ BEGIN
     IF plain_turns IS NOT NULL THEN
         UPDATE sluicegate.lanes SET turns = rules.with_turns(turns, plain_turns)
         WHERE kind || '' = ANY (plain_kinds || kinds_with_room) OR (
-            SELECT seq FROM sluicegate.live
-            WHERE node IS NULL AND blockers = 0 AND group_name IS NULL AND kind = lanes.kind
-                AND (rank, seq) >= (head_rank, head_seq)
-            ORDER BY rank, seq LIMIT 1
+            SELECT seq FROM rules.ready(NULL, kind, rules.spans(head_rank, head_seq, spans), 1)
         ) IS NULL;
     END IF;
 

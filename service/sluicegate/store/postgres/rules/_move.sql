@@ -24,10 +24,13 @@ BEGIN
     END IF;
     noted := rules.note_news();
 
-    INSERT INTO sluicegate.lanes AS lane (kind, head_rank, head_seq, queued, queued_children,
+    INSERT INTO sluicegate.lanes AS lane (kind, head_rank, head_seq, spans, queued, queued_children,
         running, cancelling, waiting, sleeping, waiting_children, unwinding, succeeded, failed,
         cancelled)
     SELECT kind, min(rank), min(seq),
+        CASE WHEN min(rank) < max(rank) THEN rules.merged(
+            array_agg(ARRAY[rank, seq, rank]) FILTER (WHERE rank IS NOT NULL)
+        ) END,
         sum(CASE state WHEN 'Queued' THEN tasks ELSE 0 END),
         sum(CASE state WHEN 'QueuedChild' THEN tasks ELSE 0 END),
         sum(CASE state WHEN 'Running' THEN tasks ELSE 0 END),
@@ -43,12 +46,16 @@ BEGIN
         SELECT kind, source, target, count(*)::integer AS moved,
             min(rank) FILTER (WHERE group_name IS NULL) AS rank,
             min(seq) FILTER (WHERE group_name IS NULL) AS seq
-        FROM unnest(movements) GROUP BY kind, source, target
+        FROM unnest(movements) GROUP BY kind, source, target, rank
     ) AS alike, LATERAL (VALUES (source, -moved), (target, moved)) AS change (state, tasks)
     GROUP BY kind
     ON CONFLICT (epoch, kind) DO UPDATE SET
         head_rank = least(lane.head_rank, excluded.head_rank),
         head_seq = least(lane.head_seq, excluded.head_seq),
+        spans = rules.joined(
+            lane.head_rank, lane.head_seq, lane.spans,
+            excluded.head_rank, excluded.head_seq, excluded.spans
+        ),
         queued = lane.queued + excluded.queued,
         queued_children = lane.queued_children + excluded.queued_children,
         running = lane.running + excluded.running,

@@ -1,12 +1,3 @@
--- The first ready task of a group's lane, which is known to be no earlier than the one given.
-CREATE FUNCTION rules.head_of(its_group text, its_kind text, from_rank bigint, from_seq bigint)
-RETURNS TABLE (rank bigint, seq bigint) LANGUAGE sql STABLE AS $$
-    SELECT rank, seq FROM sluicegate.live
-    WHERE node IS NULL AND blockers = 0 AND group_name = its_group AND kind = its_kind
-        AND (rank, seq) >= (from_rank, from_seq)
-    ORDER BY rank, seq LIMIT 1
-$$;
-
 -- Updates the counts and heads of the groups' lanes. A lane exists only while it has a task, so
 -- idle groups are forgotten. A new lane goes to the back of the line, as its group's others may
 -- have kept old turns.
@@ -22,7 +13,9 @@ BEGIN
     WITH changes AS MATERIALIZED (
         SELECT moved.*, lane.* FROM (
             SELECT group_name AS its_group, kind AS its_kind, min(rank) AS rank, min(seq) AS seq,
-                min(place) AS place,
+                min(place) AS place, CASE WHEN min(rank) < max(rank) THEN rules.merged(
+                    array_agg(ARRAY[rank, seq, rank]) FILTER (WHERE rank IS NOT NULL)
+                ) END AS new_spans,
                 sum((coalesce(source, 'Failed') IN {ENDED})::integer
                     - (coalesce(target, 'Failed') IN {ENDED})::integer) AS more_tasks,
                 count(*) FILTER (WHERE target IN {QUEUED})
@@ -45,13 +38,14 @@ BEGIN
     ), updated AS (
         UPDATE sluicegate.group_lanes SET tasks = tasks + more_tasks, queued = queued + more_queued,
             running = running + more_running, capacity_used = capacity_used + more_used,
-            head_rank = least(head_rank, rank), head_seq = least(head_seq, seq)
+            head_rank = least(head_rank, rank), head_seq = least(head_seq, seq),
+            spans = rules.joined(head_rank, head_seq, spans, rank, seq, new_spans)
         FROM changes WHERE group_lanes.ctid = lane_row AND had_tasks + more_tasks > 0
         RETURNING kind, CASE WHEN rank IS NOT NULL THEN head_rank END AS rank, head_turn AS turn
     ), added AS (
-        INSERT INTO sluicegate.group_lanes (group_name, kind, turn, head_rank, head_seq, tasks,
-            queued, running, capacity_used)
-        SELECT its_group, its_kind, last_turn + place, rank, seq, more_tasks, more_queued,
+        INSERT INTO sluicegate.group_lanes (group_name, kind, turn, head_rank, head_seq, spans,
+            tasks, queued, running, capacity_used)
+        SELECT its_group, its_kind, last_turn + place, rank, seq, new_spans, more_tasks, more_queued,
             more_running, more_used
         FROM changes WHERE lane_row IS NULL
         RETURNING kind, head_rank, turn
@@ -70,8 +64,8 @@ BEGIN
         UPDATE sluicegate.store SET turns = turns + cardinality(movements);
     END IF;
     IF has_lost_heads THEN
-        UPDATE sluicegate.group_lanes AS lane SET (head_rank, head_seq) = (
-            SELECT * FROM rules.head_of(lane.group_name, lane.kind, lane.head_rank, lane.head_seq)
+        UPDATE sluicegate.group_lanes AS lane SET (head_rank, head_seq, spans) = (
+            SELECT * FROM rules.head_of(lane.group_name, lane.kind, head_rank, head_seq, lane.spans)
         ) FROM (SELECT DISTINCT group_name, kind FROM unnest(movements)) AS moved
         WHERE lane.group_name = ANY (ARRAY[moved.group_name]) AND lane.kind = moved.kind;
     END IF;

@@ -8,8 +8,7 @@
 -- A `level` is a negated priority: a rank without the 1 that puts a child first. The group ''
 -- stands for the tasks with no group.
 CREATE TYPE rules.named_lane AS (
-    kind text, process boolean, room integer, turn bigint, turns jsonb, head_rank bigint,
-    head_seq bigint
+    kind text, process boolean, room integer, turn bigint, turns jsonb, spans bigint[]
 );
 
 CREATE FUNCTION rules.turn_at(rank bigint, turns jsonb, turn bigint) RETURNS bigint
@@ -160,19 +159,19 @@ BEGIN
         -- One group more than the slots is kept, as the head of a kind's lane may be out of date.
         SELECT named.group_name AS its_group,
             min(ARRAY[(named.head_rank + 1) >> 1, head_turn]) AS first,
-            min(reserved) AS reserved, array_agg(
-                ROW(kind, process, room, named.turn, named.turns, named.head_rank, named.head_seq)
-                    ::rules.named_lane
-            ) AS its_lanes
+            min(reserved) AS reserved, array_agg(ROW(
+                kind, process, room, named.turn, named.turns,
+                rules.spans(named.head_rank, named.head_seq, named.spans)
+            )::rules.named_lane) AS its_lanes
         FROM unnest(lanes) AS lane, LATERAL ((
-            SELECT group_name, turn, turns, head_turn, head_rank, head_seq, reserved
+            SELECT group_name, turn, turns, head_turn, head_rank, head_seq, spans, reserved
             FROM rules.within_reach(lane.kind, first_level, first_turn),
                 rules.reserved(group_name, head_rank, head_turn, elsewhere)
             WHERE reserved = 0 OR reserved < (SELECT * FROM rules.group_room(group_name, most))
             LIMIT room + (room = slots)::integer
         ) UNION ALL
             SELECT '', lane.turn, lane.turns, rules.turn_at(lane.head_rank, lane.turns, lane.turn),
-                lane.head_rank, lane.head_seq, 0
+                lane.head_rank, lane.head_seq, lane.spans, 0
             WHERE lane.head_seq IS NOT NULL
         ) AS named
         GROUP BY named.group_name ORDER BY first LIMIT slots + 1
@@ -202,24 +201,15 @@ BEGIN
                 PARTITION BY its_group, (rank + 1) >> 1
                 ORDER BY rules.turn_at(rank, turns, lane.turn), rank, seq ROWS UNBOUNDED PRECEDING
             ) AS round
-        FROM shares, unnest(its_lanes) AS lane, LATERAL ((
-            SELECT ctid, rank, seq, size FROM sluicegate.live
-            WHERE its_group <> '' AND node IS NULL AND blockers = 0 AND group_name = its_group
-                AND kind = lane.kind AND (rank, seq) >= (head_rank, head_seq)
-            ORDER BY rank, seq LIMIT least(room, most_read)
-        ) UNION ALL (
-            SELECT ctid, rank, seq, size FROM sluicegate.live
-            WHERE its_group = '' AND node IS NULL AND blockers = 0 AND group_name IS NULL
-                AND kind = lane.kind AND (rank, seq) >= (head_rank, head_seq)
-            ORDER BY rank, seq LIMIT least(room, most_read)
-        )) AS ready
+        FROM shares, unnest(its_lanes) AS lane,
+            rules.ready(nullif(its_group, ''), kind, spans, least(room, most_read)) AS ready
         ORDER BY level, round, turn LIMIT slots
     ), placed AS (
         SELECT *, row_number() OVER so_far AS place,
             count(*) FILTER (WHERE process) OVER so_far AS processes
         FROM rounds WINDOW so_far AS (ORDER BY level, round, turn ROWS UNBOUNDED PRECEDING)
     )
-    SELECT coalesce(array_agg(ctid ORDER BY place), '{}'), array_agg(size ORDER BY place),
+    SELECT coalesce(array_agg(tid ORDER BY place), '{}'), array_agg(size ORDER BY place),
         jsonb_object_agg(seq, place), sum(size) > {BYTE_BUDGET},
         min(place)
             FILTER (WHERE number_in_group > share OR number > room OR processes > process_slots)

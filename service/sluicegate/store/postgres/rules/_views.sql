@@ -7,7 +7,7 @@ AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
 -- How many more tasks each node's limit and rate allow for each kind. NULL is no bound. A limit
 -- that was set at run time overrides the one in the node's code.
 CREATE VIEW rules.allowances AS
-SELECT kind, node, process, rerun, head_rank, head_seq, turn, turns,
+SELECT kind, node, process, rerun, head_rank, head_seq, spans, turn, turns,
     first_level, first_turn,
     first_turn IS NOT NULL AND (
         SELECT true FROM sluicegate.group_lanes

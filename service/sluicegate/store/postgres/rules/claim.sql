@@ -47,7 +47,7 @@ BEGIN
     INTO may_claim, has_suspects, has_expired, lanes, has_groups, has_rates FROM sluicegate.nodes, (
         SELECT coalesce(array_agg(ROW(
             kind, process, room, head_rank, head_seq, turn, turns, own.has_groups, first_level,
-            first_turn
+            first_turn, spans
         )::rules.open_lane ORDER BY head_rank, head_seq), '{}'), bool_or(own.has_groups),
             bool_or(rate_room IS NOT NULL)
         FROM (SELECT * FROM rules.allowances WHERE node = me OFFSET 0) AS own,
@@ -152,11 +152,8 @@ BEGIN
     END IF;
 
     UPDATE sluicegate.lanes AS lane SET queued = queued - tasks, running = running + tasks,
-        (head_rank, head_seq) = (
-            SELECT rank, seq FROM sluicegate.live
-            WHERE node IS NULL AND blockers = 0 AND group_name IS NULL AND kind = lane.kind
-                AND (rank, seq) >= (head_rank, head_seq)
-            ORDER BY rank, seq LIMIT 1
+        (head_rank, head_seq, spans) = (
+            SELECT * FROM rules.head_of(NULL, lane.kind, lane.head_rank, lane.head_seq, lane.spans)
         )
     FROM unnest(kinds, counts) AS visited (kind, tasks) WHERE lane.kind = ANY (ARRAY[visited.kind]);
 
