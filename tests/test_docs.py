@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import asyncpg
 import pytest
@@ -207,11 +209,25 @@ async def test_a_rate_limited_call_waits_as_it_is_asked_and_uses_no_retry(recipe
     recipes.answers += [Response(None, 429, {"retry-after": "600"}) for _ in range(6)]
     recipes.answers += [Response(None, 429, {"retry-after": "Fri, 31 Dec 1999 23:59:59 GMT"})]
     task = await recipes.harness.run(recipes.look_up, "N1 9GU")
-    assert (task.result, task.attempt) == ({"postcode": "N1 9GU"}, 8)
-    assert (task.started_at - task.accepted_at).total_seconds() >= 6 * 600 + 60
+    [call] = await recipes.service.steps(task.id)
+    assert (task.result, call.tries) == ({"postcode": "N1 9GU"}, 8)
+    assert (task.ended_at - task.accepted_at).total_seconds() >= 6 * 600 + 60
     recipes.answers += [Response(status_code=404)]
     task = await recipes.harness.run(recipes.look_up, "nowhere")
     assert (task.error.message, task.attempt) == ("the partner answered 404", 1)
+
+
+async def test_the_quotas_page():
+    page = run(*blocks("docs/quotas.md"))
+    replies = [SimpleNamespace(status=429), SimpleNamespace(status=200, tokens=70, text="Short.")]
+    page.service.state.model = SimpleNamespace(complete=AsyncMock(side_effect=replies))
+    async with Harness(page.service) as harness:
+        assert (await harness.run(page.summarise, "Long.")).result == "Short."
+        assert (await page.service.quotas())[0].used == 1004 + 70
+    Path("jobs.py").write_text(blocks("docs/quotas.md")[0])
+    with serve("jobs:service") as server:
+        for command, shown in commands(*blocks("docs/quotas.md", "console")):
+            type_in(command, shown, server.url)
 
 
 def test_the_handler_page_prints_what_it_says():

@@ -255,7 +255,8 @@ CONSTANTS = """
     values.payloads.MAX_DEPTH models.names.MAX_NAME kind
     models.submits.MAX_NOTE models.submits.MAX_META models.numbers.MAX_COUNT
     models.numbers.MAX_SECONDS models.submits.MAX_BATCH ownership.admission.MAX_BATCH_INPUT
-    models.filters.MAX_IDS store.constants.UNREAD_SIGNALS store.commands.SCHEDULES
+    models.filters.MAX_IDS store.constants.UNREAD_SIGNALS models.quotas.MAX_QUOTAS
+    store.commands.SCHEDULES
     schedules.schedule.MAX_SCHEDULE_NAME schedules.schedule.MAX_INPUT
     models.protocol.MAX_GRANT api.callbacks.MAX_FIELDS store.address.MAX_PATH
 

@@ -36,6 +36,7 @@ from sluicegate.handlers.retries import step
 from sluicegate.hooks import Hooks
 from sluicegate.models.access import Access
 from sluicegate.models.limits import Group, GroupPage, Limits, LimitsPage
+from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleStatus
 from sluicegate.models.submits import TaskRequest
 from sluicegate.models.tasks import (
@@ -94,6 +95,7 @@ __all__ = [
     "OutcomeUnknown",
     "Progress",
     "QueueFull",
+    "Quota",
     "ReceivedRequest",
     "Rejected",
     "Retry",

@@ -11,7 +11,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from contextvars import ContextVar
@@ -92,6 +92,15 @@ class TimedTry(Protocol):
     def seconds_left(self) -> float: ...
 
     def raise_if_overdue(self) -> None: ...
+
+
+class StepMeter(Protocol):
+    """Counts what a step has really used of its quotas."""
+
+    @property
+    def uses(self) -> Mapping[str, object]: ...
+
+    def add(self, quota: str, units: float) -> None: ...
 
 
 class Durable(Protocol):
@@ -366,6 +375,13 @@ class Context:
         if not report.is_new:
             report.is_new = True
             self._on_progress()
+
+    def used(self, quota: str, units: float) -> None:
+        """Say what the running step really used of a quota, in place of its estimate.
+
+        Several calls in one try add up. Raises `InvalidCall` unless the step `uses` that quota.
+        """
+        _note_used(quota, units)
 
     # Durable calls
 
@@ -711,6 +727,9 @@ class BlockingCalls:
     def __init__(self, durable: Durable) -> None:
         self._durable = durable
 
+    def used(self, quota: str, units: float) -> None:
+        _note_used(quota, units)
+
     @overload
     def step(self, name: str, function: Call[R], /) -> R: ...
     @overload
@@ -902,6 +921,16 @@ _innermost_shield: ContextVar[_Shield | None] = ContextVar("sluicegate_shield", 
 current_step: ContextVar[str | None] = ContextVar("sluicegate_step", default=None)
 current_context: ContextVar[Context | None] = ContextVar("sluicegate_context", default=None)
 current_try: ContextVar[TimedTry | None] = ContextVar("sluicegate_try", default=None)
+current_meter: ContextVar[StepMeter | None] = ContextVar("sluicegate_meter", default=None)
+
+
+def _note_used(quota: str, units: float) -> None:
+    if (meter := current_meter.get()) is None:
+        raise InvalidCall(
+            f"ctx.used was called outside a step that uses a quota: give the function"
+            f" @step(uses={{{quota!r}: ...}}), and call it with ctx.step"
+        )
+    meter.add(quota, units)
 
 
 @functools.cache

@@ -138,15 +138,26 @@ class Retry(Exception):
     Args:
         after: Seconds, or a `timedelta`, to wait first. The default is the handler's backoff.
         counts: Whether it uses one of `retries`. If it does and none is left, the task fails.
+        quota: No step that uses this quota starts, on any node, for `after` or else for a second.
     """
 
     _after: float | None = None
     _counts = True
+    _quota: str | None = None
 
-    def __init__(self, after: float | timedelta | None = None, *, counts: bool = True) -> None:
+    def __init__(
+        self,
+        after: float | timedelta | None = None,
+        *,
+        counts: bool = True,
+        quota: str | None = None,
+    ) -> None:
         super().__init__(after)
         self._after = None if after is None else check_seconds("after", after)
         self._counts = bool(counts)
+        if not isinstance(quota, str | None):
+            raise ValueError(f"quota must be a quota's name, not {quota!r:.100}")
+        self._quota = quota
 
     @property
     def after(self) -> float | None:
@@ -156,6 +167,10 @@ class Retry(Exception):
     @property
     def counts(self) -> bool:
         return self._counts
+
+    @property
+    def quota(self) -> str | None:
+        return self._quota
 
     def __str__(self) -> str:
         wait = "" if self._after is None else f" after {self._after:g} s"

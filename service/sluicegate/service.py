@@ -60,11 +60,14 @@ from sluicegate.models.filters import (
     check_filters,
     split_options,
 )
-from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
+from sluicegate.models.handlers import check_name
+from sluicegate.models.limits import LIMIT_OPTIONS, GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.names import new_id
 from sluicegate.models.numbers import check_seconds
+from sluicegate.models.options import checked
 from sluicegate.models.paging import collect_schedules, run_in_parts
 from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
+from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.settings import Settings
 from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest, make_request
@@ -572,33 +575,55 @@ class Service(Handlers):
 
     # Pauses and limits
 
-    async def pause(self, *, kind: Kind | None = None, group: GroupName | None = None) -> Limits:
-        """Let no task of a kind, or of a group, start on any node. It lasts until `resume`.
+    def quota(
+        self, name: str, *, rate: tuple[int, Duration] | None = None, limit: int | None = None
+    ) -> None:
+        """Declare a quota for `@step(uses=...)`, which all kinds, groups and nodes share.
+
+        `rate` is so many units in so many seconds, and `limit` is how many steps may run at once.
+        Raises `ValueError` if one is not valid, or the name has been declared with others.
+        """
+        self._check_can_declare()
+        bounds = checked("quota", {"rate": rate, "limit": limit}, LIMIT_OPTIONS)
+        quota = Quota(name=check_name("quota", name), rate=bounds["rate"], limit=bounds["limit"])
+        self._catalog.add_quota(quota)
+
+    async def pause(
+        self, *, kind: Kind | None = None, group: GroupName | None = None, quota: str | None = None
+    ) -> Limits:
+        """Let no task of a kind or a group, or step of a quota, start anywhere until `resume`.
 
         Tasks are still accepted, and those that are running go on.
         """
-        return await self._operations.pause(kind, group)
+        return await self._operations.pause(kind, group, quota)
 
-    async def resume(self, *, kind: Kind | None = None, group: GroupName | None = None) -> Limits:
+    async def resume(
+        self, *, kind: Kind | None = None, group: GroupName | None = None, quota: str | None = None
+    ) -> Limits:
         """End a pause."""
-        return await self._operations.resume(kind, group)
+        return await self._operations.resume(kind, group, quota)
 
     async def set_limits(
         self,
         *,
         kind: Kind | None = None,
         group: GroupName | None = None,
+        quota: str | None = None,
         **limits: Unpack[LimitOptions],
     ) -> Limits:
-        """Store a `limit` or `rate` for a kind or a group, or a group's `capacity`, for all nodes.
+        """Store a `limit` or `rate` for a kind, a group or a quota, or a group's `capacity`.
 
         What is left out stays as it is. `None` restores what the code says.
         """
-        return await self._operations.set_limits(kind, group, limits)
+        return await self._operations.set_limits(kind, group, quota, limits)
 
     async def limits(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> LimitsPage:
-        """A page of the pauses and limits that are stored: those of kinds, then of groups."""
+        """A page of the pauses and limits that are stored: those of quotas, kinds and groups."""
         return await self._operations.limits(cursor, limit)
+
+    async def quotas(self) -> Sequence[Quota]:
+        """How each quota stands, by name."""
+        return (await self._operations.quotas()).quotas
 
     async def groups(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> GroupPage:
         """A page of the groups that have unfinished tasks, by name."""
@@ -767,6 +792,7 @@ class Blocking:
         self.resume = blocks(service.resume)
         self.set_limits = blocks(service.set_limits)
         self.limits = blocks(service.limits)
+        self.quotas = blocks(service.quotas)
         self.groups = blocks(service.groups)
         self.count = blocks(service.count)
         self.retry_many = blocks(service.retry_many)

@@ -21,6 +21,7 @@ _A_CENTURY = 100 * 365 * 86_400
 # By the reason for a wait: what the test has to do, once nothing runs and nothing is due.
 _REMEDIES = {
     "signal": "a signal is sent",
+    "quota": "its quota is resumed",
     "paused": "its kind or group is resumed",
     **dict.fromkeys(("children", "undo"), "a signal is sent or a pause ends"),
 }
@@ -29,8 +30,8 @@ _REMEDIES = {
 class Harness:
     """Runs a service on an empty `:memory:` store, with its schedules off and every queue on.
 
-    Delays, timeouts of signals, retry backoff and rates take no time: when they are all that a call
-    is waiting for, the store's clock jumps ahead.
+    Delays, timeouts of signals, retry backoff, rates and quotas take no time: when they are all
+    that a call is waiting for, the store's clock jumps ahead.
 
         async with Harness(service) as harness:
             task = await harness.run(report, order)

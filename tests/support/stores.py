@@ -131,6 +131,14 @@ class StoreNode:
         return stored and decoded(stored.task)
 
 
+def starting(claim, name, quota="model"):
+    return commands.StartingStep(claim.seq, claim.claim, name, quota, {quota: 1})
+
+
+def ended(step):
+    return commands.EndedStep(step.seq, step.claim, step.name)
+
+
 def commands_of(kind, sent):
     """The commands of one type in a commit that a test has intercepted."""
     return [each for each in sent if isinstance(each, kind)]

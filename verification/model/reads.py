@@ -22,12 +22,13 @@ from sluicegate.models.time import to_datetime
 from sluicegate.store.statistics import NodeStatus, Summary
 
 from .bulk import BulkRules
+from .quotas import Quotas
 from .schedules import Schedules
 from .state import within_budget
 from .tree_reads import TreeReads
 
 
-class Model(BulkRules, Schedules, TreeReads):
+class Model(BulkRules, Quotas, Schedules, TreeReads):
     @contextmanager
     def unchanging(self):
         """While no command runs, the answers that cost the most are worked out only once.

@@ -58,6 +58,13 @@ class ModelRecord:
     first_failure: "ModelTask | None" = None
     undo: "ModelTask | None" = None  # It is the task that a registered undo became.
     requeued: int | None = None  # Children up to this one were queued again since it became void.
+    uses: dict | None = None  # This and the next two are for a step that waits for quotas.
+    turn: int = 0
+    was_woken: bool = False
+
+    @property
+    def is_in_line(self):
+        return bool(self.type == "backoff" and self.digest and not (self.ended_at or self.is_void))
 
     @property
     def unfinished(self):

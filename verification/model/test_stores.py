@@ -30,7 +30,9 @@ async def test_trees_keep_their_promises_and_answer_as_the_model_does(address, m
 
 def test_the_workload_sends_every_command_and_in_the_order_of_a_commit():
     model = Model(now=1)
-    mix = replace(TREE_MIXES["tenants"], calls=(*TREE_MIXES["tenants"].calls, "reply"))
+    mix = replace(
+        TREE_MIXES["tenants"], calls=(*TREE_MIXES["tenants"].calls, "reply", "acquire", "free")
+    )
     workload, sent = TreeWorkload(mix, 0, model), set()
     for _ in range(400):
         commands = workload.commit("node")

@@ -106,6 +106,8 @@ class TreeCheck(Check):
     async def _compare_reads(self, me):
         await super()._compare_reads(me)
         model, workload, store = self._model, self._workload, self._stores[me]
+        if model.quotas:
+            self._compare("quotas", await store.quotas(), model.quota_states())
         tasks = workload.some(model.where(has_journal=True, ended_at=None), 3)
         for task in tasks:
             await self._follow(store, task)

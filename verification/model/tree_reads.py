@@ -75,9 +75,16 @@ class TreeReads(Rules):
         return StoredReply(RequestState.ENDED if task.ended_at else RequestState.OPEN, None)
 
     def _waiting_in_memory(self, task):
-        waits = {"signal": ["receive"], "children": ["map"], "time": ["delay", "backoff"]}
+        waits = {
+            "signal": ["receive"],
+            "children": ["map"],
+            "quota": [],
+            "time": ["delay", "backoff"],
+        }
         for reason, types in waits.items():
             for (name, _), record in task.records.items():
+                if reason == "quota" and record.is_in_line:
+                    return Waiting(reason, record.digest)
                 if record.type in types and not record.ended_at and not record.is_void:
                     return Waiting(reason, name)
         return None

@@ -13,6 +13,8 @@ from sluicegate.ownership.journal import parking_for
 from sluicegate.store import commands
 from sluicegate.store.commands import (
     ORDER,
+    DeclaredQuota,
+    EndedStep,
     NewChildren,
     NewChunk,
     NewHold,
@@ -20,9 +22,10 @@ from sluicegate.store.commands import (
     NewReply,
     NewSignal,
     Parking,
+    StartingStep,
     UnsuccessfulRun,
 )
-from sluicegate.store.constants import TASKS_IN_A_TREE
+from sluicegate.store.constants import QUOTA_PREFIX, TASKS_IN_A_TREE
 
 from .journals import FACTS
 from .workload import SECOND, Mix, Workload, holds_for
@@ -68,13 +71,28 @@ TREE_MIXES = {
         calls=("step", "receive", "receive", "fact", "fact", "action", "spawn", "map", "undo"),
     ),
     "tenants": replace_mix(_TREES, groups=3, steers=0.15, repeats=0.2, capacity=4, repairs=0.05),
+    "quotas": replace_mix(
+        _TREES,
+        steps=200,
+        groups=2,
+        capacity=8,
+        steers=0.05,
+        ends=0.2,
+        failures=0.2,
+        restarts=0.1,
+        repairs=0.05,
+        calls=(*["acquire"] * 6, "free", "free", "backoff", "action"),
+    ),
     "crashing_trees": replace_mix(_TREES, nodes=3, gives_up=0.1, crashes=0.7, leaves=0.1),
 }
 
 MOST_LIVE_TASKS = 14
 MOST_ANCESTORS = 2
+QUOTAS = ("model", "search")
 
 _COMMAND_OF = {
+    StartingStep: commands.Acquire,
+    EndedStep: commands.Free,
     NewHold: commands.Hold,
     NewRecord: commands.Record,
     NewChildren: commands.Spawn,
@@ -105,6 +123,8 @@ class TreeWorkload(Workload):
             others.append(commands.Requeue(self.ids(2, is_failed_undo=True) + self._ended_roots()))
         if self.mix.repairs and self.chance(self.mix.repairs):
             others.append(commands.Repair(self._repairs()))
+        if "acquire" in self.mix.calls:
+            others = self._with_quotas(others)
         items = self._unanswered.pop(me, None) or self._items(me)
         if self.chance(0.12):
             self._unanswered[me] = items
@@ -123,7 +143,36 @@ class TreeWorkload(Workload):
             commands.LimitsChange(*each, False, None, None, None, None) for each in model.limits
         ]
         others = [renew, commands.Steer(free), commands.Advance(), commands.Claim(100, 100)]
-        return _as_commit(items, others)
+        return _as_commit(items, others + [commands.Offer(sweeps=True)] * bool(model.quotas))
+
+    def _with_quotas(self, others):
+        pick = self.random
+        declared = [
+            DeclaredQuota(name, pick.choice([None, 1, 2, 3]), *self._rate())
+            for name in QUOTAS
+            if name not in self._model.quotas or self.chance(0.03)
+        ]
+        if self.chance(0.1):
+            name, is_paused = QUOTA_PREFIX + pick.choice(QUOTAS), self.chance(0.3)
+            limits = pick.choice([None, 1, 4]), *self._rate()
+            steer = commands.Steer([commands.LimitsChange(False, name, is_paused, *limits)])
+            others = [each for each in others if type(each) is not commands.Steer] + [steer]
+        return others + [commands.Offer(declared, self.chance(0.4))] * self.chance(0.9)
+
+    def _rate(self):
+        return self.random.choice([(None, None), (5, SECOND), (8, 2 * SECOND), (12, 3 * SECOND)])
+
+    def _call_acquire(self, task):
+        names = self.some(sorted(self._model.quotas), 2)
+        uses = {name: self.random.choice([0, 1, 1, 2, 3, 6]) for name in names}
+        step = task.seq, task.claim, self._name("step"), " ".join(sorted(uses)), uses, "version1"
+        return [StartingStep(*step)] if uses else []
+
+    def _call_free(self, task):
+        quotas, pick = sorted(self._model.quotas), self.random
+        used = {name: pick.randint(0, 7) for name in quotas if self.chance(0.5)}
+        holds = {name: pick.randint(0, 2) * SECOND for name in quotas if self.chance(0.08)}
+        return [EndedStep(task.seq, task.claim, self._name("step"), used, holds)]
 
     def _admit(self):
         has_room = len(self._model.where(ended_at=None)) < MOST_LIVE_TASKS

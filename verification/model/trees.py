@@ -223,7 +223,9 @@ class Trees(Journals):
 
     def _cancel_children(self, task):
         for key, record in task.records.items():
-            if key == RESULT or record.type == "backoff":
+            if key == RESULT or (
+                record.type == "backoff" and not (record.is_in_line and task.node)
+            ):
                 record.make_void()
         if self.children(task):
             self.cancels.setdefault((task, ""), ModelCancel(0, constants.LAST_SEQ, self.now))

@@ -96,6 +96,7 @@ def _declare(store, settings):
     service.configure(is_under_test=True, **settings._asdict())
     for handler in (root, blocking_root):
         service.task(retries=1, backoff=0.01)(handler)
+    service.quota("shared", limit=1)
     service.task(child)
     service.task(mail)
     return service

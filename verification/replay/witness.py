@@ -382,7 +382,8 @@ class Run:
 
         function = try_blocking if work == self.work_blocking else try_async
         retry_on = () if stumbles else Declined
-        return step(function, retries=STEP_RETRIES, backoff=backoff, retry_on=retry_on)
+        uses = "shared" if job[0][-1] in "13579" else None
+        return step(function, retries=STEP_RETRIES, backoff=backoff, retry_on=retry_on, uses=uses)
 
     begin = nullcontext
 

@@ -19,6 +19,7 @@ from sluicegate import (
     Unavailable,
 )
 from sluicegate.models.records import HIDDEN_TYPES
+from sluicegate.store.constants import QUOTA_PREFIX
 
 from .handlers import LEAVES, WAYS, some_work
 from .loop import SECOND
@@ -66,7 +67,8 @@ class Callers:
             return
         process, service = started[0], started[0].service
         for is_group, name in [key for key, each in model.limits.items() if each.is_paused]:
-            subject = {"group" if is_group else "kind": name}
+            field = "group" if is_group else "quota" if name.startswith(QUOTA_PREFIX) else "kind"
+            subject = {field: name.strip()}
             process.run(self._call, process, lambda _, each=subject: service.resume(**each))
         for name, schedule in model.schedules.items():  # Each must first show that it goes on.
             has_moved = schedule.tried_at != self._last_steps.setdefault(name, schedule.tried_at)
@@ -233,6 +235,8 @@ class Callers:
         limits = pick([{"limit": pick([1, 2, None])}, {"rate": pick([(1, 0.2), (2, 0.5), None])}])
         if "group" in subject and self._random.random() < 0.2:
             limits = {"capacity": pick([1, None])}
+        elif self._world.setup.has_quota and self._random.random() < 0.4:
+            subject, limits = {"quota": "model"}, {"limit": pick([1, 2, None])}
         call = pick([service.pause, service.resume, service.set_limits])
         arguments = subject | (limits if call == service.set_limits else {})
         self._tell(process, f"calls {call.__name__} with {arguments}")

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from sluicegate.models.text import NOTES
 from sluicegate.store import commands as c
+from sluicegate.store.constants import QUOTA_PREFIX
 from sluicegate.store.rows import decoded
 from verification.model.check import compare, in_order
 from verification.model.invariants import TABLES, Invariants
@@ -105,8 +106,11 @@ class Checker:
             {id: decoded(stored.task) for id, stored in found.items()},
             {id: model.snapshot(task) for id, task in model.tasks.items()},
         )
+        if model.quotas:
+            compare("the quotas", inspector.read_now(inspector.quotas()), model.quota_states())
 
     def check_at_the_end(self):
+        self.require(not self.model.slots, "every slot is given back", *self.model.slots)
         for id, times in self._admitted.items():
             is_known = id not in self._sendings or times <= self._sendings[id]
             self.require(is_known, "a refused submission is not stored", id)
@@ -213,6 +217,7 @@ class Checker:
 
     def steered(self, subject, is_paused, since):
         [(field, name)] = subject.items()
+        name = QUOTA_PREFIX + name if field == "quota" else name
         last = self._pauses.get((field == "group", name, is_paused), 0)
         self.require(last > since, "a pause or a resume is stored before its answer", subject)
 
@@ -285,6 +290,11 @@ class Run:
         return number
 
     def began_step(self, name):
+        if self.process.world.setup.has_quota:
+            slots = self._checker.model.slots.get((self.task.seq, name))
+            self._require(
+                slots and slots.claim == self._claim, "a step runs only in its slot", name
+            )
         record = self.task.records.get((name, 0))
         if record and not record.is_void:
             self._require(record.type == "backoff", "a stored step does not run again", name)

@@ -79,12 +79,19 @@ async def _make(ctx, run, name, call, *details):
             async def work() -> int:
                 run.began_step(name)
                 await asyncio.sleep(world.random.random() * 0.02)
+                if uses:
+                    ctx.used("model", world.random.randint(0, 4))
+                    if may_fail == "retried" and world.random.random() < 0.3:
+                        raise Retry(0.1, quota="model")
                 if may_fail and world.random.random() < 0.5:
                     raise ValueError
                 return world.new_number()
 
+            uses = {"model": 3} if world.setup.has_quota else None
             if may_fail == "retried":
-                work = step(work, retries=2, backoff=world.random.choice([0, 0.01, 0.2]))
+                work = step(work, retries=2, backoff=world.random.choice([0, 0.01, 0.2]), uses=uses)
+            elif uses:
+                work = step(work, uses=uses)
             with suppress(StepFailed if may_fail == "caught" else ()):
                 run.got_step(name, await ctx.step(name, work))
         case ("undo",):

@@ -15,6 +15,8 @@ def declare_service(setup, role):
     service = Service("simulated", **own, **setup.settings)
     service.configure(linger=setup.linger, replay=setup.replay)
     service.include(handlers)
+    if setup.has_quota:
+        service.quota("model", rate=(4, 0.3), limit=1)
     if setup.declares_a_schedule:
         service.schedule(every=1, name="declared", input="return", catch_up=1)("plain")
     return service

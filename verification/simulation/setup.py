@@ -28,9 +28,10 @@ class Setup:
     commit_time: float
     read_time: float
     unwound_at_once: int  # A small bound makes a small tree's cancel take many commits.
+    has_quota: bool
 
 
-def some_setup(random, is_gentle):
+def some_setup(random, is_gentle, has_quota):
     """A gentle world has few crashes and much work, so its tasks go further."""
     pick, scale = random.choice, 0.1 if is_gentle else 1
     # The first runs every queue and seldom crashes, so that long trees get somewhere.
@@ -68,4 +69,5 @@ def some_setup(random, is_gentle):
         commit_time=pick([0.0002, 0.003, 0.02]),
         read_time=pick([0.0001, 0.002, 0.01]),
         unwound_at_once=pick([1, 2, 500]),
+        has_quota=has_quota,
     )

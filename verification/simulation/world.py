@@ -43,7 +43,7 @@ class World:
     def __init__(self, seed, database, is_gentle):
         self.seed, self.database = seed, database
         self.random = Random(seed)
-        self.setup = some_setup(self.random, is_gentle)
+        self.setup = some_setup(self.random, is_gentle, has_quota=seed % 4 == 0)
         self.timeline = Timeline(self.random)
         self.history = History(self.timeline)
         self.clock_offset = START + self.random.randrange(60 * SECOND)

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from sluicegate.api.problems import problem_type_of
 from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.quotas import Quota
 from sluicegate.models.settings import Settings
 from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_seconds
@@ -20,6 +21,15 @@ from sluicegate.ownership.upkeep import BUCKETS
 from sluicegate.store.statistics import Summary, Total
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_QUOTA_GAUGES: dict[str, tuple[str, Callable[[Quota], int | None]]] = {
+    "running": ("Steps that have a slot.", lambda each: each.running),
+    "waiting": ("Steps that wait for it.", lambda each: each.waiting),
+    "limit": ("Steps that may run at once.", lambda each: each.limit),
+    "used": ("Units that count against its rate.", lambda each: each.used),
+    "units": ("Units that its rate allows in a period.", lambda each: each.rate and each.rate[0]),
+    "paused": ("1 while it is paused or held.", lambda each: each.paused or bool(each.held_until)),
+}
 
 
 def count_refusal(node: Callable[[], Frontend], error: SluicegateError) -> None:
@@ -31,7 +41,8 @@ async def render(node: Frontend, kinds: Iterable[str]) -> bytes:
     # A count that is only in this node's memory is never shown: the next scrape may reach another.
     await node.totals.flush()
     gauges = _Gauges(await node.store.summary(), node.settings, kinds, await _paused(node))
-    return generate_latest(gauges) + generate_latest(_Counters(await node.store.totals()))
+    others = _Counters(await node.store.totals()), _QuotaGauges(await node.store.quotas())
+    return b"".join(map(generate_latest, (gauges, *others)))
 
 
 async def _paused(node: Frontend) -> set[str]:
@@ -74,6 +85,19 @@ class _Counters(Collector):
             attempts.add_metric(labels, buckets, to_seconds(micros[labels]))
         yield attempts
         yield refusals
+
+
+class _QuotaGauges(Collector):
+    def __init__(self, quotas: list[Quota]) -> None:
+        self._quotas = quotas
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (meaning, read) in _QUOTA_GAUGES.items():
+            gauge = GaugeMetricFamily(f"sluicegate_quota_{name}", meaning, labels=["quota"])
+            for quota in self._quotas:
+                if (value := read(quota)) is not None:
+                    gauge.add_metric([quota.name], value)
+            yield gauge
 
 
 class _Gauges(Collector):

@@ -47,6 +47,7 @@ from sluicegate.models.protocol import (
     MAX_WAIT,
     PAGE_SIZE,
 )
+from sluicegate.models.quotas import Quotas
 from sluicegate.models.schedules import SCHEDULE_OPTIONS, SchedulePage, ScheduleStatus
 from sluicegate.models.tasks import Chunk, Submission, Task, TaskId, TaskPage
 from sluicegate.schedules.schedule import MAX_SCHEDULE_NAME, schedule_name
@@ -602,55 +603,61 @@ RUN_SCHEDULE = Operation(
 
 # Pauses and limits.
 
-_KIND_OR_GROUP = {"kind": Option(NAME, "A kind."), "group": Option(LABEL, "Or a group.")}
-_PAUSE_BODY = Body("PauseBody", "Give either `kind` or `group`.", _KIND_OR_GROUP)
+_SUBJECT = {
+    "kind": Option(NAME, "A kind."),
+    "group": Option(LABEL, "Or a group."),
+    "quota": Option(NAME, "Or a quota."),
+}
+_PAUSE_BODY = Body("PauseBody", "Give `kind`, `group` or `quota`.", _SUBJECT)
 _LIMITS_NOW = {200: "What is now stored for it."}
 
 PAUSE = Operation(
     "pause",
     "POST",
     "/pause",
-    "Let no task of a kind or group start, anywhere.",
+    "Let no task of a kind or group, or step of a quota, start, anywhere.",
     needs="steer",
     effect=Effect.IDEMPOTENT,
     body=_PAUSE_BODY,
     response=Limits,
     statuses=_LIMITS_NOW,
-    call=lambda node, given: node.pause(given.kind, given.group),
+    call=lambda node, given: node.pause(given.kind, given.group, given.quota),
 )
 RESUME = Operation(
     "resume",
     "POST",
     "/resume",
-    "End the pause of a kind or group.",
+    "End the pause of a kind, group or quota.",
     needs="steer",
     effect=Effect.IDEMPOTENT,
     body=_PAUSE_BODY,
     response=Limits,
     statuses=_LIMITS_NOW,
-    call=lambda node, given: node.resume(given.kind, given.group),
+    call=lambda node, given: node.resume(given.kind, given.group, given.quota),
 )
 SET_LIMITS = Operation(
     "setLimits",
     "PATCH",
     "/limits",
-    "Store limits for a kind or group.",
+    "Store limits for a kind, group or quota.",
     needs="steer",
     effect=Effect.IDEMPOTENT,
     body=Body(
         "LimitsBody",
-        "Give either `kind` or `group`. A limit that is left out stays, and null is the code's.",
-        _KIND_OR_GROUP | LIMIT_OPTIONS,
+        "Give `kind`, `group` or `quota`. A limit that is left out stays, and null is the code's.",
+        _SUBJECT | LIMIT_OPTIONS,
     ),
     response=Limits,
     statuses=_LIMITS_NOW,
-    call=lambda node, given: node.set_limits(given.kind, given.group, given.among(LIMIT_OPTIONS)),
+    call=lambda node, given: node.set_limits(
+        given.kind, given.group, given.quota, given.among(LIMIT_OPTIONS)
+    ),
 )
 LIMITS = Operation(
     "limits",
     "GET",
     "/limits",
-    "List the stored pauses and limits: those of kinds, then of groups.",
+    "List the stored pauses and limits: those of quotas, kinds and groups.",
     needs="steer",
     parameters={
         **_cursor(_unchecked(_TEXT | {"pattern": "^(kind|group):"})),
@@ -660,6 +667,16 @@ LIMITS = Operation(
     response=LimitsPage,
     statuses={200: "One page."},
     call=lambda node, given: node.limits(given.cursor, given.limit),
+)
+QUOTAS = Operation(
+    "quotas",
+    "GET",
+    "/quotas",
+    "Read how each quota stands.",
+    needs="steer",
+    response=Quotas,
+    statuses={200: "Every quota, by name."},
+    call=lambda node, given: node.quotas(),
 )
 GROUPS = Operation(
     "groups",

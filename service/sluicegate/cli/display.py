@@ -35,6 +35,7 @@ _WAITING_FOR = {
     "group": "its group's limit or rate",
     "children": "its children",
     "signal": "a signal",
+    "quota": "a quota",
     "undo": "its undos",
 }
 

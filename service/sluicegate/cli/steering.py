@@ -12,10 +12,13 @@ from sluicegate.cli.flags import flag, flags_for, limit_flags, read_limit, toget
 from sluicegate.cli.remote import Remote, command
 from sluicegate.models.filters import FILTERS
 from sluicegate.models.limits import LIMIT_OPTIONS, Group, GroupPage, Limits, LimitsPage
+from sluicegate.models.quotas import Quota
 
 Page = TypeVar("Page", GroupPage, LimitsPage)
 
-_kind_or_group = together(flag("kind", "The kind."), flag("group", "Or the group."))
+_subject = together(
+    flag("kind", "The kind."), flag("group", "Or the group."), flag("quota", "Or the quota.")
+)
 
 
 def _bulk_command(action: str, done: str, help: str) -> click.Command:
@@ -111,9 +114,9 @@ delete_many = _bulk_command(
 
 
 @command("pause")
-@_kind_or_group
-def pause(remote: Remote, kind: str | None, group: str | None) -> None:
-    """Let no task of a kind, or of a group, start on any node.
+@_subject
+def pause(remote: Remote, kind: str | None, group: str | None, quota: str | None) -> None:
+    """Let no task of a kind or a group, or step of a quota, start.
 
     Tasks are still accepted, and those that are running go on. It lasts until resume.
 
@@ -121,26 +124,28 @@ def pause(remote: Remote, kind: str | None, group: str | None) -> None:
     Example:
       sluicegate pause --kind countdown
     """
-    remote.print_all([remote.connect().pause(**_one_of(kind, group))], _limits_row)
+    remote.print_all([remote.connect().pause(**_one_of(kind, group, quota))], _limits_row)
 
 
 @command("resume")
-@_kind_or_group
-def resume(remote: Remote, kind: str | None, group: str | None) -> None:
-    """End the pause of a kind or a group.
+@_subject
+def resume(remote: Remote, kind: str | None, group: str | None, quota: str | None) -> None:
+    """End the pause of a kind, a group or a quota.
 
     \b
     Example:
       sluicegate resume --group acme
     """
-    remote.print_all([remote.connect().resume(**_one_of(kind, group))], _limits_row)
+    remote.print_all([remote.connect().resume(**_one_of(kind, group, quota))], _limits_row)
 
 
 @command("set-limits")
-@_kind_or_group
+@_subject
 @limit_flags(LIMIT_OPTIONS)
-def set_limits(remote: Remote, kind: str | None, group: str | None, **given: str | None) -> None:
-    """Store limits for a kind or a group, for every node.
+def set_limits(
+    remote: Remote, kind: str | None, group: str | None, quota: str | None, **given: str | None
+) -> None:
+    """Store limits for a kind, a group or a quota, for every node.
 
     What is left out stays as it is. The value "default" restores what the code says.
 
@@ -157,7 +162,9 @@ def set_limits(remote: Remote, kind: str | None, group: str | None, **given: str
     if not limits:
         *others, last = (f"--{name}" for name in LIMIT_OPTIONS)
         raise Failure(f"give {', '.join(others)} or {last}")
-    remote.print_all([remote.connect().set_limits(**_one_of(kind, group), **limits)], _limits_row)
+    remote.print_all(
+        [remote.connect().set_limits(**_one_of(kind, group, quota), **limits)], _limits_row
+    )
 
 
 @command("limits")
@@ -172,6 +179,17 @@ def limits(remote: Remote) -> None:
     remote.print_all(found, _limits_row, "Nothing is paused, and no limits are stored.")
 
 
+@command("quotas")
+def quotas(remote: Remote) -> None:
+    """List the quotas, with their limits and what uses them now.
+
+    \b
+    Example:
+      sluicegate quotas --json
+    """
+    remote.print_all([*remote.connect().quotas()], _quota_row, "No node has declared a quota.")
+
+
 @command("groups")
 def groups(remote: Remote) -> None:
     """List the groups that have unfinished tasks, by name.
@@ -184,10 +202,10 @@ def groups(remote: Remote) -> None:
     remote.print_all(found, _group_row, "No group has unfinished tasks.")
 
 
-def _one_of(kind: str | None, group: str | None) -> dict[str, Any]:
-    if (kind is None) == (group is None):
-        raise Failure("give either --kind or --group")
-    return {"kind": kind, "group": group}
+def _one_of(kind: str | None, group: str | None, quota: str | None) -> dict[str, Any]:
+    if [kind, group, quota].count(None) != 2:
+        raise Failure("give either --kind or --group, or else --quota")
+    return {"kind": kind, "group": group, "quota": quota}
 
 
 def _pages(read: Callable[..., Page]) -> Iterator[Page]:
@@ -200,11 +218,26 @@ def _limits_row(stored: Limits) -> dict[str, str]:
     return {
         "KIND": stored.kind or "",
         "GROUP": stored.group or "",
+        "QUOTA": stored.quota or "",
         "PAUSED": "yes" if stored.paused else "no",
         "LIMIT": str(stored.limit or ""),
-        "RATE": f"{stored.rate[0]}/{stored.rate[1]:.10g}s" if stored.rate else "",
+        "RATE": _rate(stored.rate),
         "CAPACITY": str(stored.capacity or ""),
     }
+
+
+def _quota_row(quota: Quota) -> dict[str, str]:
+    counts = {"RUNNING": quota.running, "WAITING": quota.waiting, "USED": quota.used}
+    return {
+        "QUOTA": quota.name,
+        "PAUSED": "yes" if quota.paused else "held" if quota.held_until else "no",
+        "LIMIT": str(quota.limit or ""),
+        "RATE": _rate(quota.rate),
+    } | {name: f"{count:,}" for name, count in counts.items()}
+
+
+def _rate(rate: tuple[int, float] | None) -> str:
+    return f"{rate[0]}/{rate[1]:.10g}s" if rate else ""
 
 
 def _group_row(group: Group) -> dict[str, str]:

@@ -51,6 +51,7 @@ from sluicegate.models.protocol import (
     BatchOutcomes,
     BulkOutcome,
 )
+from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleOptions, SchedulePage, ScheduleStatus
 from sluicegate.models.submits import SubmitOptions, TaskRequest, check_requests, make_request
 from sluicegate.models.tasks import (
@@ -366,30 +367,41 @@ class AsyncClient:
         prepared = prepare(operations.RUN_SCHEDULE, {"name": name, "id": task_id})
         return await self._submit(prepared, task_id, id is None)
 
-    async def pause(self, *, kind: str | None = None, group: GroupName | None = None) -> Limits:
-        """Let no task of a kind, or of a group, start on any node. It lasts until `resume`."""
-        return await self._transport.call(operations.PAUSE, kind=kind, group=group)
+    async def pause(
+        self, *, kind: str | None = None, group: GroupName | None = None, quota: str | None = None
+    ) -> Limits:
+        """Let no task of a kind or a group, or step of a quota, start anywhere until `resume`."""
+        return await self._transport.call(operations.PAUSE, kind=kind, group=group, quota=quota)
 
-    async def resume(self, *, kind: str | None = None, group: GroupName | None = None) -> Limits:
+    async def resume(
+        self, *, kind: str | None = None, group: GroupName | None = None, quota: str | None = None
+    ) -> Limits:
         """End a pause."""
-        return await self._transport.call(operations.RESUME, kind=kind, group=group)
+        return await self._transport.call(operations.RESUME, kind=kind, group=group, quota=quota)
 
     async def set_limits(
         self,
         *,
         kind: str | None = None,
         group: GroupName | None = None,
+        quota: str | None = None,
         **limits: Unpack[LimitOptions],
     ) -> Limits:
-        """Store a `limit` or `rate` for a kind or a group, or a group's `capacity`, for all nodes.
+        """Store a `limit` or `rate` for a kind, a group or a quota, or a group's `capacity`.
 
         What is left out stays as it is. `None` restores what the code says.
         """
-        return await self._transport.call(operations.SET_LIMITS, kind=kind, group=group, **limits)
+        return await self._transport.call(
+            operations.SET_LIMITS, kind=kind, group=group, quota=quota, **limits
+        )
 
     async def limits(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> LimitsPage:
-        """A page of the pauses and limits that are stored: those of kinds, then of groups."""
+        """A page of the pauses and limits that are stored: those of quotas, kinds and groups."""
         return await self._transport.call(operations.LIMITS, cursor=cursor, limit=limit)
+
+    async def quotas(self) -> Sequence[Quota]:
+        """How each quota stands, by name."""
+        return (await self._transport.call(operations.QUOTAS)).quotas
 
     async def groups(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> GroupPage:
         """A page of the groups that have unfinished tasks, by name."""
@@ -550,6 +562,7 @@ class Client:
     resume = _blocking(AsyncClient.resume)
     set_limits = _blocking(AsyncClient.set_limits)
     limits = _blocking(AsyncClient.limits)
+    quotas = _blocking(AsyncClient.quotas)
     groups = _blocking(AsyncClient.groups)
     grant = _blocking(AsyncClient.grant)
     count = _blocking(AsyncClient.count)

@@ -15,6 +15,7 @@ export const WAITING_FOR = {
   group: "its group's limit or rate",
   children: "its children",
   signal: "a signal",
+  quota: "a quota",
   undo: "its undos",
 };
 

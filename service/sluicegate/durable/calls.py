@@ -14,11 +14,12 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
-from sluicegate.context import Context, current_step
+from sluicegate.context import Context, current_meter, current_step
 from sluicegate.durable import (
     children,
     output,
     patches,
+    quotas,
     restarts,
     signals,
     steps,
@@ -27,6 +28,8 @@ from sluicegate.durable import (
     uncommitted,
 )
 from sluicegate.durable.branches import in_durable_call
+from sluicegate.durable.journal import Usage
+from sluicegate.durable.quotas import Meter, usage_of
 from sluicegate.durable.replay import Caller, Replay, Request
 from sluicegate.durable.steps import Outcome, read_failure, write_failure
 from sluicegate.durable.tries import StepCall, Threads
@@ -120,13 +123,15 @@ class Calls:
         try:
             outcome = await self._begin_step(name, digests.digest(args, kwargs))
             if outcome is None:
+                policy = policy_of(function)
+                meter = Meter(name, policy.uses, args, kwargs) if policy and policy.uses else None
                 if begin:
                     work = transactions.Work(begin, function, args, kwargs)
-                    run = partial(self._transact, name, work, codec)
+                    run = partial(self._transact, name, work, codec, policy, meter)
                 else:
                     bound = partial(function, *args, **kwargs)
-                    run = partial(self._run, name, bound, codec, policy_of(function))
-                outcome, original = await self._perform(name, run)
+                    run = partial(self._run, name, bound, codec, policy, meter)
+                outcome, original = await self._perform(name, run, meter)
                 if not begin:
                     await uncommitted.note(self._context, name, bound, blocks=self._blocks)
         finally:
@@ -345,28 +350,38 @@ class Calls:
             raise
 
     async def _perform(
-        self, name: str, run: Callable[[], Awaitable[tuple[Outcome, BaseException | None, bool]]]
+        self,
+        name: str,
+        run: Callable[[], Awaitable[tuple[Outcome, BaseException | None, bool]]],
+        meter: Meter | None = None,
     ) -> tuple[Outcome, BaseException | None]:
         """Runs a step or a submit that has been begun, and stores how it ended."""
         began, entered = machine.current.monotonic(), in_durable_call.set(True)
         try:
             outcome, original, was_cancelled = await run()
         except BaseException as error:
-            await self._ask(_end_step(name, None, 0, was_cancelled=isinstance(error, _STOPS)))
+            usage = usage_of(meter, error)
+            await self._ask(_end_step(name, None, 0, isinstance(error, _STOPS), usage))
             raise
         finally:
             in_durable_call.reset(entered)
-        end = _end_step(name, outcome, machine.current.monotonic() - began, was_cancelled)
+        seconds = machine.current.monotonic() - began
+        end = _end_step(name, outcome, seconds, was_cancelled, usage_of(meter, original))
         return await self._ask(end) or outcome, original
 
     async def _transact(
-        self, name: str, work: transactions.Work, codec: results.ResultCodec
+        self,
+        name: str,
+        work: transactions.Work,
+        codec: results.ResultCodec,
+        policy: RetryPolicy | None,
+        meter: Meter | None,
     ) -> tuple[Outcome, BaseException | None, bool]:
         """Like `_run`, with each try inside a transaction."""
         fence, bytes_left = await self._ask(_request(transactions.prepare, name))
         tries = transactions.Transaction(name, self._context, work, codec, fence, bytes_left)
         run = tries.run_async if callables.is_async(work.function) else tries.run
-        return await self._run(name, run, codec, policy_of(work.function))
+        return await self._run(name, run, codec, policy, meter)
 
     async def _run(
         self,
@@ -374,13 +389,17 @@ class Calls:
         function: Callable[[], Any],
         codec: results.ResultCodec,
         policy: RetryPolicy | None,
+        meter: Meter | None,
     ) -> tuple[Outcome, BaseException | None, bool]:
         """Calls a step. Returns its outcome, what it raised, and whether a cancel is now due."""
         entered, step = current_step.set(name), StepCall(self._port, self._context, self._blocks)
         entered_plain = plain_step.set(None if policy else name)
+        entered_meter = meter and current_meter.set(meter)
         try:
+            if meter:
+                await self._acquire(name, meter)
             if policy:
-                back_off = partial(self._back_off, name, policy)
+                back_off = partial(self._back_off, name, policy, meter)
                 value = await step.repeatedly(function, policy.timeout, back_off)
             else:
                 value = await step.once(function)
@@ -394,6 +413,8 @@ class Calls:
         finally:
             plain_step.reset(entered_plain)
             current_step.reset(entered)
+            if entered_meter:
+                current_meter.reset(entered_meter)
         try:
             outcome = value if type(value) is Outcome else steps.write_result(name, codec, value)
         except InvalidCall as refusal:
@@ -401,7 +422,12 @@ class Calls:
         return outcome, None, step.has_kept_a_cancel
 
     async def _back_off(
-        self, name: str, policy: RetryPolicy, error: Exception, has_timed_out: bool
+        self,
+        name: str,
+        policy: RetryPolicy,
+        meter: Meter | None,
+        error: Exception,
+        has_timed_out: bool,
     ) -> bool:
         """Stores a failed try, and waits for the next. Returns false if there is none."""
         ending = endings.raised(error, None)
@@ -417,8 +443,16 @@ class Calls:
         level = logging.WARNING if ending.uses_retry else logging.INFO
         cause = ending.error and f"{ending.error.type}: {ending.error.message}"
         log.log(level, "the step %r is tried again in %.2f s, after %r", name, seconds, cause)
-        await self._ask(Request(steps.back_off, (name, ending.error, failures, seconds), may_wait))
+        failed_try = name, ending.error, failures, seconds, usage_of(meter, error)
+        await self._ask(Request(steps.back_off, failed_try, may_wait))
+        if meter:
+            await self._acquire(name, meter)
         return True
+
+    async def _acquire(self, name: str, meter: Meter) -> None:
+        if may_wait := not self._context._is_caller_shielded():
+            await self._refuse_in_a_transaction(f"the step {name!r}, which uses a quota,")
+        await self._ask(Request(quotas.acquire, (name, meter.estimates()), may_wait))
 
 
 def _request(answer: Callable[[Replay, Caller, *Ts], Awaitable[A]], *arguments: *Ts) -> Request[A]:
@@ -430,9 +464,13 @@ def is_in_step() -> bool:
 
 
 def _end_step(
-    name: str, outcome: Outcome | None, seconds: float, was_cancelled: bool
+    name: str,
+    outcome: Outcome | None,
+    seconds: float,
+    was_cancelled: bool,
+    usage: Usage | None = None,
 ) -> Request[Outcome | None]:
-    return Request(steps.end, (name, outcome, seconds, was_cancelled), is_cleanup=True)
+    return Request(steps.end, (name, outcome, seconds, was_cancelled, usage), is_cleanup=True)
 
 
 def _arguments_of(call: Call[Any], context: Context) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -30,6 +30,26 @@ class Suspension(Struct, frozen=True):
     restart: Restart | None = None
 
 
+class Usage(Struct, frozen=True):
+    """What a try of a step tells the quotas when it ends."""
+
+    used: dict[str, int]
+    holds: dict[str, float]  # In seconds.
+
+
+class Quotas(Protocol):
+    """The quotas of a task's steps. A write is made even if its caller is cancelled."""
+
+    def acquire(self, step: str, uses: dict[str, int]) -> Awaitable[bool]:
+        """Gives false if the step has to wait for its record, and then ask again.
+
+        Raises `InvalidCall` for a quota that is not declared, or that the step can never fit.
+        """
+
+    def free(self, step: str, usage: Usage, *, gives_up: bool = False) -> None:
+        """Gives back the step's slots. With `gives_up`, a step that waits leaves its line."""
+
+
 class Journal(Protocol):
     """A task's records. Each method goes on trying while the store is unavailable.
 
@@ -40,6 +60,9 @@ class Journal(Protocol):
     records: dict[RecordKey, StoredRecord]
     version: str
     is_watched: bool  # The handler reads `should_restart`.
+
+    @property
+    def quotas(self) -> Quotas: ...
 
     def now(self) -> int:
         """The store's time."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from sluicegate.durable.journal import Journal
+from sluicegate.durable.journal import Journal, Usage
 from sluicegate.durable.order import PendingCall, State
 from sluicegate.durable.replay import Caller, Replay, RunningStep
 from sluicegate.errors import DoNotRetry, InvalidCall, Retry, StepFailed
@@ -64,21 +64,29 @@ async def begin(replay: Replay, caller: Caller, name: str, digest: str) -> Outco
     call = await start(replay, caller, f"step {name}", (name, 0))
     replay.running_steps[name] = RunningStep(call, (name, 0), digest, caller.branch)
     if record and _backoff_of(replay, name):
-        await _until_next_try(replay, name)
+        await until_next_try(replay, name)
     return None
 
 
 async def count_failures(replay: Replay, caller: Caller, name: str) -> int:
-    backoff = _backoff_of(replay, name)
-    return msgspec.json.decode(backoff.value or "", type=_Backoff).failures if backoff else 0
+    value = (backoff := _backoff_of(replay, name)) and backoff.value
+    return msgspec.json.decode(value, type=_Backoff).failures if value else 0
 
 
 async def back_off(
-    replay: Replay, caller: Caller, name: str, error: TaskError, failures: int, seconds: float
+    replay: Replay,
+    caller: Caller,
+    name: str,
+    error: TaskError,
+    failures: int,
+    seconds: float,
+    usage: Usage | None,
 ) -> None:
     """Stores that a try has failed, and returns when the next may start."""
     call, value = replay.running_steps[name].call, payloads.encode(_Backoff(error, failures))
     tries, seconds_ago = _tries_so_far(replay, name, 0)
+    if usage:
+        replay.journal.quotas.free(name, usage)
     await replay.journal.write(
         (name, 0),
         "backoff",
@@ -89,7 +97,7 @@ async def back_off(
         tries=tries,
     )
     await replay.replay_if_asked(call)
-    await _until_next_try(replay, name)
+    await until_next_try(replay, name)
 
 
 async def end(
@@ -99,11 +107,14 @@ async def end(
     outcome: Outcome | None,
     seconds: float,
     was_cancelled: bool,
+    usage: Usage | None,
 ) -> Outcome | None:
     """Returns the outcome that is stored. If the caller was cancelled, it raises the cancel."""
     if (step := replay.running_steps.pop(name, None)) is None:
         return None  # The caller was cancelled before the step began.
     journal, call = replay.journal, step.call
+    if usage:
+        journal.quotas.free(name, usage, gives_up=was_cancelled and not replay.is_stopping)
 
     def write(outcome: Outcome) -> Awaitable[None]:
         tries, seconds_ago = _tries_so_far(replay, name, seconds)
@@ -248,7 +259,7 @@ def _tries_so_far(replay: Replay, name: str, seconds: float) -> tuple[int, float
     return 1, seconds
 
 
-async def _until_next_try(replay: Replay, name: str) -> None:
+async def until_next_try(replay: Replay, name: str) -> None:
     journal, call = replay.journal, replay.running_steps[name].call
     backoff = journal.records[name, 0]
 

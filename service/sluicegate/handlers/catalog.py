@@ -13,6 +13,7 @@ from sluicegate.handlers.hook_list import HookList
 from sluicegate.handlers.submits import Submits
 from sluicegate.models.handlers import DEFAULT_QUEUE
 from sluicegate.models.names import clean_name, invalid
+from sluicegate.models.quotas import MAX_QUOTAS, Quota
 from sluicegate.models.submits import NewTask, TaskRequest, check_requests, new_task
 from sluicegate.models.tasks import Call, TaskDraft, Work
 from sluicegate.models.text import shown
@@ -27,6 +28,7 @@ class Catalog:
     def __init__(self) -> None:
         self.handlers: dict[str, Handler] = {}
         self.default: Handler | None = None
+        self.quotas: dict[str, Quota] = {}
         self.hooks = HookList()
         self.adapter: foreign.Adapter | None = None
         self.declares_signals = False
@@ -42,6 +44,13 @@ class Catalog:
         if handler.process and hasattr(function := handler.signature.function, "__qualname__"):
             process_functions[function.__module__, function.__qualname__, handler.kind] = function
         self.declares_signals |= handler.signals is not None
+
+    def add_quota(self, quota: Quota) -> None:
+        if self.quotas.get(quota.name, quota) != quota:
+            raise ValueError(f"there is already a quota named {quota.name!r}, with other limits")
+        if len(self.quotas.keys() | {quota.name}) > MAX_QUOTAS:
+            raise ValueError(f"a service has at most {MAX_QUOTAS} quotas; limit tenants by group")
+        self.quotas[quota.name] = quota
 
     def find(self, kind: str | Callable[..., Any] | None) -> Handler:
         if type(kind) is str and (handler := self.handlers.get(kind)):

@@ -14,6 +14,7 @@ from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 
 MAX_MESSAGE = MAX_ERROR_TEXT
 MAX_TRACEBACK = 8000
+DEFAULT_QUOTA_HOLD = 1.0
 
 _RECORDED, _CLASSES = "_sluicegate_recorded", "_sluicegate_classes"
 
@@ -28,6 +29,7 @@ class Ending(Struct, frozen=True):
     is_permanent: bool = False
     error_classes: Sequence[list[str]] = ()  # The `classes_of` each error but a `Retry`.
     retry_after: float | None = None  # With none, the handler's backoff applies.
+    quota_holds: dict[str, float] | None = None
     uses_retry: bool = True
     asks_for_retry: bool = False  # The handler raised only `Retry`, so its children go on.
     failed_records: Sequence[RecordKey] = ()  # Those whose errors ended the attempt.
@@ -95,10 +97,21 @@ def raised(error: BaseException, context: Context | None) -> Ending:
             for behind in vars(each).get(_CLASSES) or [[]]
         ],
         retry_after=max((each.after for each in retries if each.after is not None), default=None),
+        quota_holds=quota_holds(error),
         uses_retry=bool(final or others) or any(each.counts for each in retries),
         asks_for_retry=not others,
         exception=error,
     )
+
+
+def quota_holds(error: BaseException) -> dict[str, float]:
+    """The seconds that each quota is to be held. A step's `Retry` held its own when it ended."""
+    holds: dict[str, float] = {}
+    for each in _members(error):
+        if isinstance(each, Retry) and each.quota is not None and _RECORDED not in vars(each):
+            seconds = DEFAULT_QUOTA_HOLD if each.after is None else each.after
+            holds[each.quota] = max(seconds, holds.get(each.quota, 0))
+    return holds
 
 
 def standing_for(error: BaseException, step: Ending) -> BaseException:

@@ -26,7 +26,7 @@ from sluicegate.models.time import to_timestamp
 MAX_IDS = 1000
 WAITING_REASONS = (
     *("time", "key", "limit", "rate", "node", "worker", "paused", "group"),
-    *("children", "signal", "undo", "code"),
+    *("children", "signal", "undo", "code", "quota"),
 )
 
 

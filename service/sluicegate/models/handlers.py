@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, TypedDict
 
 from sluicegate.models.options import RATE, UNCHECKED, Constraint, Option, count, declared, seconds
+from sluicegate.models.quotas import Uses, check_uses
 from sluicegate.models.tasks import Duration
 
 DEFAULT_QUEUE = "default"
@@ -15,7 +16,7 @@ def check_name(what: str, name: str) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ValueError(
             f"{name!r} cannot name a {what}: use up to 100 letters, digits and _ . : -"
-            + ("" if what == "queue" else " (see name=)")
+            + (" (see name=)" if what == "kind" else "")
         )
     return name
 
@@ -33,8 +34,8 @@ def _check_errors(name: str, given: Any) -> tuple[type[BaseException], ...]:
 _TRUTH = Constraint(lambda _, value: bool(value))
 
 
-class StepOptions(TypedDict, total=False):
-    """What `@step` takes. Handlers take these too."""
+class RetryOptions(TypedDict, total=False):
+    """What steps and handlers both take."""
 
     retries: Annotated[int, Option(count(0), "How many more attempts follow a failure.", default=0)]
     backoff: Annotated[
@@ -52,7 +53,16 @@ class StepOptions(TypedDict, total=False):
     ]
 
 
-class RunOptions(StepOptions, total=False):
+class StepOptions(RetryOptions, total=False):
+    """What `@step` takes."""
+
+    uses: Annotated[
+        Uses | None,
+        Option(Constraint(check_uses), "The units of each quota, or a function of the arguments."),
+    ]
+
+
+class RunOptions(RetryOptions, total=False):
     """How a handler's tasks are run. Django's `task` takes these too."""
 
     process: Annotated[

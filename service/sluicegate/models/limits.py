@@ -11,7 +11,9 @@ class LimitOptions(TypedDict, total=False):
     """What `set_limits` takes. One that is left out stays, and `None` restores the code's."""
 
     limit: Annotated[int | None, Option(count(1), "How many may run at once.")]
-    rate: Annotated[tuple[int, Duration] | None, Option(RATE, "So many starts in so many seconds.")]
+    rate: Annotated[
+        tuple[int, Duration] | None, Option(RATE, "So many starts, or units, in so many seconds.")
+    ]
     capacity: Annotated[int | None, Option(count(1), "How many tasks a group may queue.")]
 
 
@@ -20,10 +22,11 @@ LIMIT_OPTIONS = declared(LimitOptions)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """What has been set at run time for one kind or one group. Where null, the code's holds."""
+    """What has been set at run time for one kind, group or quota. Where null, the code's holds."""
 
     kind: str | None = None
     group: str | None = None
+    quota: str | None = None
     paused: bool = False
     limit: int | None = None
     rate: tuple[int, float] | None = None  # So many starts in so many seconds.
@@ -32,7 +35,7 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class LimitsPage:
-    """Kinds and then groups, each by name. `next_cursor` is null on the last page."""
+    """Quotas, kinds and then groups, each by name. `next_cursor` is null on the last page."""
 
     limits: list[Limits]
     next_cursor: str | None = None

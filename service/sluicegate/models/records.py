@@ -30,7 +30,8 @@ FACT_TYPES = ("step", "opening", "turn", "timeout", "submits", "marker")
 """Records of what has already happened. Each is done at once, and a cancel does not refuse it."""
 
 WAIT_TYPES = ("receive", "delay", "backoff")
-"""Records that end at a signal or a time. A backoff is a step's record between two tries."""
+"""Records that end at a signal or a time. A backoff is a step's record before a try: it waits for
+the time of a retry, or for quotas."""
 
 RecordAction = Literal["write", "give_up", "set_aside"]
 
@@ -73,6 +74,11 @@ class StoredRecord(Struct, gc=False):
     @property
     def call_type(self) -> RecordType:
         return "step" if self.type == "backoff" else self.type
+
+    @property
+    def quota(self) -> str | None:
+        """If this is a step's wait for quotas, the one that it lacked."""
+        return self.digest if self.type == "backoff" else None
 
     def gives_way_to(self, type: RecordType, tries: int) -> bool:
         """Whether a write of such a record replaces this one."""

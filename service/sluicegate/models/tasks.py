@@ -75,8 +75,8 @@ class Waiting:
     """Why a task is not running. More reasons may come, so expect ones that you do not know.
 
     `reason` is `time`, `key`, `paused`, `group`, `node`, `limit`, `rate`, `worker`, `children`,
-    `signal`, `undo` or `code`. `detail` is the name of the signal, the delay or the children, the
-    id that holds the key, or why the code does not fit the task.
+    `signal`, `quota`, `undo` or `code`. `detail` is the name of the signal, the delay, the quota or
+    the children, the id that holds the key, or why the code does not fit the task.
     """
 
     reason: str

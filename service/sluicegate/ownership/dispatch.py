@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sluicegate.context import StopReason
-from sluicegate.durable.journal import Suspension
+from sluicegate.durable.journal import Suspension, Usage
 from sluicegate.execution.processes.origin import Origin
 from sluicegate.execution.processes.pool import ProcessPool
 from sluicegate.execution.run import Environment, Run
@@ -280,6 +280,9 @@ class Dispatcher:
             unsuccessful = unsuccessful_run(run, ending)
             self._endings.append((claim, unsuccessful))
             outcome = unsuccessful.outcome
+            if ending.quota_holds:
+                journal = StoredJournal(self._journals, self._workers, task)
+                journal.quotas.free("", Usage({}, ending.quota_holds))
         if ending.held:
             on_first_hold = partial(log_hold, run.context, ending.held)
             self._endings.hold(claim, ending.held, on_first_hold)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from contextvars import Context as Variables
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from sluicegate.durable.journal import Suspension
@@ -27,6 +27,7 @@ from sluicegate.models.text import size_of
 from sluicegate.models.time import to_micros
 from sluicegate.ownership.committer import RETRY_INTERVAL, Committer
 from sluicegate.ownership.lease import Lease
+from sluicegate.ownership.quotas import StoredQuotas
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.ownership.workers import Workers
 from sluicegate.store import commands
@@ -108,6 +109,10 @@ class StoredJournal:
         self._chunks = self._output_bytes = 0
         self._output_before_restart = self._marked_output = 0
         self._earlier_emits: EarlierEmits | None = None
+
+    @cached_property
+    def quotas(self) -> StoredQuotas:
+        return StoredQuotas(self, self._node.catalog.quotas, self._node.watchers)
 
     def follow(self, on_poll: Callable[[list[RecordKey]], None] | None) -> None:
         self._on_change = on_poll
@@ -426,8 +431,11 @@ def parking_for(task: ClaimedTask, suspension: Suspension) -> Parking:
 
     Of several waits, it shows the one that somebody can do most about, so a signal comes first.
     """
-    by_reason = {_REASONS.get(each.type, "children"): each for each in reversed(suspension.awaited)}
-    reason = next((each for each in ("signal", "children") if each in by_reason), "time")
+    by_reason = {
+        "quota" if each.quota else _REASONS.get(each.type, "children"): each.quota or each.name
+        for each in reversed(suspension.awaited)
+    }
+    reason = next((each for each in ("signal", "children", "quota") if each in by_reason), "time")
     times = [suspension.until, *(each.deadline for each in suspension.awaited)]
     deadlines = [each for each in times if each is not None]
     return Parking(
@@ -435,7 +443,7 @@ def parking_for(task: ClaimedTask, suspension: Suspension) -> Parking:
         task.claim,
         [(each.name, each.number) for each in suspension.awaited],
         reason,
-        (by_reason[reason].name or None) if by_reason else None,
+        by_reason.get(reason) or None,
         min(deadlines, default=None),
         "children" in by_reason,
         suspension.cleanup,

@@ -24,6 +24,7 @@ from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.hook_calls import DoneHooks, EndedHooks
 from sluicegate.ownership.journal import Journals
 from sluicegate.ownership.lease import Lease
+from sluicegate.ownership.quotas import QuotaKeeper
 from sluicegate.ownership.upkeep import Pruner, RollupKeeper
 from sluicegate.runtime.server_sockets import withhold_from_forks
 from sluicegate.schedules.schedule import Schedule
@@ -87,6 +88,9 @@ class Node(Frontend):
         # The dispatcher follows admission, as a new task may overtake those claimed ahead.
         committer.parts += self.lease, self.admission, self.backfills, self.dispatcher
         committer.parts += self, self._pruner
+        self._quotas = QuotaKeeper(catalog.quotas, self.lease, committer)
+        if catalog.quotas:
+            committer.parts.append(self._quotas)
         committer.parts += RollupKeeper(self.lease, self.totals), self.totals, self._done_hooks
         self._stalls = StallWatch(handlers, self.dispatcher.idle.is_set)
         self._guards = ExitStack()
@@ -125,8 +129,10 @@ class Node(Frontend):
             await self.dispatcher.until_at_rest()
             await self._done_hooks.until_idle()
             now = await self._heartbeat()
-        due_at = self.dispatcher.next_due_at
-        return None if due_at is None else to_seconds(max(due_at - now, 0))
+        times = [
+            each for each in (self.dispatcher.next_due_at, self._quotas.due_at) if each is not None
+        ]
+        return to_seconds(max(min(times) - now, 0)) if times else None
 
     def begin_stop(self) -> None:
         """Stops accepting and claiming, and starts to drain. Asking again hurries the drain."""
@@ -251,5 +257,6 @@ class Node(Frontend):
         self._guards.close()
         await self._end_loops()
         self.dispatcher.close()
+        self._quotas.close()
         self._done_hooks.close()
         await self.store.close(handlers_remain=self.dispatcher.has_running_handlers)

@@ -34,6 +34,7 @@ from sluicegate.models.filters import BulkAction, Filter
 from sluicegate.models.limits import GroupPage, LimitOptions, Limits, LimitsPage
 from sluicegate.models.names import clean_group, clean_id, clean_name, invalid, new_id
 from sluicegate.models.protocol import MAX_PAGE_SIZE, BulkOutcome, Count
+from sluicegate.models.quotas import Quotas
 from sluicegate.models.schedules import SchedulePage, ScheduleStatus
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import (
@@ -58,7 +59,7 @@ from sluicegate.ownership.schedules import Schedules
 from sluicegate.ownership.watchers import Watchers
 from sluicegate.schedules.schedule import Schedule, schedule_name
 from sluicegate.store.commands import Cancel, LimitsChange, NewSignal, Signal, Steer
-from sluicegate.store.constants import UNREAD_SIGNALS
+from sluicegate.store.constants import QUOTA_PREFIX, UNREAD_SIGNALS
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import decoded
 from sluicegate.values.digests import digest
@@ -315,19 +316,22 @@ class Operations:
 
     # Pauses and limits. Claims read them from the store, so each holds once it is committed.
 
-    async def pause(self, kind: Kind | None, group: GroupName | None) -> Limits:
-        limits = await self._steer(kind, group, {"is_paused": True})
+    async def pause(self, kind: Kind | None, group: GroupName | None, quota: str | None) -> Limits:
+        limits = await self._steer(kind, group, quota, {"is_paused": True})
         await asyncio.sleep(LONGEST_WAIT)  # Other nodes may yet start tasks claimed ahead.
         return limits
 
-    async def resume(self, kind: Kind | None, group: GroupName | None) -> Limits:
-        return await self._steer(kind, group, {"is_paused": False})
+    async def resume(self, kind: Kind | None, group: GroupName | None, quota: str | None) -> Limits:
+        return await self._steer(kind, group, quota, {"is_paused": False})
 
     async def set_limits(
-        self, kind: Kind | None, group: GroupName | None, options: LimitOptions
+        self, kind: Kind | None, group: GroupName | None, quota: str | None, options: LimitOptions
     ) -> Limits:
         return await self._steer(
-            kind, group, fields_to_change(options, is_for_kind=kind is not None)
+            kind,
+            group,
+            quota,
+            fields_to_change(options, is_for_group=kind is None and quota is None),
         )
 
     async def limits(self, cursor: str | None, limit: int) -> LimitsPage:
@@ -335,7 +339,8 @@ class Operations:
         if scope not in ("kind", "group"):
             raise invalid("cursor", "must be the next_cursor of an earlier page")
         _check_page_size(limit)
-        found = await self._store.limits(scope == "group", _after(after), limit + 1)
+        prefix = QUOTA_PREFIX if after and after.startswith(QUOTA_PREFIX) else ""
+        found = await self._store.limits(scope == "group", prefix + _after(after), limit + 1)
         if len(found) <= limit:
             return LimitsPage([*map(as_limits, found)])
         last = found[limit - 1]
@@ -346,6 +351,9 @@ class Operations:
         _check_page_size(limit)
         found = await self._store.groups(_after(cursor), limit + 1)
         return GroupPage(found[:limit], found[limit - 1].name if len(found) > limit else None)
+
+    async def quotas(self) -> Quotas:
+        return Quotas(await self._store.quotas())
 
     def check_accepting(self) -> None:
         # A handler that is being drained may still need to submit its follow-up work.
@@ -386,14 +394,25 @@ class Operations:
         return verdict == "stored"
 
     async def _steer(
-        self, kind: Kind | None, group: GroupName | None, fields: dict[str, Any]
+        self, kind: Kind | None, group: GroupName | None, quota: str | None, fields: dict[str, Any]
     ) -> Limits:
-        if (kind is None) == (group is None):
-            raise invalid("kind", "give either a kind or a group")
-        name = clean_group(group) if kind is None else await self._known_kind(kind)
-        stored = await self._committer.request(Steer, LimitsChange(kind is None, name, **fields))
+        if [kind, group, quota].count(None) != 2:
+            raise invalid("kind", "give either a kind or a group, or else a quota")
+        if quota is not None:
+            name = QUOTA_PREFIX + await self._known_quota(quota)
+        else:
+            name = clean_group(group) if kind is None else await self._known_kind(kind)
+        change = LimitsChange(group is not None, name, **fields)
+        stored = await self._committer.request(Steer, change)
         self._watchers.anything_changed()  # Tasks now wait for other reasons.
         return as_limits(stored)
+
+    async def _known_quota(self, quota: str) -> str:
+        known = {*self._catalog.quotas, *(each.name for each in await self._store.quotas())}
+        if (name := clean_name("quota", quota)) not in known:
+            names = ", ".join(sorted(known)) or "(none)"
+            raise invalid("quota", f"{name!r} is unknown; the quotas are: {names}")
+        return name
 
     async def _known_kind(self, kind: Kind) -> str:
         """Takes a kind that only other nodes declare too. Pausing a misspelt one must not work."""

@@ -443,6 +443,61 @@ class Record(Command[list[bool]]):
     records: list[NewRecord]
 
 
+class StartingStep(Struct, frozen=True):
+    seq: int
+    claim: int
+    name: str
+    line: str  # The names in `uses`, sorted, with spaces between.
+    uses: dict[str, int]
+    version: str | None = None
+
+
+Acquired = Literal["started", "waiting", "refused"] | tuple[str, int]
+
+
+class Acquire(Command[list[Acquired]]):
+    """Gives each step a slot and its units in all the quotas that it uses, or in none.
+
+    A step that is "waiting" has an open backoff, whose digest is a quota that it lacked, and asks
+    again once that has ended. A lost claim is "refused". A step that needs more than a whole rate
+    gets that quota's name and units. Sending a step twice is harmless.
+    """
+
+    steps: list[StartingStep]
+
+
+class EndedStep(Struct, frozen=True):
+    seq: int
+    claim: int
+    name: str
+    used: dict[str, int] = {}  # The units that take the place of its estimates.
+    holds: dict[str, int] = {}  # No step may start on these quotas for so long.
+
+
+class Free(Command[None]):
+    """Takes back each step's slots, or its offer. Its units count until their period is over."""
+
+    steps: list[EndedStep]
+
+
+class DeclaredQuota(Struct, frozen=True):
+    name: str
+    max_running: int | None = None
+    max_units: int | None = None
+    period: int | None = None
+
+
+class Offer(Command[int | None]):
+    """Ends the waits of the steps whose turn has come, and sets their slots and units aside.
+
+    With `sweeps`, it first takes back the slots of claims that have ended, and offers that were
+    not taken in time. Answers when time alone may next end a wait.
+    """
+
+    declared: list[DeclaredQuota] = []
+    sweeps: bool = False
+
+
 class NewChildren(Struct, frozen=True):
     """Some of the `total` children under one name. Sending them twice is harmless.
 
@@ -625,10 +680,10 @@ ORDER: tuple[type[Command[Any]], ...] = (
     RollUp,
     Tally,
     *(Renew, Confirm),
-    *(Report, Reply, Record, Spawn, Emit),
+    *(Report, Reply, Free, Acquire, Record, Spawn, Emit),
     *(Succeed, Settle, Park, Hold, Requeue, Repair, Admit, Signal),
     *(Supersede, Cancel, Define, Amend, Withdraw, Tick),
-    *(Steer, Advance, Claim, Announce, Leave, Bulk, Prune, Poll),
+    *(Steer, Advance, Offer, Claim, Announce, Leave, Bulk, Prune, Poll),
 )
 """The order within a commit. It lets one commit end a task, pass its key on and claim the next."""
 

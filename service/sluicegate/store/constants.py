@@ -74,6 +74,13 @@ HAS_TIMER = f"(blockers & 1 <> 0 OR ({MAY_EXPIRE}))"  # As in the index `live_ti
 HAS_DEADLINE = "deadline IS NOT NULL AND (ended_at IS NULL OR type = 'timeout')"  # `records_timed`
 AWAITS_SIGNAL = "wait_reason = 'signal' AND blockers & 17 <> 0"  # As in the index `live_parked`.
 
+QUOTA_PREFIX = "  "  # In `limits`, a quota is a kind with this in front of its name.
+IS_IN_LINE = "type = 'backoff' AND digest IS NOT NULL AND ended_at IS NULL AND NOT is_void"
+OFFERED_AT_ONCE = 100
+MOST_OFFERS = 1000  # Those of one quota that have yet to be taken.
+OFFER_LASTS = 10_000_000
+STARTS_SOON = "('worker', 'limit', 'rate')"  # A task that waits only for these gets an offer.
+
 TASKS_IN_A_TREE = 100_000
 LEVELS_IN_A_TREE = 32
 UNREAD_SIGNALS = 1000
@@ -120,8 +127,10 @@ RECORD_VERSION = "CASE WHEN place <= new_input_at AND type <> 'receive' THEN '' 
 MAY_WAIT_IN_MEMORY = "live.state = 'Running' AND has_journal"
 FIRST_WAIT = """WHERE seq = tasks.seq AND ended_at IS NULL
     AND type IN ('receive', 'map', 'delay', 'backoff') AND NOT is_void
-    ORDER BY type <> 'receive', type <> 'map', place LIMIT 1"""
-RECORD_REASON = "CASE type WHEN 'receive' THEN 'signal' WHEN 'map' THEN 'children' ELSE 'time' END"
+    ORDER BY type <> 'receive', type <> 'map', type <> 'backoff' OR digest IS NULL, place LIMIT 1"""
+RECORD_REASON = f"""CASE WHEN type = 'receive' THEN 'signal' WHEN type = 'map' THEN 'children'
+    WHEN {IS_IN_LINE} THEN 'quota' ELSE 'time' END"""
+RECORD_DETAIL = f"CASE WHEN {IS_IN_LINE} THEN digest ELSE name END"
 
 # A row of the view `snapshots` as `rows.read_task` takes it.
 SNAPSHOT_FIELDS = """true, seq, id, kind, state, blockers, waits_for, priority, key, attempt,

@@ -20,6 +20,7 @@ from msgspec import Struct
 from sluicegate.errors import StoreError, Unavailable
 from sluicegate.models.filters import Filter
 from sluicegate.models.limits import Group
+from sluicegate.models.quotas import Quota
 from sluicegate.models.records import Fence, StoredRecord
 from sluicegate.models.tasks import Attempt, Chunk, Step, TaskId, TaskPage
 from sluicegate.store import rows
@@ -255,6 +256,10 @@ class Store(ABC):
     async def groups(self, after: str, most: int) -> list[Group]:
         found = await self._query("groups", after=after, most=most)
         return [Group(*row) for row in sorted(found, key=lambda row: row[0])]
+
+    async def quotas(self) -> list[Quota]:
+        """Every quota that a node has declared, by name."""
+        return rows.read_quotas(await self._query("quotas"), await self._query("quota_lines"))
 
     async def needing_attention(self, recent: int, most: int) -> NeedingAttention:
         """The paused groups, and the schedules that are paused, held, undeclared or have skipped.

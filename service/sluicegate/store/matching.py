@@ -14,12 +14,12 @@ _TIME, _KEY, _STAGED, _TREE = map(int, (Blocker.TIME, Blocker.KEY, Blocker.STAGE
 IS_HELD = "(blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE"
 HOLD = f"""CASE
     WHEN blockers & {_TIME} <> 0 AND held_claim = live.claim THEN 'code'
-    WHEN blockers & {_TIME | _TREE} <> 0 AND wait_reason IN ('time', 'signal', 'children', 'undo')
-        THEN wait_reason
+    WHEN blockers & {_TIME | _TREE} <> 0
+        AND wait_reason IN ('time', 'signal', 'children', 'undo', 'quota') THEN wait_reason
     WHEN blockers & {_KEY | _STAGED} = {_KEY} THEN 'key' WHEN blockers & {_TIME} <> 0 THEN 'time'
     ELSE ''
 END"""
-HOLDS = "VALUES ('code'), ('time'), ('key'), ('signal'), ('children'), ('undo'), ('')"
+HOLDS = "VALUES ('code'), ('time'), ('key'), ('signal'), ('children'), ('undo'), ('quota'), ('')"
 # Pairs of a state that callers see, and one that it stands for while no node has the task.
 UNCLAIMED_STATES = """VALUES ('Queued', 'Queued'), ('Queued', 'QueuedChild'),
     ('Running', 'Waiting'), ('Running', 'Sleeping'), ('Running', 'WaitingChild'),

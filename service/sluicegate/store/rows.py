@@ -14,6 +14,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct, json
 
+from sluicegate.models.quotas import Quota
 from sluicegate.models.records import HIDDEN_TYPES, StoredRecord
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import (
@@ -32,7 +33,7 @@ from sluicegate.models.tasks import (
     Waiting,
 )
 from sluicegate.models.text import shown
-from sluicegate.models.time import to_datetime
+from sluicegate.models.time import to_datetime, to_seconds
 from sluicegate.store.commands import Admitted, Blocker
 from sluicegate.store.constants import SCHEDULE_KEY
 
@@ -224,6 +225,23 @@ def _attempt(row: Row) -> Attempt:
 def read_records(found: Iterable[Row]) -> list[StoredRecord]:
     """`found` is an outer join, whose one row is all nulls if there is no record."""
     return [StoredRecord(*row) for row in found if row[0] is not None]
+
+
+def read_quotas(found: Iterable[Row], lines: Sequence[Row]) -> list[Quota]:
+    by_name = sorted(found, key=lambda row: row[0])
+    return [
+        Quota(
+            name=name,
+            limit=limit,
+            rate=(units, to_seconds(period)) if period else None,
+            paused=bool(is_paused),
+            held_until=held_until and to_datetime(held_until),
+            running=running,
+            waiting=sum(steps for line, steps in lines if name in line.split()),
+            used=spent,
+        )
+        for name, is_paused, limit, units, period, held_until, running, spent in by_name
+    ]
 
 
 def decoded_submission(submission: Submission) -> Submission:

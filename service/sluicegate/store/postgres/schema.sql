@@ -201,8 +201,8 @@ CREATE INDEX live_parked ON sluicegate.live (kind, parked_by)
 -- For filters by the reason to wait. A task that is simply ready is not in this index.
 CREATE INDEX live_waiting ON sluicegate.live (kind, state, (CASE
     WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
-    WHEN blockers & 17 <> 0 AND wait_reason IN ('time', 'signal', 'children', 'undo')
-        THEN wait_reason
+    WHEN blockers & 17 <> 0
+        AND wait_reason IN ('time', 'signal', 'children', 'undo', 'quota') THEN wait_reason
     WHEN blockers & 6 = 2 THEN 'key' WHEN blockers & 1 <> 0 THEN 'time'
     ELSE ''
 END), (-seq)) WHERE (blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE;
@@ -463,6 +463,65 @@ CREATE TABLE sluicegate.starts (
 CREATE INDEX starts_by_expiry ON sluicegate.starts (frees_at);
 CREATE INDEX starts_by_time ON sluicegate.starts (counted_at);
 
+-- Quotas ------------------------------------------------------------------------------------------
+
+-- What the latest node to start declared, and the counts. `limits` has what was set at run time.
+CREATE TABLE sluicegate.quota_rows (
+    name          text COLLATE "C" NOT NULL,
+    max_running   integer,
+    max_units     integer,
+    period        bigint,
+    running       integer NOT NULL DEFAULT 0,
+    offered       integer NOT NULL DEFAULT 0,
+    offered_units bigint NOT NULL DEFAULT 0,
+    spent         bigint NOT NULL DEFAULT 0,  -- The sum of its `quota_spends`.
+    first_spent   bigint NOT NULL DEFAULT 0,  -- A mark: none of those is from before this time.
+    turn          bigint NOT NULL DEFAULT 0,  -- The latest that has been served.
+    held_at       bigint,  -- Shows when the clock has gone back.
+    held_until    bigint,
+    epoch         bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (epoch, name)
+) WITH (fillfactor = 20);
+CREATE VIEW sluicegate.quotas AS
+SELECT * FROM sluicegate.quota_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
+ALTER VIEW sluicegate.quotas ALTER epoch SET DEFAULT sluicegate.mark('epoch');
+
+-- Each set of quotas that a step may be waiting for, as their names with spaces between. No step in
+-- the line comes before its mark: `first_rank`, `first_turn` and `first_seq`.
+CREATE TABLE sluicegate.quota_line_rows (
+    line       text COLLATE "C" NOT NULL,
+    first_rank bigint NOT NULL,
+    first_turn bigint NOT NULL,
+    first_seq  bigint NOT NULL,
+    epoch      bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (epoch, line)
+) WITH (fillfactor = 20, vacuum_truncate = false);
+CREATE VIEW sluicegate.quota_lines AS
+SELECT * FROM sluicegate.quota_line_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
+ALTER VIEW sluicegate.quota_lines ALTER epoch SET DEFAULT sluicegate.mark('epoch');
+
+-- The steps that have a slot in each quota that they use. With no claim, the slots are an offer.
+CREATE TABLE sluicegate.quota_slot_rows (
+    seq   bigint NOT NULL,
+    name  text NOT NULL,
+    claim integer,
+    since bigint NOT NULL,
+    uses  jsonb NOT NULL,
+    epoch bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (epoch, seq, name)
+) WITH (vacuum_truncate = false);
+CREATE VIEW sluicegate.quota_slots AS
+SELECT * FROM sluicegate.quota_slot_rows WHERE epoch = (SELECT sluicegate.mark('epoch'));
+ALTER VIEW sluicegate.quota_slots ALTER epoch SET DEFAULT sluicegate.mark('epoch');
+
+-- The units that still count against a rate.
+CREATE TABLE sluicegate.quota_spends (
+    quota    text COLLATE "C" NOT NULL,
+    spent_at bigint NOT NULL,
+    units    bigint NOT NULL,
+    PRIMARY KEY (quota, spent_at)
+) WITH (vacuum_truncate = false);
+
 -- Schedules ---------------------------------------------------------------------------------------
 
 -- A schedule's `origin` is 'set', 'declared', or 'undeclared' once no node declares it any more.
@@ -557,8 +616,20 @@ CREATE TABLE sluicegate.records (
     signal        bigint,  -- The row in `signals` that a receive has taken.
     has_dropped   boolean NOT NULL DEFAULT false,
     tries         integer NOT NULL DEFAULT 1,  -- How often a step's function has ended.
+    quota_line    text COLLATE "C",  -- The rest is for a step that waits: see rules/_quotas.sql.
+    quota_uses    jsonb,  -- The units by quota.
+    quota_rank    bigint,  -- The task's priority, negated.
+    quota_turn    bigint,
+    quota_group   text COLLATE "C",
+    was_woken     boolean NOT NULL DEFAULT false,  -- Its last wait ended with no offer.
     PRIMARY KEY (seq, name, number)
 ) WITH (fillfactor = 70);
+CREATE INDEX records_in_line
+    ON sluicegate.records (quota_line, quota_rank, quota_turn, seq, name COLLATE "C")
+    WHERE {IS_IN_LINE};
+-- On an expression, so that the planner cannot use it in place of records_in_line.
+CREATE INDEX records_in_line_by_group
+    ON sluicegate.records (quota_line, quota_rank, quota_group, (quota_turn + 0)) WHERE {IS_IN_LINE};
 -- The condition is always true. It keeps the planner from looking up a name here.
 CREATE INDEX records_by_change ON sluicegate.records (seq, change) WHERE change > 0;
 CREATE INDEX records_of_maps ON sluicegate.records (seq) WHERE type = 'map';

@@ -112,8 +112,8 @@ CREATE INDEX live_parked ON live (kind, parked_by)
 -- For filters by the reason to wait. A task that is simply ready is not in this index.
 CREATE INDEX live_waiting ON live (kind, state, CASE
     WHEN blockers & 1 <> 0 AND held_claim = claim THEN 'code'
-    WHEN blockers & 17 <> 0 AND wait_reason IN ('time', 'signal', 'children', 'undo')
-        THEN wait_reason
+    WHEN blockers & 17 <> 0
+        AND wait_reason IN ('time', 'signal', 'children', 'undo', 'quota') THEN wait_reason
     WHEN blockers & 6 = 2 THEN 'key' WHEN blockers & 1 <> 0 THEN 'time'
     ELSE ''
 END) WHERE (blockers <> 0 OR wait_reason IS NOT NULL) IS TRUE;
@@ -320,6 +320,44 @@ CREATE TABLE starts (
 CREATE INDEX starts_by_expiry ON starts (frees_at);
 CREATE INDEX starts_by_time ON starts (counted_at);
 
+-- Quotas ------------------------------------------------------------------------------------------
+
+-- What the latest node to start declared, and the counts. `limits` has what was set at run time.
+CREATE TABLE quotas (
+    name          TEXT PRIMARY KEY,
+    max_running   INTEGER,
+    max_units     INTEGER,
+    period        INTEGER,
+    running       INTEGER NOT NULL DEFAULT 0,
+    offered       INTEGER NOT NULL DEFAULT 0,
+    offered_units INTEGER NOT NULL DEFAULT 0,
+    spent         INTEGER NOT NULL DEFAULT 0,  -- The sum of its `quota_spends`.
+    turn          INTEGER NOT NULL DEFAULT 0,  -- The latest that has been served.
+    held_at       INTEGER,  -- Shows when the clock has gone back.
+    held_until    INTEGER
+) WITHOUT ROWID;
+
+-- Each set of quotas that a step may be waiting for, as their names with spaces between.
+CREATE TABLE quota_lines (line TEXT PRIMARY KEY) WITHOUT ROWID;
+
+-- The steps that have a slot in each quota that they use. With no claim, the slots are an offer.
+CREATE TABLE quota_slots (
+    seq   INTEGER NOT NULL,
+    name  TEXT NOT NULL,
+    claim INTEGER,
+    since INTEGER NOT NULL,
+    uses  TEXT NOT NULL,
+    PRIMARY KEY (seq, name)
+) WITHOUT ROWID;
+
+-- The units that still count against a rate.
+CREATE TABLE quota_spends (
+    quota    TEXT NOT NULL,
+    spent_at INTEGER NOT NULL,
+    units    INTEGER NOT NULL,
+    PRIMARY KEY (quota, spent_at)
+) WITHOUT ROWID;
+
 -- Schedules ---------------------------------------------------------------------------------------
 
 -- A schedule's `origin` is 'set', 'declared', or 'undeclared' once no node declares it any more.
@@ -414,8 +452,18 @@ CREATE TABLE records (
     signal        INTEGER,  -- The row in `signals` that a receive has taken.
     has_dropped   INTEGER NOT NULL DEFAULT 0,
     tries         INTEGER NOT NULL DEFAULT 1,  -- How often a step's function has ended.
+    quota_line    TEXT,  -- The rest is for a step that waits for quotas: see rules/_quotas.sql.
+    quota_uses    TEXT,  -- JSON: the units by quota.
+    quota_rank    INTEGER,  -- The task's priority, negated.
+    quota_turn    INTEGER,
+    quota_group   TEXT,
+    was_woken     INTEGER NOT NULL DEFAULT 0,  -- Its last wait ended with no offer.
     PRIMARY KEY (seq, name, number)
 );
+CREATE INDEX records_in_line ON records (quota_line, quota_rank, quota_turn, seq, name)
+    WHERE {IS_IN_LINE};
+CREATE INDEX records_in_line_by_group ON records (quota_line, quota_rank, quota_group, quota_turn)
+    WHERE {IS_IN_LINE};
 CREATE INDEX records_by_change ON records (seq, change);
 CREATE INDEX records_of_maps ON records (seq) WHERE type = 'map';
 CREATE INDEX records_unreceived ON records (seq, name, number)

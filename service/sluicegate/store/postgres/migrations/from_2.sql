@@ -81,7 +81,13 @@ ALTER TABLE sluicegate.records
     ADD is_given_up boolean NOT NULL DEFAULT false,
     ADD signal bigint,
     ADD has_dropped boolean NOT NULL DEFAULT false,
-    ADD tries integer NOT NULL DEFAULT 1;
+    ADD tries integer NOT NULL DEFAULT 1,
+    ADD quota_line text COLLATE "C",
+    ADD quota_uses jsonb,
+    ADD quota_rank bigint,
+    ADD quota_turn bigint,
+    ADD quota_group text COLLATE "C",
+    ADD was_woken boolean NOT NULL DEFAULT false;
 
 -- These indexes come back with other definitions.
 DROP INDEX sluicegate.live_by_key, sluicegate.live_staged_in_group, sluicegate.live_claimed,

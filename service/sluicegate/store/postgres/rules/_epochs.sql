@@ -102,6 +102,9 @@ DECLARE
 BEGIN
     UPDATE sluicegate.store SET epoch = new_epoch, page = (ctid::text::point)[0];
     UPDATE sluicegate.nodes SET epoch = new_epoch;
+    UPDATE sluicegate.quotas SET epoch = new_epoch;
+    UPDATE sluicegate.quota_lines SET epoch = new_epoch;
+    UPDATE sluicegate.quota_slots SET epoch = new_epoch;
     UPDATE sluicegate.lanes SET epoch = new_epoch, first_ended = least(now, (
         SELECT min(ended_at) FROM sluicegate.endings
         WHERE is_child IS FALSE AND NOT is_kept AND kind = lanes.kind AND ended_at >= first_ended

@@ -190,7 +190,7 @@ SELECT true AS fits, tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.
         WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM sluicegate.records {FIRST_WAIT})
     END AS wait_reason,
     CASE WHEN blockers & {KEY} <> 0 THEN (SELECT ahead FROM rules.waits WHERE seq = tasks.seq)
-        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT name FROM sluicegate.records {FIRST_WAIT})
+        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_DETAIL} FROM sluicegate.records {FIRST_WAIT})
         ELSE wait_detail END AS wait_detail,
     (SELECT CASE
         WHEN EXISTS (SELECT 1 FROM sluicegate.failed_undos WHERE ancestor = tasks.seq) THEN 'failed'

@@ -1,13 +1,16 @@
 -- Notes that these tasks' children are to be cancelled. A result that waits for the children
 -- becomes void, or a retry would succeed with it and never run them again. Each backoff becomes
 -- void too, so that a retry has all of that step's tries.
+-- A step keeps its place in a quota's line while a node has the task, since it may be shielded.
 CREATE FUNCTION rules.cancel_children(parents bigint[], now bigint) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 BEGIN
     UPDATE sluicegate.records SET is_void = true
     WHERE seq = ANY (parents) AND name = '' AND number = 0;
     UPDATE sluicegate.records SET is_void = true
-    WHERE seq = ANY (parents) AND type = 'backoff' AND NOT is_void;
+    WHERE seq = ANY (parents) AND type = 'backoff' AND NOT is_void AND NOT (
+        {IS_IN_LINE} AND (SELECT node IS NOT NULL FROM sluicegate.live WHERE seq = records.seq)
+    );
 
     INSERT INTO sluicegate.cancels (parent, record, reached, last_child, asked_at)
     SELECT seq, '', 0, {LAST_SEQ}, now FROM sluicegate.journals

@@ -160,7 +160,7 @@ SELECT tasks.seq, id, tasks.kind, coalesce({SHOWN_STATE}, endings.state) AS stat
         WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_REASON} FROM records {FIRST_WAIT})
     END AS wait_reason,
     CASE WHEN blockers & {KEY} THEN (SELECT ahead FROM waits WHERE seq = tasks.seq)
-        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT name FROM records {FIRST_WAIT})
+        WHEN {MAY_WAIT_IN_MEMORY} THEN (SELECT {RECORD_DETAIL} FROM records {FIRST_WAIT})
         ELSE wait_detail END AS wait_detail,
     (SELECT CASE
         WHEN EXISTS (SELECT 1 FROM failed_undos WHERE ancestor = tasks.seq) THEN 'failed'

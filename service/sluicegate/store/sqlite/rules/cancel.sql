@@ -1,11 +1,13 @@
 -- Notes that a task's children are to be cancelled. A result that waits for the children becomes
 -- void, or a retry would succeed with it and never run them again. Each backoff becomes void too,
 -- so that a retry has all of that step's tries.
+-- A step keeps its place in a quota's line while a node has the task, since it may be shielded.
 CREATE TEMP VIEW cancel_children (seq, now) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER cancel_children INSTEAD OF INSERT ON cancel_children BEGIN
     UPDATE records SET is_void = 1 WHERE (seq, name, number) = (new.seq, '', 0);
-    UPDATE records SET is_void = 1 WHERE seq = new.seq AND type = 'backoff' AND NOT is_void;
+    UPDATE records SET is_void = 1 WHERE seq = new.seq AND type = 'backoff' AND NOT is_void
+        AND NOT ({IS_IN_LINE} AND (SELECT node IS NOT NULL FROM live WHERE seq = new.seq));
 
     INSERT OR IGNORE INTO cancels (parent, record, reached, last_child, asked_at)
     SELECT seq, '', 0, {LAST_SEQ}, new.now FROM journals WHERE seq = new.seq AND children > 0;
