@@ -411,3 +411,21 @@ def a_resume_makes_up_ticks(honest, model, name, action):
         return honest(name, action)
     with patch.object(schedule, "settled_at", schedule.settled_at):
         return honest(name, action)
+
+
+# Quotas
+
+
+@instead_of(Model._kept_by)
+def small_steps_starve_a_large_one(honest, model, record):
+    return {}
+
+
+@instead_of(Model._stands)
+def a_lost_claim_keeps_its_slot(honest, model, slots, name):
+    return slots.claim or honest(slots, name)
+
+
+@instead_of(Model._spend)
+def an_estimate_is_never_refunded(honest, model, name, at, units):
+    honest(name, at, max(units, 0))

@@ -120,3 +120,19 @@ async def test_a_bug_in_the_model_is_found(tmp_path, bug):
         for seed in SEEDS:
             address = str(tmp_path / f"{seed}.db")
             await check_trees(address, TREE_MIXES["maps"], seed, bugs.planted(bug))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "bug",
+    [
+        bugs.small_steps_starve_a_large_one,
+        bugs.a_lost_claim_keeps_its_slot,
+        bugs.an_estimate_is_never_refunded,
+    ],
+)
+async def test_a_bug_in_the_models_quotas_is_found(tmp_path, bug):
+    with pytest.raises(Disagreement):
+        for seed in SEEDS:
+            address = str(tmp_path / f"{seed}.db")
+            await check_trees(address, TREE_MIXES["quotas"], seed, bugs.planted(bug))

@@ -14,10 +14,14 @@ from msgspec.structs import replace
 
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
+    Acquire,
     Admit,
     Announce,
     Cancel,
+    DeclaredQuota,
+    Free,
     NodeKind,
+    Offer,
     Park,
     Spawn,
 )
@@ -25,7 +29,7 @@ from sluicegate.store.interface import Receipt
 from sluicegate.store.postgres.routines import versioned
 from tests.support import postgres
 from tests.support.clock import Clock
-from tests.support.stores import StoreNode, children, new, parking, succeeded
+from tests.support.stores import StoreNode, children, ended, new, parking, starting, succeeded
 
 FEW, MANY = 5, 200
 
@@ -33,6 +37,7 @@ FEW, MANY = 5, 200
 REWRITE_HOT_ROWS = """DO $$ BEGIN FOR number IN 1 .. 1000 LOOP
     UPDATE sluicegate.store SET turns = turns;
     UPDATE sluicegate.nodes SET name = name;
+    UPDATE sluicegate.quotas SET turn = turn;
     UPDATE sluicegate.lanes SET turn = turn;
     UPDATE sluicegate.group_lanes SET turn = turn;
 END LOOP; END $$"""
@@ -139,7 +144,20 @@ async def rates(node, ids):
         node.clock.advance(0.001)
 
 
+async def quotas(node, ids):
+    await node.store.commit([Offer([DeclaredQuota("model", 1, 10**6, 1000)])])
+    await node.add(*map(new, ids))
+    claims = await node.claim(MANY)
+    await node.send(Acquire, *(steps := [starting(each, "call") for each in claims]))
+    while steps:
+        step = steps.pop((await node.send(Acquire, *steps[:3])).index("started"))
+        node.clock.advance(0.001)
+        await node.store.commit([Free([ended(step)]), Offer(sweeps=True)])
+    await node.settle(*map(succeeded, claims))
+
+
 SHAPES = {
+    "quotas": quotas,
     "plain": with_options(),
     "groups": with_options(group="busy"),
     "priorities": with_priorities(),
@@ -187,3 +205,18 @@ async def test_old_versions_cost_a_task_nothing(postgres_store, shape):
         after = await cost_of_a_few()
 
     assert {name: more for name, more in (after - before).items() if more > MANY} == {}
+
+
+async def test_steps_that_have_left_a_quotas_line_cost_the_rest_nothing(postgres_store):
+    async with behind_a_snapshot(postgres_store) as (node, read):
+        await node.store.commit([Offer([DeclaredQuota("model", 1)])])
+        await node.add(*(new(str(number), group=str(number)) for number in range(MANY)))
+        steps = [starting(each, "call") for each in await node.claim(MANY)]
+        await node.send(Acquire, *steps)
+        costs = []
+        for step in steps[:-1]:
+            read.clear()
+            assert await node.send(Acquire, step) == ["started"]
+            await node.store.commit([Free([ended(step)]), Offer()])
+            costs.append(read["records_in_line"])
+    assert max(costs[-FEW:]) <= max(costs[:FEW])

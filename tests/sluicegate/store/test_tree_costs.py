@@ -14,11 +14,15 @@ from sluicegate.models.filters import Filter
 from sluicegate.store import create_store
 from sluicegate.store.commands import (
     UNWOUND_AT_ONCE,
+    Acquire,
     Advance,
     Cancel,
+    DeclaredQuota,
     Emit,
+    Free,
     NewChunk,
     NewSignal,
+    Offer,
     Park,
     Poll,
     Prune,
@@ -31,10 +35,12 @@ from tests.support.costs import counting
 from tests.support.stores import (
     StoreNode,
     children,
+    ended,
     failed,
     new,
     parking,
     record,
+    starting,
     succeeded,
     undo,
 )
@@ -132,11 +138,20 @@ async def cancel_and_prune(node, root, count):
     assert pruned == 1 + 3 * count
 
 
+async def waits_for_a_quota(node, root, count):
+    await node.store.commit([Offer([DeclaredQuota("model", 1, 10**6, 10**9)])])
+    steps = [starting(root, name) for name in names(root, count)]
+    await node.send(Acquire, *steps)
+    for each in steps:
+        assert await node.send(Acquire, each) == ["started"]
+        await node.store.commit([Free([ended(each)]), Offer(sweeps=True)])
+
+
 @pytest.mark.parametrize(
     "work",
     [
         *(steps, chunks, early_signals, waits_for_signals, waits_for_children, one_map),
-        *(spawns_and_then_results, maps_that_fail_fast, undos, cancel_and_prune),
+        *(spawns_and_then_results, maps_that_fail_fast, undos, cancel_and_prune, waits_for_a_quota),
     ],
 )
 async def test_ten_times_the_work_costs_about_ten_times_as_much(address, work):
