@@ -24,7 +24,12 @@ from tests.support.manual import blocks, commands, run, type_in
 from tests.support.servers import ROOT, Process, listening, serve
 
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
-PAGES = [ROOT / "README.md", *MANUAL, *ROOT.glob("examples/*/README.md")]
+PAGES = [
+    *(ROOT / folder / "README.md" for folder in (".", "benchmarks", "verification")),
+    ROOT / "CHANGELOG.md",
+    *MANUAL,
+    *ROOT.glob("examples/*/README.md"),
+]
 
 
 def until(url, task_id, reached):
