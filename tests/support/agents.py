@@ -1,4 +1,4 @@
-"""A scripted model for Pydantic AI, and a reader of approvals."""
+"""A scripted model for Pydantic AI, a service that runs an agent, and a reader of approvals."""
 
 import inspect
 import json
@@ -6,6 +6,8 @@ from contextlib import aclosing
 
 from pydantic_ai import ModelResponse, RequestUsage, TextPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+
+from sluicegate import Service
 
 
 def tool(name, id=None, **args):
@@ -46,6 +48,31 @@ class Script(FunctionModel):
             else:
                 args = json.dumps(part.args)
                 yield {at: DeltaToolCall(part.tool_name, args, tool_call_id=part.tool_call_id)}
+
+
+def serving(agent, address=":memory:", **options):
+    """A service whose kind `ask` runs the agent. `state.runs` counts the runs of that handler."""
+    service = Service(address)
+    service.configure(linger=0)
+    service.state.runs = 0
+
+    @service.task(**options)
+    async def ask(prompt: str) -> str:
+        service.state.runs += 1
+        return (await agent.run(prompt)).output
+
+    return service
+
+
+def failing(*errors, then="done"):
+    left = list(errors)
+
+    def answer(prompt):
+        if left:
+            raise left.pop(0)
+        return then
+
+    return answer
 
 
 async def asked(service, id, count):

@@ -5,22 +5,24 @@ from copy import copy
 from datetime import UTC, datetime
 from typing import Any, Unpack
 
-from pydantic_ai import ModelMessage, RunContext, ToolCallPart, ToolDefinition
+from pydantic_ai import ModelMessage, ModelResponse, RunContext, ToolCallPart, ToolDefinition
 from pydantic_ai import durable_exec as engine
 from pydantic_ai.agent import AbstractAgent, AgentRunResult, EventStreamHandler
 from pydantic_ai.capabilities import (
     AbstractCapability,
     ValidatedToolArgs,
+    WrapModelRequestHandler,
     WrapRunHandler,
     WrapToolExecuteHandler,
 )
 from pydantic_ai.exceptions import UserError
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 
 from sluicegate import Context, Suspended, step
 from sluicegate.models.handlers import StepOptions
 from sluicegate.pydantic_ai import output, steps
 from sluicegate.pydantic_ai.names import Names, durable_context, recorded_key, scope, setting
+from sluicegate.pydantic_ai.quotas import Quotas, Used
 from sluicegate.pydantic_ai.waits import SignalWaiter
 
 MODEL_RETRIES = 3
@@ -36,7 +38,10 @@ class Durability(engine.BaseDurabilityCapability[Any]):
         models: Other model objects that a run may choose, by name.
         event_stream_handler: Gets the run's events inside steps, so a replay repeats none.
         name: Begins the names of the steps. The default is the agent's name, or `agent`.
-        options: Those of `@step`, for the model calls. `retries` is 3 unless given.
+        used: What a call has really used of a quota in `uses`, as a number or a function of its
+            `RequestUsage`. The default is its total tokens.
+        options: Those of `@step`, for the model calls. `retries` is 3 unless given. A function in
+            `uses` gets the messages, and a name alone stands for an estimate of their tokens.
 
     Raises `TypeError` or `ValueError` if an option is not valid.
     """
@@ -65,14 +70,18 @@ class Durability(engine.BaseDurabilityCapability[Any]):
         models: Mapping[str, Model] | None = None,
         event_stream_handler: EventStreamHandler[Any] | None = None,
         name: str | None = None,
+        used: Used | None = None,
         **options: Unpack[StepOptions],
     ) -> None:
         handler = output.writing(event_stream_handler) if stream else event_stream_handler
         super().__init__(models=models, event_stream_handler=handler, name=name)
         options.setdefault("retries", MODEL_RETRIES)
+        self._quotas = Quotas(options.pop("uses", None), used)
         step(**options)  # A bad option is refused here, and not at the first call.
         self._streams = stream
-        self._steps = steps.Steps(options, has_event_handler=event_stream_handler is not None)
+        self._steps = steps.Steps(
+            options, self._quotas, has_event_handler=event_stream_handler is not None
+        )
 
     @property
     def in_durable_context(self) -> bool:
@@ -125,6 +134,23 @@ class Durability(engine.BaseDurabilityCapability[Any]):
             result = await super().wrap_run(ctx, handler=handler)
         await _keep_stamps(task, f"{path}/stamps", result.new_messages())
         return result
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        task = Context.current()
+        if not (task and task.in_step and self._quotas.first):
+            return await super().wrap_model_request(
+                ctx, request_context=request_context, handler=handler
+            )
+        self._quotas.check_step()
+        response = await handler(request_context)
+        self._quotas.correct(task, response)
+        return response
 
     async def wrap_tool_execute(
         self,

@@ -34,15 +34,16 @@ class PermanentError(Carrier, DoNotRetry):
     pass
 
 
-def carry(error: Exception) -> Carrier | None:
-    """What a step raises in place of this error, if the error is one of Pydantic AI's."""
+def carry(error: Exception, quota: str | None) -> Carrier | None:
+    """What a step raises in place of one of Pydantic AI's errors. A rate limit holds `quota`."""
     if not any(each.startswith("pydantic_ai.") for each in _classes(type(error))):
         return None
     carrier: Carrier
     if _is_permanent(error):
         carrier = PermanentError()
     else:
-        carrier = TransientError(model_error_retry_after(error, maximum=LONGEST_RETRY_AFTER))
+        after = model_error_retry_after(error, maximum=LONGEST_RETRY_AFTER)
+        carrier = TransientError(after, quota=quota if _is_rate_limit(error) else None)
     carrier.description = _describe(error)
     return carrier
 
@@ -67,6 +68,13 @@ def _is_permanent(error: Exception) -> bool:
         return True
     status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 500
     return 400 <= status < 500 and status not in (408, 409, 429)
+
+
+def _is_rate_limit(error: Exception) -> bool:
+    if isinstance(error, ExceptionGroup):
+        return all(map(_is_rate_limit, error.exceptions))
+    is_429 = isinstance(error, exceptions.ModelHTTPError) and error.status_code == 429
+    return is_429 or isinstance(error, exceptions.ModelRateLimitError)
 
 
 def _describe(error: Exception) -> dict[str, Any]:

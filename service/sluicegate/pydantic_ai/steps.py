@@ -1,18 +1,19 @@
 """Runs each of Pydantic AI's durable operations as a step."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic_ai import RunContext, RunUsage, ToolsetTool
+from pydantic_ai import ModelMessage, ModelResponse, RunContext, RunUsage, ToolsetTool
 from pydantic_ai import durable_exec as engine
 from pydantic_ai.exceptions import UserError
 
 from sluicegate import Context, DoNotRetry, step
 from sluicegate.pydantic_ai import failures, output
 from sluicegate.pydantic_ai.names import Names, durable_context, scope, setting
+from sluicegate.pydantic_ai.quotas import Quotas
 
 METADATA_KEY = "sluicegate"
 
@@ -23,6 +24,7 @@ Operation = engine.DurableOperation[Any, Any, Any]
 @dataclass
 class Steps(engine.DurableOperationBackend[Options]):
     model_options: Options
+    quotas: Quotas
     has_event_handler: bool  # Without one of the user's, most events need no step.
 
     def bind(self, operation: Operation) -> "BoundOperation":
@@ -62,6 +64,8 @@ class BoundOperation(engine.BoundDurableOperation[Any, Any, Any]):
             return await self.operation.handler(params)
         if isinstance(id, engine.ModelRequestId):
             return await self._call_model(ctx, params)
+        if isinstance(id, engine.ModelCompactMessagesId):
+            return await self._metered_step(ctx, params, params.request_context.messages)
         if self.operation.config_role == "model":
             return await self._step(ctx, params, self._steps.model_options)
         is_call = isinstance(id, engine.ToolsetCallToolId)
@@ -70,12 +74,32 @@ class BoundOperation(engine.BoundDurableOperation[Any, Any, Any]):
     async def _call_model(self, ctx: Context, request: engine.ModelRequestParams) -> Any:
         answers = output.answers.get()
         with setting(output.answer_id, answers.id(request) if answers else None):
-            result = await self._step(ctx, request, self._steps.model_options)
+            result = await self._metered_step(ctx, request, request.messages)
         if answers:
             answers.note_answered(request)
         return result
 
-    async def _step(self, ctx: Context, params: Any, options: Options | None) -> Any:
+    async def _metered_step(self, ctx: Context, params: Any, messages: list[ModelMessage]) -> Any:
+        quotas = self._steps.quotas
+
+        async def call(params: Any) -> Any:
+            result = await self.operation.handler(params)
+            is_bare = isinstance(result, ModelResponse)  # A stream's may come with its output mode.
+            quotas.correct(ctx, result if is_bare else result.response)
+            return result
+
+        options = {**self._steps.model_options, "uses": quotas.uses(messages) or None}
+        return await self._step(ctx, params, options, call, quotas.first)
+
+    async def _step(
+        self,
+        ctx: Context,
+        params: Any,
+        options: Options | None,
+        handler: Callable[[Any], Awaitable[Any]] | None = None,
+        quota: str | None = None,
+    ) -> Any:
+        operation = replace(self.operation, handler=handler) if handler else self.operation
         has_run = False
         run: RunContext[Any] | None = getattr(params, "run_context", getattr(params, "ctx", None))
         names, what = Names.of(ctx), _label(self.operation, params)
@@ -86,9 +110,9 @@ class BoundOperation(engine.BoundDurableOperation[Any, Any, Any]):
             has_run = True
             try:
                 with engine.durable_unit_scope():
-                    return await _record_of(self.operation, params)
+                    return await _record_of(operation, params)
             except Exception as error:
-                if carrier := failures.carry(error):
+                if carrier := failures.carry(error, quota):
                     raise carrier from error
                 raise
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from contextlib import aclosing
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -14,29 +15,16 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls, ModelFallback
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelRateLimitError
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import FunctionToolset
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from sluicegate import Context, Service
 from sluicegate.pydantic_ai import Approval, Approvals, Durability
 from sluicegate.testing import Harness
-from tests.support.agents import Script, asked, tool
+from tests.support.agents import Script, asked, failing, serving, tool
 from tests.support.servers import ROOT, serve
 from tests.support.trees import run, waiting
-
-
-def serving(agent, address=":memory:", **options):
-    """A service whose kind `ask` runs the agent. `state.runs` counts the runs of that handler."""
-    service = Service(address)
-    service.configure(linger=0)
-    service.state.runs = 0
-
-    @service.task(**options)
-    async def ask(prompt: str) -> str:
-        service.state.runs += 1
-        return (await agent.run(prompt)).output
-
-    return service
 
 
 async def replayed(handler, *input, **options):
@@ -49,17 +37,6 @@ async def replayed(handler, *input, **options):
 
 async def chunks(service, id):
     return [each.value async for each in service.output(id)]
-
-
-def failing(*errors, then="done"):
-    left = list(errors)
-
-    def answer(prompt):
-        if left:
-            raise left.pop(0)
-        return then
-
-    return answer
 
 
 def test_sluicegate_does_not_import_pydantic_ai():
@@ -543,6 +520,27 @@ async def test_tools_sleep_and_receive_out_of_memory(address):
         await service.signal("a", "word", "heard")
         assert (await service.result("a"), model.calls) == ("slept heard", 2)
         assert service.state.runs > 1
+
+
+async def test_the_pause_before_a_poll_of_a_background_job_is_a_durable_delay():
+    cancelled = []
+
+    class Background(WrapperModel):
+        async def request(self, *arguments):
+            response = await super().request(*arguments)
+            return replace(response, state="suspended") if model.calls == 1 else response
+
+        def continuation_delay(self, response):
+            return 86_400
+
+        async def cancel_suspended_response(self, response):
+            cancelled.append(response)
+
+    agent = Agent(Background(model := Script("begun", "done")), capabilities=[Durability()])
+    async with Harness(serving(agent), replay=True) as harness:
+        task = await harness.run("ask", "go")
+    assert (task.state, model.calls, cancelled) == ("Succeeded", 2, [])
+    assert task.ended_at - task.accepted_at >= timedelta(days=1)
 
 
 async def test_a_timeout_around_a_run_is_durable():
