@@ -38,6 +38,7 @@ from sluicegate.models.access import Access
 from sluicegate.models.limits import Group, GroupPage, Limits, LimitsPage
 from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleStatus
+from sluicegate.models.status import Concern, Status
 from sluicegate.models.submits import TaskRequest
 from sluicegate.models.tasks import (
     Attempt,
@@ -79,6 +80,7 @@ __all__ = [
     "Call",
     "Child",
     "Chunk",
+    "Concern",
     "Context",
     "DoNotRetry",
     "Group",
@@ -104,6 +106,7 @@ __all__ = [
     "ScheduleStatus",
     "Service",
     "SluicegateError",
+    "Status",
     "Step",
     "StepFailed",
     "StoreError",

@@ -70,6 +70,7 @@ from sluicegate.models.protocol import CANCEL_WAIT, MAX_PAGE_SIZE, PAGE_SIZE
 from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.settings import Settings
+from sluicegate.models.status import Status
 from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest, make_request
 from sluicegate.models.tasks import (
     Attempt,
@@ -617,6 +618,10 @@ class Service(Handlers):
         """
         return await self._operations.set_limits(kind, group, quota, limits)
 
+    async def status(self) -> Status:
+        """What needs an operator's attention, worst first."""
+        return await self._operations.status()
+
     async def limits(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> LimitsPage:
         """A page of the pauses and limits that are stored: those of quotas, kinds and groups."""
         return await self._operations.limits(cursor, limit)
@@ -791,6 +796,7 @@ class Blocking:
         self.pause = blocks(service.pause)
         self.resume = blocks(service.resume)
         self.set_limits = blocks(service.set_limits)
+        self.status = blocks(service.status)
         self.limits = blocks(service.limits)
         self.quotas = blocks(service.quotas)
         self.groups = blocks(service.groups)

@@ -79,6 +79,7 @@ def page(random):
             ("/overview/history", {"span": ["hour", "day"], "kind": NAMES}),
             ("/overview/failures", {"since": texts.TIMES, "kind": NAMES}),
             ("/overview/holdups", {"fresh": ["true", "false"]}),
+            ("/status", {"fresh": ["true", "false"]}),
             ("/overview/steps", {"id": NAMES}),
         ]
     )

@@ -87,8 +87,8 @@ class Statistics(Rules):
         for task in sorted(failed, key=lambda task: (task.ended_at, bool(task.parent))):
             if kind in (None, task.kind) and task.ended_at >= since:
                 groups[task.kind, json.loads(task.error)["type"]].append(task)
-        latest = sorted(groups.values(), key=lambda tasks: (-tasks[-1].ended_at, -tasks[-1].seq))
-        return self.now, len(groups), [self._failures(tasks) for tasks in latest[:most]]
+        largest = sorted(groups.values(), key=lambda of: (-len(of), -of[-1].ended_at, -of[-1].seq))
+        return self.now, len(groups), [self._failures(tasks) for tasks in largest[:most]]
 
     def _failures(self, tasks):
         last, roots = tasks[-1], sum(task.parent is None for task in tasks)

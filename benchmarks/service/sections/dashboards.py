@@ -33,7 +33,7 @@ VIEWS = {  # Each has its path, and the seconds between a dashboard's requests.
     "list": ("/tasks?roots=true&payloads=false", 2),
     "count": ("/count?state=Running&roots=true", 6),
     "limits": ("/limits", 6),
-    "holdups": ("/overview/holdups", 6),
+    "status": ("/status", 4),
     "map": ("/overview/steps?id=tree", 2),
     "history": ("/overview/history?span=day", 10),
     "failures": ("/overview/failures", 10),

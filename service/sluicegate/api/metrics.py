@@ -14,6 +14,7 @@ from sluicegate.errors import SluicegateError, Unavailable
 from sluicegate.models.protocol import MAX_PAGE_SIZE
 from sluicegate.models.quotas import Quota
 from sluicegate.models.settings import Settings
+from sluicegate.models.status import Status
 from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_seconds
 from sluicegate.ownership.frontend import Frontend
@@ -37,12 +38,12 @@ def count_refusal(node: Callable[[], Frontend], error: SluicegateError) -> None:
         node().totals.count_refusal(problem_type_of(error).name)
 
 
-async def render(node: Frontend, kinds: Iterable[str]) -> bytes:
+async def render(node: Frontend, kinds: Iterable[str], status: Status) -> bytes:
     # A count that is only in this node's memory is never shown: the next scrape may reach another.
     await node.totals.flush()
     gauges = _Gauges(await node.store.summary(), node.settings, kinds, await _paused(node))
     others = _Counters(await node.store.totals()), _QuotaGauges(await node.store.quotas())
-    return b"".join(map(generate_latest, (gauges, *others)))
+    return b"".join(map(generate_latest, (_Health(status), gauges, *others)))
 
 
 async def _paused(node: Frontend) -> set[str]:
@@ -54,6 +55,27 @@ async def _paused(node: Frontend) -> set[str]:
         found.update(each.kind for each in page.limits if each.kind and each.paused)
         if (cursor := page.next_cursor) is None or page.limits[-1].group:
             return found
+
+
+class _Health(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        level = ("ok", "warning", "critical").index(self._status.level)
+        yield GaugeMetricFamily("sluicegate_status", "0 is ok, 1 a warning and 2 critical.", level)
+        concerns = GaugeMetricFamily(
+            "sluicegate_concerns",
+            "What needs attention. Only a kind is named, as a label needs a bounded set of values.",
+            labels=["severity", "type", "subject", "kind"],
+        )
+        found = Counter(
+            (each.severity, each.type, each.subject, (each.subject == "kind" and each.name) or "")
+            for each in self._status.concerns
+        )
+        for labels, count in found.items():
+            concerns.add_metric(labels, count)
+        yield concerns
 
 
 class _Counters(Collector):

@@ -49,6 +49,7 @@ from sluicegate.models.protocol import (
 )
 from sluicegate.models.quotas import Quotas
 from sluicegate.models.schedules import SCHEDULE_OPTIONS, SchedulePage, ScheduleStatus
+from sluicegate.models.status import Status
 from sluicegate.models.tasks import Chunk, Submission, Task, TaskId, TaskPage
 from sluicegate.schedules.schedule import MAX_SCHEDULE_NAME, schedule_name
 
@@ -700,6 +701,17 @@ _FRESH = {
     )
 }
 
+STATUS = Operation(
+    "status",
+    "GET",
+    "/status",
+    "Read what needs attention, worst first.",
+    needs="steer",
+    parameters=_FRESH,
+    strict=True,
+    response=Status,
+    statuses={200: "The status, whatever its level."},
+)
 OVERVIEW = Operation(
     "overview",
     "GET",

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Coroutine, Hashable
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -25,18 +25,18 @@ from sluicegate.models.overview import (
     Overview,
     Viewer,
 )
-from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.status import Status
 from sluicegate.models.tasks import TaskError, TaskState
 from sluicegate.models.time import to_datetime, to_seconds
 from sluicegate.ownership.frontend import Frontend
-from sluicegate.ownership.lease import BEATS_PER_TIMEOUT
+from sluicegate.ownership.health import is_late, is_silent
 from sluicegate.store.constants import MINUTE
 from sluicegate.store.interface import Store
 from sluicegate.store.statistics import NodeStatus, Period, StoredFailures, Summary
 
-BEATS_TO_BE_LATE = 3
-FAILURE_GROUPS_SHOWN = 50
-RECENT_SKIP = 60 * MINUTE
+T = TypeVar("T")
+
+FAILURE_GROUPS_SHOWN = 100
 CACHE_TIME_RATIO = 100  # So one view keeps the store busy for at most about 1% of the time.
 MAX_CACHE_TIME = 30  # After a write, the dashboard asks for fresh answers for longer than this.
 
@@ -92,7 +92,6 @@ def _kind(
 
 
 def _node(node: NodeStatus, now: int) -> NodeOverview:
-    is_late = now - node.seen_at > node.timeout * BEATS_TO_BE_LATE / BEATS_PER_TIMEOUT
     return NodeOverview(
         node.id,
         node.name,
@@ -101,7 +100,7 @@ def _node(node: NodeStatus, now: int) -> NodeOverview:
         node.kinds,
         to_datetime(node.started_at),
         to_datetime(node.seen_at),
-        "late" if is_late else "alive",
+        "silent" if is_silent(node, now) else "late" if is_late(node, now) else "alive",
     )
 
 
@@ -157,9 +156,11 @@ def _group(stored: StoredFailures) -> FailureGroup:
     )
 
 
-async def read_holdups(node: Frontend) -> Holdups:
-    names = await node.store.needing_attention(RECENT_SKIP, MAX_PAGE_SIZE)
-    return Holdups(await node.operations.schedules_named(names.schedules), names.paused_groups)
+async def read_holdups(node: Frontend, status: Status) -> Holdups:
+    named = [(each.subject, each.type, each.name) for each in status.concerns if each.name]
+    schedules = [name for subject, _, name in named if subject == "schedule"]
+    groups = [name for subject, type, name in named if (subject, type) == ("group", "paused")]
+    return Holdups(await node.operations.schedules_named(schedules), sorted(groups))
 
 
 class SharedReads:
@@ -169,19 +170,19 @@ class SharedReads:
     """
 
     def __init__(self) -> None:
-        self._reads: dict[Hashable, asyncio.Task[bytes]] = {}
+        self._reads: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def get(
-        self, key: Hashable, read: Callable[[], Coroutine[Any, Any, bytes]], *, fresh: bool
-    ) -> bytes:
+        self, key: Hashable, read: Callable[[], Coroutine[Any, Any, T]], *, fresh: bool
+    ) -> T:
         loop = asyncio.get_running_loop()
-        task = self._reads.get(key)
+        task: asyncio.Task[T] | None = self._reads.get(key)
         if fresh or task is None or task.get_loop() is not loop:
             task = self._reads[key] = loop.create_task(read(), name="sluicegate-view")
             task.add_done_callback(partial(self._keep, key, loop.time()))
         return await asyncio.shield(task)
 
-    def _keep(self, key: Hashable, started_at: float, task: asyncio.Task[bytes]) -> None:
+    def _keep(self, key: Hashable, started_at: float, task: asyncio.Task[Any]) -> None:
         if task.cancelled() or task.exception():
             self._forget(key, task)
         else:
@@ -189,6 +190,6 @@ class SharedReads:
             seconds = min((loop.time() - started_at) * CACHE_TIME_RATIO, MAX_CACHE_TIME)
             loop.call_later(seconds, self._forget, key, task)
 
-    def _forget(self, key: Hashable, task: asyncio.Task[bytes]) -> None:
+    def _forget(self, key: Hashable, task: asyncio.Task[Any]) -> None:
         if self._reads.get(key) is task:  # Otherwise a fresh read has taken its place.
             del self._reads[key]

@@ -44,6 +44,7 @@ from sluicegate.models.filters import FILTERS, BulkAction, Filter, check_filters
 from sluicegate.models.names import invalid
 from sluicegate.models.schedules import SCHEDULE_OPTIONS
 from sluicegate.models.settings import Settings
+from sluicegate.models.status import Status
 from sluicegate.models.tasks import Submission, Task, TaskId
 from sluicegate.models.text import shown
 from sluicegate.models.time import to_timestamp
@@ -346,6 +347,15 @@ async def _remove_schedule(api: Api, request: Request, given: Arguments) -> obje
 # The service as a whole.
 
 
+@_serves(operations.STATUS)
+async def _status(api: Api, request: Request, given: Arguments) -> object:
+    return await _shared_status(api, given.fresh)
+
+
+async def _shared_status(api: Api, fresh: bool) -> Status:
+    return await api.shared_reads.get("status", api.node().operations.status, fresh=fresh)
+
+
 @_serves(operations.OVERVIEW)
 async def _overview(api: Api, request: Request, given: Arguments) -> object:
     return await overview.read_overview(api.node(), api.catalog)
@@ -371,8 +381,7 @@ async def _failures(api: Api, request: Request, given: Arguments) -> object:
 
 @_serves(operations.OVERVIEW_HOLDUPS)
 async def _holdups(api: Api, request: Request, given: Arguments) -> object:
-    read = partial(overview.read_holdups, api.node())
-    return await _shared(api, "holdups", read, given.fresh)
+    return await overview.read_holdups(api.node(), await _shared_status(api, given.fresh))
 
 
 @_serves(operations.OVERVIEW_STEPS)
@@ -416,7 +425,8 @@ def _catalog(api: Api, request: Request) -> Catalog:
 
 @_serves(operations.METRICS)
 async def _metrics(api: Api, request: Request, given: Arguments) -> object:
-    body = await metrics.render(api.node(), api.catalog.handlers)
+    status = await _shared_status(api, fresh=False)
+    body = await metrics.render(api.node(), api.catalog.handlers, status)
     return Response(body, media_type=metrics.MEDIA_TYPE)
 
 

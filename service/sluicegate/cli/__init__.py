@@ -2,7 +2,7 @@
 
 import click
 
-from sluicegate.cli import grants, running, schedules, steering, tasks
+from sluicegate.cli import grants, running, schedules, status, steering, tasks
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -15,11 +15,11 @@ def main() -> None:
       sluicegate serve                              serve the demo handlers
       sluicegate serve myapp:service                serve your own
       sluicegate submit --text "Hi there" --watch   submit a task, and follow it
-      sluicegate list --state failed                see what went wrong
+      sluicegate status                             see what needs attention
     """
 
 
-for module in (running, tasks, schedules, steering, grants):
+for module in (running, tasks, schedules, steering, status, grants):
     for each in vars(module).values():
         if isinstance(each, click.Command):
             main.add_command(each)

@@ -53,6 +53,7 @@ from sluicegate.models.protocol import (
 )
 from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleOptions, SchedulePage, ScheduleStatus
+from sluicegate.models.status import Status
 from sluicegate.models.submits import SubmitOptions, TaskRequest, check_requests, make_request
 from sluicegate.models.tasks import (
     Attempt,
@@ -395,6 +396,10 @@ class AsyncClient:
             operations.SET_LIMITS, kind=kind, group=group, quota=quota, **limits
         )
 
+    async def status(self) -> Status:
+        """What needs an operator's attention, worst first."""
+        return await self._transport.call(operations.STATUS, fresh=True)
+
     async def limits(self, *, cursor: str | None = None, limit: int = MAX_PAGE_SIZE) -> LimitsPage:
         """A page of the pauses and limits that are stored: those of quotas, kinds and groups."""
         return await self._transport.call(operations.LIMITS, cursor=cursor, limit=limit)
@@ -561,6 +566,7 @@ class Client:
     pause = _blocking(AsyncClient.pause)
     resume = _blocking(AsyncClient.resume)
     set_limits = _blocking(AsyncClient.set_limits)
+    status = _blocking(AsyncClient.status)
     limits = _blocking(AsyncClient.limits)
     quotas = _blocking(AsyncClient.quotas)
     groups = _blocking(AsyncClient.groups)

@@ -28,29 +28,13 @@ const root = document.getElementById("app");
 const pageOf = (visit) => PAGES.get(visit.page) ?? UNKNOWN;
 let drawn, opener;
 
-const showsTasks = () => ["tasks", "task"].includes(state.visit.page);
-
-/** A caller who may not read the whole service is a `viewer`, and has only the pages of tasks. */
 async function loadService(get) {
-  if (!(state.service?.isViewer && showsTasks())) {
-    try {
-      return await loadWholeService(get);
-    } catch (problem) {
-      if (problem.type !== "access-denied" || !showsTasks()) throw problem;
-    }
-  }
-  const { now, can, kinds } = await get("overview/viewer");
-  const declared = can.includes("submit");
-  return { isViewer: true, overview: { now, kinds: kinds.map((each) => ({ ...each, declared })) } };
-}
-
-async function loadWholeService(get) {
-  const [overview, { limits }, holdups] = await Promise.all([
+  const [overview, { limits }, status] = await Promise.all([
     get("overview"),
     get("limits", {}, { keep: 5000 }),
-    getShared(get, "overview/holdups"),
+    getShared(get, "status"),
   ]);
-  return { overview, limits, holdups };
+  return { overview, limits, status };
 }
 
 function draw() {
@@ -92,8 +76,7 @@ function frame() {
       : service
         ? ["Live", "good"]
         : ["Connecting"];
-  const found = service && !service.isViewer ? concerns(service) : [];
-  const sections = service?.isViewer ? ["tasks"] : Object.keys(SECTIONS);
+  const found = concerns();
   const canSubmit = service && !outage && declaredKinds().length > 0;
   const labelled = (name, label) => [icon(name), h("span", label)];
   const freeze = isFrozen ? "Unfreeze view" : "Freeze view";
@@ -103,7 +86,7 @@ function frame() {
       "header.masthead",
       h(
         "a.brand",
-        { href: link(sections[0]) },
+        { href: link("overview") },
         h("img", { src: "dashboard/icon.svg", alt: "" }),
         h("span", "Sluicegate"),
       ),
@@ -111,7 +94,7 @@ function frame() {
       h(
         "nav.sections",
         { "aria-label": "Sections" },
-        sections.map((page) => sectionAnchor(page, found)),
+        Object.keys(SECTIONS).map((page) => sectionAnchor(page, found)),
       ),
       h("span.status", { "data-tone": tone, role: "status" }, status),
       button(labelled(isFrozen ? "next" : "pause", freeze), toggleFrozen, {
@@ -128,7 +111,7 @@ function frame() {
       "main",
       { key: `${visit.page} ${visit.id}` },
       outage && h("p.callout.outage", { role: "alert", "data-tone": "bad" }, outageWords()),
-      service && (!service.isViewer || showsTasks()) && pageOf(visit).draw(visit),
+      service && pageOf(visit).draw(visit),
       visit.problem && h("p.callout", { role: "alert", "data-tone": "bad" }, visit.problem.message),
       !visit.data && !visit.problem && !outage && empty("Loading…"),
     ),

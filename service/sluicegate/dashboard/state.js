@@ -8,7 +8,7 @@ import { readAddress, withQuery } from "./address.js";
 import * as api from "./api.js";
 
 const INTERVAL_MS = 2000;
-const SHARED_MS = 5000;
+const SHARED_MS = 3000;
 const OLDEST_SHARED_MS = 45_000; // A slow read may begin before a write, and is then kept for 30 s.
 const NOTICE_MS = 5000;
 const CHARACTERS_PER_MS = 50;

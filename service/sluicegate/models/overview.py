@@ -30,7 +30,7 @@ class KindOverview(Struct):
 
 
 class NodeOverview(Struct):
-    """A node is late once it has missed three heartbeats."""
+    """A node is late after three missed heartbeats, and silent after its `node_timeout`."""
 
     id: str
     name: str
@@ -39,7 +39,7 @@ class NodeOverview(Struct):
     kinds: list[str]
     started_at: datetime
     seen_at: datetime
-    status: Literal["alive", "late"]
+    status: Literal["alive", "late", "silent"]
 
 
 class LostNodeOverview(Struct):
@@ -131,7 +131,7 @@ class FailureGroup(Struct):
 
 
 class Failures(Struct):
-    """Failed tasks as of `now`, the latest group first. `more` counts the groups left out."""
+    """Failed tasks as of `now`, the largest group first. `more` counts the groups left out."""
 
     now: datetime
     groups: list[FailureGroup]
@@ -139,10 +139,7 @@ class Failures(Struct):
 
 
 class Holdups(Struct):
-    """What needs attention: up to 200 schedules, and up to 200 paused groups.
-
-    A schedule is listed if it is held up or paused, or has skipped a tick in the last hour.
-    """
+    """The schedules and the paused groups that the status names."""
 
     schedules: list[ScheduleStatus]
     paused_groups: list[str]

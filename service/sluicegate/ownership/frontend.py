@@ -65,6 +65,7 @@ class Frontend:
             self.watchers,
             self._schedules,
             catalog,
+            settings,
         )
         self._loops: list[asyncio.Task[None]] = []
         self.stopping = asyncio.Event()

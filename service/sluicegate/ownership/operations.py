@@ -36,6 +36,8 @@ from sluicegate.models.names import clean_group, clean_id, clean_name, invalid, 
 from sluicegate.models.protocol import MAX_PAGE_SIZE, BulkOutcome, Count
 from sluicegate.models.quotas import Quotas
 from sluicegate.models.schedules import SchedulePage, ScheduleStatus
+from sluicegate.models.settings import Settings
+from sluicegate.models.status import Status
 from sluicegate.models.submits import NewTask
 from sluicegate.models.tasks import (
     Attempt,
@@ -53,6 +55,7 @@ from sluicegate.ownership.admission import Admission, valid_tasks
 from sluicegate.ownership.ahead import LONGEST_WAIT
 from sluicegate.ownership.bulk import BulkCalls, read_page_cursor, with_own_ids
 from sluicegate.ownership.committer import Committer, after_commit
+from sluicegate.ownership.health import read_status
 from sluicegate.ownership.limits import as_limits, fields_to_change
 from sluicegate.ownership.retries import Retries
 from sluicegate.ownership.schedules import Schedules
@@ -100,7 +103,9 @@ class Operations:
         watchers: Watchers,
         schedules: Schedules,
         catalog: Catalog,
+        settings: Settings,
     ) -> None:
+        self._settings = settings
         self._catalog = catalog
         self._store = store
         self._committer = committer
@@ -284,6 +289,9 @@ class Operations:
         if action == "retry":
             self.check_accepting()
         return await self._bulk.act(action, filter, dry_run, cursor)
+
+    async def status(self) -> Status:
+        return await read_status(self._store, self._settings)
 
     # Schedules
 

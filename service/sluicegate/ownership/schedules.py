@@ -101,12 +101,12 @@ class Schedules:
             "" if after is None else clean_name("cursor", after),
             limit + 1,
         )
-        statuses = [_status(row) for row in rows[:limit]]
+        statuses = [status_of(row) for row in rows[:limit]]
         return SchedulePage(statuses, statuses[-1].name if len(rows) > limit else None)
 
     async def named(self, names: Sequence[str]) -> list[ScheduleStatus]:
         rows = await self._store.schedules_named(names) if names else []
-        return [_status(row) for row in rows]
+        return [status_of(row) for row in rows]
 
     async def define(self, schedule: NewSchedule) -> str:
         return await self._committer.request(Define, schedule, size_of(schedule.draft.input))
@@ -135,7 +135,7 @@ class Schedules:
 
     async def _changed(self, name: str) -> ScheduleStatus:
         self.on_change()
-        return _status(await after_commit(self._row(name)))
+        return status_of(await after_commit(self._row(name)))
 
     async def _row(self, name: str) -> ScheduleRow:
         for row in await self._store.schedules_named([name]):
@@ -143,7 +143,7 @@ class Schedules:
         raise _not_found(name)
 
 
-def _status(row: ScheduleRow) -> ScheduleStatus:
+def status_of(row: ScheduleRow) -> ScheduleStatus:
     schedule = row.schedule
     timing = msgspec.json.decode(schedule.timing, type=StoredTiming)
     next_at, held_by = row.next_at, row.held_by

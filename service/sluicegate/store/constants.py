@@ -54,6 +54,9 @@ ROLLUPS_KEPT = 24 * 60 * MINUTE
 TALLIES_KEPT = 7 * 24 * 60 * MINUTE  # An outage must be shorter, or a resend could count twice.
 HAS_FAILED = "outcome IN ('failed', 'timeout')"  # The attempt's own handler ended it.
 IS_TIMED = "(attempt > 0 AND state <> 'Cancelled')"  # The last attempt ran to its end.
+RECENT = 10 * MINUTE
+MOST_FAILURES = 100_000  # The status counts no more than this of one kind and error type,
+MOST_TROUBLED = 20_000  # and this of the tasks that are retried, are held, or are failed undos.
 LOST_NODES = 100
 LOST_NODES_KEPT = 60 * MINUTE
 
@@ -114,6 +117,7 @@ CLEANUP_RANK = (
 )
 FACTS, WAITS = str(FACT_TYPES), str(WAIT_TYPES)
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
+IS_RETRIED_STEP = "type = 'backoff' AND NOT is_void AND has_failed"
 
 # A retry by hand takes a task that was held, even if its next try is due.
 WAS_JUST_HELD = "held_claim = claim AND node IS NULL AND verdict IS NULL"

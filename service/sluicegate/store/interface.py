@@ -40,11 +40,11 @@ from sluicegate.store.rows import (
 from sluicegate.store.search import Search, SeqRange
 from sluicegate.store.statistics import (
     FailureGroups,
-    NeedingAttention,
     Period,
     Rollups,
     Summary,
     Total,
+    Troubles,
 )
 
 log = logging.getLogger("sluicegate")
@@ -261,16 +261,18 @@ class Store(ABC):
         """Every quota that a node has declared, by name."""
         return rows.read_quotas(await self._query("quotas"), await self._query("quota_lines"))
 
-    async def needing_attention(self, recent: int, most: int) -> NeedingAttention:
-        """The paused groups, and the schedules that are paused, held, undeclared or have skipped.
+    async def troubles(self, group_capacity: int | None, most: int) -> Troubles:
+        """`most` bounds each list of groups or schedules."""
+        [(found,)] = await self._query("troubles", group_capacity=group_capacity, most=most)
+        return msgspec.json.decode(found, type=Troubles)
 
-        A skipped tick counts for `recent` microseconds. The query reads every schedule and limit.
+    async def troubled_schedules(self, recent: int, overdue: int, most: int) -> list[str]:
+        """Those that are paused, held, overdue or without a node, or have skipped a tick.
+
+        A skipped tick counts for `recent` microseconds. The query reads every schedule.
         """
-        found = sorted(map(tuple, await self._query("needing_attention", recent=recent, most=most)))
-        return NeedingAttention(
-            schedules=[name for is_group, _, name in found if not is_group],
-            paused_groups=[name for is_group, _, name in found if is_group],
-        )
+        found = await self._query("troubled_schedules", recent=recent, overdue=overdue, most=most)
+        return [name for (name,) in found]
 
     async def summary(self) -> Summary:
         [(summary,)] = await self._query("summary")

@@ -62,7 +62,7 @@ class StoredFailures(Struct, frozen=True, array_like=True):
 
 
 FailureGroups = tuple[int, int, list[StoredFailures]]
-"""The time, the number of groups, and those that failed last, the latest first."""
+"""The time, the number of groups, and the largest of them, the largest first."""
 
 
 class NodeStatus(Struct, frozen=True):
@@ -87,6 +87,34 @@ class Summary(Struct, frozen=True):
     lost_nodes: list[LostNode] = []  # The newest comes first.
 
 
-class NeedingAttention(Struct, frozen=True):
-    schedules: list[str]
-    paused_groups: list[str]
+class ErrorCount(Struct, frozen=True, array_like=True):
+    """The Failed tasks of one kind and error type that ended in the last day."""
+
+    kind: str
+    type: str
+    tasks: int
+    lately: int  # Those within `RECENT`.
+    first_at: int
+
+
+class Troubled(Struct, frozen=True, array_like=True):
+    """Some tasks of one kind. `sample` is the error type or the cause of the oldest."""
+
+    name: str
+    tasks: int
+    since: int | None
+    sample: str | None = None
+
+
+class Troubles(Struct, frozen=True):
+    """What the status is decided from, besides the summary."""
+
+    failed: list[ErrorCount]
+    succeeded: dict[str, tuple[int, int]]  # By kind: in the last day, and within `RECENT`.
+    retrying: list[Troubled]
+    held: list[Troubled]
+    failed_undos: list[Troubled]
+    full_groups: list[tuple[str, int, int]]  # Each has its places in use, and its capacity.
+    paused_kinds: set[str]
+    paused_groups: list[tuple[str, int]]  # Each has its Queued tasks.
+    failing_schedules: set[str]

@@ -238,7 +238,7 @@ NEEDS = {
     "cancel": "cancel",
     "steer": "retry retryMany cancelMany deleteMany schedules setSchedule removeSchedule"
     " pauseSchedule resumeSchedule runSchedule pause resume limits setLimits groups overview"
-    " overviewHistory overviewFailures overviewHoldups metrics grant quotas",
+    " overviewHistory overviewFailures overviewHoldups status metrics grant quotas",
     "any": "openapi",
     "nothing": "alive ready",
 }

@@ -95,6 +95,18 @@ async def test_failures_are_grouped_with_the_latest_as_a_sample(address):
         assert (await get("/overview/failures", fresh=True))["groups"] == [key]
 
 
+async def test_the_largest_groups_of_failures_are_the_ones_given(address, monkeypatch):
+    monkeypatch.setattr("sluicegate.api.overview.FAILURE_GROUPS_SHOWN", 1)
+    async with serving(address) as (service, get):
+        await run(service, "book", ["key", "key"])
+        await run(service, "page", "own")
+        failures = await get("/overview/failures")
+        assert ([each["error"] for each in failures["groups"]], failures["more"]) == (
+            ["KeyError"],
+            1,
+        )
+
+
 async def test_a_kind_has_the_queue_and_the_bounds_of_its_code():
     service = Service(":memory:")
     service.task(name="render", queue="gpu", limit=2, rate=(10, 60))(lambda: None)
@@ -149,7 +161,7 @@ async def test_a_killed_node_is_late_and_then_lost_and_a_stopped_one_is_gone(sql
         with Process(*command, NODE_TIMEOUT="1") as killed:
             await asyncio.to_thread(killed.expect, "is running")
         # Only a heartbeat removes a node, and this one makes none until it is asked to.
-        while "late" not in [each["status"] for each in (await get("/overview"))["nodes"]]:
+        while all(each["status"] == "alive" for each in (await get("/overview"))["nodes"]):
             await asyncio.sleep(0.05)
         assert await by_pid() == {os.getpid(): "alive", killed.pid: "lost"}
 

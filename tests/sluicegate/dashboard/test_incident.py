@@ -34,6 +34,22 @@ asyncio.run(main())
 """
 
 
+async def test_a_phones_first_screen_leads_with_what_is_worst(page):
+    await page.set_viewport_size({"width": 360, "height": 640})
+    async with serving(page) as scene:
+        await scene.open()
+        await expect(scene.main).to_contain_text("are in order")
+        await scene.service.pause(kind="echo")
+        await scene.run_many("fails_once", numbered("paper", 30))
+        await scene.come_back()
+        worst = scene.card("Needs attention").get_by_role("link").first
+        await expect(worst).to_contain_text(re.compile(r"30 tasks of fails_once failed.*since \d"))
+        await expect(worst).to_be_in_viewport(ratio=1)
+        await expect(scene.main).not_to_contain_text("in order")
+        await worst.click()
+        await expect(page.locator(".failures .number")).to_have_text(["30"])
+
+
 async def test_failures_are_grouped_charted_and_retried_together(page, address):
     async with serving(page, address) as scene:
         await scene.run_many("fails_once", numbered("paper", 3))
@@ -136,12 +152,14 @@ async def test_a_full_queue_that_no_node_runs_stands_out_and_can_be_emptied(page
         await scene.service.submit_many([TaskRequest("echo"), TaskRequest("echo")])
         await scene.open()
         concerns = scene.card("Needs attention").locator("b")
-        await expect(concerns).to_have_text(["The queue is full", "No node runs echo"])
+        await expect(concerns).to_have_text(
+            ["The queue is full", "No node runs echo", "No node runs tasks"]
+        )
         await concerns.first.click()
         await scene.press("Cancel all")
         await scene.confirm("Cancel 2 tasks")
         await scene.follow("Overview")
-        await expect(scene.main).to_contain_text("are in order")
+        await expect(concerns).to_have_text(["No node runs tasks"])
 
 
 async def test_pages_of_groups_miss_no_group_and_no_pause(page, address):
@@ -169,7 +187,7 @@ async def test_a_stuck_schedule_and_a_paused_group_stand_out_among_hundreds(page
         await service.set_schedule("zulu", "held", every=1)
         await scene.open()
         await expect(scene.card("Needs attention").locator("b")).to_have_text(
-            ["Group zebra is paused", "Schedule zulu is held up"]
+            ["Schedule zulu is held up", "Group zebra is paused"]
         )
         await page.get_by_role("link", name="zulu is held up").click()
         await scene.press("Pause", scene.row("zulu"))
@@ -188,4 +206,4 @@ async def test_a_long_wait_is_a_concern_only_if_no_pause_explains_it(page, postg
         await scene.service.submit_many([TaskRequest("held"), TaskRequest("held")])
         clock.advance(400)
         await scene.come_back()
-        await expect(concerns).to_contain_text("The oldest, of held, has been due for 7 min.")
+        await expect(concerns).to_contain_text("Tasks of held are waiting long")

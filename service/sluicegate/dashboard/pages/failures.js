@@ -23,12 +23,12 @@ function draw({ query, data }) {
       h(
         "section.card",
         data.groups.length
-          ? failureList(data.groups.toSorted((a, b) => b.count - a.count))
+          ? failureList(data.groups)
           : empty("No stored task has failed."),
         data.more > 0 &&
           h(
             "footer",
-            `${counted(data.more, "older group")} left out. Choose a kind to see its own.`,
+            `${counted(data.more, "smaller group")} left out. Choose a kind to see its own.`,
           ),
       ),
   ];

@@ -5,7 +5,7 @@ import { capitalised, count, counted, cut } from "../format.js";
 import { badge, empty, exactly, heading, meter, named, quiet, table } from "../parts.js";
 import { state } from "../state.js";
 
-const TONES = { lost: "bad", late: "warn", alive: "good" };
+const TONES = { silent: "bad", lost: "bad", late: "warn", alive: "good" };
 
 export const nodes = { title: "Nodes", load: () => ({}), draw };
 

@@ -1,11 +1,11 @@
-// The first screen: what needs attention, the counts, the charts and the latest failures.
+// The first screen: what needs attention, the counts, the charts and the largest failures.
 
 import { link } from "../address.js";
 import { chart, roundSeconds } from "../chart.js";
 import { concerns } from "../concerns.js";
 import { h } from "../dom.js";
-import { count, duration, span, sum } from "../format.js";
-import { card, countsOf, heading, icon, kindSelect, meter, tabs } from "../parts.js";
+import { clock, count, cut, duration, moment, relative, span, sum } from "../format.js";
+import { card, countsOf, heading, icon, kindSelect, meter, named, now, tabs } from "../parts.js";
 import { refine, state } from "../state.js";
 import { STATES } from "../wording.js";
 import { failureList, loadFailures } from "./failures.js";
@@ -39,7 +39,7 @@ function draw({ query, data }) {
     data && charts(data.history),
     groups.length > 0 &&
       card(
-        "Latest failures",
+        "Largest failures",
         h("a.button.plain", { href: link("failures", { kind }) }, "See all"),
         failureList(groups.slice(0, FAILURES_SHOWN)),
       ),
@@ -47,46 +47,43 @@ function draw({ query, data }) {
 }
 
 function attention() {
-  const all = concerns(state.service);
+  const all = concerns();
   if (!all.length) {
     return h(
       "p.calm",
       { "data-tone": "good" },
       icon("check"),
-      "The nodes, the queue and the schedules are in order.",
+      "The tasks, the nodes and the schedules are in order.",
     );
   }
-  const item = ({ tone, title, detail, href }) =>
+  const item = ({ tone, type, subject, name, title, detail, since, href }) =>
     h(
       "a.concern",
-      { href, "data-tone": tone },
+      { key: `${type} ${subject} ${name}`, href, "data-tone": tone },
       icon("failures"),
-      h("div", h("b", title), " ", h("span", detail)),
+      h("div", h("b", named(title)), " ", h("span", named(cut(detail, 300)))),
+      since && h("time", { title: moment(since) }, `since ${clock(since)}`, h("small", relative(since, now()))),
       icon("next"),
     );
+  const list = (some) => h("div.concerns", { "data-steady": true }, some.map(item));
   const rest = all.slice(CONCERNS_SHOWN);
   return h(
-    "section.concerns",
+    "section",
     { "aria-label": "Needs attention" },
-    all.slice(0, CONCERNS_SHOWN).map(item),
-    rest.length > 0 &&
-      h(
-        "details",
-        h("summary", `${count(rest.length)} more`),
-        h("div.concerns", rest.slice(0, 200).map(item)),
-      ),
+    list(all.slice(0, CONCERNS_SHOWN)),
+    rest.length > 0 && h("details", h("summary", `${count(rest.length)} more`), list(rest)),
   );
 }
 
 function tiles(kind) {
   const { overview } = state.service;
-  const { capacity, capacity_used: used, oldest_due_at: due, now } = overview;
+  const { capacity, capacity_used: used, oldest_due_at: due } = overview;
   const { counts = {}, waiting } = countsOf(kind);
   const notes = {
     Queued: !kind && [
       meter(used / capacity, "Capacity in use", used >= capacity ? "bad" : "Queued"),
       h("small", `${count(used)} of ${count(capacity)} places`),
-      due && h("small", `Oldest due ${span(due, now)} ago`),
+      due && h("small", `Oldest due ${span(due, now())} ago`),
     ],
     Running: waiting > 0 && h("small", `${count(waiting)} of them waiting`),
   };

@@ -2,9 +2,9 @@
 
 import { taskLink } from "../address.js";
 import { newId } from "../api.js";
-import { troubleOf } from "../concerns.js";
+import { concernsOf } from "../concerns.js";
 import { h } from "../dom.js";
-import { ZONE, capitalised, counted, joined, moment, period } from "../format.js";
+import { ZONE, counted, joined, moment, period, secondsBetween } from "../format.js";
 import {
   badge,
   button,
@@ -20,6 +20,14 @@ import {
   table,
 } from "../parts.js";
 import { act, getShared, write } from "../state.js";
+
+const WORDS = {
+  overdue: "Overdue",
+  failing: "Failing",
+  unserved: "No node",
+  held_up: "Held up",
+  skipping: "Skipping",
+};
 
 export const schedules = { title: "Schedules", load, draw };
 
@@ -61,12 +69,20 @@ function title({ name, kind, group, cron, timezone, every }) {
   return [named(name), h("small", named(joined(when, kind !== name && kind, group)))];
 }
 
-function status(schedule) {
-  const { skipped, last_skip } = schedule;
-  const trouble = troubleOf(schedule, now());
+/** The status can be some seconds older than the row, so the row's own facts come first. */
+function status({ name, paused, held_by, next_at, skipped, last_skip }) {
+  const [concern] = concernsOf("schedule", name).filter(({ type }) => paused === (type === "paused"));
+  const isDue = held_by || (next_at && secondsBetween(next_at, now()) > 2);
+  const [word, tone] = paused
+    ? ["Paused", "warn"]
+    : concern
+      ? [WORDS[concern.type] ?? concern.type, concern.tone]
+      : isDue
+        ? ["Due", "warn"]
+        : ["On time", "good"];
   return [
-    trouble ? badge(capitalised(trouble.word), "warn") : badge("On time", "good"),
-    trouble && h("small", trouble.cause),
+    badge(word, tone),
+    concern && h("small", concern.detail),
     last_skip && h("small", `${counted(skipped, "tick")} skipped, last at ${moment(last_skip.at)}`),
   ];
 }

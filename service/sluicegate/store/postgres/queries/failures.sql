@@ -28,6 +28,6 @@ LANGUAGE sql STABLE {PLANNER} AS $$
             )
             FROM sluicegate.endings WHERE seq = latest
         )
-        FROM grouped ORDER BY last_at DESC, latest DESC LIMIT most
+        FROM grouped ORDER BY tasks DESC, last_at DESC, latest DESC LIMIT most
     ))
 $$;

@@ -20,18 +20,13 @@ WITH RECURSIVE types (kind, type) AS (
     ) WHERE latest IS NOT NULL
 ), shown AS MATERIALIZED (
     SELECT grouped.*, attempt, ended_at AS last_at, (
-        SELECT json_array(count(*), sum(NOT is_child)) FROM failed
-        WHERE kind = grouped.kind AND type = grouped.type
-    ) AS counted
+        SELECT count(*) FROM failed WHERE kind = grouped.kind AND type = grouped.type
+    ) AS tasks
     FROM grouped CROSS JOIN endings ON seq = latest
-    WHERE latest IN (
-        SELECT latest FROM grouped CROSS JOIN endings ON seq = latest
-        ORDER BY ended_at DESC, seq DESC LIMIT :most
-    )
-    ORDER BY last_at DESC, latest DESC
+    ORDER BY tasks DESC, last_at DESC, latest DESC LIMIT :most
 )
 SELECT json_array(:now, (SELECT count(*) FROM grouped), json_group_array(json_array(
-    kind, json_extract(counted, '$[0]'), json_extract(counted, '$[1]'),
+    kind, tasks, (SELECT sum(NOT is_child) FROM failed WHERE kind = shown.kind AND type = shown.type),
     (SELECT min(ended_at) FROM failed WHERE kind = shown.kind AND type = shown.type), last_at,
     (SELECT id FROM tasks WHERE seq = latest), (SELECT error FROM endings WHERE seq = latest),
     (SELECT traceback FROM attempts WHERE seq = latest AND number = attempt)
