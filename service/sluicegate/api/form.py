@@ -1,4 +1,4 @@
-"""What a form for one kind starts from: an example input, and each field's limits and default.
+"""What a kind's or a signal's form starts from: an example, and each field's limits and default.
 
 Both come from one walk over the JSON Schema that the OpenAPI document gives for the input.
 """
@@ -15,11 +15,11 @@ import msgspec
 from msgspec import Raw
 from msgspec import inspect as types
 
-from sluicegate.api.schemas import Json, describe_inputs
+from sluicegate.api.schemas import Json, describe_inputs, describe_signal
 from sluicegate.errors import SluicegateError
 from sluicegate.handlers.handler import Handler
 from sluicegate.handlers.signature import Signature
-from sluicegate.models.overview import Form, FormField
+from sluicegate.models.overview import Form, FormField, SignalForm, SignalForms
 
 MAX_FIELDS = 300  # The walk goes no deeper once it has seen this many.
 LONGEST_EXAMPLE = 1000  # A text or an array is padded to about this many characters at most.
@@ -63,8 +63,9 @@ _TEXTS = {
 def make_form(handler: Handler) -> Form:
     schemas: dict[str, Json] = {}
     schema = describe_inputs(handler.signature, "input", schemas)
-    signature, walk = handler.signature, _Walk(schemas, handler.signature)
-    inputs = signature.inputs
+    signature, inputs = handler.signature, handler.signature.inputs
+    annotations = {each.name if len(inputs) > 1 else "": each.codec.annotation for each in inputs}
+    walk = _Walk(schemas, annotations)
     if len(inputs) == 1 and inputs[0].default_text:
         schema = schema | {"default": Raw(inputs[0].default_text)}
     is_required = any(each.is_required for each in inputs)
@@ -81,16 +82,26 @@ def make_form(handler: Handler) -> Form:
     )
 
 
+def make_signal_forms(handler: Handler | None) -> SignalForms:
+    forms = []
+    for name, annotation in ((handler.signals if handler else None) or {}).items():
+        schemas: dict[str, Json] = {}
+        walk = _Walk(schemas, {"": annotation})
+        example = walk.visit(describe_signal(annotation, "value", schemas), "")
+        forms.append(SignalForm(name, msgspec.json.format(_text(example)), walk.fields))
+    return SignalForms(forms)
+
+
 class _Walk:
-    def __init__(self, schemas: dict[str, Json], signature: Signature) -> None:
+    def __init__(self, schemas: dict[str, Json], annotations: dict[str, Any]) -> None:
+        """`annotations` are by path."""
         self.fields: list[FormField] = []
         self._schemas = schemas
         self._open: list[Json] = []  # A type that contains itself is shown once.
         self._formats: dict[str, str] = {}
-        for each in signature.inputs:
-            path = each.name if len(signature.inputs) > 1 else ""
+        for path, annotation in annotations.items():
             with suppress(Exception):  # msgspec cannot describe every annotation.
-                found = _formats(types.type_info(each.codec.annotation), path, [])
+                found = _formats(types.type_info(annotation), path, [])
                 self._formats |= {at: name for at, name in islice(found, 10 * MAX_FIELDS) if name}
 
     def visit(self, given: Json, path: str, is_required: bool = True) -> Any:
@@ -105,6 +116,7 @@ class _Walk:
                 _text(chosen["default"]) if "default" in chosen else None,
                 list(_limits(chosen)),
                 chosen.get("description"),
+                [_text(value) for each in choices for value in _allowed(each)],
             )
         )
         example = self._example(chosen, path)

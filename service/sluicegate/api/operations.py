@@ -38,7 +38,17 @@ from sluicegate.models.filters import FILTERS, MAX_IDS
 from sluicegate.models.limits import LIMIT_OPTIONS, GroupPage, Limits, LimitsPage
 from sluicegate.models.names import clean_id, clean_name, invalid
 from sluicegate.models.options import FLAG, ID, LABEL, NAME, Constraint, Option, one_of
-from sluicegate.models.overview import SPANS, Failures, Form, History, Holdups, Overview, Viewer
+from sluicegate.models.overview import (
+    SPANS,
+    Failures,
+    Form,
+    FoundGroups,
+    History,
+    Holdups,
+    Overview,
+    SignalForms,
+    Viewer,
+)
 from sluicegate.models.protocol import (
     ASK_WAIT,
     CANCEL_WAIT,
@@ -763,6 +773,29 @@ OVERVIEW_HOLDUPS = Operation(
     strict=True,
     response=Holdups,
     statuses={200: "Those that need attention."},
+)
+OVERVIEW_GROUPS = Operation(
+    "overviewGroups",
+    "GET",
+    "/overview/groups",
+    "Find the groups that have the most unfinished tasks.",
+    needs="steer",
+    parameters={"search": Option(NAME, "Only those whose names hold this text.")} | _FRESH,
+    strict=True,
+    response=FoundGroups,
+    statuses={200: "The largest that match."},
+)
+OVERVIEW_SIGNALS = Operation(
+    "overviewSignals",
+    "GET",
+    "/overview/signals",
+    "Read an example of each signal that a task declares, with its limits and defaults.",
+    needs="signal",
+    scoped=True,
+    parameters=_TASK,
+    strict=True,
+    response=SignalForms,
+    statuses={200: "What their forms start from."},
 )
 OVERVIEW_STEPS = Operation(
     "overviewSteps",

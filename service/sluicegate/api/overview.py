@@ -1,21 +1,25 @@
 """Reads the answers of the routes under `/overview`, each of which sums up many tasks."""
 
 import asyncio
-from collections.abc import Callable, Collection, Coroutine, Hashable
+import math
+from collections.abc import Callable, Coroutine, Hashable
 from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import UNSET
 
 from sluicegate.handlers.catalog import Catalog
 from sluicegate.handlers.handler import Handler
+from sluicegate.models.access import Access, bounds_of
 from sluicegate.models.overview import (
     SPANS,
     DeclaredKind,
     FailureGroup,
     Failures,
     FailureSample,
+    FoundGroups,
     History,
     HistoryPoint,
     Holdups,
@@ -30,21 +34,26 @@ from sluicegate.models.tasks import TaskError, TaskState
 from sluicegate.models.time import to_datetime, to_seconds
 from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.health import is_late, is_silent
+from sluicegate.ownership.limits import as_limits
 from sluicegate.store.constants import MINUTE
 from sluicegate.store.interface import Store
-from sluicegate.store.statistics import NodeStatus, Period, StoredFailures, Summary
+from sluicegate.store.statistics import DeclaredLimits, NodeStatus, Period, StoredFailures, Summary
 
 T = TypeVar("T")
 
 FAILURE_GROUPS_SHOWN = 100
+GROUPS_SHOWN = 50
 CACHE_TIME_RATIO = 100  # So one view keeps the store busy for at most about 1% of the time.
 MAX_CACHE_TIME = 30  # After a write, the dashboard asks for fresh answers for longer than this.
 
 
 async def read_overview(node: Frontend, catalog: Catalog) -> Overview:
     summary = await node.store.summary()
+    declared: dict[str, list[DeclaredLimits]] = {}
+    for limits in await node.store.declared_limits():
+        declared.setdefault(limits.kind, []).append(limits)
     totals = dict.fromkeys(TaskState, 0)
-    by_kind = {kind: totals.copy() for kind in catalog.handlers}
+    by_kind = {kind: totals.copy() for kind in [*catalog.handlers, *sorted(declared)]}
     for kind, state, tasks in summary.counts:
         by_kind.setdefault(kind, dict.fromkeys(TaskState, 0))[state] = tasks
         totals[state] += tasks
@@ -54,11 +63,13 @@ async def read_overview(node: Frontend, catalog: Catalog) -> Overview:
         summary.capacity_used,
         node.settings.waiting_capacity,
         summary.waiting_capacity_used,
+        next((each[0].group_limit for each in declared.values()), node.settings.group_limit),
+        node.settings.group_capacity,
         totals,
         sum(summary.waiting.values()),
         _moment(min(summary.oldest_ready.values(), default=None)),
         [
-            _kind(kind, catalog.handlers.get(kind), counts, summary)
+            _kind(kind, catalog.handlers.get(kind), declared.get(kind, []), counts, summary)
             for kind, counts in by_kind.items()
         ],
         [_node(each, summary.now) for each in summary.nodes],
@@ -76,19 +87,47 @@ async def read_overview(node: Frontend, catalog: Catalog) -> Overview:
     )
 
 
-async def read_viewer(store: Store, catalog: Catalog, can: Collection[str]) -> Viewer:
+async def read_viewer(store: Store, catalog: Catalog, access: Access) -> Viewer:
     kinds = [DeclaredKind(each.kind, each.default) for each in catalog.handlers.values()]
-    return Viewer(to_datetime((await store.summary()).now), sorted(can), kinds)
+    bounds, now = bounds_of(access), to_datetime((await store.summary()).now)
+    can = sorted(each for each in access.can if each != "submit" or access.task is UNSET)
+    group = None if access.group is UNSET else str(access.group)
+    return Viewer(now, can, bool(bounds.keys() - {"can"}), group, kinds)
 
 
 def _kind(
-    name: str, handler: Handler | None, counts: dict[TaskState, int], summary: Summary
+    name: str,
+    handler: Handler | None,
+    declared: list[DeclaredLimits],
+    counts: dict[TaskState, int],
+    summary: Summary,
 ) -> KindOverview:
-    waiting, due = summary.waiting.get(name, 0), _moment(summary.oldest_ready.get(name))
-    if handler is None:
-        return KindOverview(name, False, False, counts, waiting, None, None, None, due)
-    declared = handler.queue, handler.limit, handler.rate
-    return KindOverview(name, True, handler.default, counts, waiting, *declared, due)
+    limit, rate = (handler.limit, handler.rate) if handler else (None, None)
+    if declared:
+        limit = max((each.max_running for each in declared), key=lambda most: most or math.inf)
+        rates = [
+            (each.max_starts, to_seconds(each.period)) if each.max_starts and each.period else None
+            for each in declared
+        ]
+        rate = max(rates, key=lambda each: each[0] / each[1] if each else math.inf)
+    return KindOverview(
+        name,
+        handler is not None,
+        handler is not None and handler.default,
+        counts,
+        summary.waiting.get(name, 0),
+        handler.queue if handler else None,
+        limit,
+        rate,
+        _moment(summary.oldest_ready.get(name)),
+    )
+
+
+async def find_groups(store: Store, text: str) -> FoundGroups:
+    found = await store.largest_groups(text, GROUPS_SHOWN + 1)
+    shown = found[:GROUPS_SHOWN]
+    limits = [as_limits(stored) for _, stored in shown if stored]
+    return FoundGroups([group for group, _ in shown], limits, len(found) > GROUPS_SHOWN)
 
 
 def _node(node: NodeStatus, now: int) -> NodeOverview:

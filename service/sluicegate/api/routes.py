@@ -27,7 +27,7 @@ from sluicegate.api import (
     requests,
     scoping,
 )
-from sluicegate.api.form import make_form
+from sluicegate.api.form import make_form, make_signal_forms
 from sluicegate.api.operations import Arguments, Operation
 from sluicegate.api.responses import JsonResponse
 from sluicegate.api.streams import (
@@ -363,8 +363,8 @@ async def _overview(api: Api, request: Request, given: Arguments) -> object:
 
 @_serves(operations.OVERVIEW_VIEWER)
 async def _viewer(api: Api, request: Request, given: Arguments) -> object:
-    can = access.access_of(request).can
-    return await overview.read_viewer(api.node().store, _catalog(api, request), can)
+    own = access.access_of(request)
+    return await overview.read_viewer(api.node().store, _catalog(api, request), own)
 
 
 @_serves(operations.OVERVIEW_HISTORY)
@@ -382,6 +382,18 @@ async def _failures(api: Api, request: Request, given: Arguments) -> object:
 @_serves(operations.OVERVIEW_HOLDUPS)
 async def _holdups(api: Api, request: Request, given: Arguments) -> object:
     return await overview.read_holdups(api.node(), await _shared_status(api, given.fresh))
+
+
+@_serves(operations.OVERVIEW_GROUPS)
+async def _find_groups(api: Api, request: Request, given: Arguments) -> object:
+    read = partial(overview.find_groups, api.node().store, given.search or "")
+    return await _shared(api, ("groups", given.search), read, given.fresh)
+
+
+@_serves(operations.OVERVIEW_SIGNALS)
+async def _signal_forms(api: Api, request: Request, given: Arguments) -> object:
+    task = await api.node().operations.get(given.id)
+    return make_signal_forms(api.catalog.handlers.get(task.kind))
 
 
 @_serves(operations.OVERVIEW_STEPS)

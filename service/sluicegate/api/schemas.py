@@ -63,8 +63,8 @@ def describe_bodies(catalog: Catalog) -> dict[str, Json]:
         result = {"anyOf": [gives, _NULL]} if gives else {}
         theirs |= _answers(f"{scope}.", kind={"const": handler.kind}, result=result)
         for name, annotation in (handler.signals or {}).items():
-            signal, codec = signal_schema(handler.kind, name), results.for_type(annotation).codec
-            theirs[signal] = _describe(codec, signal, "validation", theirs)
+            signal = signal_schema(handler.kind, name)
+            theirs[signal] = describe_signal(annotation, signal, theirs)
         requests.append(ref(f"{scope}.Request"))
         tasks.append(f"{scope}.")
     # The store may also hold kinds that only other nodes have.
@@ -174,6 +174,10 @@ def describe_inputs(signature: Signature, scope: str, schemas: dict[str, Json]) 
         "required": [each.name for each in inputs if each.is_required],
         "additionalProperties": False,
     }
+
+
+def describe_signal(annotation: Any, scope: str, schemas: dict[str, Json]) -> Json:
+    return _describe(results.for_type(annotation).codec, scope, "validation", schemas)
 
 
 def _describe(

@@ -29,6 +29,26 @@ export const token = {
   forget: () => sessionStorage.removeItem(TOKEN_KEY),
 };
 
+const TYPE_WORDS = {
+  int: "a whole number",
+  float: "a number",
+  str: "text",
+  bool: "true or false",
+  array: "a list",
+  object: "an object",
+  null: "null",
+};
+
+/** A refused value is described with Python's names for types, as in "Expected `int | null`". */
+function inPlainWords(detail) {
+  return String(detail).replace(/(?<=Expected |, got )`([\w |]+)`/g, (_, types) =>
+    types
+      .split(" | ")
+      .map((type) => TYPE_WORDS[type] ?? type)
+      .join(" or "),
+  );
+}
+
 function noAnswer() {
   throw new Problem("The service did not answer.");
 }
@@ -46,7 +66,7 @@ export async function open(path, options) {
     const wantsToken = response.headers.get("www-authenticate") === "Bearer";
     const missing = wantsToken ? "needs-token" : "needs-sign-in";
     const name = response.status === 401 ? missing : type?.split(":").at(-1);
-    throw new Problem(`${title}: ${detail}.`, name, field);
+    throw new Problem(`${title}: ${inPlainWords(detail)}.`, name, field);
   }
   throw new Problem(`Something in front of the service answered HTTP ${response.status}.`);
 }
@@ -57,11 +77,12 @@ export async function read(path, ...signals) {
   return (await open(path, { signal })).text().catch(noAnswer);
 }
 
-/** `body` is a value, or JSON text to send as it is. */
-export async function write(path, body, method = "POST") {
+/** `body` is a value, or JSON text to send as it is. `exact` gives the answer as text. */
+export async function write(path, body, { method = "POST", exact = false } = {}) {
   const text = typeof body === "string" ? body : JSON.stringify(body);
   const signal = AbortSignal.timeout(WRITE_PATIENCE_MS);
-  return (await open(path, { method, body: text, signal })).json().catch(noAnswer);
+  const response = await open(path, { method, body: text, signal });
+  return (exact ? response.text() : response.json()).catch(noAnswer);
 }
 
 export function taskPath(id) {

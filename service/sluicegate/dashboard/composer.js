@@ -1,30 +1,32 @@
-// The form that submits a task. Each opening starts clean, with the kind's example as its input.
+// The form that submits a task. Its input starts as the kind's example, and stays once it is edited.
 
 import { taskLink, withQuery, withoutBlanks } from "./address.js";
 import * as api from "./api.js";
-import { readNumber } from "./dialog.js";
+import { draft, readNumber, readWhole } from "./dialog.js";
 import { h } from "./dom.js";
-import { joined } from "./format.js";
+import { editor, schemaList } from "./form.js";
 import { checked } from "./json.js";
-import { field, input, select } from "./parts.js";
+import { button, field, input, select } from "./parts.js";
 import { change, go, notify, openDialog, state, write } from "./state.js";
 
-const NUMBERS = ["priority", "delay", "expires", "debounce"];
-
-export const declaredKinds = () => state.service.overview.kinds.filter((each) => each.declared);
+const NUMBERS = ["delay", "expires", "debounce"];
 
 export function openComposer() {
-  const kinds = declaredKinds();
+  const { kinds } = state.service.viewer;
+  const typed = draft("task");
+  typed.id ??= api.newId(); // It stays with the draft, in case that was stored unanswered.
   const filtered = kinds.find(({ name }) => name === state.visit.query.kind);
   const doubt = "The task may have been stored. Submitting the same id again is safe.";
-  const dialog = { title: "New task", id: api.newId(), body, submit, doubt };
+  const dialog = { title: "New task", typed, body, submit, doubt };
+  if (typed.input === undefined) delete typed.kind;
   openDialog(dialog);
-  choose(dialog, (filtered ?? kinds.find((each) => each.default) ?? kinds[0]).name);
+  choose(dialog, typed.kind ?? (filtered ?? kinds.find((each) => each.default) ?? kinds[0]).name);
 }
 
 async function choose(dialog, kind) {
   dialog.asking?.abort();
   const asking = new AbortController();
+  dialog.typed.kind = kind;
   change(dialog, { kind, asking, form: null, verb: null, problem: null });
   try {
     const form = JSON.parse(await api.read(withQuery("overview/form", { kind }), asking.signal));
@@ -39,9 +41,9 @@ const takesText = ({ fields: [first] }) =>
   first?.path === "" && /^string( or null)?$/.test(first.type);
 
 function body(dialog) {
-  const { kind, form, id } = dialog;
-  const { capacity, capacity_used: used } = state.service.overview;
-  const kinds = declaredKinds().map(({ name }) => [name, name]);
+  const { kind, form, typed } = dialog;
+  const { viewer, overview: { capacity, capacity_used: used } = {} } = state.service;
+  const kinds = viewer.kinds.map(({ name }) => [name, name]);
   const onchange = ({ target }) => choose(dialog, target.value);
   const seconds = { inputmode: "decimal", placeholder: "seconds" };
   return [
@@ -56,10 +58,10 @@ function body(dialog) {
       select("kind", kind, kinds, { onchange, autofocus: true }),
       form?.description?.split("\n\n")[0],
     ),
-    form ? inputFields(form) : h("p.quiet", "Loading…"),
+    form ? inputFields(form, typed) : h("p.quiet", "Loading…"),
     h(
       "div.fields",
-      field("Id", input("id", { value: id }), "The same id never makes a second task."),
+      field("Id", input("id"), "The same id never makes a second task."),
       field("Note", input("note")),
     ),
     h(
@@ -71,7 +73,7 @@ function body(dialog) {
         field("Run at", input("run_at", { type: "datetime-local" }), "It is in your time zone."),
         field("Priority", input("priority", { placeholder: "0" }), "Higher runs first."),
         field("Expires", input("expires", seconds), "It fails unless it starts this soon."),
-        field("Group", input("group"), "Groups take turns."),
+        !viewer.group && field("Group", input("group"), "Groups take turns."),
         field("Key", input("key"), "Tasks with one key run in order."),
         field("Debounce", input("debounce", seconds), "It replaces a waiting task with its key."),
         field(
@@ -87,31 +89,21 @@ function body(dialog) {
   ];
 }
 
-function inputFields(form) {
+function inputFields(form, typed) {
   if (!form.takes_input) return h("p.quiet", "This kind takes no input.");
-  const value = takesText(form) ? (form.example ?? "") : form.example_text;
-  const rows = Math.min(12, value.split("\n").length + 1);
-  const editor = h("textarea", {
-    key: form.kind,
-    name: "input",
-    value,
-    rows,
-    spellcheck: "false",
-    autocapitalize: "off",
-  });
-  const describe = (each) => {
-    const need =
-      each.default === null ? (each.required ? "required" : "optional") : `default ${each.default}`;
-    const facts = joined(each.type, need, ...each.limits, each.description);
-    return h("li", h("code", each.path || "input"), h("span", facts));
+  const example = takesText(form) ? (form.example ?? "") : form.example_text;
+  const reset = () => {
+    delete typed.input;
+    change(typed, {});
   };
   return [
     field(
       takesText(form) ? "Input, as text" : "Input, as JSON",
-      editor,
+      editor("input", typed.input ?? example),
       !form.example_fits && "This example only shows the shape. Edit it to fit.",
     ),
-    h("ul.schema", form.fields.map(describe)),
+    schemaList(form.fields, "input"),
+    h("div.controls", button("Use the example", typed.input !== undefined && reset)),
   ];
 }
 
@@ -127,8 +119,9 @@ function adviceFor({ example_text: example }) {
 
 async function submit(values, { form }) {
   const options = withoutBlanks({
-    ...Object.fromEntries(["note", "group", "key"].map((name) => [name, values[name].trim()])),
+    ...Object.fromEntries(["note", "group", "key"].map((name) => [name, values[name]?.trim()])),
     ...Object.fromEntries(NUMBERS.map((name) => [name, readNumber(values, name)])),
+    priority: readWhole(values, "priority"),
     run_at: values.run_at && new Date(values.run_at).toISOString(),
     unique: values.unique && true,
   });

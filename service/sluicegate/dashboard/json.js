@@ -22,15 +22,15 @@ export function members(text) {
   return found;
 }
 
-/** Yields a role and a text for each piece of the indented form. Strings lose their escapes. */
-export function* pieces(text) {
+/** Yields a role and a text for each piece of the indented form. Strings may lose their escapes. */
+export function* pieces(text, keepsEscapes = false) {
   let [depth, last] = [0, ""];
   const margin = () => `\n${"  ".repeat(depth)}`;
   for (const { 0: token, index } of text.matchAll(TOKEN)) {
     const [closes, follows] = [DEPTH[token] < 0, DEPTH[last] > 0];
     if (closes) depth -= 1;
     if (last === "," || closes !== follows) yield ["", margin()];
-    if (token[0] === '"') {
+    if (token[0] === '"' && !keepsEscapes) {
       const isKey = /^\s*:/.test(text.substr(index + token.length, 20));
       const words = JSON.parse(token).replace(/\r?\n/g, `${margin()}  `);
       yield [isKey ? "key" : "string", `"${words}"`];
@@ -40,6 +40,8 @@ export function* pieces(text) {
     last = token;
   }
 }
+
+export const indented = (text) => Array.from(pieces(text, true), ([, piece]) => piece).join("");
 
 /** A string as its own words, and any other value as JSON. */
 export const plain = (text) => (text[0] === '"' ? JSON.parse(text) : text);

@@ -1,4 +1,4 @@
-// The frame around the pages. A page has a `title`, a `load(visit, get)` that gives its data, and
+// The frame around the pages. A page has a `title`, a `load(visit, get, viewer)` for its data, and
 // a `draw(visit)` that describes it, also while that data is on its way. Its `loadLater`, if it has
 // one, gives what is not worth waiting for. While its `isHeld(visit)` is true, its data stays.
 
@@ -6,10 +6,10 @@ import { link } from "./address.js";
 import { keepingAim } from "./aim.js";
 import { token } from "./api.js";
 import { concerns } from "./concerns.js";
-import { declaredKinds, openComposer } from "./composer.js";
+import { openComposer } from "./composer.js";
 import { drawDialog } from "./dialog.js";
 import { h, patch } from "./dom.js";
-import { compact, moment } from "./format.js";
+import { compact, moment, span } from "./format.js";
 import { failures } from "./pages/failures.js";
 import { groups, kinds } from "./pages/limits.js";
 import { nodes } from "./pages/nodes.js";
@@ -17,24 +17,52 @@ import { overview } from "./pages/overview.js";
 import { schedules } from "./pages/schedules.js";
 import { task } from "./pages/task.js";
 import { tasks } from "./pages/tasks.js";
-import { button, empty, field, heading, icon, input } from "./parts.js";
-import { change, getShared, signIn, signOut, start, state, toggleFrozen } from "./state.js";
+import { button, empty, field, heading, icon, input, now } from "./parts.js";
+import {
+  can,
+  change,
+  getShared,
+  isStale,
+  signIn,
+  signOut,
+  start,
+  state,
+  toggleFrozen,
+} from "./state.js";
 
 const SECTIONS = { overview, tasks, failures, kinds, groups, schedules, nodes };
 const PAGES = new Map(Object.entries({ ...SECTIONS, task }));
 const UNKNOWN = { title: "No such page", load: () => ({}), draw: () => heading("No such page") };
 
+const FORBIDDEN = {
+  title: "Not allowed",
+  load: () => ({}),
+  draw: () => [heading("Not allowed"), empty("You have access only to the pages of tasks.")],
+};
+
 const root = document.getElementById("app");
-const pageOf = (visit) => PAGES.get(visit.page) ?? UNKNOWN;
 let drawn, opener;
 
-async function loadService(get) {
+const seesAll = ({ can, scoped }) => can.includes("steer") && !scoped;
+
+function pageOf(visit, viewer = state.service?.viewer) {
+  if (!viewer || seesAll(viewer)) return PAGES.get(visit.page) ?? UNKNOWN;
+  if (visit.page === "overview") visit.page = "tasks";
+  return ["tasks", "task"].includes(visit.page) ? PAGES.get(visit.page) : FORBIDDEN;
+}
+
+/** A viewer who gets no overview has the store's time from this. */
+const loadViewer = (get) =>
+  get("overview/viewer", {}, { keep: state.service?.overview ? 10_000 : 0 });
+
+async function loadService(viewer, get) {
+  if (!seesAll(viewer)) return { viewer, now: viewer.now, kinds: viewer.kinds };
   const [overview, { limits }, status] = await Promise.all([
     get("overview"),
     get("limits", {}, { keep: 5000 }),
     getShared(get, "status"),
   ]);
-  return { overview, limits, status };
+  return { viewer, now: overview.now, kinds: overview.kinds, overview, limits, status };
 }
 
 function draw() {
@@ -73,11 +101,14 @@ function frame() {
     ? ["Frozen", "warn"]
     : outage
       ? [outage.type === "access-denied" ? "Denied" : "Offline", "bad"]
-      : service
-        ? ["Live", "good"]
-        : ["Connecting"];
+      : isStale()
+        ? ["Slow", "warn"]
+        : service
+          ? ["Live", "good"]
+          : ["Connecting"];
   const found = concerns();
-  const canSubmit = service && !outage && declaredKinds().length > 0;
+  const sections = service?.overview ? Object.keys(SECTIONS) : service ? ["tasks"] : [];
+  const canSubmit = service && can("submit") && service.viewer.kinds.length > 0;
   const labelled = (name, label) => [icon(name), h("span", label)];
   const freeze = isFrozen ? "Unfreeze view" : "Freeze view";
   return h(
@@ -90,11 +121,12 @@ function frame() {
         h("img", { src: "dashboard/icon.svg", alt: "" }),
         h("span", "Sluicegate"),
       ),
-      button(labelled("plus", "New task"), canSubmit && openComposer, { look: "primary compose" }),
+      canSubmit &&
+        button(labelled("plus", "New task"), !outage && openComposer, { look: "primary compose" }),
       h(
         "nav.sections",
         { "aria-label": "Sections" },
-        Object.keys(SECTIONS).map((page) => sectionAnchor(page, found)),
+        sections.map((page) => sectionAnchor(page, found)),
       ),
       h("span.status", { "data-tone": tone, role: "status" }, status),
       button(labelled(isFrozen ? "next" : "pause", freeze), toggleFrozen, {
@@ -109,8 +141,8 @@ function frame() {
     ),
     h(
       "main",
-      { key: `${visit.page} ${visit.id}` },
-      outage && h("p.callout.outage", { role: "alert", "data-tone": "bad" }, outageWords()),
+      { key: `${visit.page} ${visit.id}`, "data-stale": isStale() },
+      (outage || isStale()) && ageBanner(),
       service && pageOf(visit).draw(visit),
       visit.problem && h("p.callout", { role: "alert", "data-tone": "bad" }, visit.problem.message),
       !visit.data && !visit.problem && !outage && empty("Loading…"),
@@ -122,7 +154,7 @@ function sectionAnchor(page, found) {
   const { visit, service } = state;
   const isCurrent = page === (visit.page === "task" ? "tasks" : visit.page);
   const own = found.filter((each) => each.page === page);
-  const number = page === "failures" ? service?.overview.counts.Failed : own.length;
+  const number = page === "failures" ? service.overview.counts.Failed : own.length;
   const tone = page === "failures" ? "bad" : own[0]?.tone;
   return h(
     "a",
@@ -133,11 +165,25 @@ function sectionAnchor(page, found) {
   );
 }
 
-function outageWords() {
-  const { outage, service, visit, isFrozen } = state;
-  const age = visit.data && `What you see is from ${moment(service.overview.now)}.`;
-  const mayPass = !isFrozen && outage.type !== "access-denied";
-  return [outage.message, age, mayPass && "Trying again…"].filter(Boolean).join(" ");
+function ageBanner() {
+  const { outage, service, isFrozen } = state;
+  const cause =
+    outage?.message ?? (isFrozen ? "The view is frozen." : "The service is slow to answer.");
+  const mayPass = outage && !isFrozen && outage.type !== "access-denied";
+  return h(
+    "p.callout.outage",
+    { role: "alert", "data-tone": outage ? "bad" : "warn" },
+    h(
+      "span",
+      cause,
+      service && [
+        ` What you see is from ${moment(service.now)}`,
+        h("span", { "aria-hidden": "true" }, `, ${span(service.now, now())} ago`), // It ticks.
+        ".",
+      ],
+      mayPass && " Trying again…",
+    ),
+  );
 }
 
 function notice() {
@@ -156,10 +202,11 @@ function signInForm() {
     event.preventDefault();
     const given = event.target.elements.token.value.trim();
     event.target.reset();
-    if (/^[ -~]+$/.test(given)) signIn(given);
+    if (!given) change(state.signIn, { problem: "Enter the token." });
+    else if (/^[ -~]+$/.test(given)) signIn(given);
     else change(state.signIn, { problem: "A token has only printable ASCII characters." });
   };
-  const { problem } = state.signIn;
+  const { problem, isBusy } = state.signIn;
   return h(
     "form.card.sign-in",
     { onsubmit },
@@ -170,7 +217,7 @@ function signInForm() {
       "This tab keeps it until you sign out or close it.",
     ),
     problem && h("p.problem", { role: "alert" }, problem),
-    h("button.primary", "Sign in"),
+    h("button.primary", { "aria-disabled": isBusy && "true" }, isBusy ? "Signing in…" : "Sign in"),
   );
 }
 
@@ -179,4 +226,4 @@ addEventListener("keydown", ({ key }) => {
 });
 
 history.scrollRestoration = "manual";
-start({ draw, loadService, pageOf });
+start({ draw, loadViewer, loadService, pageOf });

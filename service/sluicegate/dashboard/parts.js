@@ -3,7 +3,7 @@
 import { link, taskLink } from "./address.js";
 import { h } from "./dom.js";
 import { count, moment, relative } from "./format.js";
-import { act, state } from "./state.js";
+import { act, isStale, refine, state } from "./state.js";
 
 const ICONS = {
   overview: "M3 12h4l3-8 4 16 3-8h4",
@@ -31,13 +31,28 @@ export function button(label, onclick, { look, ...props } = {}) {
   return h("button", { ...all, "aria-disabled": !onclick && "true" }, label);
 }
 
-export function pauseButton(isPaused, toggle) {
-  const props = { key: "pause", look: isPaused && "primary" };
-  return button(isPaused ? "Resume" : "Pause", () => act(toggle), props);
+/** A button for an action that needs no dialog. It is busy until the page shows the outcome. */
+export function actionButton(key, label, action, props) {
+  const isBusy = state.visit.acting?.has(key);
+  const onclick = action && !isBusy && (() => act(key, action));
+  return button(isBusy ? "Working…" : label, onclick, { key, ...props });
 }
+
+export function pauseButton(name, isPaused, toggle) {
+  const label = isPaused ? "Resume" : "Pause";
+  return actionButton(`pause ${name}`, label, toggle, { look: isPaused && "primary" });
+}
+
+export const callout = (tone, words, ...controls) =>
+  h("div.callout", { "data-tone": tone }, h("span", words), h("div.controls", controls));
 
 /** A `tone` is a state, or one of good, warn and bad. */
 export const badge = (text, tone = text) => h("span.badge", { "data-tone": tone }, text);
+
+export const isHeld = (task) => task.waiting?.reason === "code";
+
+/** A held task is Queued or Running, but in that state's colour it would look well. */
+export const stateBadge = (task) => (isHeld(task) ? badge("Held", "bad") : badge(task.state));
 
 /** A name that a user chose. It is whole, and it cannot turn the text around it. */
 export const named = (text) => h("bdi.name", text);
@@ -45,7 +60,13 @@ export const taskAnchor = (id) => h("a", { href: taskLink(id) }, named(id));
 export const quiet = (...content) => h("span.quiet", content);
 export const empty = (...content) => h("p.empty", content);
 
-export const now = () => state.service.overview.now;
+/** The store's time. While no update comes, the browser's clock carries it on. */
+export function now() {
+  const { service, readAt } = state;
+  if (!isStale()) return service.now;
+  return new Date(Date.parse(service.now) + Date.now() - readAt).toISOString();
+}
+
 export const ago = (time) => h("time", { title: moment(time) }, relative(time, now()));
 export const exactly = (time) => [h("time", moment(time)), h("small", relative(time, now()))];
 
@@ -68,7 +89,8 @@ export function meter(fraction, label, tone) {
 
 /** Only for work that is going on: beside a wait for a signal, a full bar would say "done". */
 export function progressBar({ progress, done, waiting, state }) {
-  const isMoving = progress && !done && (!waiting || waiting.reason === "children");
+  const isMoving =
+    progress && !done && state !== "Cancelling" && (!waiting || waiting.reason === "children");
   return isMoving && meter(progress.fraction, "Progress", state);
 }
 
@@ -142,7 +164,20 @@ export function select(name, value = "", choices, props) {
   return h("select", { name, value, ...props }, all.map(option));
 }
 
+/** A box whose text is the address's `search`. */
+export function searchBox({ page, query }, label) {
+  const value = query.search ?? "";
+  const apply = ({ target }) => {
+    const search = target.value.trim();
+    if (search !== value) refine(link(page, { ...query, cursors: null, search }));
+  };
+  // Its clearing button, and Escape, fire no `change`.
+  const events = { onchange: apply, oninput: (event) => event.target.value || apply(event) };
+  const props = { type: "search", placeholder: `${label}…`, "aria-label": label };
+  return input("search", { value, ...props, ...events });
+}
+
 export function kindSelect(value, props) {
-  const kinds = state.service.overview.kinds.map(({ name }) => [name, name]);
+  const kinds = state.service.kinds.map(({ name }) => [name, name]);
   return select("kind", value, [["", "All kinds"], ...kinds], props);
 }

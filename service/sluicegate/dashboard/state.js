@@ -10,6 +10,7 @@ import * as api from "./api.js";
 const INTERVAL_MS = 2000;
 const SHARED_MS = 3000;
 const OLDEST_SHARED_MS = 45_000; // A slow read may begin before a write, and is then kept for 30 s.
+const STALE_MS = 8000;
 const NOTICE_MS = 5000;
 const CHARACTERS_PER_MS = 50;
 const CACHE_TIME_RATIO = 100;
@@ -18,6 +19,8 @@ const MAX_CACHE_MS = 60_000;
 export const state = {
   visit: null, // The address, the page's `data` or `problem`, and the page's own fields.
   service: null, // What every page shows of the whole service.
+  readAt: 0, // When that was read, by the browser's clock.
+  drafts: new Map(), // What was typed into dialogs that were closed before they were sent.
   outage: null,
   signIn: null,
   dialog: null,
@@ -26,12 +29,12 @@ export const state = {
   wroteAt: 0,
 };
 
-let app, timer, isStepping;
+let app, timer, rereading, isStepping;
 let round = new AbortController();
 let presence = new AbortController();
 let answers = new Map();
 
-/** `parts` has `loadService(get)`, `pageOf(visit)` and `draw()`. */
+/** `parts` has `loadViewer(get)`, `loadService(viewer, get)`, `pageOf(visit, viewer)` and `draw()`. */
 export function start(parts) {
   app = parts;
   addEventListener("popstate", followHistory);
@@ -42,8 +45,16 @@ export function start(parts) {
     answers.clear();
     if (!state.isFrozen || !state.visit.data) refresh();
   });
+  setInterval(() => isStale() && !document.hidden && app.draw(), 1000);
   beginVisit();
 }
+
+/** Whether what is shown is older than an update would be, and so must show its age. */
+export const isStale = () =>
+  Boolean(state.service) && (Boolean(state.outage) || Date.now() - state.readAt > STALE_MS);
+
+/** Whether the user has a permission. */
+export const can = (permission) => state.service.viewer.can.includes(permission);
 
 /** Sets fields of the state, or of one of its parts, and draws the page again. */
 export function change(part, fields) {
@@ -83,7 +94,8 @@ export function go(address, kept) {
  */
 export function refine(address, kept) {
   const steppedIn = isStepping ? document.activeElement : null;
-  const isSameStep = address === location.hash || (steppedIn && steppedIn === state.visit.steppedIn);
+  const isSameStep =
+    address === location.hash || (steppedIn && steppedIn === state.visit.steppedIn);
   history[isSameStep ? "replaceState" : "pushState"](null, "", address);
   beginVisit({ ...kept, steppedIn });
 }
@@ -119,8 +131,12 @@ export async function refresh() {
   if (document.hidden) return;
   const { signal } = (round = new AbortController());
   const { visit } = state;
-  const [get, { load, loadLater, isHeld }] = [reader(signal), app.pageOf(visit)];
-  const [service, page] = await Promise.allSettled([app.loadService(get), load(visit, get)]);
+  const get = reader(signal);
+  const viewer = app.loadViewer(get);
+  const [service, page] = await Promise.allSettled([
+    viewer.then((its) => app.loadService(its, get)),
+    viewer.then((its) => app.pageOf(visit, its).load(visit, get, its)),
+  ]);
   if (signal.aborted) return;
 
   const problem = service.reason ?? page.reason;
@@ -131,12 +147,15 @@ export async function refresh() {
   if (problem?.type === "needs-sign-in") return signOut(problem.message);
   // A bad filter or an unknown task is its own page's to report.
   const outage = service.reason ?? (problem?.isOutage ? problem : null);
+  const { loadLater, isHeld } = service.value ? app.pageOf(visit, service.value.viewer) : {};
+  if (!outage || !state.service)
+    Object.assign(state, { service: service.value, readAt: Date.now() });
   if (!outage) {
     const data = isHeld?.(visit) ? { ...visit.data, isHeld: true } : page.value;
     Object.assign(visit, { data, problem });
     if (state.notice?.until < Date.now()) state.notice = null;
   }
-  change(state, { service: service.value ?? state.service, outage, signIn: null });
+  change(state, { outage, signIn: null });
 
   if (loadLater && !problem) {
     const later = await loadLater(visit, get).catch(() => null); // The page is of use without it.
@@ -158,7 +177,9 @@ function reader(signal) {
       const asked = Date.now();
       const text = await api.read(address, signal);
       signal.throwIfAborted();
-      const forCost = isCostly ? Math.min(MAX_CACHE_MS, (Date.now() - asked) * CACHE_TIME_RATIO) : 0;
+      const forCost = isCostly
+        ? Math.min(MAX_CACHE_MS, (Date.now() - asked) * CACHE_TIME_RATIO)
+        : 0;
       const until = Date.now() + Math.max(keep, forCost, text.length / CHARACTERS_PER_MS);
       const value = text === answer?.text ? answer.value : JSON.parse(text);
       answers.set(address, (answer = { text, value, until }));
@@ -182,13 +203,13 @@ export function toggleFrozen() {
 
 // Writing
 
-export const write = (path, body, method) => api.write(path, body, method).finally(readAgain);
+export const write = (path, body, how) => api.write(path, body, how).finally(readAgain);
 
 /** Whatever came of a write, every answer from before it is out of date. */
 export function readAgain() {
   answers.clear();
   state.wroteAt = Date.now();
-  refresh();
+  rereading = refresh();
 }
 
 /** Shows what an action did. Unless it `stays`, it goes once the service has answered again. */
@@ -197,11 +218,10 @@ export function notify(text, { isProblem = false, stays = false } = {}) {
   change(state, { notice: { text, isProblem, until: stays ? Infinity : Date.now() + NOTICE_MS } });
 }
 
-/** Runs an action that needs no dialog, one at a time. It may return words for a notice. */
-export async function act(action) {
+/** Runs an action that needs no dialog, and may return words for a notice. `key` names it. */
+export async function act(key, action) {
   const { visit } = state;
-  if (visit.isActing) return;
-  visit.isActing = true;
+  change(visit, { acting: new Set(visit.acting).add(key) });
   try {
     const words = await action();
     if (words) notify(words);
@@ -209,13 +229,16 @@ export async function act(action) {
     const doubt = problem.isUncertain ? " The change may or may not have been stored." : "";
     notify(problem.message + doubt, { isProblem: true, stays: !problem.isOutage });
   }
-  visit.isActing = false;
+  await rereading; // Until then, its button would offer what has just been done.
+  visit.acting.delete(key);
+  app.draw();
 }
 
 // The token
 
 export function signIn(token) {
   api.token.set(token);
+  change(state.signIn, { isBusy: true, problem: null });
   refresh();
 }
 
@@ -224,6 +247,7 @@ export function signOut(problem) {
   api.token.forget();
   stopAsking();
   answers.clear();
+  state.drafts.clear();
   const visit = { ...readAddress(), hash: location.hash };
   const nothing = { service: null, outage: null, dialog: null, notice: null };
   change(state, { ...nothing, visit, signIn: { problem } });

@@ -6,12 +6,13 @@ import { axisOver } from "./axis.js";
 import { h } from "./dom.js";
 import { count, counted, cut, joined, moment, relative, secondsBetween, took } from "./format.js";
 import { members, plain } from "./json.js";
-import { button, card, icon, named, now, taskAnchor } from "./parts.js";
+import { button, card, icon, isHeld, named, now, taskAnchor } from "./parts.js";
 import { change, needsFresh, refresh, state } from "./state.js";
 import { errorLine, standing } from "./wording.js";
 
 const STEPS_AT_A_TIME = 50;
 const CHILDREN_SHOWN = 5;
+const UNDOS_COUNTED = 200;
 const UNFOLDED = ["Failed", "Cancelling", "Running"];
 const FOLDED = ["Queued", "Cancelled", "Succeeded"];
 const TONES = { succeeded: "Succeeded", failed: "Failed", waiting: "Running", running: "Running" };
@@ -35,30 +36,34 @@ export async function loadTree(task, visit, get) {
   const list = async (state, limit) =>
     (await get("tasks", { parent: task.id, state, limit, payloads: false }, { keep })).tasks;
   const inMaps = (each) => steps.some((step) => isMap(step) && step.child_states?.[each]);
-  const alone = new Set(
-    steps.filter((step) => step.child && !isMap(step)).map(({ child }) => child),
-  );
+  const alone = new Set(steps.filter(({ type }) => type === "spawn").map(({ child }) => child));
   const hasUndos = task.undo || task.waiting?.reason === "undo";
-  const [newest, ...unfolded] = await Promise.all([
-    alone.size || hasUndos ? list(null, STEPS_AT_A_TIME) : [],
+  const [newest, failed, ...unfolded] = await Promise.all([
+    alone.size || hasUndos ? list(null, hasUndos ? UNDOS_COUNTED : STEPS_AT_A_TIME) : [],
+    task.undo === "failed" ? list("Failed", STEPS_AT_A_TIME) : [],
     ...UNFOLDED.filter(inMaps).map((each) => list(each, 2 * CHILDREN_SHOWN)),
   ]);
   const mapped = unfolded
     .flat()
     .filter(({ id, is_undo }) => !is_undo && !alone.has(id))
     .slice(0, CHILDREN_SHOWN);
-  const children = new Map([newest, unfolded].flat(2).map((child) => [child.id, child]));
-  const undos = newest.filter(({ id, is_undo }) => is_undo && !alone.has(id)).reverse();
+  const children = new Map([newest, failed, unfolded].flat(2).map((child) => [child.id, child]));
+  // A failed undo is one of this task's, or lies further down, under a child that says so.
+  const failedUndos = [...children.values()].filter(
+    (child) => (child.is_undo && child.state === "Failed") || child.undo === "failed",
+  );
+  const undos = newest.filter(({ is_undo, state }) => is_undo && state !== "Failed").reverse();
+  const hasOlderUndos = newest[UNDOS_COUNTED - 1]?.is_undo;
 
   const open = [...children.values()].filter(({ id }) => visit.open?.has(id));
   const branches = await Promise.all(open.map((child) => loadTree(child, visit, get)));
-  return { task, steps, children, mapped, undos, branches };
+  return { task, steps, children, mapped, failedUndos, undos, hasOlderUndos, branches };
 }
 
 export function timelineCard(tree, attempts) {
   const { task, steps } = tree;
   if (!steps.length && attempts.length < 2) return null;
-  const rows = [...attempts.map(attemptRow), ...stepRows(tree, 0)];
+  const rows = [...failedUndoRows(tree, 0), ...attempts.map(attemptRow), ...stepRows(tree, 0)];
   const end = task.ended_at ?? now();
   const bars = rows.filter(({ from }) => from);
   const times = [task.accepted_at, end, ...bars.flatMap(({ from, to }) => [from, to ?? end])];
@@ -96,7 +101,10 @@ function attemptRow({ number, outcome, started_at: from, ended_at: to }) {
 /** Of many steps, it shows those that failed or wait, and then the newest. */
 function stepRows(tree, depth) {
   const { visit } = state;
-  const { steps, mapped = [], undos = [] } = tree;
+  const { mapped = [] } = tree;
+  const registered = tree.steps.filter(({ type }) => type === "undo");
+  const foldsUndos = registered.length > CHILDREN_SHOWN;
+  const steps = tree.steps.filter(({ type }) => type !== "undo" || !foldsUndos);
   const most = visit.stepsShown ?? STEPS_AT_A_TIME;
   const urgency = (step) => Number(step.state === "failed" || step.state === "waiting");
   const shown = new Set(
@@ -117,7 +125,7 @@ function stepRows(tree, depth) {
       .filter((child) => mapOf(child, maps) === map)
       .flatMap((child) => childRows(child, tree, { depth: depth + 1 }));
   for (const step of steps.filter((each) => shown.has(each))) {
-    const child = !isMap(step) && tree.children.get(step.child);
+    const child = step.type === "spawn" && tree.children.get(step.child);
     const row = {
       key: `${tree.task.id}/${step.name}`,
       depth,
@@ -131,7 +139,37 @@ function stepRows(tree, depth) {
   }
   const unplaced = below(null);
   if (unplaced.length) rows.push({ depth, label: "Children of the maps" }, ...unplaced);
-  return [...rows, ...undos.flatMap((undo) => childRows(undo, tree, { depth, type: "undo" }))];
+  if (foldsUndos)
+    rows.push({ depth, type: "undo", label: `${count(registered.length)} registered` });
+  return [...rows, ...undoRows(tree, depth)];
+}
+
+function failedUndoRows(tree, depth) {
+  const row = ({ id, is_undo }) => ({
+    key: `failed ${id}`,
+    depth,
+    type: is_undo ? "undo" : "child",
+  });
+  return (tree.failedUndos ?? []).flatMap((child) => childRows(child, tree, row(child)));
+}
+
+/** The undos that have not failed. Of many, those that succeeded are only counted. */
+function undoRows(tree, depth) {
+  const { task, undos = [], hasOlderUndos } = tree;
+  const folded =
+    undos.length > CHILDREN_SHOWN ? undos.filter(({ state }) => state === "Succeeded") : [];
+  const rows = undos
+    .filter((undo) => !folded.includes(undo))
+    .flatMap((undo) => childRows(undo, tree, { depth, type: "undo" }));
+  if (!folded.length) return rows;
+  const href = link("tasks", { parent: task.id, state: "Succeeded" });
+  const label = h(
+    "a",
+    { href },
+    `${count(folded.length)}${hasOlderUndos ? " or more" : ""} succeeded`,
+  );
+  const [from, to] = [folded[0].started_at, folded.at(-1).ended_at];
+  return [{ depth, type: "undo", label, tone: "Succeeded", from, to }, ...rows];
 }
 
 /** A child does not name its map. This is the only one that can have made it, or else null. */
@@ -166,12 +204,13 @@ function tries({ tries: count, deadline, ended_at: end }) {
 function outcome({ error, child, result, text, deadline, state: word }) {
   if (error) return errorLine(error);
   if (child) return [word, " · ", taskAnchor(child)];
+  if (word === "set_aside") return "set aside, as its value has the wrong type";
   if (result !== null) return h("code", cut(plain(members(text).result), 120));
   const isOpen = word === "waiting" && deadline;
   return isOpen ? `waiting until ${moment(deadline)}, ${relative(deadline, now())}` : word;
 }
 
-function mapCounts({ children, children_ended: ended, child_states: states }, task) {
+function mapCounts({ children, child_states: states }, task) {
   const present = [...UNFOLDED, ...FOLDED].filter((each) => states?.[each]);
   const anchor = (each) =>
     h(
@@ -184,11 +223,7 @@ function mapCounts({ children, children_ended: ended, child_states: states }, ta
       "div.shares",
       present.map((each) => h("i", { "data-tone": each, "--share": states[each] })),
     ),
-    h(
-      "div.counts",
-      h("span", `${count(ended ?? 0)} of ${count(children ?? 0)} ended`),
-      present.map(anchor),
-    ),
+    h("div.counts", h("span", `${count(children ?? 0)} in all`), present.map(anchor)),
   ];
 }
 
@@ -218,7 +253,7 @@ function childRows(child, tree, row) {
       attempt > 0 && button(icon("next"), toggle, opener),
     ],
     detail: joined(child.state, child.state !== "Succeeded" && standing(child, now())),
-    tone: child.state,
+    tone: isHeld(child) ? "Failed" : child.state,
     isWait: child.state === "Queued",
     from: child.started_at ?? child.accepted_at,
     to: child.ended_at,
@@ -226,5 +261,6 @@ function childRows(child, tree, row) {
   const branch = isOpen && tree.branches.find(({ task }) => task.id === id);
   if (!branch) return [own];
   const none = { depth: row.depth + 1, detail: "It has recorded no step." };
-  return [own, ...(branch.steps.length ? stepRows(branch, row.depth + 1) : [none])];
+  const below = [...failedUndoRows(branch, row.depth + 1), ...stepRows(branch, row.depth + 1)];
+  return [own, ...(below.length ? below : [none])];
 }

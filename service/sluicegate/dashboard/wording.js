@@ -1,6 +1,16 @@
 // A task in words, which are those of the commands and the docs. Each says only what has happened.
 
-import { capitalised, cut, joined, moment, percent, relative, span, took } from "./format.js";
+import {
+  capitalised,
+  counted,
+  cut,
+  joined,
+  moment,
+  percent,
+  relative,
+  span,
+  took,
+} from "./format.js";
 
 export const STATES = ["Queued", "Running", "Cancelling", "Succeeded", "Failed", "Cancelled"];
 
@@ -17,20 +27,28 @@ export const WAITING_FOR = {
   signal: "a signal",
   quota: "a quota",
   undo: "its undos",
+  code: "code that fits it",
 };
 
 export const errorLine = (error) =>
   error && [error.type, cut(error.message, 300)].filter(Boolean).join(": ");
 
 function waitingLine({ reason, detail }) {
-  return `Waiting for ${WAITING_FOR[reason] ?? reason}${detail ? ` (${detail})` : ""}`;
+  return `Waiting for ${WAITING_FOR[reason] ?? reason}${detail ? ` (${cut(detail, 300)})` : ""}`;
 }
+
+/** Unless the handler reports its own, progress counts the children that ended, in any state. */
+export const countsChildren = (progress) => /^\d+ of \d+$/.test(progress?.message);
+
+const ended = (progress) =>
+  countsChildren(progress) ? `${progress.message} ended` : progress?.message;
 
 /** One line on where the task stands. */
 export function standing(task, now) {
   const { progress, waiting } = task;
   const error = errorLine(task.error);
   const undo = task.undo && `undo ${task.undo}`;
+  const restarts = task.restarts > 0 && counted(task.restarts, "restart");
   switch (task.state) {
     case "Queued":
       return joined(
@@ -41,11 +59,16 @@ export function standing(task, now) {
       );
     case "Running":
       if (waiting)
-        return joined(waitingLine(waiting), waiting.reason === "children" && progress?.message);
+        return joined(
+          waitingLine(waiting),
+          waiting.reason === "children" && ended(progress),
+          restarts,
+        );
       return joined(
         progress ? percent(progress.fraction) : `Running for ${span(task.started_at, now)}`,
         progress?.message,
         task.attempt > 1 && `attempt ${task.attempt}`,
+        restarts,
       );
     case "Cancelling":
       return waiting ? waitingLine(waiting) : "Asked to stop; its handler has not returned yet";

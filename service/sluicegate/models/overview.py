@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from sluicegate.models.limits import Group, Limits
 from sluicegate.models.schedules import ScheduleStatus
 from sluicegate.models.tasks import TaskId, TaskState
 
@@ -15,7 +16,8 @@ SPANS = {"hour": (1, 60), "day": (15, 96)}
 class KindOverview(Struct):
     """`declared` is false for a kind that is in the store but has no handler on this node.
 
-    `queue`, `limit` and `rate` are those that the code declares.
+    `limit` and `rate` are those in the code of the nodes that run it, or else in this node's. If
+    the nodes differ, they are the loosest.
     """
 
     name: str
@@ -64,6 +66,8 @@ class Overview(Struct):
     capacity_used: int
     waiting_capacity: int
     waiting_capacity_used: int
+    group_limit: int | None
+    group_capacity: int | None
     counts: dict[TaskState, int]
     waiting: int
     oldest_due_at: datetime | None
@@ -78,10 +82,15 @@ class DeclaredKind(Struct):
 
 
 class Viewer(Struct):
-    """What the caller may do, and the kinds that it may use. `now` is the store's clock."""
+    """What the caller may do, and the kinds that it may use. `now` is the store's clock.
+
+    `scoped` says that it has only some tasks, and `group` names its group, if it has one.
+    """
 
     now: datetime
     can: list[str]
+    scoped: bool
+    group: str | None
     kinds: list[DeclaredKind]
 
 
@@ -145,10 +154,18 @@ class Holdups(Struct):
     paused_groups: list[str]
 
 
+class FoundGroups(Struct):
+    """The largest groups that match, and the limits stored for them. `more` says that others do."""
+
+    groups: list[Group]
+    limits: list[Limits]
+    more: bool
+
+
 class FormField(Struct):
     """`path` is empty for a bare input, and has `[]` for any item and `*` for any key.
 
-    `default` is JSON text.
+    `default` and each of the `choices` are JSON text.
     """
 
     path: str
@@ -157,6 +174,7 @@ class FormField(Struct):
     default: str | None
     limits: list[str]
     description: str | None
+    choices: list[str]
 
 
 class Form(Struct):
@@ -173,3 +191,15 @@ class Form(Struct):
     example_text: str
     example_fits: bool
     fields: list[FormField]
+
+
+class SignalForm(Struct):
+    name: str
+    example_text: str
+    fields: list[FormField]
+
+
+class SignalForms(Struct):
+    """The signals that a task's handler declares, if this node has that handler."""
+
+    signals: list[SignalForm]

@@ -39,6 +39,7 @@ from sluicegate.store.rows import (
 )
 from sluicegate.store.search import Search, SeqRange
 from sluicegate.store.statistics import (
+    DeclaredLimits,
     FailureGroups,
     Period,
     Rollups,
@@ -260,6 +261,18 @@ class Store(ABC):
     async def quotas(self) -> list[Quota]:
         """Every quota that a node has declared, by name."""
         return rows.read_quotas(await self._query("quotas"), await self._query("quota_lines"))
+
+    async def largest_groups(self, text: str, most: int) -> list[tuple[Group, StoredLimits | None]]:
+        """Those whose names hold this text, the largest first, after one with just that name."""
+        folded = text.encode().lower().decode()
+        found = await self._query("largest_groups", exact=text, folded=folded, most=most)
+        return [
+            (Group(*row[:4]), None if row[4] is None else StoredLimits(True, row[0], *row[4:]))
+            for row in sorted(found, key=lambda row: (row[0] != text, -sum(row[1:4]), row[0]))
+        ]
+
+    async def declared_limits(self) -> list[DeclaredLimits]:
+        return [DeclaredLimits(*row) for row in await self._query("declared_limits")]
 
     async def troubles(self, group_capacity: int | None, most: int) -> Troubles:
         """`most` bounds each list of groups or schedules."""

@@ -87,6 +87,14 @@ class Summary(Struct, frozen=True):
     lost_nodes: list[LostNode] = []  # The newest comes first.
 
 
+class DeclaredLimits(Struct, frozen=True):
+    kind: str
+    max_running: int | None
+    max_starts: int | None
+    period: int | None
+    group_limit: int | None  # The lowest that any node has, and so the same for every kind.
+
+
 class ErrorCount(Struct, frozen=True, array_like=True):
     """The Failed tasks of one kind and error type that ended in the last day."""
 

@@ -234,11 +234,11 @@ async def test_configure_reaches_an_app_that_is_already_mounted():
 NEEDS = {
     "read": "list get attempts watch output steps count overviewSteps overviewViewer",
     "submit": "submit submitMany submitAll overviewForm",
-    "signal": "signal ask",
+    "signal": "signal ask overviewSignals",
     "cancel": "cancel",
     "steer": "retry retryMany cancelMany deleteMany schedules setSchedule removeSchedule"
     " pauseSchedule resumeSchedule runSchedule pause resume limits setLimits groups overview"
-    " overviewHistory overviewFailures overviewHoldups status metrics grant quotas",
+    " overviewHistory overviewFailures overviewHoldups overviewGroups status metrics grant quotas",
     "any": "openapi",
     "nothing": "alive ready",
 }

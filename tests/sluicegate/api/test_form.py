@@ -121,6 +121,8 @@ async def test_fields_have_their_limits_and_defaults():
     assert (form["description"], form["example_fits"]) == ("Prints an order.", True)
     assert form["example"]["order"] == {"year": 2000, "share": 0.5, "colour": "green"}
     assert "tags" not in form["example"]["folder"]  # An empty list would replace its default.
+    choices = {each["path"]: each.pop("choices") for each in form["fields"]}
+    assert (choices["order.colour"], choices["copies"]) == (['"red"', '"green"'], [])
     fields = {each.pop("path"): list(each.values()) for each in form["fields"]}
     assert fields["order.year"] == ["integer", True, None, ["at least 2000", "at most 2100"], None]
     assert fields["order.colour"] == ["choice", False, '"green"', ['one of "red", "green"'], None]

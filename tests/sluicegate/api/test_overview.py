@@ -116,6 +116,30 @@ async def test_a_kind_has_the_queue_and_the_bounds_of_its_code():
         assert (await http.get("/overview/form?kind=render")).json()["queue"] == "gpu"
 
 
+async def test_a_kinds_bounds_are_those_of_the_nodes_that_run_it(address):
+    worker, web = Service(address, group_limit=3), Service(address)
+    worker.task(name="render", limit=2, rate=(10, 60))(lambda: None)
+    async with worker, web.connect(), listening(web.app) as http:
+        overview = (await http.get("/overview")).json()
+        [kind] = overview["kinds"]
+        assert (kind["limit"], kind["rate"], overview["group_limit"]) == (2, [10, 60], 3)
+
+
+async def test_groups_are_found_by_any_part_of_their_name_and_the_largest_come_first(address):
+    async def found(**asked):
+        groups = (await get("/overview/groups", fresh=True, **asked))["groups"]
+        return [(each["name"], each["queued"]) for each in groups]
+
+    async with serving(address) as (service, get):
+        for group in ["acme", "Acme Éire", "Acme Éire", "100%"]:
+            await service.submit("page", None, group=group, delay=60)
+        await service.pause(group="idle acme")
+        assert await found() == [("Acme Éire", 2), ("100%", 1), ("acme", 1), ("idle acme", 0)]
+        assert await found(search="acme") == [("acme", 1), ("Acme Éire", 2), ("idle acme", 0)]
+        assert await found(search="Éire") == [("Acme Éire", 2)]
+        assert await found(search="%") == [("100%", 1)]
+
+
 async def test_a_process_that_exits_is_blamed_and_its_node_is_not():
     async with serving() as (service, get):
         await run(service, "die")

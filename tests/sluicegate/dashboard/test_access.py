@@ -9,7 +9,7 @@ from starlette.responses import HTMLResponse, JSONResponse
 from starlette.routing import Mount
 
 from sluicegate import Access, Context, Service
-from tests.sluicegate.dashboard.scene import Scene, serving
+from tests.sluicegate.dashboard.scene import Scene, SlowLink, serving
 from tests.support.browser import SHARED_LOOP, by_name
 from tests.support.outages import Outage
 from tests.support.servers import listening
@@ -64,7 +64,11 @@ async def test_the_token_is_kept_for_the_tab_until_signing_out_forgets_it_and_th
         await scene.open("tasks/job")
         field = page.get_by_label("Token")
         await expect(field).to_be_focused()
-        for typed, problem in [("“s3cret”", "only printable ASCII"), ("guess", "did not accept")]:
+        for typed, problem in [
+            (" ", "Enter the token"),
+            ("“s3cret”", "only printable ASCII"),
+            ("guess", "did not accept"),
+        ]:
             await field.fill(typed)
             await field.press("Enter")
             await expect(page.get_by_role("alert")).to_contain_text(problem)
@@ -106,10 +110,76 @@ async def test_it_says_why_a_caller_is_refused(page):
     async with scene.serving():
         await page.goto(scene.url)
         await expect(alert).to_contain_text("sign in to the app")
-        answers.append(Access(can={"read"}))
+        answers.append(Access(can={"submit"}))
         await page.reload()
-        await expect(alert).to_contain_text("needs the 'steer' permission")
+        await expect(alert).to_contain_text("needs the 'read' permission")
         await expect(page.get_by_role("status")).to_have_text("Denied")
+
+
+@pytest.mark.parametrize(
+    "access, offered",
+    [
+        (Access(can={"read"}), []),
+        (Access(group="acme", can={"read", "signal", "cancel"}), ["Cancel", "Send signal"]),
+        (Access(group="acme"), ["New task", "Cancel", "Send signal"]),
+    ],
+)
+async def test_it_offers_only_what_its_user_may_do(page, access, offered):
+    scene, refused = Scene(page, authorize=lambda request: access), []
+    page.on("response", lambda answer: answer.status == 403 and refused.append(answer.url))
+    buttons = page.get_by_role("button").filter(has_not_text=re.compile("Freeze|Copy|More"))
+
+    @scene.service.task
+    async def asks(ctx: Context):
+        await ctx.receive("go")
+
+    async with scene.serving():
+        await scene.run("fails_once", id="broken", group="acme")
+        await scene.service.submit(asks, id="job", group="acme")
+        await scene.until("job", lambda task: task.waiting and task.waiting.reason == "signal")
+        await scene.open()
+        await expect(scene.ids).to_have_text(["job", "broken"])
+        await expect(page.get_by_label("Sections").get_by_role("link")).to_have_text(["Tasks"])
+        may_steer = int("steer" in access.can)
+        await expect(page.get_by_label("Select")).to_have_count(3 * may_steer)
+        await scene.follow("Failed 1")
+        await expect(scene.ids).to_have_text(["broken"])
+        await expect(scene.button("Retry all")).to_have_count(may_steer)
+        await scene.ids.click()
+        await expect(scene.state).to_have_text("Failed")
+        await expect(page.locator(".heading button")).to_have_count(3 * may_steer)
+        await scene.open("tasks/job")
+        await expect(buttons).to_have_text(offered)
+        await scene.open("nodes")
+        await expect(scene.main).to_contain_text("You have access only to the pages of tasks.")
+        assert refused == []
+
+
+async def test_old_data_shows_its_age_on_every_page(page):
+    await page.clock.install()
+    async with serving(page) as scene:
+        await scene.open()
+        await expect(scene.main).to_contain_text("are in order")
+        async with Outage(page, "**/*", None):
+            await scene.come_back()
+            await expect(scene.main).not_to_contain_text("in order")
+            await page.clock.fast_forward(600_000)
+            await scene.follow("Nodes")
+            await expect(page.get_by_role("alert")).to_contain_text("10 min ago")
+            await expect(page.locator("tbody")).to_contain_text(re.compile("Was alive.*10 min ago"))
+
+
+async def test_a_slow_service_is_shown_as_slow_and_an_action_as_busy(page):
+    await page.clock.install()
+    async with serving(page) as scene:
+        await scene.open("kinds")
+        async with SlowLink(page, re.compile("/(pause|overview)$")):
+            await scene.press("Pause", scene.row("echo"))
+            await expect(scene.button("Working…", scene.row("echo"))).to_be_disabled()
+            await page.clock.fast_forward(9000)
+            await expect(page.locator(".status")).to_have_text("Slow")
+        await expect(scene.button("Resume", scene.row("echo"))).to_be_enabled()
+        await expect(page.locator(".status")).to_have_text("Live")
 
 
 async def test_it_says_when_the_service_has_not_started_or_does_not_answer(page):

@@ -40,6 +40,21 @@ async def test_what_is_typed_is_what_is_stored(page):
             assert (await scene.service.get(task_id)).input == stored
 
 
+async def test_what_is_typed_outlasts_another_kind_and_escape(page):
+    async with serving(page) as scene:
+        await scene.open()
+        task_id = await scene.compose("echo", "21")
+        await scene.field("Note").fill("urgent")
+        await scene.field("Kind").select_option("double")
+        await expect(scene.field("Input")).to_have_value("21")
+        await page.keyboard.press("Escape")
+        await expect(scene.dialog).to_have_count(0)
+        await scene.press("New task")
+        await scene.confirm("Submit")
+        task = await scene.service.wait(task_id)
+        assert (task.result, task.note) == (42, "urgent")
+
+
 async def test_it_has_the_scheduling_options(page):
     async with serving(page) as scene:
         await scene.open()
@@ -50,7 +65,7 @@ async def test_it_has_the_scheduling_options(page):
             await scene.field(label).fill(text)
         await scene.field("Unique").select_option("Yes")
         await scene.press("Submit")
-        await expect(scene.dialog.get_by_role("alert")).to_contain_text("delay: must be a number")
+        await expect(scene.dialog.get_by_role("alert")).to_contain_text("Delay must be a number")
         await scene.field("Delay").fill("3,600")
         await scene.confirm("Submit")
         task = await scene.service.get(task_id)
@@ -69,7 +84,7 @@ async def test_a_refusal_is_visible_and_true_on_a_small_screen(page):
         for typed, task_id, words in [
             ("seven", "new", "This kind takes a value like 1"),
             ('7, "priority": 9', "new", "The input is not JSON"),
-            ('"7"', "new", "Expected `int`"),
+            ('"7"', "new", "Expected a whole number, got text"),
             ("7", "taken", "The id belongs to other work"),
             ("7", "new", "queue is full"),
         ]:

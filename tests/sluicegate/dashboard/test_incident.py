@@ -90,7 +90,16 @@ async def test_a_kind_or_a_group_is_paused_limited_and_resumed(page, address, sc
         await scene.press("Set limits", scene.row(name))
         await scene.field("Limit").fill("1.5")
         await scene.press("Save")
-        await expect(scene.dialog.get_by_role("alert")).to_contain_text("limit")
+        await expect(scene.dialog.get_by_role("alert")).to_have_text(
+            "Limit must be a whole number, 1 or more."
+        )
+        await scene.field("Limit").fill("")
+        await scene.field("Period").fill("10")
+        await scene.press("Save")
+        await expect(scene.dialog.get_by_role("alert")).to_have_text(
+            "Rate is needed with a period."
+        )
+        await scene.field("Period").fill("60")
         await scene.field("Limit").fill("1,000")
         await scene.field("Rate").fill("5")
         await scene.confirm("Save")
@@ -174,6 +183,26 @@ async def test_pages_of_groups_miss_no_group_and_no_pause(page, address):
         await expect(titles).to_have_text([names[0], *(f"{name}Paused" for name in names[1:197])])
         await scene.follow("Next")
         await expect(titles).to_have_text([f"{name}Paused" for name in names[197:]])
+
+
+async def test_a_group_is_found_among_many_or_with_no_task_and_shows_the_limits_in_force(
+    page, address
+):
+    groups = [*numbered("tenant", 60), "Zeta Ltd", "Zeta Ltd"]
+    async with serving(page, address, group_limit=4, group_capacity=9) as scene:
+        await scene.service.submit_many(
+            [TaskRequest("echo", group=name, delay=60) for name in groups]
+        )
+        await scene.service.set_limits(group="Zeta Ltd", limit=2)
+        await scene.open("groups?order=size")
+        await expect(page.locator("td.wide").first).to_have_text(
+            "limit 2set at run time, over the code's limit 4capacity 9from the code"
+        )
+        await page.get_by_label("Find a group").fill("zeta")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("td.title a")).to_have_text(["Zeta Ltd", "zeta"])
+        await scene.press("Pause", scene.row("zeta"))
+        await expect(scene.row("zeta")).to_contain_text("Paused")
 
 
 async def test_a_stuck_schedule_and_a_paused_group_stand_out_among_hundreds(page, address):

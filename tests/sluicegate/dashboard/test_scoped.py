@@ -29,4 +29,4 @@ async def test_a_scoped_viewer_has_the_pages_of_its_own_tasks(page):
         await expect(page.get_by_role("dialog").get_by_label("Kind")).to_have_text("shout")
 
         await page.goto(f"{scene.url}#/nodes")
-        await expect(page.get_by_role("alert")).to_contain_text("needs the 'steer' permission")
+        await expect(main).to_contain_text("You have access only to the pages of tasks.")

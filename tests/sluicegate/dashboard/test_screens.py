@@ -37,10 +37,21 @@ SMALL_TARGETS = """() => [...document.querySelectorAll("a, button, input, select
     const { width, height } = (each.closest(".check") ?? each).getBoundingClientRect();
     return each.checkVisibility() && Math.min(width, height) < 43.5;
   }).map((each) => each.outerHTML)"""
+OVERLAPS = """() => {
+  const boxes = [...document.querySelectorAll("main :is(a, button)")].filter((each) =>
+    each.checkVisibility()).map((each) => [each.outerHTML, each.getBoundingClientRect()]);
+  const shared = (a, b, from, to) => Math.min(a[to], b[to]) - Math.max(a[from], b[from]) > 1;
+  return boxes.filter(([, a]) => boxes.some(([, b]) =>
+    a !== b && shared(a, b, "left", "right") && shared(a, b, "top", "bottom"))
+  ).map(([html]) => html);
+}"""
 CUT_OFF = """() => [...document.querySelectorAll("html, main, .card, .card *, dialog, .body")]
   .filter((each) => each.clientWidth && each.scrollWidth > each.clientWidth + 8)
   .map((each) => each.outerHTML.slice(0, 200))"""
 
+SPILLS = """() => [...document.querySelectorAll("td button")].filter((each) =>
+  each.getBoundingClientRect().left < each.closest("td").getBoundingClientRect().left
+).map((each) => each.outerHTML)"""
 
 VIEWS = {  # Each has its address, and something that it shows once it has loaded.
     "overview": "Throughput",
@@ -82,6 +93,7 @@ async def test_every_view_is_legible_and_fits_a_phone(page):
             await expect(page.locator("body")).to_have_css("background-color", background)
             assert (view, await page.evaluate(FAINT_TEXTS)) == (view, [])
         assert (view, await page.evaluate(SMALL_TARGETS)) == (view, [])
+        assert (view, await page.evaluate(OVERLAPS)) == (view, [])
         assert (view, await page.evaluate(CUT_OFF)) == (view, [])
 
     await page.set_viewport_size({"width": 320, "height": 640})
@@ -93,6 +105,12 @@ async def test_every_view_is_legible_and_fits_a_phone(page):
         await scene.compose("order")
         await scene.dialog.get_by_text("Scheduling").click()
         await check("the form")
+
+        await page.set_viewport_size({"width": 1130, "height": 640})  # The narrowest with tables.
+        for address in ("schedules", "kinds", "groups", "nodes"):
+            await scene.open(address)
+            assert (address, await page.evaluate(CUT_OFF)) == (address, [])
+            assert (address, await page.evaluate(SPILLS)) == (address, [])
 
 
 @pytest.mark.slow

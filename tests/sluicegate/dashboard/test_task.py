@@ -1,12 +1,15 @@
 """One task: its values, its moments, its tree, and what can be done to it."""
 
 import json
+import logging
 import os
+from dataclasses import dataclass
+from typing import Literal
 
 import pytest
 from playwright.async_api import Error, expect
 
-from sluicegate import Access, Context
+from sluicegate import Access, Context, step
 from tests.sluicegate.dashboard.scene import MARKUP, Scene, serving
 from tests.support.browser import SHARED_LOOP, by_name
 
@@ -203,6 +206,112 @@ async def test_a_failed_undo_is_offered_for_a_retry_before_its_root_is(page):
         await expect(scene.state).to_have_text("Succeeded")
         await scene.follow("root")
         await expect(scene.button("Retry")).to_be_visible()
+
+
+async def test_of_many_undos_the_failed_one_comes_first_and_the_rest_are_counted(page):
+    scene = Scene(page)
+
+    @scene.service.task
+    async def book(ctx: Context):
+        for seat in range(80):
+            await ctx.add_undo(f"seat-{seat}", "fails_once" if seat == 70 else "echo")
+        await ctx.map("pages", "fails_once", ["a"])
+
+    async with scene.serving():
+        await scene.run(book, id="root")
+        await scene.open("tasks/root")
+        rows = ["fails_once", "1: failed", "pages", "fails_once", "80 registered", "79 succeeded"]
+        await expect(page.locator(".timeline .label")).to_contain_text(rows)
+        await expect(page.locator(".timeline > li")).to_have_count(len(rows))
+        await expect(scene.card("Details")).to_contain_text("0 of 1 children succeeded")
+        await expect(scene.main).not_to_contain_text("100%")
+
+
+async def test_a_failure_shows_its_tries_and_logs_and_is_retried_from_a_step_with_a_new_input(page):
+    scene, fetched = Scene(page), []
+
+    @step(retries=2, backoff=0)
+    async def charge(card: str):
+        logging.getLogger("shop").warning("charging %s", card)
+        return int(card)
+
+    @scene.service.task
+    async def pay(ctx: Context, card: str, cents: int):
+        await ctx.step("fetch", fetched.append, "a price")
+        return [await ctx.step("charge", charge, card), cents]
+
+    async with scene.serving():
+        await scene.run(pay, {"card": "<4x>", "cents": 2**53 + 1}, id="job")
+        await scene.open("tasks/job")
+        await expect(scene.row("charge")).to_contain_text("3 tries · ValueError")
+        await expect(page.locator(".logs")).to_contain_text("WARNING shop: charging <4x>")
+        await scene.press("Retry with changes")
+        await scene.field("From step").select_option("fetch")
+        await scene.field("Input").fill(
+            (await scene.field("Input").input_value()).replace("<4x>", "42")
+        )
+        await scene.confirm("Retry")
+        assert ((await scene.service.wait("job")).result, len(fetched)) == ([42, 2**53 + 1], 2)
+        await expect(scene.card("Attempts")).to_contain_text(
+            "retried by hand from fetch with a new input"
+        )
+
+
+async def test_a_held_task_shows_its_cause_and_is_freed_by_a_retry(page):
+    scene, prices = Scene(page), [1]
+
+    @scene.service.task
+    async def quote(ctx: Context):
+        await ctx.step("price", abs, prices[-1])
+        await ctx.delay("rest", 0.01)
+        await ctx.receive("go")
+
+    async with scene.serving():
+        await scene.service.submit(quote, id="job")
+        await scene.service.poll(until_idle=True)
+        prices.append(2)
+        await scene.service.signal("job", "go")
+        held = await scene.until("job", lambda task: task.waiting and task.waiting.reason == "code")
+        await scene.open()
+        await page.get_by_role("link", name="1 task of quote is held").click()
+        await scene.ids.click()
+        await expect(scene.state).to_have_text("Held")
+        await expect(scene.card("Summary")).to_contain_text(held.waiting.detail)
+        await scene.press("Retry with changes")
+        await scene.field("From step").select_option("price")
+        await scene.confirm("Retry")
+        await expect(scene.state).to_have_text("Succeeded")
+
+
+async def test_a_declared_signal_is_a_form_and_a_request_shows_its_reply(page):
+    scene = Scene(page)
+
+    @dataclass
+    class Verdict:
+        approved: bool
+        cents: int
+        level: Literal["low", "high"] = "low"
+
+    @scene.service.task(signals={"verdict": Verdict})
+    async def review(ctx: Context):
+        request = await ctx.request("verdict", Verdict)
+        await request.reply(request.value)
+        await ctx.restart()
+
+    async with scene.serving():
+        await scene.service.submit(review, id="job")
+        await scene.open("tasks/job")
+        await scene.press("Send signal")
+        await scene.field("cents").fill(str(2**53 + 1))
+        await scene.field("Send as").select_option("requests")
+        await scene.press("Send")
+        await expect(scene.dialog.get_by_role("alert")).to_have_text("approved is needed.")
+        await scene.field("approved").select_option("No")
+        await scene.field("level").select_option("high")
+        await scene.confirm("Send")
+        reply = await scene.card("Reply to verdict").locator("pre").inner_text()
+        assert json.loads(reply) == {"approved": False, "cents": 2**53 + 1, "level": "high"}
+        await expect(scene.card("Summary")).to_contain_text("1 restart")
 
 
 async def test_output_is_live_and_a_waiting_task_is_sent_its_signal_once(page, address):

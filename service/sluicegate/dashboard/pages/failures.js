@@ -4,7 +4,7 @@ import { link } from "../address.js";
 import { confirmMatching } from "../bulk.js";
 import { h } from "../dom.js";
 import { count, counted, cut } from "../format.js";
-import { ago, button, empty, heading, kindSelect, named, taskAnchor } from "../parts.js";
+import { ago, button, empty, heading, kindSelect, named, searchBox, taskAnchor } from "../parts.js";
 import { getShared, refine } from "../state.js";
 
 export const failures = {
@@ -15,16 +15,25 @@ export const failures = {
 
 export const loadFailures = ({ kind }, get) => getShared(get, "overview/failures", { kind });
 
-function draw({ query, data }) {
-  const onchange = ({ target }) => refine(link("failures", { kind: target.value }));
+function draw(visit) {
+  const { query, data } = visit;
+  const wanted = (query.search ?? "").toLowerCase();
+  const fits = ({ kind, error, sample }) =>
+    `${kind} ${error} ${sample.message}`.toLowerCase().includes(wanted);
+  const groups = data?.groups.filter(fits);
+  const onchange = ({ target }) => refine(link("failures", { ...query, kind: target.value }));
   return [
-    heading("Failures", kindSelect(query.kind, { "aria-label": "Kind", onchange })),
+    heading(
+      "Failures",
+      searchBox(visit, "Find an error"),
+      kindSelect(query.kind, { "aria-label": "Kind", onchange }),
+    ),
     data &&
       h(
         "section.card",
-        data.groups.length
-          ? failureList(data.groups)
-          : empty("No stored task has failed."),
+        groups.length
+          ? failureList(groups)
+          : empty(data.groups.length ? "No group matches." : "No stored task has failed."),
         data.more > 0 &&
           h(
             "footer",

@@ -1,7 +1,7 @@
 // Kinds and groups, which are paused, resumed and limited in the same way.
 
 import { link } from "../address.js";
-import { readNumber, refusal } from "../dialog.js";
+import { readNumber, readWhole, refusal } from "../dialog.js";
 import { h } from "../dom.js";
 import { count, joined, period } from "../format.js";
 import {
@@ -17,11 +17,14 @@ import {
   pager,
   pauseButton,
   quiet,
+  searchBox,
   table,
+  tabs,
 } from "../parts.js";
-import { openDialog, state, write } from "../state.js";
+import { getShared, openDialog, state, write } from "../state.js";
 
 const PAGE_SIZE = 50;
+const LIMITS = ["limit", "rate", "capacity"];
 
 export const kinds = { title: "Kinds", load: () => ({}), draw: drawKinds };
 
@@ -32,8 +35,17 @@ const sortKey = (name) =>
   Array.from(name, (each) => each.codePointAt(0).toString(16).padStart(6)).join("");
 const byName = (a, b) => (sortKey(a) < sortKey(b) ? -1 : Number(a !== b));
 
-/** Merges a page of the groups that have tasks with one of those that have limits. */
 async function loadGroups(visit, get) {
+  const { search, order } = visit.query;
+  if (!search && order !== "size") return loadGroupsByName(visit, get);
+  const { groups, limits, more } = await getShared(get, "overview/groups", { search });
+  // A group needs no task to be paused or limited.
+  const unknown = search && groups[0]?.name !== search ? [{ name: search, isUnknown: true }] : [];
+  return { rows: [...groups, ...unknown], limits, more };
+}
+
+/** Merges a page of the groups that have tasks with one of those that have limits. */
+async function loadGroupsByName(visit, get) {
   const after = cursorOf(visit);
   const [busy, stored] = await Promise.all([
     get("groups", { cursor: after, limit: PAGE_SIZE }),
@@ -75,8 +87,21 @@ function drawKinds() {
 }
 
 function drawGroups(visit) {
-  if (!visit.data) return heading("Groups");
-  const { rows, limits, last } = visit.data;
+  const { search, order } = visit.query;
+  const orders = [
+    ["By name", link("groups"), !search && order !== "size"],
+    ["Largest first", link("groups", { order: "size" }), Boolean(search) || order === "size"],
+  ];
+  const top = heading(
+    "Groups",
+    searchBox(visit, "Find a group"),
+    tabs("Order", orders),
+    pager(visit, visit.data?.last),
+  );
+  if (!visit.data) return top;
+  const { limits, more } = visit.data;
+  const { group_limit: limit, group_capacity: capacity } = state.service.overview;
+  const rows = visit.data.rows.map((row) => ({ ...row, limit, capacity }));
   const number = (value) => (value ? count(value) : quiet("0"));
   const counts = [
     [
@@ -87,11 +112,18 @@ function drawGroups(visit) {
     ["Running", "number", ({ running }) => number(running)],
     ["Waiting", "number", ({ waiting }) => number(waiting)],
   ];
-  const title = ({ name }) => h("a", { href: link("tasks", { group: name }) }, named(name));
+  const title = ({ name, isUnknown }) => [
+    h("a", { href: link("tasks", { group: name }) }, named(name)),
+    isUnknown && h("small", "No group of this name has unfinished tasks."),
+  ];
   const none = empty("No group has unfinished tasks or limits.");
   return [
-    heading("Groups", pager(visit, last)),
-    h("section.card", rows.length ? steering("group", rows, limits, title, counts) : none),
+    top,
+    h(
+      "section.card",
+      rows.length ? steering("group", rows, limits, title, counts) : none,
+      more && h("footer", "Smaller groups are left out. Search for one by its name."),
+    ),
   ];
 }
 
@@ -108,7 +140,7 @@ function steering(scope, rows, limits, title, counts) {
     };
     return h(
       "div.controls",
-      pauseButton(paused, toggle),
+      pauseButton(name, paused, toggle),
       button("Set limits", () => askForLimits(scope, name, limitsOf(row))),
     );
   };
@@ -124,13 +156,21 @@ function steering(scope, rows, limits, title, counts) {
   ]);
 }
 
-function limitsCell(stored, declared) {
-  const [set, coded] = [
-    limitWords(stored),
-    limitWords({ limit: declared.limit, rate: declared.rate }),
+/** The limits in force, each with its source. One that was set here overrides the code's. */
+function limitsCell(stored, row) {
+  const coded = (isOverridden) =>
+    limitWords(
+      Object.fromEntries(
+        LIMITS.map((each) => [each, (stored[each] != null) === isOverridden ? row[each] : null]),
+      ),
+    );
+  const [set, standing, overridden] = [limitWords(stored), coded(false), coded(true)];
+  if (!set && !standing) return quiet("No limits");
+  return [
+    set &&
+      h("div", set, h("small", "set at run time", overridden && `, over the code's ${overridden}`)),
+    standing && h("div", standing, h("small", "from the code")),
   ];
-  if (!set && !coded) return quiet("None set");
-  return [set, coded && h("small", `In the code: ${coded}`)];
 }
 
 function limitWords({ limit, rate, capacity }) {
@@ -144,6 +184,7 @@ function limitWords({ limit, rate, capacity }) {
 /** Sends only the edited limits, so as not to undo what someone else has set meanwhile. */
 function askForLimits(scope, name, shown) {
   const { limit, rate, capacity } = shown;
+  const shownPeriod = rate?.[1] ?? 60;
   const edited = {}; // A field stays in it, since a try whose answer was lost may have stored it.
   const number = (name, value, props) =>
     input(name, { value: String(value ?? ""), inputmode: "decimal", ...props });
@@ -156,23 +197,27 @@ function askForLimits(scope, name, shown) {
       h(
         "div.fields",
         field("Rate", number("rate", rate?.[0]), "At most this many start"),
-        field("Period", number("period", rate?.[1] ?? 60), "in this many seconds."),
+        field("Period", number("period", shownPeriod), "in this many seconds."),
       ),
       scope === "group" &&
         field("Capacity", number("capacity", capacity), "At most this many may be Queued."),
     ],
     async submit(values) {
-      const [starts, seconds] = [readNumber(values, "rate"), readNumber(values, "period")];
-      if (starts !== null && seconds === null) throw refusal("period", "is needed for a rate");
+      const [starts, seconds] = [readWhole(values, "rate", 1), readNumber(values, "period")];
+      if (starts !== null && !(seconds > 0)) throw refusal("period", "must be above 0 for a rate");
+      if (starts === null && seconds !== null && seconds !== shownPeriod) {
+        throw refusal("rate", "is needed with a period");
+      }
       const limits = {
-        limit: readNumber(values, "limit"),
+        limit: readWhole(values, "limit", 1),
         rate: starts === null ? null : [starts, seconds],
       };
-      if (scope === "group") limits.capacity = readNumber(values, "capacity");
+      if (scope === "group") limits.capacity = readWhole(values, "capacity", 1);
       for (const [each, value] of Object.entries(limits)) {
         if (each in edited || String(value) !== String(shown[each] ?? null)) edited[each] = value;
       }
-      await write("limits", { [scope]: name, ...edited }, "PATCH");
+      if (!Object.keys(edited).length) return "Nothing was changed.";
+      await write("limits", { [scope]: name, ...edited }, { method: "PATCH" });
       return "The limits are stored.";
     },
   });

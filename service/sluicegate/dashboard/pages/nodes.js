@@ -3,7 +3,7 @@
 import { h } from "../dom.js";
 import { capitalised, count, counted, cut } from "../format.js";
 import { badge, empty, exactly, heading, meter, named, quiet, table } from "../parts.js";
-import { state } from "../state.js";
+import { isStale, state } from "../state.js";
 
 const TONES = { silent: "bad", lost: "bad", late: "warn", alive: "good" };
 
@@ -15,7 +15,7 @@ const COLUMNS = [
     "title",
     ({ name, kinds = [] }) => [named(name), h("small", named(cut(kinds.join(", "), 400)))],
   ],
-  ["Status", "", ({ status }) => badge(capitalised(status), TONES[status])],
+  ["Status", "", statusBadge],
   ["Workers", "", workers],
   ["Last seen", "", ({ seen_at }) => exactly(seen_at)],
   ["Started", "", ({ started_at }) => exactly(started_at)],
@@ -35,6 +35,11 @@ function draw() {
         : empty("No node has joined."),
     ),
   ];
+}
+
+function statusBadge({ status }) {
+  if (status === "alive" && isStale()) return badge("Was alive", "Cancelled");
+  return badge(capitalised(status), TONES[status]);
 }
 
 function workers({ lost_at, tasks, running, concurrency }) {

@@ -6,7 +6,7 @@ import { concerns } from "../concerns.js";
 import { h } from "../dom.js";
 import { clock, count, cut, duration, moment, relative, span, sum } from "../format.js";
 import { card, countsOf, heading, icon, kindSelect, meter, named, now, tabs } from "../parts.js";
-import { refine, state } from "../state.js";
+import { isStale, refine, state } from "../state.js";
 import { STATES } from "../wording.js";
 import { failureList, loadFailures } from "./failures.js";
 
@@ -48,6 +48,7 @@ function draw({ query, data }) {
 
 function attention() {
   const all = concerns();
+  if (!all.length && isStale()) return null;
   if (!all.length) {
     return h(
       "p.calm",
@@ -62,7 +63,13 @@ function attention() {
       { key: `${type} ${subject} ${name}`, href, "data-tone": tone },
       icon("failures"),
       h("div", h("b", named(title)), " ", h("span", named(cut(detail, 300)))),
-      since && h("time", { title: moment(since) }, `since ${clock(since)}`, h("small", relative(since, now()))),
+      since &&
+        h(
+          "time",
+          { title: moment(since) },
+          `since ${clock(since)}`,
+          h("small", relative(since, now())),
+        ),
       icon("next"),
     );
   const list = (some) => h("div.concerns", { "data-steady": true }, some.map(item));

@@ -6,8 +6,8 @@ import { concernsOf } from "../concerns.js";
 import { h } from "../dom.js";
 import { ZONE, counted, joined, moment, period, secondsBetween } from "../format.js";
 import {
+  actionButton,
   badge,
-  button,
   cursorOf,
   empty,
   exactly,
@@ -19,7 +19,7 @@ import {
   quiet,
   table,
 } from "../parts.js";
-import { act, getShared, write } from "../state.js";
+import { getShared, isStale, write } from "../state.js";
 
 const WORDS = {
   overdue: "Overdue",
@@ -71,7 +71,9 @@ function title({ name, kind, group, cron, timezone, every }) {
 
 /** The status can be some seconds older than the row, so the row's own facts come first. */
 function status({ name, paused, held_by, next_at, skipped, last_skip }) {
-  const [concern] = concernsOf("schedule", name).filter(({ type }) => paused === (type === "paused"));
+  const [concern] = concernsOf("schedule", name).filter(
+    ({ type }) => paused === (type === "paused"),
+  );
   const isDue = held_by || (next_at && secondsBetween(next_at, now()) > 2);
   const [word, tone] = paused
     ? ["Paused", "warn"]
@@ -79,7 +81,7 @@ function status({ name, paused, held_by, next_at, skipped, last_skip }) {
       ? [WORDS[concern.type] ?? concern.type, concern.tone]
       : isDue
         ? ["Due", "warn"]
-        : ["On time", "good"];
+        : [isStale() ? "Was on time" : "On time", "good"];
   return [
     badge(word, tone),
     concern && h("small", concern.detail),
@@ -108,8 +110,8 @@ function controls({ name, paused, last_run: run }) {
   const isRunning = ["Queued", "Running", "Cancelling"].includes(run?.state);
   return h(
     "div.controls",
-    pauseButton(paused, toggle),
-    button("Run now", !isRunning && (() => act(runNow)), {
+    pauseButton(name, paused, toggle),
+    actionButton(`run ${name}`, "Run now", !isRunning && runNow, {
       title: isRunning && "Its last run has not ended.",
     }),
   );

@@ -1,40 +1,47 @@
 // One task: where it stands, its tree, output, values and attempts, and what can be done to it.
 
-import { link, withQuery } from "../address.js";
-import { newId, taskPath } from "../api.js";
+import { link } from "../address.js";
+import { taskPath } from "../api.js";
 import { confirmChosen } from "../bulk.js";
 import { h } from "../dom.js";
-import { joined, moment, percent, took } from "../format.js";
-import { checked, members } from "../json.js";
+import { count, joined, moment, percent, sum, took } from "../format.js";
+import { members } from "../json.js";
 import { followOutput, outputCard } from "../output.js";
 import {
-  badge,
+  actionButton,
   button,
+  callout,
   card,
-  field,
   heading,
+  isHeld,
   named,
   now,
   progressBar,
+  stateBadge,
   taskAnchor,
 } from "../parts.js";
-import { act, go, openDialog, write } from "../state.js";
+import { openRepair } from "../repair.js";
+import { loadSignalForms, otherSignals, replyCard, signalCallouts } from "../signals.js";
+import { can, go, openDialog, write } from "../state.js";
 import { loadTree, timelineCard } from "../timeline.js";
 import { takeAway, valueCard } from "../value.js";
-import { cleanupWords, moments, standing } from "../wording.js";
+import { cleanupWords, countsChildren, moments, standing } from "../wording.js";
+
+const HELD = "The code does not fit it. Deploy code that does, or retry it with changes.";
 
 export const task = { title: "Task", load, draw };
 
-async function load(visit, get) {
+async function load(visit, get, viewer) {
   const path = taskPath(visit.id);
   const { text, value: task } = await get(path, {}, { exact: true });
-  const [{ attempts }, tree] = await Promise.all([
+  const [{ attempts }, tree, forms] = await Promise.all([
     get(`${path}/attempts`),
     loadTree(task, visit, get),
+    loadSignalForms(task, viewer, get),
   ]);
   followOutput(visit, task);
   const texts = task === visit.data?.task ? visit.data.texts : members(text);
-  return { task, texts, attempts, tree };
+  return { task, texts, attempts, tree, forms };
 }
 
 function draw(visit) {
@@ -49,10 +56,11 @@ function draw(visit) {
     h(
       "section.card.summary",
       { "aria-label": "Summary", "data-tone": task.state },
-      h("p.standing", badge(task.state), h("bdi", standing(task, now()))),
+      h("p.standing", stateBadge(task), h("bdi", isHeld(task) ? HELD : standing(task, now()))),
+      isHeld(task) && callout("bad", named(task.waiting.detail)),
       progressBar(task),
       isTooLate && h("p.quiet", `The cancel came too late: it is ${task.state}.`),
-      retryAdvice(task),
+      retryAdvice(task, tree),
       h(
         "ol.moments",
         moments(task).map(([name, mark, words]) =>
@@ -60,7 +68,8 @@ function draw(visit) {
         ),
       ),
     ),
-    signalsWanted(tree).map((name) => signalCallout(id, name)),
+    signalCallouts(visit.data),
+    replyCard(visit),
     timelineCard(tree, attempts),
     h(
       "div.columns",
@@ -73,6 +82,7 @@ function draw(visit) {
       h(
         "div.stack",
         card("Details", null, facts(task, tree)),
+        otherSignals(visit.data),
         texts.input !== "null" && valueCard("Input", texts.input, `${id}-input`),
       ),
     ),
@@ -83,24 +93,30 @@ const hasFailed = ({ state }) => state === "Failed" || state === "Cancelled";
 
 function actions(task, visit) {
   const { id, done, parent, is_undo: isUndo } = task;
-  const retry = async () => {
-    await write(`${taskPath(id)}/retry`);
+  const retried = () => {
     visit.wasCancelled = false;
     return "It is queued again.";
   };
+  const retry = () => write(`${taskPath(id)}/retry`).then(retried);
   const leave = () => go(visit.lastList ?? link("tasks"));
+  const mayRetry = isHeld(task) || (hasFailed(task) && !retryAdvice(task, visit.data.tree));
+  const mayCancel = !done && !isUndo && task.state !== "Cancelling";
   return [
-    hasFailed(task) && !retryAdvice(task) && button("Retry", () => act(retry), { look: "primary" }),
-    !done &&
-      !isUndo &&
-      task.state !== "Cancelling" &&
-      button("Cancel", () => confirmCancel(task, visit)),
-    done && !parent && button("Delete", () => confirmChosen("delete", [task], leave)),
+    mayRetry &&
+      can("steer") && [
+        actionButton("retry", "Retry", retry, { look: "primary" }),
+        button("Retry with changes", () => openRepair(visit.data, retried)),
+      ],
+    mayCancel && can("cancel") && button("Cancel", () => confirmCancel(task, visit)),
+    done &&
+      !parent &&
+      can("steer") &&
+      button("Delete", () => confirmChosen("delete", [task], leave)),
   ];
 }
 
 /** Says why a task that did not succeed cannot be retried, and what can. */
-function retryAdvice(task) {
+function retryAdvice(task, { failedUndos = [] }) {
   if (!hasFailed(task)) return null;
   if (task.parent && !task.is_undo) {
     return h(
@@ -110,9 +126,9 @@ function retryAdvice(task) {
       ".",
     );
   }
-  return (
-    task.undo === "failed" && h("p.quiet", "An undo in its tree failed. Retry that undo first.")
-  );
+  const anchors = failedUndos.slice(0, 5).map(({ id }) => [" ", taskAnchor(id)]);
+  const advice = "An undo in its tree failed. Retry that undo first.";
+  return task.undo === "failed" && callout("bad", [advice, anchors]);
 }
 
 function confirmCancel({ id, parent }, visit) {
@@ -124,16 +140,11 @@ function confirmCancel({ id, parent }, visit) {
       h("p", h("b", named(id))),
       h("p", "It is asked to stop, and is Cancelled once its whole tree has cleaned up."),
       parent &&
-        h(
-          "p.callout",
-          { "data-tone": "warn" },
-          h(
-            "span",
-            "This can end its whole tree. Unless its parent ",
-            h("b", named(parent)),
-            " handles a cancelled child, its siblings are cancelled too, and the root fails.",
-          ),
-        ),
+        callout("warn", [
+          "This can end its whole tree. Unless its parent ",
+          h("b", named(parent)),
+          " handles a cancelled child, its siblings are cancelled too, and the root fails.",
+        ]),
     ],
     async submit() {
       await write(`${taskPath(id)}/cancel?wait=0`);
@@ -142,47 +153,14 @@ function confirmCancel({ id, parent }, visit) {
   });
 }
 
-function signalsWanted({ task, steps }) {
-  if (task.state !== "Running") return [];
-  const receives = steps.filter(({ type, state }) => type === "receive" && state === "waiting");
-  const first = task.waiting?.reason === "signal" ? [task.waiting.detail] : [];
-  return [...new Set([...first, ...receives.map(({ name }) => name)])];
-}
-
-function signalCallout(id, name) {
-  const open = () => {
-    const path = withQuery(`${taskPath(id)}/signals/${encodeURIComponent(name)}`, {
-      signal_id: newId(),
-    });
-    const editor = h("textarea", {
-      name: "value",
-      rows: 4,
-      autofocus: true,
-      spellcheck: "false",
-      autocapitalize: "off",
-    });
-    const hint =
-      "A blank sends null. A value of a type that the handler does not expect can fail the task.";
-    openDialog({
-      title: `Send the signal ${name}`,
-      verb: "Send",
-      doubt: "The signal may have been stored. Sending it again from here is safe.",
-      body: () => field("Value, as JSON", editor, hint),
-      async submit({ value }) {
-        const advice = 'Write true, 42 or "text in double quotes".';
-        const { accepted } = await write(path, checked(value.trim() || "null", "value", advice));
-        return accepted
-          ? "The signal is stored."
-          : "The signal was already stored, with its first value.";
-      },
-    });
-  };
-  return h(
-    "div.callout",
-    { key: name, "data-tone": "Running" },
-    h("span", "It is waiting for the signal ", h("b", named(name)), "."),
-    button("Send signal", open, { look: "primary" }),
-  );
+/** How far a task that did not succeed had come. Its children that failed are no progress. */
+function reached({ progress }, steps) {
+  const maps = steps.filter(({ type }) => type === "map");
+  if (!maps.length || !countsChildren(progress)) {
+    return progress && `last reported ${joined(percent(progress.fraction), progress.message)}`;
+  }
+  const succeeded = sum(maps.map(({ child_states: states }) => states?.Succeeded));
+  return `${count(succeeded)} of ${count(sum(maps.map(({ children }) => children)))} children succeeded`;
 }
 
 function facts(task, { steps }) {
@@ -193,7 +171,7 @@ function facts(task, { steps }) {
       { href: link("tasks", { [name]: task[name], children: task.parent && true }) },
       named(task[name]),
     );
-  const { waiting, progress } = task;
+  const { waiting } = task;
   const rows = [
     ["Kind", filtered("kind")],
     [task.is_undo ? "Undo of" : "Parent", task.parent && taskAnchor(task.parent)],
@@ -208,10 +186,7 @@ function facts(task, { steps }) {
     ["Priority", task.priority],
     ["Restarts", task.restarts > 0 && task.restarts],
     ["Due", task.state === "Queued" && moment(task.run_at)],
-    [
-      "Progress",
-      hasFailed(task) && progress && joined(percent(progress.fraction), progress.message),
-    ],
+    ["Progress", hasFailed(task) && reached(task, steps)],
     ["Note", task.note && named(task.note)],
     [
       "Meta",
@@ -226,23 +201,33 @@ function facts(task, { steps }) {
 }
 
 function drawAttempt(attempt, index) {
-  const { number, outcome, started_at, ended_at, cleanup, error, traceback } = attempt;
+  const { number, outcome, started_at, ended_at, cleanup, error, traceback, logs, node } = attempt;
   const timing = joined(
     moment(started_at),
     ended_at && took(started_at, ended_at),
     cleanup && `cleanup ${cleanupWords(attempt)}`,
+    node && `on ${node}`,
+    attempt.retry && retryWords(attempt.retry),
   );
   const text = traceback ?? (error && `${error.type}: ${error.message}`);
-  const title = [h("b", `Attempt ${number}: ${outcome ?? "running"}`), h("small", timing)];
-  if (!text) return h("div.attempt", { key: number }, h("p", title));
+  const title = [h("b", `Attempt ${number}: ${outcome ?? "running"}`), h("small", named(timing))];
+  if (!text && !logs.length) return h("div.attempt", { key: number }, h("p", title));
+  const lines = logs.map(
+    ({ time, level, logger, message }) => `${moment(time)} ${level} ${logger}: ${message}`,
+  );
   return h(
     "details.attempt",
     { key: number, open: index === 0 },
     h("summary", title),
-    h("pre.value", text),
+    text && h("pre.value", text),
+    logs.length > 0 && [h("h3", "Logs"), h("pre.value.logs", { tabindex: 0 }, lines.join("\n"))],
     h(
       "div.controls",
-      takeAway(() => text),
+      takeAway(() => [...lines, text].filter(Boolean).join("\n")),
     ),
   );
+}
+
+function retryWords({ from_step: step, has_new_input: hasNewInput }) {
+  return `retried by hand${step ? ` from ${step}` : ""}${hasNewInput ? " with a new input" : ""}`;
 }

@@ -7,7 +7,6 @@ import { h } from "../dom.js";
 import { filterForm, refined } from "../filters.js";
 import { capitalised, count, joined, moment, relative, sum } from "../format.js";
 import {
-  badge,
   button,
   countsOf,
   cursorOf,
@@ -18,9 +17,10 @@ import {
   pager,
   progressBar,
   quiet,
+  stateBadge,
   tabs,
 } from "../parts.js";
-import { change, go, refresh } from "../state.js";
+import { can, change, go, refresh, state } from "../state.js";
 import { STATES, standing } from "../wording.js";
 
 const PAGE_SIZE = 50;
@@ -68,8 +68,8 @@ const isWhole = ({ data, query }) => data && !data.next_cursor && !query.cursors
  * For a list of roots it is an upper bound, and spares the store from counting a great many.
  */
 function knownCount(visit, each) {
-  const { state, kind, ...others } = filtersOf(visit);
-  if (Object.keys(others).length || !countsOf().counts) return null;
+  const { state: _, kind, ...others } = filtersOf(visit);
+  if (Object.keys(others).length || !state.service.overview) return null;
   const number = countsOf(kind).counts?.[each] ?? 0;
   if (!showsRoots(visit) || !number) return { number };
   return number > MOST_COUNTED ? { number, sign: "≤" } : null;
@@ -143,12 +143,17 @@ function draw(visit) {
 function nothing(visit) {
   if (visit.data.next_cursor) return empty("No match so far. Older goes on with the search.");
   if (visit.query.cursors) {
-    return empty("No older task matches. ", h("a", { href: refined(visit.query) }, "See the newest"));
+    return empty(
+      "No older task matches. ",
+      h("a", { href: refined(visit.query) }, "See the newest"),
+    );
   }
   if (!Object.keys(visit.query).length) return empty("No tasks yet.");
   const wider = h("a", { href: refined(visit.query, { children: true }) }, "Include children");
   return showsRoots(visit) ? empty("No roots match. ", wider) : empty("No tasks match.");
 }
+
+const isSelectable = (task) => !task.parent && can("steer");
 
 function choose(visit, ids) {
   change(visit, { selected: new Set(ids) });
@@ -159,9 +164,9 @@ function choose(visit, ids) {
 function toolbar(visit) {
   const { data, selected = new Set() } = visit;
   const filters = filtersOf(visit);
-  const roots = data.tasks.filter((task) => !task.parent);
+  const roots = data.tasks.filter(isSelectable);
   const chosen = roots.filter(({ id }) => selected.has(id));
-  const hasFilter = Object.keys(filters).length > 0 && !filters.parent;
+  const hasFilter = Object.keys(filters).length > 0 && !filters.parent && can("steer");
   const present = chosen.length
     ? chosen.map(({ state }) => state)
     : isWhole(visit)
@@ -207,7 +212,7 @@ function rows(visit) {
   const stop = data.tasks.find(({ id }) => id === lastTask) ?? data.tasks[0];
   if (!data.isHeld) visit.readAt = now();
   return data.tasks.map((task) => {
-    const { id, kind, state, group, parent } = task;
+    const { id, kind, group, parent } = task;
     const toggle = () =>
       choose(
         visit,
@@ -224,7 +229,7 @@ function rows(visit) {
     return h(
       "li",
       { key: id, "data-selected": selected.has(id) },
-      h("label.check", !parent && box),
+      h("label.check", isSelectable(task) && box),
       h(
         "a.row",
         {
@@ -243,7 +248,7 @@ function rows(visit) {
             parent && (task.is_undo ? " · undo" : " · child"),
           ),
         ),
-        badge(state),
+        stateBadge(task),
         h("div.standing", h("bdi", standing(task, visit.readAt)), progressBar(task)),
         h(
           "time",
