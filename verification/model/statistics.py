@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from sluicegate.models.tasks import TaskState
 from sluicegate.store import constants
 from sluicegate.store.constants import MINUTE
+from sluicegate.store.histograms import bucket_of
 from sluicegate.store.statistics import LostNode, Period, Rollups, StoredFailures, Total
 
 from .rules import Rules
@@ -118,4 +119,5 @@ class Statistics(Rules):
         counts = (sum(facts(name)) for name in ("accepted", "succeeded", "failed", "cancelled"))
         waits, runs = facts("wait"), facts("run")
         times = sum(waits), max(waits, default=0), sum(runs), max(runs, default=0)
-        return Period(number * minutes * MINUTE, *counts, backlog, len(runs), *times)
+        buckets = (dict(Counter(map(bucket_of, each))) for each in (waits, runs))
+        return Period(number * minutes * MINUTE, *counts, backlog, len(runs), *times, *buckets)

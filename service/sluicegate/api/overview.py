@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable
 from datetime import datetime
 from functools import partial
@@ -36,6 +37,7 @@ from sluicegate.ownership.frontend import Frontend
 from sluicegate.ownership.health import is_late, is_silent
 from sluicegate.ownership.limits import as_limits
 from sluicegate.store.constants import MINUTE
+from sluicegate.store.histograms import percentile
 from sluicegate.store.interface import Store
 from sluicegate.store.statistics import DeclaredLimits, NodeStatus, Period, StoredFailures, Summary
 
@@ -154,13 +156,32 @@ async def read_history(store: Store, span: str, kind: str | None) -> History:
     step = minutes * MINUTE
     last = rollups.now // step * step
     starts = range(last - (count - 1) * step, last + 1, step)
-    points = [_point(stored.get(start) or Period(start)) for start in starts]
-    return History(to_datetime(rollups.now), kind, 60 * minutes, points)
+    periods = [stored.get(start) or Period(start) for start in starts]
+    points = [*map(_point, periods)]
+    return History(to_datetime(rollups.now), kind, 60 * minutes, points, _point(_whole(periods)))
+
+
+def _whole(periods: list[Period]) -> Period:
+    return Period(
+        periods[0].start_at,
+        sum(each.accepted for each in periods),
+        sum(each.succeeded for each in periods),
+        sum(each.failed for each in periods),
+        sum(each.cancelled for each in periods),
+        max((each.backlog for each in periods if each.backlog is not None), default=None),
+        sum(each.timed for each in periods),
+        sum(each.total_wait for each in periods),
+        max(each.max_wait for each in periods),
+        sum(each.total_run for each in periods),
+        max(each.max_run for each in periods),
+        sum((Counter(each.waits) for each in periods), Counter[int]()),
+        sum((Counter(each.runs) for each in periods), Counter[int]()),
+    )
 
 
 def _point(period: Period) -> HistoryPoint:
-    def seconds(micros: int, tasks: int = 1) -> float | None:
-        return to_seconds(micros // tasks) if period.timed else None
+    def seconds(micros: int | None, tasks: int = 1) -> float | None:
+        return to_seconds(micros // tasks) if period.timed and micros is not None else None
 
     return HistoryPoint(
         to_datetime(period.start_at),
@@ -173,6 +194,10 @@ def _point(period: Period) -> HistoryPoint:
         max_wait=seconds(period.max_wait),
         mean_run=seconds(period.total_run, period.timed),
         max_run=seconds(period.max_run),
+        median_wait=seconds(percentile(period.waits, 0.5, period.max_wait)),
+        p99_wait=seconds(percentile(period.waits, 0.99, period.max_wait)),
+        median_run=seconds(percentile(period.runs, 0.5, period.max_run)),
+        p99_run=seconds(percentile(period.runs, 0.99, period.max_run)),
     )
 
 

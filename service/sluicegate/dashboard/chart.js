@@ -5,22 +5,25 @@ import { h } from "./dom.js";
 import { clock, period } from "./format.js";
 import { change, state } from "./state.js";
 
-/** Each series has a `field` of the points, a `label`, a `tone` and a `summary` of its values. */
-export function chart(title, { points, step }, series, format, scale = round) {
+/**
+ * Each series has a `field` of the points, a `label` and a `tone`. One that `isUndrawn` is only in
+ * the legend, as a single outlier would flatten the lines.
+ */
+export function chart(title, { points, step, whole }, series, format, scale = round) {
   const { visit } = state;
   const last = points.length - 1;
   const chosen = points[visit.point];
-  const values = series.map(({ field }) => points.map((point) => point[field]));
+  const drawn = series.filter(({ isUndrawn }) => !isUndrawn);
+  const values = drawn.map(({ field }) => points.map((point) => point[field]));
   const top = scale(Math.max(0, ...values.flat()));
   const choose = (point) => point !== visit.point && change(visit, { point });
   const within = (index) => Math.max(0, Math.min(last, Math.round(index)));
 
-  const legend = series.map(({ label, tone, summary }, index) => {
-    const known = values[index].filter((value) => value !== null);
-    const value = chosen ? values[index][visit.point] : known.length ? summary(known) : null;
+  const legend = series.map(({ field, label, tone, isUndrawn }) => {
+    const value = (chosen ?? whole)[field];
     return h(
       "li",
-      { "data-tone": tone },
+      { "data-tone": tone, "data-undrawn": isUndrawn },
       h("span", label),
       " ",
       h("b", value === null ? "–" : format(value)),
@@ -72,7 +75,7 @@ export function chart(title, { points, step }, series, format, scale = round) {
       h(
         "svg",
         { viewBox: `0 0 ${last} 100`, preserveAspectRatio: "none", "aria-hidden": "true" },
-        series.map(({ tone }, index) => paths(values[index], top, tone)),
+        drawn.map(({ tone }, index) => paths(values[index], top, tone)),
         chosen && h("path.cursor", { d: `M${visit.point} 0V100` }),
       ),
     ),

@@ -97,7 +97,8 @@ class Viewer(Struct):
 class HistoryPoint(Struct):
     """`backlog` is the most tasks that were seen Queued at once, or null if no node ran.
 
-    The times are seconds, of the last attempts of the tasks that succeeded or failed.
+    The times are seconds, of the last attempts of the tasks that succeeded or failed. The medians
+    and 99th percentiles are estimated from a histogram.
     """
 
     start_at: datetime
@@ -110,15 +111,23 @@ class HistoryPoint(Struct):
     max_wait: float | None
     mean_run: float | None
     max_run: float | None
+    median_wait: float | None
+    p99_wait: float | None
+    median_run: float | None
+    p99_run: float | None
 
 
 class History(Struct):
-    """Each point covers `step` seconds. The oldest comes first, and the last is still filling."""
+    """Each point covers `step` seconds. The oldest comes first, and the last is still filling.
+
+    `whole` is one point for all of them.
+    """
 
     now: datetime
     kind: str | None
     step: int
     points: list[HistoryPoint]
+    whole: HistoryPoint
 
 
 class FailureSample(Struct):

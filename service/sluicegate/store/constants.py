@@ -1,6 +1,7 @@
 """The numbers in the rules of both stores. A rule's file writes one as `{NAME}`."""
 
 from sluicegate.models.records import FACT_TYPES, HIDDEN_TYPES, WAIT_TYPES
+from sluicegate.store import histograms
 from sluicegate.store.commands import Blocker
 
 FORMAT = 3
@@ -54,6 +55,9 @@ ROLLUPS_KEPT = 24 * 60 * MINUTE
 TALLIES_KEPT = 7 * 24 * 60 * MINUTE  # An outage must be shorter, or a resend could count twice.
 HAS_FAILED = "outcome IN ('failed', 'timeout')"  # The attempt's own handler ended it.
 IS_TIMED = "(attempt > 0 AND state <> 'Cancelled')"  # The last attempt ran to its end.
+TIME_BOUNDS = histograms.BOUNDS
+WAIT_BUCKET = histograms.bucket_in_sql("started_at - run_at")
+RUN_BUCKET = histograms.bucket_in_sql("ended_at - started_at")
 RECENT = 10 * MINUTE
 MOST_FAILURES = 100_000  # The status counts no more than this of one kind and error type,
 MOST_TROUBLED = 20_000  # and this of the tasks that are retried, are held, or are failed undos.

@@ -294,7 +294,7 @@ class Store(ABC):
     async def rollups(self, kind: str | None, minutes: int, periods: int) -> Rollups:
         """The latest periods of so many minutes each, for one kind or for all together."""
         found = await self._query("rollups", of_kind=kind or "", minutes=minutes, periods=periods)
-        return Rollups(found[0][0], [Period(*row[1:]) for row in found if row[1] is not None])
+        return Rollups(found[0][0], [Period.read(row[1:]) for row in found if row[1] is not None])
 
     async def totals(self) -> list[Total]:
         return sorted(Total(*row) for row in await self._query("totals"))

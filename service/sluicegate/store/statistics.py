@@ -1,8 +1,10 @@
 """What a store answers about many tasks at once. Times are microseconds by the store's clock."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Struct, json, structs
 
 from sluicegate.models.tasks import TaskState
 
@@ -21,6 +23,21 @@ class Period(Struct, frozen=True, array_like=True):
     max_wait: int = 0
     total_run: int = 0
     max_run: int = 0
+    waits: dict[int, int] = {}  # Tasks by bucket: see histograms.py. Format 2 counted none.
+    runs: dict[int, int] = {}
+
+    @classmethod
+    def read(cls, row: Sequence[Any]) -> Self:
+        """The row ends with JSON text that has each minute's buckets as JSON text."""
+        *numbers, by_minute = row
+        buckets: Counter[str] = Counter()
+        for text in json.decode(by_minute or "{}").values():
+            buckets.update(json.decode(text))
+        waits, runs = (
+            {int(key[1:]): tasks for key, tasks in buckets.items() if key[0] == letter}
+            for letter in "wr"
+        )
+        return structs.replace(cls(*numbers), waits=waits, runs=runs)
 
 
 class Rollups(Struct, frozen=True):

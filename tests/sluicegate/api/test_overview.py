@@ -11,6 +11,7 @@ from sluicegate import Context, Service, Unavailable
 from sluicegate.api.overview import SharedReads
 from sluicegate.store.commands import Renew, RollUp
 from tests.support import gated
+from tests.support.clock import Clock
 from tests.support.commits import Commits
 from tests.support.gates import Gate
 from tests.support.servers import Process, listening
@@ -70,6 +71,28 @@ async def test_the_history_counts_children_and_each_kind_apart(address):
             points = (await get("/overview/history", **asked))["points"]
             names = ("accepted", "succeeded", "failed")
             assert [sum(point[name] for point in points) for name in names] == wanted
+
+
+async def test_the_history_has_the_median_and_the_99th_percentile(address):
+    clock = await Clock(address).install()
+    service = Service(address, node_timeout=NO_HEARTBEATS, concurrency=1)
+    service.configure(clock=clock.seconds)
+
+    @service.task
+    async def lasts(seconds: float):
+        clock.advance(seconds)
+
+    async with service, listening(service.app) as http:
+        for seconds in [*[0.11] * 6, 7, 7, 7, 70]:
+            await run(service, lasts, seconds)
+            await service.poll()
+        clock.advance(1)
+        await service.poll()
+        history = (await http.get("/overview/history")).json()
+        whole, [first, second] = history["whole"], history["points"][-2:]
+        assert (whole["succeeded"], whole["max_run"], whole["p99_wait"]) == (10, 70, 0)
+        assert 0.1 <= whole["median_run"] <= 0.12 and 60 <= whole["p99_run"] <= 70
+        assert 6 <= first["p99_run"] <= 7 and 60 <= second["median_run"] <= 70
 
 
 async def test_failures_are_grouped_with_the_latest_as_a_sample(address):

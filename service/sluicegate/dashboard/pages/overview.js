@@ -4,7 +4,7 @@ import { link } from "../address.js";
 import { chart, roundSeconds } from "../chart.js";
 import { concerns } from "../concerns.js";
 import { h } from "../dom.js";
-import { clock, count, cut, duration, moment, relative, span, sum } from "../format.js";
+import { clock, count, cut, duration, moment, relative, span } from "../format.js";
 import { card, countsOf, heading, icon, kindSelect, meter, named, now, tabs } from "../parts.js";
 import { isStale, refine, state } from "../state.js";
 import { STATES } from "../wording.js";
@@ -108,29 +108,23 @@ function tiles(kind) {
 }
 
 function charts(history) {
-  const most = (values) => Math.max(...values);
-  const ended = ({ succeeded, failed }) => succeeded + failed || 1;
-  // Each point's mean stands for as many runs as ended in it.
-  const meanOf = (field) => () => {
-    const points = history.points.filter((point) => point[field] !== null);
-    return sum(points.map((point) => point[field] * ended(point))) / sum(points.map(ended));
-  };
   const times = (name, tone) => [
-    { field: `max_${name}`, label: "Longest", tone: "Cancelled", summary: most },
-    { field: `mean_${name}`, label: "Mean", tone, summary: meanOf(`mean_${name}`) },
+    { field: `median_${name}`, label: "Median", tone },
+    { field: `p99_${name}`, label: "99th percentile", tone: "Cancelling" },
+    { field: `max_${name}`, label: "Longest", tone: "Cancelled", isUndrawn: true },
   ];
   const flow = [
-    { field: "accepted", label: "Accepted", tone: "Queued", summary: sum },
-    { field: "succeeded", label: "Succeeded", tone: "Succeeded", summary: sum },
-    { field: "failed", label: "Failed", tone: "Failed", summary: sum },
+    { field: "accepted", label: "Accepted", tone: "Queued" },
+    { field: "succeeded", label: "Succeeded", tone: "Succeeded" },
+    { field: "failed", label: "Failed", tone: "Failed" },
   ];
-  const backlog = [{ field: "backlog", label: "Most Queued", tone: "Queued", summary: most }];
+  const backlog = [{ field: "backlog", label: "Most Queued", tone: "Queued" }];
 
   return h(
     "div.charts",
     chart("Throughput", history, flow, count),
     chart("Backlog", history, backlog, count),
-    chart("Wait time", history, times("wait", "Cancelling"), duration, roundSeconds),
+    chart("Wait time", history, times("wait", "Queued"), duration, roundSeconds),
     chart("Run time", history, times("run", "Running"), duration, roundSeconds),
   );
 }

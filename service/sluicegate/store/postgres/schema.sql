@@ -721,6 +721,7 @@ CREATE TABLE sluicegate.rollups (
     max_wait   bigint NOT NULL,
     total_run  bigint NOT NULL,
     max_run    bigint NOT NULL,
+    buckets    text NOT NULL DEFAULT '{}',  -- JSON: tasks by bucket, as in w3 for a wait and r7 for a run.
     PRIMARY KEY (kind, minute)
 ) WITH (fillfactor = 70);
 CREATE INDEX rollups_by_minute ON sluicegate.rollups (minute);

@@ -554,6 +554,7 @@ CREATE TABLE rollups (
     max_wait   INTEGER NOT NULL,
     total_run  INTEGER NOT NULL,
     max_run    INTEGER NOT NULL,
+    buckets    TEXT NOT NULL DEFAULT '{}',  -- JSON: tasks by bucket, as in w3 for a wait and r7 for a run.
     PRIMARY KEY (kind, minute)
 ) WITHOUT ROWID;
 CREATE INDEX rollups_by_minute ON rollups (minute);

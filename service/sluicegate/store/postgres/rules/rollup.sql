@@ -20,7 +20,9 @@ BEGIN
     WITH ended AS (
         SELECT kind, ended_at / {MINUTE} AS minute, state, count(*) AS tasks, count(run) AS timed,
             sum(wait) AS total_wait, max(wait) AS max_wait,
-            sum(run) AS total_run, max(run) AS max_run
+            sum(run) AS total_run, max(run) AS max_run,
+            width_bucket(wait, CAST(ARRAY{TIME_BOUNDS} AS bigint[])) AS wait_bucket,
+            width_bucket(run, CAST(ARRAY{TIME_BOUNDS} AS bigint[])) AS run_bucket
         FROM (
             SELECT * FROM sluicegate.endings
             WHERE NOT is_child AND ended_at > since AND ended_at <= until
@@ -30,7 +32,14 @@ BEGIN
             SELECT CASE WHEN {IS_TIMED} THEN greatest(started_at - run_at, 0) END AS wait,
                 CASE WHEN {IS_TIMED} THEN greatest(ended_at - started_at, 0) END AS run
         ) AS times
-        GROUP BY 1, 2, 3
+        GROUP BY 1, 2, 3, wait_bucket, run_bucket
+    ), spread AS MATERIALIZED (
+        SELECT owner, minute, jsonb_object_agg(bucket, tasks)::text AS buckets FROM (
+            SELECT owner, minute, bucket, sum(timed) AS tasks
+            FROM ended, LATERAL (VALUES (kind), ('')) AS owners (owner),
+                LATERAL (VALUES ('w' || wait_bucket), ('r' || run_bucket)) AS both_times (bucket)
+            WHERE timed > 0 GROUP BY 1, 2, 3
+        ) AS counted GROUP BY 1, 2
     ), sampled AS (
         SELECT kind, sum(queued) AS queued, sum(unfinished) AS unfinished, sum(balance) AS balance
         FROM (
@@ -52,21 +61,24 @@ BEGIN
         ON CONFLICT (kind) DO UPDATE SET unfinished = excluded.unfinished
     ), additions AS (
         SELECT *, 0 AS accepted, NULL::bigint AS backlog FROM ended
-        UNION ALL SELECT kind, now / {MINUTE}, '', 0, 0, 0, 0, 0, 0, accepted, queued
+        UNION ALL SELECT kind, now / {MINUTE}, '', 0, 0, 0, 0, 0, 0, 0, 0, accepted, queued
         FROM sampled, greatest((unfinished - balance) * has_caught_up::int, 0) AS accepted
         WHERE accepted > 0 OR queued > 0
         -- The row of all kinds has a backlog for each minute in which a node ran, even if it is 0.
-        UNION ALL SELECT '', now / {MINUTE}, '', 0, 0, 0, 0, 0, 0, 0, 0
+        UNION ALL SELECT '', now / {MINUTE}, '', 0, 0, 0, 0, 0, 0, 0, 0, 0, 0
     )
     INSERT INTO sluicegate.rollups AS old (kind, minute, accepted, succeeded, failed, cancelled,
-        backlog, timed, total_wait, max_wait, total_run, max_run)
-    SELECT CASE WHEN is_total THEN '' ELSE kind END, minute, sum(accepted),
-        sum(tasks * (state = 'Succeeded')::int), sum(tasks * (state = 'Failed')::int),
-        sum(tasks * (state = 'Cancelled')::int), sum(backlog), sum(timed),
-        coalesce(sum(total_wait), 0), coalesce(max(max_wait), 0),
-        coalesce(sum(total_run), 0), coalesce(max(max_run), 0)
-    FROM additions, (VALUES (false), (true)) AS copies (is_total) WHERE is_total OR kind <> ''
-    GROUP BY 1, 2
+        backlog, timed, total_wait, max_wait, total_run, max_run, buckets)
+    SELECT *, coalesce((SELECT buckets FROM spread WHERE (owner, minute) = (its_kind, at)), '{}')
+    FROM (
+        SELECT CASE WHEN is_total THEN '' ELSE kind END, minute, sum(accepted),
+            sum(tasks * (state = 'Succeeded')::int), sum(tasks * (state = 'Failed')::int),
+            sum(tasks * (state = 'Cancelled')::int), sum(backlog), sum(timed),
+            coalesce(sum(total_wait), 0), coalesce(max(max_wait), 0),
+            coalesce(sum(total_run), 0), coalesce(max(max_run), 0)
+        FROM additions, (VALUES (false), (true)) AS copies (is_total) WHERE is_total OR kind <> ''
+        GROUP BY 1, 2
+    ) AS summed (its_kind, at)
     ON CONFLICT (kind, minute) DO UPDATE SET accepted = old.accepted + excluded.accepted,
         succeeded = old.succeeded + excluded.succeeded, failed = old.failed + excluded.failed,
         cancelled = old.cancelled + excluded.cancelled,
@@ -74,7 +86,15 @@ BEGIN
         total_wait = old.total_wait + excluded.total_wait,
         max_wait = greatest(old.max_wait, excluded.max_wait),
         total_run = old.total_run + excluded.total_run,
-        max_run = greatest(old.max_run, excluded.max_run);
+        max_run = greatest(old.max_run, excluded.max_run),
+        buckets = CASE WHEN excluded.timed = 0 THEN old.buckets ELSE (
+            SELECT jsonb_object_agg(key, tasks)::text FROM (
+                SELECT key, sum(value::bigint) AS tasks FROM (
+                    SELECT * FROM jsonb_each(old.buckets::jsonb)
+                    UNION ALL SELECT * FROM jsonb_each(excluded.buckets::jsonb)
+                ) AS parts GROUP BY key
+            ) AS merged
+        ) END;
 
     DELETE FROM sluicegate.rollup_balances WHERE unfinished = 0;
     DELETE FROM sluicegate.rollups WHERE ctid = ANY (array(

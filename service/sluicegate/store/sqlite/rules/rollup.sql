@@ -5,7 +5,7 @@ CREATE TEMP TABLE rolling (since, until, has_caught_up);
 CREATE TEMP TABLE additions (
     kind, minute, accepted DEFAULT 0, succeeded DEFAULT 0, failed DEFAULT 0, cancelled DEFAULT 0,
     backlog, timed DEFAULT 0, total_wait DEFAULT 0, max_wait DEFAULT 0, total_run DEFAULT 0,
-    max_run DEFAULT 0
+    max_run DEFAULT 0, wait_bucket, run_bucket
 );
 CREATE TEMP TABLE sampled (kind, queued, unfinished);
 
@@ -26,21 +26,22 @@ CREATE TEMP TRIGGER rollup INSTEAD OF INSERT ON rollup_command BEGIN
         AND NOT EXISTS (SELECT 1 FROM endings WHERE is_child AND ended_at = new.now);
 
     INSERT INTO additions (kind, minute, succeeded, failed, cancelled, timed, total_wait, max_wait,
-        total_run, max_run)
+        total_run, max_run, wait_bucket, run_bucket)
     SELECT kind, minute, tasks * (state = 'Succeeded'), tasks * (state = 'Failed'),
         tasks * (state = 'Cancelled'), tasks * is_timed, iif(is_timed, total_wait, 0),
         iif(is_timed, max(max_wait, 0), 0), iif(is_timed, total_run, 0),
-        iif(is_timed, max(max_run, 0), 0)
+        iif(is_timed, max(max_run, 0), 0), wait_bucket, run_bucket
     FROM (
         -- This select runs once for each task, so it leaves all that it can to the sums.
         SELECT kind, state, ended_at / {MINUTE} AS minute, {IS_TIMED} AS is_timed,
             count(*) AS tasks, sum(max(started_at - run_at, 0)) AS total_wait,
             max(started_at - run_at) AS max_wait, sum(max(ended_at - started_at, 0)) AS total_run,
-            max(ended_at - started_at) AS max_run
+            max(ended_at - started_at) AS max_run, {WAIT_BUCKET} AS wait_bucket,
+            {RUN_BUCKET} AS run_bucket
         FROM rolling CROSS JOIN endings
         WHERE (NOT is_child AND ended_at > since AND ended_at <= until)
             OR (is_child AND ended_at > since AND ended_at <= until)
-        GROUP BY kind, state, minute, attempt > 0
+        GROUP BY kind, state, minute, attempt > 0, wait_bucket, run_bucket
     );
 
     INSERT INTO rollup_balances (kind, unfinished)
@@ -78,6 +79,23 @@ CREATE TEMP TRIGGER rollup INSTEAD OF INSERT ON rollup_command BEGIN
         timed = timed + excluded.timed,
         total_wait = total_wait + excluded.total_wait, max_wait = max(max_wait, excluded.max_wait),
         total_run = total_run + excluded.total_run, max_run = max(max_run, excluded.max_run);
+
+    UPDATE rollups SET buckets = (
+        SELECT json_group_object(key, tasks) FROM (
+            SELECT key, sum(value) AS tasks FROM (
+                SELECT key, value FROM json_each(rollups.buckets)
+                UNION ALL SELECT key, value FROM json_each(added.buckets)
+            ) GROUP BY key
+        )
+    ) FROM (
+        SELECT owner, minute, json_group_object(bucket, tasks) AS buckets FROM (
+            SELECT iif(is_total, '', kind) AS owner, minute, sum(timed) AS tasks,
+                iif(is_wait, 'w' || wait_bucket, 'r' || run_bucket) AS bucket
+            FROM additions, (SELECT 0 AS is_total UNION ALL SELECT 1),
+                (SELECT 0 AS is_wait UNION ALL SELECT 1)
+            WHERE timed > 0 GROUP BY owner, minute, bucket
+        ) GROUP BY owner, minute
+    ) AS added WHERE (rollups.kind, rollups.minute) = (owner, added.minute);
 
     DELETE FROM rollups WHERE (kind, minute) IN (
         SELECT kind, minute FROM rollups WHERE minute < (new.now - {ROLLUPS_KEPT}) / {MINUTE}
