@@ -34,7 +34,7 @@ export const errorLine = (error) =>
   error && [error.type, cut(error.message, 300)].filter(Boolean).join(": ");
 
 function waitingLine({ reason, detail }) {
-  return `Waiting for ${WAITING_FOR[reason] ?? reason}${detail ? ` (${cut(detail, 300)})` : ""}`;
+  return `Waiting for ${WAITING_FOR[reason] ?? reason}${detail ? ` (${cut(detail, 120)})` : ""}`;
 }
 
 /** Unless the handler reports its own, progress counts the children that ended, in any state. */

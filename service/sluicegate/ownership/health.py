@@ -45,9 +45,9 @@ async def read_status(store: Store, settings: Settings) -> Status:
     schedules = await store.schedules_named([*{*names, *troubles.failing_schedules}])
     check = _Check(await store.summary(), troubles, settings)
     concerns = [
+        *check.stuck_tasks(),
         *check.failures(),
         *check.retries(),
-        *check.stuck_tasks(),
         *check.room(),
         *check.backlogs(),
         *check.nodes(),

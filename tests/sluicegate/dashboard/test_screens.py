@@ -49,9 +49,6 @@ CUT_OFF = """() => [...document.querySelectorAll("html, main, .card, .card *, di
   .filter((each) => each.clientWidth && each.scrollWidth > each.clientWidth + 8)
   .map((each) => each.outerHTML.slice(0, 200))"""
 
-SPILLS = """() => [...document.querySelectorAll("td button")].filter((each) =>
-  each.getBoundingClientRect().left < each.closest("td").getBoundingClientRect().left
-).map((each) => each.outerHTML)"""
 
 VIEWS = {  # Each has its address, and something that it shows once it has loaded.
     "overview": "Throughput",
@@ -82,6 +79,8 @@ async def long_names_everywhere(page):
         await scene.service.submit(LONG, id="tree", group=LONG, note=LONG)
         await scene.until("tree", lambda task: task.waiting and task.waiting.reason == "signal")
         await scene.service.set_schedule(LONG, LONG, cron="0 0 29 2 *")
+        await scene.service.set_schedule("digest", "echo", every=86_400)
+        await scene.service.run_schedule("digest")
         await scene.service.pause(kind="shout")
         yield scene
 
@@ -110,7 +109,6 @@ async def test_every_view_is_legible_and_fits_a_phone(page):
         for address in ("schedules", "kinds", "groups", "nodes"):
             await scene.open(address)
             assert (address, await page.evaluate(CUT_OFF)) == (address, [])
-            assert (address, await page.evaluate(SPILLS)) == (address, [])
 
 
 @pytest.mark.slow

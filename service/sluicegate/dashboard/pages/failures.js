@@ -68,7 +68,7 @@ function drawGroup({ kind, error, count: number, roots, first_at, last_at, sampl
         ago(last_at),
         " · first seen ",
         ago(first_at),
-        children > 0 && ` · ${count(children)} in trees, retried with their roots`,
+        children > 0 && ` · ${count(children)} in trees`,
       ),
     ),
     h(

@@ -62,7 +62,7 @@ function attention() {
       "a.concern",
       { key: `${type} ${subject} ${name}`, href, "data-tone": tone },
       icon("failures"),
-      h("div", h("b", named(title)), " ", h("span", named(cut(detail, 300)))),
+      h("div", h("b", named(title)), " ", h("span", named(cut(detail, 120)))),
       since &&
         h(
           "time",
