@@ -81,6 +81,8 @@ def page(random):
             ("/overview/holdups", {"fresh": ["true", "false"]}),
             ("/status", {"fresh": ["true", "false"]}),
             ("/overview/steps", {"id": NAMES}),
+            ("/overview/signals", {"id": NAMES}),
+            ("/overview/groups", {"search": NAMES}),
         ]
     )
     return partial(_request, "GET", path, _some(random, parameters), {}, "")

@@ -17,6 +17,7 @@ BRIEF_WIDTH = 80
 # Controls, line breaks, and the marks that reorder text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSUCCESSFUL = (TaskState.FAILED, TaskState.CANCELLED)
+_COUNTS_CHILDREN = re.compile(r"\d+ of \d+").fullmatch
 _COLOURS = {
     TaskState.RUNNING: "cyan",
     TaskState.CANCELLING: "yellow",
@@ -237,6 +238,8 @@ def _status(task: Task) -> str:
 def _progress(task: Task) -> str:
     if task.progress is None:
         return ""
+    if task.state in _UNSUCCESSFUL and _COUNTS_CHILDREN(task.progress.message or ""):
+        return f"{task.progress.message} ended"  # They may all have ended, and none succeeded.
     percent = int(round(task.progress.fraction * 100, 6))  # Rounded down: 99.9% is not 100%.
     return f"{percent}% {task.progress.message or ''}".rstrip()
 

@@ -20,7 +20,7 @@ def bucket_in_sql(micros: str, low: int = 0, high: int = len(BOUNDS)) -> str:
     """The same as a binary search in SQL, since SQLite may be built without logarithms."""
     if low == high:
         return str(low)
-    middle = (low + high) // 2
+    middle = (low + high) // 2 if low else 0  # The shortest tasks are the most, so they go first.
     below, above = bucket_in_sql(micros, low, middle), bucket_in_sql(micros, middle + 1, high)
     return f"CASE WHEN {micros} < {BOUNDS[middle]} THEN {below} ELSE {above} END"
 

@@ -72,6 +72,7 @@ AIMS = {
     "deleteMany": Aim(body='{"ids": ["ID"]}', has_ended=True, own='"count":1'),
     "grant": Aim(body='{"task": "ID"}', own="sgrant_"),
     "overviewSteps": Aim("id=ID", own="sent"),
+    "overviewSignals": Aim("id=ID", own='"signals"'),
     "overviewViewer": Aim(own="chat", only_for={"kinds"}),
     "overviewForm": Aim("kind=KIND", own="text", only_for={"kinds"}),
     "openapi": Aim(own="chat", only_for={"kinds"}),

@@ -196,7 +196,8 @@ function toolbar(visit) {
   });
   const status = joined(
     chosen.length ? `${chosen.length} selected` : showsRoots(visit) && "Roots only",
-    (chosen.length > 0 || data.isHeld) && "The list holds still",
+    (chosen.length > 0 || data.isHeld) &&
+      `The list holds still, as of ${moment(visit.readAt ?? now()).slice(11)}`,
   );
   return h(
     "div.controls",

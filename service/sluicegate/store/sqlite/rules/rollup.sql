@@ -41,7 +41,8 @@ CREATE TEMP TRIGGER rollup INSTEAD OF INSERT ON rollup_command BEGIN
         FROM rolling CROSS JOIN endings
         WHERE (NOT is_child AND ended_at > since AND ended_at <= until)
             OR (is_child AND ended_at > since AND ended_at <= until)
-        GROUP BY kind, state, minute, attempt > 0, wait_bucket, run_bucket
+        -- Sorting is most of the cost, and one number sorts faster than four.
+        GROUP BY kind, state, ((minute * 128 + wait_bucket) * 128 + run_bucket) * 2 + (attempt > 0)
     );
 
     INSERT INTO rollup_balances (kind, unfinished)
