@@ -132,6 +132,26 @@ async def test_a_group_is_full_at_its_own_capacity_or_else_at_the_codes(address)
         ]
 
 
+async def test_a_quota_is_a_concern_while_steps_wait_for_it_or_it_is_paused(address):
+    service = make(address)
+    service.quota("model", rate=(10, 3600))
+
+    @step(uses={"model": 10})
+    async def think(): ...
+
+    @service.task
+    async def ask(ctx: Context):
+        await ctx.step("think", think)
+
+    async with service:
+        await run(service, "ask", 1)
+        assert await found(service) == []
+        await run(service, "ask", 2)
+        assert await found(service) == [("warning", "full", "model", 2)]
+        await service.pause(quota="model")
+        assert await found(service) == [("warning", "paused", "model", 2)]
+
+
 async def test_a_schedule_whose_last_run_failed_is_failing_until_one_succeeds(address):
     async with make(address) as service:
         for fails in (True, False):

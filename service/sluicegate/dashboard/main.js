@@ -11,7 +11,7 @@ import { drawDialog } from "./dialog.js";
 import { h, patch } from "./dom.js";
 import { compact, moment, span } from "./format.js";
 import { failures } from "./pages/failures.js";
-import { groups, kinds } from "./pages/limits.js";
+import { groups, kinds, quotas } from "./pages/limits.js";
 import { nodes } from "./pages/nodes.js";
 import { overview } from "./pages/overview.js";
 import { schedules } from "./pages/schedules.js";
@@ -30,7 +30,7 @@ import {
   toggleFrozen,
 } from "./state.js";
 
-const SECTIONS = { overview, tasks, failures, kinds, groups, schedules, nodes };
+const SECTIONS = { overview, tasks, failures, kinds, groups, quotas, schedules, nodes };
 const PAGES = new Map(Object.entries({ ...SECTIONS, task }));
 const UNKNOWN = { title: "No such page", load: () => ({}), draw: () => heading("No such page") };
 
@@ -57,12 +57,13 @@ const loadViewer = (get) =>
 
 async function loadService(viewer, get) {
   if (!seesAll(viewer)) return { viewer, now: viewer.now, kinds: viewer.kinds };
-  const [overview, { limits }, status] = await Promise.all([
+  const [overview, { limits }, { quotas }, status] = await Promise.all([
     get("overview"),
     get("limits", {}, { keep: 5000 }),
+    get("quotas", {}, { isCostly: true }),
     getShared(get, "status"),
   ]);
-  return { viewer, now: overview.now, kinds: overview.kinds, overview, limits, status };
+  return { viewer, now: overview.now, kinds: overview.kinds, overview, limits, quotas, status };
 }
 
 function draw() {
@@ -107,7 +108,11 @@ function frame() {
           ? ["Live", "good"]
           : ["Connecting"];
   const found = concerns();
-  const sections = service?.overview ? Object.keys(SECTIONS) : service ? ["tasks"] : [];
+  const hasSection = (page) =>
+    service?.overview
+      ? page !== "quotas" || service.quotas.length > 0
+      : service && page === "tasks";
+  const sections = Object.keys(SECTIONS).filter(hasSection);
   const canSubmit = service && can("submit") && service.viewer.kinds.length > 0;
   const labelled = (name, label) => [icon(name), h("span", label)];
   const freeze = isFrozen ? "Unfreeze view" : "Freeze view";

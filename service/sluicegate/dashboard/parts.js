@@ -11,6 +11,7 @@ const ICONS = {
   failures: "M12 4 2.5 20h19zM12 10v4M12 17v.2",
   kinds: "M4 4h6v6H4zM14 4h6v6h-6zM4 14h6v6H4zM14 14h6v6h-6z",
   groups: "m12 3 9 5-9 5-9-5zM3 12.5l9 5 9-5M3 16.5l9 5 9-5",
+  quotas: "M4 18a9 9 0 1 1 16 0M12 14l4-5",
   schedules: "M12 3a9 9 0 1 0 0 18 9 9 0 0 0 0-18M12 7v5l3 2",
   nodes: "M4 4h16v7H4zM4 13h16v7H4zM8 7.5h.2M8 16.5h.2",
   pause: "M9 6v12M15 6v12",

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sluicegate.models.protocol import MAX_PAGE_SIZE
+from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleStatus
 from sluicegate.models.settings import Settings
 from sluicegate.models.status import Concern, Status, Subject
@@ -51,6 +52,7 @@ async def read_status(store: Store, settings: Settings) -> Status:
         *check.room(),
         *check.backlogs(),
         *check.nodes(),
+        *filter(None, map(_quota, await store.quotas())),
         *check.pauses(),
         *filter(None, map(check.schedule, schedules)),
     ]
@@ -234,6 +236,19 @@ class _Check:
         if schedule.held_by == "undeclared":
             return "No live node declares it. If the code no longer has it, remove it."
         return None if schedule.kind in self._served else f"No node runs {schedule.kind}."
+
+
+def _quota(quota: Quota) -> Concern | None:
+    about, title = _About("quota", quota.name), f"Quota {quota.name}"
+    steps = "1 step waits" if quota.waiting == 1 else f"{quota.waiting:,} steps wait"
+    if quota.paused:
+        return about("paused", f"{title} is paused", f"{steps} for it.", quota.waiting)
+    if quota.held_until:
+        detail = f"A step asked everyone to wait, and {steps} for it."
+        return about("held_up", f"{title} is held up", detail, quota.waiting)
+    if quota.waiting:
+        return about("full", f"{title} is used up", f"{steps} for it.", quota.waiting)
+    return None
 
 
 def _of_kind(found: Troubled, type: str, title: str, detail: str, *, critical: bool) -> Concern:

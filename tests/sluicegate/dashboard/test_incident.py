@@ -7,8 +7,8 @@ import signal
 import pytest
 from playwright.async_api import expect
 
-from sluicegate import TaskRequest
-from tests.sluicegate.dashboard.scene import numbered, serving
+from sluicegate import Context, TaskRequest, step
+from tests.sluicegate.dashboard.scene import Scene, numbered, serving
 from tests.support.browser import SHARED_LOOP
 from tests.support.clock import Clock
 from tests.support.servers import Process
@@ -114,6 +114,31 @@ async def test_a_kind_or_a_group_is_paused_limited_and_resumed(page, address, sc
         await page.get_by_role("link", name=f"{scope} {name} is paused").click()
         await scene.press("Resume", scene.row(name))
         assert (await scene.service.wait("job")).state == "Succeeded"
+
+
+async def test_a_quota_that_is_used_up_stands_out_and_is_raised(page):
+    scene = Scene(page)
+    scene.service.quota("model", rate=(10, 3600))
+
+    @step(uses={"model": 10})
+    async def think(): ...
+
+    @scene.service.task
+    async def ask(ctx: Context):
+        await ctx.step("think", think)
+
+    async with scene.serving():
+        await scene.run(ask, id="first")
+        await scene.service.submit(ask, id="second")
+        await scene.until("second", lambda task: task.waiting and task.waiting.reason == "quota")
+        await scene.open()
+        await page.get_by_role("link", name="Quota model is used up").click()
+        await expect(scene.row("model")).to_contain_text("10 of 10rate 10 in 1 hfrom the code")
+        await scene.press("Set limits")
+        await scene.field("Rate").fill("500")
+        await scene.confirm("Save")
+        await scene.service.wait("second")
+        await expect(scene.row("model")).to_contain_text("rate 500 in 1 minset at run time")
 
 
 async def test_a_schedule_is_run_paused_and_shown_as_held_up(page, address):

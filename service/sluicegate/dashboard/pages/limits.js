@@ -1,9 +1,9 @@
-// Kinds and groups, which are paused, resumed and limited in the same way.
+// Kinds, groups and quotas, which are paused, resumed and limited in the same way.
 
 import { link } from "../address.js";
 import { readNumber, readWhole, refusal } from "../dialog.js";
 import { h } from "../dom.js";
-import { count, joined, period } from "../format.js";
+import { capitalised, count, joined, moment, period } from "../format.js";
 import {
   badge,
   button,
@@ -13,6 +13,7 @@ import {
   field,
   heading,
   input,
+  meter,
   named,
   pager,
   pauseButton,
@@ -29,6 +30,8 @@ const LIMITS = ["limit", "rate", "capacity"];
 export const kinds = { title: "Kinds", load: () => ({}), draw: drawKinds };
 
 export const groups = { title: "Groups", load: loadGroups, draw: drawGroups };
+
+export const quotas = { title: "Quotas", load: () => ({}), draw: drawQuotas };
 
 /** The store orders names by code point, and JavaScript by UTF-16 unit. */
 const sortKey = (name) =>
@@ -63,6 +66,8 @@ async function loadGroupsByName(visit, get) {
   const names = [...found.keys()].filter((name) => !last || byName(name, last) <= 0).sort(byName);
   return { rows: names.map((name) => found.get(name)), limits, last };
 }
+
+const number = (value) => (value ? count(value) : quiet("0"));
 
 function drawKinds() {
   const rows = state.service.overview.kinds.toSorted((a, b) => a.name.localeCompare(b.name));
@@ -102,7 +107,6 @@ function drawGroups(visit) {
   const { limits, more } = visit.data;
   const { group_limit: limit, group_capacity: capacity } = state.service.overview;
   const rows = visit.data.rows.map((row) => ({ ...row, limit, capacity }));
-  const number = (value) => (value ? count(value) : quiet("0"));
   const counts = [
     [
       "Queued",
@@ -127,7 +131,38 @@ function drawGroups(visit) {
   ];
 }
 
-/** `scope` is "kind" or "group". */
+function drawQuotas() {
+  const { quotas, limits } = state.service;
+  // A quota has the limits in force, which are the code's only where none is stored.
+  const rows = quotas.map((quota) => {
+    const stored = limits.find((each) => each.quota === quota.name);
+    const [limit, rate] = ["limit", "rate"].map((each) => (stored?.[each] ? null : quota[each]));
+    return { ...quota, limit, rate, units: quota.rate?.[0] };
+  });
+  const title = ({ name, held_until: end }) => [
+    named(name),
+    end && badge(`Held until ${moment(end).slice(11)}`, "warn"),
+  ];
+  const waiting = (quota) => countAnchor(quota.waiting, { waiting: "quota" });
+  const spent = ({ used, units }) =>
+    units
+      ? [
+          `${count(used)} of ${count(units)}`,
+          meter(used / units, "Units used", used < units ? "Running" : "warn"),
+        ]
+      : quiet("No rate");
+  const counts = [
+    ["Running", "number", ({ running }) => number(running)],
+    ["Waiting", "number", waiting],
+    ["Units used", "number", spent],
+  ];
+  const content = rows.length
+    ? steering("quota", rows, limits, title, counts)
+    : empty("No quota is declared.");
+  return [heading("Quotas"), h("section.card", content)];
+}
+
+/** `scope` is "kind", "group" or "quota". */
 function steering(scope, rows, limits, title, counts) {
   const stored = new Map(limits.map((each) => [each[scope], each]));
   const limitsOf = ({ name }) => stored.get(name) ?? {};
@@ -136,7 +171,7 @@ function steering(scope, rows, limits, title, counts) {
     const { paused } = limitsOf(row);
     const toggle = async () => {
       await write(paused ? "resume" : "pause", { [scope]: name });
-      return paused ? `Resumed ${name}.` : `Paused ${name}. Its running tasks go on.`;
+      return paused ? `Resumed ${name}.` : `Paused ${name}. What is running goes on.`;
     };
     return h(
       "div.controls",
@@ -146,7 +181,7 @@ function steering(scope, rows, limits, title, counts) {
   };
   return table(rows, ({ name }) => name, [
     [
-      scope === "kind" ? "Kind" : "Group",
+      capitalised(scope),
       "title",
       (row) => [title(row), limitsOf(row).paused && badge("Paused", "warn")],
     ],
@@ -196,7 +231,11 @@ function askForLimits(scope, name, shown) {
       field("Limit", number("limit", limit, { autofocus: true }), "At most this many run at once."),
       h(
         "div.fields",
-        field("Rate", number("rate", rate?.[0]), "At most this many start"),
+        field(
+          "Rate",
+          number("rate", rate?.[0]),
+          `At most this many ${scope === "quota" ? "units" : "start"}`,
+        ),
         field("Period", number("period", shownPeriod), "in this many seconds."),
       ),
       scope === "group" &&
