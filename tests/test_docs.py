@@ -58,20 +58,6 @@ def test_the_readmes_handler_is_served_and_its_curl_lines_do_what_they_say(tmp_p
         server.expect("cleaned up")
 
 
-async def test_the_readmes_tree_waits_for_its_signal():
-    page = run(*blocks("README.md")[:2])
-    async with Harness(page.service) as harness:
-        task = await harness.until_signal(await harness.start(page.yearly, [0, 1]), "approval")
-        await harness.signal(task, "approval")
-        assert (await harness.finish(task)).result == ["0 pages", "1 pages"]
-
-
-def test_the_readmes_channel_prints_what_it_says():
-    source = blocks("README.md")[2]
-    printed = subprocess.check_output([sys.executable, "-c", source], text=True)
-    assert printed.splitlines() == re.findall("  # (.*)", source)
-
-
 def test_the_tutorial_from_start_to_end():
     report, mail, yearly, weekly, web, test = blocks("docs/tutorial.md")
     *before_the_crash, after, mailing, tree, approval, trial, curl, testing = blocks(

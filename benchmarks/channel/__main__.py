@@ -1,4 +1,16 @@
-"""Measure kchannel beside its peers, and write a table, JSON and a chart."""
+"""Measure kchannel beside its peers, and write a table, JSON and a chart.
+
+The results go to `benchmarks/results/`. The libraries take turns in one process. Rates and round
+trips are medians of 21 rounds, and cancellation times of 3.
+
+Overtaking is counted with 8 producers that never pause, at capacity 4, where one starved sender is
+overtaken by every later send. Loss is counted over 1,000 trials that send to a waiting receiver and
+cancel it in the same tick, half in each order. Waiters are cancelled newest first.
+
+The gain at small capacities comes from handing elements over directly: at capacity 1, two task
+switches move three elements, where a queue moves one. Most of the remaining time goes to those
+switches, and to creating a coroutine for each call.
+"""
 
 import argparse
 import asyncio

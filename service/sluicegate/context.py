@@ -408,6 +408,8 @@ class Context:
         Once the result is stored, the function never runs again. If it raises, that is stored too,
         and raised as `StepFailed`. A blocking function runs in a thread, which a cancel waits for.
         A `@step` function is tried as often as its options say, and only its last failure counts.
+
+        Uncaught, a `StepFailed` fails the attempt with the original's traceback.
         """
         return await self._durable().step(name, function, args, kwargs)
 

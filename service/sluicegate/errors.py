@@ -139,6 +139,8 @@ class Retry(Exception):
         after: Seconds, or a `timedelta`, to wait first. The default is the handler's backoff.
         counts: Whether it uses one of `retries`. If it does and none is left, the task fails.
         quota: No step that uses this quota starts, on any node, for `after` or else for a second.
+
+    The attempt that raises it is recorded as `failed`.
     """
 
     _after: float | None = None

@@ -25,6 +25,11 @@ class Hooks:
 
         As a context manager, it yields the entries and surrounds the commit. It then sees the error
         that refuses the task, and cannot suppress it.
+
+        Each task of a batch gets its own outcome. The hook's own error after the `yield` is only
+        logged, and the context variables that it sets stay its own. Over HTTP, `InvalidRequest` is
+        a 400 and any other error a 500. For a child of a process handler it is called in the node,
+        where it sees the inherited `meta` but not the handler's context variables.
         """
         return None
 
@@ -33,6 +38,9 @@ class Hooks:
 
         It sees what the handler raises, and cannot suppress it. If it raises, the attempt fails as
         if the handler had.
+
+        It is entered again around an awaitable that a plain `def` returns. After a fault before
+        `yield`, the handler is not called.
         """
         return nullcontext()
 
@@ -41,6 +49,8 @@ class Hooks:
 
         `task` is read after that commit, so it may have moved on. If this raises, that is logged,
         and no task is harmed. A node that crashes loses the calls that it had yet to make.
+
+        It is also called for timeouts, and for the crashes of other nodes.
         """
 
     def done(self, task: Task) -> None:
@@ -48,4 +58,8 @@ class Hooks:
 
         `task` is as it was at that ending. The store keeps the call until it has returned, so a
         crash repeats it and never loses it. If this raises, that is logged, and it is not repeated.
+
+        A stop repeats only a call that it cut short, and a crash also those of the last second or
+        so. The calls begin when a node with the hook first starts, and one with `concurrency=0`
+        makes them too.
         """

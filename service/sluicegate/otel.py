@@ -32,6 +32,12 @@ class Tracing(Hooks):
 
     The first lasts until the task is stored or refused. It is the parent of the second, which also
     links to it. The task's `meta` carries the W3C trace context between them.
+
+    With `connection=`, a `send` span ends once the task is written in the caller's transaction.
+    `messaging.sluicegate.attempt` numbers the attempts. A wait, a cancel or a shutdown is no error,
+    and sets `messaging.sluicegate.stop_reason`. Undos, and the children of a process handler, hang
+    under their parent's `send` span. A worker process waits up to a second after each run for its
+    spans to be exported.
     """
 
     def __init__(self, tracer_provider: trace.TracerProvider | None = None) -> None:

@@ -539,6 +539,9 @@ class Service(Handlers):
 
         `kind` is a handler, its name or a `call`, and the options are those of `schedule`.
         Raises `InvalidRequest` or `ScheduleRefused`.
+
+        The zone must be one that another machine can find: a name, a `ZoneInfo` or a fixed offset.
+        If no node runs in this process, the nodes notice the schedule at their next heartbeat.
         """
         draft = self._catalog.for_schedule(self._catalog.draft(kind, input))
         schedule = Schedule.checked(name, draft, **options)

@@ -2,6 +2,11 @@
 
 An operation is *decided* when its outcome is fixed, and *resumed* later, when its task runs again.
 Every hard case is something that happens between the two.
+
+The channel is compared with it after every schedule of up to five steps (schedules that reach the
+same state are merged), and along seeded random schedules of up to 60. Callbacks are absent, record,
+raise or re-enter. `KCHANNEL_DEPTH` and `KCHANNEL_EXAMPLES` make the search larger. The channel's
+tests run on asyncio, on uvloop and, from Python 3.12, with eager tasks.
 """
 
 from dataclasses import dataclass, field

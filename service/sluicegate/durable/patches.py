@@ -3,6 +3,9 @@
 Each true answer is stored as a marker. A call that has none is false until the run has caught up,
 so it stays false on every replay. That also holds in a rolling deploy, where an older node may run
 one pass of a handler's loop after a newer node has run others.
+
+If a deploy removes the call that a task recorded last, the old runs count as over after two new
+waits or 100 new calls, and later if it removes more.
 """
 
 from collections import Counter

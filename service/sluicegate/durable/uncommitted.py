@@ -4,6 +4,9 @@ A replay skips such a step, so its writes would be lost. Its connection may be a
 transaction may have begun by itself. So when a step returns, the connections that its function can
 reach are noted if they are in a transaction. Only one that has written refuses a wait, since a
 transaction that has only read loses nothing.
+
+It knows the connections of Django, SQLAlchemy, psycopg, asyncpg and `sqlite3`. A backoff is a wait
+too.
 """
 
 import asyncio

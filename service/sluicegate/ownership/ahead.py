@@ -5,6 +5,13 @@ So a node whose tasks are short also claims those that it will start during the 
 wait here, in the order of their claims, and each starts when a worker is free.
 
 The store reports no attempt for such a task until the node confirms its start, or sends its result.
+
+Only a first attempt is claimed ahead, and never one with a limit, a rate, a group's limit,
+`expires`, a process or `rerun=False`. A cancel before its start says `not_started`. A more urgent
+task, or a new group's, takes its usual place, within 50 ms if another process submitted it. If a
+handler blocks the event loop, the tasks are given back once it is free, and the node claims nothing
+ahead for a while. After a crash the store records no attempt or crash for them, and never claims
+them ahead again.
 """
 
 import asyncio

@@ -3,6 +3,11 @@
 A call keeps no state but its cursor, which holds when it began and the sequence numbers that it has
 yet to search. So any node can go on with it, and it meets each task once. Each batch is a commit of
 its own, and the node's other writes get their turns in between.
+
+A batch has up to 320 tasks, and checks the filter again in the commit that acts. With `confirm`,
+the call begins before it counts. A cancel that filters by `state`, `waiting` or `error` also leaves
+out the tasks that have started or ended an attempt since it began. A task's reason to wait can
+change without either, and is judged as it is at the moment of the cancel.
 """
 
 import math

@@ -1,6 +1,9 @@
 """Notices that the store's clock has jumped ahead, before that expires or prunes any task.
 
 The store cannot tell a jump from a long silence. A process can, as it also counts elapsed time.
+
+A process that sees a jump of over 10 seconds expires and prunes by its own count for 10 minutes. If
+the clock comes back, each wait that began meanwhile starts again.
 """
 
 import math

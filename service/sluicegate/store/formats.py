@@ -2,6 +2,9 @@
 
 `schema.sql` makes a new store, and a migration brings a store of an earlier format up to it. Rules
 write to the tables and queries read them. Both belong to the code, and change with it.
+
+PostgreSQL's rules are installed under a hash of their text, and SQLite's for each connection. So
+releases of one format run side by side, and a rule leaves alone the blockers that it does not know.
 """
 
 import logging

@@ -1,4 +1,7 @@
-"""Stores tasks through the caller's own PostgreSQL connection, in the caller's transaction."""
+"""Stores tasks through the caller's own PostgreSQL connection, in the caller's transaction.
+
+A node's commit that meets ten ids of open transactions answers 503 for the rest of its tasks too.
+"""
 
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Sequence

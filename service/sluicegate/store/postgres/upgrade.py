@@ -1,6 +1,9 @@
 """Brings a database to this code's format, and installs this code's rules beside any others.
 
 The whole upgrade is one transaction, so a kill loses nothing.
+
+A release drops the sets of rules that no node uses, except the newest, which the outgoing release's
+web processes may still be calling.
 """
 
 import zlib

@@ -5,6 +5,9 @@ The files are never open to all users, unless the store's own mode says so.
 Deleting a task needs room too: the change goes to the log first, and the log can be reused only
 after it has been folded into the file. So each node holds a reserve, and gives it up when the disk
 fills. Until it has the reserve back, new tasks may use only the pages that pruning has freed.
+
+A node that starts on a full disk uses the reserve of one that crashed, or else says that the disk
+is full.
 """
 
 import os
