@@ -61,6 +61,32 @@ async def test_rows_keep_their_places_under_the_pointer_and_the_focus(page, aim)
         await expect(page.locator("td.title")).to_have_text(["a1", "a2", "c", "d"])
 
 
+async def test_on_a_touch_screen_rows_with_buttons_always_keep_their_places(browser):
+    async with await browser.new_context(has_touch=True, is_mobile=True) as phone:
+        page = await phone.new_page()
+        async with serving(page) as scene:
+            await scene.service.pause(group="b")
+            await scene.open("groups")
+            await scene.service.pause(group="a")
+            await scene.come_back()
+            await expect(page.locator("td.title a")).to_have_text(["b", "a"])
+
+
+async def test_a_click_is_dropped_if_its_button_has_just_changed_under_the_pointer(page):
+    async with serving(page) as scene:
+        await scene.open("kinds")
+        await scene.button("Pause", scene.row("echo")).hover()
+        await page.evaluate("(now => (performance.now = () => now))(performance.now()), null")
+        await scene.service.pause(kind="echo")
+        await scene.come_back()
+        await expect(scene.button("Resume")).to_be_visible()
+        await page.mouse.down()
+        await page.mouse.up()
+        await scene.press("Pause", scene.row("shout"))
+        await expect(scene.row("shout")).to_contain_text("Paused")
+        assert [each.paused for each in (await scene.service.limits()).limits] == [True, True]
+
+
 async def test_a_selected_task_that_has_changed_is_left_alone_and_the_dialog_says_so(page):
     async with serving(page) as scene:
         await scene.run_many("fails_once", ["same", "retried"])

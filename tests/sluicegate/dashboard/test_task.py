@@ -188,6 +188,26 @@ async def test_a_large_map_is_folded_into_counts_with_its_failures_first(page, a
         await expect(page.locator(".heading button")).to_have_count(0)
 
 
+async def test_cancelling_a_child_says_that_its_tree_goes_too(page):
+    scene = Scene(page)
+
+    @scene.service.task
+    async def book(ctx: Context):
+        await ctx.map("pages", "echo", [1, 2])
+
+    async with scene.serving():
+        await scene.service.pause(kind="echo")
+        await scene.service.submit(book, id="root")
+        await scene.until("root", lambda task: task.progress)
+        await scene.open("tasks?parent=root")
+        await scene.ids.first.click()
+        await scene.press("Cancel")
+        await expect(scene.dialog).to_contain_text("siblings are cancelled too, and the root fails")
+        await scene.confirm("Cancel the task")
+        assert (await scene.service.wait("root")).state == "Failed"
+        assert await scene.service.count(parent="root", state="Cancelled") == 2
+
+
 async def test_a_failed_undo_is_offered_for_a_retry_before_its_root_is(page):
     scene = Scene(page)
 
