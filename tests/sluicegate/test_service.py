@@ -43,13 +43,13 @@ class AsModel(pydantic.BaseModel, strict=True):
 
 def test_the_public_names_are_these():
     assert " ".join(sluicegate.__all__) == (
-        "Access AccessDenied Attempt BoundedTaskQueue Child Chunk Context DoNotRetry Group"
-        " GroupPage Handlers Hooks InvalidRequest Limits LimitsPage LogEntry MailboxFull"
-        " ManualRetry NotRetryable OutcomeUnknown Progress QueueFull ReceivedRequest Rejected"
-        " Retry ScheduleNotFound ScheduleRefused ScheduleStatus Service SluicegateError Step"
-        " StepFailed StoreError Submission Suspended Task TaskCancelled TaskConflict TaskEnded"
-        " TaskError TaskFailed TaskNotFound TaskPage TaskRequest TaskState TooLarge Unavailable"
-        " Waiting call step"
+        "Access AccessDenied Attempt BoundedTaskQueue Call Child Chunk Concern Context DoNotRetry"
+        " Group GroupPage Handlers Hooks InvalidRequest Limits LimitsPage LogEntry MailboxFull"
+        " ManualRetry NotRetryable OutcomeUnknown Progress QueueFull Quota ReceivedRequest"
+        " Rejected Retry ScheduleNotFound ScheduleRefused ScheduleStatus Service SluicegateError"
+        " Status Step StepFailed StoreError Submission Suspended Task TaskCancelled TaskConflict"
+        " TaskEnded TaskError TaskFailed TaskNotFound TaskPage TaskRequest TaskState TooLarge"
+        " Unavailable Waiting call step"
     )
 
 
