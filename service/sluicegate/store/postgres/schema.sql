@@ -700,7 +700,6 @@ CREATE TABLE sluicegate.chunks (
     attempt integer NOT NULL,
     bytes   bigint NOT NULL,  -- The size of the output, up to this chunk.
     anchor  text,  -- The durable call before it. A chunk from a step has none.
-    emits   bigint NOT NULL DEFAULT 0,  -- Its attempt's chunks with an anchor since the restart.
     value   text NOT NULL,
     PRIMARY KEY (seq, number)
 );

@@ -533,7 +533,6 @@ CREATE TABLE chunks (
     attempt INTEGER NOT NULL,
     bytes   INTEGER NOT NULL,  -- The size of the output, up to this chunk.
     anchor  TEXT,  -- The durable call before it. A chunk from a step has none.
-    emits   INTEGER NOT NULL DEFAULT 0,  -- Its attempt's chunks with an anchor since the restart.
     value   TEXT NOT NULL,
     PRIMARY KEY (seq, number)
 );

@@ -54,7 +54,7 @@ ALTER TABLE sluicegate.signals
     ADD is_rejected boolean NOT NULL DEFAULT false,
     ADD dropped_by integer;
 ALTER TABLE sluicegate.rollups ADD buckets text NOT NULL DEFAULT '{}';
-ALTER TABLE sluicegate.chunks ALTER bytes TYPE bigint, ADD emits bigint NOT NULL DEFAULT 0;
+ALTER TABLE sluicegate.chunks ALTER bytes TYPE bigint;
 ALTER TABLE sluicegate.live
     ADD claimed_at bigint NOT NULL DEFAULT 0,
     ADD held_claim integer,

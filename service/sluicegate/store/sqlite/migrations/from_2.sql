@@ -45,7 +45,6 @@ ALTER TABLE records ADD quota_rank INTEGER;
 ALTER TABLE records ADD quota_turn INTEGER;
 ALTER TABLE records ADD quota_group TEXT;
 ALTER TABLE records ADD was_woken INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE chunks ADD emits INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE rollups ADD buckets TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE lanes ADD turns TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE group_lanes ADD turns TEXT NOT NULL DEFAULT '{}';
