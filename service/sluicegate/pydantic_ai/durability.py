@@ -20,7 +20,7 @@ from pydantic_ai.models import Model, ModelRequestContext
 
 from sluicegate import Context, Suspended, step
 from sluicegate.models.handlers import StepOptions
-from sluicegate.pydantic_ai import output, steps
+from sluicegate.pydantic_ai import inputs, output, steps
 from sluicegate.pydantic_ai.names import Names, durable_context, recorded_key, scope, setting
 from sluicegate.pydantic_ai.quotas import Quotas, Used
 from sluicegate.pydantic_ai.waits import SignalWaiter
@@ -124,7 +124,11 @@ class Durability(engine.BaseDurabilityCapability[Any]):
         if (task := durable_context()) is None:
             with setting(output.answers, None):  # A run that streams may have called this one.
                 return await handler()
-        path = Names.of(task).run(ctx.run_id)
+        names = Names.of(task)
+        if (
+            path := names.run(ctx.run_id)
+        ) != ctx.run_id:  # A run with its own id is never mistaken.
+            names.subjects[ctx.run_id] = inputs.subject(ctx)
         answers = output.Answers(await recorded_key(task, f"{path}/id")) if self._streams else None
         with (
             setting(scope, path),

@@ -48,6 +48,7 @@ class Names:
     def __init__(self) -> None:
         self._paths: dict[str | None, str] = {}  # By run id.
         self._uses: Counter[str] = Counter()
+        self.subjects: dict[str | None, object] = {}  # By run id.
         self.approving = asyncio.Lock()
 
     @staticmethod

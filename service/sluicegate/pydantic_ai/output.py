@@ -26,10 +26,13 @@ class Answers:
     def __init__(self, key: str) -> None:
         self.key = key
         self._parts: Counter[tuple[int, int]] = Counter()
+        self._begun = 0  # The request at which the current answer was first tried.
 
     def id(self, request: ModelRequestParams) -> str:
         step = request.run_context.run_step
-        return f"{self.key}-{step}-{self._parts[step, request.attempt]}"
+        if _asks_anew(request.run_context.messages[-1]):
+            self._begun = step
+        return f"{self.key}-{self._begun}-{self._parts[step, request.attempt]}"
 
     def note_answered(self, request: ModelRequestParams) -> None:
         """A provider may pause an answer. The next call then adds to it, and replaces nothing."""
@@ -114,6 +117,12 @@ async def _copy_tool_events(
                 outcome = getattr(event.part, "outcome", "retry")
                 await ctx.emit(chunk | {"type": "tool_end", "outcome": outcome})
         yield event
+
+
+def _asks_anew(last: messages.ModelMessage) -> bool:
+    """False if the model goes on with a paused answer, or replaces one that was refused."""
+    is_refusal = any(isinstance(part, messages.RetryFeedbackPart) for part in last.parts)
+    return last.kind == "request" and not is_refusal
 
 
 def _text_of(event: AgentStreamEvent) -> str:

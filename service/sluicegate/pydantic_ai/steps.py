@@ -11,7 +11,7 @@ from pydantic_ai import durable_exec as engine
 from pydantic_ai.exceptions import UserError
 
 from sluicegate import Context, DoNotRetry, step
-from sluicegate.pydantic_ai import failures, output
+from sluicegate.pydantic_ai import failures, inputs, output
 from sluicegate.pydantic_ai.names import Names, durable_context, scope, setting
 from sluicegate.pydantic_ai.quotas import Quotas
 
@@ -105,7 +105,7 @@ class BoundOperation(engine.BoundDurableOperation[Any, Any, Any]):
         names, what = Names.of(ctx), _label(self.operation, params)
         name = names.take(names.call(run, what) if run else f"{scope.get()}/{what}")
 
-        async def perform(prompt: object) -> dict[str, Any]:
+        async def perform(about: object) -> dict[str, Any]:
             nonlocal has_run
             has_run = True
             try:
@@ -116,16 +116,19 @@ class BoundOperation(engine.BoundDurableOperation[Any, Any, Any]):
                     raise carrier from error
                 raise
 
-        # The prompt is an argument so that a replay which numbers its runs differently is held,
-        # and does not hand one run the answers of another.
+        # These are arguments so that a replay which numbers its runs differently is held, and does
+        # not hand one run the answers of another.
+        about = (run.prompt, names.subjects.get(run.run_id)) if run else None
         function = step(perform, **options) if options else perform
         try:
-            recorded = await ctx.step(name, function, run and run.prompt)
+            recorded = await ctx.step(name, function, about)
         except failures.Carrier as carrier:
             # The cause tells a retry of the task which step to run again.
             raise failures.rebuild(carrier.description) from carrier
         finally:
             engine.record_durable_unit(executed=has_run)
+        if "deps" in recorded and not has_run:
+            inputs.check_kept(params.name, recorded["deps"], params.ctx.deps)
         if "usage" in recorded:
             params.ctx.usage.incr(engine.JSON_CODEC.load(RunUsage, recorded["usage"]))
         return self.operation.result_codec.load(recorded["result"])
@@ -137,8 +140,9 @@ async def _record_of(operation: Operation, params: Any) -> dict[str, Any]:
         return {"result": codec.dump(await handler(params))}
     # An agent that the tool calls adds to `usage`. A replay skips the tool, so the record has that.
     before, usage = copy(params.ctx.usage), copy(params.ctx.usage)
+    deps = inputs.state(params.ctx.deps)
     try:
-        result = codec.dump(await handler(replace(params, ctx=replace(params.ctx, usage=usage))))
+        result = await handler(replace(params, ctx=replace(params.ctx, usage=usage)))
     except DoNotRetry as error:
         if "was called inside the step" in str(error):
             raise UserError(
@@ -146,9 +150,12 @@ async def _record_of(operation: Operation, params: Any) -> dict[str, Any]:
                 " make it an async def, and declare it with durable=False"
             ) from error
         raise
-    if usage == before:
-        return {"result": result}
-    return {"result": result, "usage": engine.JSON_CODEC.dump(RunUsage, usage - before)}
+    record = {"result": codec.dump(result)}
+    if usage != before:
+        record["usage"] = engine.JSON_CODEC.dump(RunUsage, usage - before)
+    if changes := inputs.changed(deps, params.ctx.deps):
+        record["deps"] = changes
+    return record
 
 
 def _label(operation: Operation, params: Any) -> str:
