@@ -218,7 +218,8 @@ def test_no_grant_reaches_the_log_of_a_real_uvicorn(tmp_path):
             }
             upgrade["sec-websocket-key"] = base64.b64encode(bytes(16)).decode()
             http.get(f"/jobs/tasks?access_token={token}", headers=upgrade)
-            http.get("/last")
+        # uvicorn closes a connection whose upgrade it refused, so this request takes a new one.
+        httpx2.get(f"{url}/last", **PLAIN_HTTP)
         server.expect("/last")
     assert server.output.count("REDACTED") == 7 and token not in server.output
 

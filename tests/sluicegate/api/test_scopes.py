@@ -102,7 +102,12 @@ async def test_an_operation_on_the_whole_service_refuses_every_scope(service, ht
 
 
 @pytest.mark.parametrize("bound", STRANGERS)
-async def test_every_operation_treats_a_strangers_task_as_nobodys(service, http, bound):
+async def test_every_operation_treats_a_strangers_task_as_nobodys(
+    service, http, bound, monkeypatch
+):
+    for module in "ownership.bulk", "api.routes":  # A late answer would differ by its cursor.
+        monkeypatch.setattr(f"sluicegate.{module}.SECONDS_PER_PART", 3600)
+
     async def start(aim, id, kind, group, text):
         await service.submit(kind, text, id=id, group=group)
         await listens(service, id)
