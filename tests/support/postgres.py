@@ -64,6 +64,12 @@ class ThrowawayPostgres:
     def stop(self, mode="immediate"):
         self._run("pg_ctl", "stop", "-w", "-m", mode)
 
+    def save(self, folder):
+        """Leaves the server's log there and, if the server is up, a dump of its database."""
+        shutil.copy(self._folder / "log", folder / "postgres.log")
+        dump = [self._binaries / "pg_dump", "-f", folder / "postgres.sql", self.address]
+        subprocess.run([*dump, "--lock-wait-timeout=10s"], check=False)
+
     def require_password_of(self, role):
         rules = self._folder / "data" / "pg_hba.conf"
         rules.write_text(f"host all {role} 127.0.0.1/32 scram-sha-256\n{rules.read_text()}")

@@ -6,11 +6,11 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
 import click
-import msgspec
 
 from verification.campaign.bugs import BUGS
 from verification.campaign.checker import RULES, check
@@ -33,6 +33,17 @@ TASKS_PER_KILL = 30
 def main(setup, seed, kills, tasks, bug):
     folder = Path(tempfile.mkdtemp(prefix="sluicegate-campaign-"))
     click.echo(f"{setup}, seed {seed}, in {folder}")
+    try:
+        has_passed = _passes(setup, seed, kills, tasks, bug, folder)
+    except BaseException:
+        traceback.print_exc()
+        has_passed = False
+    if not has_passed:
+        sys.exit(f"The history, the store and the logs are kept in {folder}")
+    shutil.rmtree(folder)
+
+
+def _passes(setup, seed, kills, tasks, bug, folder):
     report = partial(click.echo, err=True)
     began = time.monotonic()
     size = {"kills": kills, "tasks": tasks or TASKS_PER_KILL * kills}
@@ -59,10 +70,7 @@ def main(setup, seed, kills, tasks, bug):
             click.echo(f"  {violation.id or 'node'}: {violation.detail}")
             for event in history.story(violation.id):
                 click.echo(f"    {event}")
-    if violations:
-        (folder / "history.json").write_bytes(msgspec.json.encode(history))
-        sys.exit(f"The history and the nodes' logs are kept in {folder}")
-    shutil.rmtree(folder)
+    return not violations
 
 
 if __name__ == "__main__":

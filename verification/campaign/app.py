@@ -6,7 +6,7 @@ import os
 import time
 
 from sluicegate import Context, Hooks, call
-from verification.campaign import handlers, tree_handlers
+from verification.campaign import chat_handlers, handlers, tree_handlers
 from verification.campaign.ledger import write
 from verification.campaign.work import (
     GROUP_CAPACITY,
@@ -34,6 +34,7 @@ for kind in ("steered", "debounced", "unique", "tick"):
     service.task(name=kind, **handlers.RETRIED)(handlers.in_coroutine)
 service.task(name="fragile")(handlers.in_coroutine)
 tree_handlers.declare(service)
+chat_handlers.declare(service)
 
 
 @service.task

@@ -62,7 +62,8 @@ class Audit:
             await asyncio.sleep(0.2)
         await node.terminate()
         if cluster.database:
-            history.orders = await _orders(cluster.database.address)
+            history.orders = set(await _ids(cluster.database.address, "orders"))
+            history.charges = await _ids(cluster.database.address, "charges")
 
     async def _stop_steering(self):
         """Ends ticks and pauses. A pause with no answer may have been stored after its resume."""
@@ -110,12 +111,12 @@ class Audit:
             history.written_off.update(await cluster.insist(self._calls.crashed_attempts, task_id))
 
 
-async def _orders(address):
+async def _ids(address, table):
     import asyncpg
 
     connection = await asyncpg.connect(address)
     try:
-        return {row["id"] for row in await connection.fetch("SELECT id FROM orders")}
+        return [row["id"] for row in await connection.fetch(f"SELECT id FROM {table}")]
     finally:
         await connection.close()
 

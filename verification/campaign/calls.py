@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from verification.campaign.history import Answer, ScheduleView, Setting, Snapshot, seconds
-from verification.campaign.work import SIGNAL
+from verification.campaign.work import SAY, SIGNAL
 
 PATIENCE = 30.0
 
@@ -61,6 +61,14 @@ class Calls:
         sent, target = time.monotonic(), f"POST /tasks/{task_id}/signals/{SIGNAL}?signal_id=only"
         answer = await _exchange(node, target, True, patience)
         return self._record("signal", task_id, sent, *answer)
+
+    async def ask(self, node, task_id, message, patience=PATIENCE):
+        sent = time.monotonic()
+        line = f"POST /tasks/{task_id}/requests/{SAY}?signal_id={message}&wait=1"
+        status, body = await _exchange(node, line, message, patience)
+        answer = self._record("ask", task_id, sent, status, body)
+        answer.note, answer.reply = message, tuple(body["reply"]) if status == 200 else None
+        return answer
 
     async def retry(self, node, task_id):
         sent = time.monotonic()
@@ -117,7 +125,7 @@ class Calls:
 
     def _record(self, verb, task_id, sent, status, body):
         answer = Answer(verb, task_id, sent, time.monotonic(), status)
-        if status in (200, 202) and verb != "signal":
+        if status in (200, 202) and verb not in ("signal", "ask"):
             task = answer.task = msgspec.convert(body, Snapshot)
             if task.id != task_id:
                 answer.id, answer.alias = task.id, task_id

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from verification.campaign import (
+    chat_rules,
     isolation_rules,
     sharing_rules,
     submit_rules,
@@ -184,6 +185,7 @@ RULES = (
     the_service_itself_never_fails,
     *isolation_rules.RULES,
     *tree_rules.RULES,
+    *chat_rules.RULES,
     *sharing_rules.RULES,
     *submit_rules.RULES,
     *upkeep_rules.RULES,

@@ -29,12 +29,13 @@ KINDS = {
     "process-timed": 0.15,
     "no-such-kind": 0.5,
 }
-LATER_KINDS = {"tree": 3, "tree-retried": 2, "tree-process": 0.1}
+LATER_KINDS = {"tree": 3, "tree-retried": 2, "tree-turn": 3, "tree-process": 0.1}
 TENANTS = 8
 KEYS = 20
 
 _OTHER_INPUTS = {
     list: [Step(work=0.001)],
+    str: "other",
     Plan: Plan(delay=0.001),
     Family: Family(failures=9),
     Order: Order(work=0.001),
@@ -112,6 +113,8 @@ class Clients:
             task["input"] = _plan(random, levels=3, receives=random.random() < 0.5)
             if task["input"].receives:
                 self._to_signal.append(task["id"])
+        elif kind == "tree-turn":
+            task["input"] = "hopeless" if random.random() < 0.2 else "easy"
         elif kind.startswith("tree"):
             task["input"] = _family(random)
         elif kind == "order":

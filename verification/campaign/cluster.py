@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
+import msgspec
+
 from tests.support import postgres
 from tests.support.releases import FORMAT_1_COMMIT, FORMAT_2_COMMIT, Release
 from verification.campaign import ledger, poison
@@ -97,12 +99,16 @@ class Cluster:
 
 @asynccontextmanager
 async def cluster(setup, folder, forks, *, bug="", capacity=CAPACITY, declares=False):
-    """Gives a `Cluster` whose nodes have not been started. Their logs go into `folder`."""
+    """Gives a `Cluster` whose nodes have not been started.
+
+    However it ends, it leaves the history, the store and the logs in `folder`.
+    """
     is_upgrade = "-upgrade" in setup
     # Format 1 cannot list tasks by their time, so they must be kept until the audit.
     retention = 86_400 if is_upgrade else RETENTION
     history = History(retention=retention, clock_offset=time.time() - time.monotonic())
     async with AsyncExitStack() as stack:
+        stack.callback(lambda: (folder / "history.json").write_bytes(msgspec.json.encode(history)))
         reader = stack.enter_context(
             ledger.Reader(folder / "ledger", history.attempts, history.facts)
         )
@@ -119,9 +125,9 @@ async def cluster(setup, folder, forks, *, bug="", capacity=CAPACITY, declares=F
         elif setup.startswith("postgres"):
             database = stack.enter_context(postgres.ThrowawayPostgres())
         if database:
-            await asyncio.to_thread(
-                postgres.execute, database.address, "CREATE TABLE orders (id text PRIMARY KEY)"
-            )
+            stack.callback(database.save, folder)
+            tables = "CREATE TABLE orders (id text PRIMARY KEY); CREATE TABLE charges (id text)"
+            await asyncio.to_thread(postgres.execute, database.address, tables)
         variables = {
             "CAMPAIGN_LEDGER": str(reader.path),
             "CAMPAIGN_BUG": "" if bug == ASYNCHRONOUS_REPLICA else bug,

@@ -9,7 +9,17 @@ import itertools
 from contextlib import asynccontextmanager, suppress
 
 from verification.campaign.history import seconds
-from verification.campaign.work import GROUP_LIMIT, NODE_TIMEOUT, POISON, RATE, Step, Write
+from verification.campaign.work import (
+    BYE,
+    GROUP_LIMIT,
+    NODE_TIMEOUT,
+    POISON,
+    QUOTA_LIMIT,
+    RATE,
+    Chat,
+    Step,
+    Write,
+)
 
 OWN_IDS = "own-"
 BRIEF, SLOW, FAILS = [Step(work=0.005)], [Step(work=0.1)], [Step(work=0.02, fails=True)]
@@ -119,6 +129,23 @@ class Episodes:
                 tasks.append({"id": f"{prefix}{quality}-{where}", "kind": "writer", "input": what})
         await self._finish(await self._store(tasks))
 
+    async def converse(self):
+        await asyncio.gather(*(self._chat() for _ in range(QUOTA_LIMIT + 2)))
+
+    async def _chat(self):
+        """Two messages come at once, so a restart may find one in the mailbox."""
+        chat = Chat(turns=self._random.randint(1, 2))
+        task = {"id": self._name(), "kind": "tree-chat", "input": chat, "priority": 2}
+        for task_id in await self._store([task]):
+            first, second, last = (f"{task_id}:{each}" for each in ("easy", "hopeless", BYE))
+            await self._calls.ask(self._cluster.any_node(), task_id, first, patience=0.002)
+            for messages in ((first, second, second), (first, last), (first, second, last)):
+                await asyncio.gather(*(self._ask(task_id, each) for each in messages))
+
+    async def _ask(self, task_id, message):
+        with suppress(TimeoutError):  # The checker reports a request that is never answered.
+            await self._insist(self._calls.ask, task_id, message, until=_is_settled)
+
     async def _pause(self, scope, name, /, **fields):
         ids = await self._submit(2, FAILS, **fields)  # The pause may find these between attempts.
         async with self._setting(scope, name, "paused", True, afterwards=False):
@@ -177,11 +204,16 @@ EPISODES = (
     Episodes.retry_by_hand,
     Episodes.act_in_bulk,
     Episodes.send_poison,
+    Episodes.converse,
 )
 
 
 def _is_definite(answer):
     return answer.status not in (None, 503) and answer.problem != "queue-full"
+
+
+def _is_settled(answer):
+    return _is_definite(answer) and answer.status not in (202, 429)
 
 
 def _is_over(answer):

@@ -24,6 +24,11 @@ class Evidence:
     def asked(self, task_id, *verbs):
         return [answer for answer in self.answers.get(task_id, ()) if answer.verb in verbs]
 
+    def facts(self, event):
+        """By detail, oldest first."""
+        facts = [fact for fact in self.history.facts if fact.event == event]
+        return grouped(sorted(facts, key=lambda fact: fact.at), lambda fact: fact.detail)
+
     def may_be_retried(self, task_id, after=0, before=math.inf):
         """Whether a retry, by hand or of its parent, may have queued the task again then."""
         stored = self.history.stored

@@ -50,10 +50,11 @@ class Answer(Struct, gc=False):
     status: int | None  # None: the client hung up, or the node died
     task: Snapshot | None = None
     problem: str | None = None
-    note: str | None = None  # each submission has its own
+    note: str | None = None  # Each submission has its own. That of an ask is its message.
     expires: float | None = None
     alias: str | None = None  # The request had this id, and it led to this task.
     blames_a_rejection: bool = False  # The problem says that the store rejected something.
+    reply: tuple[str, ...] | None = None
 
     @property
     def is_refusal(self):
@@ -106,6 +107,7 @@ class History(Struct):
     settings: list[Setting] = []
     schedules: list[ScheduleView] = []
     orders: set[str] = set()  # The rows that handlers' transactions left in the database.
+    charges: list[str] = []  # The rows that `ctx.transaction` left there.
     retention: float = math.inf
     removed: dict[str, float] = {}  # Each ended task that the audit did not find, and when.
     overdue: list[str] = []  # The audit waited in vain for these to be pruned.

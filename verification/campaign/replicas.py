@@ -35,6 +35,9 @@ class ReplicatedPostgres:
     async def __aexit__(self, *exception):
         await self._stack.aclose()
 
+    def save(self, folder):
+        self._primary.save(folder)
+
     async def fail_over(self, meanwhile):
         """What the primary writes during `meanwhile` never reaches the replica."""
         with self._link.holding("replies"):

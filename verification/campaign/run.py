@@ -8,13 +8,15 @@ from random import Random
 
 from verification.campaign import faults
 from verification.campaign.audit import Audit
+from verification.campaign.chat_rules import tries_with_a_slot
 from verification.campaign.checker import check
 from verification.campaign.clients import Clients
 from verification.campaign.cluster import STALL, cluster
 from verification.campaign.episodes import EPISODES, Episodes
+from verification.campaign.evidence import Evidence, more_at_once_than
 from verification.campaign.history import grouped
 from verification.campaign.isolation_rules import busy_spells
-from verification.campaign.work import needs_a_process
+from verification.campaign.work import QUOTA_LIMIT, needs_a_process
 
 SUBMITTERS = 3  # for each node
 FOLLOWERS = 2
@@ -95,6 +97,7 @@ def figures(history):
     """What a campaign went through, as counts under headings."""
     stored = history.stored.values()
     excused = set(check(history, excuse_frozen=False)) - set(check(history))
+    tries = tries_with_a_slot(Evidence(history, excuse_frozen=True))
     caught = _caught_by_kills(history)
     return {
         "faults": Counter(fault.name for fault in history.faults),
@@ -116,7 +119,7 @@ def figures(history):
                 for each in history.answers
                 if each.verb == verb
             )
-            for verb in ("submit", "cancel", "get", "signal", "retry", *_BULK_VERBS)
+            for verb in ("submit", "cancel", "get", "signal", "ask", "retry", *_BULK_VERBS)
         },
         "tasks": Counter(task.state for task in stored),
         "kinds": Counter(task.kind for task in stored),
@@ -128,6 +131,9 @@ def figures(history):
         "ticks skipped": Counter({view.name: view.skipped for view in history.schedules}),
         "pruned or deleted": Counter(history.stored[each].state for each in history.removed),
         "facts": Counter(fact.event for fact in history.facts),
+        "steps that filled the quota": Counter(
+            run.kind for run, _ in more_at_once_than(QUOTA_LIMIT - 1, tries)
+        ),
         "excused on a frozen node": Counter(violation.rule for violation in excused),
     }
 

@@ -25,6 +25,7 @@ async def test_every_promise_holds_under_faults(setup, tmp_path, forks, claim):
     if not setup.startswith("sqlite") and not find_binaries():
         pytest.skip("PostgreSQL is not installed")
 
+    print(f"The history, the store and the logs are in {tmp_path}")
     history = await run_campaign(
         setup, tmp_path, forks, seed=1, kills=KILLS, tasks=TASKS, without=LEFT_OUT.get(setup, ())
     )
@@ -47,4 +48,6 @@ async def test_every_promise_holds_under_faults(setup, tmp_path, forks, claim):
     assert counts["facts"]["step returned"] and counts["facts"]["registered"]
     assert counts["errors"]["InvalidResult"] and counts["errors"]["InvalidCall"]
     assert counts["submit answers"]["400 invalid-request"] and counts["facts"]["done"]
+    assert counts["ask answers"]["200"] and counts["facts"]["out of tries"]
+    assert counts["facts"]["holding"] and (history.charges or setup.startswith("sqlite"))
     assert set(counts["handlers on a busy node"]) == set(BUSY_FAULTS) & set(counts["faults"])

@@ -7,7 +7,7 @@ from verification.campaign.checker import RULES, check
 from verification.campaign.history import Answer, Fault, History, Snapshot, Waiting
 from verification.campaign.ledger import Attempt, Fact
 from verification.campaign.test_planted_bugs import PLANTED
-from verification.campaign.work import LIMIT, NODE_TIMEOUT
+from verification.campaign.work import LIMIT, NODE_TIMEOUT, QUOTA_LIMIT, STEP_RETRIES
 
 
 def ran(number, first, last, ending="returned", *, id="t", kind="coroutine", node="a1"):
@@ -65,7 +65,50 @@ def stuck(reason, *answers):
     return History(list(answers), stored={"t": task})
 
 
+def asked(*asks):
+    """Each is a message, a status and the letters of a reply, a second after the one before."""
+    return History(
+        [
+            said("ask", at, status, note=message, reply=tuple(reply) or None)
+            for at, (message, status, reply) in enumerate(asks)
+        ]
+    )
+
+
+def tried(*attempts, then=()):
+    events = [(number, "tried") for number in attempts] + [(1, event) for event in then]
+    return History(facts=[Fact("t", *event, "a", at) for at, event in enumerate(events)])
+
+
+def holding(count):
+    ids = [str(number) for number in range(count)]
+    held = [Fact(id, 1, "holding", id, at) for id in ids for at in (1.2, 1.8)]
+    return history([ran(1, 1, 2, id=id) for id in ids], [succeeded(id=i) for i in ids], facts=held)
+
+
+ALL_TRIES = [1] * (STEP_RETRIES + 1)
+
 BREACHES = {
+    "a_request_is_taken_once": [
+        asked(("a", 200, "1aa")),
+        asked(("a", 200, "1b")),
+        asked(("a", 200, "1a"), ("b", 200, "2b")),
+    ],
+    "a_request_gets_its_one_reply": [
+        asked(("a", 202, "")),
+        *(asked(("a", 200, "1a"), ("a", *again)) for again in ((200, "2a"), (202, ""), (409, ""))),
+    ],
+    "a_step_keeps_to_its_retries": [
+        tried(*ALL_TRIES, 1),
+        tried(*ALL_TRIES, 2, 2),
+        tried(*ALL_TRIES[1:], then=["out of tries"]),
+    ],
+    "a_transaction_writes_once": [
+        History(charges=["a", "a"]),
+        History(facts=facts(("t", "billed", "a"))),
+        History(facts=facts(("t", "not billed", "a")), charges=["a"]),
+    ],
+    "a_quotas_limit_holds": [holding(QUOTA_LIMIT + 1)],
     "no_task_is_done_before_its_descendants": [
         history(
             [ran(1, 1, 2, id="c")],
@@ -168,6 +211,10 @@ def test_each_rule_catches_its_breaches_and_no_other_does(rule):
 
 def test_a_tree_that_is_undone_newest_first_or_not_yet_signalled_breaks_no_rule():
     assert broken(undone(ABORTED, "b", "a")) == broken(stuck("signal")) == set()
+
+
+def test_a_try_that_a_crash_repeats_or_a_full_quota_breaks_no_rule():
+    assert broken(tried(*ALL_TRIES, 2)) == broken(holding(QUOTA_LIMIT)) == set()
 
 
 def test_an_unknown_outcome_is_not_a_refusal():

@@ -85,11 +85,12 @@ async def undo(label: str, ctx: Context):
 
 
 @contextmanager
-def stretch(ctx):
+def stretch(ctx, restarts=lambda: False):
+    """A task that restarts is claimed again in the same attempt, like one that has waited."""
     try:  # In a process, the interruption can come between any two lines.
         write(ctx, "started")
         yield
-        write(ctx, "returned")
+        write(ctx, "waited" if restarts() else "returned")
     except Suspended:
         write(ctx, "waited")
         raise

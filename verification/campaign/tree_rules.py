@@ -22,7 +22,7 @@ def no_task_is_done_before_its_descendants(evidence):
 
 
 def undos_run_only_in_an_aborted_tree(evidence):
-    for label, facts in _facts(evidence, "undoing").items():
+    for label, facts in evidence.facts("undoing").items():
         if _aborted_by(evidence, label) is None:
             yield _owner(label), f"the undo {label!r} ran, though nothing above it was aborted"
         elif len({fact.id for fact in facts}) > 1:
@@ -30,17 +30,17 @@ def undos_run_only_in_an_aborted_tree(evidence):
 
 
 def every_undo_of_an_aborted_tree_runs(evidence):
-    for label in _facts(evidence, "registered").keys() - _facts(evidence, "undoing").keys():
+    for label in evidence.facts("registered").keys() - evidence.facts("undoing").keys():
         if (aborted := _aborted_by(evidence, label)) and aborted.done:
             yield _owner(label), f"the undo {label!r} never ran, and {aborted.id} has ended"
 
 
 def undos_run_newest_first(evidence):
     """Of two that were registered at about the same time, either may be the newer."""
-    asked, registered = _facts(evidence, "registering"), _facts(evidence, "registered")
+    asked, registered = evidence.facts("registering"), evidence.facts("registered")
     runs = grouped(evidence.accountable, lambda attempt: attempt.id)
     spans = defaultdict(dict)
-    for label, facts in _facts(evidence, "undoing").items():
+    for label, facts in evidence.facts("undoing").items():
         if (aborted := _aborted_by(evidence, label)) and (attempts := runs.get(facts[0].id)):
             spans[aborted.id][label] = (
                 min(each.first for each in attempts),
@@ -129,12 +129,6 @@ def _aborted_by(evidence, label):
 
 def _owner(label):
     return label.split()[0]
-
-
-def _facts(evidence, event):
-    """By detail, oldest first."""
-    facts = [fact for fact in evidence.history.facts if fact.event == event]
-    return grouped(sorted(facts, key=lambda fact: fact.at), lambda fact: fact.detail)
 
 
 def _ended(task):

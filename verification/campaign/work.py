@@ -17,6 +17,9 @@ SIGNAL = "go"
 GROUP_LIMIT = 4
 GROUP_CAPACITY = 30
 RATE = (3, 0.5)  # This is the rate of the kind "rated".
+SAY, BYE = "say", "bye"
+STEP_RETRIES = 2
+QUOTA_LIMIT = 2
 RETENTION = 45.0
 # A write that got no answer may still be made this much later, as when a freeze ends.
 LATE_WRITE = HANG_TIMEOUT + NODE_TIMEOUT
@@ -60,6 +63,13 @@ class Order(Struct, frozen=True, omit_defaults=True):
 
     work: float = 0  # It stays open for this long.
     commits: bool = True
+
+
+class Chat(Struct, frozen=True):
+    """A conversation, which goes on until a message ends with BYE."""
+
+    turns: int  # It restarts after so many.
+    heard: list[str] = []  # The messages that it took before its last restart.
 
 
 class Spell(Struct, frozen=True):

@@ -19,6 +19,10 @@ def facts_of(task):
         yield "ending", task.id, [task.state, task.result, task.ended_at.isoformat()]
 
 
+async def ask(service, name, timeout=None):
+    return await service.ask(name, SIGNAL, name, signal_id=name, timeout=timeout)
+
+
 class Ledger:
     def __init__(self):
         self.facts = {}
@@ -57,6 +61,10 @@ class Ledger:
 async def _has(service, task, subject, value):
     if subject == "step":
         return any(step.result == value for step in await service.steps(task.id))
+    if subject == "answer":
+        with suppress(TaskEnded, TimeoutError):
+            return await ask(service, task.id, timeout=0) == value
+        return False
     if subject == "signal":
         with suppress(TaskEnded):
             if not task.done:

@@ -57,7 +57,7 @@ def test_nothing_answered_or_shown_is_lost(store, claim):
 
     claim(f"{store}: what was lost in {counts['cuts']} power cuts", violation, None)
     assert counts["pages lost"] and counts["failed syncs"]
-    for subject in ("task", "cancel", "signal", "pause", "step", "ending"):
+    for subject in ("task", "cancel", "signal", "pause", "step", "answer", "ending"):
         assert counts[f"{subject}s checked"]
 
 

@@ -9,9 +9,10 @@ import uuid
 from contextlib import AsyncExitStack, suppress
 
 from sluicegate import Context, Service, StoreError, TaskEnded, TaskNotFound, Unavailable
-from verification.power.ledger import PAUSED, RESUMED, RESUMING, SIGNAL, facts_of
+from verification.power.ledger import PAUSED, RESUMED, RESUMING, SIGNAL, ask, facts_of
 
 CALLERS = 3
+AWAITED = {"listen": "signal", "chat": "answer"}  # Without this fact, such a task may never end.
 
 
 class Workload:
@@ -30,6 +31,7 @@ class Workload:
         async with AsyncExitStack() as stack, asyncio.TaskGroup() as callers:
             for node in [await _enter(stack, self._service) for _ in range(2)]:
                 callers.create_task(self._repeat(self._read, node))
+                callers.create_task(self._repeat(self._talk, node))
                 for _ in range(CALLERS):
                     callers.create_task(self._repeat(self._write, node))
 
@@ -40,7 +42,8 @@ class Workload:
             for state in ("Queued", "Running", "Cancelling"):
                 while tasks := (await node.list(state=state)).tasks:
                     for task in tasks:
-                        if task.kind == "listen" and ("signal", task.id) not in ledger.facts:
+                        awaited = AWAITED.get(task.kind)
+                        if awaited and (awaited, task.id) not in ledger.facts:
                             await node.cancel(task.id, wait=0)
                     for task in tasks:
                         self._show(await node.wait(task.id))
@@ -57,6 +60,12 @@ class Workload:
         async def listen(ctx: Context):
             self._tell("step", ctx.id, await ctx.step("draw", draw, ""))
             return await ctx.receive(SIGNAL)
+
+        @service.task
+        async def chat(life: str, ctx: Context):
+            if life == "1":
+                await (await ctx.request(SIGNAL, str)).reply(uuid.uuid4().hex)
+                await ctx.restart("2")
 
         return service
 
@@ -95,6 +104,10 @@ class Workload:
         else:
             await node.signal(name, SIGNAL, name, signal_id=name)
             self._tell("signal", name, name)
+
+    async def _talk(self, node):
+        self._show((await node.submit("chat", "1", id=(name := next(self._names)))).task)
+        self._tell("answer", name, await ask(node, name))
 
     async def _read(self, node):
         if (choice := self._random.random()) < 0.5:
