@@ -119,18 +119,22 @@ async def test_a_starlette_app_needs_the_lifespan(lifespan, status):
         assert (await http.get("/jobs/tasks")).status_code == status
 
 
-async def test_the_fastapi_page_shares_a_client_and_uses_the_hosts_sign_in():
+async def test_the_fastapi_page_shares_a_client_and_the_access_page_uses_the_hosts_sign_in():
     class ByCookie(AuthenticationBackend):
         async def authenticate(self, connection):
-            if "user" in connection.cookies:
-                return AuthCredentials([connection.cookies["user"]]), SimpleUser("ann")
+            if name := connection.cookies.get("user"):
+                user = SimpleUser(name)
+                user.is_operator, user.tenant = name == "operator", "acme"
+                return AuthCredentials(), user
 
     page = run(*blocks("docs/fastapi.md"))
+    page.service.configure(authorize=run(blocks("docs/access.md")[0]).who)
+    page.app.mount("/jobs", page.service.app)
     page.app.add_middleware(AuthenticationMiddleware, backend=ByCookie())
     async with page.lifespan(page.app), listening(page.app) as http:
         assert (await http.get("/jobs/tasks")).status_code == 401
-        for role, statuses in {"operator": [200, 200], "support": [200, 403]}.items():
-            http.headers["cookie"] = f"user={role}"
+        for name, statuses in {"operator": [200, 200], "customer": [200, 403]}.items():
+            http.headers["cookie"] = f"user={name}"
             answers = [await http.get(f"/jobs/{path}") for path in ("tasks", "limits")]
             assert [each.status_code for each in answers] == statuses
         assert not page.service.state.http.is_closed

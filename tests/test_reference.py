@@ -76,6 +76,7 @@ def test_every_public_name_is_there():
         "client/__init__",
         "testing",
         "otel",
+        "pydantic_ai/__init__",
         "django/__init__",
         "django/asgi",
         "django/testing",

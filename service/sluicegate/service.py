@@ -209,6 +209,8 @@ class Service(Handlers):
         task that waits stays in memory, and `replay=True` replays after every durable call.
         `is_under_test=True` lets `ctx.transaction` run on SQLite, as it does in a `Harness`.
         `adapter` lets a framework's own task objects stand for handlers.
+
+        `adapter(work, input)` returns the `TaskRequest` that such an object stands for, or `None`.
         """
         self._check_can_declare()
         check_authorize(settings.get("authorize"))
@@ -376,6 +378,8 @@ class Service(Handlers):
         It leaves half of `capacity` to others. `progress` is told how many requests, from the
         first, are stored. Raises the `InvalidRequest` or `TaskConflict` of the first request that
         is refused, once all before it are stored, or `Unavailable` after an outage of 30 seconds.
+
+        An error of the iterable is raised in the same way.
         """
         return await self._backfill(requests, self._submit_part, asyncio.sleep, progress)
 
@@ -486,7 +490,11 @@ class Service(Handlers):
         limit: int = PAGE_SIZE,
         **filters: Unpack[Filters],
     ) -> TaskPage:
-        """A page of the tasks that match, newest first. With `roots`, it leaves out children."""
+        """A page of the tasks that match, newest first. With `roots`, it leaves out children.
+
+        Where `unique` has given a task a second id, `parent` and a bulk call's `ids` take either,
+        but `id_prefix` looks only at the task's own.
+        """
         page = await self._operations.list(self._filter(filters, roots=roots), cursor, limit)
         return TaskPage([decoded(task) for task in page.tasks], page.next_cursor)
 

@@ -1,4 +1,8 @@
-"""Draws a task's tree for `show`, in a bounded number of lines and requests."""
+"""Draws a task's tree for `show`, in a bounded number of lines and requests.
+
+It draws 6 children of a map, failures first, and 20 calls of a task, and counts the rest. It stops
+at 150 lines or 50 requests, and says so.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -2,6 +2,9 @@
 
 The logic is written once, as coroutines. On a `BlockingTransport` they never suspend, so
 `run_blocking` runs them with no event loop.
+
+The pauses between tries double from 50 ms to 2 s, with jitter, and are never shorter than the
+seconds in `Retry-After`. When the next pause cannot fit in `patience`, the client raises.
 """
 
 import asyncio

@@ -3,6 +3,9 @@
 The handler's side is `Transaction`, which the step calls in place of the function. It never knows
 for sure how a COMMIT ended. So the node takes the step's outcome from the store, where the first
 record wins: a failure that is stored makes a COMMIT that is still on its way fail too.
+
+If a node freezes and loses the task, its COMMIT fails. The next run ends its database session, to
+free the rows.
 """
 
 import inspect

@@ -37,6 +37,11 @@ class Handlers:
         """Declare a handler, and return the function as it was. See `TaskOptions`.
 
         Raises `TypeError` or `ValueError` if the function or an option is not valid.
+
+        An object with an `async def __call__`, or a `partial` of an `async def`, counts as an
+        `async def`. If a plain `def` returns an awaitable, as a decorator's wrapper may, the `def`
+        runs in a thread and the awaitable then runs on the loop. A wrapper that needs the loop
+        itself must be an `async def`.
         """
         options = checked("task", options, TASK_OPTIONS)
         name = options.pop("name")

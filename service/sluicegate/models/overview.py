@@ -45,7 +45,10 @@ class NodeOverview(Struct):
 
 
 class LostNodeOverview(Struct):
-    """A node that died or fell silent in the last hour. `tasks` were taken from it."""
+    """A node that died or fell silent in the last hour. `tasks` were taken from it.
+
+    It is listed until it comes back, and the latest 100 are kept. A node that stops cleanly is not.
+    """
 
     id: str
     name: str
@@ -98,7 +101,12 @@ class HistoryPoint(Struct):
     """`backlog` is the most tasks that were seen Queued at once, or null if no node ran.
 
     The times are seconds, of the last attempts of the tasks that succeeded or failed. The medians
-    and 99th percentiles are estimated from a histogram.
+    and 99th percentiles are estimated from a histogram, to within a third or a millisecond. A wait
+    counts from when a task was due, and is 0 for a task that made a durable wait. A run includes
+    its durable waits.
+
+    Children count as tasks. `accepted` includes ended tasks that were queued again, and an attempt
+    that is retried is not an ending.
     """
 
     start_at: datetime
@@ -121,6 +129,11 @@ class History(Struct):
     """Each point covers `step` seconds. The oldest comes first, and the last is still filling.
 
     `whole` is one point for all of them.
+
+    The store keeps a row for each kind and minute, for a day, whatever `retention` is. Heartbeats
+    add to these rows, so they are about a second behind. A task that is retried, deleted or pruned
+    within that second may go uncounted. Tasks that arrive while no node runs count as accepted when
+    one starts.
     """
 
     now: datetime
