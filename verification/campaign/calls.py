@@ -27,6 +27,11 @@ class Calls:
         self._history = history
         self._notes = (f"submission-{number}" for number in itertools.count())
 
+    def may_be_pruned(self, task_id):
+        """Whether it ended so long ago that sending it again might store a new task."""
+        task = self.ended.get(task_id)
+        return task and time.time() - seconds(task.ended_at) > self._history.retention / 3
+
     async def submit(self, node, task, wait=0, patience=PATIENCE):
         task = task | {"note": next(self._notes)}
         sent = time.monotonic()

@@ -98,8 +98,8 @@ class Clients:
         await self._calls.cancel(node, task_id, wait, _patience(random))
 
     def _task(self, random):
-        if self._lately_sent and random.random() < 0.15:
-            again = random.choice(self._lately_sent)
+        again = self._lately_sent and random.random() < 0.15 and random.choice(self._lately_sent)
+        if again and not self._calls.may_be_pruned(again["id"]):
             other = _OTHER_INPUTS[type(again["input"])]
             return again if random.random() < 0.8 else again | {"input": other}
         is_current = self._cluster.is_current

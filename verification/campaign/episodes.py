@@ -165,11 +165,20 @@ class Episodes:
         return await self._store([{"id": id, "kind": kind, "input": steps, **fields} for id in ids])
 
     async def _store(self, tasks):
-        """Sends a batch until all of it is answered, and returns the ids that it has stored."""
-        answers = await self._insist(
-            self._calls.submit_batch, tasks, until=lambda answers: all(map(_is_definite, answers))
-        )
-        return [answer.id for answer in answers if answer.task]
+        """Resends each task until it has its answer, and returns the ids that are stored."""
+        stored, rest = {}, tasks
+
+        async def send(node):
+            nonlocal rest
+            stored.update({t["id"]: t["id"] for t in rest if self._calls.may_be_pruned(t["id"])})
+            if rest := [task for task in rest if task["id"] not in stored]:
+                answers = await self._calls.submit_batch(node, rest)
+                stored.update({each.alias or each.id: each.id for each in answers if each.task})
+                rest = [task for task, a in zip(rest, answers, strict=True) if not _is_definite(a)]
+            return not rest
+
+        await self._insist(send, until=bool)
+        return [stored[task["id"]] for task in tasks if task["id"] in stored]
 
     async def _finish(self, ids):
         """It gives up in time, as a pause that got no answer may be stored after its resume."""

@@ -54,7 +54,10 @@ async def run_campaign(
             await asyncio.sleep(0.1)
         random = Random(f"{seed} {episode.__name__}")
         while True:
-            await episode(episodes)
+            try:
+                await episode(episodes)
+            except TimeoutError:  # The run fails, but goes on, so that its history is checked.
+                nodes.history.mishaps.append(f"{episode.__name__} waited in vain for an answer")
             with suppress(TimeoutError):
                 return await asyncio.wait_for(is_over.wait(), random.uniform(0, BETWEEN_EPISODES))
 
