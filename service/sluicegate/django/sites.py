@@ -113,9 +113,11 @@ class Site:
 @contextmanager
 def own_connection(alias: str) -> Iterator[Any]:
     """Gives a new thread its connection. Tasks and requests may need all of Django's pool."""
-    connection = connections[alias] = connections[alias].copy()
-    connection.settings_dict["OPTIONS"].pop("pool", None)
-    connection.settings_dict["AUTOCOMMIT"] = True
+    connection = connections[alias]
+    # Django's own `copy` is deep, and fails on an option such as an `SSLContext`.
+    given = connection.settings_dict
+    unpooled = {name: value for name, value in given["OPTIONS"].items() if name != "pool"}
+    connection.settings_dict = given | {"OPTIONS": unpooled, "AUTOCOMMIT": True}
     try:
         yield connection
     finally:

@@ -8,6 +8,7 @@ import contextvars
 import json
 import os
 import signal
+import ssl
 import sys
 import threading
 import traceback
@@ -138,6 +139,13 @@ def a_kill_of_a_worker_that_is_sweeping_repeats_no_task():
         _until_killed(sweep_and_die)
     assert (len(_stored()), OutboxRow.objects.exists()) == (3, True)
     _assert_ran_once("tea")
+
+
+def a_worker_sweeps_a_database_whose_options_cannot_be_copied():
+    with _losing_its_callbacks():
+        _order("tea")
+    with patch.dict(connections.settings["default"], TLS=ssl.create_default_context()):
+        _assert_ran_once("tea")
 
 
 def a_commit_moves_its_tasks_and_a_savepoint_drops_its_own():
