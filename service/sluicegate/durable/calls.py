@@ -176,6 +176,11 @@ class Calls:
         return await self._ask(_request(submits.noted, submit))
 
     async def spawn(self, name: str, handler: Any, input: Any, options: dict[str, Any]) -> TaskId:
+        if block := transactions.open_block(self._blocks):
+            raise InvalidCall(
+                f"the child {name!r} is spawned inside {block}, so it could start before the commit"
+                " and would outlive a rollback: spawn it after the block"
+            )
         return await self._named(children.spawn, name, [(handler, input)], options)
 
     async def map(

@@ -481,6 +481,11 @@ def a_step_inside_atomic_is_refused():
     assert "ctx.transaction" in result.errors[0].traceback
 
 
+def a_spawn_inside_atomic_is_refused():
+    result = finished(trees.spawn_in_atomic.enqueue())
+    assert "spawn it after the block" in result.errors[0].traceback
+
+
 def on_postgresql_a_transaction_on_atomic_happens_once():
     if connection.vendor == "postgresql":
         for each in (trees.in_a_transaction, trees.async_in_a_transaction):

@@ -62,6 +62,12 @@ def step_in_atomic(name):
         assert Context.current().attempt > 1
 
 
+@task
+@transaction.atomic
+def spawn_in_atomic():
+    Context.current().blocking.spawn("note", note, "too early")
+
+
 @task(retries=1, backoff=0)
 def in_a_transaction(name):
     ctx = Context.current()
