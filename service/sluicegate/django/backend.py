@@ -22,7 +22,9 @@ class Backend(BaseTaskBackend):
     @property
     def service(self) -> "sluicegate.Service":
         """The service behind this backend, to cancel, retry, signal, pause and schedule with."""
-        return services.of(self).discover()
+        registry = services.of(self)
+        enqueuing.act_out_commits(self)
+        return registry.discover()
 
     def validate_task(self, task: AnyTask) -> None:
         super().validate_task(task)

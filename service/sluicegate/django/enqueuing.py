@@ -22,8 +22,9 @@ import sluicegate
 from sluicegate import Call, SluicegateError, StoreError, Submission, TaskRequest, prepared
 from sluicegate.django import adapter, options, results, services
 from sluicegate.django.declarations import AnyTask
-from sluicegate.django.outbox import NOT_MIGRATED, Row, is_in_transaction
+from sluicegate.django.outbox import NOT_MIGRATED, Row
 from sluicegate.django.results import Result
+from sluicegate.django.transactions import is_in_transaction, refuse_another_databases
 from sluicegate.models.submits import NewTask
 
 log = logging.getLogger("sluicegate")
@@ -84,6 +85,16 @@ def get_result(backend: BaseTaskBackend, task_id: str) -> Result:
     return registry.describe(prepared.snapshot(new) if new else task_id)
 
 
+def act_out_commits(backend: BaseTaskBackend) -> None:
+    """Moves the rows of `atomic` blocks that have ended, as a `TestCase` never commits them."""
+    if not options.is_testing():
+        return
+    connection = connections[options.database(backend)]
+    if connection.in_atomic_block and not is_in_transaction(connection):
+        for written in [*_unmoved.get(connection, ())]:
+            written()
+
+
 class _Route:
     """The way to the store, for one call that enqueues."""
 
@@ -94,6 +105,9 @@ class _Route:
         self._service, self._outbox = self.registry.service, self.registry.outbox
         self._connection = connections[options.database(backend)]
         self._is_in_transaction = is_in_transaction(self._connection)
+        if not self._is_in_transaction:
+            refuse_another_databases(self._connection)
+            act_out_commits(backend)
         self._has_own_ids = False
         self._written: _Written | None = None
 
@@ -122,7 +136,7 @@ class _Route:
     def announce(self, result: Result) -> None:
         """Sends `task_enqueued` for the task that was just submitted, once that is committed."""
         announcement = _Announcement(type(self._backend), self._connection, result, self._written)
-        if self._connection.in_atomic_block:
+        if self._is_in_transaction and self._connection.in_atomic_block:
             if not self._written:  # The outbox can be asked for its own.
                 _pending.setdefault(announcement.key, announcement)
             self._connection.on_commit(announcement)
@@ -171,8 +185,9 @@ class _Route:
     def _write(self, batch: list[NewTask]) -> Sequence[prepared.Answer | None]:
         rows, answers = self._outbox.write(batch, ids_may_repeat=self._has_own_ids)
         self._written = _Written(self.registry, self._connection, rows, batch)
-        # A worker's sweep finds the rows of a manual transaction.
-        if self._connection.in_atomic_block or not self._is_in_transaction:
+        if not self._is_in_transaction:
+            self._written()
+        elif self._connection.in_atomic_block:  # A sweep finds the rows of a manual transaction.
             self._connection.on_commit(self._written)
         return answers
 

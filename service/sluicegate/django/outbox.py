@@ -36,6 +36,7 @@ from django.tasks.backends.base import BaseTaskBackend
 import sluicegate
 from sluicegate import QueueFull, StoreError, Submission, TooLarge, prepared
 from sluicegate.django import options, sites
+from sluicegate.django.transactions import is_in_transaction
 from sluicegate.models.submits import NewTask
 
 log = logging.getLogger("sluicegate")
@@ -264,13 +265,6 @@ class Outbox:
         if options.is_testing():  # Each test runner has its own error for a forbidden query.
             return suppress(Exception)
         return suppress(Error, ImproperlyConfigured, StoreError, SynchronousOnlyOperation)
-
-
-def is_in_transaction(connection: Any) -> bool:
-    # `get_autocommit` would open a closed connection, and a test may forbid even the attempt.
-    is_open = connection.connection is not None
-    autocommit = connection.autocommit if is_open else connection.settings_dict["AUTOCOMMIT"]
-    return bool(connection.in_atomic_block or not autocommit)
 
 
 def _runs_of_one_key(tasks: list[NewTask]) -> list[list[NewTask]]:

@@ -80,7 +80,7 @@ def test_the_test_runner_leaves_the_real_store_alone(project):
     project.manage("migrate")
     for arguments in ([], ["--parallel", "2"]):
         output = project.manage("test", "shop.tests", "--noinput", *arguments)
-        assert "Ran 17 tests" in output and "Destroying test database" in output
+        assert "Ran 19 tests" in output and "Destroying test database" in output
     counts = "print(len(backend.service.blocking.list().tasks), Order.objects.count())"
     assert project.shell(PRELUDE + counts) == "0 0"
 

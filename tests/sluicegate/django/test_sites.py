@@ -1,4 +1,4 @@
-"""A new site: its first `migrate`, a neighbour in its database, and its admin."""
+"""A new site: its first `migrate`, a neighbour, a second database, and its admin."""
 
 import pytest
 
@@ -125,3 +125,62 @@ def test_the_admin_links_to_the_dashboard_for_those_who_may_open_it(tmp_path):
         "steer_task True /staff/tasks/ 200",
         "change_user False /staff/tasks/ 403",
     ]
+
+
+MIGRATE_BOTH = """
+from django.core.management import call_command
+for alias in ("default", "other"):
+    call_command("migrate", database=alias, verbosity=0)
+"""
+SECOND_DATABASE = """
+from django.db import transaction
+from shop.tasks import add
+
+def enqueue(id, backend="default"):
+    try:
+        add.using(id=id, backend=backend).enqueue(1)
+    except transaction.TransactionManagementError:
+        print("refused", id)
+
+with transaction.atomic("other"):
+    enqueue("alone")
+    enqueue("followed", "other")
+    transaction.on_commit(lambda: enqueue("after-other"), using="other")
+    with transaction.atomic():  # ATOMIC_REQUESTS nests them so.
+        enqueue("inside")
+        transaction.on_commit(lambda: enqueue("after-default"))
+"""
+
+
+def test_a_transaction_on_a_database_that_the_backend_does_not_follow_is_refused(tmp_path):
+    project = Project(tmp_path, on_sqlite(tmp_path))
+    project.settings["DATABASES"]["other"] = project.database | {"NAME": str(tmp_path / "other")}
+    project.configure()
+    backends = project.settings["TASKS"]
+    backends["other"] = backends["default"] | {"OPTIONS": {"database": "other"}}
+    assert project.shell(MIGRATE_BOTH + SECOND_DATABASE + STORED).splitlines() == [
+        "refused alone",
+        "after-default after-other followed inside",
+    ]
+
+
+WHILE_THE_DASHBOARD_ANSWERS = """
+from unittest.mock import patch
+from django.contrib.auth.models import User
+from django.db import connections
+from django.http import HttpResponse
+from django.test import Client
+
+def answer(*_):
+    return HttpResponse(str([each.connection for each in connections.all()]))
+
+(client := Client()).force_login(User.objects.create_superuser("ann"))
+with patch("sluicegate.django.gateway.answer", answer):
+    print(client.get("/staff/tasks/").text)
+"""
+
+
+def test_the_dashboard_holds_no_transaction_or_connection_while_it_answers(tmp_path):
+    project = Project(tmp_path, on_sqlite(tmp_path) | {"ATOMIC_REQUESTS": True})
+    project.settings["DATABASES"]["other"] = project.database | {"NAME": str(tmp_path / "other")}
+    assert project.shell(MIGRATE_BOTH + WHILE_THE_DASHBOARD_ANSWERS) == "[None, None]"

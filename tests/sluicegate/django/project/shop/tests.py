@@ -64,6 +64,20 @@ class RunsTasks:
             default_task_backend.service.blocking.signal(result.id, "approval", True)
         self.assertIs(refreshed(result).return_value, True)
 
+    def test_the_service_has_a_task_once_its_block_has_ended(self):
+        once = tasks.use_the_orm.using(key="k", unique=True)
+        with run_tasks():
+            with transaction.atomic():
+                first = once.enqueue("cancelled")
+                self.assertEqual(default_task_backend.service.blocking.count(kind=once), 0)
+            default_task_backend.service.blocking.cancel(first.id)
+            with transaction.atomic():
+                second = once.enqueue("coffee")
+            self.assertEqual(once.enqueue("repeated").id, second.id)
+            with self.assertNumQueries(0):
+                default_task_backend.service.blocking.cancel(tasks.use_the_orm.enqueue("no").id)
+        self.assertEqual(names(), ["coffee", "tea"])
+
     async def test_an_async_test(self):
         async with run_tasks():
             result = await tasks.name_of.aenqueue(self.order.id)
