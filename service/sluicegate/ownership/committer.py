@@ -113,18 +113,21 @@ class Commit:
                 return all(each.type in FACT_TYPES for each in records)
         return False
 
-    async def write(self, store: Store) -> None:
+    async def write(self, store: Store, between_pieces: "_AddTo | None" = None) -> None:
         entries = sorted(self._entries, key=lambda entry: _PLACE[type(entry.command)])
         pieces = [entries]
         if self.has_large_record:  # On its own, a step's result needs no lock on PostgreSQL.
             pieces = [[*run] for _, run in groupby(entries, lambda e: type(e.command) is Record)]
         for piece in pieces:
-            now = await _write(store, piece)
+            now = await _write(store, piece, between_pieces)
         for on_success in self.succeeded:
             on_success(now)
 
 
-async def _write(store: Store, entries: list[_Entry]) -> int:
+_AddTo = Callable[[Commit], None]
+
+
+async def _write(store: Store, entries: list[_Entry], between_pieces: _AddTo | None) -> int:
     """Commits the entries, in pieces if the store rejects them, and returns the store's time."""
     try:
         receipt = await store.commit([entry.command for entry in entries])
@@ -138,7 +141,11 @@ async def _write(store: Store, entries: list[_Entry]) -> int:
                 entry.on_result(result, receipt.now)
         return receipt.now
     for piece in [[each] for each in pieces] or [[]]:
-        now = await _write(store, piece)
+        if between_pieces:
+            between_pieces(urgent := Commit())
+            if urgent._entries:
+                await urgent.write(store)
+        now = await _write(store, piece, between_pieces)
     return now
 
 
@@ -178,6 +185,8 @@ class Committer:
     def __init__(self, store: Store, clock: SteadyClock) -> None:
         self.clock = clock
         self.parts: list[Part] = []
+        # Adds what cannot wait while a rejected commit is written again, which can take seconds.
+        self.between_pieces: _AddTo | None = None
         self.fault: Unavailable | None = None
         self._store = store
         self._loop = asyncio.get_running_loop()
@@ -256,7 +265,7 @@ class Committer:
         for part in self.parts:
             part.add_to(commit)
         try:
-            await commit.write(self._store)
+            await commit.write(self._store, self.between_pieces)
         except BaseException as error:
             fault = error if isinstance(error, Unavailable) else _INTERRUPTED
             if fault is error:

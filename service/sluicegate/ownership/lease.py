@@ -80,10 +80,14 @@ class Lease:
 
     def add_to(self, commit: Commit) -> None:
         if self.is_due:
-            on_renewed = partial(self._renewed, self._beat, machine.current.monotonic())
-            commit.add(self._renew, on_renewed, is_essential=True)
+            self._add_renewal(commit, self._beat)
         if self.is_leaving:
             commit.add(Leave())
+
+    def add_if_overdue(self, commit: Commit) -> None:
+        """The latest beat stays due, as other parts do their own upkeep in its commit."""
+        if self._renewed_at_beat < self._beat - 1 and not self.is_leaving:
+            self._add_renewal(commit, self._beat - 1)
 
     async def keep_beating(self, on_lost: Callable[[], None]) -> None:
         while True:
@@ -94,6 +98,10 @@ class Lease:
             has_asked = self._beat - self._renewed_at_beat >= BEATS_AFTER_A_STALL
             if has_asked and self.has_lapsed:
                 on_lost()
+
+    def _add_renewal(self, commit: Commit, beat: int) -> None:
+        on_renewed = partial(self._renewed, beat, machine.current.monotonic())
+        commit.add(self._renew, on_renewed, is_essential=True)
 
     def _renewed(self, beat: int, sent_at: float, result: Renewed, now: int) -> None:
         self._renewed_at_beat = beat

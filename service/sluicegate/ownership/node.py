@@ -88,6 +88,7 @@ class Node(Frontend):
         # The dispatcher follows admission, as a new task may overtake those claimed ahead.
         committer.parts += self.lease, self.admission, self.backfills, self.dispatcher
         committer.parts += self, self._pruner
+        committer.between_pieces = self.lease.add_if_overdue
         self._quotas = QuotaKeeper(catalog.quotas, self.lease, committer)
         if catalog.quotas:
             committer.parts.append(self._quotas)

@@ -112,6 +112,25 @@ async def test_a_rejected_task_leaves_the_rest_of_its_batch_stored_in_order(serv
     assert [task.input for task in (await service.list()).tasks] == ["c", "b", "a"]
 
 
+async def test_the_lease_is_renewed_while_a_rejected_commit_is_split(service, monkeypatch):
+    node, commits = service._node, []
+    commit = node.store.commit
+
+    async def commit_slowly(commands):
+        commits.append({type(each).__name__ for each in commands})
+        for _ in range(2):  # As if two heartbeats fell due meanwhile.
+            node.lease.renew_early()
+        return await commit(commands)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(node.store, "commit", commit_slowly)
+        submits = (service.submit("echo", "poison") for _ in range(4))
+        answers = await asyncio.gather(*submits, return_exceptions=True)
+    assert {type(each) for each in answers} == {InvalidRequest}
+    pieces = [place for place, each in enumerate(commits) if each == {"Admit"}]
+    assert len(pieces) >= 6 and all(commits[place - 1] == {"Renew"} for place in pieces[1:])
+
+
 async def test_a_rejected_signal_fails_alone(service):
     ids = [(await service.submit("listen")).task.id for _ in range(2)]
     signals = map(service.signal, ids, ["word"] * 2, ["poison", "fine"])
