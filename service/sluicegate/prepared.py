@@ -154,7 +154,10 @@ def _send(
 
 
 def _parts(tasks: Sequence[NewTask]) -> Iterator[list[NewTask]]:
-    """A task could pass a refused one with its key if their groups or their commits differed."""
+    """Splits tasks where a key changes its group, and where the store would start another commit.
+
+    Across such a point, a task could be stored although an earlier one with its key was refused.
+    """
     part: list[NewTask] = []
     groups: dict[str, str | None] = {}
     compared = 0

@@ -1,9 +1,9 @@
 """Who may call the API, and what each caller may see.
 
 A grant gives what it says, and the right token gives everything. Any other caller gets what
-`authorize` gives it. With neither a token nor that, a caller on this machine may do everything. A
-browser sends cookies, and reaches localhost, for any page that asks, so another site's page is
-refused unless it has a grant or the token.
+`authorize` gives it. If the service has no token and no `authorize`, a caller on this machine may
+do everything. A browser sends cookies, and reaches localhost, for any page that asks, so another
+site's page is refused unless it has a grant or the token.
 """
 
 import hmac
@@ -136,7 +136,10 @@ def grant_of(request: Request) -> Grant | None:
 
 
 def longest_grant(request: Request) -> float:
-    """The seconds that this caller's grants may last. Only the app knows when a sign-in ends."""
+    """The most seconds that a grant from this caller may last.
+
+    A caller that `authorize` let in gets an hour, since only the app knows when its sign-in ends.
+    """
     return GRANT_LIFETIME if _IS_SIGNED_IN in request.scope else grants.seconds_left(request.scope)
 
 

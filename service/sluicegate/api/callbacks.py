@@ -51,7 +51,10 @@ def _charset(headers: Message) -> str:
 
 
 def _parts(data: bytes, boundary: str) -> list[bytes]:
-    """The `email` package would rewrite an attached mail, and take a cut body for a whole one."""
+    """Splits a multipart body at its boundaries.
+
+    The `email` package would rewrite an attached mail, and take a truncated body for a whole one.
+    """
     _, *parts = (b"\r\n" + data).split(f"\r\n--{boundary}".encode("latin-1"), MAX_FIELDS + 1)
     if not (boundary and parts and parts.pop().startswith(b"--")):
         raise ValueError("it has too many parts, or no closing boundary")

@@ -94,7 +94,7 @@ def make_signal_forms(handler: Handler | None) -> SignalForms:
 
 class _Walk:
     def __init__(self, schemas: dict[str, Json], annotations: dict[str, Any]) -> None:
-        """`annotations` are by path."""
+        """`annotations` has the type of each top-level value, by its `FormField.path`."""
         self.fields: list[FormField] = []
         self._schemas = schemas
         self._open: list[Json] = []  # A type that contains itself is shown once.

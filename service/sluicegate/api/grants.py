@@ -47,7 +47,10 @@ def seconds_left(scope: Scope) -> float:
 
 
 def keep_out_of_logs() -> None:
-    """Covers what `take_from_url` cannot: a host may copy the scope, or answer by itself."""
+    """Redacts grants in the servers' own logs.
+
+    `take_from_url` is not enough, since a host app may copy the ASGI scope, or answer by itself.
+    """
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_redact_record)
 

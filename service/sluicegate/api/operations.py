@@ -122,7 +122,7 @@ class Operation(Generic[R]):
     _: KW_ONLY
     needs: Need
     scoped: bool = False
-    """Open to a scoped caller, whose `id` and cursors are checked. All else is the route's job."""
+    """Whether a scoped caller may use it. The route must confine all but `id` and `cursor`."""
     effect: Effect = Effect.NONE
     parameters: Mapping[str, Option] = field(default_factory=dict)
     """A parameter is in the path if `path` names it, and otherwise in the query."""

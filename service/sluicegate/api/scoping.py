@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 async def confined(scope: TaskScope, operation: Operation[Any], given: Arguments) -> Arguments:
-    """Raises `TaskNotFound` for a task outside the scope."""
+    """Resolves `id` in the scope, and unseals `cursor`. Raises `TaskNotFound` for another's id."""
     if "id" in operation.parameters:
         given = given.changed(id=(await scope.find(given.id)).name)
     if (cursor := given.among(["cursor"]).get("cursor")) is not None:
@@ -36,7 +36,7 @@ async def confined(scope: TaskScope, operation: Operation[Any], given: Arguments
 
 
 async def shown(scope: TaskScope | None, answer: T) -> T:
-    """The answer as this caller may see it. A cursor would tell how many tasks others have."""
+    """The answer as this caller may see it. Cursors are sealed, as they count others' tasks too."""
     if scope is None:
         return answer
     own: Any = answer

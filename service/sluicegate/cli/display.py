@@ -239,7 +239,7 @@ def _progress(task: Task) -> str:
     if task.progress is None:
         return ""
     if task.state in _UNSUCCESSFUL and _COUNTS_CHILDREN(task.progress.message or ""):
-        return f"{task.progress.message} ended"  # They may all have ended, and none succeeded.
+        return f"{task.progress.message} ended"  # "100%" would read as success.
     percent = int(round(task.progress.fraction * 100, 6))  # Rounded down: 99.9% is not 100%.
     return f"{percent}% {task.progress.message or ''}".rstrip()
 

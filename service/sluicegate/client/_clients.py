@@ -480,7 +480,7 @@ def _encoded(request: TaskRequest) -> tuple[Raw, int]:
 def _submission(accepted: bool, task: Task, made_id: TaskId | None) -> Submission:
     # Under an id made for this call, a task that was "already there" came from an earlier try.
     # A task with another id is the one that `unique` found, or a schedule's unfinished run.
-    # A group's caller has its namespace in front.
+    # For a caller that is scoped to a group, the stored id is `namespace~id`.
     return Submission(accepted or task.id.rpartition("~")[2] == made_id, task)
 
 

@@ -1,4 +1,4 @@
-"""Reads a Django task and its arguments as a request: in an enqueue, or wherever a handler goes."""
+"""Makes a `TaskRequest` of a Django task, for an enqueue or for any call that takes a handler."""
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC

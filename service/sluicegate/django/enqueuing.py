@@ -137,7 +137,7 @@ class _Route:
         """Sends `task_enqueued` for the task that was just submitted, once that is committed."""
         announcement = _Announcement(type(self._backend), self._connection, result, self._written)
         if self._is_in_transaction and self._connection.in_atomic_block:
-            if not self._written:  # The outbox can be asked for its own.
+            if not self._written:  # `get_result` finds an outbox row by itself.
                 _pending.setdefault(announcement.key, announcement)
             self._connection.on_commit(announcement)
         else:  # Django does not say when a manual transaction commits.
@@ -152,7 +152,7 @@ class _Route:
             yield request(call.args, call.kwargs)
 
     def _after_the_outbox(self, requests: Iterator[TaskRequest]) -> Iterator[TaskRequest]:
-        """The first task with a key waits for the rows that it might otherwise pass."""
+        """Before the first request with a key, moves the outbox's keyed rows, to keep key order."""
         for request in requests:
             if request.key is not None:
                 self._outbox.empty_of_keys()
@@ -206,7 +206,9 @@ class _Transaction(NamedTuple):
 
 
 class _Written:
-    """Outbox rows, and their `on_commit` callback. The first callback moves all of its commit's.
+    """The `on_commit` callback that moves one write's outbox rows to the store.
+
+    The first such callback of a commit moves the rows of the others too.
 
     Django holds the only lasting reference, so a rollback also removes this from `_unmoved`.
     """
@@ -268,7 +270,10 @@ _to_notify: WeakSet[Any] = WeakSet()
 
 
 def _wake_workers(connection: Any) -> None:
-    """Notifies once for each commit. Every enqueue registers it, as a savepoint may drop some."""
+    """Sends one NOTIFY for each commit.
+
+    Every enqueue registers this callback, since the rollback of a savepoint drops those inside it.
+    """
     if connection in _to_notify:
         _to_notify.discard(connection)
         # Inside the transaction, NOTIFY would have held a global lock through its commit.

@@ -68,7 +68,7 @@ class Outbox:
 
     @property
     def _backend(self) -> int:
-        """Names the rows' store. Its address will not do, as that may differ between machines."""
+        """The `backend` column: a hash of the alias, as a store's address may differ by machine."""
         settings = self._service.settings
         elsewhere = "" if settings.store == self._usual_store else settings.store  # `--store`
         return _hash(f"{self._alias} {settings.schema} {elsewhere}")
@@ -125,7 +125,7 @@ class Outbox:
                     yield new, answer
                 elif prepared.is_temporary(answer):
                     left[id(new)] = answer
-                elif not isinstance(answer, TooLarge):  # That answer is a large duplicate's.
+                elif not isinstance(answer, TooLarge):  # `TooLarge` answers a large duplicate.
                     log.error(
                         "dropped an enqueue of %s from the outbox: %s", new.draft.kind, answer
                     )
@@ -200,7 +200,7 @@ class Outbox:
         return {new.id: (row, new) for row in newest_first for new in _decode(found[row])}
 
     def _has_more_rows_than(self, most: int, newest: int) -> bool:
-        """Counting is slow, and is needed only while the ids are that far apart."""
+        """Counting is slow, so it is skipped unless the rows' ids span more than `most`."""
         if newest <= most or not self._fetch("MIN(id)", f"id <= {newest - most}")[0][0]:
             return False
         return bool(self._fetch("COUNT(*)", "id > 0")[0][0] > most)
@@ -217,7 +217,7 @@ class Outbox:
         return Row(cursor.db.ops.last_insert_id(cursor, TABLE, "id"), len(data))
 
     def _keep_only(self, rows: dict[int, list[NewTask]], left: Collection[int]) -> None:
-        """`left` has the `id()` of each task that is not stored."""
+        """Removes the moved tasks from their rows. `left` has the `id()` of each that stays."""
         done = []
         for row, tasks in rows.items():
             if not (rest := [new for new in tasks if id(new) in left] if left else []):
@@ -285,5 +285,8 @@ def _pages(rows: Iterable[Row]) -> Iterator[list[int]]:
 
 
 def _hash(text: str) -> int:
-    """A number compares alike under every collation. A collision only finds a row too many."""
+    """Ids and keys are indexed by hash, since a collation may ignore case or spaces in text.
+
+    A collision only makes a query find an extra row.
+    """
     return zlib.crc32(text.encode(errors="replace"))

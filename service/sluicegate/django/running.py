@@ -100,7 +100,7 @@ class Runner(Hooks):
             yield
         except BaseException as error:
             if not (self.node or ctx.cancelled):
-                if len(self._exceptions) >= MAX_EXCEPTIONS:  # Other nodes have had their `done`.
+                if len(self._exceptions) >= MAX_EXCEPTIONS:  # Their `done` ran on other nodes.
                     self._exceptions.clear()
                 self._exceptions[ctx.id] = ctx.attempt, error
             raise

@@ -46,7 +46,7 @@ def shared_with_new_threads() -> Iterator[None]:
 
 
 class _InSavepoints:
-    """Goes before a `DatabaseWrapper`. The threads take turns, by statement or by transaction."""
+    """A mixin for `DatabaseWrapper`. Threads take turns, by statement or by transaction."""
 
     connection: Any
     execute_wrappers: list[Any]

@@ -112,7 +112,10 @@ class Registry:
             ) from None
 
     def describe(self, id_or_task: str | sluicegate.Task, worker: str | None = None) -> Result:
-        """`worker` is given by the one that runs the task, which saves a first attempt a read."""
+        """A task's Django result. The node that runs it gives its own name as `worker`.
+
+        A first attempt then needs no read of `attempts`.
+        """
         blocking, attempts = self.service.blocking, []
         if isinstance(stored := id_or_task, sluicegate.Task):
             with suppress(TaskNotFound, Unavailable):  # The snapshot has the outcome all the same.

@@ -16,7 +16,7 @@ _PASSES_THROUGH = ContextDecorator()(print).__code__
 
 
 class Parameters(NamedTuple):
-    """The arguments that a task's function can take. `None` is any."""
+    """The parameters of a task's function. `most` is `None` with `*args`, `names` with `**kw`."""
 
     most: int | None = None
     names: tuple[str, ...] | None = None

@@ -1,8 +1,8 @@
 """Keeps two sites from sharing a store that neither of them named.
 
-The store's place follows from `DATABASES`, and two sites can lead to one place: those that are
-apart by `search_path` in one PostgreSQL database, and those whose other databases have one folder.
-So the first site to use a store leaves its name there, and any other is refused.
+The default store follows from `DATABASES`, so two sites get the same one if they share a PostgreSQL
+database and differ only in `search_path`, or if their store files fall in one folder. So the first
+site to use a store leaves its name there, and any other is refused.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ class Site:
 
     def claim(self) -> None:
         """Raises `StoreError` if the store is another site's, or `Unavailable`."""
-        if self._unchecked != self._service.settings.store:  # `--store` names one too.
+        if self._unchecked != self._service.settings.store:  # It is checked or named already.
             return
         if connections[self._database].vendor == "postgresql":
             with ThreadPoolExecutor(1) as thread:  # The caller may be async, or in a transaction.
@@ -56,7 +56,7 @@ class Site:
         return address
 
     async def claim_for_a_worker(self) -> None:
-        """A worker would create a missing store, which must not then go to another site."""
+        """Creates a missing store and claims it, since the node would leave it unclaimed."""
         try:
             await asyncio.to_thread(self.claim)
             if self._unchecked == self._service.settings.store:
@@ -96,7 +96,7 @@ class Site:
     def _joined(
         self, text: str | None, name: str, store: str, option: str, advice: str
     ) -> str | None:
-        """The owners with this site added, or `None` if it is there. Each alias has its own."""
+        """The store's owners, by backend alias, with this site added. `None` if it is there."""
         owners: dict[str, str] = json.loads(text) if text and text.startswith("{") else {}
         if self._alias not in owners:
             return json.dumps(owners | {self._alias: name})

@@ -59,7 +59,7 @@ class _Receives:
             self.last[name] = max(self.last[name], number)
 
     def take(self, name: str, number: int, path: str) -> StoredRecord | None:
-        """Marks a receive that a failed attempt or a deploy has left to another branch."""
+        """Takes a receive's record for this branch, and stores a marker if it was another's."""
         self.last[name] = max(self.last[name], number)
         if self.owners.get((name, number), path) != path:
             self.last[_TAKEOVER] += 1

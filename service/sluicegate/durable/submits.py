@@ -28,7 +28,7 @@ async def begin(
 
 
 async def note(replay: Replay, caller: Caller, submit: RecordKey, text: str) -> None:
-    """Adds to a submit's record what shows whether its transaction committed."""
+    """Stores the text by which a later run can tell whether a submit's transaction committed."""
     replay.journal.defer(_note_key(submit, len(_notes(replay, submit))), "marker", text)
 
 

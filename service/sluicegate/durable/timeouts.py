@@ -135,7 +135,7 @@ class Timeouts:
                     yield from self._calls_under(each, seen)
 
     def _place_of(self, timer: Timer, owner: Branch) -> str | None:
-        """`None` if nothing would tell this turn of a loop from another."""
+        """A digest of where the timer began. `None` if a loop's variable has no JSON form."""
         mentions, values = interpreter.position_of(owner.coroutine, timer.offsets)
         digests = [digest([each], {}) for each in values]
         if _OPAQUE in digests:
@@ -145,7 +145,11 @@ class Timeouts:
         return f"{place} {self._places[place]}"
 
     def _key_for(self, name: str, place: str | None, new_places: set[str]) -> RecordKey:
-        """The name counts first, unless its record has the place of a timer adopted with this."""
+        """Finds a timer's record by name, then by place, or else takes a new key.
+
+        A match by name is skipped if its record has one of `new_places`, the places of the timers
+        that are being adopted now.
+        """
         earlier = self._earlier = self._earlier or _EarlierTimeouts(self._journal)
         records = self._journal.records
         named = [

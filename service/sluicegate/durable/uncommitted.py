@@ -5,8 +5,8 @@ transaction may have begun by itself. So when a step returns, the connections th
 reach are noted if they are in a transaction. Only one that has written refuses a wait, since a
 transaction that has only read loses nothing.
 
-It knows the connections of Django, SQLAlchemy, psycopg, asyncpg and `sqlite3`. A backoff is a wait
-too.
+A step's backoff counts as a wait. This module knows the connections of the `_DRIVERS`. An explicit
+block around a call, such as Django's `atomic`, is found by `transactions.open_block`.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ _own: ContextVar[tuple[LeftOpen, ...]] = ContextVar("sluicegate_left_open", defa
 
 
 async def note(context: Context, step: str, function: Any, *, blocks: bool) -> None:
-    """Call it when a step's function has returned."""
+    """Notes the transactions that a step's function has left open when it returns."""
     found = reachable(function, _driver_of)
     for frame in interpreter.stack_of(sys._getframe(1)):
         if not frame.f_globals.get("__name__", "").startswith("sluicegate."):
@@ -117,7 +117,10 @@ def _is_open(connection: Any) -> bool:
 
 
 async def _has_written(connection: Any, blocks: bool) -> bool:
-    """In doubt it has. asyncpg and sqlite3 begin no transaction for a read."""
+    """Whether an open transaction has written. True where the database cannot be asked.
+
+    asyncpg and sqlite3 are not asked, since they begin no transaction for a read.
+    """
     with suppress(Exception):  # The transaction has failed, and can only be rolled back.
         match _driver_of(type(connection)):
             case "sqlalchemy":

@@ -33,7 +33,10 @@ def options_of(request: TaskRequest) -> dict[str, Any]:
 
 
 def merged(own: TaskRequest, given: TaskRequest) -> TaskRequest:
-    """An adapter's request with the caller's options, which win. `meta` has the entries of both."""
+    """An adapter's request with the caller's options, which win unless they are the defaults.
+
+    `meta` has the entries of both, and there the adapter's win.
+    """
     options = options_of(given)
     if own.meta and given.meta:
         options["meta"] = {**given.meta, **own.meta}

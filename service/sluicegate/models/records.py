@@ -125,7 +125,7 @@ class Restart(Struct, frozen=True):
     input: str
     is_named: bool
     unseen: list[RecordKey]  # Receives that the handler got nothing from. Their signals go back.
-    dropped_rows: int = 0  # With the next, about how much the store has to delete.
+    dropped_rows: int = 0  # With `dropped_bytes`, about how much the store has to delete.
     dropped_bytes: int = 0
 
 

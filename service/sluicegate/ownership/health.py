@@ -26,7 +26,7 @@ BEATS_TO_BE_LATE = 3
 LONG_WAIT = 5 * MINUTE
 RECENT_SKIP = 60 * MINUTE
 OVERDUE = 10_000_000
-SUCCESSES_PER_FAILURE = 9  # With no more than these, a tenth of a kind's tasks fail.
+SUCCESSES_PER_FAILURE = 9  # Failures are critical from a tenth of a kind's tasks.
 MANY_RETRIES = 10
 
 _HOLDS = {
@@ -68,7 +68,7 @@ def is_late(node: NodeStatus, now: int) -> bool:
 
 
 def is_silent(node: NodeStatus, now: int) -> bool:
-    """Only a node removes a dead one, so the last to die stays listed."""
+    """Whether a node is past its timeout. It stays listed until a live node removes it."""
     return now - node.seen_at > node.timeout
 
 

@@ -53,8 +53,8 @@ HEADROOM = 1.5
 SPLIT_IT = "keep large values elsewhere and pass their names, or split the work among children"
 _RESTART_IT = "deploy code that calls ctx.restart when ctx.should_restart is true"
 
-# Names a marker with the output's size, for each `LONG_BYTES` of it. Only a run that emits reads
-# the output itself.
+# Names the markers that store the output's size, one for each `LONG_BYTES` of it. They give that
+# size to a run that emits nothing, and so never reads the output.
 _OUTPUT = " output"
 
 _REASONS = {"receive": "signal", "delay": "time", "backoff": "time"}

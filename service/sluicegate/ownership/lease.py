@@ -85,7 +85,10 @@ class Lease:
             commit.add(Leave())
 
     def add_if_overdue(self, commit: Commit) -> None:
-        """The latest beat stays due, as other parts do their own upkeep in its commit."""
+        """Renews between the pieces of a rejected commit, if the lease is over a beat behind.
+
+        The latest beat stays due, since other parts do their own upkeep in its commit.
+        """
         if self._renewed_at_beat < self._beat - 1 and not self.is_leaving:
             self._add_renewal(commit, self._beat - 1)
 

@@ -152,7 +152,10 @@ async def ask_once(
     signal_id: str | None,
     ask: Callable[[str], Awaitable[str]],
 ) -> str:
-    """The id is recorded first, since a caller that gives up its wait records no reply."""
+    """Asks once, however often the handler runs.
+
+    The signal's id is recorded first, since a caller that gives up its wait records no reply.
+    """
     own = machine.current.new_id() if signal_id is None else signal_id
     chosen = await _first_value(handler, "(request)", signal, own)
     reply: str = await _once(handler, "(reply)", chosen, partial(ask, chosen))

@@ -42,7 +42,11 @@ class Found(NamedTuple):
 
 
 def namespace_of(group: str) -> str:
-    """No group's namespace begins another's: a digest is longer than any name that is kept."""
+    """The prefix of the ids and keys that a group's caller chooses.
+
+    A name that is long or unusual becomes a digest, which is longer than any plain name. So no
+    group's namespace begins another's.
+    """
     return f"{group if _IS_PLAIN(group) else hashlib.sha256(group.encode()).hexdigest()[:41]}~"
 
 
@@ -100,7 +104,7 @@ class TaskScope:
             raise OutOfScope(f"kind: the caller may use only these kinds: {allowed}", "kind")
 
     async def own_ids(self, batch: Sequence[NewTask]) -> set[TaskId]:
-        """Those of the ids under which the app has already given the caller a task."""
+        """The batch's ids that already name a task of this scope, so `admit` adds no namespace."""
         found = await self._find([new.id for new in batch] if self._namespace else [])
         return {each.name for each in found.values()}
 
@@ -132,7 +136,7 @@ class TaskScope:
         return await self._grants.seal("cursor", cursor.ljust(_LONGEST_CURSOR).encode())
 
     def own(self, submission: Submission) -> Submission | TaskConflict:
-        """A repeat finds another's task only if the app has put one in this caller's namespace."""
+        """The submission, or a conflict if it found a task outside the scope."""
         if self._covers(task := submission.task):
             self._accepted_at[task.id] = task.accepted_at
             return submission

@@ -15,7 +15,7 @@ from sluicegate.store.commands import Expected
 
 LONGEST_STEP = 10.0  # A longer step ahead is a jump.
 LONGEST_TEST_STEP = 3600.0  # The same for a test's clock, which is moved on purpose.
-LONGEST_JUMP = 600.0  # A jump that lasts longer has set the clock right.
+LONGEST_JUMP = 600.0  # After this long, the new time is taken to be right.
 
 
 class SteadyClock:

@@ -125,9 +125,8 @@ class Durability(engine.BaseDurabilityCapability[Any]):
             with setting(output.answers, None):  # A run that streams may have called this one.
                 return await handler()
         names = Names.of(task)
-        if (
-            path := names.run(ctx.run_id)
-        ) != ctx.run_id:  # A run with its own id is never mistaken.
+        # A run that was given its own `run_id` cannot be mistaken for another, so needs no subject.
+        if (path := names.run(ctx.run_id)) != ctx.run_id:
             names.subjects[ctx.run_id] = inputs.subject(ctx)
         answers = output.Answers(await recorded_key(task, f"{path}/id")) if self._streams else None
         with (
@@ -186,9 +185,8 @@ async def _keep_stamps(ctx: Context, path: str, messages: list[ModelMessage]) ->
         return [(field, getattr(each, field)) for each, field in fields]
 
     recorded = await ctx.step(Names.of(ctx).take(path), read)
-    if [field for _, field in fields] == [
-        field for field, _ in recorded
-    ]:  # A deploy may add parts.
+    # After a deploy, the messages may have other parts than those that were recorded.
+    if [field for _, field in fields] == [field for field, _ in recorded]:
         for (each, field), (_, value) in zip(fields, recorded, strict=True):
             setattr(each, field, value)
 

@@ -48,7 +48,10 @@ def changed(before: Mapping[str, str], deps: object) -> dict[str, str | None]:
 
 
 def check_kept(tool: str, changes: Mapping[str, str | None], deps: object) -> None:
-    """A replay skips the tool. State that outlives the handler has its changes all the same."""
+    """Raises `UserError` if a replay, which skips the tool, has lost the tool's changes to `deps`.
+
+    State that outlives the handler still has them, and passes.
+    """
     now = state(deps)
     if any(now.get(name) == before for name, before in changes.items()):
         raise UserError(

@@ -37,7 +37,10 @@ class Quotas:
         }
 
     def correct(self, ctx: Context, response: ModelResponse) -> None:
-        """With no usage the estimate stands, but a background job's comes with its last poll."""
+        """Replaces each estimate by the real usage. If the provider reports none, it stands.
+
+        A suspended response counts as it is, since its usage comes with the last poll.
+        """
         for quota in self._uses:
             if (used := self._used.get(quota)) is not None:
                 ctx.used(quota, used(response.usage) if callable(used) else used)

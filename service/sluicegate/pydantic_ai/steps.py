@@ -41,7 +41,7 @@ class Steps(engine.DurableOperationBackend[Options]):
         return ()
 
     def execution_attempt(self) -> int:
-        """Only has to rise from try to try. A count in memory would start again after a wait."""
+        """The time, as this only has to rise with each try. A count would restart after a wait."""
         return time.time_ns() // 1_000_000
 
 
@@ -116,8 +116,8 @@ class BoundOperation(engine.BoundDurableOperation[Any, Any, Any]):
                     raise carrier from error
                 raise
 
-        # These are arguments so that a replay which numbers its runs differently is held, and does
-        # not hand one run the answers of another.
+        # `about` is the step's argument, so a replay that numbers its agent runs differently is
+        # held, and does not hand one run the answers of another.
         about = (run.prompt, names.subjects.get(run.run_id)) if run else None
         function = step(perform, **options) if options else perform
         try:

@@ -63,8 +63,8 @@ def is_cleaning_up(frames: list[FrameType], *, is_waiting: bool = False) -> bool
     """Whether any of the user's frames is in a cleanup.
 
     That is a `finally` block, the exit of a `with` block, or an `except` block that must end by
-    raising. The last does not count during a durable wait, which `is_waiting` says if the frames
-    do not show it, or during a sleep that only puts the `raise` off.
+    raising. Such an `except` block does not count during a durable wait, or during a sleep just
+    before its `raise`. Pass `is_waiting` for a durable wait that the frames do not show.
     """
     is_leaving_a_group = any(frame.f_code.co_qualname in _GROUP_EXITS for frame in frames)
     is_waiting = is_waiting or is_in_durable_wait(frames)
@@ -108,7 +108,7 @@ def is_in_durable_wait(frames: list[FrameType]) -> bool:
 
 
 def is_own(code: CodeType, module: str, first_module: str) -> bool:
-    """Whether code is the application's: it is not installed, or is in the package of the first."""
+    """Whether code is the application's: it is not installed, or is in `first_module`'s package."""
     is_installed = code.co_filename.startswith(_STDLIB) or "-packages/" in code.co_filename
     return not is_installed or module.partition(".")[0] == first_module.partition(".")[0]
 
@@ -125,8 +125,9 @@ def running_offsets() -> dict[int, int]:
 def position_of(coroutine: Any, offsets: dict[int, int]) -> tuple[list[Any], list[Any]]:
     """Which timeout a coroutine began at `offsets`, and the variables of the loops around that.
 
-    The first says, for each function on the way, which of its mentions of a timeout or of the next
-    function it was at, and how many it has. So other edits of the code leave it as it is.
+    The first list has a pair for each function in the stack. It counts the names of timeouts and of
+    the stack's functions: those before the offset, and all. Unlike a line number, that survives
+    most edits of the code.
     """
     users = [each for each in frames_of(coroutine) if not _module(each).startswith(_OURS)]
     frames = [*takewhile(lambda frame: id(frame.f_code) in offsets, users)]

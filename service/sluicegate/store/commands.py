@@ -92,15 +92,15 @@ class Renewed(Struct, frozen=True):
     should_prune: int  # Something is past its retention.
     schedules_due_at: int | None = None  # Some node should look at the schedules by then.
     declares: int = 0  # Whether this node's declarations of schedules still stand.
-    is_recovering: int = 0  # A dead node or the clock left more than one commit puts right.
+    is_recovering: int = 0  # Recovery from a dead node or a clock jump needs more commits.
 
 
 class Renew(Command[Renewed]):
     """Extends this node's lease, joining if it has none, and recovers the tasks of dead nodes.
 
     It also makes due the held tasks that this node has not tried, since its code may fit them.
-    Once all nodes of a kind have one version, it does so for some that other code parked to wait
-    for a signal, since this code may wait for another or for none.
+    Once all nodes of a kind have one version, it also wakes some tasks that another version parked
+    for a signal, since this code may wait for a different signal or for none.
     """
 
     name: str
@@ -407,7 +407,7 @@ class Claim(Command[Claimed]):
     slots: int
     process_slots: int = 0
     ahead: int = 0
-    bookmarks: Bookmarks | None = None  # Those of the claim in the commit before.
+    bookmarks: Bookmarks | None = None  # `Claimed.bookmarks` from the previous commit.
 
 
 class NewRecord(Struct, frozen=True, gc=False):

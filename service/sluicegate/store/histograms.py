@@ -17,16 +17,16 @@ def bucket_of(micros: int) -> int:
 
 
 def bucket_in_sql(micros: str, low: int = 0, high: int = len(BOUNDS)) -> str:
-    """The same as a binary search in SQL, since SQLite may be built without logarithms."""
+    """`bucket_of` as a binary search in SQL, since SQLite may be built without logarithms."""
     if low == high:
         return str(low)
-    middle = (low + high) // 2 if low else 0  # The shortest tasks are the most, so they go first.
+    middle = (low + high) // 2 if low else 0  # Most times are in bucket 0, so it goes first.
     below, above = bucket_in_sql(micros, low, middle), bucket_in_sql(micros, middle + 1, high)
     return f"CASE WHEN {micros} < {BOUNDS[middle]} THEN {below} ELSE {above} END"
 
 
 def percentile(counts: Mapping[int, int], fraction: float, longest: int) -> int | None:
-    """It takes the times in a bucket to be evenly spread, and none to exceed `longest`."""
+    """An estimate that takes the times in a bucket to be evenly spread, up to `longest`."""
     left = fraction * sum(counts.values())
     for bucket, tasks in sorted(counts.items()):
         if left <= tasks:

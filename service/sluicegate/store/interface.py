@@ -263,7 +263,7 @@ class Store(ABC):
         return rows.read_quotas(await self._query("quotas"), await self._query("quota_lines"))
 
     async def largest_groups(self, text: str, most: int) -> list[tuple[Group, StoredLimits | None]]:
-        """Those whose names hold this text, the largest first, after one with just that name."""
+        """The groups whose names hold this text: an exact match, and then the largest first."""
         folded = text.encode().lower().decode()
         found = await self._query("largest_groups", exact=text, folded=folded, most=most)
         return [
@@ -280,7 +280,7 @@ class Store(ABC):
         return msgspec.json.decode(found, type=Troubles)
 
     async def troubled_schedules(self, recent: int, overdue: int, most: int) -> list[str]:
-        """Those that are paused, held, overdue or without a node, or have skipped a tick.
+        """The schedules that are paused, held, overdue or without a node, or have skipped a tick.
 
         A skipped tick counts for `recent` microseconds. The query reads every schedule.
         """

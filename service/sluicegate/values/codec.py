@@ -221,7 +221,7 @@ class Codec:
             whole = self._load(json, noted)[1]
         except Unencodable:
             return [*diff.unknown]
-        if has_effect(("",)):  # Two readings differ of themselves, so a difference proves nothing.
+        if has_effect(("",)):  # Two readings differ anyway, so a difference proves nothing.
             return [*diff.unknown]
         one_of_each = {pattern[-1]: pattern for pattern in diff.unknown}
         used = {name for name, each in islice(one_of_each.items(), _MOST_TRIED) if has_effect(each)}
@@ -237,7 +237,7 @@ def _check_unchanged(
 ) -> None:
     """Refuses a submitted value that reads back as another. `declared` has its type's classes.
 
-    Plain data is yet to be converted, so it may change. A part of a structure `is_built` already.
+    Plain data is yet to be converted, so it may change. `is_built` is true inside a structure.
     """
     cls = type(given)
     if cls in SCALARS and given == read:

@@ -1,6 +1,7 @@
 """Stores tasks through the caller's own PostgreSQL connection, in the caller's transaction.
 
-A node's commit that meets ten ids of open transactions answers 503 for the rest of its tasks too.
+Until that transaction ends, a submit of the same id through a node is `Unavailable`. After ten such
+ids in one commit, so are the tasks that follow them: see `rules/admit.sql`.
 """
 
 import functools
