@@ -175,7 +175,7 @@ class Admission:
                 answers.append(_try_again(new, "had to give way to an open transaction"))
             elif new.id in result.known or new.id in result.stored:
                 repeats.setdefault(result.aliases.get(new.id, new.id), []).append(index)
-                answers.append(_try_again(new, "was pruned a moment ago"))  # Or see below.
+                answers.append(_try_again(new, "was pruned a moment ago"))  # Until it is read.
             elif new.group and new.group in result.full_groups:
                 answers.append(group_full(new.group, result.full_groups[new.group]))
             else:

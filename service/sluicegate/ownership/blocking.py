@@ -31,7 +31,7 @@ _END: Any = object()
 _locks: dict[int, threading.Lock] = {}  # Each process has its own, as a fork may copy a held one.
 _STOPPED = "the service stopped during the call"
 
-# A fork keeps its parent's threads here too: collecting one would close a selector that they share.
+# A forked child keeps its parent's entries, since collecting one would close a shared selector.
 _running: set["_ConnectionThread"] = set()
 
 

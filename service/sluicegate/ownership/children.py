@@ -321,7 +321,10 @@ def _new_child(request: TaskRequest, draft: TaskDraft, submits: Submits) -> NewT
 def _parts(
     part: NewChildren, plan: _Plan, tasks: list[NewTask], *, is_void: bool
 ) -> Iterator[NewChildren]:
-    """A void record is reopened in a part with no new children, since that part may stop it."""
+    """Splits a spawn or a map into commits: dropped children, those to run again, then new ones.
+
+    A void record is reopened in a part with no new children, since that part may stop it.
+    """
     for ids in _batches(plan.dropped):
         yield replace(part, dropped=ids, is_void=is_void)
     if is_void:

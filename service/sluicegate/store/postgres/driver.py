@@ -47,7 +47,7 @@ class PostgresStore(Store):
         self._schema = schema
         self._node = node
         self._on_change = on_change
-        # The pools are apart, so that no number of reads delays a commit.
+        # Reads have a pool of their own, so that they never delay a commit.
         self._writer = Pool(1, self.conninfo)
         self._readers = Pool(READERS if on_change else 1, self.conninfo)
         self._commit = self.sql("CALL rules.commit($1, $2, NULL, NULL, NULL)")

@@ -63,7 +63,7 @@ class Keeper:
                     os.waitpid(self._pid, 0)
 
     def leave_running(self) -> None:
-        """The keeper then ends with this process."""
+        """Lets go of the keeper without stopping it, so that it ends with this process."""
         if self._socket:
             self._socket.detach()
             self._socket = None
@@ -90,7 +90,7 @@ class Keeper:
             self._socket, self._release = ours, forks.withhold(ours.fileno())
         # A relative entry of sys.path may have led to psycopg from another folder.
         path = [*map(str, sys.path), str(Path(psycopg.__file__).parents[1])]
-        # The address may hold a password, so it is no argument.
+        # The address may hold a password, so it must not be on the command line.
         orders = self._orders | {"timeout": timeout, "path": path}
         ours.sendall(json.dumps(orders).encode() + b"\n")
         ours.setblocking(False)

@@ -54,7 +54,7 @@ class Space:
             self._page_limit = pages
 
     def make_room(self) -> None:
-        """Follows a write that did not fit."""
+        """Gives up the reserve and folds the log in, after a write that did not fit."""
         with suppress(sqlite3.Error, OSError):
             os.ftruncate(self._reserve_file, 0)
             self._pragma("wal_checkpoint(FULL)")  # FULL keeps out a writer with no turn.
