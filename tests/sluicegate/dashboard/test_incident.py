@@ -7,7 +7,7 @@ import signal
 import pytest
 from playwright.async_api import expect
 
-from sluicegate import Context, TaskRequest, step
+from sluicegate import Context, Service, TaskRequest, step
 from tests.sluicegate.dashboard.scene import Scene, numbered, serving
 from tests.support.browser import SHARED_LOOP
 from tests.support.clock import Clock
@@ -160,6 +160,27 @@ async def test_a_schedule_is_run_paused_and_shown_as_held_up(page, address):
         await expect(scene.card("Needs attention").locator("b")).to_have_text(
             ["Schedule busy is held up", "Schedule digest: 東京? is paused"]
         )
+
+
+async def test_a_schedule_that_the_code_no_longer_has_is_removed(page, address):
+    old = Service(address)
+
+    @old.schedule("0 0 29 2 *", name="old")
+    @old.task
+    async def dropped(): ...
+
+    async with old:
+        await old.poll()
+    async with serving(page, address) as scene:
+        await scene.service.set_schedule("kept", "echo", cron="0 0 29 2 *")
+        await scene.open("schedules")
+        await expect(scene.row("old")).to_contain_text("remove it")
+        await expect(scene.button("Remove")).to_have_count(1)
+        await scene.press("Remove", scene.row("old"))
+        await scene.confirm("Remove the schedule")
+        await expect(page.locator("tbody tr")).to_have_text([re.compile("^kept")])
+        await scene.follow("Overview")
+        await expect(scene.main).to_contain_text("are in order")
 
 
 async def test_a_frozen_node_is_late_and_then_lost_and_so_is_its_schedule(page, postgres_address):

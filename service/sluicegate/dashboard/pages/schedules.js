@@ -8,6 +8,7 @@ import { ZONE, counted, joined, moment, period, secondsBetween } from "../format
 import {
   actionButton,
   badge,
+  button,
   cursorOf,
   empty,
   exactly,
@@ -19,7 +20,7 @@ import {
   quiet,
   table,
 } from "../parts.js";
-import { getShared, isStale, write } from "../state.js";
+import { getShared, isStale, openDialog, write } from "../state.js";
 
 const WORDS = {
   overdue: "Overdue",
@@ -82,10 +83,12 @@ function status({ name, paused, held_by, next_at, skipped, last_skip }) {
       : isDue
         ? ["Due", "warn"]
         : [isStale() ? "Was on time" : "On time", "good"];
+  const remove = button("Remove", () => confirmRemove(name));
   return [
     badge(word, tone),
     concern && h("small", concern.detail),
     last_skip && h("small", `${counted(skipped, "tick")} skipped, last at ${moment(last_skip.at)}`),
+    held_by === "undeclared" && h("div", remove),
   ];
 }
 
@@ -95,8 +98,10 @@ function lastRun({ last_run: run }) {
   return run.state ? h("a.last-run", { href: taskLink(run.task) }, time, badge(run.state)) : time;
 }
 
+const pathOf = (name) => `schedules/${encodeURIComponent(name)}`;
+
 function controls({ name, paused, last_run: run }) {
-  const path = `schedules/${encodeURIComponent(name)}`;
+  const path = pathOf(name);
   const toggle = async () => {
     await write(`${path}/${paused ? "resume" : "pause"}`);
     return `${paused ? "Resumed" : "Paused"} ${name}.`;
@@ -115,4 +120,20 @@ function controls({ name, paused, last_run: run }) {
       title: isRunning && "Its last run has not ended.",
     }),
   );
+}
+
+function confirmRemove(name) {
+  openDialog({
+    title: "Remove this schedule",
+    verb: "Remove the schedule",
+    isDangerous: true,
+    body: () => [
+      h("p", h("b", named(name))),
+      h("p", "Its pause and history go, and its tasks stay. Code that declares it adds it anew."),
+    ],
+    async submit() {
+      await write(pathOf(name), undefined, { method: "DELETE" });
+      return `Removed ${name}.`;
+    },
+  });
 }
