@@ -71,7 +71,7 @@ from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.settings import Settings
 from sluicegate.models.status import Status
-from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest, make_request
+from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
@@ -350,7 +350,7 @@ class Service(Handlers):
         Raises `InvalidRequest`, `TaskConflict`, `QueueFull` or `Unavailable`.
         """
         with self._catalog.hooks.submits() as submits:
-            new = self._catalog.prepare(make_request(kind, input, options), submits)
+            new = self._catalog.prepare(self._catalog.request(kind, input, options), submits)
             if connection is not None:
                 return unless_refused((await self._send_batch([new], connection))[0])
             handler = calling_handler()
@@ -551,7 +551,7 @@ class Service(Handlers):
         The zone must be one that another machine can find: a name, a `ZoneInfo` or a fixed offset.
         If no node runs in this process, the nodes notice the schedule at their next heartbeat.
         """
-        draft = self._catalog.for_schedule(self._catalog.draft(kind, input))
+        draft = self._catalog.for_schedule(kind, input)
         schedule = Schedule.checked(name, draft, **options)
         return _with_input(await self._operations.set_schedule(schedule))
 
@@ -858,7 +858,7 @@ class Blocking:
         """Store a task, and return after the commit. A `connection` is one that blocks."""
         service = self._service
         with service._catalog.hooks.submits() as submits:
-            new = service._catalog.prepare(make_request(kind, input, options), submits)
+            new = service._catalog.prepare(service._catalog.request(kind, input, options), submits)
             if connection is not None:
                 return unless_refused(self._send_batch([new], connection)[0])
 

@@ -99,7 +99,7 @@ class Trees(Journals):
             self._reopen(record, group)
         if len(record.children) == group.first:
             for new in group.tasks:
-                priority = task.new.priority if group.inherits_priority else new.priority
+                priority = new.priority or (task.new.priority if group.inherits_priority else 0)
                 record.children.append(self._add_child(task, replace(new, priority=priority), key))
                 record.value = new.id if group.type == "spawn" else None
                 task.crashes = 0

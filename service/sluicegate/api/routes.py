@@ -332,7 +332,7 @@ async def _grant(api: Api, request: Request, given: Arguments) -> object:
 @_serves(operations.SET_SCHEDULE)
 async def _set_schedule(api: Api, request: Request, given: Arguments) -> object:
     try:
-        draft = api.catalog.for_schedule(api.catalog.draft(given.kind, given.input))
+        draft = api.catalog.for_schedule(given.kind, given.input)
     except UnicodeDecodeError:
         raise invalid("body", "is not valid UTF-8") from None
     schedule = Schedule.checked(given.name, draft, **given.among(SCHEDULE_OPTIONS))

@@ -1,9 +1,13 @@
 """Runs enqueued tasks in a project's own tests."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ContextDecorator
+from functools import wraps
+from inspect import iscoroutinefunction
 from itertools import cycle
+from typing import Any, TypeVar, cast
 
 from asgiref.sync import sync_to_async
 
@@ -11,6 +15,8 @@ from sluicegate.django import options, savepoints, services
 from sluicegate.django.backend import backends
 
 __all__ = ["run_tasks"]
+
+_Test = TypeVar("_Test", bound=Callable[..., Any])
 
 
 class run_tasks(ContextDecorator):
@@ -23,6 +29,17 @@ class run_tasks(ContextDecorator):
 
     def __init__(self, *, skip_time: bool = True) -> None:
         self._skip_time = skip_time
+
+    def __call__(self, test: _Test) -> _Test:
+        if not iscoroutinefunction(test):
+            return super().__call__(test)
+
+        @wraps(test)
+        async def inside(*args: Any, **kwargs: Any) -> Any:
+            async with self:
+                return await test(*args, **kwargs)
+
+        return cast(_Test, inside)
 
     def __enter__(self) -> None:
         if not options.is_testing():

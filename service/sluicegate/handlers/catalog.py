@@ -14,7 +14,7 @@ from sluicegate.handlers.submits import Submits
 from sluicegate.models.handlers import DEFAULT_QUEUE
 from sluicegate.models.names import clean_name, invalid
 from sluicegate.models.quotas import MAX_QUOTAS, Quota
-from sluicegate.models.submits import NewTask, TaskRequest, check_requests, new_task
+from sluicegate.models.submits import NewTask, TaskRequest, check_requests, make_request, new_task
 from sluicegate.models.tasks import Call, TaskDraft, Work
 from sluicegate.models.text import shown
 from sluicegate.values.payloads import Unencodable
@@ -112,8 +112,16 @@ class Catalog:
         own = self.adapter and self.adapter(request.kind, request.input)
         return foreign.merged(own, request) if own else request
 
-    def for_schedule(self, draft: TaskDraft) -> TaskDraft:
+    def request(self, work: Work, input: Any, options: Any) -> TaskRequest:
+        """A caller's request. Once it is made, a priority of 0 would pass for none."""
+        request = make_request(work, input, options)
+        if self.adapter and options.get("priority") == 0:
+            return structs.replace(self.adapted(request), priority=0)
+        return request
+
+    def for_schedule(self, work: Work | None, input: Any) -> TaskDraft:
         """A draft with nothing from default factories, which each run calls for itself."""
+        draft = self.draft(work, input, allowed=())
         signature = self.handlers[draft.kind].signature
         return structs.replace(
             draft, input=signature.without_generated(draft.input, draft.is_named)

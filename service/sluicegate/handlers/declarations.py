@@ -82,7 +82,7 @@ class Handlers:
             self._check_can_declare()
             if callable(work) and not self._catalog.declared_as(work):
                 raise TypeError("put @service.schedule above @service.task")
-            draft = self._catalog.for_schedule(self._catalog.draft(work, input))
+            draft = self._catalog.for_schedule(work, input)
             check_name("schedule", own_name := name or draft.kind)
             try:
                 schedule = Schedule.checked(own_name, draft, cron=cron, **options)

@@ -97,7 +97,11 @@ class StoredChildren:
         if record and record.is_whole and not (plan.new or plan.dropped):
             return
 
-        options, adapted = self._child_options(options), self._node.catalog.adapted
+        options, catalog = self._child_options(options), self._node.catalog
+
+        def request(place: int) -> TaskRequest:
+            return catalog.adapted(catalog.request(*work[place], options))
+
         first = (record.spawned or 0) if record else 0
         part = NewChildren(
             *(journal.task.seq, journal.task.claim, name, type, first + len(plan.new), first, []),
@@ -107,15 +111,13 @@ class StoredChildren:
             version=journal.version,
         )
         if plan.again:
-            timed = new_task(adapted(TaskRequest(*work[0], **options)), drafts[0])
+            timed = new_task(request(0), drafts[0])
             part = replace(part, delay=timed.delay, run_at=timed.run_at)
-        with self._node.catalog.hooks.submits() as submits:
+        with catalog.hooks.submits() as submits:
             tasks = [
-                _new_child(adapted(TaskRequest(*work[place], **options)), drafts[place], submits)
+                _new_child(request(place), drafts[place], submits)
                 async for place in paced(plan.new)
             ]
-            if any(task.priority for task in tasks):  # A foreign task may carry its own.
-                part = replace(part, inherits_priority=False)
             if plan.paired is not None:
                 plan.paired.update(zip(plan.new, (task.id for task in tasks), strict=True))
             for group in _parts(part, plan, tasks, is_void=bool(record and record.is_void)):

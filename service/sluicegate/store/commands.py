@@ -512,7 +512,7 @@ class NewChildren(Struct, frozen=True):
     first: int  # How many children earlier commands have sent.
     tasks: list[NewTask]
     fails_fast: bool = False  # The first that does not succeed cancels the rest.
-    inherits_priority: bool = True
+    inherits_priority: bool = True  # For each child whose own is 0.
     again: list[TaskId] = []  # Children of a void record to queue again, oldest first.
     is_void: bool = False  # More of those are to come.
     delay: int = 0  # With `run_at`, when the children in `again` are due.

@@ -50,3 +50,22 @@ async def test_an_option_that_could_not_be_followed_is_refused(harness):
     assert "key: is set on 'double'" in task.error.message
     with pytest.raises(InvalidRequest, match="delay: is set on 'double'"):
         await harness.service.set_schedule("s", Job(delay=1), 1, every=60)
+    with pytest.raises(InvalidRequest, match="priority: is set on 'double'"):
+        await harness.service.set_schedule("s", Job(priority=1), 1, every=60)
+
+
+async def test_each_priority_is_the_callers_or_the_objects_or_the_parents(address):
+    service = Service(address)
+    service.configure(adapter=adapter)
+    service.task(name="double")(lambda number: 2 * number)
+
+    @service.task
+    async def parent(ctx: Context):
+        await ctx.map("mixed", [call(Job(priority=9), 1), call(Job(), 2)])
+        await ctx.map("plain", Job(priority=9), [3], priority=0)
+
+    async with service:
+        await service.result(await service.submit(parent, priority=50))
+        await service.submit(Job(priority=9), 4, priority=0)
+        tasks = (await service.list(kind="double")).tasks
+    assert {each.input: each.priority for each in tasks} == {1: 9, 2: 50, 3: 0, 4: 0}

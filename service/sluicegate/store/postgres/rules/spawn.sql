@@ -16,7 +16,7 @@ BEGIN
         INSERT INTO sluicegate.tasks (id, kind, priority, accepted_at, parent, root, level, record,
             is_named, meta, note, input, group_name)
         SELECT id, draft ->> 'kind',
-            CASE WHEN inherits_priority THEN above.priority ELSE coalesce(priority, 0) END,
+            coalesce(priority, CASE WHEN inherits_priority THEN above.priority ELSE 0 END),
             now, task, above.root, above.level + 1, its_name,
             draft -> 'is_named' IS NOT DISTINCT FROM 'true', meta, note, draft ->> 'input',
             above.group_name

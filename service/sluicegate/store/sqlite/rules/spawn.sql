@@ -138,7 +138,7 @@ CREATE TEMP TRIGGER add_tasks INSTEAD OF INSERT ON add_tasks BEGIN
         json_extract(value, '$.draft.kind'), json_extract(value, '$.draft.input'),
         json_extract(value, '$.draft.is_named') IS 1, json_extract(value, '$.meta'),
         json_extract(value, '$.note'),
-        iif(new.inherits_priority, NULL, coalesce(json_extract(value, '$.priority'), 0)),
+        coalesce(json_extract(value, '$.priority'), iif(new.inherits_priority, NULL, 0)),
         max(
             new.now + coalesce(json_extract(value, '$.delay'), 0),
             coalesce(json_extract(value, '$.run_at'), 0)

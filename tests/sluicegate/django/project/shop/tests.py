@@ -84,6 +84,10 @@ class RunsTasks:
         await result.arefresh()
         self.assertEqual(result.return_value, "tea")
 
+        result = await run_tasks()(tasks.name_of.aenqueue)(self.order.id)  # As a decorator.
+        await result.arefresh()
+        self.assertEqual(result.return_value, "tea")
+
 
 class WithNoDatabase(SimpleTestCase):
     def test_a_task_is_enqueued(self):
