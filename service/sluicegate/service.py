@@ -551,8 +551,7 @@ class Service(Handlers):
         The zone must be one that another machine can find: a name, a `ZoneInfo` or a fixed offset.
         If no node runs in this process, the nodes notice the schedule at their next heartbeat.
         """
-        draft = self._catalog.for_schedule(kind, input)
-        schedule = Schedule.checked(name, draft, **options)
+        schedule = Schedule.checked(name, *self._catalog.for_schedule(kind, input), **options)
         return _with_input(await self._operations.set_schedule(schedule))
 
     async def remove_schedule(self, name: str) -> bool:

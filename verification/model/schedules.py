@@ -32,7 +32,7 @@ class ModelSchedule:
         new, draft = self.new, self.new.draft
         definition = (new.name, new.version, new.timing, new.catch_up, self.settled_at)
         work = (draft.kind, new.group, draft.is_named, draft.input)
-        return StoredSchedule(*definition, *work, self.begins_at, self.ran)
+        return StoredSchedule(*definition, *work, self.begins_at, self.ran, new.priority)
 
 
 class Schedules(Statistics):

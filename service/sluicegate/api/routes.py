@@ -332,10 +332,10 @@ async def _grant(api: Api, request: Request, given: Arguments) -> object:
 @_serves(operations.SET_SCHEDULE)
 async def _set_schedule(api: Api, request: Request, given: Arguments) -> object:
     try:
-        draft = api.catalog.for_schedule(given.kind, given.input)
+        draft, priority = api.catalog.for_schedule(given.kind, given.input)
     except UnicodeDecodeError:
         raise invalid("body", "is not valid UTF-8") from None
-    schedule = Schedule.checked(given.name, draft, **given.among(SCHEDULE_OPTIONS))
+    schedule = Schedule.checked(given.name, draft, priority, **given.among(SCHEDULE_OPTIONS))
     return await api.node().operations.set_schedule(schedule)
 
 

@@ -119,13 +119,14 @@ class Catalog:
             return structs.replace(self.adapted(request), priority=0)
         return request
 
-    def for_schedule(self, work: Work | None, input: Any) -> TaskDraft:
-        """A draft with nothing from default factories, which each run calls for itself."""
-        draft = self.draft(work, input, allowed=())
-        signature = self.handlers[draft.kind].signature
-        return structs.replace(
-            draft, input=signature.without_generated(draft.input, draft.is_named)
-        )
+    def for_schedule(self, work: Work | None, input: Any) -> tuple[TaskDraft, int]:
+        """The draft and the priority of a schedule's runs. Only a foreign task has a priority.
+
+        The draft has nothing from default factories, which each run calls for itself.
+        """
+        draft = self.draft(work, input)
+        kept = self.handlers[draft.kind].signature.without_generated(draft.input, draft.is_named)
+        return structs.replace(draft, input=kept), self.adapted(TaskRequest(work, input)).priority
 
     def for_run(self, draft: TaskDraft) -> TaskDraft:
         """A schedule's draft for one of its runs. Without the handler here, it stays as it is."""

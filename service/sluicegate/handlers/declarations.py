@@ -82,10 +82,10 @@ class Handlers:
             self._check_can_declare()
             if callable(work) and not self._catalog.declared_as(work):
                 raise TypeError("put @service.schedule above @service.task")
-            draft = self._catalog.for_schedule(work, input)
+            draft, priority = self._catalog.for_schedule(work, input)
             check_name("schedule", own_name := name or draft.kind)
             try:
-                schedule = Schedule.checked(own_name, draft, cron=cron, **options)
+                schedule = Schedule.checked(own_name, draft, priority, cron=cron, **options)
             except ValueError as error:
                 raise ValueError(f"schedule {own_name!r}: {error}") from None
             self._add_schedule(schedule)

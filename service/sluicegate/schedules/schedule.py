@@ -30,9 +30,12 @@ class Schedule:
     timing: Timing
     catch_up: float | None
     group: str | None
+    priority: int = 0
 
     @classmethod
-    def checked(cls, name: str, draft: TaskDraft, **options: Unpack[ScheduleOptions]) -> Self:
+    def checked(
+        cls, name: str, draft: TaskDraft, priority: int = 0, /, **options: Unpack[ScheduleOptions]
+    ) -> Self:
         """Raises `InvalidRequest`, naming the field at fault."""
         refuse_unknown("set_schedule", options, SCHEDULE_OPTIONS)
         given = {
@@ -40,7 +43,7 @@ class Schedule:
             for field, option in SCHEDULE_OPTIONS.items()
         }
         timing = Timing.checked(given.pop("cron"), given.pop("timezone"), given.pop("every"))
-        return cls(schedule_name(name), draft, timing, **given)
+        return cls(schedule_name(name), draft, timing, priority=priority, **given)
 
     def to_declare(self) -> NewSchedule:
         """For a schedule in code. Only nodes with that code tick it, so any `tzinfo` will do."""
@@ -59,8 +62,10 @@ class Schedule:
     def _stored(self, timing: Timing, is_declared: bool) -> NewSchedule:
         catch_up = UNTIL_NEXT_TICK if self.catch_up is None else to_micros(self.catch_up)
         definition = (self.draft, self.group, timing.stored, catch_up)
-        version = hashlib.sha256(msgspec.json.encode(definition)).hexdigest()[:24]
-        return NewSchedule(self.name, version, *definition, is_declared)
+        # Without a priority, the version is the one that a store of format 2 holds.
+        digested = (*definition, self.priority) if self.priority else definition
+        version = hashlib.sha256(msgspec.json.encode(digested)).hexdigest()[:24]
+        return NewSchedule(self.name, version, *definition, is_declared, self.priority)
 
 
 def schedule_name(text: object) -> str:

@@ -266,12 +266,13 @@ class Steer(Command[list[StoredLimits]]):
 
 class NewSchedule(Struct, frozen=True, gc=False):
     name: str
-    version: str  # A digest of the next four fields.
+    version: str  # A digest of the next four fields and the priority.
     draft: TaskDraft
     group: str | None
     timing: str
     catch_up: int
     is_declared: bool  # From this node's code, so it ticks only while a node declares it.
+    priority: int = 0
 
 
 class Define(Command[list[Literal["stored", "declared", "too_many", "not_a_node"]]]):

@@ -68,7 +68,8 @@ SCHEDULE_KEY = " schedule:"  # A caller's key is trimmed, so the space keeps the
 IS_TICKING = "NOT is_paused AND origin <> 'undeclared'"
 SCHEDULE_FIELDS = """'name', name, 'version', version, 'timing', timing, 'catch_up', catch_up,
     'settled_at', settled_at, 'kind', kind, 'group', group_name,
-    'is_named', CAST(is_named AS integer), 'input', input, 'begins_at', begins_at, 'ran', ran"""
+    'is_named', CAST(is_named AS integer), 'input', input, 'begins_at', begins_at, 'ran', ran,
+    'priority', priority"""
 UNTIL_NEXT_TICK = 10**18  # The default `catch_up`, which only the next tick cuts short.
 CLOCK_SLACK = 1_000_000  # A read may see a commit that is a little later than its own time.
 NO_BOUND = 2**31 - 1

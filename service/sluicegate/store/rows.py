@@ -326,6 +326,7 @@ class StoredSchedule(Struct, frozen=True, gc=False):
     input: str
     begins_at: int  # When the times were defined. An earlier tick is not counted as skipped.
     ran: str  # A `TickHistory`, as JSON.
+    priority: int
 
     @property
     def key(self) -> str:
@@ -333,7 +334,7 @@ class StoredSchedule(Struct, frozen=True, gc=False):
 
     def task(self, task_id: TaskId) -> NewTask:
         draft = TaskDraft(self.kind, self.input, bool(self.is_named))
-        return NewTask(task_id, draft, key=self.key, group=self.group)
+        return NewTask(task_id, draft, priority=self.priority, key=self.key, group=self.group)
 
     def id_of(self, tick: int) -> TaskId:
         return f"{self.name}@{to_datetime(tick).isoformat().replace('+00:00', 'Z')}"

@@ -50,8 +50,6 @@ async def test_an_option_that_could_not_be_followed_is_refused(harness):
     assert "key: is set on 'double'" in task.error.message
     with pytest.raises(InvalidRequest, match="delay: is set on 'double'"):
         await harness.service.set_schedule("s", Job(delay=1), 1, every=60)
-    with pytest.raises(InvalidRequest, match="priority: is set on 'double'"):
-        await harness.service.set_schedule("s", Job(priority=1), 1, every=60)
 
 
 async def test_each_priority_is_the_callers_or_the_objects_or_the_parents(address):
@@ -67,5 +65,8 @@ async def test_each_priority_is_the_callers_or_the_objects_or_the_parents(addres
     async with service:
         await service.result(await service.submit(parent, priority=50))
         await service.submit(Job(priority=9), 4, priority=0)
+        for priority in 6, 7:
+            await service.set_schedule("s", Job(priority=priority), 5, cron="@yearly")
+        await service.run_schedule("s")
         tasks = (await service.list(kind="double")).tasks
-    assert {each.input: each.priority for each in tasks} == {1: 9, 2: 50, 3: 0, 4: 0}
+    assert {each.input: each.priority for each in tasks} == {1: 9, 2: 50, 3: 0, 4: 0, 5: 7}

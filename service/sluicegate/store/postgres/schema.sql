@@ -547,7 +547,8 @@ CREATE TABLE sluicegate.schedules (
     is_named    boolean NOT NULL,
     input       text NOT NULL,
     begins_at   bigint NOT NULL DEFAULT 0,  -- When its times were defined.
-    ran         text NOT NULL DEFAULT '[]'  -- A `TickHistory`, in case the clock goes back.
+    ran         text NOT NULL DEFAULT '[]',  -- A `TickHistory`, in case the clock goes back.
+    priority    integer NOT NULL DEFAULT 0
 );
 CREATE INDEX schedules_by_due_time ON sluicegate.schedules (due_at, name)
     WHERE NOT is_paused AND origin <> 'undeclared';

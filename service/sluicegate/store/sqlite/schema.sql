@@ -383,7 +383,8 @@ CREATE TABLE schedules (
     is_named    INTEGER NOT NULL,
     input       TEXT NOT NULL,
     begins_at   INTEGER NOT NULL DEFAULT 0,  -- When its times were defined.
-    ran         TEXT NOT NULL DEFAULT '[]'  -- A `TickHistory`, in case the clock goes back.
+    ran         TEXT NOT NULL DEFAULT '[]',  -- A `TickHistory`, in case the clock goes back.
+    priority    INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX schedules_by_due_time ON schedules (due_at, name)
     WHERE NOT is_paused AND origin <> 'undeclared';

@@ -42,7 +42,8 @@ ALTER TABLE sluicegate.starts
     ADD counted_at bigint NOT NULL DEFAULT 0;
 ALTER TABLE sluicegate.schedules
     ADD begins_at bigint NOT NULL DEFAULT 0,
-    ADD ran text NOT NULL DEFAULT '[]';
+    ADD ran text NOT NULL DEFAULT '[]',
+    ADD priority integer NOT NULL DEFAULT 0;
 ALTER TABLE sluicegate.tasks
     ADD is_dropped boolean NOT NULL DEFAULT false,
     ADD first_input text,

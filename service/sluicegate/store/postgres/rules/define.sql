@@ -32,17 +32,18 @@ BEGIN
     END IF;
 
     INSERT INTO sluicegate.schedules AS was (name, version, origin, timing, catch_up, settled_at,
-        due_at, kind, group_name, is_named, input, begins_at)
+        due_at, kind, group_name, is_named, input, begins_at, priority)
     VALUES (
         given ->> 'name', given ->> 'version', its_origin, given ->> 'timing',
         (given -> 'catch_up')::bigint, start, start, given #>> '{draft,kind}', given ->> 'group',
-        given #> '{draft,is_named}' IS NOT DISTINCT FROM 'true', given #>> '{draft,input}', now
+        given #> '{draft,is_named}' IS NOT DISTINCT FROM 'true', given #>> '{draft,input}', now,
+        (given -> 'priority')::integer
     )
     ON CONFLICT (name) DO UPDATE SET version = excluded.version, origin = its_origin,
         catch_up = excluded.catch_up,
         due_at = CASE was.version WHEN excluded.version THEN was.due_at ELSE was.settled_at END,
         kind = excluded.kind, group_name = excluded.group_name, is_named = excluded.is_named,
-        input = excluded.input
+        input = excluded.input, priority = excluded.priority
     WHERE was.version <> excluded.version OR was.origin <> its_origin;
 
     IF is_declared THEN

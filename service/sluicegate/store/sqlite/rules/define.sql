@@ -3,8 +3,8 @@ CREATE TEMP VIEW schedule_is_stored AS
 SELECT verdict = 'stored' AS is_stored FROM schedule_verdicts ORDER BY rowid DESC LIMIT 1;
 CREATE TEMP VIEW define_one (
     node, most, name, version, timing, catch_up, kind, group_name, is_named, input, origin, now,
-    start
-) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+    start, priority
+) AS SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 
 CREATE TEMP TRIGGER define_one INSTEAD OF INSERT ON define_one BEGIN
     INSERT INTO schedule_verdicts SELECT CASE
@@ -30,13 +30,14 @@ CREATE TEMP TRIGGER define_one INSTEAD OF INSERT ON define_one BEGIN
     WHERE name = new.name AND timing <> new.timing AND (SELECT is_stored FROM schedule_is_stored);
 
     INSERT INTO schedules (name, version, origin, timing, catch_up, settled_at, due_at, kind,
-        group_name, is_named, input, begins_at)
+        group_name, is_named, input, begins_at, priority)
     SELECT new.name, new.version, new.origin, new.timing, new.catch_up, new.start, new.start,
-        new.kind, new.group_name, new.is_named, new.input, new.now
+        new.kind, new.group_name, new.is_named, new.input, new.now, new.priority
     FROM schedule_is_stored WHERE is_stored
     ON CONFLICT (name) DO UPDATE SET version = new.version, origin = new.origin,
         catch_up = new.catch_up, due_at = iif(version = new.version, due_at, settled_at),
-        kind = new.kind, group_name = new.group_name, is_named = new.is_named, input = new.input
+        kind = new.kind, group_name = new.group_name, is_named = new.is_named, input = new.input,
+        priority = new.priority
     WHERE version <> new.version OR origin <> new.origin;
 
     INSERT INTO declarers (name, node) SELECT new.name, new.node FROM schedule_is_stored
@@ -54,7 +55,8 @@ CREATE TEMP TRIGGER define INSTEAD OF INSERT ON define_command BEGIN
         json_extract(value, '$.draft.input'),
         iif(json_extract(value, '$.is_declared'), 'declared', 'set'), new.now,
         new.now - json_extract(value, '$.is_declared')
-            * coalesce(nullif(json_extract(value, '$.catch_up'), {UNTIL_NEXT_TICK}), 0)
+            * coalesce(nullif(json_extract(value, '$.catch_up'), {UNTIL_NEXT_TICK}), 0),
+        json_extract(value, '$.priority')
     FROM (SELECT value FROM json_each(new.body, '$.schedules') LIMIT -1 OFFSET 0);
 
     INSERT INTO results SELECT json_group_array(verdict) FROM schedule_verdicts;
