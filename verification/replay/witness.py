@@ -122,6 +122,7 @@ class Witness:
         """A retry runs again what failed or was cut short, so its races may go another way."""
         self.has_retried = True
         self._seen = {place: self._seen[place] for place in self._stored}
+        self._tentative = {p: b for p, b in self._tentative.items() if p in self._seen}
         self._reached.clear()
         self._steps_begun.clear()
         self._tries.clear()
