@@ -110,7 +110,7 @@ BUGS = {
         in_the_store(ListsOnlyKnownClaims), "everything ends", seed=2
     ),
     "a node that is cut off runs on": Bug(
-        overrate_the_lease, "a handler runs only under its claim", seed=21
+        overrate_the_lease, "a handler runs only under its claim", seed=152
     ),
     "tasks claimed ahead need no worker": Bug(overrate_the_workers, "a node keeps to its"),
     "a task claimed ahead counts as crashed": Bug(in_the_model(bugs.a_task_ahead_crashes)),

@@ -162,7 +162,7 @@ class Operation(Generic[R]):
     def errors(self) -> list[type[SluicegateError]]:
         has_body = self.body is not None
         implied = {
-            InvalidRequest: has_body or bool(self.parameters.keys() - {"id"}),
+            InvalidRequest: has_body or self.strict or bool(self.parameters.keys() - {"id"}),
             TaskNotFound: "id" in self.parameters,
             TooLarge: has_body,
             Unavailable: self.needs not in ("any", "nothing"),
