@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from sluicegate import Context
@@ -56,3 +57,8 @@ def test_a_violation_exits_with_a_small_program_its_history_and_its_seed(monkeyp
     assert result.stdout.count("await ") == 1
     assert "BREAKS the rule that each result of a map belongs to its input" in result.stdout
     assert 'make replay ARGS="--seed ' in str(result.exception)
+
+
+@pytest.mark.parametrize("seed", [2756, 6115])
+def test_a_block_that_ends_while_its_timeout_is_being_stored_is_in_time_again(seed, database):
+    assert judge(generate(seed, ()), seed, database).violation is None

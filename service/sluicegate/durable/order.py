@@ -202,6 +202,11 @@ class Order:
                 call.entry.is_used = True
             self.note_activity()
 
+    def forget_entry_before(self, call: PendingCall, place: int) -> None:
+        """Passes over the call's entry if the journal had it before this place."""
+        if call.entry and self._journal.records[_LOG, call.entry.number].place < place:
+            call.entry.is_used, call.entry = True, None
+
     def move(self, call: PendingCall, state: State) -> None:
         if self.calls.get(call.key) is call:
             self.states[call.state] -= 1

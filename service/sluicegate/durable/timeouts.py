@@ -74,7 +74,8 @@ class Timeouts:
         """Call it while the handler is quiet, so that every run finds the same timers."""
         for timer in [each for each in self._adopted if not each.is_pending]:
             call, _, key, is_stored = self._adopted[timer]
-            if is_stored and not (call.entry or is_stopping):
+            has_fired = call.entry and call.entry.is_used
+            if (is_stored or call.entry) and not (has_fired or is_stopping):
                 self._journal.defer(_met(key), "timeout", "")
             self._drop(timer)
         new: list[tuple[Timer, str, str | None]] = []
@@ -167,6 +168,8 @@ class Timeouts:
         call.is_timer = timer.is_adopted = True
         self.records += key, _met(key)
         while is_recorded and self._is_recorded(_met(key)):
+            # The block may have ended while the timer's firing was being stored. The ending wins.
+            self._order.forget_entry_before(call, self._journal.records[_met(key)].place)
             key = f" again{key[0]}", key[1]
             self.records += key, _met(key)
         write = partial(self._journal.write, key, "timeout", digest=place)
