@@ -105,7 +105,8 @@ def test_one_signal_to_the_whole_group_keeps_the_grace_period(
         line = start(host, board, prefix="/jobs")
         os.killpg(host.pid, number)
         host.expect("stopping: up to 60 s")
-        if name != "hypercorn":  # The supervisor sends this too, but perhaps not yet.
+        # The supervisor sends this too, but perhaps not yet. A third signal deadlocks granian.
+        if name == "gunicorn":
             os.kill(line.pid, signal.SIGTERM)
         line.finish()
         assert host.wait() == 0
