@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from sluicegate.durable.calls import is_in_step
+from sluicegate.context import current_step
 from sluicegate.errors import QueueFull, SluicegateError, Unavailable
 from sluicegate.handlers.submits import Submits
 from sluicegate.models.backfill import BYTES_PER_BATCH
@@ -63,7 +63,7 @@ def submit_all(
 
 def is_replayed() -> bool:
     """Whether the caller is a handler's own code, which runs again after a wait."""
-    return resubmits.calling_handler() is not None and not is_in_step()
+    return resubmits.calling_handler() is not None and not current_step.get()
 
 
 def stage(service: Service, tasks: list[NewTask], connection: Any) -> list[Answer]:

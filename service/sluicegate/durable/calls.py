@@ -113,7 +113,7 @@ class Calls:
                 f"the step {name!r} needs a function, and its arguments after it:"
                 f" ctx.step({name!r}, function, ...), not ctx.step({name!r}, function(...))"
             )
-        if block := transactions.open_block(self._blocks):
+        if block := uncommitted.open_block(self._blocks):
             raise InvalidCall(
                 f"the step {name!r} is inside {block}, whose rollback would undo its writes and"
                 " keep its record: move it out of the block, and make the writes with"
@@ -176,7 +176,7 @@ class Calls:
         return await self._ask(_request(submits.noted, submit))
 
     async def spawn(self, name: str, handler: Any, input: Any, options: dict[str, Any]) -> TaskId:
-        if block := transactions.open_block(self._blocks):
+        if block := uncommitted.open_block(self._blocks):
             raise InvalidCall(
                 f"the child {name!r} is spawned inside {block}, so it could start before the commit"
                 " and would outlive a rollback: spawn it after the block"
@@ -302,7 +302,7 @@ class Calls:
             anchor.set(f"{call} {name}")
 
     async def _refuse_in_a_transaction(self, call: str) -> None:
-        if block := transactions.open_block(self._blocks):
+        if block := uncommitted.open_block(self._blocks):
             raise InvalidCall(
                 f"{call} may wait, which would roll {block} back, with the writes of its recorded"
                 " steps: move the call out of the block, and make the writes with ctx.transaction"
@@ -462,10 +462,6 @@ class Calls:
 
 def _request(answer: Callable[[Replay, Caller, *Ts], Awaitable[A]], *arguments: *Ts) -> Request[A]:
     return Request(answer, arguments)
-
-
-def is_in_step() -> bool:
-    return current_step.get() is not None
 
 
 def _end_step(

@@ -9,11 +9,9 @@ free the rows.
 """
 
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sluicegate.context import Context
@@ -23,7 +21,6 @@ from sluicegate.errors import InvalidCall
 from sluicegate.models import machine
 from sluicegate.models.records import Fence
 from sluicegate.models.text import size_of
-from sluicegate.runtime import interpreter
 from sluicegate.values.results import ResultCodec
 
 MOST_CONFLICTS = 100
@@ -126,45 +123,3 @@ class Transaction:
             return False
         self.conflicts += 1
         return self.conflicts < MOST_CONFLICTS
-
-
-def open_block(blocks: bool) -> str | None:
-    """Names a transaction block that the caller is in, which may yet be rolled back."""
-    db = sys.modules.get("django.db")
-    if blocks and db and sys.modules["django.conf"].settings.configured:
-        connections = db.connections.all(initialized_only=True)
-        if any(each.in_atomic_block for each in connections):
-            return "transaction.atomic()"
-    for frame in interpreter.stack_of(sys._getframe(1)):
-        if not frame.f_globals.get("__name__", "").startswith("sluicegate."):
-            for name, value in frame.f_locals.items():
-                cls: type = type(value)
-                if (driver := _driver_of(cls)) and _is_in_block(driver, value):
-                    return f"the transaction on {name!r}"
-    return None
-
-
-@lru_cache(1024)  # Each step asks this of every local variable.
-def _driver_of(cls: type) -> str | None:
-    packages = {str(each.__module__).partition(".")[0] for each in cls.__mro__}
-    return next((each for each in ("asyncpg", "psycopg", "sqlalchemy") if each in packages), None)
-
-
-def _is_in_block(driver: str, value: Any) -> bool:
-    """Whether the value is a connection or session inside an explicit transaction block.
-
-    A transaction that a query began by itself does not count, as it may only have read.
-    """
-    if driver == "asyncpg":
-        connection = getattr(value, "_con", value)  # A pool's proxy has none once it is released.
-        return getattr(connection, "_top_xact", None) is not None
-    if driver == "psycopg":
-        return bool(getattr(value, "_num_transactions", 0))
-    if hasattr(type(value), "in_transaction"):
-        begun = getattr(value, "sync_session", None) or getattr(value, "sync_connection", value)
-        transaction = begun and begun.get_transaction()
-        origin = getattr(transaction, "origin", None)  # Only a session's transaction has one.
-        if origin:
-            return bool(origin.name != "AUTOBEGIN")
-        return transaction is not None and transaction is begun._trans_context_manager
-    return False

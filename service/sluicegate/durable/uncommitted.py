@@ -5,14 +5,14 @@ transaction may have begun by itself. So when a step returns, the connections th
 reach are noted if they are in a transaction. Only one that has written refuses a wait, since a
 transaction that has only read loses nothing.
 
-A step's backoff counts as a wait. This module knows the connections of the `_DRIVERS`. An explicit
-block around a call, such as Django's `atomic`, is found by `transactions.open_block`.
+A step's backoff counts as a wait. This module knows the connections of the `_DRIVERS`. It also
+finds an explicit block around a call, such as Django's `atomic`, in which even a step is refused.
 """
 
 import asyncio
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
@@ -38,12 +38,23 @@ class LeftOpen(NamedTuple):
 _own: ContextVar[tuple[LeftOpen, ...]] = ContextVar("sluicegate_left_open", default=())
 
 
+def open_block(blocks: bool) -> str | None:
+    """Names a transaction block that the caller is in, which may yet be rolled back."""
+    db = sys.modules.get("django.db")
+    if blocks and db and sys.modules["django.conf"].settings.configured:
+        connections = db.connections.all(initialized_only=True)
+        if any(each.in_atomic_block for each in connections):
+            return "transaction.atomic()"
+    for name, value, driver in _local_connections():
+        if _is_in_block(driver, value):
+            return f"the transaction on {name!r}"
+    return None
+
+
 async def note(context: Context, step: str, function: Any, *, blocks: bool) -> None:
     """Notes the transactions that a step's function has left open when it returns."""
-    found = reachable(function, _driver_of)
-    for frame in interpreter.stack_of(sys._getframe(1)):
-        if not frame.f_globals.get("__name__", "").startswith("sluicegate."):
-            found += [each for each in frame.f_locals.values() if _driver_of(type(each))]
+    found = reachable(function, _driver_of, _is_wrapper)
+    found += (value for _, value, _ in _local_connections())
     for connection in filter(_is_open, dict.fromkeys(map(_connection_of, found))):
         transaction = None
         # SQLAlchemy is asked now, as it cannot serve two branches that wait at once.
@@ -72,6 +83,15 @@ async def step_at_risk(context: Context, *, blocks: bool) -> str | None:
     return None
 
 
+def _local_connections() -> Iterator[tuple[str, Any, str]]:
+    """The name, the value and the driver of each connection in the handler's variables."""
+    for frame in interpreter.stack_of(sys._getframe(1)):
+        if not frame.f_globals.get("__name__", "").startswith("sluicegate."):
+            for name, value in frame.f_locals.items():
+                if driver := _driver_of(type(value)):
+                    yield name, value, driver
+
+
 def _others(noted: tuple[LeftOpen, ...], connection: Any) -> list[LeftOpen]:
     return [each for each in noted if each.connection is not connection and _is_open(each[0])]
 
@@ -89,6 +109,32 @@ def _find_driver(cls: type) -> str | None:
 
 
 _driver_of: Callable[[type], str | None] = lru_cache(maxsize=1024)(_find_driver)
+
+
+@lru_cache(maxsize=1024)
+def _is_wrapper(cls: type) -> bool:
+    """Whether a class may hold a driver's connection, as those of aiosqlite and peewee do."""
+    return any(hasattr(cls, each) for each in ("execute", "cursor", "commit", "transaction"))
+
+
+def _is_in_block(driver: str, value: Any) -> bool:
+    """Whether the value is a connection or session inside an explicit transaction block.
+
+    A transaction that a query began by itself does not count, as it may only have read.
+    """
+    if driver == "asyncpg":
+        connection = getattr(value, "_con", value)  # A pool's proxy has none once it is released.
+        return getattr(connection, "_top_xact", None) is not None
+    if driver == "psycopg":
+        return bool(getattr(value, "_num_transactions", 0))
+    if driver == "sqlalchemy" and hasattr(type(value), "in_transaction"):
+        begun = getattr(value, "sync_session", None) or getattr(value, "sync_connection", value)
+        transaction = begun and begun.get_transaction()
+        origin = getattr(transaction, "origin", None)  # Only a session's transaction has one.
+        if origin:
+            return bool(origin.name != "AUTOBEGIN")
+        return transaction is not None and transaction is begun._trans_context_manager
+    return False
 
 
 def _connection_of(value: Any) -> Any:

@@ -1,16 +1,15 @@
-"""Makes a handler's submit or signal one of its durable calls, so that no wake repeats it."""
+"""Makes each change that a handler asks of the service a durable call, which no wake repeats."""
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from functools import partial, wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import msgspec
 
 from sluicegate import errors
-from sluicegate.context import Durable, current_context
-from sluicegate.durable.calls import is_in_step
+from sluicegate.context import Durable, current_context, current_step
 from sluicegate.errors import InvalidRequest, SluicegateError
 from sluicegate.models import machine
 from sluicegate.models.records import RecordKey, blame
@@ -20,8 +19,8 @@ from sluicegate.ownership.admission import unless_refused
 from sluicegate.runtime import forks
 from sluicegate.values.digests import digest as digest_of
 
-A = TypeVar("A")
 R = TypeVar("R")
+P = ParamSpec("P")
 
 Batch = Sequence[NewTask | InvalidRequest]
 Answers = list[Submission | SluicegateError]
@@ -162,6 +161,44 @@ async def ask_once(
     return reply
 
 
+def once(method: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Coroutine[Any, Any, R]]:
+    """For a method of `Service` that changes something, such as `retry`."""
+
+    @wraps(method)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        send = partial(method, *args, **kwargs)
+        if handler := calling_handler():
+            return await _change_once(handler, method, [args[1:], kwargs], send)
+        return await send()
+
+    return call
+
+
+def blocks_once(
+    blocks: Callable[[Any], Any], method: Callable[P, Coroutine[Any, Any, R]]
+) -> Callable[P, R]:
+    """The blocking twin of a bound method that has `once`."""
+    plain = cast(Any, method).__wrapped__
+    blocking = partial(blocks(plain), cast(Any, method).__self__)
+
+    @wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        send: Callable[[], R] = partial(blocking, *args, **kwargs)
+        if handler := calling_handler():
+            given = [args, kwargs]
+            return handler.block(lambda calls: _change_once(calls, plain, given, awaitable(send)))
+        return send()
+
+    return call
+
+
+async def _change_once(
+    handler: Durable, method: Callable[..., Any], given: Any, send: Callable[[], Awaitable[R]]
+) -> R:
+    answer = await _once(handler, f"({method.__name__})", given, send)
+    return cast(R, msgspec.convert(answer, method.__annotations__["return"]))
+
+
 async def _first_value(handler: Durable, what: str, given: Any, value: str) -> str:
     first: str = await _once(handler, what, given, partial(awaitable(lambda own: own), value))
     return first
@@ -188,18 +225,18 @@ def refuse_outside_a_step() -> None:
 
     A wake would run it again, and no record could hold an answer for each request.
     """
-    if calling_handler() and not is_in_step():
+    if calling_handler() and not current_step.get():
         raise errors.InvalidCall(
             "a handler that wakes would call submit_all again: call it inside ctx.step, or use"
             " ctx.map to run the tasks as children"
         )
 
 
-def awaitable(send: Callable[[A], R]) -> Callable[[A], Awaitable[R]]:
+def awaitable(send: Callable[P, R]) -> Callable[P, Awaitable[R]]:
     """Wraps a blocking `send` for `Durable.block`, which runs a coroutine that never suspends."""
 
-    async def send_now(work: A) -> R:
-        return send(work)
+    async def send_now(*args: P.args, **kwargs: P.kwargs) -> R:
+        return send(*args, **kwargs)
 
     return send_now
 

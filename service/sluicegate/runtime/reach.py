@@ -1,9 +1,12 @@
 """Finds the objects that a function can get at, without running any of the user's code."""
 
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -11,19 +14,32 @@ from sluicegate.runtime import interpreter
 
 MOST_STEPS = 10
 MOST_OBJECTS = 200
+MOST_ITEMS = 16  # Of each collection. A longer one holds data.
 
-_DATA = {str, bytes, int, float, bool, type(None), list, set}
+_DATA = {str, bytes, int, float, bool, type(None)}
+_COLLECTIONS = {list, tuple, set, frozenset, deque}
+
+_Test = Callable[[type], object]
 
 
-def reachable(function: Any, is_wanted: Callable[[type], object]) -> list[Any]:
-    """Follows arguments, closures, and the globals, attributes and keys that its code names."""
+def reachable(function: Any, is_wanted: _Test, is_wrapper: _Test) -> list[Any]:
+    """Follows arguments, closures, items, and the globals, attributes and keys that its code names.
+
+    A library's code is not read, so all attributes of a wrapper are followed. Its collections are
+    not, since a pool's connections are other callers'.
+    """
     first = function.func if type(function) is functools.partial else function
     walk = _Walk(first.__module__ if type(first) in (FunctionType, MethodType) else "")
+    walked: dict[int, int] = {}  # By an object's id, how many names were known when it was read.
     seen, wanted = {id(function): function}, {}
     for _ in range(MOST_STEPS):
         before = len(seen), len(walk.names)
-        for value in list(seen.values()):  # New code may name more of an earlier object.
-            for part in walk.parts_of(value):
+        for key, value in list(seen.items()):
+            if walked.get(key) == len(walk.names):  # New code may name more of an earlier object.
+                continue
+            walked[key] = len(walk.names)
+            held = _held_by(value, is_wanted, is_wrapper) if is_wrapper(type(value)) else ()
+            for part in (*walk.parts_of(value), *held):
                 if type(part) in _DATA:
                     continue
                 if is_wanted(type(part)):
@@ -33,6 +49,27 @@ def reachable(function: Any, is_wanted: Callable[[type], object]) -> list[Any]:
         if before == (len(seen), len(walk.names)):
             break
     return list(wanted.values())
+
+
+def _held_by(wrapper: Any, is_wanted: _Test, is_wrapper: _Test) -> Iterator[Any]:
+    for value in _variables(wrapper).values():
+        for each in (value, *(_variables(value).values() if _is_local(type(value)) else ())):
+            if is_wanted(type(each)) or is_wrapper(type(each)):
+                yield each
+
+
+def _variables(value: Any) -> Mapping[str, Any]:
+    with suppress(AttributeError, TypeError):
+        # A `threading.local` has its dict only through its own lookup.
+        found: Mapping[str, Any] = (
+            vars(value) if _is_local(type(value)) else object.__getattribute__(value, "__dict__")
+        )
+        return found
+    return {}
+
+
+def _is_local(kind: type) -> bool:
+    return issubclass(kind, threading.local)
 
 
 class _Walk:
@@ -57,6 +94,9 @@ class _Walk:
             yield value.get(None)
         elif kind is dict:
             yield from self._named(value)
+            yield from list(islice(value.values(), MOST_ITEMS))
+        elif kind in _COLLECTIONS:
+            yield from list(islice(value, MOST_ITEMS))
         elif kind is ModuleType:
             yield from self._named(vars(value))
         else:
@@ -84,12 +124,7 @@ class _Walk:
                         yield each.__get__(value)
                 elif type(each).__name__ != "method_descriptor":
                     yield each
-        with suppress(AttributeError, TypeError):
-            # A `threading.local` has its dict only through its own lookup.
-            is_local = any(each.__name__ == "_local" for each in kind.__mro__)
-            yield from self._named(
-                vars(value) if is_local else object.__getattribute__(value, "__dict__")
-            )
+        yield from self._named(_variables(value))
 
     def _named(self, mapping: Any) -> list[Any]:
         return [mapping.get(name) for name in mapping.keys() & self.names]

@@ -112,3 +112,52 @@ async def test_a_staged_task_runs_once_though_it_is_pruned(postgres_address, sty
             await service.signal("x", "wake")
         await service.result("x")
         assert (mails, await service.count(kind="mail")) == (["sent"], 0)
+
+
+@service.task
+async def fails() -> None:
+    raise ValueError
+
+
+CHANGES = [
+    lambda calls: calls.retry("failed"),
+    lambda calls: calls.cancel("later"),
+    lambda calls: calls.retry_many(ids=["later"]),
+    lambda calls: calls.set_schedule("daily", fails, every=86_400),
+    lambda calls: calls.pause_schedule("daily"),
+    lambda calls: calls.run_schedule("daily"),
+    lambda calls: calls.set_limits(group="ann", limit=2, rate=(5, 60)),
+    lambda calls: calls.pause(kind=listener),
+    lambda calls: calls.remove_schedule("daily"),
+]
+
+
+@service.task
+async def changes(ctx: Context) -> None:
+    ctx.state.append([await each(service) for each in CHANGES])
+    await ctx.receive("wake")
+
+
+@service.task
+def changes_in_a_thread(ctx: Context) -> None:
+    ctx.state.append([each(service.blocking) for each in CHANGES])
+    ctx.blocking.receive("wake")
+
+
+@pytest.mark.parametrize("kind", [changes, changes_in_a_thread])
+async def test_a_wake_repeats_no_other_change_and_gets_the_same_answers(address, kind):
+    service.configure(store=address, linger=0)
+    service.state = answers = []
+    async with service:
+        await service.wait((await service.submit(fails, id="failed")).task.id)
+        await service.submit(fails, id="later", delay=86_400)
+        await service.submit(kind, id="x")
+        await waiting(service, "x", "signal")
+        await service.resume(kind=listener)
+        await service.signal("x", "wake")
+        await service.result("x")
+        assert (await service.wait("failed")).attempt == 2
+        assert await service.count(kind=fails) == 3
+        assert not any(each.paused for each in (await service.limits()).limits)
+    assert answers[0] == answers[1]
+    assert (answers[1][1].state, answers[1][2], answers[1][5].accepted) == ("Cancelled", 1, True)

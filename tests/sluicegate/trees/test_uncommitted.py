@@ -2,8 +2,10 @@
 
 import asyncio
 import sqlite3
+import threading
 from contextlib import AsyncExitStack, closing
 from contextvars import ContextVar
+from functools import partial, partialmethod
 from types import SimpleNamespace
 
 import asyncpg
@@ -118,6 +120,51 @@ async def add_by_helper() -> None:
 
 async def add_by_variable() -> None:
     await current.get().execute(INSERT)
+
+
+class Database:
+    """Like a library's class, whose code is not read, with a connection for each thread."""
+
+    def __init__(self, connection):
+        self._state = threading.local()
+        self._state.connection = connection
+
+    execute = partialmethod(lambda self, statement: self._state.connection.execute(statement))
+
+
+async def add_by_item(way, connections) -> None:
+    await connections[way].execute(INSERT)
+
+
+async def add_to_each(all_refunds) -> None:
+    for each in all_refunds:
+        await each.add()
+
+
+async def add_through(wrapper) -> None:
+    await wrapper.execute(INSERT)
+
+
+@pytest.mark.parametrize("way", ["list", "dict", "objects", "wrapper"])
+async def test_the_connection_may_be_in_a_collection_or_a_wrapper(service, database, way):
+    @service.task
+    async def work(ctx: Context) -> None:
+        held = [await asyncpg.connect(database)]
+        try:
+            await held[0].execute("BEGIN")
+            ways = {
+                "list": partial(add_by_item, 0, held),
+                "dict": partial(add_by_item, 7, {7: held[0]}),
+                "objects": partial(add_to_each, [Refunds(held[0])]),
+                "wrapper": partial(add_through, Database(held[0])),
+            }
+            await ctx.step("work", ways[way])
+            await ctx.delay("rest", 0)
+        finally:
+            await held[0].close()
+
+    async with service:
+        assert was_refused(await run(service, work))
 
 
 async def test_the_connection_need_not_be_a_local_variable(service, database):
