@@ -229,6 +229,9 @@ class Running(Protocol):
     def has_branches(self) -> bool:
         """Whether a task that the handler started is still running."""
 
+    @property
+    def has_replay(self) -> bool: ...
+
     def durable(self) -> Durable: ...
 
     def branches_on(self, loop: object) -> Any:

@@ -115,6 +115,7 @@ class _Generator:
     def __init__(self, seed, without):
         self.random = random = Random(f"program {seed}")
         self.is_blocking, self.is_real = seed % 100 == 0, seed % 50 == 0
+        self.calls = CALLS | {"sleep": 14} if seed % 7 == 2 else CALLS  # Races of sleeps.
         self.has_races = not self.is_blocking and random.random() < 0.7
         # A program that has few features combines them more often.
         share = random.choice([0.4, 0.6, 0.9])
@@ -139,7 +140,7 @@ class _Generator:
     def statement(self, depth, may_raise):
         self.room -= 1
         is_block = self.room > 0 and depth < 3 and self.random.random() < 0.65 - 0.15 * depth
-        weights = BLOCKS if is_block and self.features & BLOCKS.keys() else CALLS
+        weights = BLOCKS if is_block and self.features & BLOCKS.keys() else self.calls
         allowed = self.features - _ONLY_OUTERMOST if depth else self.features
         kinds = [each for each in weights if each in allowed]
         [kind] = self.random.choices(kinds, [weights[each] for each in kinds])

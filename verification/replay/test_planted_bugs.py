@@ -23,7 +23,7 @@ def hiding(is_hidden):
 def logs_giving_up(record):
     if record.type != "turn":
         return False
-    _, _, is_given_up, _ = json.loads(record.value)
+    _, _, is_given_up, *_ = json.loads(record.value)
     return is_given_up
 
 
@@ -54,7 +54,7 @@ BUGS = {
     "a receive that was given up keeps its signal": (
         in_the_store(dropping_records(lambda new: new.action == "give_up")),
         {"lost"},
-        58,
+        311,
     ),
     "a timeout is not stored": (
         in_the_store(altering(Record, records=without_timeouts)),

@@ -59,6 +59,17 @@ def test_a_violation_exits_with_a_small_program_its_history_and_its_seed(monkeyp
     assert 'make replay ARGS="--seed ' in str(result.exception)
 
 
-@pytest.mark.parametrize("seed", [2756, 6115])
-def test_a_block_that_ends_while_its_timeout_is_being_stored_is_in_time_again(seed, database):
+FOUND = {
+    2756: "a block ends while its timeout is being stored",
+    6115: "another block does",
+    3657: "a sleep ends while a replay reads a map's results",
+    9449: "a sleep ends just as a step's failure is handed over",
+    5003: "patched follows an outcome that was logged just before a crash",
+    7979: "patched follows such a timeout",
+    135: "a submit is given up, and another is made in its place",
+}
+
+
+@pytest.mark.parametrize("seed", FOUND, ids=FOUND.values())
+def test_a_handler_that_once_broke_a_rule_keeps_it(seed, database):
     assert judge(generate(seed, ()), seed, database).violation is None

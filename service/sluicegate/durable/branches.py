@@ -19,6 +19,7 @@ from typing import Any
 
 from sluicegate.context import Context, current_context, current_try
 from sluicegate.durable.order import PendingCall
+from sluicegate.durable.sleeps import Sleep, Sleeps
 from sluicegate.errors import Suspended
 from sluicegate.runtime import interpreter
 from sluicegate.runtime.threads import call_on_loop
@@ -44,6 +45,7 @@ class Branch(Coroutine[Any, Any, Any]):
     started: Counter[int] | None = None  # The branches that it has started, by their labels.
     batch: "Batch | None" = None
     timeouts = 0  # How many timeouts the branch has started.
+    sleeps = 0  # How many sleeps in `Branches.sleeps` it has begun since its last durable call.
     is_in_step = False
     call: PendingCall | None = None  # The durable call that the branch is in.
     is_guarded = False  # The task's `cancel` has been replaced; see `cancellation.py`.
@@ -204,6 +206,7 @@ class Branches:
         self.own = 0  # How many live branches no step started.
         self.ended = 0  # How many such branches have ended.
         self.threads = 0
+        self.sleeps = Sleeps()
         self.on_timeout: Callable[[], None] | None = None
         self.on_activity: list[Callable[[Branch | None], None]] = []
         self._timers: list[Timer] = []
@@ -297,6 +300,13 @@ class Branches:
         is_long = len(self._timers) % TIMERS_BETWEEN_SWEEPS == TIMERS_BETWEEN_SWEEPS - 1
         (self.timers if is_long else self._timers).append(timer)
         return timer.handle
+
+    def start_sleep(self, schedule: Callable[..., asyncio.TimerHandle], *call: Any) -> Any:
+        """A lone branch's sleep races nothing, unless an earlier one was held and made it late."""
+        if not (branch := self.current) or (self.own == 1 and not branch.sleeps):
+            return schedule(*call)
+        branch.sleeps += 1
+        return schedule(self.sleeps.add((branch.path, branch.sleeps), *call))
 
     def start_thread(
         self, schedule: Callable[[Any], asyncio.Future[Any]], call: Callable[[], Any]
@@ -418,13 +428,15 @@ def _following_timers(loop: object, schedule: Callable[..., Any]) -> Callable[..
         ):
             return schedule(*call, **named)
         when, callback, *args = call
+        is_sleep, run = interpreter.is_sleep(callback), handler._run
         if (
-            interpreter.is_sleep(callback)  # A sleeping branch already counts as at work.
-            or type(callback) is Timer  # Each of the loop's two methods may call the other.
+            (is_sleep and not (run and (run.has_branches or run.has_replay)))
+            or type(callback) in (Timer, Sleep)  # One of the loop's two methods calls the other.
             or not (branches := _branches_of(handler, loop))
         ):
             return schedule(*call, **named)
-        return branches.start_timer(partial(schedule, when, **named), callback, *args)
+        start = branches.start_sleep if is_sleep else branches.start_timer
+        return start(partial(schedule, when, **named), callback, *args)
 
     return schedule_timer
 

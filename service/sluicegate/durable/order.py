@@ -14,6 +14,10 @@ makes the call that is next, the replay passes over that entry.
 Work that is not durable, such as a sleep, takes its time again on a replay. So an entry also has
 the handler's progress, which counts its calls and its ended branches, and waits until the replay
 has made as much. A mark is an entry that has only that.
+
+Sleeps end one at a time too, and on a replay only while the log waits for progress. A sleep whose
+end made progress gets a mark with its name, so that it keeps its place among the other sleeps. One
+that made none, as in a loop that polls, stores nothing.
 """
 
 import asyncio
@@ -28,7 +32,8 @@ from typing import Protocol
 import msgspec
 
 from sluicegate.durable.journal import Journal
-from sluicegate.models.records import RecordKey, blame
+from sluicegate.durable.sleeps import SleepName, Sleeps
+from sluicegate.models.records import RecordKey, StoredRecord, blame
 from sluicegate.models.time import to_seconds
 
 QUIET_ITERATIONS = 5  # A task's end takes an iteration to pass each `gather` or `shield` around it.
@@ -65,6 +70,7 @@ class Entry:
     is_given_up: bool
     progress: int  # The calls that had been made, and the branches that had ended.
     time: int = 0
+    sleep: SleepName | None = None  # For a mark, the sleep whose end made that progress.
     is_stored: bool = True
     is_used: bool = False
 
@@ -106,8 +112,10 @@ class Observer(Protocol):
 
 
 class Order:
-    def __init__(self, journal: Journal, observer: Observer) -> None:
+    def __init__(self, journal: Journal, sleeps: Sleeps, observer: Observer) -> None:
         self._journal = journal
+        self._sleeps = sleeps
+        self._woken: tuple[SleepName, int] | None = None  # A sleep just ended, and the progress.
         self._observer: Observer | None = observer
         self._calls_made = self._logged_progress = 0
         # How far the last outcome took the handler. It is `None` until that has been seen.
@@ -141,9 +149,17 @@ class Order:
         return self._head() is not None
 
     @property
-    def outcomes_to_replay(self) -> Iterable[RecordKey]:
-        left = (each for each in self._history if not (each.is_used or each.key.startswith(_MARK)))
-        return ((_LOG, each.number) for each in left)
+    def later_outcomes(self) -> Iterable[StoredRecord]:
+        """The entries left to replay that show an earlier run to have got further than this one.
+
+        An entry with no more progress shows nothing: it may have been logged just before a crash.
+        Other code counts its progress differently.
+        """
+        for entry in self._history:
+            if not (entry.is_used or entry.key.startswith(_MARK)):
+                record = self._journal.records[_LOG, entry.number]
+                if entry.progress > self._progress or record.version != self._journal.version:
+                    yield record
 
     @property
     def is_quiet(self) -> bool:
@@ -162,14 +178,18 @@ class Order:
         for (name, number), record in records.items():
             if name == _LOG:
                 self._last_number = max(self._last_number, number)
-                key, place, is_given_up, progress = msgspec.json.decode(record.value or "")
+                key, place, is_given_up, progress, *sleep = msgspec.json.decode(record.value or "")
                 entry = Entry(key, number, place, is_given_up, progress, record.started_at)
+                entry.sleep = (sleep[0], sleep[1]) if sleep else None
                 self._logged_progress = max(self._logged_progress, progress)
                 if not record.is_void and number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
         self._history += sorted(self._recorded.values(), key=lambda each: (each.place, each.number))
         if self._history:
             self._time = min(each.started_at for each in records.values())
+
+    def was_given_up(self, key: str) -> bool:
+        return key in self._recorded and self._recorded[key].is_given_up
 
     def passes(self, key: str) -> bool:
         """Whether a recorded outcome may be handed over at once. If so, its entry is used up."""
@@ -182,14 +202,16 @@ class Order:
         self._calls_made += 1
         return True
 
-    def enter(self, key: str, record: RecordKey | None, *, is_recorded: bool) -> PendingCall:
+    def enter(
+        self, key: str, record: RecordKey | None, *, is_recorded: bool, is_timer: bool = False
+    ) -> PendingCall:
         entry = self._recorded.pop(key, None)
         if entry and not (is_recorded or entry.is_given_up):  # A retry does the call again.
             entry.is_used, entry = True, None
-        call = self.calls[key] = PendingCall(key, record, entry, False)
+        call = self.calls[key] = PendingCall(key, record, entry, False, is_timer)
         call.is_ordered = not self.is_alone
         self._had_branches |= call.is_ordered
-        self._calls_made += record is not None
+        self._calls_made += record is not None and not is_timer  # One run may adopt more timers.
         self.states[call.state] += 1
         self.note_activity()
         return call
@@ -256,6 +278,10 @@ class Order:
     def note_activity(self) -> None:
         """The handler has run, so it is not quiet."""
         self._quiet_iterations = 0
+        if self._woken and self._progress > self._woken[1]:
+            (sleep, _), self._woken = self._woken, None
+            waiting = _first_unused(self._queue)
+            self._log_mark(waiting.place - 1 if waiting else self._last_number + 1, *sleep)
         self._watch_if_needed()
 
     def _watch_if_needed(self) -> None:
@@ -272,6 +298,7 @@ class Order:
     def close(self) -> None:
         self._observer = None  # The replay holds this order, which would make a reference cycle.
         self._stop_waiting()
+        self._sleeps.stop_holding()
 
     def _has_branches(self) -> bool:
         return self._observer is not None and self._observer.has_branches()
@@ -282,7 +309,7 @@ class Order:
     def _is_plain(self) -> bool:
         """Whether there is nothing to order: no call, or a lone one that is at work."""
         if len(self.calls) != 1:
-            return not self.calls
+            return not (self.calls or self._sleeps.due)
         [call] = self.calls.values()
         return call.state in _AT_WORK and not self._has_branches()
 
@@ -292,7 +319,7 @@ class Order:
         if self._quiet_iterations < QUIET_ITERATIONS and self._iterations < MAX_ITERATIONS:
             self._loop.call_soon(self._count, context=self._variables)
             return
-        self._is_counting = False
+        self._is_counting, self._woken = False, None
         if not self.unseen_work and (observer := self._observer):
             observer.on_quiet()
             if not self._is_counting:
@@ -300,6 +327,17 @@ class Order:
             else:
                 self._quiet_iterations = QUIET_ITERATIONS  # Only a timer has come or gone.
             observer.on_settled()
+        if self._sleeps.due and not self._is_counting:
+            self._end_a_sleep()
+
+    def _end_a_sleep(self) -> None:
+        if (head := self._head()) and self.states[State.WORKING]:  # The next outcome is being read.
+            return
+        if sleep := self._sleeps.take_due(head.sleep if head else None):
+            self._woken = None if head else (sleep.name, self._progress)
+            sleep.end()
+            self._quiet_iterations = 0
+            self.watch()
 
     def _choose(self) -> None:
         if self._explained_progress is None:
@@ -310,7 +348,10 @@ class Order:
             self._release_if_due(self.calls[new.key], new)
         elif head:
             call = self.calls.get(head.key)
-            if self._progress < head.progress and self._is_patient and self._has_other_work():
+            is_behind = self._progress < head.progress
+            if is_behind and self._sleeps.leading_to(head.sleep):
+                self._stop_waiting()  # A sleep is sure to end, however long it takes.
+            elif is_behind and self._is_patient and self._has_other_work():
                 self._wait_for(head)
             elif head.key.startswith(_MARK):
                 self._stop_waiting()
@@ -383,11 +424,11 @@ class Order:
             written = self._journal.write((_LOG, number), "turn", value)
             written.add_done_callback(partial(self._logged, call, entry))
 
-    def _log_mark(self, place: int) -> None:
+    def _log_mark(self, place: int, *sleep: str | int) -> None:
         """Logs an entry with no call, at which a replay waits until it has come as far as now."""
         self._logged_progress = self._progress
         number = self._last_number = self._last_number + 1
-        value = msgspec.json.encode([f"{_MARK} {number}", place, False, self._progress])
+        value = msgspec.json.encode([f"{_MARK} {number}", place, False, self._progress, *sleep])
         self._journal.defer((_LOG, number), "turn", value.decode())
 
     def _logged(self, call: PendingCall, entry: Entry, written: asyncio.Future[None]) -> None:
@@ -440,7 +481,9 @@ class Order:
         while not entry.is_used and (head := self._head()):
             head.is_used = True
             self._recorded.pop(head.key, None)
-        self._place, self._time = entry.place, entry.time
+        self._place = entry.place
+        if not entry.key.startswith(_MARK):  # A mark's time is that of the record after it.
+            self._time = entry.time
 
     def _wait_for(self, head: Entry) -> None:
         if self._patience is None:

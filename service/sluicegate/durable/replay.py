@@ -104,7 +104,7 @@ class Replay:
         self.journal = journal
         self.children = children
         self.replays_every_call = replays_every_call
-        self.order = Order(journal, self)
+        self.order = Order(journal, branches.sleeps, self)
         self.running_steps: dict[str, RunningStep] = {}
         self.awaited_children: set[str] = set()  # The handler has asked how these ended.
         self.last_earlier_place = 0  # The place of the newest record from before this run.
@@ -144,6 +144,7 @@ class Replay:
 
     def interrupt(self) -> None:
         self._waits.interrupt()
+        self._branches.sleeps.stop_holding()
         for task, remote in self._callers.items():
             if remote and not remote.is_shielded:  # The handler's cancel does not reach this task.
                 task.cancel()
@@ -157,6 +158,10 @@ class Replay:
         if is_stopped and not request.is_cleanup:
             raise asyncio.CancelledError
         branch = None if remote else self._branches.live.get(task)
+        if not self.is_stopping:  # A first run has no order before this, so no run holds a sleep.
+            self._branches.sleeps.on_due = self.order.watch
+        if branch:
+            branch.sleeps = 0
         if not (remote.is_alone if remote else branch):
             self._has_unseen_branches = True
         if remote.reads_should_restart if remote else self._run.context._should_restart is not None:
@@ -214,8 +219,8 @@ class Replay:
     def has_caught_up(self, path: str = "") -> bool:
         """Whether no earlier run is known to have got further than the branch with this path."""
         is_replayed = self.past.is_replayed(path, self.journal.version)
-        entries = (self.journal.records[key] for key in self.order.outcomes_to_replay)
-        return is_replayed and (self.order.is_alone or all(map(self.past.is_passed, entries)))
+        later = self.order.later_outcomes
+        return is_replayed and (self.order.is_alone or all(map(self.past.is_passed, later)))
 
     def state(self, make: Callable[[Journal], A]) -> A:
         """What one kind of call remembers during this run. `make` is called on first use."""

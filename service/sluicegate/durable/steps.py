@@ -61,8 +61,7 @@ async def begin(replay: Replay, caller: Caller, name: str, digest: str) -> Outco
             )
         return await recorded_outcome(replay, caller, f"step {name}", record)
     replay.journal.check_room(name, at_work=len(replay.running_steps))
-    call = await start(replay, caller, f"step {name}", (name, 0))
-    replay.running_steps[name] = RunningStep(call, (name, 0), digest, caller.branch)
+    replay.running_steps[name] = await start(replay, caller, f"step {name}", (name, 0), digest)
     if record and _backoff_of(replay, name):
         await until_next_try(replay, name)
     return None
@@ -146,6 +145,8 @@ async def end(
             except InvalidCall as refusal:  # The step has run, so it must have some record.
                 outcome = write_failure(refusal)
                 await write(outcome)
+        elif was_cancelled:
+            _note_given_up(replay, step)
         if was_cancelled:
             raise asyncio.CancelledError
         if not call.is_deferred:
@@ -155,16 +156,27 @@ async def end(
     return outcome
 
 
-async def start(replay: Replay, caller: Caller, key: str, record: RecordKey) -> PendingCall:
+async def start(
+    replay: Replay, caller: Caller, key: str, record: RecordKey, digest: str
+) -> RunningStep:
     """Returns when the function of a new step or submit may be called."""
     call = replay.enter(caller, key, record)
+    step = RunningStep(call, record, digest, caller.branch)
     try:
         await replay.begin(call, is_new=True)
         await replay.journal.confirm_claim()  # A new owner may have recorded the step.
     except BaseException as error:
+        if isinstance(error, asyncio.CancelledError):
+            _note_given_up(replay, step)
         await replay.finish(caller, call, partial(_raise, error))
     replay.order.move(call, State.RUNNING)
-    return call
+    return step
+
+
+def _note_given_up(replay: Replay, step: RunningStep) -> None:
+    """A submit has no name, so a replay needs an empty record to find its entry in the order."""
+    if step.call.is_deferred and not (replay.is_stopping or step.call.entry):
+        replay.journal.defer(step.record, "submits", "", digest=step.digest)
 
 
 async def recorded_outcome(

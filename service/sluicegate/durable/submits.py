@@ -8,7 +8,7 @@ from collections import deque
 
 from sluicegate.durable import steps
 from sluicegate.durable.journal import Journal
-from sluicegate.durable.replay import Caller, Replay, RunningStep
+from sluicegate.durable.replay import Caller, Replay
 from sluicegate.models.records import EVERY_VERSION, SUBMIT, Held, RecordKey, StoredRecord
 
 
@@ -17,13 +17,15 @@ async def begin(
 ) -> tuple[RecordKey, steps.Outcome | None]:
     """Like `steps.begin`, but it also gives the record's key, which names it in `steps.end`."""
     earlier, place = replay.state(EarlierSubmits), f"{kinds} {anchor}"
-    if record := earlier.find(kinds, place, digest):
+    while record := earlier.find(kinds, place, digest):
         key = SUBMIT, record.number
-        return key, await steps.recorded_outcome(replay, caller, name_of(key), record)
+        # An empty record is of a submit that was given up. After a retry, that is made again.
+        if record.value or replay.order.was_given_up(name_of(key)):
+            return key, await steps.recorded_outcome(replay, caller, name_of(key), record)
     earlier.last_number += 1
     key = SUBMIT, earlier.last_number
-    call = await steps.start(replay, caller, name_of(key), key)
-    replay.running_steps[call.key] = RunningStep(call, key, f"{digest} {place}", caller.branch)
+    step = await steps.start(replay, caller, name_of(key), key, f"{digest} {place}")
+    replay.running_steps[step.call.key] = step
     return key, None
 
 
@@ -77,7 +79,7 @@ class EarlierSubmits:
         for record in (in_place := self._by_place.get(place, {})).values():
             if record.version == EVERY_VERSION:  # A submit that a new input has changed is new.
                 continue
-            if record.version == self._version:
+            if record.version == self._version and record.value:
                 raise Held(
                     f"a submit of {kinds} has another input than it had before the task"
                     " waited: make that input in a step, or submit inside a step; to submit again,"

@@ -115,9 +115,10 @@ class Timeouts:
         del self._wait  # A method of the replay, which would make a reference cycle.
 
     def _is_in_a_race(self, timer: Timer) -> bool:
-        """Whether another branch's call could have beaten this timeout, as through an event."""
-        is_recorded = self._is_recorded((_PREFIX + timer.name, 1))
-        return is_recorded or bool(timer.is_due and self._order.calls)
+        """Whether a held sleep could beat this timeout, or another branch's call by an event."""
+        sleeps = self._branches.sleeps
+        has_rivals = self._order.calls or (sleeps.on_due and sleeps.by_path)
+        return self._is_recorded((_PREFIX + timer.name, 1)) or bool(timer.is_due and has_rivals)
 
     def _is_recorded(self, key: RecordKey) -> bool:
         record = self._journal.records.get(key)
@@ -164,8 +165,8 @@ class Timeouts:
     def _adopt(self, timer: Timer, key: RecordKey, place: str | None) -> None:
         self._taken.add(key)
         is_recorded = self._is_recorded(key)
-        call = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded)
-        call.is_timer = timer.is_adopted = True
+        call = self._order.enter(f"{key[0]} {key[1]}", key, is_recorded=is_recorded, is_timer=True)
+        timer.is_adopted = True
         self.records += key, _met(key)
         while is_recorded and self._is_recorded(_met(key)):
             # The block may have ended while the timer's firing was being stored. The ending wins.

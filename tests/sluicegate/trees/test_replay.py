@@ -798,3 +798,107 @@ async def test_a_signal_stays_with_the_branch_that_took_it_over_from_a_failed_at
             await harness.signal(task, "word", word)
         await harness.finish(task)
     assert seen == [words, words]
+
+
+@pytest.mark.parametrize("winner", ["sleep", "two sleeps", "sleep under a timeout", "step"])
+async def test_a_sleep_that_lost_a_race_loses_it_again_though_it_is_now_first(parking, nap, winner):
+    seen = []
+
+    async def win(ctx):
+        seconds = 0.05 if seen else 0.001
+        if winner == "step":
+            return await ctx.step("win", str)
+        async with asyncio.timeout(DAY if "timeout" in winner else None):
+            for _ in range(1 + (winner == "two sleeps")):
+                await asyncio.sleep(seconds)
+
+    @parking.task
+    async def work(ctx: Context) -> None:
+        await ctx.step("first", str)
+        loser = asyncio.create_task(asyncio.sleep(1e-9 if seen else DAY))
+        await asyncio.wait([loser, asyncio.create_task(win(ctx))], return_when="FIRST_COMPLETED")
+        seen.append(loser.done())
+        loser.cancel()
+        await nap.take(ctx)
+
+    await nap.through(work)
+    assert seen == [False, False]
+
+
+async def test_a_sleep_that_was_in_time_is_so_again_though_a_replay_holds_it(parking, nap):
+    seen = []
+
+    @parking.task
+    async def work(ctx: Context) -> None:
+        ended, first = [], asyncio.Event()
+
+        async def slow():
+            await asyncio.sleep(0.1 if seen else 0.001)
+            ended.append("slow")
+            first.set()
+
+        async def hurried():
+            if not seen:
+                await first.wait()
+            async with asyncio.timeout(0.02 if seen else DAY):
+                await asyncio.sleep(0.001)
+                await asyncio.sleep(0.001)
+            ended.append("hurried")
+
+        await ctx.step("first", str)
+        await asyncio.gather(slow(), hurried())
+        seen.append(ended)
+        await nap.take(ctx)
+
+    await nap.through(work)
+    assert seen == [["slow", "hurried"]] * 2
+
+
+async def test_a_loop_that_polls_stores_nothing_and_no_replay_waits_for_it(parking, nap):
+    ticks = []
+
+    @parking.task
+    async def work(ctx: Context) -> int:
+        enough, is_replay = asyncio.Event(), bool(ticks)
+
+        async def tick():
+            while True:
+                await asyncio.sleep(DAY if is_replay else 0.001)
+                ticks.append(1)
+                if len(ticks) == 50:
+                    enough.set()
+
+        ticking = asyncio.create_task(tick())
+        await ctx.step("slow", enough.wait)
+        ticking.cancel()
+        await nap.take(ctx)
+        return len(ctx._run._replay.journal.records)
+
+    assert await nap.through(work) < 10
+
+
+async def test_a_request_that_was_given_up_is_not_sent_again_or_taken_for_the_next(parking, nap):
+    heard, gate = [], Gate()
+
+    @parking.task
+    async def listener(ctx: Context) -> None:
+        first = await ctx.request("say", str)
+        await ctx.step("hear", gate.hold)
+        heard[:] = first.value, await ctx.receive("say", str)
+
+    @parking.task
+    async def work(ctx: Context) -> None:
+        await parking.submit(listener, id="ear")
+        asking = asyncio.create_task(parking.ask("ear", "say", "well?"))
+        await ctx.step("heard", gate.reached)
+        asking.cancel()
+        await nap.take(ctx)
+        await ctx.step("open", opens, gate)
+        assert await parking.ask("ear", "say", "bye") is None
+        await ctx.step("end", parking.result, "ear")
+
+    async def opens(gate):
+        gate.open()
+
+    await nap.through(work)
+    assert heard == ["well?", "bye"]
