@@ -21,19 +21,6 @@ from tests.support.refunds import INSERT, TABLE, count_refunds
 from tests.support.trees import outcomes, run
 
 
-@pytest.fixture
-def database(postgres_store):
-    postgres.execute(postgres_store, TABLE)
-    return postgres_store
-
-
-@pytest.fixture
-def service(database):
-    service = Service(database, grace=0)
-    service.configure(linger=0)
-    return service
-
-
 @asynccontextmanager
 async def connected(address):
     connection = await asyncpg.connect(address)

@@ -17,7 +17,6 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session
 
 from sluicegate import Context, Service, step
-from tests.support import postgres
 from tests.support.gates import Gate
 from tests.support.refunds import INSERT, TABLE, count_refunds
 from tests.support.trees import run
@@ -25,19 +24,6 @@ from tests.support.trees import run
 READ = "SELECT 1"
 shared = SimpleNamespace()
 current = ContextVar("connection")
-
-
-@pytest.fixture
-def database(postgres_store):
-    postgres.execute(postgres_store, TABLE)
-    return postgres_store
-
-
-@pytest.fixture
-def service(database):
-    service = Service(database, grace=0)
-    service.configure(linger=0)
-    return service
 
 
 def engine_for(address, driver, create=sqlalchemy.create_engine):
