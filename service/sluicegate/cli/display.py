@@ -17,7 +17,7 @@ BRIEF_WIDTH = 80
 # Controls, line breaks, and the marks that reorder text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSUCCESSFUL = (TaskState.FAILED, TaskState.CANCELLED)
-_COUNTS_CHILDREN = re.compile(r"\d+ of \d+").fullmatch
+_IS_COUNT = re.compile(r"\d+ of \d+").fullmatch
 _COLOURS = {
     TaskState.RUNNING: "cyan",
     TaskState.CANCELLING: "yellow",
@@ -50,14 +50,15 @@ def json_line(value: object) -> str:
     return printable(msgspec.json.encode(value).decode())
 
 
-def details(task: Task) -> str:
+def details(task: Task, steps: Sequence[Step] = ()) -> str:
+    """`steps` are needed only where `may_count_children` is true."""
     has_result = task.state is TaskState.SUCCEEDED
     rows = {
         "kind": task.kind,
         "group": task.group,
         "parent": task.parent and task.parent + (" (this is an undo)" if task.is_undo else ""),
         "waiting": _waiting(task),
-        "progress": not has_result and _progress(task),
+        "progress": not has_result and _progress(task, steps),
         "input": task.input is not None and json_line(task.input),
         "result": has_result and json_line(task.result),
         "error": _error(task.error),
@@ -235,10 +236,23 @@ def _status(task: Task) -> str:
     return f"{line}, waiting {waiting}" if waiting else line
 
 
-def _progress(task: Task) -> str:
+def may_count_children(task: Task) -> bool:
+    """Whether the task did not succeed, and its progress has the form of the service's count."""
+    message = task.progress.message if task.progress else None
+    return task.state in _UNSUCCESSFUL and bool(_IS_COUNT(message or ""))
+
+
+def _count_of_children(steps: Sequence[Step]) -> str | None:
+    """The progress message that the service gives a task whose handler reports none."""
+    maps = [step for step in steps if step.type == "map"]
+    total = sum(step.children or 0 for step in maps)
+    return f"{sum(step.children_ended or 0 for step in maps)} of {total}" if total else None
+
+
+def _progress(task: Task, steps: Sequence[Step] = ()) -> str:
     if task.progress is None:
         return ""
-    if task.state in _UNSUCCESSFUL and _COUNTS_CHILDREN(task.progress.message or ""):
+    if may_count_children(task) and task.progress.message == _count_of_children(steps):
         return f"{task.progress.message} ended"  # "100%" would read as success.
     percent = int(round(task.progress.fraction * 100, 6))  # Rounded down: 99.9% is not 100%.
     return f"{percent}% {task.progress.message or ''}".rstrip()

@@ -4,7 +4,7 @@ import functools
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from queue import Queue
 from threading import Thread
@@ -17,7 +17,7 @@ from sluicegate.cli import display
 from sluicegate.cli.exits import Exit, Failure, failure_for
 from sluicegate.cli.flags import flag
 from sluicegate.errors import OutcomeUnknown, SluicegateError
-from sluicegate.models.tasks import Chunk, Task, TaskId, TaskState
+from sluicegate.models.tasks import Chunk, Step, Task, TaskId, TaskState
 
 if TYPE_CHECKING:
     from sluicegate.client import Client
@@ -56,10 +56,14 @@ class Remote:
         return self.connect(FOLLOWING_PATIENCE)
 
     def print(self, task: Task, **extra: object) -> None:
-        text = (
-            display.json_line(to_builtins(task) | extra) if self.as_json else display.details(task)
-        )
-        click.echo(text)
+        if self.as_json:
+            click.echo(display.json_line(to_builtins(task) | extra))
+            return
+        steps: Sequence[Step] = ()
+        if display.may_count_children(task):
+            with suppress(SluicegateError):  # A caller that may cancel need not be allowed to read.
+                steps = self.connect().steps(task.id)
+        click.echo(display.details(task, steps))
 
     def print_all(
         self, found: Sequence[T], row: Callable[[T], dict[str, str]], if_none: str = ""

@@ -10,6 +10,12 @@ const TASK_FILTERS = {
   slow: { state: "Queued" },
 };
 
+// No filter finds just the tasks that these concerns count, so each says what its link lists.
+const LISTED = {
+  retrying: "The link lists all of this kind that wait for their time, retried or not.",
+  failed_undo: "The link lists all of this kind that failed, undos or not.",
+};
+
 function placeOf({ subject, type, name }) {
   if (subject === "kind" && type === "failing") return ["failures", { kind: name }];
   if (subject === "kind" && type in TASK_FILTERS) {
@@ -27,7 +33,8 @@ const all = () => state.service?.status?.concerns ?? [];
 function placed(concern) {
   const [page, query] = placeOf(concern);
   const tone = concern.severity === "critical" ? "bad" : "warn";
-  return { ...concern, tone, page, href: link(page, query) };
+  const detail = [concern.detail, LISTED[concern.type]].filter(Boolean).join(" ");
+  return { ...concern, detail, tone, page, href: link(page, query) };
 }
 
 export const concerns = () => all().map(placed);

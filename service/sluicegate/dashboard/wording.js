@@ -37,12 +37,6 @@ function waitingLine({ reason, detail }) {
   return `Waiting for ${WAITING_FOR[reason] ?? reason}${detail ? ` (${cut(detail, 120)})` : ""}`;
 }
 
-/** Unless the handler reports its own, progress counts the children that ended, in any state. */
-export const countsChildren = (progress) => /^\d+ of \d+$/.test(progress?.message);
-
-const ended = (progress) =>
-  countsChildren(progress) ? `${progress.message} ended` : progress?.message;
-
 /** One line on where the task stands. */
 export function standing(task, now) {
   const { progress, waiting } = task;
@@ -61,7 +55,7 @@ export function standing(task, now) {
       if (waiting)
         return joined(
           waitingLine(waiting),
-          waiting.reason === "children" && ended(progress),
+          waiting.reason === "children" && progress?.message,
           restarts,
         );
       return joined(

@@ -50,6 +50,14 @@ async def book(ctx: Context, pages: int):
 
 
 @service.task
+async def torn(ctx: Context, pages: int, report: str = ""):
+    if report:
+        ctx.progress(0.3, report)
+    await ctx.map("pages", page, range(pages), return_errors=True)
+    raise ValueError("torn")
+
+
+@service.task
 async def nest(ctx: Context, levels: int):
     for number in range(25):
         await ctx.step(f"step {number}", int)
@@ -149,6 +157,16 @@ def test_with_json_output_prints_chunks_and_watch_prints_only_tasks(run, client)
     chunk = json.loads(run("output", task_id, "--after", 1, "--json"))
     assert chunk == {"number": 2, "attempt": 1, "value": 7}
     assert json.loads(run("watch", task_id, "--json"))["result"] == 7
+
+
+@pytest.mark.parametrize(
+    "pages, report, shown",
+    [(2, "", "2 of 2 ended"), (2, "3 of 10", "30% 3 of 10"), (0, "3 of 10", "30% 3 of 10")],
+)
+def test_a_failure_rewords_only_the_services_count_of_children(run, client, pages, report, shown):
+    task_id = client.submit("torn", {"pages": pages, "report": report}).task.id
+    assert f"progress {shown}\n" in run("watch", task_id, code=Exit.FAILED)
+    assert f"progress {shown}\n" in run("show", task_id)
 
 
 def test_a_tree_is_shown_and_listed_while_it_waits_and_after_its_undo(run, client):

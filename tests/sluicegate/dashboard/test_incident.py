@@ -50,6 +50,24 @@ async def test_a_phones_first_screen_leads_with_what_is_worst(page):
         await expect(page.locator(".failures .number")).to_have_text(["30"])
 
 
+async def test_the_concern_about_retries_says_what_its_link_lists(page):
+    scene = Scene(page)
+
+    @scene.service.task(retries=1, backoff=3600, max_backoff=3600)
+    async def sync():
+        raise ConnectionError
+
+    async with scene.serving():
+        await scene.service.submit(sync, id="retried")
+        await scene.service.submit(sync, id="delayed", delay=3600)
+        await scene.until("retried", lambda task: task.error)
+        await scene.open()
+        concern = page.get_by_role("link", name="1 task of sync is being retried")
+        await expect(concern).to_contain_text("all of this kind that wait for their time")
+        await concern.click()
+        await expect(scene.ids).to_have_text(["delayed", "retried"])
+
+
 async def test_failures_are_grouped_charted_and_retried_together(page, address):
     async with serving(page, address) as scene:
         await scene.run_many("fails_once", numbered("paper", 3))

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -245,6 +246,24 @@ async def test_of_many_undos_the_failed_one_comes_first_and_the_rest_are_counted
         await expect(page.locator(".timeline > li")).to_have_count(len(rows))
         await expect(scene.card("Details")).to_contain_text("0 of 1 children succeeded")
         await expect(scene.main).not_to_contain_text("100%")
+
+
+async def test_a_handlers_own_progress_is_not_taken_for_a_count_of_children(page):
+    scene = Scene(page)
+
+    @scene.service.task
+    async def book(ctx: Context):
+        ctx.progress(0.3, "3 of 10")
+        await ctx.map("pages", "held", ["raise"])
+        raise ValueError("torn")
+
+    async with scene.serving():
+        await scene.service.submit(book, id="root")
+        await scene.until("root", lambda task: task.waiting and task.progress.fraction == 0.3)
+        await scene.open("tasks/root")
+        await expect(page.locator(".summary .standing")).to_have_text(re.compile("3 of 10$"))
+        scene.work.set()
+        await expect(scene.card("Details")).to_contain_text("last reported 30% · 3 of 10")
 
 
 async def test_a_failure_shows_its_tries_and_logs_and_is_retried_from_a_step_with_a_new_input(page):

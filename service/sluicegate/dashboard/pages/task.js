@@ -25,7 +25,7 @@ import { loadSignalForms, otherSignals, replyCard, signalCallouts } from "../sig
 import { can, go, openDialog, write } from "../state.js";
 import { loadTree, timelineCard } from "../timeline.js";
 import { takeAway, valueCard } from "../value.js";
-import { cleanupWords, countsChildren, moments, standing } from "../wording.js";
+import { cleanupWords, moments, standing } from "../wording.js";
 
 const HELD = "The code does not fit it. Deploy code that does, or retry it with changes.";
 
@@ -156,11 +156,14 @@ function confirmCancel({ id, parent }, visit) {
 /** How far a task that did not succeed had come. Its children that failed are no progress. */
 function reached({ progress }, steps) {
   const maps = steps.filter(({ type }) => type === "map");
-  if (!maps.length || !countsChildren(progress)) {
+  const total = sum(maps.map(({ children }) => children));
+  const ended = sum(maps.map(({ children_ended }) => children_ended));
+  // The service gives this message to a task whose handler reports no progress of its own.
+  if (!total || progress?.message !== `${ended} of ${total}`) {
     return progress && `last reported ${joined(percent(progress.fraction), progress.message)}`;
   }
   const succeeded = sum(maps.map(({ child_states: states }) => states?.Succeeded));
-  return `${count(succeeded)} of ${count(sum(maps.map(({ children }) => children)))} children succeeded`;
+  return `${count(succeeded)} of ${count(total)} children succeeded`;
 }
 
 function facts(task, { steps }) {
