@@ -52,7 +52,8 @@ def _list_of(check: Any, item: dict[str, Any]) -> Constraint:
     return Constraint(check, {"type": "array", "items": item}, list[str], "names")
 
 
-_KIND = {"type": "string", "pattern": "^[a-zA-Z0-9_][a-zA-Z0-9_.:-]{0,99}$"}
+# In JSON Schema, `\w` is only ASCII.
+_KIND = {"type": "string", "pattern": r"^[\p{L}\p{N}_][\p{L}\p{N}_.:-]{0,99}$"}
 ACCESS_OPTIONS = {
     "group": Option(
         Constraint(lambda _, group: clean_group(group), LABEL.schema, LABEL.json_type),

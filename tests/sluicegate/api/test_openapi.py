@@ -10,7 +10,7 @@ import schemathesis
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from sluicegate import Service, Task
+from sluicegate import Access, Service, Task
 from tests.support.servers import Process, listening, serve
 
 
@@ -94,6 +94,17 @@ def gives(document, kind, result):
         id="a", kind=kind, state="Succeeded", result=result, accepted_at=moment, run_at=moment
     )
     return fits(document, "TaskWithResult", msgspec.to_builtins(task))
+
+
+async def test_a_grant_is_described_as_taking_the_kinds_that_the_service_takes():
+    document = await document_of(shop.app)
+    kinds = ["shop.mail:eu-1", "größe", "注文", "_²"]
+    assert Access(kinds=kinds).kinds == set(kinds)
+    assert fits(document, "GrantBody", {"kinds": kinds})
+    for kind in ["", "-a", "a b", "€", "a" * 101]:
+        assert not fits(document, "GrantBody", {"kinds": [kind]})
+        with pytest.raises(ValueError, match="cannot name a kind"):
+            Access(kinds=[kind])
 
 
 async def test_the_document_is_valid_openapi():
