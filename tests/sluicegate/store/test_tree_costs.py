@@ -74,6 +74,18 @@ async def early_signals(node, root, count):
         await node.send(Record, record(root, "go", "receive", number))
 
 
+async def requests(node, root, count):
+    for name in names(root, count):
+        await node.send(Signal, NewSignal(root.id, "go", name, "0", request="digest"))
+        assert [each.state for each in await node.store.replies([(root.id, name)])] == ["open"]
+
+
+async def steps_that_a_retry_does_again(node, root, count):
+    await node.send(Record, *(record(root, name) for name in names(root, count)))
+    keys = [(name, 0) for name in names(root, count)]
+    await node.settle(replace(failed(root), failed_records=keys))
+
+
 async def waits_for_signals(node, root, count):
     for number, name in enumerate(names(root, count), start=1):
         await node.send(Record, record(root, "go", "receive", number))
@@ -152,6 +164,7 @@ async def waits_for_a_quota(node, root, count):
     [
         *(steps, chunks, early_signals, waits_for_signals, waits_for_children, one_map),
         *(spawns_and_then_results, maps_that_fail_fast, undos, cancel_and_prune, waits_for_a_quota),
+        *(requests, steps_that_a_retry_does_again),
     ],
 )
 async def test_ten_times_the_work_costs_about_ten_times_as_much(address, work):

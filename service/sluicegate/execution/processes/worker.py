@@ -159,6 +159,10 @@ class _Worker:
             self._is_interruptible = False
 
     @property
+    def has_replay(self) -> bool:
+        return False  # The replay is in the node's process.
+
+    @property
     def has_branches(self) -> bool:
         return self._branches is not None and self._branches.own > 1
 

@@ -14,5 +14,7 @@ SELECT place, CASE
 END, reply
 FROM ({EACH_REQUEST}) AS given
     LEFT JOIN sluicegate.tasks ON tasks.id = ANY (ARRAY[task_id])
-    LEFT JOIN sluicegate.signals ON signals.seq = ANY (ARRAY[tasks.seq])
-        AND signals.signal_id = ANY (ARRAY[given.signal_id])
+    -- A join on both columns may be planned with `seq` alone, and read all of the task's signals.
+    LEFT JOIN sluicegate.signals ON signals.number = ANY (ARRAY[(
+        SELECT number FROM sluicegate.signals WHERE seq = tasks.seq AND signal_id = given.signal_id
+    )])

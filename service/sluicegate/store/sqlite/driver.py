@@ -50,7 +50,7 @@ _SHARED_QUERIES = formats.shared_queries(
 )
 # SQLite has no schemas, and needs no hint to join by an index.
 _QUERIES = formats.scripts("sqlite", "queries") | {
-    name: re.sub(r"sluicegate\.|ANY \(ARRAY\[(.*?)\]\)", r"\1", query.select)
+    name: re.sub(r"sluicegate\.|ANY \(ARRAY\[|\]\)", "", query.select)
     for name, query in _SHARED_QUERIES.items()
 }
 for _name in ("get", "page"):
