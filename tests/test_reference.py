@@ -95,7 +95,6 @@ def test_every_public_name_is_there():
             "Options of a schedule",
             defaults(Handlers.schedule) | declared_defaults(SCHEDULE_OPTIONS),
         ),
-        ("Options of a submit", dict([*defaults(TaskRequest).items()][2:], connection=None)),
         ("Options of a submit", dict(declared_defaults(SUBMIT_OPTIONS), connection=None)),
         ("Clients", defaults(Client)),
         ("Clients", defaults(AsyncClient)),
@@ -286,3 +285,7 @@ def test_every_limit_is_true():
         else:
             module, _, name = constant.rpartition(".")
             assert shown == getattr(import_module(f"sluicegate.{module}"), name), constant
+
+
+def test_a_request_has_each_option_of_a_submit_and_leaves_it_out_by_default():
+    assert dict([*defaults(TaskRequest).items()][2:]) == dict.fromkeys(SUBMIT_OPTIONS)

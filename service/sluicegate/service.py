@@ -71,7 +71,7 @@ from sluicegate.models.quotas import Quota
 from sluicegate.models.schedules import ScheduleOptions, ScheduleStatus
 from sluicegate.models.settings import Settings
 from sluicegate.models.status import Status
-from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest
+from sluicegate.models.submits import NewTask, SubmitOptions, TaskRequest, make_request
 from sluicegate.models.tasks import (
     Attempt,
     Chunk,
@@ -352,7 +352,7 @@ class Service(Handlers):
         Raises `InvalidRequest`, `TaskConflict`, `QueueFull` or `Unavailable`.
         """
         with self._catalog.hooks.submits() as submits:
-            new = self._catalog.prepare(self._catalog.request(kind, input, options), submits)
+            new = self._catalog.prepare(make_request(kind, input, options), submits)
             if connection is not None:
                 return unless_refused((await self._send_batch([new], connection))[0])
             handler = calling_handler()
@@ -872,7 +872,7 @@ class Blocking:
         """Store a task, and return after the commit. A `connection` is one that blocks."""
         service = self._service
         with service._catalog.hooks.submits() as submits:
-            new = service._catalog.prepare(service._catalog.request(kind, input, options), submits)
+            new = service._catalog.prepare(make_request(kind, input, options), submits)
             if connection is not None:
                 return unless_refused(self._send_batch([new], connection)[0])
 

@@ -14,7 +14,7 @@ from sluicegate.handlers.submits import Submits
 from sluicegate.models.handlers import DEFAULT_QUEUE
 from sluicegate.models.names import clean_name, invalid
 from sluicegate.models.quotas import MAX_QUOTAS, Quota
-from sluicegate.models.submits import NewTask, TaskRequest, check_requests, make_request, new_task
+from sluicegate.models.submits import NewTask, TaskRequest, check_requests, new_task
 from sluicegate.models.tasks import Call, TaskDraft, Work
 from sluicegate.models.text import shown
 from sluicegate.values.payloads import Unencodable
@@ -112,13 +112,6 @@ class Catalog:
         own = self.adapter and self.adapter(request.kind, request.input)
         return foreign.merged(own, request) if own else request
 
-    def request(self, work: Work, input: Any, options: Any) -> TaskRequest:
-        """A caller's request. Once it is made, a priority of 0 would pass for none."""
-        request = make_request(work, input, options)
-        if self.adapter and options.get("priority") == 0:
-            return structs.replace(self.adapted(request), priority=0)
-        return request
-
     def for_schedule(self, work: Work | None, input: Any) -> tuple[TaskDraft, int]:
         """The draft and the priority of a schedule's runs. Only a foreign task has a priority.
 
@@ -126,7 +119,8 @@ class Catalog:
         """
         draft = self.draft(work, input)
         kept = self.handlers[draft.kind].signature.without_generated(draft.input, draft.is_named)
-        return structs.replace(draft, input=kept), self.adapted(TaskRequest(work, input)).priority
+        priority = self.adapted(TaskRequest(work, input)).priority or 0
+        return structs.replace(draft, input=kept), priority
 
     def for_run(self, draft: TaskDraft) -> TaskDraft:
         """A schedule's draft for one of its runs. Without the handler here, it stays as it is."""

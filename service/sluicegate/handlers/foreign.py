@@ -24,16 +24,12 @@ wrap_step: ContextVar[Callable[[Callable[[], Any]], Callable[[], Any]] | None] =
 
 
 def options_of(request: TaskRequest) -> dict[str, Any]:
-    """The options that a request does not leave at their defaults."""
-    return {
-        name: value
-        for name, option in SUBMIT_OPTIONS.items()
-        if (value := getattr(request, name)) != option.default
-    }
+    """The options that a request gives."""
+    return {name: value for name in SUBMIT_OPTIONS if (value := getattr(request, name)) is not None}
 
 
 def merged(own: TaskRequest, given: TaskRequest) -> TaskRequest:
-    """An adapter's request with the caller's options, which win unless they are the defaults.
+    """An adapter's request with the caller's options, which win.
 
     `meta` has the entries of both, and there the adapter's win.
     """
@@ -45,5 +41,8 @@ def merged(own: TaskRequest, given: TaskRequest) -> TaskRequest:
 
 def refuse_other_options(own: TaskRequest, allowed: Collection[str]) -> None:
     """An option that the task object carries, such as a key, must not be dropped in silence."""
-    for name in sorted(options_of(own).keys() - set(allowed)):
-        raise invalid(name, f"is set on {own.kind!r}, and only a submit of it could follow that")
+    for name, value in options_of(own).items():
+        if name not in allowed and value != SUBMIT_OPTIONS[name].default:
+            raise invalid(
+                name, f"is set on {own.kind!r}, and only a submit of it could follow that"
+            )

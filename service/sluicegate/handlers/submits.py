@@ -38,6 +38,7 @@ class Submits:
         """The task with the hooks' entries in its meta. Each hook sees those of the ones before."""
         options = {name: getattr(request, name) for name in TaskRequest.__struct_fields__}
         options.update(kind=new.draft.kind, input=msgspec.json.decode(new.draft.json), id=new.id)
+        options.update(priority=new.priority, unique=new.unique)
         shown, meta = TaskRequest(**options), dict(request.meta or {})
         entered: _Entered = []
         try:

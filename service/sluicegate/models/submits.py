@@ -147,13 +147,13 @@ _CHECKS = {name: partial(option.constraint.check, name) for name, option in SUBM
 
 
 class TaskRequest(Struct, frozen=True):
-    """One task of a batch: the arguments of `submit`, as a value."""
+    """One task of a batch: the arguments of `submit`, as a value. `None` leaves an option out."""
 
     kind: Work | None
     input: Any = UNSET
     id: TaskId | UUID | None = None
     note: str | None = None
-    priority: int = 0
+    priority: int | None = None
     delay: Duration | None = None
     run_at: datetime | None = None
     key: str | int | UUID | None = None
@@ -161,7 +161,7 @@ class TaskRequest(Struct, frozen=True):
     group: GroupName | None = None
     expires: Duration | None = None
     debounce: Duration | None = None
-    unique: bool = False
+    unique: bool | None = None
 
 
 class NewTask(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -212,7 +212,7 @@ def new_task(request: TaskRequest, draft: TaskDraft) -> NewTask:
         new_id() if request.id is None else clean_id(request.id),
         draft,
         None if request.note is None else check["note"](request.note),
-        check["priority"](request.priority),
+        0 if request.priority is None else check["priority"](request.priority),
         None if request.key is None else check["key"](request.key),
         0 if request.delay is None else check["delay"](request.delay),
         None if request.run_at is None else check["run_at"](request.run_at),
@@ -220,7 +220,7 @@ def new_task(request: TaskRequest, draft: TaskDraft) -> NewTask:
         None if request.group is None else check["group"](request.group),
         None if request.expires is None else check["expires"](request.expires),
         None if request.debounce is None else check["debounce"](request.debounce),
-        request.unique is not False and check["unique"](request.unique),
+        request.unique is not None and check["unique"](request.unique),
     )
     if request.delay is not None and request.run_at is not None:
         raise invalid("run_at", "give either delay or run_at, not both")

@@ -100,13 +100,13 @@ class StoredChildren:
         options, catalog = self._child_options(options), self._node.catalog
 
         def request(place: int) -> TaskRequest:
-            return catalog.adapted(catalog.request(*work[place], options))
+            return catalog.adapted(TaskRequest(*work[place], **options))
 
         first = (record.spawned or 0) if record else 0
         part = NewChildren(
             *(journal.task.seq, journal.task.claim, name, type, first + len(plan.new), first, []),
             fails_fast=fails_fast,
-            inherits_priority="priority" not in options,
+            inherits_priority=options.get("priority") is None,
             digest=plan.digest,
             version=journal.version,
         )

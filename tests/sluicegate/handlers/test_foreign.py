@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluicegate import Call, Context, InvalidRequest, Service, TaskRequest, call
+from sluicegate import Call, Context, Hooks, InvalidRequest, Service, TaskRequest, call
 from sluicegate.testing import Harness
 
 
@@ -36,6 +36,29 @@ async def test_a_submit_follows_the_objects_options_and_its_own_win(harness):
     job = Job(key="k", priority=1, meta={"a": "1"})
     task = await harness.run(call(job, 4), priority=2, meta={"b": "2"})
     assert (task.result, task.key, task.priority, task.meta) == (8, "k", 2, {"a": "1", "b": "2"})
+
+
+@pytest.mark.parametrize("way", ["submit_many", "submit_all"])
+async def test_a_request_overrides_the_object_even_with_an_options_default(harness, way):
+    job = Job(priority=9, key="k", unique=True, delay=60)
+    requests = [TaskRequest(job, 1), TaskRequest(job, 2, priority=0, unique=False)]
+    await getattr(harness.service, way)(requests)
+    tasks = (await harness.service.list(kind="double")).tasks
+    assert {each.input: each.priority for each in tasks} == {1: 9, 2: 0}
+
+
+async def test_a_hook_sees_the_default_of_an_option_that_was_left_out():
+    seen = []
+
+    class Watching(Hooks):
+        def submitting(self, request):
+            seen.append((request.priority, request.unique))
+
+    service = Service(hooks=[Watching()])
+    service.task(name="double")(lambda number: 2 * number)
+    async with Harness(service) as harness:
+        await harness.run("double", 1)
+    assert seen == [(0, False)]
 
 
 @pytest.mark.parametrize(("options", "priority"), [({}, 3), ({"priority": 7}, 7)])
