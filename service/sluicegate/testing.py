@@ -38,7 +38,7 @@ class Harness:
     """
 
     def __init__(self, service: Service, *, replay: bool = False) -> None:
-        """With `replay`, a handler starts again from the top after each of its durable calls."""
+        """With `replay`, a handler starts again after each durable call, unless a step runs."""
         self._replay = replay
         self._service = service
         self._submit: Callable[..., Awaitable[Submission]] = service.submit

@@ -406,6 +406,9 @@ class Replay:
     def only_waits(self) -> bool:
         return self.order.only_waits
 
+    def runs_a_step(self) -> bool:
+        return self.order.states[State.RUNNING] > 0
+
     def may_leave(self) -> bool:
         if self._run.context._shields or self.has_other_work():
             return False

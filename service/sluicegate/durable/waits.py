@@ -29,6 +29,8 @@ class Waiter(Protocol):
     def only_waits(self) -> bool:
         """Whether the handler is quiet, and none of its durable calls is at work."""
 
+    def runs_a_step(self) -> bool: ...
+
     def may_leave(self) -> bool: ...
 
     def rest(self, is_resting: bool) -> None:
@@ -111,6 +113,10 @@ class Waits:
 
     def settle(self) -> None:
         """Called when the handler has gone quiet."""
+        if self._replays and not self.held and self._waiter and self._waiter.runs_a_step():
+            # That step may end only once the handler has the outcomes that these calls keep back.
+            for replayed in self._replays:
+                _resolve(replayed)
         if not (self._waiter and (self._records or self._replays) and self._waiter.only_waits()):
             return
         if self._rested_at is None:

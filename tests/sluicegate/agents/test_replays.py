@@ -11,6 +11,7 @@ from sluicegate import Service
 from sluicegate.pydantic_ai import Durability
 from sluicegate.testing import Harness
 from tests.support.agents import Script, serving, tool
+from tests.support.gates import Gate
 
 
 @dataclass
@@ -133,3 +134,19 @@ async def test_an_answer_that_a_validator_refuses_is_replaced_in_the_output():
         task = await harness.run("ask", "go")
         ids = [c.value["id"] async for c in service.output(task.id) if c.value["type"] == "start"]
     assert (task.result, [ids.index(each) for each in ids]) == ("good", [0, 1, 1, 1])
+
+
+async def test_a_tool_that_fails_ends_the_run_while_another_never_ends():
+    agent = Agent(Script([tool("fail"), tool("hang")]), capabilities=[Durability()])
+    gate = Gate()
+    agent.tool_plain(name="hang")(gate.hold)
+
+    @agent.tool_plain
+    async def fail() -> None:
+        await gate.reached()
+        raise ValueError("broken")
+
+    async def handler() -> None:
+        await agent.run("go")
+
+    assert (await replayed(handler)).error.message == "broken"

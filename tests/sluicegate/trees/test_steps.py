@@ -433,6 +433,22 @@ async def test_a_time_and_a_uuid_keep_their_types_through_a_step():
         assert (await harness.run(work)).result == ["datetime", "date", "UUID"]
 
 
+async def test_the_harness_keeps_no_outcome_back_for_a_step_that_is_running():
+    service, gate, runs = Service(), Gate(), []
+
+    @service.task
+    async def work(ctx: Context):
+        runs.append(None)
+        slow = asyncio.create_task(ctx.step("slow", gate.hold))
+        await ctx.step("quick", gate.reached)
+        gate.open()
+        await slow
+
+    async with Harness(service, replay=True) as harness:
+        assert (await harness.run(work)).state == "Succeeded"
+    assert (len(runs), gate.arrivals) == (2, 1)
+
+
 async def test_the_harness_says_when_only_a_signal_can_help():
     service = Service()
 
