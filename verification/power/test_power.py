@@ -1,8 +1,11 @@
 """A few power cuts on each store. `make power` makes many."""
 
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -79,3 +82,49 @@ def test_the_check_fails_if_reads_do_not_wait_for_a_sync(store):
     # It stops at the first loss, which nearly every cut brings.
     _, violation = run_cuts(store, seed=1, cuts=40, faults=["cut"], bug="reads-do-not-sync")
     assert violation.startswith(("lost: ", "changed: "))
+
+
+CHECKPOINTS = """
+import os, sqlite3, sys
+from pathlib import Path
+from sluicegate.store.sqlite.file import SqliteFile
+from verification.power.disk import Disk
+
+folder, ending = Path(sys.argv[1]), sys.argv[2]
+file = SqliteFile(str(folder / "store" / "tasks.db"), "node")
+writer, reader = file.open(), file.connect()
+
+def commit(statement):
+    with file.writing(adds_tasks=False):
+        writer.execute(statement)
+
+commit("CREATE TABLE early (value)")
+commit("CREATE TABLE late (value)")
+writer.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+commit("INSERT INTO early VALUES ('answered')")
+reader.executescript("BEGIN; SELECT * FROM early")
+commit("INSERT INTO late VALUES (1)")
+writer.execute("PRAGMA wal_checkpoint")  # It stops at the reader's commit, and syncs only the log.
+reader.close()
+writer.execute("PRAGMA wal_autocheckpoint = 1")
+Disk(folder).control.syncs_to_failure = 3  # The commit's, the log's, and then the file's.
+commit("INSERT INTO late VALUES (2)")
+if ending == "closes":
+    file.close()
+else:
+    commit("INSERT INTO late VALUES (3)")
+    commit("INSERT INTO late VALUES (4)")  # The log begins anew.
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("ending", ["goes on", "closes"])
+def test_a_failed_sync_loses_no_page_that_an_earlier_checkpoint_copied(ending, tmp_path):
+    command, root = [sys.executable, "-c", CHECKPOINTS, tmp_path, ending], Path(__file__).parents[2]
+    subprocess.run(command, env=prepare(tmp_path), cwd=root, check=True)
+
+    (disk := Disk(tmp_path)).cut(lambda versions: versions[0])
+
+    assert disk.control.failed_syncs == 1
+    with closing(sqlite3.connect(tmp_path / "store" / "tasks.db")) as connection:
+        assert connection.execute("SELECT * FROM early").fetchall() == [("answered",)]

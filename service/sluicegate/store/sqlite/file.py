@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import sqlite3
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,9 @@ CHECKPOINT_PAGES = 1000
 _WRITE_LOCK = "write"  # Held by whoever has the turn. Records the store's inode.
 _LOG_LOCK = "log"  # Every user of the log shares this lock. Records the inodes of -wal and -shm.
 _REPLACED = "it or its log was deleted or replaced under running processes; stop those first"
+# In the -shm file: how many of the log's pages have been copied to the store, and how many the last
+# checkpoint set out to copy. See nBackfill in https://sqlite.org/walformat.html.
+_COPIED, _COPIED_AT = struct.Struct("I28xI"), 96
 _SETTINGS = """
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;  -- On macOS, fsync alone is not durable.
@@ -47,6 +51,7 @@ class SqliteFile:
         self._opened = ExitStack()
         self._pins = ExitStack()
         self._write_lock: int | None = None  # Kept open, as reopening costs half a commit.
+        self._index_file: int | None = None
         self._turns: list[locks.Turn] = []
         self._presence_lock: int | None = None
         self._space: disk.Space | None = None
@@ -122,6 +127,7 @@ class SqliteFile:
                 self._is_out_of_turn = not has_turn
             if self._is_lost([self.name, self._log]):  # Each look has to wait for the GIL again.
                 raise OSError(self.lost_because)
+            self._redo_failed_checkpoint()
             self._space.limit_growth(adds_tasks=adds_tasks)
             try:
                 yield
@@ -151,6 +157,9 @@ class SqliteFile:
     def close(self, *, handlers_remain: bool = False) -> None:
         """With a handler still running, the node stays alive to others until the process exits."""
         self.look_for_loss()
+        with suppress(OSError):
+            self._redo_failed_checkpoint()
+        self._index_file = None
         # The last connection to close folds its log in, and deletes whatever has the log's name.
         # Our own pins prevent that, so they stay if the log may no longer be the store's.
         if not self.lost_because:
@@ -173,7 +182,8 @@ class SqliteFile:
         format = read_format(connection, self.name)  # The first read makes -wal and -shm.
         if self.is_shared:
             self._pins.enter_context(locks.pinned(self.name, locks.DATABASE_IN_USE))
-            self._pins.enter_context(locks.pinned(self._index, locks.INDEX_IN_USE))
+            index = locks.pinned(self._index, locks.INDEX_IN_USE, os.O_RDWR)
+            self._index_file = self._pins.enter_context(index)
             self._sync_log(connection)
         if format < constants.FORMAT:
             # A process that only submits is not in `nodes`. The upgrade makes its commits fail.
@@ -233,6 +243,18 @@ class SqliteFile:
                 file.flush()
                 connection.execute("ROLLBACK")
             os.fsync(file)
+
+    def _redo_failed_checkpoint(self) -> None:
+        """Makes the next checkpoint copy the whole log, as the first after a crash does.
+
+        A checkpoint that a reader cuts short syncs nothing, and leaves its pages to the next. If
+        that one's sync fails, Linux drops them, and SQLite would never copy them again.
+        """
+        if self._index_file is not None:
+            counts = os.pread(self._index_file, _COPIED.size, _COPIED_AT).ljust(_COPIED.size, b"\0")
+            copied, attempted = _COPIED.unpack(counts)
+            if 0 < copied < attempted:
+                os.pwrite(self._index_file, bytes(4), _COPIED_AT)
 
     @contextmanager
     def _turn(self) -> Iterator[bool]:

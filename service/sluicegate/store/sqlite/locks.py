@@ -39,22 +39,22 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 @contextmanager
-def pinned(path: str, byte_range: tuple[int, int]) -> Iterator[None]:
-    with borrowed(path) as descriptor:
+def pinned(path: str, byte_range: tuple[int, int], access: int = os.O_RDONLY) -> Iterator[int]:
+    with borrowed(path, access) as descriptor:
         _set_lock(descriptor, fcntl.F_RDLCK, *byte_range)
         try:
-            yield
+            yield descriptor
         finally:
             _set_lock(descriptor, fcntl.F_UNLCK, *byte_range)
 
 
 @contextmanager
-def borrowed(path: str) -> Iterator[int]:
-    """A descriptor for reading, which stays open afterwards until `close_idle` finds that safe."""
+def borrowed(path: str, access: int = os.O_RDONLY) -> Iterator[int]:
+    """A descriptor that stays open, for the file's next borrower, until `close_idle` is safe."""
     file = os.stat(path)
     with _lock:
         spare = [each for each in _idle if forks.identity(each) == (file.st_dev, file.st_ino)]
-        descriptor = spare[0] if spare else os.open(path, os.O_RDONLY)
+        descriptor = spare[0] if spare else os.open(path, access)
         forget = _idle.pop(descriptor, None) or forks.withhold(descriptor)
     try:
         yield descriptor
