@@ -125,15 +125,16 @@ class Calls:
             if outcome is None:
                 policy = policy_of(function)
                 meter = Meter(name, policy.uses, args, kwargs) if policy and policy.uses else None
+                left_open: list[Any] = []
                 if begin:
                     work = transactions.Work(begin, function, args, kwargs)
                     run = partial(self._transact, name, work, codec, policy, meter)
                 else:
                     bound = partial(function, *args, **kwargs)
-                    run = partial(self._run, name, bound, codec, policy, meter)
+                    run = partial(self._run, name, bound, codec, policy, meter, left_open)
                 outcome, original = await self._perform(name, run, meter)
-                if not begin:
-                    await uncommitted.note(self._context, name, bound, blocks=self._blocks)
+                if left_open:
+                    await uncommitted.note(self._context, name, left_open, blocks=self._blocks)
         finally:
             anchor.set(f"step {name}")
         if outcome.has_failed:
@@ -395,8 +396,12 @@ class Calls:
         codec: results.ResultCodec,
         policy: RetryPolicy | None,
         meter: Meter | None,
+        left_open: list[Any] | None = None,
     ) -> tuple[Outcome, BaseException | None, bool]:
-        """Calls a step. Returns its outcome, what it raised, and whether a cancel is now due."""
+        """Calls a step. Returns its outcome, what it raised, and whether a cancel is now due.
+
+        `left_open` gets its open connections at once, before another task can take one over.
+        """
         entered, step = current_step.set(name), StepCall(self._port, self._context, self._blocks)
         entered_plain = plain_step.set(None if policy else name)
         entered_meter = meter and current_meter.set(meter)
@@ -416,6 +421,8 @@ class Calls:
                 raise
             return write_failure(error), error, step.is_cancelled
         finally:
+            if left_open is not None:
+                left_open += uncommitted.open_connections(function)
             plain_step.reset(entered_plain)
             current_step.reset(entered)
             if entered_meter:

@@ -10,10 +10,11 @@ finds an explicit block around a call, such as Django's `atomic`, in which even 
 """
 
 import asyncio
+import sqlite3
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -45,17 +46,25 @@ def open_block(blocks: bool) -> str | None:
         connections = db.connections.all(initialized_only=True)
         if any(each.in_atomic_block for each in connections):
             return "transaction.atomic()"
-    for name, value, driver in _local_connections():
-        if _is_in_block(driver, value):
+    for name, value in _local_variables():
+        if (driver := _driver_of(type(value))) and _is_in_block(driver, value):
             return f"the transaction on {name!r}"
     return None
 
 
-async def note(context: Context, step: str, function: Any, *, blocks: bool) -> None:
-    """Notes the transactions that a step's function has left open when it returns."""
-    found = reachable(function, _driver_of, _is_wrapper)
-    found += (value for _, value, _ in _local_connections())
-    for connection in filter(_is_open, dict.fromkeys(map(_connection_of, found))):
+def open_connections(function: Any) -> list[Any]:
+    """Those of a step's function, or of the handler's variables, that are in a transaction."""
+    with suppress(Exception):  # A strange object, or one that a thread changes, fails no step.
+        variables = [value for _, value in _local_variables()]
+        found = reachable(function, variables, _driver_of, _is_wrapper)
+        found += (each for each in variables if _driver_of(type(each)))
+        return [*filter(_is_open, dict.fromkeys(map(_connection_of, found)))]
+    return []
+
+
+async def note(context: Context, step: str, connections: list[Any], *, blocks: bool) -> None:
+    """Notes the transactions that a step has left open."""
+    for connection in filter(_is_open, connections):
         transaction = None
         # SQLAlchemy is asked now, as it cannot serve two branches that wait at once.
         if _driver_of(type(connection)) == "sqlalchemy":
@@ -83,13 +92,15 @@ async def step_at_risk(context: Context, *, blocks: bool) -> str | None:
     return None
 
 
-def _local_connections() -> Iterator[tuple[str, Any, str]]:
-    """The name, the value and the driver of each connection in the handler's variables."""
-    for frame in interpreter.stack_of(sys._getframe(1)):
-        if not frame.f_globals.get("__name__", "").startswith("sluicegate."):
-            for name, value in frame.f_locals.items():
-                if driver := _driver_of(type(value)):
-                    yield name, value, driver
+def _local_variables() -> list[tuple[str, Any]]:
+    """The handler's. A value whose class cannot be hashed is no connection, and is left out."""
+    return [
+        each
+        for frame in interpreter.stack_of(sys._getframe(1))
+        if not frame.f_globals.get("__name__", "").startswith("sluicegate.")
+        for each in frame.f_locals.items()
+        if type(type(each[1])).__hash__ is not None
+    ]
 
 
 def _others(noted: tuple[LeftOpen, ...], connection: Any) -> list[LeftOpen]:
@@ -102,7 +113,7 @@ def _is_orphaned(noted: LeftOpen) -> bool:
 
 def _find_driver(cls: type) -> str | None:
     """The package of a connection, a session or a cursor."""
-    if not (hasattr(cls, "execute") or hasattr(cls, "cursor")):
+    if not _has_any(cls, "execute", "cursor"):
         return None
     packages = {str(each.__module__).partition(".")[0] for each in cls.__mro__}
     return next((each for each in _DRIVERS if each in packages), None)
@@ -114,7 +125,12 @@ _driver_of: Callable[[type], str | None] = lru_cache(maxsize=1024)(_find_driver)
 @lru_cache(maxsize=1024)
 def _is_wrapper(cls: type) -> bool:
     """Whether a class may hold a driver's connection, as those of aiosqlite and peewee do."""
-    return any(hasattr(cls, each) for each in ("execute", "cursor", "commit", "transaction"))
+    return _has_any(cls, "execute", "cursor", "commit", "transaction")
+
+
+def _has_any(cls: type, *names: str) -> bool:
+    """`hasattr` would run a metaclass's code."""
+    return any(name in vars(base) for base in cls.__mro__ for name in names)
 
 
 def _is_in_block(driver: str, value: Any) -> bool:
@@ -165,12 +181,14 @@ def _is_open(connection: Any) -> bool:
 async def _has_written(connection: Any, blocks: bool) -> bool:
     """Whether an open transaction has written. True where the database cannot be asked.
 
-    asyncpg and sqlite3 are not asked, since they begin no transaction for a read.
+    asyncpg is not asked, since it begins no transaction for a read.
     """
     with suppress(Exception):  # The transaction has failed, and can only be rolled back.
         match _driver_of(type(connection)):
             case "sqlalchemy":
                 return await _alchemy_has_written(connection, blocks)
+            case "sqlite3":
+                return _sqlite_has_written(connection)
             case "psycopg" | "psycopg2" if not hasattr(connection, "__aexit__"):
                 with connection.cursor() as cursor:
                     cursor.execute(_HAS_WRITTEN)
@@ -178,6 +196,21 @@ async def _has_written(connection: Any, blocks: bool) -> bool:
             case "psycopg" if not blocks:
                 return bool((await connection.execute(_HAS_WRITTEN)).rowcount)
     return True
+
+
+def _sqlite_has_written(connection: sqlite3.Connection) -> bool:
+    """Python cannot ask for that, but SQLite copies no page of a database that is being written."""
+    statuses = []
+
+    def stop(status: int, *_: int) -> None:
+        statuses.append(status)
+        raise InterruptedError
+
+    with closing(sqlite3.connect(":memory:")) as copy, suppress(InterruptedError, sqlite3.Error):
+        connection.backup(copy, pages=1, progress=stop)
+    if not statuses:  # The connection is another thread's. One with this setting is always open.
+        return getattr(connection, "autocommit", None) is not False
+    return statuses[0] in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 
 
 async def _alchemy_has_written(begun: Any, blocks: bool) -> bool:

@@ -1,6 +1,7 @@
 """Finds the objects that a function can get at, without running any of the user's code."""
 
 import functools
+import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -16,37 +17,41 @@ MOST_STEPS = 10
 MOST_OBJECTS = 200
 MOST_ITEMS = 16  # Of each collection. A longer one holds data.
 
-_DATA = {str, bytes, int, float, bool, type(None)}
-_COLLECTIONS = {list, tuple, set, frozenset, deque}
+_KEYS = {str, int}
+_DATA = {bytes, float, bool, type(None)}
+_ORM_NAMES = {"_meta", "database"}  # These lead from a peewee model to its connection.
+_CACHED = type(functools.cache(int))
 
 _Test = Callable[[type], object]
 
 
-def reachable(function: Any, is_wanted: _Test, is_wrapper: _Test) -> list[Any]:
-    """Follows arguments, closures, items, and the globals, attributes and keys that its code names.
+def reachable(function: Any, own: list[Any], is_wanted: _Test, is_wrapper: _Test) -> list[Any]:
+    """Follows arguments, closures, and the globals, attributes and keys that they or its code name.
 
-    A library's code is not read, so all attributes of a wrapper are followed. Its collections are
-    not, since a pool's connections are other callers'.
+    A library's code is not read, so all attributes of a wrapper are followed. All items are
+    followed only of the caller's `own` collections, since a shared one may be a pool.
     """
     first = function.func if type(function) is functools.partial else function
-    walk = _Walk(first.__module__ if type(first) in (FunctionType, MethodType) else "")
-    walked: dict[int, int] = {}  # By an object's id, how many names were known when it was read.
+    walk = _Walk(first.__module__ if type(first) in (FunctionType, MethodType) else "", own)
+    walked: dict[int, int] = {}  # By an object's id, how much was known when it was read.
     seen, wanted = {id(function): function}, {}
     for _ in range(MOST_STEPS):
-        before = len(seen), len(walk.names)
+        before = len(seen), walk.known
         for key, value in list(seen.items()):
-            if walked.get(key) == len(walk.names):  # New code may name more of an earlier object.
+            if walked.get(key) == walk.known:  # New code may name more of an earlier object.
                 continue
-            walked[key] = len(walk.names)
+            walked[key] = walk.known
             held = _held_by(value, is_wanted, is_wrapper) if is_wrapper(type(value)) else ()
             for part in (*walk.parts_of(value), *held):
-                if type(part) in _DATA:
+                if type(kind := type(part)).__hash__ is None or kind in _DATA:
                     continue
-                if is_wanted(type(part)):
+                if kind in _KEYS:
+                    walk.keys.add(part)
+                elif is_wanted(kind):
                     wanted[id(part)] = part
                 elif len(seen) < MOST_OBJECTS:
                     seen[id(part)] = part
-        if before == (len(seen), len(walk.names)):
+        if before == (len(seen), walk.known):
             break
     return list(wanted.values())
 
@@ -73,10 +78,16 @@ def _is_local(kind: type) -> bool:
 
 
 class _Walk:
-    def __init__(self, module: str | None) -> None:
-        self.names: set[str] = set()
+    def __init__(self, module: str | None, own: list[Any]) -> None:
+        self.names = set(_ORM_NAMES)
+        self.keys: set[str | int] = set()  # The values that were met, which may pick an item.
+        self._own = set(map(id, own))
         self._module = module or ""
         self._read: set[int] = set()  # The functions, whose parts no later name changes.
+
+    @property
+    def known(self) -> int:
+        return len(self.names) + len(self.keys)
 
     def parts_of(self, value: Any) -> Iterator[Any]:
         kind = type(value)  # `isinstance` would load a lazy proxy.
@@ -92,11 +103,17 @@ class _Walk:
             yield value.fget
         elif kind is ContextVar:
             yield value.get(None)
-        elif kind is dict:
-            yield from self._named(value)
-            yield from list(islice(value.values(), MOST_ITEMS))
-        elif kind in _COLLECTIONS:
-            yield from list(islice(value, MOST_ITEMS))
+        elif kind is _CACHED:
+            yield value.__wrapped__
+            if value.cache_info().currsize == 1:  # Only the collector is shown what it holds.
+                for each in gc.get_referents(value):
+                    yield from each.values() if type(each) is dict and len(each) == 1 else [each]
+        elif issubclass(kind, dict):
+            yield from (dict.get(value, key) for key in dict.keys(value) & (self.names | self.keys))
+            yield from islice(dict.values(value), MOST_ITEMS * (id(value) in self._own))
+        elif kind in (list, set, deque) or issubclass(kind, tuple):
+            is_own = id(value) in self._own or hasattr(kind, "_fields")
+            yield from islice(value, MOST_ITEMS * is_own)
         elif kind is ModuleType:
             yield from self._named(vars(value))
         else:
@@ -110,7 +127,7 @@ class _Walk:
         if not is_ours and interpreter.is_own(function.__code__, module, self._module):
             self.names |= (names := _names_in(function.__code__))
             yield from map(function.__globals__.get, names)
-            yield from function.__defaults__ or ()
+            yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
             for cell in function.__closure__ or ():
                 with suppress(ValueError):  # The variable is not set yet.
                     yield cell.cell_contents

@@ -3,9 +3,10 @@
 import asyncio
 import sqlite3
 import threading
+from collections import defaultdict
 from contextlib import AsyncExitStack, closing
 from contextvars import ContextVar
-from functools import partial, partialmethod
+from functools import cache, partial, partialmethod
 from types import SimpleNamespace
 
 import asyncpg
@@ -131,17 +132,21 @@ async def add_through(wrapper) -> None:
     await wrapper.execute(INSERT)
 
 
-@pytest.mark.parametrize("way", ["list", "dict", "objects", "wrapper"])
+@pytest.mark.parametrize("way", ["list", "dict", "objects", "cache", "wrapper"])
 async def test_the_connection_may_be_in_a_collection_or_a_wrapper(service, database, way):
     @service.task
     async def work(ctx: Context) -> None:
         held = [await asyncpg.connect(database)]
         try:
             await held[0].execute("BEGIN")
+            objects, cached = [Refunds(held[0])], cache(partial(held.__getitem__, 0))
             ways = {
                 "list": partial(add_by_item, 0, held),
-                "dict": partial(add_by_item, 7, {7: held[0]}),
-                "objects": partial(add_to_each, [Refunds(held[0])]),
+                "dict": partial(
+                    add_by_item, 77, defaultdict(int, dict.fromkeys(range(77), 0) | {77: held[0]})
+                ),
+                "objects": partial(add_to_each, objects),
+                "cache": lambda: cached().execute(INSERT),
                 "wrapper": partial(add_through, Database(held[0])),
             }
             await ctx.step("work", ways[way])
@@ -260,3 +265,39 @@ async def test_sqlite_and_objects_that_are_not_yet_flushed(way):
     async with service:
         assert was_refused(await run(service, work)) == (way != "read")
     engine.dispose()
+
+
+class Registry(type):
+    __hash__ = None
+
+    def __getattr__(cls, name):
+        raise KeyError(name)
+
+
+class Strange(metaclass=Registry):
+    pass
+
+
+@pytest.mark.parametrize("way", ["another tenant's", "a read after a write", "a strange object"])
+async def test_a_step_that_committed_is_not_refused(way):
+    service = Service(":memory:")
+    with closing(sqlite3.connect(":memory:")) as ann, closing(sqlite3.connect(":memory:")) as bob:
+        shared.tenants = {"ann": ann, "bob": bob}
+        for each in (ann, bob):
+            each.execute(TABLE)
+        bob.execute(INSERT)
+
+        async def write(tenant, _) -> None:
+            with shared.tenants[tenant] as connection:
+                connection.execute(INSERT)
+            if way == "a read after a write":
+                connection.executescript("BEGIN; SELECT * FROM refunds")
+
+        @service.task
+        async def work(ctx: Context) -> None:
+            other = Strange() if way == "a strange object" else None
+            await ctx.step("work", lambda: write("ann", other))
+            await ctx.delay("rest", 0)
+
+        async with service:
+            assert not was_refused(await run(service, work))
