@@ -419,7 +419,6 @@ class Service(Handlers):
                     return
         raise Unavailable(operations.closed_because or "the service has stopped")
 
-    @once
     async def cancel(self, id: TaskId, wait: Duration | None = CANCEL_WAIT) -> Task:
         """Cancel a task, and return it once it has ended and its cleanup has run.
 
@@ -516,7 +515,6 @@ class Service(Handlers):
         """
         return await self._bulk("retry", options)
 
-    @once
     async def cancel_many(self, **options: Unpack[BulkOptions]) -> int:
         """Cancel the Queued and Running roots that match, and return how many cancels it stored.
 
@@ -524,7 +522,6 @@ class Service(Handlers):
         """
         return await self._bulk("cancel", options)
 
-    @once
     async def delete_many(self, **options: Unpack[BulkOptions]) -> int:
         """Delete the ended roots that match, each with its tree, and return how many roots."""
         return await self._bulk("delete", options)
@@ -547,7 +544,6 @@ class Service(Handlers):
 
     # Schedules
 
-    @once
     async def set_schedule(
         self, name: str, kind: Work, input: Any = UNSET, **options: Unpack[ScheduleOptions]
     ) -> ScheduleStatus:
@@ -562,7 +558,6 @@ class Service(Handlers):
         schedule = Schedule.checked(name, *self._catalog.for_schedule(kind, input), **options)
         return _with_input(await self._operations.set_schedule(schedule))
 
-    @once
     async def remove_schedule(self, name: str) -> bool:
         """Delete a schedule, but not its tasks. Returns false if there was none.
 
@@ -577,12 +572,10 @@ class Service(Handlers):
         found = await collect_schedules(partial(self._operations.schedules, group), after, limit)
         return [_with_input(each) for each in found]
 
-    @once
     async def pause_schedule(self, name: str) -> ScheduleStatus:
         """Stop a schedule's ticks on every node, until it is resumed. Raises `ScheduleNotFound`."""
         return _with_input(await self._operations.pause_schedule(name))
 
-    @once
     async def resume_schedule(self, name: str) -> ScheduleStatus:
         """Let a paused schedule tick again, from now on. Raises `ScheduleNotFound`."""
         return _with_input(await self._operations.resume_schedule(name))
@@ -611,7 +604,6 @@ class Service(Handlers):
         quota = Quota(name=check_name("quota", name), rate=bounds["rate"], limit=bounds["limit"])
         self._catalog.add_quota(quota)
 
-    @once
     async def pause(
         self, *, kind: Kind | None = None, group: GroupName | None = None, quota: str | None = None
     ) -> Limits:
@@ -621,14 +613,12 @@ class Service(Handlers):
         """
         return await self._operations.pause(kind, group, quota)
 
-    @once
     async def resume(
         self, *, kind: Kind | None = None, group: GroupName | None = None, quota: str | None = None
     ) -> Limits:
         """End a pause."""
         return await self._operations.resume(kind, group, quota)
 
-    @once
     async def set_limits(
         self,
         *,
@@ -806,29 +796,29 @@ class Blocking:
         self.wait = blocks(service.wait)
         self.result = blocks(service.result)
         self.watch = iterates(service.watch)
-        self.cancel = blocks_once(blocks, service.cancel)
+        self.cancel = blocks(service.cancel)
         self.retry = blocks_once(blocks, service.retry)
         self.attempts = blocks(service.attempts)
         self.output = iterates(service.output)
         self.steps = blocks(service.steps)
         self.list = blocks(service.list)
-        self.set_schedule = blocks_once(blocks, service.set_schedule)
-        self.remove_schedule = blocks_once(blocks, service.remove_schedule)
+        self.set_schedule = blocks(service.set_schedule)
+        self.remove_schedule = blocks(service.remove_schedule)
         self.schedules = blocks(service.schedules)
-        self.pause_schedule = blocks_once(blocks, service.pause_schedule)
-        self.resume_schedule = blocks_once(blocks, service.resume_schedule)
+        self.pause_schedule = blocks(service.pause_schedule)
+        self.resume_schedule = blocks(service.resume_schedule)
         self.run_schedule = blocks_once(blocks, service.run_schedule)
-        self.pause = blocks_once(blocks, service.pause)
-        self.resume = blocks_once(blocks, service.resume)
-        self.set_limits = blocks_once(blocks, service.set_limits)
+        self.pause = blocks(service.pause)
+        self.resume = blocks(service.resume)
+        self.set_limits = blocks(service.set_limits)
         self.status = blocks(service.status)
         self.limits = blocks(service.limits)
         self.quotas = blocks(service.quotas)
         self.groups = blocks(service.groups)
         self.count = blocks(service.count)
         self.retry_many = blocks_once(blocks, service.retry_many)
-        self.cancel_many = blocks_once(blocks, service.cancel_many)
-        self.delete_many = blocks_once(blocks, service.delete_many)
+        self.cancel_many = blocks(service.cancel_many)
+        self.delete_many = blocks(service.delete_many)
 
     def migrate(self) -> str:
         """Create or upgrade the store, as starting does. Returns its address, with no password."""

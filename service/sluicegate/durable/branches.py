@@ -45,7 +45,6 @@ class Branch(Coroutine[Any, Any, Any]):
     started: Counter[int] | None = None  # The branches that it has started, by their labels.
     batch: "Batch | None" = None
     timeouts = 0  # How many timeouts the branch has started.
-    sleeps = 0  # How many sleeps in `Branches.sleeps` it has begun since its last durable call.
     is_in_step = False
     call: PendingCall | None = None  # The durable call that the branch is in.
     is_guarded = False  # The task's `cancel` has been replaced; see `cancellation.py`.
@@ -303,10 +302,10 @@ class Branches:
 
     def start_sleep(self, schedule: Callable[..., asyncio.TimerHandle], *call: Any) -> Any:
         """A lone branch's sleep races nothing, unless an earlier one was held and made it late."""
-        if not (branch := self.current) or (self.own == 1 and not branch.sleeps):
+        branch = self.current
+        if not branch or (self.own == 1 and branch.path not in self.sleeps.counts):
             return schedule(*call)
-        branch.sleeps += 1
-        return schedule(self.sleeps.add((branch.path, branch.sleeps), *call))
+        return schedule(self.sleeps.add(branch.path, *call))
 
     def start_thread(
         self, schedule: Callable[[Any], asyncio.Future[Any]], call: Callable[[], Any]
@@ -355,6 +354,7 @@ class Branches:
         if branch := self.live.pop(task, None):
             self.own -= not branch.is_in_step
             self.ended += not branch.is_in_step
+            self.sleeps.counts.pop(branch.path, None)
             self.note_activity(branch)
             branch.detach()
 

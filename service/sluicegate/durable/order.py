@@ -13,18 +13,14 @@ makes the call that is next, the replay passes over that entry.
 
 Work that is not durable, such as a sleep, takes its time again on a replay. So an entry also has
 the handler's progress, which counts its calls and its ended branches, and waits until the replay
-has made as much. A mark is an entry that has only that.
-
-Sleeps end one at a time too, and on a replay only while the log waits for progress. A sleep whose
-end made progress gets a mark with its name, so that it keeps its place among the other sleeps. One
-that made none, as in a loop that polls, stores nothing.
+has made as much. A mark is an entry with no call. It has only that, or a batch of `sleeps.py` too.
 """
 
 import asyncio
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextvars import Context as Variables
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import partial
 from typing import Protocol
@@ -32,7 +28,7 @@ from typing import Protocol
 import msgspec
 
 from sluicegate.durable.journal import Journal
-from sluicegate.durable.sleeps import SleepName, Sleeps
+from sluicegate.durable.sleeps import PAUSE, Counts, Sleeps
 from sluicegate.models.records import RecordKey, StoredRecord, blame
 from sluicegate.models.time import to_seconds
 
@@ -70,7 +66,7 @@ class Entry:
     is_given_up: bool
     progress: int  # The calls that had been made, and the branches that had ended.
     time: int = 0
-    sleep: SleepName | None = None  # For a mark, the sleep whose end made that progress.
+    sleeps: Counts = field(default_factory=dict)  # Of a mark. They ended before that progress.
     is_stored: bool = True
     is_used: bool = False
 
@@ -115,7 +111,6 @@ class Order:
     def __init__(self, journal: Journal, sleeps: Sleeps, observer: Observer) -> None:
         self._journal = journal
         self._sleeps = sleeps
-        self._woken: tuple[SleepName, int] | None = None  # A sleep just ended, and the progress.
         self._observer: Observer | None = observer
         self._calls_made = self._logged_progress = 0
         # How far the last outcome took the handler. It is `None` until that has been seen.
@@ -158,7 +153,7 @@ class Order:
         for entry in self._history:
             if not (entry.is_used or entry.key.startswith(_MARK)):
                 record = self._journal.records[_LOG, entry.number]
-                if entry.progress > self._progress or record.version != self._journal.version:
+                if entry.progress > self.progress or record.version != self._journal.version:
                     yield record
 
     @property
@@ -170,7 +165,7 @@ class Order:
         return self.is_quiet and self.states[State.WAITING] == len(self.calls)
 
     @property
-    def _progress(self) -> int:
+    def progress(self) -> int:
         return self._calls_made + (self._observer.ended_branches() if self._observer else 0)
 
     def load(self) -> None:
@@ -178,13 +173,13 @@ class Order:
         for (name, number), record in records.items():
             if name == _LOG:
                 self._last_number = max(self._last_number, number)
-                key, place, is_given_up, progress, *sleep = msgspec.json.decode(record.value or "")
-                entry = Entry(key, number, place, is_given_up, progress, record.started_at)
-                entry.sleep = (sleep[0], sleep[1]) if sleep else None
+                key, place, is_given_up, progress, *rest = msgspec.json.decode(record.value or "")
+                entry = Entry(key, number, place, is_given_up, progress, record.started_at, *rest)
                 self._logged_progress = max(self._logged_progress, progress)
                 if not record.is_void and number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
         self._history += sorted(self._recorded.values(), key=lambda each: (each.place, each.number))
+        self._sleeps.expect(self._history)
         if self._history:
             self._time = min(each.started_at for each in records.values())
 
@@ -238,6 +233,7 @@ class Order:
 
     async def begin(self, call: PendingCall, *, is_new: bool) -> None:
         """Returns when the call may do its work. One that an earlier run gave up never does."""
+        self._log_sleeps()
         if call.entry and call.entry.is_given_up:
             await self._until_released(call, State.QUEUED)
         elif is_new and self._head() and not self.is_alone:
@@ -253,9 +249,10 @@ class Order:
 
     def log_progress(self) -> None:
         """Call it at a park or when only one branch is left, as no outcome will log their work."""
+        self._log_sleeps()
         had_branches, self._had_branches = self._had_branches, self._has_branches()
-        if (had_branches or self._had_branches) and self._progress > self._logged_progress:
-            self._log_mark(self._place if self._head() else self._last_number + 1)
+        if (had_branches or self._had_branches) and self.progress > self._logged_progress:
+            self._log_mark(self._place if self._head() else self._last_number + 1, self.progress)
 
     async def until_its_turn(self, call: PendingCall) -> None:
         """Returns when the caller may have the call's outcome."""
@@ -278,10 +275,6 @@ class Order:
     def note_activity(self) -> None:
         """The handler has run, so it is not quiet."""
         self._quiet_iterations = 0
-        if self._woken and self._progress > self._woken[1]:
-            (sleep, _), self._woken = self._woken, None
-            waiting = _first_unused(self._queue)
-            self._log_mark(waiting.place - 1 if waiting else self._last_number + 1, *sleep)
         self._watch_if_needed()
 
     def _watch_if_needed(self) -> None:
@@ -309,17 +302,19 @@ class Order:
     def _is_plain(self) -> bool:
         """Whether there is nothing to order: no call, or a lone one that is at work."""
         if len(self.calls) != 1:
-            return not (self.calls or self._sleeps.due)
+            return not (self.calls or self._sleeps.has_due)
         [call] = self.calls.values()
         return call.state in _AT_WORK and not self._has_branches()
 
     def _count(self) -> None:
+        self._sleeps.end_due()
         self._quiet_iterations += 1
         self._iterations += 1
-        if self._quiet_iterations < QUIET_ITERATIONS and self._iterations < MAX_ITERATIONS:
+        is_active = self._quiet_iterations < QUIET_ITERATIONS or self._sleeps.pause > 0
+        if is_active and self._iterations < MAX_ITERATIONS:
             self._loop.call_soon(self._count, context=self._variables)
             return
-        self._is_counting, self._woken = False, None
+        self._is_counting = False
         if not self.unseen_work and (observer := self._observer):
             observer.on_quiet()
             if not self._is_counting:
@@ -327,31 +322,30 @@ class Order:
             else:
                 self._quiet_iterations = QUIET_ITERATIONS  # Only a timer has come or gone.
             observer.on_settled()
-        if self._sleeps.due and not self._is_counting:
-            self._end_a_sleep()
+        if self._sleeps.has_due:
+            self._mind_sleeps()
 
-    def _end_a_sleep(self) -> None:
-        if (head := self._head()) and self.states[State.WORKING]:  # The next outcome is being read.
-            return
-        if sleep := self._sleeps.take_due(head.sleep if head else None):
-            self._woken = None if head else (sleep.name, self._progress)
-            sleep.end()
-            self._quiet_iterations = 0
+    def _mind_sleeps(self) -> None:
+        """A sleep is held only while the log is sure to go on without it."""
+        if self._sleeps.pause > 0 or not (head := self._head()):
             self.watch()
+        elif not (
+            self._is_counting or self.states[State.WORKING] or self._sleeps.near(head.sleeps)
+        ):
+            self._sleeps.end_unmarked()
 
     def _choose(self) -> None:
         if self._explained_progress is None:
-            self._explained_progress = self._progress
+            self._explained_progress = self.progress
         if (head := self._head()) is None:
             self._start_and_log()
         if new := _first_unused(self._queue):
             self._release_if_due(self.calls[new.key], new)
         elif head:
             call = self.calls.get(head.key)
-            is_behind = self._progress < head.progress
-            if is_behind and self._sleeps.leading_to(head.sleep):
+            if head.sleeps and not head.is_given_up and self._sleeps.replay(head.sleeps):
                 self._stop_waiting()  # A sleep is sure to end, however long it takes.
-            elif is_behind and self._is_patient and self._has_other_work():
+            elif self.progress < head.progress and self._is_patient and self._has_other_work():
                 self._wait_for(head)
             elif head.key.startswith(_MARK):
                 self._stop_waiting()
@@ -408,9 +402,10 @@ class Order:
         return _first_unused(self._queue) is not was_queued
 
     def _log(self, call: PendingCall) -> None:
+        self._log_sleeps()
         number = self._last_number = self._last_number + 1
         place = self._place if self._head() else number
-        progress = self._logged_progress = self._progress
+        progress = self._logged_progress = self.progress
         if self._explained_progress is None:
             self._explained_progress = progress
         entry = call.entry = Entry(call.key, number, place, call.is_cancelled, progress)
@@ -424,11 +419,21 @@ class Order:
             written = self._journal.write((_LOG, number), "turn", value)
             written.add_done_callback(partial(self._logged, call, entry))
 
-    def _log_mark(self, place: int, *sleep: str | int) -> None:
-        """Logs an entry with no call, at which a replay waits until it has come as far as now."""
-        self._logged_progress = self._progress
+    def _log_sleeps(self) -> None:
+        """The sleeps that have ended come before any entry that has yet to be handed over."""
+        if batches := self._sleeps.take_unlogged():
+            waiting = _first_unused(self._queue)
+            after = [*(each.progress for each in batches[1:]), self.progress]
+            for batch, progress in zip(batches, after, strict=True):
+                place = waiting.place - 1 if waiting else self._last_number + 1
+                self._log_mark(place, progress, batch.is_cancelled, batch.counts)
+
+    def _log_mark(
+        self, place: int, progress: int, is_given_up: bool = False, *sleeps: Counts
+    ) -> None:
+        self._logged_progress = progress
         number = self._last_number = self._last_number + 1
-        value = msgspec.json.encode([f"{_MARK} {number}", place, False, self._progress, *sleep])
+        value = msgspec.json.encode([f"{_MARK} {number}", place, is_given_up, progress, *sleeps])
         self._journal.defer((_LOG, number), "turn", value.decode())
 
     def _logged(self, call: PendingCall, entry: Entry, written: asyncio.Future[None]) -> None:
@@ -448,10 +453,12 @@ class Order:
 
     def _hand_over(self, call: PendingCall, entry: Entry) -> None:
         self._stop_waiting()
-        # Other work, such as a sleep, may have moved the handler on while the entry was committed.
+        self._log_sleeps()
+        self._sleeps.pause = PAUSE
+        # Other work, such as a thread, may have moved the handler on while the entry was committed.
         explained = max(entry.progress, self._explained_progress or 0)
-        if self._progress > explained and entry.place == entry.number and not self._head():
-            self._log_mark(entry.place - 1)
+        if self.progress > explained and entry.place == entry.number and not self._head():
+            self._log_mark(entry.place - 1, self.progress)
         self._explained_progress = None
         if call.record and not entry.is_given_up:
             self.entries[call.record].append((_LOG, entry.number))

@@ -159,9 +159,9 @@ class Replay:
             raise asyncio.CancelledError
         branch = None if remote else self._branches.live.get(task)
         if not self.is_stopping:  # A first run has no order before this, so no run holds a sleep.
-            self._branches.sleeps.on_due = self.order.watch
+            self._branches.sleeps.log = self.order
         if branch:
-            branch.sleeps = 0
+            self._branches.sleeps.counts.pop(branch.path, None)
         if not (remote.is_alone if remote else branch):
             self._has_unseen_branches = True
         if remote.reads_should_restart if remote else self._run.context._should_restart is not None:

@@ -54,6 +54,11 @@ def name_of(key: RecordKey) -> str:
     return f"{key[0]} {key[1]}"
 
 
+def _described(kinds: str) -> str:
+    """The other calls that are recorded as submits have their names in brackets."""
+    return f"a call of {kinds[1:-1]}" if kinds.startswith("(") else f"a submit of {kinds}"
+
+
 class EarlierSubmits:
     """A submit's place is its kinds, and the durable call that its branch made before it."""
 
@@ -81,8 +86,8 @@ class EarlierSubmits:
                 continue
             if record.version == self._version and record.value:
                 raise Held(
-                    f"a submit of {kinds} has another input than it had before the task"
-                    " waited: make that input in a step, or submit inside a step; to submit again,"
+                    f"{_described(kinds)} has another input than it had before the task waited:"
+                    " make that input in a step, or make the call inside one; to make it again,"
                     " retry the task with a from_step that comes before it"
                 )
             return in_place.pop(record.number)

@@ -117,7 +117,7 @@ class Timeouts:
     def _is_in_a_race(self, timer: Timer) -> bool:
         """Whether a held sleep could beat this timeout, or another branch's call by an event."""
         sleeps = self._branches.sleeps
-        has_rivals = self._order.calls or (sleeps.on_due and sleeps.by_path)
+        has_rivals = self._order.calls or (sleeps.log and sleeps.by_path)
         return self._is_recorded((_PREFIX + timer.name, 1)) or bool(timer.is_due and has_rivals)
 
     def _is_recorded(self, key: RecordKey) -> bool:

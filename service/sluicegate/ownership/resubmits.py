@@ -1,4 +1,4 @@
-"""Makes each change that a handler asks of the service a durable call, which no wake repeats."""
+"""Makes a handler's submit, signal or retry one of its durable calls, so no wake repeats it."""
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -162,7 +162,10 @@ async def ask_once(
 
 
 def once(method: Callable[P, Coroutine[Any, Any, R]]) -> Callable[P, Coroutine[Any, Any, R]]:
-    """For a method of `Service` that changes something, such as `retry`."""
+    """For a method of `Service` that starts work.
+
+    One that sets a state has to be repeated: a `finally` block may have taken a `pause` back.
+    """
 
     @wraps(method)
     async def call(*args: P.args, **kwargs: P.kwargs) -> R:

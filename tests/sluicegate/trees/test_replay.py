@@ -902,3 +902,44 @@ async def test_a_request_that_was_given_up_is_not_sent_again_or_taken_for_the_ne
 
     await nap.through(work)
     assert heard == ["well?", "bye"]
+
+
+async def test_what_a_branch_saw_when_its_sleep_ended_it_sees_again(parking, nap):
+    seen = []
+
+    @parking.task
+    async def work(ctx: Context) -> None:
+        checked = asyncio.Event()
+        slow = asyncio.create_task(ctx.step("slow", checked.wait))
+        await asyncio.sleep(0)
+        await asyncio.sleep(0.02)
+        seen.append(slow.done())
+        checked.set()
+        await slow
+        await nap.take(ctx)
+
+    await nap.through(work)
+    assert seen == [False, False]
+
+
+async def test_a_replay_runs_its_branches_sleeps_side_by_side(parking, nap):
+    ranks = []
+
+    @parking.task
+    async def work(ctx: Context) -> None:
+        halfway, ended = asyncio.Barrier(3), []
+
+        async def count(name):
+            for turn in range(6):
+                await asyncio.sleep(0.001 * (1 + (name if ranks else 2 - name)))
+                if turn == 4:
+                    await halfway.wait()
+            ended.append(name)
+
+        await ctx.step("first", str)
+        await asyncio.gather(*map(count, range(3)))
+        ranks.append(ended)
+        await nap.take(ctx)
+
+    await nap.through(work)
+    assert ranks[0] == ranks[1]

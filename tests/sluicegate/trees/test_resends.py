@@ -121,14 +121,8 @@ async def fails() -> None:
 
 CHANGES = [
     lambda calls: calls.retry("failed"),
-    lambda calls: calls.cancel("later"),
     lambda calls: calls.retry_many(ids=["later"]),
-    lambda calls: calls.set_schedule("daily", fails, every=86_400),
-    lambda calls: calls.pause_schedule("daily"),
     lambda calls: calls.run_schedule("daily"),
-    lambda calls: calls.set_limits(group="ann", limit=2, rate=(5, 60)),
-    lambda calls: calls.pause(kind=listener),
-    lambda calls: calls.remove_schedule("daily"),
 ]
 
 
@@ -145,19 +139,40 @@ def changes_in_a_thread(ctx: Context) -> None:
 
 
 @pytest.mark.parametrize("kind", [changes, changes_in_a_thread])
-async def test_a_wake_repeats_no_other_change_and_gets_the_same_answers(address, kind):
+async def test_a_wake_repeats_no_retry_or_run_of_a_schedule(address, kind):
     service.configure(store=address, linger=0)
     service.state = answers = []
     async with service:
         await service.wait((await service.submit(fails, id="failed")).task.id)
         await service.submit(fails, id="later", delay=86_400)
+        await service.cancel("later")
+        await service.set_schedule("daily", fails, cron="0 0 29 2 *")
         await service.submit(kind, id="x")
         await waiting(service, "x", "signal")
-        await service.resume(kind=listener)
         await service.signal("x", "wake")
         await service.result("x")
         assert (await service.wait("failed")).attempt == 2
         assert await service.count(kind=fails) == 3
-        assert not any(each.paused for each in (await service.limits()).limits)
     assert answers[0] == answers[1]
-    assert (answers[1][1].state, answers[1][2], answers[1][5].accepted) == ("Cancelled", 1, True)
+    assert (answers[1][0].id, answers[1][1], answers[1][2].accepted) == ("failed", 1, True)
+
+
+async def test_a_pause_that_a_failed_attempt_took_back_is_made_again():
+    service, seen = Service(":memory:"), []
+
+    async def migrate():
+        seen.append([each.paused for each in (await service.limits()).limits])
+        if len(seen) == 1:
+            raise OSError
+
+    @service.task(retries=1, backoff=0)
+    async def maintain(ctx: Context) -> None:
+        await service.pause(group="ann")
+        try:
+            await ctx.step("migrate", migrate)
+        finally:
+            await service.resume(group="ann")
+
+    async with service:
+        await service.result(await service.submit(maintain))
+    assert seen == [[True], [True]]
