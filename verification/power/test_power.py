@@ -109,7 +109,9 @@ reader.close()
 writer.execute("PRAGMA wal_autocheckpoint = 1")
 Disk(folder).control.syncs_to_failure = 3  # The commit's, the log's, and then the file's.
 commit("INSERT INTO late VALUES (2)")
-if ending == "closes":
+if ending == "another program checkpoints":
+    file.connect().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+elif ending == "closes":
     file.close()
 else:
     commit("INSERT INTO late VALUES (3)")
@@ -118,7 +120,7 @@ os._exit(0)
 """
 
 
-@pytest.mark.parametrize("ending", ["goes on", "closes"])
+@pytest.mark.parametrize("ending", ["goes on", "closes", "another program checkpoints"])
 def test_a_failed_sync_loses_no_page_that_an_earlier_checkpoint_copied(ending, tmp_path):
     command, root = [sys.executable, "-c", CHECKPOINTS, tmp_path, ending], Path(__file__).parents[2]
     subprocess.run(command, env=prepare(tmp_path), cwd=root, check=True)

@@ -284,6 +284,8 @@ class Branches:
         branch = Branch(coroutine)
         branch.branches, branch.is_in_step, branch.path = self, in_durable_call.get(), "?"
         if (parent := self.current) and not branch.is_in_step:
+            if parent.path in self.sleeps.counts:
+                self.sleeps.counts[parent.path] = 0
             if (given := interpreter.given_to_as_completed()) is None:
                 parent.name_child(branch)
                 return branch
@@ -300,12 +302,12 @@ class Branches:
         (self.timers if is_long else self._timers).append(timer)
         return timer.handle
 
-    def start_sleep(self, schedule: Callable[..., asyncio.TimerHandle], *call: Any) -> Any:
+    def start_sleep(self, schedule: Callable[..., Any], seconds: float, *call: Any) -> Any:
         """A lone branch's sleep races nothing, unless an earlier one was held and made it late."""
         branch = self.current
         if not branch or (self.own == 1 and branch.path not in self.sleeps.counts):
             return schedule(*call)
-        return schedule(self.sleeps.add(branch.path, *call))
+        return schedule(self.sleeps.add(branch.path, seconds, interpreter.is_in_loop(), *call))
 
     def start_thread(
         self, schedule: Callable[[Any], asyncio.Future[Any]], call: Callable[[], Any]
@@ -435,8 +437,9 @@ def _following_timers(loop: object, schedule: Callable[..., Any]) -> Callable[..
             or not (branches := _branches_of(handler, loop))
         ):
             return schedule(*call, **named)
-        start = branches.start_sleep if is_sleep else branches.start_timer
-        return start(partial(schedule, when, **named), callback, *args)
+        if is_sleep:
+            return branches.start_sleep(partial(schedule, when, **named), *call)
+        return branches.start_timer(partial(schedule, when, **named), callback, *args)
 
     return schedule_timer
 

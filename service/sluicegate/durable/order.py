@@ -28,7 +28,7 @@ from typing import Protocol
 import msgspec
 
 from sluicegate.durable.journal import Journal
-from sluicegate.durable.sleeps import PAUSE, Counts, Sleeps
+from sluicegate.durable.sleeps import PAUSE, Marked, Members, Sleeps
 from sluicegate.models.records import RecordKey, StoredRecord, blame
 from sluicegate.models.time import to_seconds
 
@@ -66,7 +66,7 @@ class Entry:
     is_given_up: bool
     progress: int  # The calls that had been made, and the branches that had ended.
     time: int = 0
-    sleeps: Counts = field(default_factory=dict)  # Of a mark. They ended before that progress.
+    sleeps: Members = field(default_factory=dict)  # Of a mark. They ended before that progress.
     is_stored: bool = True
     is_used: bool = False
 
@@ -174,7 +174,9 @@ class Order:
             if name == _LOG:
                 self._last_number = max(self._last_number, number)
                 key, place, is_given_up, progress, *rest = msgspec.json.decode(record.value or "")
-                entry = Entry(key, number, place, is_given_up, progress, record.started_at, *rest)
+                entry = Entry(key, number, place, is_given_up, progress, record.started_at)
+                if rest:
+                    entry.sleeps = {path: Marked(*each) for path, each in rest[0].items()}
                 self._logged_progress = max(self._logged_progress, progress)
                 if not record.is_void and number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
@@ -332,7 +334,7 @@ class Order:
         elif not (
             self._is_counting or self.states[State.WORKING] or self._sleeps.near(head.sleeps)
         ):
-            self._sleeps.end_unmarked()
+            self._sleeps.end_held(keeps_marked=True)
 
     def _choose(self) -> None:
         if self._explained_progress is None:
@@ -344,7 +346,7 @@ class Order:
         elif head:
             call = self.calls.get(head.key)
             if head.sleeps and not head.is_given_up and self._sleeps.replay(head.sleeps):
-                self._stop_waiting()  # A sleep is sure to end, however long it takes.
+                self._stop_waiting()  # These sleeps are sure to end.
             elif self.progress < head.progress and self._is_patient and self._has_other_work():
                 self._wait_for(head)
             elif head.key.startswith(_MARK):
@@ -426,10 +428,10 @@ class Order:
             after = [*(each.progress for each in batches[1:]), self.progress]
             for batch, progress in zip(batches, after, strict=True):
                 place = waiting.place - 1 if waiting else self._last_number + 1
-                self._log_mark(place, progress, batch.is_cancelled, batch.counts)
+                self._log_mark(place, progress, batch.is_cancelled, batch.members)
 
     def _log_mark(
-        self, place: int, progress: int, is_given_up: bool = False, *sleeps: Counts
+        self, place: int, progress: int, is_given_up: bool = False, *sleeps: Members
     ) -> None:
         self._logged_progress = progress
         number = self._last_number = self._last_number + 1
@@ -500,7 +502,8 @@ class Order:
             self._patience = self._loop.call_later(seconds, self._lose_patience)
 
     def _lose_patience(self) -> None:
-        self._is_patient = False
+        self._patience = None
+        self._is_patient = self._sleeps.end_held(keeps_marked=False)  # The code may have changed.
         self.watch()
 
     def _stop_waiting(self) -> None:

@@ -41,6 +41,12 @@ class Blocks:
         for each in instructions:
             if each.opname in ("CHECK_EXC_MATCH", "CHECK_EG_MATCH"):
                 self._kinds[self._handler_at.get(each.offset)] = "except"
+        self._loops = [
+            range(each.argval, each.offset)
+            for before, each in pairwise(instructions)
+            if "JUMP_BACKWARD" in each.opname
+            and not (each.opname.endswith("NO_INTERRUPT") or before.opname == "CLEANUP_THROW")
+        ]
         self.finally_lines = {
             _line(each)
             for each in instructions
@@ -90,15 +96,12 @@ class Blocks:
             if each.opname in _NAME_LOADS:
                 yield at, each.argval
 
+    def is_in_loop(self, offset: int) -> bool:
+        return any(offset in each for each in self._loops)
+
     def loop_variables(self, offset: int) -> list[str]:
         """The variables that the loops around this instruction have set before it."""
-        starts = [
-            each.argval
-            for before, each in pairwise(self._instructions.values())
-            if "JUMP_BACKWARD" in each.opname
-            and each.argval <= offset < each.offset
-            and not (each.opname.endswith("NO_INTERRUPT") or before.opname == "CLEANUP_THROW")
-        ]
+        starts = [each.start for each in self._loops if offset in each]
         names: set[str] = set()
         for at, each in self._instructions.items():
             is_store = each.opname.startswith(("STORE_FAST", "STORE_DEREF"))

@@ -113,6 +113,14 @@ def is_own(code: CodeType, module: str, first_module: str) -> bool:
     return not is_installed or module.partition(".")[0] == first_module.partition(".")[0]
 
 
+def is_in_loop() -> bool:
+    """Whether the running branch of a handler is inside a `for` or a `while`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _module(frame).startswith(_OURS):
+        frame = frame.f_back
+    return any(blocks_of(each.f_code).is_in_loop(each.f_lasti) for each in stack_of(frame))
+
+
 def running_offsets() -> dict[int, int]:
     """Where each running function is, by the id of its code, for a later `position_of`."""
     offsets = {}

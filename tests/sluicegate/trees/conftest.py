@@ -1,6 +1,7 @@
 import pytest
 
 from sluicegate import Service
+from tests.support.trees import Nap
 
 
 @pytest.fixture(params=["parks", "lingers"])
@@ -16,3 +17,8 @@ def parking(address):
     service = Service(address, grace=0)
     service.configure(linger=0)
     return service
+
+
+@pytest.fixture
+async def nap(parking):
+    return Nap(parking)

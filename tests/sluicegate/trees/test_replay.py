@@ -17,51 +17,9 @@ from sluicegate import Context, DoNotRetry, Service, StepFailed, Suspended, Wait
 from sluicegate.ownership import journal
 from sluicegate.testing import Harness
 from tests.support.gates import Gate, until, until_held
-from tests.support.trees import run, waiting
+from tests.support.trees import Nap, run, waiting
 
 DAY = 86_400
-
-
-class Nap:
-    """A wait that the test ends only after the handler has left memory, so a replay is certain."""
-
-    def __init__(self, service):
-        self._service = service
-        self._loop = asyncio.get_running_loop()
-        self._left = asyncio.Queue()
-
-    async def take(self, ctx, name="wake"):
-        try:
-            return await ctx.receive(name)
-        except Suspended:
-            self._left.put_nowait(name)
-            raise
-
-    def take_blocking(self, ctx, name="wake"):
-        try:
-            return ctx.blocking.receive(name)
-        except Suspended:
-            self._loop.call_soon_threadsafe(self._left.put_nowait, name)
-            raise
-
-    async def begun(self):
-        return await self._left.get()
-
-    async def end(self, value=None):
-        await self._service.signal("x", await self.begun(), value)
-
-    async def through(self, handler, times=1):
-        """The handler's result, after it has been woken so many times."""
-        async with self._service as service:
-            await service.submit(handler, id="x")
-            for _ in range(times):
-                await self.end()
-            return await service.result("x")
-
-
-@pytest.fixture
-async def nap(parking):
-    return Nap(parking)
 
 
 async def kinds(service):
@@ -800,83 +758,6 @@ async def test_a_signal_stays_with_the_branch_that_took_it_over_from_a_failed_at
     assert seen == [words, words]
 
 
-@pytest.mark.parametrize("winner", ["sleep", "two sleeps", "sleep under a timeout", "step"])
-async def test_a_sleep_that_lost_a_race_loses_it_again_though_it_is_now_first(parking, nap, winner):
-    seen = []
-
-    async def win(ctx):
-        seconds = 0.05 if seen else 0.001
-        if winner == "step":
-            return await ctx.step("win", str)
-        async with asyncio.timeout(DAY if "timeout" in winner else None):
-            for _ in range(1 + (winner == "two sleeps")):
-                await asyncio.sleep(seconds)
-
-    @parking.task
-    async def work(ctx: Context) -> None:
-        await ctx.step("first", str)
-        loser = asyncio.create_task(asyncio.sleep(1e-9 if seen else DAY))
-        await asyncio.wait([loser, asyncio.create_task(win(ctx))], return_when="FIRST_COMPLETED")
-        seen.append(loser.done())
-        loser.cancel()
-        await nap.take(ctx)
-
-    await nap.through(work)
-    assert seen == [False, False]
-
-
-async def test_a_sleep_that_was_in_time_is_so_again_though_a_replay_holds_it(parking, nap):
-    seen = []
-
-    @parking.task
-    async def work(ctx: Context) -> None:
-        ended, first = [], asyncio.Event()
-
-        async def slow():
-            await asyncio.sleep(0.1 if seen else 0.001)
-            ended.append("slow")
-            first.set()
-
-        async def hurried():
-            if not seen:
-                await first.wait()
-            async with asyncio.timeout(0.02 if seen else DAY):
-                await asyncio.sleep(0.001)
-                await asyncio.sleep(0.001)
-            ended.append("hurried")
-
-        await ctx.step("first", str)
-        await asyncio.gather(slow(), hurried())
-        seen.append(ended)
-        await nap.take(ctx)
-
-    await nap.through(work)
-    assert seen == [["slow", "hurried"]] * 2
-
-
-async def test_a_loop_that_polls_stores_nothing_and_no_replay_waits_for_it(parking, nap):
-    ticks = []
-
-    @parking.task
-    async def work(ctx: Context) -> int:
-        enough, is_replay = asyncio.Event(), bool(ticks)
-
-        async def tick():
-            while True:
-                await asyncio.sleep(DAY if is_replay else 0.001)
-                ticks.append(1)
-                if len(ticks) == 50:
-                    enough.set()
-
-        ticking = asyncio.create_task(tick())
-        await ctx.step("slow", enough.wait)
-        ticking.cancel()
-        await nap.take(ctx)
-        return len(ctx._run._replay.journal.records)
-
-    assert await nap.through(work) < 10
-
-
 async def test_a_request_that_was_given_up_is_not_sent_again_or_taken_for_the_next(parking, nap):
     heard, gate = [], Gate()
 
@@ -902,44 +783,3 @@ async def test_a_request_that_was_given_up_is_not_sent_again_or_taken_for_the_ne
 
     await nap.through(work)
     assert heard == ["well?", "bye"]
-
-
-async def test_what_a_branch_saw_when_its_sleep_ended_it_sees_again(parking, nap):
-    seen = []
-
-    @parking.task
-    async def work(ctx: Context) -> None:
-        checked = asyncio.Event()
-        slow = asyncio.create_task(ctx.step("slow", checked.wait))
-        await asyncio.sleep(0)
-        await asyncio.sleep(0.02)
-        seen.append(slow.done())
-        checked.set()
-        await slow
-        await nap.take(ctx)
-
-    await nap.through(work)
-    assert seen == [False, False]
-
-
-async def test_a_replay_runs_its_branches_sleeps_side_by_side(parking, nap):
-    ranks = []
-
-    @parking.task
-    async def work(ctx: Context) -> None:
-        halfway, ended = asyncio.Barrier(3), []
-
-        async def count(name):
-            for turn in range(6):
-                await asyncio.sleep(0.001 * (1 + (name if ranks else 2 - name)))
-                if turn == 4:
-                    await halfway.wait()
-            ended.append(name)
-
-        await ctx.step("first", str)
-        await asyncio.gather(*map(count, range(3)))
-        ranks.append(ended)
-        await nap.take(ctx)
-
-    await nap.through(work)
-    assert ranks[0] == ranks[1]

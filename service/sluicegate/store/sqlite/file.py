@@ -125,9 +125,9 @@ class SqliteFile:
                 pages = CHECKPOINT_PAGES if has_turn else 0
                 self._connection.execute(f"PRAGMA wal_autocheckpoint = {pages}").fetchall()
                 self._is_out_of_turn = not has_turn
+            self._redo_failed_checkpoint()  # Another process may have died before it could.
             if self._is_lost([self.name, self._log]):  # Each look has to wait for the GIL again.
                 raise OSError(self.lost_because)
-            self._redo_failed_checkpoint()
             self._space.limit_growth(adds_tasks=adds_tasks)
             try:
                 yield
@@ -135,6 +135,8 @@ class SqliteFile:
                 if has_turn and error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                     self._space.make_room()
                 raise
+            finally:
+                self._redo_failed_checkpoint()  # Another program's checkpoint would hide it.
             if self._is_lost():
                 raise OutcomeUnknown(f"the store cannot be written: {self.lost_because}")
 
@@ -156,10 +158,9 @@ class SqliteFile:
 
     def close(self, *, handlers_remain: bool = False) -> None:
         """With a handler still running, the node stays alive to others until the process exits."""
-        self.look_for_loss()
-        with suppress(OSError):
-            self._redo_failed_checkpoint()
+        self._redo_failed_checkpoint()
         self._index_file = None
+        self.look_for_loss()
         # The last connection to close folds its log in, and deletes whatever has the log's name.
         # Our own pins prevent that, so they stay if the log may no longer be the store's.
         if not self.lost_because:
@@ -250,11 +251,11 @@ class SqliteFile:
         A checkpoint that a reader cuts short syncs nothing, and leaves its pages to the next. If
         that one's sync fails, Linux drops them, and SQLite would never copy them again.
         """
-        if self._index_file is not None:
-            counts = os.pread(self._index_file, _COPIED.size, _COPIED_AT).ljust(_COPIED.size, b"\0")
-            copied, attempted = _COPIED.unpack(counts)
-            if 0 < copied < attempted:
-                os.pwrite(self._index_file, bytes(4), _COPIED_AT)
+        if (index := self._index_file) is not None:
+            with suppress(OSError, struct.error):  # A fork has lost it, and a commit must stand.
+                copied, attempted = _COPIED.unpack(os.pread(index, _COPIED.size, _COPIED_AT))
+                if 0 < copied < attempted:
+                    os.pwrite(index, bytes(4), _COPIED_AT)
 
     @contextmanager
     def _turn(self) -> Iterator[bool]:
