@@ -57,6 +57,7 @@ class Request(Struct, Generic[A], frozen=True):
 class Caller(NamedTuple):
     branch: Branch | None  # A caller in another thread or process has none.
     path: str  # Tells the caller from the handler's other branches, in the same way on each run.
+    is_stopped: bool = False  # The caller is remote, and its interruption came before this request.
 
 
 class RemoteCaller(Struct, frozen=True):
@@ -154,8 +155,8 @@ class Replay:
         """`remote` is given if the running task stands in for a thread or a process."""
         task = asyncio.current_task()
         assert task is not None
-        is_stopped = self._is_closed or (remote and self.is_stopping and not remote.is_shielded)
-        if is_stopped and not request.is_cleanup:
+        is_stopped = bool(remote and self.is_stopping and not remote.is_shielded)
+        if (is_stopped or self._is_closed) and not request.is_cleanup:
             raise asyncio.CancelledError
         branch = None if remote else self._branches.live.get(task)
         if not self.is_stopping:  # A first run has no order before this, so no run holds a sleep.
@@ -167,7 +168,9 @@ class Replay:
         if remote.reads_should_restart if remote else self._run.context._should_restart is not None:
             self.journal.is_watched = True
         self._callers[task] = remote
-        caller = Caller(branch, remote.path if remote else branch.path if branch else "")
+        caller = Caller(
+            branch, remote.path if remote else branch.path if branch else "", is_stopped
+        )
         try:
             answer = await request.answer(self, caller, *request.arguments)
         except Held as reason:

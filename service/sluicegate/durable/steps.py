@@ -112,6 +112,8 @@ async def end(
     if (step := replay.running_steps.pop(name, None)) is None:
         return None  # The caller was cancelled before the step began.
     journal, call = replay.journal, step.call
+    # A cleanup must not wait for a store that may be out, nor may a caller use what is not stored.
+    was_cancelled |= caller.is_stopped and outcome is not None and not call.is_deferred
     if usage:
         journal.quotas.free(name, usage, gives_up=was_cancelled and not replay.is_stopping)
 
@@ -137,8 +139,7 @@ async def end(
         elif outcome:
             try:
                 stored = write(outcome)
-                # A cleanup must not wait for a store that may be out.
-                if not (was_cancelled or (replay.is_stopping and caller.branch is None)):
+                if not was_cancelled:
                     if not replay.replays_every_call:
                         replay.order.log_early(call)
                     await stored

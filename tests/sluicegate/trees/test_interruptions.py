@@ -240,6 +240,7 @@ async def test_an_error_of_the_nodes_own_fails_the_attempt(parking, read, monkey
 async def test_a_cleanup_does_not_wait_for_a_store_that_is_out(service, is_async, moment):
     """Another node may soon take the task, so the cleanup has to come first."""
     entered, release, cleaned = threading.Event(), threading.Event(), threading.Event()
+    used = []
 
     def step():
         entered.set()
@@ -247,13 +248,13 @@ async def test_a_cleanup_does_not_wait_for_a_store_that_is_out(service, is_async
 
     async def coroutine(ctx: Context):
         try:
-            await ctx.step("step", step)
+            used.append(await ctx.step("step", step))
         finally:
             cleaned.set()
 
     def thread(ctx: Context):
         try:
-            ctx.blocking.step("step", step)
+            used.append(ctx.blocking.step("step", step))
         finally:
             cleaned.set()
 
@@ -268,10 +269,12 @@ async def test_a_cleanup_does_not_wait_for_a_store_that_is_out(service, is_async
         service._node.dispatcher.interrupt_all("lost")
         release.set()
         has_cleaned = await asyncio.to_thread(cleaned.wait, 10)
+        used_unstored = used[:]
         entered.clear()
         storing.open()
         task = await service.wait("x")
     assert (has_cleaned, task.state, entered.is_set()) == (True, "Succeeded", False)
+    assert (used_unstored, used) == ([], [True])
 
 
 async def test_a_shutdown_leaves_nothing_running_while_the_store_is_out(sqlite_address):
