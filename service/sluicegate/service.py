@@ -466,7 +466,7 @@ class Service(Handlers):
         """Send a signal for `ctx.request`, and return the handler's reply.
 
         The same `signal_id` again gets the same reply. Raises `Rejected`, `TaskConflict` and what
-        `signal` does. After `TimeoutError`, or `OutcomeUnknown` from a stop, the request stands.
+        `signal` does. After `TimeoutError` the request stands. After `OutcomeUnknown`, ask again.
         """
         ask = partial(self._ask, id, name, signal_text(value), timeout)
         if handler := calling_handler():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import msgspec
 
 from sluicegate.context import current_context
-from sluicegate.errors import Rejected, TaskEnded, Unavailable, not_found
+from sluicegate.errors import OutcomeUnknown, Rejected, TaskEnded, Unavailable, not_found
 from sluicegate.models.tasks import TaskId
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import RequestState, StoredReply
@@ -47,7 +47,7 @@ class Replies:
         """Awaits `send`, which says whether the request is new, and then the reply.
 
         Returns `None` if the time runs out or the service stops. Raises `Rejected`, `TaskEnded`
-        or `TaskNotFound`.
+        or `TaskNotFound`, and `OutcomeUnknown` if a request that was sent before cannot be read.
         """
         is_from_a_handler = current_context.get() is not None
         answer = asyncio.get_running_loop().create_future()
@@ -62,8 +62,11 @@ class Replies:
                 await asyncio.wait([answer], timeout=seconds)
             found = answer.result() if answer.done() else None
             if found is None:
-                with suppress(Unavailable):  # The request is stored, and the answer must say so.
+                try:
                     [found] = await self._store.replies([(task_id, signal_id)])
+                except Unavailable as fault:  # The request is stored, and the answer must say so.
+                    if not is_new:
+                        raise OutcomeUnknown(f"{fault}; the request may have its reply") from None
         finally:
             self._stale.pop(ask, None)
             del self._asks[task_id][ask]

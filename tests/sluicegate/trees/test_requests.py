@@ -17,6 +17,7 @@ from sluicegate import (
     TaskConflict,
     TaskEnded,
     TaskNotFound,
+    Unavailable,
 )
 from sluicegate.client import AsyncClient
 from sluicegate.testing import Harness
@@ -68,6 +69,21 @@ async def test_an_id_gets_its_first_reply_from_any_node_and_never_another_reques
         assert await parking.ask("t", "double", 6) == 12  # The plain signal's reply went nowhere.
         await parking.cancel("t")
         assert await other.ask("t", "double", 4, signal_id="q") == 8
+
+
+async def test_a_reply_that_cannot_be_read_is_not_reported_as_yet_to_come(service, monkeypatch):
+    async def fail(_):
+        raise Unavailable("the store cannot be read")
+
+    service.task(doubler)
+    async with service:
+        await service.submit(doubler, id="t")
+        assert await service.ask("t", "double", 2, signal_id="a") == 4
+        monkeypatch.setattr(service._node.store, "replies", fail)
+        with pytest.raises(OutcomeUnknown, match="may have its reply"):
+            await service.ask("t", "double", 2, signal_id="a", timeout=0)
+        with pytest.raises(TimeoutError):
+            await service.ask("t", "double", 3, signal_id="b", timeout=0)
 
 
 async def test_a_request_that_is_not_answered_ends_with_the_restart_or_the_task(service):
