@@ -127,7 +127,8 @@ class Episodes:
                 is_bad = quality == "bad"
                 what = Write(POISON if is_bad and where == "submit" else where, is_bad)
                 tasks.append({"id": f"{prefix}{quality}-{where}", "kind": "writer", "input": what})
-        await self._finish(await self._store(tasks))
+        # A bad item needs room in each piece of a split commit, which a full queue may never give.
+        await self._finish(await self._store(tasks, waits_for_room=False))
 
     async def converse(self):
         await asyncio.gather(*(self._chat() for _ in range(QUOTA_LIMIT + 2)))
@@ -164,9 +165,12 @@ class Episodes:
         ids = [f"{prefix}{number}" for number in range(count)]
         return await self._store([{"id": id, "kind": kind, "input": steps, **fields} for id in ids])
 
-    async def _store(self, tasks):
+    async def _store(self, tasks, waits_for_room=True):
         """Resends each task until it has its answer, and returns the ids that are stored."""
         stored, rest = {}, tasks
+
+        def is_answered(answer):
+            return _is_definite(answer) or (answer.problem == "queue-full" and not waits_for_room)
 
         async def send(node):
             nonlocal rest
@@ -174,7 +178,7 @@ class Episodes:
             if rest := [task for task in rest if task["id"] not in stored]:
                 answers = await self._calls.submit_batch(node, rest)
                 stored.update({each.alias or each.id: each.id for each in answers if each.task})
-                rest = [task for task, a in zip(rest, answers, strict=True) if not _is_definite(a)]
+                rest = [task for task, a in zip(rest, answers, strict=True) if not is_answered(a)]
             return not rest
 
         await self._insist(send, until=bool)

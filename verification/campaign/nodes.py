@@ -17,6 +17,8 @@ from verification.campaign.work import NODE_TIMEOUT
 _OWN_ERROR = re.compile(
     r'^Traceback.*\n(?!  File "<string>")|^.*(CRITICAL|never retrieved|never awaited).*', re.M
 )
+# uvicorn logs a request that it cancels at the end of a stop. Its caller has had a 503.
+_CUT_SHORT = re.compile(r"^Traceback.*\n(  .*\n)+.*timeout graceful shutdown exceeded$", re.M)
 _SERVING = r"serving http://\S+:(?P<port>\d+)\n|Error: cannot (open|use) "
 _UPGRADING = r"|(?P<upgrade>upgrading \S+, step (2|1 of 1)\b)"
 
@@ -161,5 +163,5 @@ class Node:
             log.write(f"--- {self.name}, process {server.pid}\n{server.output}")
         if code != expected_code:
             self._history.mishaps.append(f"{self.name} exited with {code}")
-        if error := _OWN_ERROR.search(server.output):
+        if error := _OWN_ERROR.search(_CUT_SHORT.sub("", server.output)):
             self._history.mishaps.append(f"{self.name} logged {error[0].strip()!r}")
