@@ -7,7 +7,9 @@ from msgspec import Struct
 NODE_TIMEOUT = 4.0
 # A node that is alive but silent keeps its tasks for this long. One that cannot write stops its
 # work half of NODE_TIMEOUT sooner.
-HANG_TIMEOUT = 2 * NODE_TIMEOUT
+# A node gives up half a node timeout before this has passed since its last answered heartbeat. A
+# busy spell, with a slow commit before it, must fit in the rest.
+HANG_TIMEOUT = 2.5 * NODE_TIMEOUT
 KILL_AFTER = 0.5
 GRACE = 0.3
 TIMEOUT = 0.15
