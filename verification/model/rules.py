@@ -203,11 +203,12 @@ class Rules(Repairs):
     def advance(self, me, command):
         self._count_staged(self.where())
         trusted = self._trusted_time(command.expected)
-        for task in self.expiring():
+        has_jumped = command.expected and command.expected.has_jumped
+        for task in self.expiring() if has_jumped else ():
             is_early = trusted < task.expires_at <= self.now
             if is_early and (task.timed_at or 0) <= command.expected.latest:
                 task.expires_at, task.timed_at = task.expires_at + self.now - trusted, self.now
-        expired = self._expire()
+        expired = self._expire(self.now if has_jumped else trusted)
         for task in self.tasks.values():
             task.is_delayed &= task.run_at > self.now
         self.starts = [start for start in self.starts if start[1] > self.now]

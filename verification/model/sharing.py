@@ -217,8 +217,8 @@ class Sharing(Trees):
             answers.append(earlier[-1].seq if len(earlier) == command.limit else None)
         return answers
 
-    def _expire(self):
-        expired = [task for task in self.expiring() if task.expires_at <= self.now]
+    def _expire(self, now):
+        expired = [task for task in self.expiring() if task.expires_at <= now]
         self._end_unstarted(expired, TaskState.FAILED, constants.EXPIRED_ERROR)
         return {task.new.id for task in expired}
 

@@ -350,7 +350,7 @@ class Workload:
         """For one second in eleven, the store's clock seems to have jumped."""
         now = self._model.now
         lead = 3 * SECOND * (now // SECOND % 11 == 0)
-        return commands.Expected(now - lead, now - lead + SECOND)
+        return commands.Expected(now - lead, now - lead + SECOND, has_jumped=now % 3 > 0)
 
     def _prune(self):
         times = [(task.kind, task.ended_at) for task in self._model.expired()]

@@ -29,7 +29,7 @@ class SteadyClock:
         if self._offset is None or self._is_trusting:
             return None
         now = self._offset + to_micros(machine.current.uptime())
-        return Expected(now, now + self._slack)
+        return Expected(now, now + self._slack, self._jumped_at < math.inf)
 
     def note(self, sent_at: float, now: int) -> None:
         """Takes the time of a commit that was sent at this uptime."""

@@ -57,6 +57,8 @@ class Expected(Struct, frozen=True):
 
     now: int
     latest: int
+    # An answer has shown the jump. Until then the commit may only be late, so no expiry is moved.
+    has_jumped: bool = False
 
 
 class RollUp(Command[bool]):

@@ -9,7 +9,9 @@ import pytest
 from sluicegate import Context, Retry, Service
 from sluicegate.models.time import to_datetime
 from sluicegate.ownership import steady_clock
+from sluicegate.store.commands import Advance
 from tests.support.clock import Clock
+from tests.support.commits import Commits
 from tests.support.gates import until
 from tests.support.sharing import settle
 from tests.support.trees import is_claimed, waiting
@@ -126,6 +128,21 @@ async def test_a_task_expires_neither_early_nor_late(service, clock, is_before):
         await service.poll()
         assert (await service.get("t")).state == "Queued"
     clock.advance(5)
+    await service.poll()
+    assert (await service.get("t")).error.type == "Expired"
+
+
+async def test_a_commit_that_is_only_late_is_no_jump(service, clock):
+    clock.advance(-DAY)
+    await service.pause(kind="plain")
+    await service.submit("plain", id="t", expires=60)
+    stalled = Commits(service).hold(Advance)
+    polled = asyncio.create_task(service.poll())
+    await stalled.reached()
+    clock.advance(DAY)
+    service._node.committer.clock._offset += DAY * 10**6  # The process counts that day too.
+    stalled.open()
+    await polled
     await service.poll()
     assert (await service.get("t")).error.type == "Expired"
 

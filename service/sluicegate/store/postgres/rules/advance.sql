@@ -8,22 +8,24 @@ DECLARE
     freed text[];
     expected bigint := body #>> '{expected,now}';
     latest bigint := body #>> '{expected,latest}';
+    trusted bigint := CASE WHEN now > latest THEN expected ELSE now END;
 BEGIN
     IF (SELECT due_at FROM rules.next_due) <= now THEN
         PERFORM rules.count_oldest_staged();
 
         -- The clock has jumped ahead. Tasks that were timed before that keep the time left.
-        IF now > latest THEN
+        IF now > latest AND (body #>> '{expected,has_jumped}')::boolean THEN
             UPDATE sluicegate.live SET timed_at = now, expires_at = expires_at + now - expected
             WHERE {MAY_EXPIRE} AND expires_at > expected AND expires_at <= now
                 AND coalesce(timed_at, 0) <= latest;
+            trusted := now;
         END IF;
 
         SELECT array_agg(seq), coalesce(json_object_agg(id, kind), '{}') INTO expired, kinds FROM (
             SELECT seq, kind, (SELECT id FROM sluicegate.tasks WHERE seq = oldest.seq),
                 sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
             FROM (
-                SELECT seq, kind, size FROM rules.expiring WHERE expires_at <= now
+                SELECT seq, kind, size FROM rules.expiring WHERE expires_at <= trusted
                 ORDER BY expires_at LIMIT {EXPIRED_AT_ONCE}
             ) AS oldest
         ) AS summed WHERE bytes_before < {BYTE_BUDGET};

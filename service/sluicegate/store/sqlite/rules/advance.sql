@@ -1,6 +1,6 @@
 CREATE TEMP TABLE expired_tasks (id, kind);
 CREATE TEMP TABLE freed_groups (name);
-CREATE TEMP VIEW pass_time (now) AS SELECT NULL;
+CREATE TEMP VIEW pass_time (now, trusted) AS SELECT NULL, NULL;
 
 CREATE TEMP TRIGGER pass_time INSTEAD OF INSERT ON pass_time
 WHEN EXISTS (SELECT 1 FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now)
@@ -11,7 +11,7 @@ WHEN EXISTS (SELECT 1 FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now)
 BEGIN
     INSERT INTO reviewed (seq) SELECT seq FROM (
         SELECT seq, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before FROM (
-            SELECT seq, size FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.now
+            SELECT seq, size FROM live WHERE {MAY_EXPIRE} AND expires_at <= new.trusted
             ORDER BY expires_at LIMIT {EXPIRED_AT_ONCE}
         )
     ) WHERE bytes_before < {BYTE_BUDGET};
@@ -58,11 +58,16 @@ CREATE TEMP TRIGGER advance INSTEAD OF INSERT ON advance_command BEGIN
     -- The clock has jumped ahead. Tasks that were timed before that keep the time they had left.
     UPDATE live SET timed_at = new.now,
         expires_at = expires_at + new.now - json_extract(new.body, '$.expected.now')
-    WHERE new.now > json_extract(new.body, '$.expected.latest') AND {MAY_EXPIRE}
+    WHERE json_extract(new.body, '$.expected.has_jumped')
+        AND new.now > json_extract(new.body, '$.expected.latest') AND {MAY_EXPIRE}
         AND expires_at > json_extract(new.body, '$.expected.now') AND expires_at <= new.now
         AND coalesce(timed_at, 0) <= json_extract(new.body, '$.expected.latest');
 
-    INSERT INTO pass_time VALUES (new.now);
+    INSERT INTO pass_time VALUES (new.now, iif(
+        new.now > json_extract(new.body, '$.expected.latest')
+            AND NOT json_extract(new.body, '$.expected.has_jumped'),
+        json_extract(new.body, '$.expected.now'), new.now
+    ));
     INSERT INTO spread_cancels VALUES (json_extract(new.body, '$.limit'), new.now);
     INSERT INTO choose_reviews VALUES (json_extract(new.body, '$.limit'));
 
