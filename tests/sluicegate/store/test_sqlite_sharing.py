@@ -12,6 +12,7 @@ import tempfile
 import threading
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,7 +21,7 @@ from sluicegate.ownership import connection
 from sluicegate.runtime import forks
 from sluicegate.store.commands import Admit
 from sluicegate.store.interface import CommitRejected
-from sluicegate.store.sqlite import driver
+from sluicegate.store.sqlite import driver, locks
 from sluicegate.store.sqlite import file as sqlite_file
 from sluicegate.store.sqlite.backup import back_up
 from tests.support import gated
@@ -333,3 +334,19 @@ def test_a_node_on_a_full_disk_starts_and_prunes_or_names_the_cause(tmp_path):
 
 if __name__ == "__main__":
     asyncio.run(start_on_a_full_disk(*sys.argv[1:]))
+
+
+def test_the_time_that_a_process_stands_still_is_no_wait_for_its_turn(tmp_path, monkeypatch):
+    (path := tmp_path / "write").touch()
+    with path.open() as theirs, path.open() as ours:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        times = [0, 0.001, 16, 16.001]
+
+        def sleep(_):
+            if not times:
+                fcntl.flock(theirs, fcntl.LOCK_UN)
+
+        clock = SimpleNamespace(monotonic=lambda: times.pop(0), sleep=sleep)
+        monkeypatch.setattr(locks, "time", clock)
+        monkeypatch.setattr(locks, "_has_mark", lambda *_: True)  # The holder is alive.
+        assert locks.Turn(ours.fileno())._wait(0.5, 5) is locks.Holder.WE

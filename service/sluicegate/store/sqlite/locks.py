@@ -156,9 +156,11 @@ class Turn:
             self._pulse.join()
 
     def _wait(self, patience: float, timeout: float) -> Holder:
-        deadline = time.monotonic() + timeout
+        deadline = (now := time.monotonic()) + timeout
         while not try_lock(self._descriptor):  # flock itself has no timeout.
-            now = time.monotonic()
+            before, now = now, time.monotonic()
+            if now - before > patience:  # This process stood still, as when a handler has the GIL.
+                deadline += now - before
             self._waiting_since = self._waiting_since or now
             if now >= self._waiting_since + patience:
                 if not _has_mark(self._descriptor, int(self._waiting_since * 1000)):
