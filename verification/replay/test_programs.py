@@ -66,6 +66,7 @@ FOUND = {
     9449: "a sleep ends just as a step's failure is handed over",
     5003: "patched follows an outcome that was logged just before a crash",
     7979: "patched follows such a timeout",
+    3525: "an attempt fails before a call that it gave up has had its turn",
     135: "a submit is given up, and another is made in its place",
 }
 

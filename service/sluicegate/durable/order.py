@@ -133,7 +133,7 @@ class Order:
         self.unseen_work = 0  # Callers in other threads or processes that are not yet quiet.
         self.entries: defaultdict[RecordKey, list[RecordKey]] = defaultdict(list)  # By call.
         self._last: PendingCall | None = None  # The call whose outcome was handed over last.
-        self.interruptions: list[PendingCall] = []  # The timeouts and cancels handed over.
+        self.interruptions: list[PendingCall] = []  # The timeouts and cancels, as they came.
 
     @property
     def is_alone(self) -> bool:
@@ -218,6 +218,8 @@ class Order:
             del self.calls[call.key]
             self.states[call.state] -= 1
             if call.entry:
+                if call.entry.is_given_up and not call.entry.is_used:  # The handler ended first.
+                    self.interruptions.append(call)
                 call.entry.is_used = True
             self.note_activity()
 
