@@ -48,7 +48,7 @@ def a_rate_holds(evidence):
 
 
 def a_groups_capacity_holds(evidence):
-    """A root that has had no attempt was Queued from its acceptance to its end."""
+    """A root that has had no attempt was Queued until it was due. A node may then have had it."""
     steered = evidence.in_force("capacity")
     unstarted = (
         task
@@ -60,7 +60,8 @@ def a_groups_capacity_holds(evidence):
         queued = []
         for task in sorted(tasks, key=lambda task: seconds(task.accepted_at)):
             at = seconds(task.accepted_at)
-            queued = [each for each in queued if seconds(each.ended_at) > at] + [task]
+            queued = [t for t in queued if min(seconds(t.ended_at), seconds(t.run_at)) > at]
+            queued.append(task)
             for most, since, until in spans:
                 answers = [each for each in evidence.asked(task.id, "submit") if each.status == 202]
                 if len(queued) > most and any(since < a.sent < a.received < until for a in answers):

@@ -6,9 +6,7 @@ from msgspec import Struct
 # cleanup fit into the other half, with room for a loaded machine.
 NODE_TIMEOUT = 4.0
 # A node that is alive but silent keeps its tasks for this long. One that cannot write stops its
-# work half of NODE_TIMEOUT sooner.
-# A node gives up half a node timeout before this has passed since its last answered heartbeat. A
-# busy spell, with a slow commit before it, must fit in the rest.
+# work half of NODE_TIMEOUT sooner. A busy spell, and a slow heartbeat before it, must fit in that.
 HANG_TIMEOUT = 2.5 * NODE_TIMEOUT
 KILL_AFTER = 0.5
 GRACE = 0.3
