@@ -124,8 +124,10 @@ _driver_of: Callable[[type], str | None] = lru_cache(maxsize=1024)(_find_driver)
 
 @lru_cache(maxsize=1024)
 def _is_wrapper(cls: type) -> bool:
-    """Whether a class may hold a driver's connection, as those of aiosqlite and peewee do."""
-    return _has_any(cls, "execute", "cursor", "commit", "transaction")
+    """Whether a library's class may hold a connection, as those of aiosqlite and peewee do."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    is_installed = isinstance(file, str) and interpreter.is_installed(file)
+    return is_installed and _has_any(cls, "execute", "cursor")
 
 
 def _has_any(cls: type, *names: str) -> bool:

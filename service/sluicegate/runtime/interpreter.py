@@ -107,10 +107,14 @@ def is_in_durable_wait(frames: list[FrameType]) -> bool:
     return any(each.f_code.co_qualname in _DURABLE_WAITS for each in frames)
 
 
+def is_installed(file: str) -> bool:
+    return file.startswith(_STDLIB) or "-packages/" in file
+
+
 def is_own(code: CodeType, module: str, first_module: str) -> bool:
     """Whether code is the application's: it is not installed, or is in `first_module`'s package."""
-    is_installed = code.co_filename.startswith(_STDLIB) or "-packages/" in code.co_filename
-    return not is_installed or module.partition(".")[0] == first_module.partition(".")[0]
+    is_in_its_package = module.partition(".")[0] == first_module.partition(".")[0]
+    return is_in_its_package or not is_installed(code.co_filename)
 
 
 def is_in_loop() -> bool:

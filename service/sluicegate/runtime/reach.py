@@ -19,7 +19,6 @@ MOST_ITEMS = 16  # Of each collection. A longer one holds data.
 
 _KEYS = {str, int}
 _DATA = {bytes, float, bool, type(None)}
-_ORM_NAMES = {"_meta", "database"}  # These lead from a peewee model to its connection.
 _CACHED = type(functools.cache(int))
 
 _Test = Callable[[type], object]
@@ -79,7 +78,7 @@ def _is_local(kind: type) -> bool:
 
 class _Walk:
     def __init__(self, module: str | None, own: list[Any]) -> None:
-        self.names = set(_ORM_NAMES)
+        self.names: set[str] = set()
         self.keys: set[str | int] = set()  # The values that were met, which may pick an item.
         self._own = set(map(id, own))
         self._module = module or ""
@@ -135,6 +134,8 @@ class _Walk:
     def _attributes(self, value: Any) -> Iterator[Any]:
         kind = type(value)
         for base in (value.__mro__ if issubclass(kind, type) else kind.__mro__)[:-1]:
+            if type(meta := vars(base).get("_meta")).__module__ == "peewee":
+                yield meta.database  # type: ignore[union-attr]
             for each in self._named(vars(base)):
                 if type(each).__name__ == "member_descriptor":  # A slot.
                     with suppress(AttributeError, TypeError):

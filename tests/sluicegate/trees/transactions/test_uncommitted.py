@@ -2,14 +2,15 @@
 
 import asyncio
 import sqlite3
-import threading
 from collections import defaultdict
 from contextlib import AsyncExitStack, closing
 from contextvars import ContextVar
-from functools import cache, partial, partialmethod
+from functools import cache, partial
 from types import SimpleNamespace
 
+import aiosqlite
 import asyncpg
+import peewee
 import psycopg
 import psycopg2
 import pytest
@@ -109,16 +110,6 @@ async def add_by_variable() -> None:
     await current.get().execute(INSERT)
 
 
-class Database:
-    """Like a library's class, whose code is not read, with a connection for each thread."""
-
-    def __init__(self, connection):
-        self._state = threading.local()
-        self._state.connection = connection
-
-    execute = partialmethod(lambda self, statement: self._state.connection.execute(statement))
-
-
 async def add_by_item(way, connections) -> None:
     await connections[way].execute(INSERT)
 
@@ -128,12 +119,8 @@ async def add_to_each(all_refunds) -> None:
         await each.add()
 
 
-async def add_through(wrapper) -> None:
-    await wrapper.execute(INSERT)
-
-
-@pytest.mark.parametrize("way", ["list", "dict", "objects", "cache", "wrapper"])
-async def test_the_connection_may_be_in_a_collection_or_a_wrapper(service, database, way):
+@pytest.mark.parametrize("way", ["list", "dict", "objects", "cache"])
+async def test_the_connection_may_be_in_a_collection(service, database, way):
     @service.task
     async def work(ctx: Context) -> None:
         held = [await asyncpg.connect(database)]
@@ -147,7 +134,6 @@ async def test_the_connection_may_be_in_a_collection_or_a_wrapper(service, datab
                 ),
                 "objects": partial(add_to_each, objects),
                 "cache": lambda: cached().execute(INSERT),
-                "wrapper": partial(add_through, Database(held[0])),
             }
             await ctx.step("work", ways[way])
             await ctx.delay("rest", 0)
@@ -301,3 +287,36 @@ async def test_a_step_that_committed_is_not_refused(way):
 
         async with service:
             assert not was_refused(await run(service, work))
+
+
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("library", ["aiosqlite", "peewee"])
+async def test_the_connection_may_be_inside_a_library(library, commits):
+    service, orm = Service(":memory:"), peewee.SqliteDatabase(":memory:")
+
+    class Order(peewee.Model):
+        class Meta:
+            database = orm
+
+    @service.task
+    async def work(ctx: Context) -> None:
+        async with aiosqlite.connect(":memory:") as connection:
+
+            async def write() -> None:
+                if library == "peewee":
+                    Order.create_table()
+                    Order.create()
+                else:
+                    await connection.execute(TABLE)
+                    await connection.execute(INSERT)
+
+            orm.begin()
+            await ctx.step("work", write)
+            if commits:
+                orm.commit()
+                await connection.commit()
+            await ctx.delay("rest", 0)
+
+    async with service:
+        assert was_refused(await run(service, work)) != commits
+    orm.close()
