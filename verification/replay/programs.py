@@ -121,6 +121,8 @@ class _Generator:
         share = random.choice([0.4, 0.6, 0.9])
         features = {each for each in FEATURES if random.random() < share} - without
         features -= set() if self.has_races else _ONLY_RACES
+        # A machine's jitter can turn a near tie of a sleep and a timeout that no record covers.
+        features -= {"sleep"} if self.is_real else set()
         self.features = {"step"} | features - (_ONLY_ASYNC if self.is_blocking else set())
         self.may_retry = {"errors", "retries"} <= self.features and random.random() < 0.5
         self.room = random.choice([4, 7, 10])
