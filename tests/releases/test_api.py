@@ -87,6 +87,7 @@ def test_every_call_still_binds_with_the_same_defaults(old, today):
     assert {name: ways for name, ways in found.items() if ways} == {  # See CHANGELOG.md.
         "sluicegate.Service": {"the default of store was 'sluicegate.db'"},
         "sluicegate.Task": {"got an unexpected keyword argument 'waiting_for'"},
+        "sluicegate.TaskRequest": {"the default of priority was 0"},
     }
 
 

@@ -141,6 +141,7 @@ async def test_a_cursor_and_an_answer_belong_to_their_view(page):
         await scene.open("tasks?kind=echo")
         await scene.follow("Older")
         await expect(scene.ids.first).to_have_text("t59")
+        await scene.come_back()  # For a moment, the first page's own answer would be used again.
 
         async with SlowLink(page, re.compile(r"/tasks\?kind=echo")) as slow:
             await scene.follow("Newer")
