@@ -55,7 +55,8 @@ class Past:
         if (record := self._ahead.pop(key, None)) and is_alone:
             self._pass(record.version, record.place)
         if record:
-            self._tails[record.version] = _Tail(self._tails[record.version].last_place)
+            own = self._tails[record.version]
+            own.later_calls, own.later_waits, own.is_outrun = 0, 0, False
         for tail in self._tails_before(key):
             tail.later_calls += 1
 

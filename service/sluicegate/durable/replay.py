@@ -159,10 +159,12 @@ class Replay:
         if (is_stopped or self._is_closed) and not request.is_cleanup:
             raise asyncio.CancelledError
         branch = None if remote else self._branches.live.get(task)
-        if not self.is_stopping:  # A first run has no order before this, so no run holds a sleep.
-            self._branches.sleeps.log = self.order
-        if branch:
-            self._branches.sleeps.counts.pop(branch.path, None)
+        sleeps = self._branches.sleeps
+        # A first run has no order before its first call, so no run holds a sleep until then.
+        if sleeps.log is None and not self.is_stopping:
+            sleeps.log = self.order
+        if branch and sleeps.counts:
+            sleeps.counts.pop(branch.path, None)
         if not (remote.is_alone if remote else branch):
             self._has_unseen_branches = True
         if remote.reads_should_restart if remote else self._run.context._should_restart is not None:

@@ -94,13 +94,7 @@ async def step_at_risk(context: Context, *, blocks: bool) -> str | None:
 
 def _local_variables() -> list[tuple[str, Any]]:
     """The handler's. A value whose class cannot be hashed is no connection, and is left out."""
-    return [
-        each
-        for frame in interpreter.stack_of(sys._getframe(1))
-        if not frame.f_globals.get("__name__", "").startswith("sluicegate.")
-        for each in frame.f_locals.items()
-        if type(type(each[1])).__hash__ is not None
-    ]
+    return [each for each in interpreter.variables() if type(type(each[1])).__hash__ is not None]
 
 
 def _others(noted: tuple[LeftOpen, ...], connection: Any) -> list[LeftOpen]:

@@ -59,6 +59,17 @@ def stack_of(frame: FrameType | None) -> list[FrameType]:
     return frames[::-1]
 
 
+def variables() -> list[tuple[str, Any]]:
+    """The local variables of the user's frames in `stack_of`. Every step asks, so it is quick."""
+    found: list[tuple[str, Any]] = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (module := frame.f_globals.get("__name__", "")) not in _CALLERS_OF_HANDLERS:
+        if not module.startswith("sluicegate."):
+            found += frame.f_locals.items()
+        frame = frame.f_back
+    return found
+
+
 def is_cleaning_up(frames: list[FrameType], *, is_waiting: bool = False) -> bool:
     """Whether any of the user's frames is in a cleanup.
 
