@@ -67,6 +67,7 @@ FOUND = {
     5003: "patched follows an outcome that was logged just before a crash",
     7979: "patched follows such a timeout",
     3525: "an attempt fails before a call that it gave up has had its turn",
+    21021: "a retry waits behind an old entry, just after a new one",
     135: "a submit is given up, and another is made in its place",
 }
 

@@ -466,7 +466,8 @@ class Order:
         self._explained_progress = None
         if call.record and not entry.is_given_up:
             self.entries[call.record].append((_LOG, entry.number))
-        entry.is_used, self._place, self._time = True, entry.place, entry.time
+        entry.is_used, self._place = True, entry.place
+        self._time = entry.time or self._time  # An entry of this run has none.
         if not entry.is_given_up:
             self._last = call
         if entry.is_given_up or call.is_timer:
