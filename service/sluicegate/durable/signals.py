@@ -4,6 +4,7 @@ A request is a signal whose sender waits. Its reply is stored with the signal an
 so that the reply outlasts a restart.
 """
 
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Awaitable
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.models.time import to_seconds
 from sluicegate.values import payloads
 
-_TAKEOVER = " takeover"  # Names the markers of receives that went to another branch.
+_TAKEOVER = " takeover"  # Names the markers that give a receive's branch where its record does not.
 
 
 class Received(NamedTuple):
@@ -42,7 +43,7 @@ class _Receives:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self.owners: dict[RecordKey, str | None] = {}  # The paths of their branches.
-        self.unused: defaultdict[str, dict[int, StoredRecord]] = defaultdict(dict)
+        self.unused: defaultdict[str, dict[int, StoredRecord | None]] = defaultdict(dict)
         self.last: Counter[str] = Counter()
         self.seen: set[RecordKey] = set()  # The receives whose outcomes the handler has had.
         self.answered: set[RecordKey] = set()
@@ -52,20 +53,24 @@ class _Receives:
                 name, number, path, last = msgspec.json.decode(record.value or "")
                 self.owners[name, number], ranks[name, number] = path, (last, key[1])
                 self.last[_TAKEOVER] = key[1]
-        keys = [key for key, each in journal.records.items() if each.type == "receive"]
-        for name, number in sorted(keys, key=lambda key: ranks.get(key, (key[1], 0))):
-            record = self.unused[name][number] = journal.records[name, number]
-            self.owners.setdefault((name, number), record.digest)
+        for key, record in journal.records.items():
+            if record.type == "receive" and key not in ranks:
+                self.owners[key], ranks[key] = record.digest, (key[1], 0)
+        for name, number in sorted(ranks, key=ranks.__getitem__):
+            self.unused[name][number] = journal.records.get((name, number))
             self.last[name] = max(self.last[name], number)
 
     def take(self, name: str, number: int, path: str) -> StoredRecord | None:
         """Takes a receive's record for this branch, and stores a marker if it was another's."""
         self.last[name] = max(self.last[name], number)
         if self.owners.get((name, number), path) != path:
-            self.last[_TAKEOVER] += 1
-            value = payloads.encode([name, number, path, self.last[name]])
-            self._journal.defer((_TAKEOVER, self.last[_TAKEOVER]), "marker", value)
+            self.mark_owner(name, number, path)
         return self.unused[name].pop(number, None)
+
+    def mark_owner(self, name: str, number: int, path: str) -> None:
+        self.last[_TAKEOVER] += 1
+        value = payloads.encode([name, number, path, self.last[name]])
+        self._journal.defer((_TAKEOVER, self.last[_TAKEOVER]), "marker", value)
 
 
 async def receive(
@@ -90,7 +95,7 @@ async def receive(
     number = next((n for n in unused if receives.owners[name, n] == caller.path), None)
     if number is None:
         await _until_new_work_may_start(replay, caller)
-        spare = (n for n, each in unused.items() if not each.is_given_up)
+        spare = (n for n, each in unused.items() if each and not each.is_given_up)
         number = next(spare, receives.last[name] + 1)
     if (earlier := receives.take(name, number, caller.path)) and earlier.is_void:
         seconds = timeout
@@ -164,14 +169,22 @@ async def _wait(
     def write() -> Awaitable[None]:
         return replay.journal.write(key, type, timeout=seconds, digest=caller.path)
 
-    async def wait(call: PendingCall) -> StoredRecord:
+    async def wait() -> StoredRecord:
+        try:
+            await replay.begin(call, is_new=is_new)
+        except asyncio.CancelledError:
+            # A replay finds a receive's number by its branch, and no record will have that.
+            if type == "receive" and key not in replay.state(_Receives).owners:
+                replay.state(_Receives).mark_owner(*key, caller.path)
+            raise
         if is_new:
             await write()
             await replay.replay_if_asked(call)
         return await replay.until_done(call, key, at_deadline=write)
 
     name, is_done = f"{type} {key[0]} {key[1]}", not is_new and replay.is_done(key)
-    ended = await replay.perform(caller, name, key, wait, is_recorded=is_done, is_new=is_new)
+    call = replay.enter(caller, name, key, is_recorded=is_done)
+    ended = await replay.finish(caller, call, wait)
     replay.past.note_waited(key)
     return ended
 
