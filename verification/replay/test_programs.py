@@ -69,6 +69,11 @@ FOUND = {
     3525: "an attempt fails before a call that it gave up has had its turn",
     21021: "a retry waits behind an old entry, just after a new one",
     135: "a submit is given up, and another is made in its place",
+    31686: "a receive is given up before its record is written",
+    33702: "another is, behind a marker",
+    43491: "a third is, before other outcomes",
+    31739: "an attempt fails before a receive has given back its signal",
+    31957: "a timeout and a sleep nearly tie before the first durable call",
 }
 
 

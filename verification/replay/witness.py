@@ -61,7 +61,7 @@ class Witness:
         self.violation = None  # The first rule that was broken, and how.
         self.signals = program.signals()
         self.runs = []
-        self.has_retried = False
+        self.has_retried = self.is_repaired = False
         self.deadlines = {}
         self.on_sight = lambda: None
         self._seen = {}
@@ -113,6 +113,7 @@ class Witness:
 
     def repaired(self, kept):
         """A retry by hand may have forgotten every call but these steps."""
+        self.is_repaired = True
         self._stored &= kept
         self._answered = kept
         self._children.clear()
@@ -335,7 +336,7 @@ class Run:
         """Places for more receives. If a signal was lost, the last of them waits for ever."""
         wanted = {f"{name}:{number}" for number in range(self._witness.signals[name])}
         for number in count():
-            if self._witness.has_retried or wanted <= self._taken.keys():
+            if self._witness.is_repaired or wanted <= self._taken.keys():
                 return
             yield f"rest-{name}{number}"
 

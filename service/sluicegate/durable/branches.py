@@ -185,10 +185,8 @@ class Timer:
 
     def __call__(self) -> None:
         branches = self.owner.branches if self.owner and self.is_timeout else None
-        if branches and branches.on_timeout:  # `Timeouts` decides whether to adopt or fire it.
-            self.is_due = True
-            branches.on_timeout()
-        elif not self.is_adopted:
+        self.is_due = bool(branches and branches.holds_timeout and branches.holds_timeout(self))
+        if not (self.is_due or self.is_adopted):
             self.fire()
 
     def fire(self) -> None:
@@ -206,7 +204,7 @@ class Branches:
         self.ended = 0  # How many such branches have ended.
         self.threads = 0
         self.sleeps = Sleeps()
-        self.on_timeout: Callable[[], None] | None = None
+        self.holds_timeout: Callable[[Timer], bool] | None = None
         self.on_activity: list[Callable[[Branch | None], None]] = []
         self._timers: list[Timer] = []
         self._batch: Batch | None = None
@@ -303,9 +301,10 @@ class Branches:
         return timer.handle
 
     def start_sleep(self, schedule: Callable[..., Any], seconds: float, *call: Any) -> Any:
-        """A lone branch's sleep races nothing, unless an earlier one was held and made it late."""
+        """A sleep with no rival is left alone, unless an earlier one was held and made it late."""
         branch = self.current
-        if not branch or (self.own == 1 and branch.path not in self.sleeps.counts):
+        is_alone = self.own == 1 and not self.has_timeouts
+        if not branch or (is_alone and branch.path not in self.sleeps.counts):
             return schedule(*call)
         return schedule(self.sleeps.add(branch.path, seconds, interpreter.is_in_loop(), *call))
 

@@ -160,7 +160,7 @@ class Replay:
             raise asyncio.CancelledError
         branch = None if remote else self._branches.live.get(task)
         sleeps = self._branches.sleeps
-        # A first run has no order before its first call, so no run holds a sleep until then.
+        # A first run has no order before its first call, so no run holds a timer until then.
         if sleeps.log is None and not self.is_stopping:
             sleeps.log = self.order
         if branch and sleeps.counts:
@@ -347,7 +347,8 @@ class Replay:
             await self._give_up(call)
             raise
         finally:
-            if call.entry and call.entry.is_given_up and call.entry.is_used:
+            # Also if the handler ended before the cancel's turn, as a retry voids the record.
+            if call.entry and call.entry.is_given_up:
                 self._close_wait(call)
             self.leave(caller, call)
             if call.record:

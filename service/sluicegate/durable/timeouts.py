@@ -68,7 +68,7 @@ class Timeouts:
         self._taken: set[RecordKey] = set()
         self._earlier: _EarlierTimeouts | None = None
         self.records: list[RecordKey] = []
-        branches.on_timeout = order.watch
+        branches.holds_timeout = self._holds
 
     def update(self, *, is_stopping: bool) -> None:
         """Call it while the handler is quiet, so that every run finds the same timers."""
@@ -106,13 +106,20 @@ class Timeouts:
                 self._journal.write(adoption.key, "timeout", timeout=self._seconds_left(timer))
 
     def close(self) -> None:
-        self._branches.on_timeout = None
+        self._branches.holds_timeout = None
         for timer in self._branches.timers:
             if timer.is_due and not timer.is_adopted:
                 timer.fire()
         for timer in list(self._adopted):
             self._drop(timer)
         del self._wait  # A method of the replay, which would make a reference cycle.
+
+    def _holds(self, timer: Timer) -> bool:
+        """Whether a timer that is due waits for `update`. Like a sleep, it needs an order."""
+        is_ordered = self._branches.sleeps.log or timer.is_adopted or self._order.calls
+        if is_held := bool(is_ordered or self._is_recorded((_PREFIX + timer.name, 1))):
+            self._order.watch()
+        return is_held
 
     def _is_in_a_race(self, timer: Timer) -> bool:
         """Whether a held sleep could beat this timeout, or another branch's call by an event."""

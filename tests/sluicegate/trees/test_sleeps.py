@@ -1,6 +1,7 @@
 """A sleep keeps its place in a race. Each replay here has other durations, as if by chance."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
@@ -192,3 +193,22 @@ async def test_sleeps_that_are_too_many_to_log_are_not_held(parking, nap, monkey
 
     await nap.through(work)
     assert seen == [*range(8)] * 2
+
+
+@pytest.mark.parametrize("is_in_time", [True, False])
+async def test_a_lone_sleep_and_its_timeout_have_the_same_winner_again(parking, nap, is_in_time):
+    seen = []
+
+    @parking.task
+    async def work(ctx: Context) -> None:
+        await ctx.step("first", str)
+        times = (0.001, 0.05) if seen else (DAY, 0.001)
+        limit, length = times if is_in_time else times[::-1]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit) as timeout:
+                await asyncio.sleep(length)
+        seen.append(not timeout.expired())
+        await nap.take(ctx)
+
+    await nap.through(work)
+    assert seen == [is_in_time] * 2
