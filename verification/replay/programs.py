@@ -429,6 +429,8 @@ class _Writer:
     def _as_completed(self, name, *bodies, is_shuffled, takes_all):
         """Given coroutines, `as_completed` starts them in the order of a set of them."""
         lines, branches = self._branches(name, bodies)
+        # Two branches that never wait end in the order that they start, which no record can fix.
+        is_shuffled &= sum(any(s.kind == "should_restart" for s in _walk(b)) for b in bodies) < 2
         listed = f"[{', '.join(branches)}]"
         race = [
             f"for number, first in enumerate(asyncio.as_completed({name})):",

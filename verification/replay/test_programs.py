@@ -73,6 +73,7 @@ FOUND = {
     33702: "another is, behind a marker",
     43491: "a third is, before other outcomes",
     31739: "an attempt fails before a receive has given back its signal",
+    106955: "a replay starts a step just after a sleep has won a race",
     31957: "a timeout and a sleep nearly tie before the first durable call",
 }
 

@@ -349,6 +349,7 @@ class Order:
             call = self.calls.get(head.key)
             if head.sleeps and not head.is_given_up and self._sleeps.replay(head.sleeps):
                 self._stop_waiting()  # These sleeps are sure to end.
+                self._place = head.place  # What they lead to is logged after them.
             elif self.progress < head.progress and self._is_patient and self._has_other_work():
                 self._wait_for(head)
             elif head.key.startswith(_MARK):
