@@ -182,12 +182,14 @@ def admitted_task(new: NewTask, now: int, admitted: Admitted) -> Task:
 
 def decoded(task: Task) -> Task:
     """A copy whose payloads are Python values."""
-    return replace(
-        task,
-        input=task.input and _decode(task.input),
-        note=task.note and _decode(task.note),
-        result=task.result and _decode(task.result),
-    )
+    return _decode_payloads(replace(task))
+
+
+def _decode_payloads(task: Task) -> Task:
+    task.input = _decode(task.input) if isinstance(task.input, Raw) else task.input
+    task.note = _decode(task.note) if isinstance(task.note, Raw) else task.note
+    task.result = _decode(task.result) if isinstance(task.result, Raw) else task.result
+    return task
 
 
 def read_page(found: Sequence[Row], cursor: int | None) -> TaskPage:
@@ -245,7 +247,9 @@ def read_quotas(found: Iterable[Row], lines: Sequence[Row]) -> list[Quota]:
 
 
 def decoded_submission(submission: Submission) -> Submission:
-    return Submission(submission.accepted, decoded(submission.task))
+    """Decodes in place, as a copy is slow. Only a repeat in the same batch can share the task."""
+    _decode_payloads(submission.task)
+    return submission
 
 
 _UNDO_STATES = {TaskState.SUCCEEDED: "succeeded", TaskState.FAILED: "failed"}
