@@ -57,8 +57,8 @@ def open_connections(function: Any) -> list[Any]:
     with suppress(Exception):  # A strange object, or one that a thread changes, fails no step.
         variables = [value for _, value in _local_variables()]
         found = reachable(function, variables, _driver_of, _is_wrapper)
-        found += (each for each in variables if _driver_of(type(each)))
-        return [*filter(_is_open, dict.fromkeys(map(_connection_of, found)))]
+        found += [each for each in variables if _driver_of(type(each))]
+        return found and [*filter(_is_open, dict.fromkeys(map(_connection_of, found)))]
     return []
 
 

@@ -20,6 +20,7 @@ MOST_ITEMS = 16  # Of each collection. A longer one holds data.
 _KEYS = {str, int}
 _DATA = {bytes, float, bool, type(None)}
 _CACHED = type(functools.cache(int))
+_CODE = (FunctionType, MethodType, functools.partial)  # No later name changes their parts.
 
 _Test = Callable[[type], object]
 
@@ -32,14 +33,11 @@ def reachable(function: Any, own: list[Any], is_wanted: _Test, is_wrapper: _Test
     """
     first = function.func if type(function) is functools.partial else function
     walk = _Walk(first.__module__ if type(first) in (FunctionType, MethodType) else "", own)
-    walked: dict[int, int] = {}  # By an object's id, how much was known when it was read.
     seen, wanted = {id(function): function}, {}
+    unread, holders = [function], []
     for _ in range(MOST_STEPS):
-        before = len(seen), walk.known
-        for key, value in list(seen.items()):
-            if walked.get(key) == walk.known:  # New code may name more of an earlier object.
-                continue
-            walked[key] = walk.known
+        level, unread, known = unread, [], walk.known
+        for value in level:
             held = _held_by(value, is_wanted, is_wrapper) if is_wrapper(type(value)) else ()
             for part in (*walk.parts_of(value), *held):
                 if type(kind := type(part)).__hash__ is None or kind in _DATA:
@@ -48,9 +46,14 @@ def reachable(function: Any, own: list[Any], is_wanted: _Test, is_wrapper: _Test
                     walk.keys.add(part)
                 elif is_wanted(kind):
                     wanted[id(part)] = part
-                elif len(seen) < MOST_OBJECTS:
+                elif len(seen) < MOST_OBJECTS and id(part) not in seen:
                     seen[id(part)] = part
-        if before == (len(seen), walk.known):
+                    unread.append(part)
+            if type(value) not in _CODE:
+                holders.append(value)
+        if holders and known != walk.known:  # New code may name more of an earlier object.
+            unread, holders = holders + unread, []
+        if not unread:
             break
     return list(wanted.values())
 
@@ -82,7 +85,6 @@ class _Walk:
         self.keys: set[str | int] = set()  # The values that were met, which may pick an item.
         self._own = set(map(id, own))
         self._module = module or ""
-        self._read: set[int] = set()  # The functions, whose parts no later name changes.
 
     @property
     def known(self) -> int:
@@ -91,9 +93,7 @@ class _Walk:
     def parts_of(self, value: Any) -> Iterator[Any]:
         kind = type(value)  # `isinstance` would load a lazy proxy.
         if kind is FunctionType:
-            if id(value) not in self._read:
-                self._read.add(id(value))
-                yield from self._parts_of_function(value)
+            yield from self._parts_of_function(value)
         elif kind is functools.partial:
             yield from (value.func, *value.args, *value.keywords.values())
         elif kind is MethodType:
