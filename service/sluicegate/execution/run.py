@@ -241,7 +241,7 @@ class Run(Generic[W]):
                 return self._end(NOT_STARTED)
             self._shared.loop.call_soon(self._cancel_task, self.interruption)
         work, self._main = self.work, main
-        main.task = asyncio.current_task()  # type: ignore[assignment]
+        main.task = asyncio.current_task(self._shared.loop)  # type: ignore[assignment]
         if self._branches:
             self._branches.add(main, main.task)
         ending = await call_async(
@@ -321,9 +321,9 @@ class Run(Generic[W]):
         # Each of these would make a reference cycle with this run.
         self.context._run = self.context._calls_made = None
         self._job = self._calls = self._cancellation = None
-        if main := self._main:
-            self._main = None
-            main.detach()
+        if self._main and self._branches is None:  # Otherwise `Branches.close` has detached it.
+            del self._main.task
+        self._main = None
         self._shared.on_end(self, outcome)
         self.context._logs = None  # A record's traceback may hold the context.
 

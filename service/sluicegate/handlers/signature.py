@@ -203,6 +203,8 @@ class Signature:
 
     def read_input(self, text: str, is_named: bool = False) -> list[Any]:
         """The value of each input, in order, for `call`."""
+        if not self.inputs and text == _NOTHING[0]:
+            return []
         if (only := self._only) and not is_named and text != "null":
             is_own = text.endswith(only.name_line)
             try:

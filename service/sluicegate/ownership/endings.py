@@ -133,12 +133,13 @@ class PendingEndings:
 
 
 def _size(ended: _Ended) -> int:
-    end = ended[1]
-    if isinstance(end, Parking) and (restart := end.restart):
-        return size_of(restart.input) + restart.dropped_bytes + ROW_BYTES * restart.dropped_rows
+    if isinstance(end := ended[1], str):
+        return size_of(end)
     if isinstance(end, UnsuccessfulRun):
         return size_of(end.traceback) + size_of(end.logs)
-    return size_of(end) if isinstance(end, str) else 0
+    if restart := end.restart:
+        return size_of(restart.input) + restart.dropped_bytes + ROW_BYTES * restart.dropped_rows
+    return 0
 
 
 def unsuccessful_run(run: Run[ClaimedTask], ending: Ending) -> UnsuccessfulRun:
