@@ -282,6 +282,16 @@ class Replay:
 
         return await self.finish(caller, call, begin_and_work)
 
+    async def until_log_is_used(self, caller: Caller) -> None:
+        """Lets the replayed branches claim their records first, for a call that has no name."""
+        if self.order.is_replaying:
+            call = self.enter(caller, self.numbered("start"), None)
+            call.is_named = False
+            try:
+                await self.order.begin(call, is_new=True)
+            finally:
+                self.leave(caller, call)
+
     def skips_the_order(self, key: str, record: RecordKey | None) -> bool:
         """The quick way to replay a lone branch. If true, the recorded call has been made."""
         if not self.order.passes(key):

@@ -94,7 +94,7 @@ async def receive(
     unused = receives.unused[name]
     number = next((n for n in unused if receives.owners[name, n] == caller.path), None)
     if number is None:
-        await _until_new_work_may_start(replay, caller)
+        await replay.until_log_is_used(caller)
         spare = (n for n, each in unused.items() if each and not each.is_given_up)
         number = next(spare, receives.last[name] + 1)
     if (earlier := receives.take(name, number, caller.path)) and earlier.is_void:
@@ -187,14 +187,3 @@ async def _wait(
     ended = await replay.finish(caller, call, wait)
     replay.past.note_waited(key)
     return ended
-
-
-async def _until_new_work_may_start(replay: Replay, caller: Caller) -> None:
-    """A new receive picks its number only after the replayed branches have claimed theirs."""
-    if replay.order.is_replaying:
-        call = replay.enter(caller, replay.numbered("start"), None)
-        call.is_named = False
-        try:
-            await replay.order.begin(call, is_new=True)
-        finally:
-            replay.leave(caller, call)

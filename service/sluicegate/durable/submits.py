@@ -17,6 +17,8 @@ async def begin(
 ) -> tuple[RecordKey, steps.Outcome | None]:
     """Like `steps.begin`, but it also gives the record's key, which names it in `steps.end`."""
     earlier, place = replay.state(EarlierSubmits), f"{kinds} {anchor}"
+    if earlier.is_in_doubt(place, digest):  # The record at this place may be another branch's.
+        await replay.until_log_is_used(caller)
     while record := earlier.find(kinds, place, digest):
         key = SUBMIT, record.number
         # An empty record is of a submit that was given up. After a retry, that is made again.
@@ -73,6 +75,9 @@ class EarlierSubmits:
                 digest, _, place = (record.digest or "").partition(" ")
                 self._by_digest.setdefault(digest, deque()).append(record)
                 self._by_place.setdefault(place, {})[record.number] = record
+
+    def is_in_doubt(self, place: str, digest: str) -> bool:
+        return bool(self._by_place.get(place)) and not self._by_digest.get(digest)
 
     def find(self, kinds: str, place: str, digest: str) -> StoredRecord | None:
         """Takes the record with these inputs or, under other code, the one at this place."""
