@@ -123,6 +123,7 @@ class TreeReads(Rules):
             version=record.version,
             is_given_up=record.is_given_up,
             request=_request_state(record.signal),
+            sent_at=record.signal and record.signal.sent_at,
             tries=record.tries,
         )
 

@@ -206,7 +206,7 @@ class Calls:
     async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
         value, received = await self._take_signal(name, annotation, timeout)
         if received.is_awaited:
-            await self._ask(_request(signals.acknowledge, (name, received.number)))
+            await self._ask_about(signals.acknowledge, (name, received.number))
         return value
 
     async def request(
@@ -273,12 +273,21 @@ class Calls:
         text = codec.settle(signal.text or "")
         if text is signal.text:
             return text
+        return await self._ask_about(signals.keep_defaults, (name, signal.number), text)
 
-        async def send() -> tuple[str, bool]:
-            return text, False
-
-        digest = digests.digest([name, signal.number], {})
-        return (await self.submit(f"the signal {name!r}", digest, send))[0]
+    async def _ask_about(
+        self,
+        answer: Callable[[Replay, Caller, RecordKey, *Ts], Awaitable[A]],
+        receive: RecordKey,
+        *arguments: *Ts,
+    ) -> A:
+        """Finishes a receive. A remote caller may be cancelled here, and gives its signal back."""
+        try:
+            return await self._ask(Request(answer, (receive, *arguments)))
+        except asyncio.CancelledError:
+            call = signals.key_of("receive", receive), receive
+            await self._ask(Request(Replay.give_up_late, call, is_cleanup=True))
+            raise
 
     async def _named(
         self,

@@ -82,6 +82,7 @@ class PendingCall:
     is_timer: bool = False  # It stands for an adopted timeout; see `timeouts.py`.
     is_named: bool = True  # A new receive has no lasting key until it may start.
     is_deferred: bool = False  # Its entry is stored only with the task's next record.
+    follows_cancels: bool = False  # Its work starts only once all cancelled calls have left.
     state: State = State.WORKING
     time: tuple[int, ...] = ()  # When its outcome came, by the store's clock and changes.
     is_cancelled: bool = False
@@ -119,6 +120,7 @@ class Order:
         self._variables = Variables()
         self._history: deque[Entry] = deque()  # The entries of earlier runs, in order.
         self._recorded: dict[str, Entry] = {}  # The same, by key, until their calls are made.
+        self._logged_keys: frozenset[str] = frozenset()
         self._queue: deque[Entry] = deque()  # This run's entries, until they are handed over.
         self._starting: list[PendingCall] = []
         self._ready: list[PendingCall] = []
@@ -181,9 +183,13 @@ class Order:
                 if not record.is_void and number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
         self._history += sorted(self._recorded.values(), key=lambda each: (each.place, each.number))
+        self._logged_keys = frozenset(self._recorded)
         self._sleeps.expect(self._history)
         if self._history:
             self._time = min(each.started_at for each in records.values())
+
+    def was_logged(self, key: str) -> bool:
+        return key in self._logged_keys
 
     def was_given_up(self, key: str) -> bool:
         return key in self._recorded and self._recorded[key].is_given_up
@@ -240,7 +246,7 @@ class Order:
         self._log_sleeps()
         if call.entry and call.entry.is_given_up:
             await self._until_released(call, State.QUEUED)
-        elif is_new and self._head() and not self.is_alone:
+        elif is_new and (call.follows_cancels or (self._head() and not self.is_alone)):
             self._starting.append(call)
             await self._until_released(call, State.STARTING)
         elif is_new and self._had_branches and self.is_alone:
@@ -387,6 +393,9 @@ class Order:
         """Starts the new calls, or else logs the ready ones. Returns whether it did either."""
         starting, self._starting = self._starting, []
         starting = [each for each in starting if each.state is State.STARTING and self._has(each)]
+        if starting and any(each.is_cancelled for each in self.calls.values()):
+            self._starting = [each for each in starting if each.follows_cancels]
+            starting = [each for each in starting if not each.follows_cancels]
         for call in starting:
             self._release(call)
         if starting or self.states[State.WORKING]:  # Their outcomes may prove to be earlier.

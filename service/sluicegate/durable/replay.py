@@ -12,6 +12,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -43,6 +44,11 @@ from sluicegate.runtime import interpreter
 A = TypeVar("A")
 
 _LONG = " long "  # With a call's key, names the marker that turns `should_restart` true after it.
+
+finished_call: ContextVar[tuple[str, RecordKey | None] | None] = ContextVar(
+    "sluicegate_finished_call", default=None
+)
+"""The key and the record of the call that a remote caller's stand-in has finished."""
 
 
 class Request(Struct, Generic[A], frozen=True):
@@ -111,6 +117,7 @@ class Replay:
         self.last_earlier_place = 0  # The place of the newest record from before this run.
         self.restart: Restart | None = None  # Set once the handler has called `restart`.
         self.should_restart = False
+        self.on_rest: Callable[[Replay], None] | None = None  # Called when the handler only waits.
         self.past = Past()
         self._run = run
         self._branches = branches
@@ -363,6 +370,15 @@ class Replay:
             self.leave(caller, call)
             if call.record:
                 self._just_returned.add(call.record)
+            if not caller.branch:
+                finished_call.set((call.key, call.record))
+
+    async def give_up_late(self, caller: Caller, key: str, record: RecordKey | None) -> None:
+        """A remote caller was cancelled while the outcome was on its way, and so never got it."""
+        if not self.is_stopping:
+            call = self.enter(caller, key, None)  # With the record, it would count as a new call.
+            call.record = record
+            await self.finish(caller, call, _cancelled)
 
     def leave(self, caller: Caller, call: PendingCall) -> None:
         self.order.leave(call)
@@ -390,6 +406,11 @@ class Replay:
             raise blame(TimeoutError("an earlier run of this handler gave this call up"), key)
         call.time = record.end_order
         return record
+
+    def begin_stretch(self) -> None:
+        """A wait that was over at once also starts the handler's timeout anew."""
+        if self.order.states[State.WAITING] == len(self.order.calls):
+            self._run.rest(False)
 
     async def take_worker(self, call: PendingCall) -> None:
         if self._waits.is_resting:
@@ -439,6 +460,8 @@ class Replay:
 
     def rest(self, is_resting: bool) -> None:
         self._run.rest(is_resting)
+        if is_resting and self.on_rest and not self._waits.held:
+            self.on_rest(self)
 
     def suspend(self) -> None:
         self._timeouts.store_deadlines()
@@ -551,6 +574,10 @@ class Replay:
         waits = [each.record for each in cancelled_by_failure if each.record and _is_wait(each)]
         entries = [key for each in failed for key in self.order.entries.get(each, ())]
         return [*failed, *entries, *log_keys(cancelled_by_failure), *waits, RESULT]
+
+
+async def _cancelled() -> None:
+    raise asyncio.CancelledError
 
 
 def _is_wait(call: PendingCall) -> bool:

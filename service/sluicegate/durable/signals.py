@@ -21,6 +21,7 @@ from sluicegate.models.time import to_seconds
 from sluicegate.values import payloads
 
 _TAKEOVER = " takeover"  # Names the markers that give a receive's branch where its record does not.
+_DEFAULTS = " defaults"  # Names the markers that keep a signal with the defaults of its type.
 
 
 class Received(NamedTuple):
@@ -45,6 +46,8 @@ class _Receives:
         self.owners: dict[RecordKey, str | None] = {}  # The paths of their branches.
         self.unused: defaultdict[str, dict[int, StoredRecord | None]] = defaultdict(dict)
         self.last: Counter[str] = Counter()
+        self.last_taken: Counter[tuple[str, str]] = Counter()  # By name and branch.
+        self.pending: Counter[str] = Counter()  # The receives that have yet to return.
         self.seen: set[RecordKey] = set()  # The receives whose outcomes the handler has had.
         self.answered: set[RecordKey] = set()
         ranks: dict[RecordKey, tuple[int, int]] = {}  # A branch gets its receives in this order.
@@ -63,11 +66,12 @@ class _Receives:
     def take(self, name: str, number: int, path: str) -> StoredRecord | None:
         """Takes a receive's record for this branch, and stores a marker if it was another's."""
         self.last[name] = max(self.last[name], number)
+        self.last_taken[name, path] = number
         if self.owners.get((name, number), path) != path:
             self.mark_owner(name, number, path)
         return self.unused[name].pop(number, None)
 
-    def mark_owner(self, name: str, number: int, path: str) -> None:
+    def mark_owner(self, name: str, number: int, path: str | None) -> None:
         self.last[_TAKEOVER] += 1
         value = payloads.encode([name, number, path, self.last[name]])
         self._journal.defer((_TAKEOVER, self.last[_TAKEOVER]), "marker", value)
@@ -95,20 +99,72 @@ async def receive(
     number = next((n for n in unused if receives.owners[name, n] == caller.path), None)
     if number is None:
         await replay.until_log_is_used(caller)
-        spare = (n for n, each in unused.items() if each and not each.is_given_up)
+        spare = (n for n, each in unused.items() if each and _is_spare(replay, each, caller.path))
         number = next(spare, receives.last[name] + 1)
     if (earlier := receives.take(name, number, caller.path)) and earlier.is_void:
         seconds = timeout
-    record = await _wait(replay, caller, (name, number), "receive", seconds)
+    if unused:
+        replay.on_rest = _release_unused
+    receives.pending[name] += 1
+    try:
+        record = await _wait(replay, caller, (name, number), "receive", seconds)
+    finally:
+        receives.pending[name] -= 1
     if record.has_failed and record.value is not None:  # An earlier run set the signal aside.
         return await receive(replay, caller, name, timeout, Unfit(number, ""))
     if replay.restart:
         return None
     receives.seen.add((name, number))
     replay.past.note_received(record)
-    is_other_code = record.version not in (None, journal.version)
-    was_taken = is_other_code and record.change < replay.last_earlier_place
+    if record.value is not None and not (earlier and earlier.ended_at):
+        replay.begin_stretch()
+    was_taken = _is_other_code(replay, record) and record.change < replay.last_earlier_place
     return Received(number, record.value, was_taken, record.request == "open")
+
+
+def _is_spare(replay: Replay, record: StoredRecord, path: str) -> bool:
+    """Whether a branch may take over another's receive.
+
+    It does not go back for a signal that was handled by a branch which a deploy has removed.
+    """
+    is_passed = record.number < replay.state(_Receives).last_taken[record.name, path]
+    key = key_of("receive", (record.name, record.number))
+    was_handled = _is_other_code(replay, record) and replay.order.was_logged(key)
+    return not (record.is_given_up or (is_passed and was_handled))
+
+
+def _release_unused(replay: Replay) -> None:
+    """Gives up the receives that no branch has come back to, or they would take others' signals."""
+    receives, may_yet_come = replay.state(_Receives), replay.has_other_work()
+    for name in +receives.pending:
+        for number in [*receives.unused[name]]:
+            record = replay.journal.records.get((name, number))
+            if not record or record.is_given_up or record.is_void or record.has_failed:
+                continue
+            is_unseen = record.ended_at is None or record.change >= replay.last_earlier_place
+            if is_unseen and (_is_other_code(replay, record) or not may_yet_come):
+                del receives.unused[name][number]
+                receives.mark_owner(name, number, None)
+                replay.journal.flush()
+                replay.journal.write((name, number), "receive", action="give_up")
+
+
+def _is_other_code(replay: Replay, record: StoredRecord) -> bool:
+    return record.version not in (None, replay.journal.version)
+
+
+async def keep_defaults(replay: Replay, caller: Caller, receive: RecordKey, text: str) -> str:
+    """Returns the signal as the first run completed it. It never waits, so no cancel can come."""
+    key = _DEFAULTS, replay.journal.records[receive].place
+    if kept := replay.journal.records.get(key):
+        return kept.value or text
+    replay.journal.defer(key, "marker", text)
+    return text
+
+
+def key_of(type: RecordType, key: RecordKey) -> str:
+    """A wait's key in the order."""
+    return f"{type} {key[0]} {key[1]}"
 
 
 def unseen(replay: Replay) -> list[RecordKey]:
@@ -182,8 +238,10 @@ async def _wait(
             await replay.replay_if_asked(call)
         return await replay.until_done(call, key, at_deadline=write)
 
-    name, is_done = f"{type} {key[0]} {key[1]}", not is_new and replay.is_done(key)
-    call = replay.enter(caller, name, key, is_recorded=is_done)
+    is_done = not is_new and replay.is_done(key)
+    call = replay.enter(caller, key_of(type, key), key, is_recorded=is_done)
+    # A cancelled receive may give back a signal that is older than the next in the mailbox.
+    call.follows_cancels = type == "receive" and replay.state(_Receives).pending[key[0]] > 1
     ended = await replay.finish(caller, call, wait)
     replay.past.note_waited(key)
     return ended

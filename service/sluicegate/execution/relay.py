@@ -12,8 +12,8 @@ import itertools
 import pickle
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context as Variables
 from contextvars import copy_context
 from functools import partial
@@ -24,7 +24,7 @@ from msgspec import Struct
 from sluicegate.context import Context
 from sluicegate.durable.calls import anchor
 from sluicegate.durable.order import QUIET_ITERATIONS
-from sluicegate.durable.replay import RemoteCaller, Replay, Request
+from sluicegate.durable.replay import RemoteCaller, Replay, Request, finished_call
 from sluicegate.errors import InvalidCall
 from sluicegate.execution.threads import ThreadPool
 from sluicegate.runtime import interpreter
@@ -112,17 +112,18 @@ class RelayedPort:
         number, caller = next(self._numbers), _describe(request, context, blocks)
         answer = self._post(number, request, caller)
         try:
-            if not caller.is_alone:
-                self._say_quiet(blocks)
-            outcome = answer.result() if blocks else await self._await(number, answer)
-        finally:
-            if not caller.is_alone:
-                self._say_quiet(blocks)
+            with self._quiet_around(caller, blocks):
+                outcome = answer.result() if blocks else await self._await(number, answer)
+        except asyncio.CancelledError:
+            if not blocks and (late := answer.result()) and (call := self._unpacked(late)[-1]):
+                give_up = Request(Replay.give_up_late, call, is_cleanup=True)
+                await self.ask(give_up, context, blocks=False)
+            raise
         if outcome is None:  # Take the interruption now, or its signal would raise it again.
             self._look_for_interruption()
             context.raise_if_cancelled()
             raise asyncio.CancelledError
-        has_raised, value, should_restart = pickle.loads(outcome) if self._pickles else outcome
+        has_raised, value, should_restart, _ = self._unpacked(outcome)
         if should_restart:
             context._should_restart = True
         if has_raised:
@@ -138,6 +139,9 @@ class RelayedPort:
 
     def receive(self, answer: Answer) -> None:
         self._unanswered.pop(answer.number).set_result(answer.outcome)
+
+    def _unpacked(self, outcome: Any) -> Any:
+        return pickle.loads(outcome) if self._pickles else outcome
 
     def _send(self, message: FromHandler) -> bool:
         return self._send_with_reply(message, self.receive)
@@ -169,6 +173,16 @@ class RelayedPort:
                 with suppress(asyncio.CancelledError):
                     await asyncio.shield(arrived)
             raise
+
+    @contextmanager
+    def _quiet_around(self, caller: RemoteCaller, blocks: bool) -> Iterator[None]:
+        try:
+            if not caller.is_alone:
+                self._say_quiet(blocks)
+            yield
+        finally:
+            if not caller.is_alone:
+                self._say_quiet(blocks)
 
     def _say_quiet(self, blocks: bool, iterations: int = QUIET_ITERATIONS) -> None:
         if blocks or not iterations:
@@ -220,19 +234,22 @@ class Relay:
 
 
 async def _answer_of(replay: Replay, ask: Ask) -> Any:
-    """Whether the call raised, its value, and `should_restart`. Pickled if the request was."""
+    """Whether the call raised, its value, `should_restart` and `finished_call`."""
     is_pickled = isinstance(ask.request, bytes)
+
+    def packed(has_raised: bool, value: Any) -> Any:
+        outcome = has_raised, value, replay.should_restart, finished_call.get()
+        return pickle.dumps(outcome) if is_pickled else outcome
+
+    finished_call.set(None)
     try:
         request = pickle.loads(ask.request) if is_pickled else ask.request
-        outcome = False, await replay.answer(request, ask.caller), replay.should_restart
-        return pickle.dumps(outcome) if is_pickled else outcome
+        return packed(False, await replay.answer(request, ask.caller))
     except Exception as error:
         try:
-            if is_pickled:
-                return pickle.dumps((True, error, replay.should_restart))
-            return True, error, replay.should_restart
+            return packed(True, error)
         except Exception:  # With no answer, the handler would wait for ever.
-            return pickle.dumps((True, RuntimeError(repr(error)), replay.should_restart))
+            return packed(True, RuntimeError(repr(error)))
     finally:
         replay.order.unseen_work += not ask.caller.is_alone
 

@@ -70,6 +70,7 @@ class StoredRecord(Struct, gc=False):
     is_given_up: bool = False  # The caller of a receive or a delay stopped waiting for it.
     tries: int = 1  # How often a step's function has ended.
     request: Literal["open", "answered"] | None = None  # Set if a receive's signal is a request.
+    sent_at: int | None = None  # Of a receive's signal.
 
     @property
     def call_type(self) -> RecordType:
@@ -91,9 +92,9 @@ class StoredRecord(Struct, gc=False):
 
     @property
     def end_order(self) -> tuple[int, int]:
-        """Sorts records by their ends. A wait that ran out ended at its deadline, however late."""
+        """Sorts records by their ends. A wait ended at its signal or its deadline, however late."""
         ended_at = self.ended_at or 0
-        return min(ended_at, self.deadline or ended_at), self.change
+        return min(ended_at, self.deadline or ended_at, self.sent_at or ended_at), self.change
 
     @property
     def is_whole(self) -> bool:

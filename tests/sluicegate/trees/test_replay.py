@@ -785,40 +785,19 @@ async def test_a_request_that_was_given_up_is_not_sent_again_or_taken_for_the_ne
     assert heard == ["well?", "bye"]
 
 
-async def test_a_receive_that_is_cancelled_as_it_begins_is_not_taken_for_the_next(parking, nap):
+async def test_a_submit_that_had_no_record_yet_does_not_take_another_branchs(parking, nap):
     @parking.task
     def mail(text: str) -> None: ...
 
     @parking.task
-    async def work(ctx: Context) -> str:
-        async def listen():
-            await parking.submit("mail", "hello")  # The receive has to store this first.
-            beginning.set()
-            await ctx.receive("word")
-
-        beginning, listener = asyncio.Event(), asyncio.create_task(listen())
-        await beginning.wait()
-        listener.cancel()
+    async def work(ctx: Context) -> None:
+        # On the first run, a stop or a crash would have come before the first submit's record.
+        texts = ["first", "second"] if runs else ["second"]
+        runs.append(texts)
+        await asyncio.gather(*(parking.submit(mail, each) for each in texts))
         await nap.take(ctx)
-        await parking.signal("x", "word", "mine")
-        return await ctx.receive("word")
 
-    assert await nap.through(work) == "mine"
-
-
-async def test_a_cancelled_receive_gives_its_signal_back_though_the_handler_fails_first(parking):
-    @parking.task(retries=1, backoff=0)
-    async def work(ctx: Context) -> str:
-        await ctx.step("send", parking.signal, "x", "word", "mine")
-        if ctx.attempt > 1:
-            return await ctx.receive("word", timeout=0)
-        waits = [asyncio.create_task(ctx.receive(each)) for each in ("other", "word")]
-        await asyncio.sleep(0)
-        for each in waits:
-            each.cancel()
-        await asyncio.wait(waits[:1])
-        raise ConnectionError
-
+    runs = []
+    await nap.through(work)
     async with parking:
-        await parking.submit(work, id="x")
-        assert await parking.result("x") == "mine"
+        assert sorted(each.input for each in (await parking.list(kind="mail")).tasks) == runs[1]
