@@ -60,6 +60,19 @@ _ONLY_ASYNC = {*CONCURRENT, "timeout", "wait_for", "sleep", "expiry", "unawaited
 # A loop over a set has no fixed order, so it could not be in a race that is to come out the same.
 _ONLY_OUTERMOST = {"set_loop", "unawaited"}
 
+HARSH = 1_000_000  # From this seed on, programs are larger, and full of races and near ties.
+_RACES = (
+    "wait",
+    "as_completed",
+    "receive",
+    "errors",
+    "retries",
+    "shared_signals",
+    "timeout",
+    "task_group",
+)
+_SCALES = [0.005, 0.03, 0.1, 0.3]  # Of durations, in seconds.
+
 NEVER = 600  # No trial lasts this many seconds.
 SHARED_SIGNALS = ("a", "b")
 
@@ -127,6 +140,21 @@ class _Generator:
         self.may_retry = {"errors", "retries"} <= self.features and random.random() < 0.5
         self.room = random.choice([4, 7, 10])
         self.numbers = count(1)
+        self.blocks, self.scales = BLOCKS, None
+        if seed >= HARSH:
+            self.make_harsh(Random(seed))
+
+    def make_harsh(self, random):
+        self.calls, self.blocks = (
+            {kind: weight * random.choice([0.2, 1, 1, 4]) for kind, weight in each.items()}
+            for each in (self.calls, BLOCKS)
+        )
+        self.room = random.choice([7, 10, 14])
+        self.scales = random.choice([None, [0.005], [0.005, 0.03], [0.001, 0.005, 0.03]])
+        if not self.is_blocking:
+            self.has_races = True
+            self.features |= {each for each in _RACES if random.random() < 0.6}
+            self.may_retry = {"errors", "retries"} <= self.features and random.random() < 0.5
 
     def program(self):
         body = self.body(0, self.may_retry, self.random.randint(1, 4))
@@ -142,7 +170,7 @@ class _Generator:
     def statement(self, depth, may_raise):
         self.room -= 1
         is_block = self.room > 0 and depth < 3 and self.random.random() < 0.65 - 0.15 * depth
-        weights = BLOCKS if is_block and self.features & BLOCKS.keys() else self.calls
+        weights = self.blocks if is_block and self.features & BLOCKS.keys() else self.calls
         allowed = self.features - _ONLY_OUTERMOST if depth else self.features
         kinds = [each for each in weights if each in allowed]
         [kind] = self.random.choices(kinds, [weights[each] for each in kinds])
@@ -217,7 +245,7 @@ class _Generator:
         return name, self.seconds() if self.chance(0.6) else 0.0, failure
 
     def seconds(self, about=None):
-        about = about or self.random.choice([0.005, 0.03, 0.1, 0.3])
+        about = about or self.random.choice(self.scales or _SCALES)
         return round(about * self.random.uniform(0.5, 1.5) * (0.05 if self.is_real else 1), 5)
 
     def chance(self, chance, feature="step"):

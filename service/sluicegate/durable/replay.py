@@ -511,7 +511,7 @@ class Replay:
         return record is not None and record.type == "backoff"
 
     def _note_if_marked(self, key: str) -> None:
-        if self.journal.is_watched and (_LONG + key, 0) in self.journal.records:
+        if (_LONG + key, 0) in self.journal.records:
             self.should_restart = self._run.context._should_restart = True
 
     def _note_new_call(self) -> None:

@@ -7,6 +7,9 @@ Its record is named after the call that it was first seen around. A set's order 
 another call first, so the record also has the timer's place: its branch, its position in the code,
 and the variables of the loops around it. A replay finds the record by either.
 
+A timer that falls due in a race, with no call under it, is named by its branch and its count there.
+Another run may find a call under the same timer, so every record also has that name as its value.
+
 A timer whose block ends in time is marked as met. Its deadline says nothing about a replay, which
 may come days later and have new calls in that block. So a replay gives a met timer its whole time
 again, and stores that deadline only if the handler leaves memory inside the block.
@@ -16,7 +19,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context as Variables
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count, filterfalse, repeat
 from typing import NamedTuple
 
@@ -43,11 +46,14 @@ class _EarlierTimeouts:
     def __init__(self, journal: Journal) -> None:
         self.by_name: defaultdict[str, list[RecordKey]] = defaultdict(list)
         self.by_place: dict[str, RecordKey] = {}
+        self.by_timer: dict[str | None, RecordKey] = {}  # Other code may count differently.
         for key, record in journal.records.items():
             if key[0].startswith(_PREFIX) and not record.is_void:
                 self.by_name[key[0]].append(key)
                 if record.digest:
                     self.by_place[record.digest] = key
+                if record.version == journal.version:
+                    self.by_timer[record.value] = key
 
 
 class Timeouts:
@@ -66,9 +72,12 @@ class Timeouts:
         self._adopted: dict[Timer, _Adoption] = {}
         self._places: Counter[str] = Counter()
         self._taken: set[RecordKey] = set()
-        self._earlier: _EarlierTimeouts | None = None
         self.records: list[RecordKey] = []
         branches.holds_timeout = self._holds
+
+    @cached_property
+    def _earlier(self) -> _EarlierTimeouts:
+        return _EarlierTimeouts(self._journal)
 
     def update(self, *, is_stopping: bool) -> None:
         """Call it while the handler is quiet, so that every run finds the same timers."""
@@ -82,10 +91,16 @@ class Timeouts:
         for timer in self._branches.timers:
             if timer.is_timeout and not timer.is_adopted and timer.owner:
                 calls = list(self._calls_under(timer.owner, set()))
-                if keys := [each.key for each in calls if each.is_named]:
+                earlier = self._earlier.by_timer.get(timer.name)
+                if earlier == (_PREFIX + timer.name, 1):
+                    new.append((timer, timer.name, None))
+                elif keys := [each.key for each in calls if each.is_named]:
                     new.append((timer, min(keys), self._place_of(timer, timer.owner)))
                 elif not calls and self._is_in_a_race(timer):
-                    new.append((timer, timer.name, None))
+                    if earlier and earlier not in self._taken:
+                        self._adopt(timer, earlier, None)
+                    else:
+                        new.append((timer, timer.name, None))
                 elif timer.is_due and not calls:
                     timer.fire()
                     self._order.note_activity()
@@ -159,8 +174,7 @@ class Timeouts:
         A match by name is skipped if its record has one of `new_places`, the places of the timers
         that are being adopted now.
         """
-        earlier = self._earlier = self._earlier or _EarlierTimeouts(self._journal)
-        records = self._journal.records
+        earlier, records = self._earlier, self._journal.records
         named = [
             key for key in earlier.by_name.get(name, ()) if records[key].digest not in new_places
         ]
@@ -180,7 +194,7 @@ class Timeouts:
             self._order.forget_entry_before(call, self._journal.records[_met(key)].place)
             key = f" again{key[0]}", key[1]
             self.records += key, _met(key)
-        write = partial(self._journal.write, key, "timeout", digest=place)
+        write = partial(self._journal.write, key, "timeout", timer.name, digest=place)
         written = None if is_recorded else write(timeout=self._seconds_left(timer))
         task = asyncio.Task(self._fire_in_turn(timer, call, key, written), context=Variables())
         self._adopted[timer] = _Adoption(call, task, key, not is_recorded or self._is_recorded(key))
