@@ -285,6 +285,7 @@ class Calls:
         try:
             return await self._ask(Request(answer, (receive, *arguments)))
         except asyncio.CancelledError:
+            anchor.set(f"receive {receive[0]}")  # As on a replay, where `_named` gives it up.
             call = signals.key_of("receive", receive), receive
             await self._ask(Request(Replay.give_up_late, call, is_cleanup=True))
             raise

@@ -118,6 +118,7 @@ class Replay:
         self.restart: Restart | None = None  # Set once the handler has called `restart`.
         self.should_restart = False
         self.on_rest: Callable[[Replay], None] | None = None  # Called when the handler only waits.
+        self.prerequisite: asyncio.Future[None] | None = None  # A write that new work waits for.
         self.past = Past()
         self._run = run
         self._branches = branches
@@ -289,11 +290,14 @@ class Replay:
 
         return await self.finish(caller, call, begin_and_work)
 
-    async def until_log_is_used(self, caller: Caller) -> None:
-        """Lets the replayed branches claim their records first, for a call that has no name."""
-        if self.order.is_replaying:
+    async def until_log_is_used(self, caller: Caller, *, or_quiet: bool = False) -> None:
+        """Lets the replayed branches claim their records first, for a call that has no name.
+
+        With `or_quiet`, they get their chance even if there is no log.
+        """
+        if self.order.is_replaying or or_quiet:
             call = self.enter(caller, self.numbered("start"), None)
-            call.is_named = False
+            call.is_named, call.follows_cancels = False, or_quiet
             try:
                 await self.order.begin(call, is_new=True)
             finally:
@@ -328,6 +332,8 @@ class Replay:
         if is_new and self._waits.held:
             raise Held(self._waits.held)
         await self.take_worker(call)
+        if is_new and self.prerequisite and not self.prerequisite.done():
+            await asyncio.wait([self.prerequisite])
         if is_new and not call.is_deferred and (deferred := self.journal.flush()):
             await deferred
         if is_new and not call.is_deferred:
@@ -556,7 +562,11 @@ class Replay:
     def _records_to_redo(self, ending: Ending) -> list[RecordKey]:
         """The records that a retry does again. An error that the handler got over is not redone."""
         failed = {*ending.failed_records, *self._just_returned.intersection(ending.handled_records)}
-        interruptions = self.order.interruptions
+        records, interruptions = self.journal.records, self.order.interruptions
+        # A timeout with no call after it may be why the attempt failed, even if it raised nothing.
+        last = interruptions[self._earlier_interruptions :]
+        failed |= {each.record for each in last if each.is_timer and each.record}
+        failed |= {key for key in self._just_returned if key in records and records[key].ran_out}
         fired = [each for each in interruptions if each.is_timer]
         failed |= set(self._timeouts.records) - {each.record for each in fired}
         if ending.has_timed_out and fired and fired[-1].record:
@@ -572,6 +582,9 @@ class Replay:
             )
         ]
         waits = [each.record for each in cancelled_by_failure if each.record and _is_wait(each)]
+        # A child whose result was given up may have been cancelled for that reason.
+        given_up = [records.get(each.record) for each in cancelled_by_failure if each.record]
+        failed |= {(each.name, 0) for each in given_up if each and each.total and each.has_failed}
         entries = [key for each in failed for key in self.order.entries.get(each, ())]
         return [*failed, *entries, *log_keys(cancelled_by_failure), *waits, RESULT]
 

@@ -72,6 +72,7 @@ class _Receives:
         return self.unused[name].pop(number, None)
 
     def mark_owner(self, name: str, number: int, path: str | None) -> None:
+        self.owners[name, number] = path
         self.last[_TAKEOVER] += 1
         value = payloads.encode([name, number, path, self.last[name]])
         self._journal.defer((_TAKEOVER, self.last[_TAKEOVER]), "marker", value)
@@ -97,6 +98,13 @@ async def receive(
     # A signal stays with the branch that took it, even if the branches ask in another order.
     unused = receives.unused[name]
     number = next((n for n in unused if receives.owners[name, n] == caller.path), None)
+    if number is not None and _older_unseen(replay, name, number):
+        await replay.until_log_is_used(caller, or_quiet=True)
+        if number not in unused:  # Another branch has taken it over meanwhile.
+            number = None
+        elif older := _older_unseen(replay, name, number):
+            receives.mark_owner(name, number, None)
+            number = older
     if number is None:
         await replay.until_log_is_used(caller)
         spare = (n for n, each in unused.items() if each and _is_spare(replay, each, caller.path))
@@ -133,16 +141,32 @@ def _is_spare(replay: Replay, record: StoredRecord, path: str) -> bool:
     return not (record.is_given_up or (is_passed and was_handled))
 
 
+def _older_unseen(replay: Replay, name: str, own: int) -> int | None:
+    """An unused receive of other code, whose signal is older than that of the branch's own."""
+    unused = replay.state(_Receives).unused[name]
+    if (record := unused[own]) and _is_unseen(replay, record):
+        for number, each in unused.items():
+            has_signal = each and each.value is not None and _is_unseen(replay, each)
+            if each and has_signal and number < own and _is_other_code(replay, each):
+                return number
+    return None
+
+
+def _is_unseen(replay: Replay, record: StoredRecord) -> bool:
+    """Whether a receive is open, or has a signal that came after all that earlier runs stored."""
+    is_late = record.ended_at is None or record.change >= replay.last_earlier_place
+    return is_late and not (record.is_given_up or record.is_void or record.has_failed)
+
+
 def _release_unused(replay: Replay) -> None:
     """Gives up the receives that no branch has come back to, or they would take others' signals."""
     receives, may_yet_come = replay.state(_Receives), replay.has_other_work()
     for name in +receives.pending:
         for number in [*receives.unused[name]]:
             record = replay.journal.records.get((name, number))
-            if not record or record.is_given_up or record.is_void or record.has_failed:
+            if not (record and _is_unseen(replay, record)):
                 continue
-            is_unseen = record.ended_at is None or record.change >= replay.last_earlier_place
-            if is_unseen and (_is_other_code(replay, record) or not may_yet_come):
+            if _is_other_code(replay, record) or not may_yet_come:
                 del receives.unused[name][number]
                 receives.mark_owner(name, number, None)
                 replay.journal.flush()
@@ -158,7 +182,7 @@ async def keep_defaults(replay: Replay, caller: Caller, receive: RecordKey, text
     key = _DEFAULTS, replay.journal.records[receive].place
     if kept := replay.journal.records.get(key):
         return kept.value or text
-    replay.journal.defer(key, "marker", text)
+    replay.prerequisite = replay.journal.write(key, "marker", text)
     return text
 
 

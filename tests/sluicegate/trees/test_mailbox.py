@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from uuid import UUID, uuid4
 
+import anyio
 import pytest
 
-from sluicegate import Context, Service
+from sluicegate import Context, Retry, Service
 from sluicegate.execution.relay import RelayedPort
 from sluicegate.testing import Harness
 from tests.support.gates import Gate
@@ -107,34 +108,42 @@ async def test_a_race_loses_no_signal_whose_type_makes_defaults(parking, nap, fi
     assert seen == [Message("hello", seen[0].id)] * 2
 
 
-@pytest.mark.parametrize(("answers", "annotation"), [(1, dict), (2, Message)])
+@pytest.mark.parametrize("answers", ["c...c", ".c...c", "c....c"])
 async def test_a_cancel_that_overtakes_a_signal_on_its_way_to_another_loop_gives_it_back(
-    parking, monkeypatch, answers, annotation
+    parking, monkeypatch, answers
 ):
-    seen, deliver, listening = [], RelayedPort.receive, []
+    """A cancel comes just before each answer that has a "c". A receive here takes two answers."""
+    seen, deliver, plan, polling = [], RelayedPort.receive, [*answers[::-1]], []
 
     def cancel_and_deliver(port, answer):
-        if listening and (task := listening.pop()):
-            task.get_loop().call_soon_threadsafe(task.cancel)
+        if plan and plan.pop() == "c":
+            polling[0].get_loop().call_soon_threadsafe(polling[0].cancel)
         deliver(port, answer)
 
     monkeypatch.setattr(RelayedPort, "receive", cancel_and_deliver)
 
-    async def listen(ctx):
-        first = asyncio.create_task(ctx.receive("say", annotation))
-        listening[:] = [first, None][:answers]
-        with suppress(asyncio.CancelledError):
-            return ["first", await first]
-        return ["second", await ctx.receive("say", timeout=0)]
+    async def poll(ctx):
+        polling.append(asyncio.current_task())
+        words = []
+        while len([*filter(None, words)]) < 3:
+            words.append(None)
+            with suppress(asyncio.CancelledError, TimeoutError):
+                words[-1] = (await ctx.receive("say", Message)).text
+        return words
 
-    @parking.task
+    @parking.task(retries=1, backoff=0)
     def work(ctx: Context) -> None:
-        seen.append(asyncio.run(listen(ctx)))
+        seen.append(asyncio.run(poll(ctx)))
+        ctx.blocking.step("after", str)
+        if ctx.attempt == 1:
+            raise ConnectionError
 
     async with parking:
-        await submit_with_mail(parking, work, ("say", {"text": "hello"}))
+        await submit_with_mail(parking, work, *[("say", {"text": each}) for each in "abc"])
         await parking.result("x")
-    assert seen == [["second", {"text": "hello"}]]
+    assert seen[0] == seen[1]
+    assert seen[0][0] is None
+    assert [*filter(None, seen[0])] == [*"abc"]
 
 
 @pytest.mark.parametrize(("in_time", "state"), [(2, "Succeeded"), (1, "Failed")])
@@ -199,7 +208,7 @@ async def test_a_listener_that_a_deploy_removed_takes_no_request_and_repeats_non
         await new.resume(kind="desk")
         for number in range(3 + is_sent_meanwhile, 7):
             assert await new.ask("x", "say", number) == number
-    assert sorted(handled) == [*range(7)]
+    assert handled == [*range(7)]
 
 
 async def test_a_receive_that_a_retry_does_not_reach_takes_no_signal(service):
@@ -237,3 +246,40 @@ async def test_a_signal_that_is_already_there_starts_the_handlers_timeout_anew(s
         await gate.reached()
         assert [each.cancelled() for each in timers] == [True] * 3
         gate.open()
+
+
+async def test_a_signals_defaults_outlast_an_attempt_that_stores_nothing_else(service):
+    @service.task(retries=1, backoff=0)
+    async def work(ctx: Context) -> UUID:
+        request = await ctx.request("say", Message)
+        await request.reply(request.value.id)
+        if ctx.attempt == 1:
+            raise ConnectionError
+        return request.value.id
+
+    async with service:
+        await service.submit(work, id="x")
+        told = await service.ask("x", "say", {"text": "hello"})
+        assert str(told) == str(await service.result("x"))
+
+
+@pytest.mark.parametrize("how", ["receive", "wait", "move on"])
+async def test_a_retry_waits_anew_after_a_timeout_that_raised_nothing(service, how):
+    @service.task(retries=1)
+    async def work(ctx: Context) -> str:
+        seconds, word = 0.001 if ctx.attempt == 1 else DAY, None
+        if ctx.attempt > 1:
+            await ctx.step("send", service.signal, "x", "say", "hello")
+        if how == "wait":
+            done, _ = await asyncio.wait([asyncio.create_task(ctx.receive("say"))], timeout=seconds)
+            word = done and done.pop().result()
+        with suppress(TimeoutError), anyio.move_on_after(seconds if how == "move on" else None):
+            if how != "wait":
+                word = await ctx.receive("say", timeout=seconds if how == "receive" else None)
+        if not word:
+            raise Retry(0)
+        return word
+
+    async with service:
+        await service.submit(work, id="x")
+        assert await service.result("x") == "hello"

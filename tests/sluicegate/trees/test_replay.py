@@ -801,3 +801,23 @@ async def test_a_submit_that_had_no_record_yet_does_not_take_another_branchs(par
     await nap.through(work)
     async with parking:
         assert sorted(each.input for each in (await parking.list(kind="mail")).tasks) == runs[1]
+
+
+async def test_a_retry_runs_a_child_again_that_was_cancelled_for_a_timeout(parking):
+    @parking.task
+    async def fetch(attempt: int) -> int:
+        if attempt == 1:
+            await Gate().hold()
+        return attempt
+
+    @parking.task(retries=1, backoff=0)
+    async def work(ctx: Context) -> int:
+        child = await ctx.spawn("fetch", fetch, ctx.attempt)
+        try:
+            return await asyncio.wait_for(child.result(), 0.001 if ctx.attempt == 1 else DAY)
+        except TimeoutError:
+            await child.cancel()
+            raise
+
+    async with parking:
+        assert (await run(parking, work)).result == 2
