@@ -140,8 +140,8 @@ class _Generator:
         self.may_retry = {"errors", "retries"} <= self.features and random.random() < 0.5
         self.room = random.choice([4, 7, 10])
         self.numbers = count(1)
-        self.blocks, self.scales = BLOCKS, None
-        if seed >= HARSH:
+        self.blocks, self.scales, self.is_harsh = BLOCKS, None, seed >= HARSH
+        if self.is_harsh:
             self.make_harsh(Random(seed))
 
     def make_harsh(self, random):
@@ -160,6 +160,10 @@ class _Generator:
         body = self.body(0, self.may_retry, self.random.randint(1, 4))
         if self.random.random() < 0.8:  # A last wait makes all that came before it replay.
             body += (Statement("delay", "last", {"seconds": self.seconds(0.1)}),)
+        # No run orders its timers before its first durable call, and here many nearly tie.
+        has_sleeps = any(each.kind == "sleep" for each in _walk(body))
+        if self.is_harsh and has_sleeps and body[0].kind != "set_loop":
+            body = (Statement("emit", "first"), *body)
         traits = self.has_races, self.is_blocking, self.is_real, self.may_retry
         return Program(body, *traits, "requests" in self.features, self.chance(0.3, "restart"))
 

@@ -74,7 +74,7 @@ FOUND = {
     43491: "a third is, before other outcomes",
     31739: "an attempt fails before a receive has given back its signal",
     106955: "a replay starts a step just after a sleep has won a race",
-    1011360: "a submit with no record comes before another branch's that was given up",
+    4004339: "patched follows an outcome that was logged while an attempt failed",
     2004172: "a timeout falls due just before a call on one run, and just after it on another",
     2005890: "should_restart is first read after the call that turns it true",
     31957: "a timeout and a sleep nearly tie before the first durable call",

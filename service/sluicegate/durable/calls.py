@@ -205,7 +205,7 @@ class Calls:
 
     async def receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
         value, received = await self._take_signal(name, annotation, timeout)
-        if received.is_awaited:
+        if received.is_request:
             await self._ask_about(signals.acknowledge, (name, received.number))
         return value
 

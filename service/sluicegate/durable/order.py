@@ -17,6 +17,7 @@ has made as much. A mark is an entry with no call. It has only that, or a batch 
 """
 
 import asyncio
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextvars import Context as Variables
@@ -89,6 +90,10 @@ class PendingCall:
     cause: "PendingCall | None" = None  # The last outcome that the handler had before the cancel.
     released: asyncio.Future[None] | None = None
 
+    @property
+    def is_wait(self) -> bool:
+        return self.key.startswith(("receive ", "delay "))
+
 
 class Observer(Protocol):
     """The replay whose calls are being ordered."""
@@ -121,6 +126,7 @@ class Order:
         self._history: deque[Entry] = deque()  # The entries of earlier runs, in order.
         self._recorded: dict[str, Entry] = {}  # The same, by key, until their calls are made.
         self._logged_keys: frozenset[str] = frozenset()
+        self._first_void = math.inf  # From this entry on, an attempt has gone another way.
         self._queue: deque[Entry] = deque()  # This run's entries, until they are handed over.
         self._starting: list[PendingCall] = []
         self._ready: list[PendingCall] = []
@@ -150,12 +156,13 @@ class Order:
         """The entries left to replay that show an earlier run to have got further than this one.
 
         An entry with no more progress shows nothing: it may have been logged just before a crash.
-        Other code counts its progress differently.
+        Other code counts its progress differently, and so did an attempt that was failing.
         """
         for entry in self._history:
             if not (entry.is_used or entry.key.startswith(_MARK)):
                 record = self._journal.records[_LOG, entry.number]
-                if entry.progress > self.progress or record.version != self._journal.version:
+                is_further = entry.progress > self.progress and entry.number < self._first_void
+                if is_further or record.version != self._journal.version:
                     yield record
 
     @property
@@ -180,7 +187,9 @@ class Order:
                 if rest:
                     entry.sleeps = {path: Marked(*each) for path, each in rest[0].items()}
                 self._logged_progress = max(self._logged_progress, progress)
-                if not record.is_void and number >= self._recorded.get(key, entry).number:
+                if record.is_void:
+                    self._first_void = min(self._first_void, number)
+                elif number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
         self._history += sorted(self._recorded.values(), key=lambda each: (each.place, each.number))
         self._logged_keys = frozenset(self._recorded)

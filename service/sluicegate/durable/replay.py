@@ -22,14 +22,14 @@ from msgspec.structs import replace
 from sluicegate.context import Context, StopReason
 from sluicegate.durable.branches import Branch, Branches
 from sluicegate.durable.journal import Children, Journal, Suspension
-from sluicegate.durable.order import Order, PendingCall, State, log_keys
+from sluicegate.durable.order import Order, PendingCall, State
 from sluicegate.durable.past import Past
+from sluicegate.durable.redo import Redo
 from sluicegate.durable.timeouts import Timeouts
 from sluicegate.durable.waits import Waits
 from sluicegate.errors import InvalidCall
 from sluicegate.handlers.endings import NOT_STARTED, Ending, held
 from sluicegate.models.records import (
-    RESULT,
     SUBMIT,
     Held,
     RecordKey,
@@ -120,6 +120,7 @@ class Replay:
         self.on_rest: Callable[[Replay], None] | None = None  # Called when the handler only waits.
         self.prerequisite: asyncio.Future[None] | None = None  # A write that new work waits for.
         self.past = Past()
+        self.redo = Redo(journal, self.order)
         self._run = run
         self._branches = branches
         self._waits = Waits(journal, linger, self)
@@ -127,8 +128,6 @@ class Replay:
         self._states: dict[object, Any] = {}
         self._names: set[str] = set()
         self._ordinals: Counter[str] = Counter()
-        self._just_returned: set[RecordKey] = set()  # Those since the newest call began.
-        self._earlier_interruptions = 0  # How many the order had when the newest call began.
         self._callers: dict[asyncio.Task[Any], RemoteCaller | None] = {}
         self._has_unseen_branches = False  # A caller has threads or tasks that we cannot see.
         self._idle: asyncio.Future[None] | None = None
@@ -221,7 +220,9 @@ class Replay:
         await self.journal.finish_writes()
         if ending.result is not None or ending == NOT_STARTED or ending.held:
             return ending
-        return replace(ending, failed_records=self._records_to_redo(ending))
+        has_caught_up = self.past.is_replayed("", self.journal.version)
+        redone = self.redo.records(ending, self._timeouts.records, has_caught_up=has_caught_up)
+        return replace(ending, failed_records=redone)
 
     # For the functions that answer requests
 
@@ -308,8 +309,8 @@ class Replay:
         if not self.order.passes(key):
             return False
         if record:
-            self._note_new_call()
-            self._just_returned.add(record)
+            self.redo.note_call()
+            self.redo.just_returned.add(record)
             self.past.reach(record, is_alone=True)
         self._note_if_marked(key)
         return True
@@ -323,7 +324,7 @@ class Replay:
         if record:
             call.is_deferred = record[0] == SUBMIT
             self.past.reach(record, is_alone=not call.is_ordered)
-            self._note_new_call()
+            self.redo.note_call(is_work=not key.startswith("cancel "))
         return call
 
     async def begin(self, call: PendingCall, *, is_new: bool) -> None:
@@ -375,7 +376,7 @@ class Replay:
                 self._close_wait(call)
             self.leave(caller, call)
             if call.record:
-                self._just_returned.add(call.record)
+                self.redo.just_returned.add(call.record)
             if not caller.branch:
                 finished_call.set((call.key, call.record))
 
@@ -520,10 +521,6 @@ class Replay:
         if (_LONG + key, 0) in self.journal.records:
             self.should_restart = self._run.context._should_restart = True
 
-    def _note_new_call(self) -> None:
-        self._just_returned.clear()
-        self._earlier_interruptions = len(self.order.interruptions)
-
     async def _until_its_turn(self, call: PendingCall) -> None:
         if not self._is_closed:
             await self.take_worker(call)
@@ -540,7 +537,7 @@ class Replay:
 
     def _close_wait(self, call: PendingCall) -> None:
         """Marks a wait's record as given up, so that the next receive gets its signal."""
-        if call.record and (_is_wait(call) or self._has_backoff(call)):
+        if call.record and (call.is_wait or self._has_backoff(call)):
             record = self.journal.records.get(call.record)
             if not (record and record.is_given_up):
                 kind: RecordType = "receive" if call.record[1] else "delay"
@@ -559,39 +556,6 @@ class Replay:
         await self._waits.until_changed(key, deadline, on_wait)
         self.order.move(call, State.WORKING)
 
-    def _records_to_redo(self, ending: Ending) -> list[RecordKey]:
-        """The records that a retry does again. An error that the handler got over is not redone."""
-        failed = {*ending.failed_records, *self._just_returned.intersection(ending.handled_records)}
-        records, interruptions = self.journal.records, self.order.interruptions
-        # A timeout with no call after it may be why the attempt failed, even if it raised nothing.
-        last = interruptions[self._earlier_interruptions :]
-        failed |= {each.record for each in last if each.is_timer and each.record}
-        failed |= {key for key in self._just_returned if key in records and records[key].ran_out}
-        fired = [each for each in interruptions if each.is_timer]
-        failed |= set(self._timeouts.records) - {each.record for each in fired}
-        if ending.has_timed_out and fired and fired[-1].record:
-            failed.add(fired[-1].record)
-        cancelled_by_failure = [
-            each
-            for index, each in enumerate(interruptions)
-            if not each.is_timer
-            and (
-                index >= self._earlier_interruptions
-                or (each.cause and each.cause.record in failed)
-                or not failed.isdisjoint(log_keys([each]))
-            )
-        ]
-        waits = [each.record for each in cancelled_by_failure if each.record and _is_wait(each)]
-        # A child whose result was given up may have been cancelled for that reason.
-        given_up = [records.get(each.record) for each in cancelled_by_failure if each.record]
-        failed |= {(each.name, 0) for each in given_up if each and each.total and each.has_failed}
-        entries = [key for each in failed for key in self.order.entries.get(each, ())]
-        return [*failed, *entries, *log_keys(cancelled_by_failure), *waits, RESULT]
-
 
 async def _cancelled() -> None:
     raise asyncio.CancelledError
-
-
-def _is_wait(call: PendingCall) -> bool:
-    return call.key.startswith(("receive ", "delay "))

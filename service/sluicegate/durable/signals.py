@@ -28,7 +28,7 @@ class Received(NamedTuple):
     number: int  # Which receive of that name it is, from 1.
     text: str | None  # With none, the time ran out.
     was_taken: bool  # Other code took this signal and went on, so it cannot be set aside.
-    is_awaited: bool  # The signal is a request that has no reply yet.
+    is_request: bool
 
 
 class Unfit(NamedTuple):
@@ -124,10 +124,12 @@ async def receive(
         return None
     receives.seen.add((name, number))
     replay.past.note_received(record)
-    if record.value is not None and not (earlier and earlier.ended_at):
+    if record.value is None:
+        replay.redo.ran_out.add((name, number))
+    elif not (earlier and earlier.ended_at):
         replay.begin_stretch()
     was_taken = _is_other_code(replay, record) and record.change < replay.last_earlier_place
-    return Received(number, record.value, was_taken, record.request == "open")
+    return Received(number, record.value, was_taken, record.request is not None)
 
 
 def _is_spare(replay: Replay, record: StoredRecord, path: str) -> bool:
@@ -212,6 +214,7 @@ async def reply(
             f"the request {request[0]!r} has been answered: call one of reply and reject, once"
         )
     answered.add(request)
+    replay.redo.note_reply(request)
     # The write begins before the call's turn, so a reply is stored even if its caller is cancelled.
     is_open = journal.records[request].request == "open"
     stored = journal.reply(request, text, is_rejection) if is_open else None
@@ -228,7 +231,9 @@ async def reply(
 
 async def acknowledge(replay: Replay, caller: Caller, request: RecordKey) -> None:
     """A plain `receive` cannot answer, so the asker gets null, which says that it was taken."""
-    replay.journal.reply(request, "null", is_rejection=False)
+    replay.redo.note_reply(request)
+    if replay.journal.records[request].request == "open":
+        replay.journal.reply(request, "null", is_rejection=False)
 
 
 def rejection(reason: str) -> str:

@@ -34,7 +34,7 @@ class Ending(Struct, frozen=True):
     asks_for_retry: bool = False  # The handler raised only `Retry`, so its children go on.
     failed_records: Sequence[RecordKey] = ()  # Those whose errors ended the attempt.
     handled_records: Sequence[RecordKey] = ()  # Those whose errors were being handled then.
-    has_timed_out: bool = False  # The handler's own `asyncio.timeout` was among the causes.
+    has_timed_out: bool = False  # Its `asyncio.timeout` was a cause, or a `Retry`'s context.
     held: str | None = None  # Why the code and the stored task disagree.
     exception: BaseException | None = None  # For the log. A worker process does not send it.
 
@@ -89,7 +89,10 @@ def raised(error: BaseException, context: Context | None) -> Ending:
         traceback=step_trace or trace,
         failed_records=[key for each in causes if (key := blamed(each))],
         handled_records=[key for each in contexts if (key := blamed(each))],
-        has_timed_out=any(type(each) is TimeoutError and not blamed(each) for each in contexts),
+        has_timed_out=any(
+            type(each) is TimeoutError and not blamed(each)
+            for each in (causes if others else contexts)
+        ),
         is_permanent=bool(final),
         error_classes=[
             [*classes_of(type(each)), *behind]

@@ -81,11 +81,6 @@ class StoredRecord(Struct, gc=False):
         """If this is a step's wait for quotas, the one that it lacked."""
         return self.digest if self.type == "backoff" else None
 
-    @property
-    def ran_out(self) -> bool:
-        """Whether this is a receive whose time was up before a signal came."""
-        return self.type == "receive" and self.has_failed and self.value is None
-
     def gives_way_to(self, type: RecordType, tries: int) -> bool:
         """Whether a write of such a record replaces this one."""
         is_later = type != "backoff" or tries > self.tries

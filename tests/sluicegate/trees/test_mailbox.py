@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from contextvars import Context as Variables
 from dataclasses import dataclass, field
 from uuid import UUID, uuid4
 
@@ -283,3 +284,38 @@ async def test_a_retry_waits_anew_after_a_timeout_that_raised_nothing(service, h
     async with service:
         await service.submit(work, id="x")
         assert await service.result("x") == "hello"
+
+
+@pytest.mark.parametrize("limit", ["receive", "wait_for"])
+@pytest.mark.parametrize("fails", ["in except", "after a reply", "early in a replay"])
+async def test_a_timeout_stands_once_work_rests_on_it(parking, nap, limit, fails):
+    refunds = []
+
+    @parking.task(retries=1, backoff=0)
+    async def work(ctx: Context) -> str:
+        request = await ctx.request("pay")
+        try:
+            approval = ctx.receive("approval", timeout=0 if limit == "receive" else None)
+            return await asyncio.wait_for(approval, None if limit == "receive" else 0.001)
+        except TimeoutError:
+            if fails == "after a reply":
+                await request.reply("expired")
+            elif fails == "in except" or not refunds:
+                await ctx.step("refund", refunds.append, "all")
+                if fails == "early in a replay":
+                    await nap.take(ctx)
+            if ctx.attempt == 1:
+                await asyncio.create_task(approve(), context=Variables())
+                raise ConnectionError  # noqa: B904
+        return "refunded"
+
+    async def approve():
+        await parking.signal("x", "approval", "shipped")
+
+    async with parking:
+        await parking.submit(work, id="x")
+        with suppress(TimeoutError):
+            await parking.ask("x", "pay", None, timeout=0)
+        if fails == "early in a replay":
+            await nap.end()
+        assert await parking.result("x") == "refunded"

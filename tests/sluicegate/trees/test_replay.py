@@ -821,3 +821,22 @@ async def test_a_retry_runs_a_child_again_that_was_cancelled_for_a_timeout(parki
 
     async with parking:
         assert (await run(parking, work)).result == 2
+
+
+async def test_a_retry_leaves_the_child_that_lost_a_race_cancelled(parking):
+    gate, ended = Gate(), []
+    parking.task(name="slow")(gate.hold)
+
+    @parking.task(retries=1, backoff=0)
+    async def work(ctx: Context) -> None:
+        child = await ctx.spawn("slow", "slow")
+        racers = map(asyncio.create_task, [child.result(), ctx.step("quick", gate.reached)])
+        _, [loser] = await asyncio.wait([*racers], return_when="FIRST_COMPLETED")
+        loser.cancel()
+        ended.append((await child.cancel()).ended_at)
+        if ctx.attempt == 1:
+            raise ConnectionError
+
+    async with parking:
+        assert (await run(parking, work)).state == "Succeeded"
+    assert len(set(ended)) == 1
