@@ -77,6 +77,8 @@ FOUND = {
     4004339: "patched follows an outcome that was logged while an attempt failed",
     2004172: "a timeout falls due just before a call on one run, and just after it on another",
     2005890: "should_restart is first read after the call that turns it true",
+    5009270: "a receive comes to another branch's, which has run out",
+    5013998: "patched follows a submit that was given up on two runs",
     31957: "a timeout and a sleep nearly tie before the first durable call",
 }
 

@@ -160,7 +160,7 @@ class Replay:
 
     async def answer(self, request: Request[A], remote: RemoteCaller | None = None) -> A:
         """`remote` is given if the running task stands in for a thread or a process."""
-        task = asyncio.current_task()
+        task = asyncio.current_task(self._branches.loop)
         assert task is not None
         is_stopped = bool(remote and self.is_stopping and not remote.is_shielded)
         if (is_stopped or self._is_closed) and not request.is_cleanup:
@@ -235,6 +235,9 @@ class Replay:
         is_replayed = self.past.is_replayed(path, self.journal.version)
         later = self.order.later_outcomes
         return is_replayed and (self.order.is_alone or all(map(self.past.is_passed, later)))
+
+    def has_branch(self, path: str | None) -> bool:
+        return any(each.path == path for each in self._branches.live.values())
 
     def state(self, make: Callable[[Journal], A]) -> A:
         """What one kind of call remembers during this run. `make` is called on first use."""

@@ -107,7 +107,7 @@ async def receive(
             number = older
     if number is None:
         await replay.until_log_is_used(caller)
-        spare = (n for n, each in unused.items() if each and _is_spare(replay, each, caller.path))
+        spare = (n for n, r in unused.items() if r and _is_spare(replay, r, caller.path, timeout))
         number = next(spare, receives.last[name] + 1)
     if (earlier := receives.take(name, number, caller.path)) and earlier.is_void:
         seconds = timeout
@@ -132,15 +132,22 @@ async def receive(
     return Received(number, record.value, was_taken, record.request is not None)
 
 
-def _is_spare(replay: Replay, record: StoredRecord, path: str) -> bool:
+def _is_spare(replay: Replay, record: StoredRecord, path: str, timeout: float | None) -> bool:
     """Whether a branch may take over another's receive.
 
-    It does not go back for a signal that was handled by a branch which a deploy has removed.
+    It does not go back for a signal that was handled by a branch which a deploy has removed. Under
+    the same code, it does not take the deadline of what is clearly another call.
     """
-    is_passed = record.number < replay.state(_Receives).last_taken[record.name, path]
-    key = key_of("receive", (record.name, record.number))
-    was_handled = _is_other_code(replay, record) and replay.order.was_logged(key)
-    return not (record.is_given_up or (is_passed and was_handled))
+    receives, key = replay.state(_Receives), (record.name, record.number)
+    if record.is_given_up:
+        return False
+    if _is_other_code(replay, record):
+        is_passed = record.number < receives.last_taken[record.name, path]
+        return not (is_passed and replay.order.was_logged(key_of("receive", key)))
+    if record.value is not None or record.is_void or record.version is None:
+        return True
+    is_alike = (record.deadline is None) == (timeout is None)
+    return is_alike and not replay.has_branch(receives.owners[key])
 
 
 def _older_unseen(replay: Replay, name: str, own: int) -> int | None:

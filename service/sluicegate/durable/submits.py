@@ -24,6 +24,7 @@ async def begin(
         # An empty record is of a submit that was given up. After a retry, that is made again.
         if record.value or replay.order.was_given_up(name_of(key)):
             return key, await steps.recorded_outcome(replay, caller, name_of(key), record)
+        replay.past.reach(key, is_alone=False)
     earlier.last_number += 1
     key = SUBMIT, earlier.last_number
     step = await steps.start(replay, caller, name_of(key), key, f"{digest} {place}")
