@@ -367,6 +367,8 @@ class TaskFactory:
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         given = options.get("context")
         context = current_context.get() if given is None else given.get(current_context)
+        if context is None and self.previous is None:  # Each of the host app's tasks comes here.
+            return asyncio.Task(coroutine, loop=loop, **options)
         if context is None or not asyncio.iscoroutine(coroutine):
             return self.create(loop, coroutine, **options)
         if (branches := _branches_of(context, loop)) is None:

@@ -97,11 +97,12 @@ class Past:
         return tail.is_outrun
 
     def _tails_before(self, key: RecordKey) -> Iterable[_Tail]:
-        place = self._records[key].place if key in self._records else math.inf
+        place = record.place if (record := self._records.get(key)) else math.inf
         return [each for each in self._tails.values() if each.last_place < place]
 
     def _pass(self, version: str | None, place: int) -> None:
-        self._passed[version] = max(self._passed[version], place)
+        if place > self._passed[version]:
+            self._passed[version] = place
 
 
 def _is_beside(record: StoredRecord, path: str) -> bool:

@@ -73,9 +73,7 @@ def result_codec(function: Callable[..., Any]) -> ResultCodec:
         return _result_codec(function)
     if plain.__name__ == "<lambda>":  # Each step makes a new lambda, which no cache would have.
         return results.for_type(Any)
-    if plain not in _result_codecs:
-        _result_codecs[plain] = _result_codec(function)
-    return _result_codecs[plain]
+    return _result_codecs.get(plain) or _result_codecs.setdefault(plain, _result_codec(function))
 
 
 def _result_codec(function: Callable[..., Any]) -> ResultCodec:
