@@ -20,6 +20,7 @@ from sluicegate.durable import (
     output,
     patches,
     quotas,
+    receives,
     restarts,
     signals,
     steps,
@@ -286,7 +287,7 @@ class Calls:
             return await self._ask(Request(answer, (receive, *arguments)))
         except asyncio.CancelledError:
             anchor.set(f"receive {receive[0]}")  # As on a replay, where `_named` gives it up.
-            call = signals.key_of("receive", receive), receive
+            call = receives.key_of("receive", receive), receive
             await self._ask(Request(Replay.give_up_late, call, is_cleanup=True))
             raise
 

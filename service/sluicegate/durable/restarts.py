@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from sluicegate.durable import children, signals
+from sluicegate.durable import children, receives
 from sluicegate.durable.journal import Suspension
 from sluicegate.durable.replay import Caller, Replay
 from sluicegate.handlers.endings import Ending
@@ -29,7 +29,7 @@ def earlier_return(replay: Replay) -> Ending | None:
     ending = children.earlier_return(replay)
     if ending and replay.journal.records[RESULT].digest == _RESTART:
         replay.restart = msgspec.json.decode(ending.result or "", type=Restart)
-        signals.note_seen(replay, but_for=replay.restart.unseen)
+        receives.note_seen(replay, but_for=replay.restart.unseen)
     return ending
 
 
@@ -40,7 +40,7 @@ async def join(replay: Replay, ending: Ending, is_cancelled: bool) -> Ending | S
     records = replay.journal.records.values()
     restart = replace(
         replay.restart,
-        unseen=signals.unseen(replay),
+        unseen=receives.unseen(replay),
         dropped_rows=sum(1 + (each.total or 0) for each in records),  # A child may leave an undo.
         dropped_bytes=sum(len(each.value or "") for each in records),
     )

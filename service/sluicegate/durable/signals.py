@@ -5,14 +5,11 @@ so that the reply outlasts a restart.
 """
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import Awaitable
 from typing import NamedTuple
 
-import msgspec
-
-from sluicegate.durable.journal import Journal
 from sluicegate.durable.order import PendingCall
+from sluicegate.durable.receives import Receives, choose, is_other_code, key_of
 from sluicegate.durable.replay import Caller, Replay
 from sluicegate.errors import InvalidCall
 from sluicegate.models.records import RecordKey, RecordType, StoredRecord
@@ -20,7 +17,6 @@ from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.models.time import to_seconds
 from sluicegate.values import payloads
 
-_TAKEOVER = " takeover"  # Names the markers that give a receive's branch where its record does not.
 _DEFAULTS = " defaults"  # Names the markers that keep a signal with the defaults of its type.
 
 
@@ -38,46 +34,6 @@ class Unfit(NamedTuple):
     cause: str
 
 
-class _Receives:
-    """For each signal's name, the records that this run has yet to use, and the last number."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self.owners: dict[RecordKey, str | None] = {}  # The paths of their branches.
-        self.unused: defaultdict[str, dict[int, StoredRecord | None]] = defaultdict(dict)
-        self.last: Counter[str] = Counter()
-        self.last_taken: Counter[tuple[str, str]] = Counter()  # By name and branch.
-        self.pending: Counter[str] = Counter()  # The receives that have yet to return.
-        self.seen: set[RecordKey] = set()  # The receives whose outcomes the handler has had.
-        self.answered: set[RecordKey] = set()
-        ranks: dict[RecordKey, tuple[int, int]] = {}  # A branch gets its receives in this order.
-        for key, record in sorted(journal.records.items()):
-            if key[0] == _TAKEOVER:
-                name, number, path, last = msgspec.json.decode(record.value or "")
-                self.owners[name, number], ranks[name, number] = path, (last, key[1])
-                self.last[_TAKEOVER] = key[1]
-        for key, record in journal.records.items():
-            if record.type == "receive" and key not in ranks:
-                self.owners[key], ranks[key] = record.digest, (key[1], 0)
-        for name, number in sorted(ranks, key=ranks.__getitem__):
-            self.unused[name][number] = journal.records.get((name, number))
-            self.last[name] = max(self.last[name], number)
-
-    def take(self, name: str, number: int, path: str) -> StoredRecord | None:
-        """Takes a receive's record for this branch, and stores a marker if it was another's."""
-        self.last[name] = max(self.last[name], number)
-        self.last_taken[name, path] = number
-        if self.owners.get((name, number), path) != path:
-            self.mark_owner(name, number, path)
-        return self.unused[name].pop(number, None)
-
-    def mark_owner(self, name: str, number: int, path: str | None) -> None:
-        self.owners[name, number] = path
-        self.last[_TAKEOVER] += 1
-        value = payloads.encode([name, number, path, self.last[name]])
-        self._journal.defer((_TAKEOVER, self.last[_TAKEOVER]), "marker", value)
-
-
 async def receive(
     replay: Replay, caller: Caller, name: str, timeout: float | None, instead_of: Unfit | None
 ) -> Received | None:
@@ -87,7 +43,7 @@ async def receive(
     """
     if replay.restart:
         return None
-    journal, receives, seconds = replay.journal, replay.state(_Receives), timeout
+    journal, receives, seconds = replay.journal, replay.state(Receives), timeout
     if instead_of is not None:
         unfit = journal.records[name, instead_of.number]
         if not unfit.has_failed:
@@ -95,24 +51,9 @@ async def receive(
             journal.write((name, unfit.number), "receive", why, action="set_aside")
         if unfit.deadline is not None:
             seconds = max(to_seconds(unfit.deadline - journal.now()), 0)
-    # A signal stays with the branch that took it, even if the branches ask in another order.
-    unused = receives.unused[name]
-    number = next((n for n in unused if receives.owners[name, n] == caller.path), None)
-    if number is not None and _older_unseen(replay, name, number):
-        await replay.until_log_is_used(caller, or_quiet=True)
-        if number not in unused:  # Another branch has taken it over meanwhile.
-            number = None
-        elif older := _older_unseen(replay, name, number):
-            receives.mark_owner(name, number, None)
-            number = older
-    if number is None:
-        await replay.until_log_is_used(caller)
-        spare = (n for n, r in unused.items() if r and _is_spare(replay, r, caller.path, timeout))
-        number = next(spare, receives.last[name] + 1)
+    number = await choose(replay, caller, name, timeout)
     if (earlier := receives.take(name, number, caller.path)) and earlier.is_void:
         seconds = timeout
-    if unused:
-        replay.on_rest = _release_unused
     receives.pending[name] += 1
     try:
         record = await _wait(replay, caller, (name, number), "receive", seconds)
@@ -128,62 +69,8 @@ async def receive(
         replay.redo.ran_out.add((name, number))
     elif not (earlier and earlier.ended_at):
         replay.begin_stretch()
-    was_taken = _is_other_code(replay, record) and record.change < replay.last_earlier_place
+    was_taken = is_other_code(replay, record) and record.change < replay.last_earlier_place
     return Received(number, record.value, was_taken, record.request is not None)
-
-
-def _is_spare(replay: Replay, record: StoredRecord, path: str, timeout: float | None) -> bool:
-    """Whether a branch may take over another's receive.
-
-    It does not go back for a signal that was handled by a branch which a deploy has removed. Under
-    the same code, it does not take the deadline of what is clearly another call.
-    """
-    receives, key = replay.state(_Receives), (record.name, record.number)
-    if record.is_given_up:
-        return False
-    if _is_other_code(replay, record):
-        is_passed = record.number < receives.last_taken[record.name, path]
-        return not (is_passed and replay.order.was_logged(key_of("receive", key)))
-    if record.value is not None or record.is_void or record.version is None:
-        return True
-    is_alike = (record.deadline is None) == (timeout is None)
-    return is_alike and not replay.has_branch(receives.owners[key])
-
-
-def _older_unseen(replay: Replay, name: str, own: int) -> int | None:
-    """An unused receive of other code, whose signal is older than that of the branch's own."""
-    unused = replay.state(_Receives).unused[name]
-    if (record := unused[own]) and _is_unseen(replay, record):
-        for number, each in unused.items():
-            has_signal = each and each.value is not None and _is_unseen(replay, each)
-            if each and has_signal and number < own and _is_other_code(replay, each):
-                return number
-    return None
-
-
-def _is_unseen(replay: Replay, record: StoredRecord) -> bool:
-    """Whether a receive is open, or has a signal that came after all that earlier runs stored."""
-    is_late = record.ended_at is None or record.change >= replay.last_earlier_place
-    return is_late and not (record.is_given_up or record.is_void or record.has_failed)
-
-
-def _release_unused(replay: Replay) -> None:
-    """Gives up the receives that no branch has come back to, or they would take others' signals."""
-    receives, may_yet_come = replay.state(_Receives), replay.has_other_work()
-    for name in +receives.pending:
-        for number in [*receives.unused[name]]:
-            record = replay.journal.records.get((name, number))
-            if not (record and _is_unseen(replay, record)):
-                continue
-            if _is_other_code(replay, record) or not may_yet_come:
-                del receives.unused[name][number]
-                receives.mark_owner(name, number, None)
-                replay.journal.flush()
-                replay.journal.write((name, number), "receive", action="give_up")
-
-
-def _is_other_code(replay: Replay, record: StoredRecord) -> bool:
-    return record.version not in (None, replay.journal.version)
 
 
 async def keep_defaults(replay: Replay, caller: Caller, receive: RecordKey, text: str) -> str:
@@ -195,27 +82,10 @@ async def keep_defaults(replay: Replay, caller: Caller, receive: RecordKey, text
     return text
 
 
-def key_of(type: RecordType, key: RecordKey) -> str:
-    """A wait's key in the order."""
-    return f"{type} {key[0]} {key[1]}"
-
-
-def unseen(replay: Replay) -> list[RecordKey]:
-    """The receives that may have taken a signal which this run's handler never got."""
-    seen = replay.state(_Receives).seen
-    records = replay.journal.records.items()
-    return [key for key, each in records if each.type == "receive" and key not in seen]
-
-
-def note_seen(replay: Replay, *, but_for: list[RecordKey]) -> None:
-    """Takes over what the handler saw in an earlier run, when this run does not call it again."""
-    replay.state(_Receives).seen.update(replay.journal.records.keys() - but_for)
-
-
 async def reply(
     replay: Replay, caller: Caller, request: RecordKey, text: str, is_rejection: bool
 ) -> None:
-    journal, answered = replay.journal, replay.state(_Receives).answered
+    journal, answered = replay.journal, replay.state(Receives).answered
     if request in answered:
         raise InvalidCall(
             f"the request {request[0]!r} has been answered: call one of reply and reject, once"
@@ -266,8 +136,8 @@ async def _wait(
             await replay.begin(call, is_new=is_new)
         except asyncio.CancelledError:
             # A replay finds a receive's number by its branch, and no record will have that.
-            if type == "receive" and key not in replay.state(_Receives).owners:
-                replay.state(_Receives).mark_owner(*key, caller.path)
+            if type == "receive" and key not in replay.state(Receives).owners:
+                replay.state(Receives).mark_owner(*key, caller.path)
             raise
         if is_new:
             await write()
@@ -277,7 +147,7 @@ async def _wait(
     is_done = not is_new and replay.is_done(key)
     call = replay.enter(caller, key_of(type, key), key, is_recorded=is_done)
     # A cancelled receive may give back a signal that is older than the next in the mailbox.
-    call.follows_cancels = type == "receive" and replay.state(_Receives).pending[key[0]] > 1
+    call.follows_cancels = type == "receive" and replay.state(Receives).pending[key[0]] > 1
     ended = await replay.finish(caller, call, wait)
     replay.past.note_waited(key)
     return ended
