@@ -35,8 +35,7 @@ def main(programs, seed, without, keep_going, shrinks, tells):
                 click.echo("\n".join([program.source(), *verdict.history]))
             if verdict.violation and keep_going:
                 broken[verdict.violation[0]].append(each)
-                if program.is_real:  # Its seed does not fix its timing.
-                    click.echo("\n".join([program.source(), *verdict.history]))
+                click.echo("\n".join([program.source(), *verdict.history]))
             elif verdict.violation:
                 if shrinks and not program.is_real:
                     program, verdict = shrink(program, each, verdict, database)
