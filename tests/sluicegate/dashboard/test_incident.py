@@ -287,6 +287,16 @@ async def test_a_stuck_schedule_and_a_paused_group_stand_out_among_hundreds(page
         await expect(page.locator("tbody tr").first).to_contain_text(re.compile("zulu.*Paused"))
 
 
+async def test_the_concerns_that_are_folded_away_say_how_many_are_critical(page):
+    async with serving(page, ":memory:") as scene:
+        await scene.service.pause(kind="shout")
+        for group in numbered("a", 8):
+            await scene.service.set_limits(group=group, capacity=1)
+            await scene.service.submit("echo", group=group, delay=3600)
+        await scene.open()
+        await expect(scene.card("Needs attention")).to_contain_text("3 more, 2 critical")
+
+
 async def test_a_long_wait_is_a_concern_only_if_no_pause_explains_it(page, postgres_address):
     clock = await Clock(postgres_address).install()
     async with serving(page, postgres_address, node_timeout=3600) as scene:

@@ -74,11 +74,13 @@ function attention() {
     );
   const list = (some) => h("div.concerns", { "data-steady": true }, some.map(item));
   const rest = all.slice(CONCERNS_SHOWN);
+  const critical = rest.filter(({ severity }) => severity === "critical").length;
+  const more = `${count(rest.length)} more${critical ? `, ${count(critical)} critical` : ""}`;
   return h(
     "section",
     { "aria-label": "Needs attention" },
     list(all.slice(0, CONCERNS_SHOWN)),
-    rest.length > 0 && h("details", h("summary", `${count(rest.length)} more`), list(rest)),
+    rest.length > 0 && h("details", h("summary", more), list(rest)),
   );
 }
 

@@ -193,6 +193,7 @@ CREATE INDEX live_claimed ON sluicegate.live ((claimed_at + 0)) WHERE node IS NO
 CREATE INDEX live_cancelling ON sluicegate.live (node, claimed_at) WHERE state = 'Cancelling';
 CREATE INDEX live_by_parent ON sluicegate.live (parent, (-seq)) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON sluicegate.live (seq) WHERE blockers & 32 <> 0;
+CREATE INDEX live_retried ON sluicegate.live ((seq + 0)) WHERE failures > 0;
 CREATE INDEX live_held ON sluicegate.live (held_at) WHERE held_claim = claim;
 CREATE INDEX live_timed ON sluicegate.live (timed_at)
     WHERE timed_at IS NOT NULL AND (blockers & 1 <> 0 OR (expires_at IS NOT NULL AND attempt = 0));

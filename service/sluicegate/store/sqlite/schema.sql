@@ -104,6 +104,7 @@ CREATE INDEX live_by_node ON live (node, state) WHERE node IS NOT NULL;
 CREATE INDEX live_by_parent ON live (parent) WHERE parent IS NOT NULL;
 CREATE INDEX live_to_review ON live (seq) WHERE blockers & 32;
 CREATE INDEX live_by_error ON live (json_extract(error, '$.type')) WHERE error IS NOT NULL;
+CREATE INDEX live_retried ON live (seq) WHERE failures > 0;
 CREATE INDEX live_held ON live (held_at) WHERE held_claim = claim;
 CREATE INDEX live_timed ON live (timed_at)
     WHERE timed_at IS NOT NULL AND (blockers & 1 <> 0 OR (expires_at IS NOT NULL AND attempt = 0));

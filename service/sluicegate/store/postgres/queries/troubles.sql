@@ -15,11 +15,12 @@ LANGUAGE sql STABLE {PLANNER} AS $$
             ORDER BY error_type LIMIT 1
         ) FROM types WHERE type IS NOT NULL
     ), retrying AS (
-        -- A task waits for its next attempt, is in it, or has a step that waits for its next try.
+        -- A task waits for its next attempt, is in it, or has a step that waits for its next try. An
+        -- attempt that has waited may last for months, so it counts only while it is recent.
         (SELECT seq, kind FROM sluicegate.live
-            WHERE error IS NOT NULL AND (state IN {QUEUED} AND failures > 0) IS TRUE
-            ORDER BY sluicegate.error_key(sluicegate.error_type(error)) LIMIT {MOST_TROUBLED})
-        UNION SELECT seq, kind FROM rules.claimed WHERE (state = 'Running' AND failures > 0) IS TRUE
+            WHERE failures > 0 AND (state NOT IN {CANCELLED} AND coalesce(
+                verdict = 'Queued', wait_reason IS NULL OR started_at >= (SELECT lately FROM clock)
+            )) IS TRUE ORDER BY seq + 0 LIMIT {MOST_TROUBLED})
         UNION SELECT live.seq, kind FROM (
             SELECT seq, has_failed FROM sluicegate.records
             WHERE type = 'backoff' AND NOT is_void ORDER BY seq DESC LIMIT {MOST_TROUBLED}

@@ -22,13 +22,14 @@ WITH RECURSIVE types (kind, type) AS (
     ) AS first_at
     FROM types
 ), retrying AS (
-    -- A task waits for its next attempt, is in it, or has a step that waits for its next try.
+    -- A task waits for its next attempt, is in it, or has a step that waits for its next try. An
+    -- attempt that has waited may last for months, so it counts only while it is recent.
     SELECT * FROM (
-        SELECT seq, kind FROM live INDEXED BY live_by_error
-        WHERE error IS NOT NULL AND state IN {QUEUED} AND failures > 0 LIMIT {MOST_TROUBLED}
+        SELECT seq, kind FROM live INDEXED BY live_retried
+        WHERE failures > 0 AND state NOT IN {CANCELLED} AND coalesce(
+            verdict = 'Queued', wait_reason IS NULL OR started_at >= :now - {RECENT}
+        ) LIMIT {MOST_TROUBLED}
     )
-    UNION SELECT seq, kind FROM live INDEXED BY live_by_node
-    WHERE node IS NOT NULL AND state = 'Running' AND failures > 0
     UNION SELECT seq, kind FROM (
         SELECT seq, has_failed FROM records INDEXED BY records_of_backoffs
         WHERE type = 'backoff' AND NOT is_void ORDER BY seq DESC LIMIT {MOST_TROUBLED}
