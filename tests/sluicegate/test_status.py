@@ -102,6 +102,41 @@ async def test_tasks_and_steps_that_are_retried_stand_out_though_none_has_failed
         assert len(await found(service)) == 1
 
 
+@pytest.mark.parametrize("waits_for", ["signal", "child"])
+async def test_a_retry_that_waits_counts_until_it_has_lasted_ten_minutes(address, waits_for):
+    clock = await Clock(address).install()
+    service = make(address, clock)
+
+    @service.task(retries=1, backoff=0)
+    async def order(ctx: Context):
+        if ctx.attempt == 1:
+            raise ConnectionError
+        if waits_for == "signal":
+            await ctx.receive("paid")
+        await (await ctx.spawn("mail", "mail", delay=DAY)).result()
+
+    async with service:
+        await run(service, "order", 10)
+    async with service:  # The restart has left none of them in memory.
+        await service.poll(until_idle=True)
+        assert await found(service) == [("critical", "retrying", "order", 10)]
+        clock.advance(601)
+        assert await found(service) == []
+
+
+async def test_deleting_by_a_filter_keeps_the_tree_of_a_failed_undo(address):
+    async with make(address) as service:
+        await run(service, "book", 1, id="trip")
+        await run(service, "mail", 1, delay=DAY, id="note")
+        await service.cancel_many(ids=["trip", "note"])
+        await service.wait("trip")
+        assert await service.delete_many(state="Cancelled", dry_run=True) == 1
+        assert await service.delete_many(state="Cancelled") == 1
+        assert ("critical", "failed_undo", "refund", 1) in await found(service)
+        assert await service.delete_many(ids=["trip"]) == 1
+        assert await found(service) == []
+
+
 async def test_a_held_task_and_a_failed_undo_are_critical(address):
     clock = await Clock(address).install()  # It stands still, so the held task is not tried again.
     async with make(address, clock) as service:

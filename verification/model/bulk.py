@@ -62,7 +62,8 @@ class BulkRules:
             has_ended_badly = task.state in (TaskState.FAILED, TaskState.CANCELLED)
             return has_ended_badly and not is_superseded and not self.failed_undos(task)
         if asked.action == "delete":
-            return shown.done and all(undo.ended_at for undo in self.failed_undos(task))
+            has_id = asked.ids is not None
+            return shown.done and all(has_id and undo.ended_at for undo in self.failed_undos(task))
         changes = [task.retried_at]
         if asked.state or asked.waiting or asked.error:
             changes += [

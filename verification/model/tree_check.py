@@ -64,9 +64,10 @@ class TreeCheck(Check):
                 break
         self._invariants.check_all_ended()
         await self._compare_reads(me)
-        deletion = Filter(action="delete", began=model.now)
-        kept = [task.seq for task in model.where(parent=None) if model.failed_undos(task)]
-        await self._commit(me, [Bulk(deletion, kept)])
+        kept = [task for task in model.where(parent=None) if model.failed_undos(task)]
+        for ids in (None, [task.new.id for task in kept]):
+            deletion = Filter(action="delete", began=model.now, ids=ids)
+            await self._commit(me, [Bulk(deletion, [task.seq for task in kept])])
         for _ in range(MOST_CALM_STEPS):
             await self._commit(me, [Prune(1000)])
             if not model.tasks:

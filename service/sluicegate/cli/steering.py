@@ -104,7 +104,7 @@ delete_many = _bulk_command(
     "Deleted {}.",
     """Delete the ended roots that match, each with its tree.
 
-    It counts them, and asks first.
+    It counts them, and asks first. A tree with a failed undo is deleted only by its --id.
 
     \b
     Example:

@@ -24,7 +24,8 @@ export const ACTIONS = {
   delete: {
     states: ["Succeeded", "Failed", "Cancelled"],
     effect: "Each goes for good, with its children, result and history. Its id can be used again.",
-    skips: "Only roots that have ended are deleted, each with its tree.",
+    skips:
+      "Only roots that have ended are deleted, each with its tree. If an undo failed, the root must be selected.",
     done: (tasks) => `${tasks} deleted.`,
   },
 };
@@ -49,14 +50,13 @@ export function confirmChosen(action, chosen, after) {
     const left = isCounted ? fitting.length - found : 0;
     const cause = `${left > 1 ? "have" : "has"} changed since being shown`;
     const other = action === "cancel" ? "" : ", or cannot be taken";
+    const owing = action === "delete" ? fitting.filter(({ undo }) => undo === "failed").length : 0;
+    const warning = (text) => h("p.callout", { "data-tone": "warn" }, text);
     return [
       h("p.quiet", chosen.length > 1 ? `Of the ${chosen.length} selected.` : h("bdi", chosen[0].id)),
-      left > 0 &&
-        h(
-          "p.callout",
-          { "data-tone": "warn" },
-          `Left alone: ${counted(left, "task")} that ${cause}${other}.`,
-        ),
+      owing > 0 &&
+        warning(`An undo failed in ${counted(owing, "tree")}. That work will never be taken back.`),
+      left > 0 && warning(`Left alone: ${counted(left, "task")} that ${cause}${other}.`),
     ];
   };
   return confirmBulk(action, which, describe, after);

@@ -142,7 +142,7 @@ class _Check:
             detail = f"The code does not fit: {each.sample}"
             yield _of_kind(each, "held", "{tasks} of {kind} {are} held", detail, critical=True)
         for each in self._troubles.failed_undos:
-            detail = "Work was not taken back. Retry each undo, or delete its tree."
+            detail = "Work was not taken back. Retry each undo, or delete its tree by its id."
             title = "{tasks} of {kind} failed as an undo"
             yield _of_kind(each, "failed_undo", title, detail, critical=True)
 

@@ -67,7 +67,10 @@ MATCHES = f"""{_state_fits("task.state")}
         AND CASE asked.action
             WHEN 'retry' THEN NOT task.has_failed_undo
                 AND NOT (task.state = 'Cancelled' AND coalesce(task.error_type, '') = 'Superseded')
-            WHEN 'delete' THEN NOT task.has_live_undo
+            -- A failed undo is work that is still owed, so only its tree's id gives that up.
+            WHEN 'delete' THEN NOT CASE
+                WHEN asked.ids IS NULL THEN task.has_failed_undo ELSE task.has_live_undo
+            END
             -- What a task was at `began` is not kept. So one that has moved on since is left out,
             -- if the filter asks about something that can change.
             ELSE coalesce(task.retried_at, 0) <= asked.began AND (
