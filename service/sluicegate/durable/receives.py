@@ -30,7 +30,6 @@ class Receives:
         self.last_taken: Counter[tuple[str, str]] = Counter()  # By name and branch.
         self.pending: Counter[str] = Counter()  # The receives that have yet to return.
         self.seen: set[RecordKey] = set()  # The receives whose outcomes the handler has had.
-        self.answered: set[RecordKey] = set()
         ranks: dict[RecordKey, tuple[int, int]] = {}  # A branch gets its receives in this order.
         for key, record in sorted(journal.records.items()):
             if key[0] == _TAKEOVER:

@@ -22,7 +22,7 @@ class Redo:
         self.ran_out: set[RecordKey] = set()  # The receives that timed out since the last work.
         # How many interruptions the order had at the newest call, and at the last work.
         self._before_call = self._before_work = 0
-        self._replied: set[RecordKey] = set()
+        self.replied: set[RecordKey] = set()  # The requests that this run has answered.
 
     def note_call(self, *, is_work: bool = True) -> None:
         self.just_returned.clear()
@@ -33,7 +33,7 @@ class Redo:
 
     def note_reply(self, request: RecordKey) -> None:
         """A reply has no record, but nothing can take it back."""
-        self._replied.add(request)
+        self.replied.add(request)
         self.note_call()
 
     def records(
@@ -68,7 +68,7 @@ class Redo:
 
     def _has_repeated_all_replies(self) -> bool:
         records = self._journal.records.items()
-        return all(key in self._replied for key, each in records if each.request == "answered")
+        return all(key in self.replied for key, each in records if each.request == "answered")
 
     def _is_late(self, call: PendingCall, failed: set[RecordKey]) -> bool:
         """Whether a timeout that starts anew gave up on children, which then did not succeed."""

@@ -85,12 +85,11 @@ async def keep_defaults(replay: Replay, caller: Caller, receive: RecordKey, text
 async def reply(
     replay: Replay, caller: Caller, request: RecordKey, text: str, is_rejection: bool
 ) -> None:
-    journal, answered = replay.journal, replay.state(Receives).answered
-    if request in answered:
+    journal = replay.journal
+    if request in replay.redo.replied:
         raise InvalidCall(
             f"the request {request[0]!r} has been answered: call one of reply and reject, once"
         )
-    answered.add(request)
     replay.redo.note_reply(request)
     # The write begins before the call's turn, so a reply is stored even if its caller is cancelled.
     is_open = journal.records[request].request == "open"
