@@ -175,6 +175,7 @@ class Timer:
             owner.timeouts += 1
             self.name = f"in {owner.path} {owner.timeouts}"
             self.offsets = interpreter.running_offsets()
+            self.state = interpreter.state_of_timeout(callback, args)
         self._callback: Callable[[], object] | None = partial(
             interpreter.firing_early(callback), *args
         )

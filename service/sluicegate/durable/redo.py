@@ -1,8 +1,8 @@
 """Chooses the records that a failed attempt voids, so that its retry makes those calls again.
 
 A retry should get past what made the attempt fail, and keep all else. So it redoes the calls whose
-errors ended the attempt, and those that the failure cancelled. An error that the handler got over
-stands, since later work rests on it.
+errors ended the attempt or were answered with `Retry`, and those that the failure cancelled. An
+error that the handler got over stands, since later work rests on it.
 
 A timeout may end an attempt without raising, as that of `asyncio.wait` does. So it also starts
 anew if no work followed it. Cancelling a child is no such work, as the retry runs that child again.
@@ -47,7 +47,6 @@ class Redo:
             failed |= self.just_returned.intersection(ending.handled_records)
         fired = [each.record for each in interruptions if each.is_timer and each.record]
         failed |= set(timeouts).difference(fired)
-        failed.update(fired[-1:] if ending.has_timed_out else ())
         if has_caught_up:
             last = interruptions[self._before_work :]
             failed |= self.ran_out | {each.record for each in last if each.is_timer and each.record}

@@ -213,6 +213,8 @@ class Replay:
         """What the handler's ending means for the task. Call it once all has stopped."""
         interruption, suspension = self._run.interruption, self._waits.suspension
         del self._run  # The run holds this replay, which would make a reference cycle.
+        if timed_out := self._timeouts.behind(ending.exception):
+            ending = replace(ending, failed_records=[*ending.failed_records, *timed_out])
         if interruption == "wait" and ending.error is None:
             self.journal.flush()
             await self.journal.finish_writes()

@@ -34,7 +34,6 @@ class Ending(Struct, frozen=True):
     asks_for_retry: bool = False  # The handler raised only `Retry`, so its children go on.
     failed_records: Sequence[RecordKey] = ()  # Those whose errors ended the attempt.
     handled_records: Sequence[RecordKey] = ()  # Those whose errors were being handled then.
-    has_timed_out: bool = False  # Its `asyncio.timeout` was a cause, or a `Retry`'s context.
     held: str | None = None  # Why the code and the stored task disagree.
     exception: BaseException | None = None  # For the log. A worker process does not send it.
 
@@ -82,17 +81,11 @@ def raised(error: BaseException, context: Context | None) -> Ending:
     described, step_trace, original = vars(shown).get(_RECORDED) or (None, None, None)
     if original and shown is error:
         error.__cause__ = original  # The handler has ended, so only an error tracker sees this.
-    causes = list(_causes(error, is_explicit=True))
-    contexts = list(_causes(error, is_explicit=False))
     return Ending(
         error=described or _describe(shown),
         traceback=step_trace or trace,
-        failed_records=[key for each in causes if (key := blamed(each))],
-        handled_records=[key for each in contexts if (key := blamed(each))],
-        has_timed_out=any(
-            type(each) is TimeoutError and not blamed(each)
-            for each in (causes if others else contexts)
-        ),
+        failed_records=[*filter(None, map(blamed, causes(error)))],
+        handled_records=[*filter(None, map(blamed, causes(error, with_contexts=True)))],
         is_permanent=bool(final),
         error_classes=[
             [*classes_of(type(each)), *behind]
@@ -142,10 +135,11 @@ def deciding_control(error: BaseException) -> BaseException | None:
     return next((each for each in members if isinstance(each, DoNotRetry)), None)
 
 
-def _causes(error: BaseException, *, is_explicit: bool) -> Iterator[BaseException]:
+def causes(error: BaseException, *, with_contexts: bool = False) -> Iterator[BaseException]:
     """An error and those behind it, down to any that a durable call raised.
 
-    Unless `is_explicit`, they include errors that were only being handled at the time.
+    The error that a `Retry` was handling is its cause. Any other error may have nothing to do with
+    the one that was being handled, so that is included only `with_contexts`.
     """
     pending: list[BaseException | None] = [error]
     seen = set()
@@ -154,7 +148,8 @@ def _causes(error: BaseException, *, is_explicit: bool) -> Iterator[BaseExceptio
             seen.add(id(each))
             yield each
             if not blamed(each):
-                pending += [each.__cause__, None if is_explicit else each.__context__]
+                has_context = with_contexts or isinstance(each, Retry)
+                pending += [each.__cause__, each.__context__ if has_context else None]
                 pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 
 

@@ -10,6 +10,7 @@ import concurrent.futures
 import gc
 import os
 import sys
+import traceback
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -222,6 +223,17 @@ def is_timeout(callback: Callable[..., object]) -> bool:
     """Whether a timer belongs to `timeout`, `wait_for`, `wait`, `as_completed` or anyio."""
     module = getattr(callback, "__module__", None)
     return module in ("asyncio.timeouts", "asyncio.tasks") or _is_anyio_deadline(callback)
+
+
+def state_of_timeout(callback: Callable[..., object], args: tuple[Any, ...]) -> list[Any]:
+    """What a timeout's callback acts on. The frame that raises its error has some of it too."""
+    cells = getattr(callback, "__closure__", None) or ()
+    return [getattr(callback, "__self__", callback), *args, *(each.cell_contents for each in cells)]
+
+
+def variables_where_raised(error: BaseException) -> list[Any]:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [*frames[-1].f_locals.values()] if frames else []
 
 
 def firing_early(callback: Callable[..., object]) -> Callable[..., object]:

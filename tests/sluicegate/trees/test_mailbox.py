@@ -9,7 +9,7 @@ from uuid import UUID, uuid4
 import anyio
 import pytest
 
-from sluicegate import Context, Retry, Service
+from sluicegate import Context, Retry, Service, StepFailed
 from sluicegate.execution.relay import RelayedPort
 from sluicegate.testing import Harness
 from tests.support.gates import Gate
@@ -319,3 +319,81 @@ async def test_a_timeout_stands_once_work_rests_on_it(parking, nap, limit, fails
         if fails == "early in a replay":
             await nap.end()
         assert await parking.result("x") == "refunded"
+
+
+async def approval_within(ctx, limit, seconds):
+    if limit == "receive":
+        return await ctx.receive("approval", timeout=seconds)
+    if limit == "wait_for":
+        return await asyncio.wait_for(ctx.receive("approval"), seconds)
+    if limit == "as_completed":
+        return await next(iter(asyncio.as_completed([ctx.receive("approval")], timeout=seconds)))
+    if limit == "anyio":
+        with anyio.fail_after(seconds):
+            return await ctx.receive("approval")
+    async with asyncio.timeout(seconds):
+        return (await asyncio.gather(ctx.receive("approval")))[0]
+
+
+@pytest.mark.parametrize("limit", ["receive", "wait_for", "timeout", "anyio", "as_completed"])
+@pytest.mark.parametrize(
+    ("fails_with", "result"),
+    [
+        ("the same error", "approved"),
+        ("an error from it", "approved"),
+        ("Retry", "approved"),
+        ("Retry for another error", "timed out"),
+        ("another TimeoutError", "timed out"),
+        ("another timeout", "timed out"),
+    ],
+)
+async def test_after_more_work_a_retry_waits_anew_only_if_it_is_for_that_timeout(
+    limit, fails_with, result
+):
+    service = Service(":memory:")
+
+    async def fail(timeout):
+        await asyncio.create_task(service.signal("x", "approval", "approved"), context=Variables())
+        match fails_with:
+            case "the same error":
+                raise timeout
+            case "an error from it":
+                raise ConnectionError from timeout
+            case "Retry":
+                raise Retry(0) from None
+            case "another TimeoutError":
+                raise TimeoutError("of a socket")
+            case "another timeout":
+                await asyncio.wait_for(asyncio.Event().wait(), 0.001)
+        try:
+            raise BlockingIOError
+        except BlockingIOError:
+            raise Retry(0) from None
+
+    @service.task(retries=1, backoff=0)
+    async def work(ctx: Context) -> str:
+        try:
+            return await approval_within(ctx, limit, 0.001 if ctx.attempt == 1 else DAY)
+        except TimeoutError as timeout:
+            await ctx.step("tell", str)
+            if ctx.attempt == 1:
+                await fail(timeout)
+        return "timed out"
+
+    async with service:
+        await service.submit(work, id="x")
+        assert await service.result("x") == result
+
+
+async def test_retry_runs_the_step_again_whose_failure_it_answers_after_more_work(service):
+    @service.task(retries=1)
+    async def work(ctx: Context) -> float:
+        try:
+            return await ctx.step("charge", lambda: 1 / (ctx.attempt - 1))
+        except StepFailed:
+            await ctx.step("log", str)
+            raise Retry(0) from None
+
+    async with service:
+        await service.submit(work, id="x")
+        assert await service.result("x") == 1
