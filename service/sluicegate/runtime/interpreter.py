@@ -10,8 +10,8 @@ import concurrent.futures
 import gc
 import os
 import sys
-import traceback
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import takewhile, zip_longest
