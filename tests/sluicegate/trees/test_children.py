@@ -28,7 +28,8 @@ async def test_three_levels_run_on_one_worker_and_never_use_a_second(service):
 
     @service.task
     async def leaf(day: int) -> date:
-        at_once.append(1 - service._node.dispatcher._workers.free([]))
+        workers = service._node.dispatcher._workers
+        at_once.append(1 - workers.free([]) - workers.ended)  # An ending may await its commit.
         return date(2030, 1, day)
 
     @service.task
