@@ -19,7 +19,7 @@ import pytest
 from sluicegate import Service, StoreError, Unavailable
 from sluicegate.ownership import connection
 from sluicegate.runtime import forks
-from sluicegate.store.commands import Admit
+from sluicegate.store.commands import Admit, Record
 from sluicegate.store.interface import CommitRejected
 from sluicegate.store.sqlite import driver, locks
 from sluicegate.store.sqlite import file as sqlite_file
@@ -224,6 +224,33 @@ async def test_a_process_that_is_stuck_with_the_turn_holds_nobody_up(sqlite_addr
             fcntl.flock(turn, fcntl.LOCK_UN)
             await service.submit("echo", "x")
             assert os.path.getsize(sqlite_address) > size
+
+
+@pytest.mark.parametrize("command", [lambda: admit("late"), lambda: Record([])])
+async def test_a_commit_that_stood_still_is_not_dated_before_one_that_went_past_it(
+    sqlite_address, monkeypatch, command
+):
+    monkeypatch.setattr(sqlite_file, "TURN_PATIENCE", 0.01)
+    monkeypatch.setattr(locks, "PULSE_INTERVAL", 3600)
+    has_read_the_clock, may_go_on = threading.Event(), threading.Event()
+    late, other = (driver.SqliteStore(sqlite_address, name, None) for name in ("late", "other"))
+    await late.open()
+    await other.open()
+
+    def execute(statement, *values):
+        if statement.startswith("INSERT"):
+            has_read_the_clock.set()
+            may_go_on.wait()
+        return connection.execute(statement, *values)
+
+    connection, late._writing = late._writing, SimpleNamespace(execute=execute)
+    commit = asyncio.create_task(late.commit([command()]))
+    await asyncio.to_thread(has_read_the_clock.wait)
+    passing = await other.commit([admit("other")])
+    may_go_on.set()
+    assert (await commit).now // 1000 >= passing.now // 1000
+    await late.close()
+    await other.close()
 
 
 IMPATIENT_SUBMIT = """

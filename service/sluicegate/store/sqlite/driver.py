@@ -58,7 +58,12 @@ for _name in ("get", "page"):
 for _name in ("schedules", "schedules_named"):
     _QUERIES[_name] += _QUERIES["_schedule_rows"]
 
-_RECORD = "INSERT INTO record_command VALUES (?, ?, ?)"
+# A commit may wait for SQLite's lock, or be frozen, after it has read the clock. Its time would then
+# be before that of others' commits, and look like a step back. So it also reads SQLite's own clock,
+# which has only milliseconds, once it has the lock. ?3 is 0 if the store has a clock of its own.
+_NOW = "max(?2, ?3 * 1000 * CAST(round(86400000 * (julianday('now') - 2440587.5)) AS INTEGER))"
+_RECORD = f"INSERT INTO only_records VALUES (?1, {_NOW}, ?4)"
+_OUTCOME = "SELECT (SELECT now FROM this_commit), group_concat(result) FROM results"
 
 # SQLite gives these the code of an error in a statement's text, so only the message tells.
 _BAD_VALUE = re.compile(r"\bJSON\b|integer overflow|too big|too complex")
@@ -204,14 +209,13 @@ class SqliteStore(Store):
             with self._file.writing(adds_tasks=Admit in types or Tick in types):
                 if Renew in types:
                     self._find_departed()
-                now = self._clock()
+                given = [self._node, self._clock(), self._clock is system_clock]
                 if begun:
                     begun.set()
                 if types == (Record,):  # Going through `command` would add half to its cost.
-                    self._writing.execute("DELETE FROM results")
-                    self._writing.execute(_RECORD, [self._node, now, values[1]])
+                    self._writing.execute(_RECORD, [*given, values[1]])
                 else:
-                    self._writing.execute(_statement(len(values) // 2), [self._node, now, *values])
+                    self._writing.execute(_statement(len(values) // 2), [*given, *values])
         except (sqlite3.DatabaseError, OSError, OverflowError, UnicodeError) as error:
             if _is_about_a_value(error):
                 raise CommitRejected(f"the store rejected a value: {error}") from None
@@ -221,7 +225,7 @@ class SqliteStore(Store):
             if long_values:
                 with suppress(sqlite3.Error):  # The commit's own outcome is what its caller needs.
                     self._writing.execute("DELETE FROM long_values")
-        [(results,)] = self._writing.execute("SELECT group_concat(result) FROM results").fetchall()
+        [(now, results)] = self._writing.execute(_OUTCOME).fetchall()
         return now, results
 
     def _find_departed(self) -> None:
@@ -249,7 +253,7 @@ def _statement(slots: int) -> str:
     """Commits share one text, as SQLite compiles every rule again for each text that it sees."""
     rows = ", (?, ?)" * slots
     return (
-        "INSERT INTO command (rule, node, now, body) SELECT column1, ?1, ?2, column2"
+        f"INSERT INTO command (rule, node, now, body) SELECT column1, ?1, {_NOW}, column2"
         f" FROM (VALUES ('begin', NULL){rows}) WHERE column1 IS NOT NULL"
     )
 

@@ -10,8 +10,11 @@
 
 CREATE TEMP VIEW command (rule, node, now, body) AS SELECT NULL, NULL, NULL, NULL;
 CREATE TEMP TABLE results (result TEXT);
+CREATE TEMP TABLE this_commit (now);
+INSERT INTO this_commit VALUES (NULL);
 
 CREATE TEMP TRIGGER begin_commit INSTEAD OF INSERT ON command WHEN new.rule = 'begin' BEGIN
     DELETE FROM results;
+    UPDATE this_commit SET now = new.now;
 END;
 {CALL_EACH_RULE}

@@ -111,6 +111,15 @@ CREATE TEMP TRIGGER change_record INSTEAD OF INSERT ON apply_record WHEN new.act
         AND signal IS NOT NULL;
 END;
 
+-- Stands in for `command`, in a commit that has nothing but records.
+CREATE TEMP VIEW only_records (node, now, body) AS SELECT NULL, NULL, NULL;
+
+CREATE TEMP TRIGGER only_records INSTEAD OF INSERT ON only_records BEGIN
+    DELETE FROM results;
+    UPDATE this_commit SET now = new.now;
+    INSERT INTO record_command VALUES (new.node, new.now, new.body);
+END;
+
 CREATE TEMP TABLE offered (is_allowed, given);
 
 CREATE TEMP TRIGGER record INSTEAD OF INSERT ON record_command BEGIN
