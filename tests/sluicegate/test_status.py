@@ -11,6 +11,7 @@ from sluicegate import Access, Context, Service, TaskRequest, step
 from sluicegate.cli import main
 from sluicegate.client import AsyncClient
 from tests.support.clock import Clock
+from tests.support.gates import Gate
 from tests.support.servers import listening
 
 DAY = 86_400
@@ -124,6 +125,54 @@ async def test_a_retry_that_waits_counts_until_it_has_lasted_ten_minutes(address
         assert await found(service) == []
 
 
+async def test_a_step_that_its_handler_gave_up_is_no_longer_being_retried(address):
+    service = make(address)
+
+    @service.task
+    async def order(ctx: Context):
+        paying = asyncio.create_task(ctx.step("bank", call_bank))
+        await ctx.receive("stop")
+        paying.cancel()
+        await ctx.receive("go")
+
+    async with service:
+        await run(service, "order", 1, id="x")
+        assert await found(service) == [("warning", "retrying", "order", 1)]
+        await service.signal("x", "stop")
+        await service.poll(until_idle=True)
+        assert await found(service) == []
+
+
+@pytest.mark.parametrize("kind", ["stubborn", "undoing"])
+async def test_a_task_that_is_cancelling_for_five_minutes_is_stuck(address, kind):
+    clock, gate = await Clock(address).install(), Gate()
+    service = make(address, clock)
+
+    @service.task
+    async def stubborn(ctx: Context):
+        with ctx.shield():
+            await gate.hold()
+
+    @service.task
+    async def undoing(ctx: Context):
+        await ctx.add_undo("undo", stubborn, None)
+        await ctx.receive("never")
+
+    async with service:
+        await service.submit(kind, id="x")
+        await (gate.reached() if kind == "stubborn" else service.poll(until_idle=True))
+        clock.advance(301)
+        await service.cancel_many(ids=["x"])
+        await gate.reached()
+        assert (await service.status()).concerns == []
+        clock.advance(301)
+        [concern] = (await service.status()).concerns
+        assert (concern.type, concern.title) == ("stuck", f"1 task of {kind} is still Cancelling")
+        gate.open()
+        await service.wait("x")
+        assert await found(service) == []
+
+
 async def test_deleting_by_a_filter_keeps_the_tree_of_a_failed_undo(address):
     async with make(address) as service:
         await run(service, "book", 1, id="trip")
@@ -193,6 +242,8 @@ async def test_a_schedule_whose_last_run_failed_is_failing_until_one_succeeds(ad
             await service.set_schedule("nightly", "mail", fails, cron="0 0 29 2 *")
             await service.wait((await service.run_schedule("nightly")).task.id)
             assert (("critical", "failing", "nightly", 0) in await found(service)) == fails
+        await service.delete_many(state="Succeeded")
+        assert [name for _, _, name, _ in await found(service)] == ["mail"]
 
 
 async def test_with_no_node_a_due_schedule_is_overdue_and_old_failures_are_history(address):

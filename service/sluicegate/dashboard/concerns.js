@@ -7,6 +7,7 @@ const TASK_FILTERS = {
   retrying: { waiting: "time" },
   held: { waiting: "code" },
   failed_undo: { state: "Failed" },
+  stuck: { state: "Cancelling" },
   slow: { state: "Queued" },
 };
 

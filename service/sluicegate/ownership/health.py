@@ -17,13 +17,12 @@ from sluicegate.models.tasks import TaskState
 from sluicegate.models.time import to_datetime, to_timestamp
 from sluicegate.ownership.lease import BEATS_PER_TIMEOUT
 from sluicegate.ownership.schedules import status_of
-from sluicegate.store.constants import MINUTE, MOST_FAILURES, MOST_TROUBLED, RECENT
+from sluicegate.store.constants import LONG_WAIT, MINUTE, MOST_FAILURES, MOST_TROUBLED, RECENT
 from sluicegate.store.interface import Store
 from sluicegate.store.rows import ScheduleRow
 from sluicegate.store.statistics import ErrorCount, NodeStatus, Summary, Troubled, Troubles
 
 BEATS_TO_BE_LATE = 3
-LONG_WAIT = 5 * MINUTE
 RECENT_SKIP = 60 * MINUTE
 OVERDUE = 10_000_000
 SUCCESSES_PER_FAILURE = 9  # Failures are critical from a tenth of a kind's tasks.
@@ -141,6 +140,10 @@ class _Check:
         for each in self._troubles.held:
             detail = f"The code does not fit: {each.sample}"
             yield _of_kind(each, "held", "{tasks} of {kind} {are} held", detail, critical=True)
+        for each in self._troubles.stuck:
+            title = "{tasks} of {kind} {are} still Cancelling"
+            detail = "A handler has not stopped, or an undo has not ended."
+            yield _of_kind(each, "stuck", title, detail, critical=False)
         for each in self._troubles.failed_undos:
             detail = "Work was not taken back. Retry each undo, or delete its tree by its id."
             title = "{tasks} of {kind} failed as an undo"

@@ -59,6 +59,7 @@ TIME_BOUNDS = histograms.BOUNDS
 WAIT_BUCKET = histograms.bucket_in_sql("started_at - run_at")
 RUN_BUCKET = histograms.bucket_in_sql("ended_at - started_at")
 RECENT = 10 * MINUTE
+LONG_WAIT = 5 * MINUTE
 MOST_FAILURES = 100_000  # The status counts no more than this of one kind and error type,
 MOST_TROUBLED = 20_000  # and this of the tasks that are retried, are held, or are failed undos.
 LOST_NODES = 100
@@ -122,7 +123,7 @@ CLEANUP_RANK = (
 )
 FACTS, WAITS = str(FACT_TYPES), str(WAIT_TYPES)
 CHILDREN_ARE_DONE = "unfinished = 0 AND (spawned = total OR (has_failed AND fails_fast))"
-IS_RETRIED_STEP = "type = 'backoff' AND NOT is_void AND has_failed"
+IS_RETRIED_STEP = "type = 'backoff' AND NOT is_void AND has_failed AND NOT is_given_up"
 
 # A retry by hand takes a task that was held, even if its next try is due.
 WAS_JUST_HELD = "held_claim = claim AND node IS NULL AND verdict IS NULL"

@@ -138,6 +138,7 @@ class Troubles(Struct, frozen=True):
     succeeded: dict[str, tuple[int, int]]  # By kind: in the last day, and within `RECENT`.
     retrying: list[Troubled]
     held: list[Troubled]
+    stuck: list[Troubled]  # Cancelled over `LONG_WAIT` ago, and still running or undoing.
     failed_undos: list[Troubled]
     full_groups: list[tuple[str, int, int]]  # Each has its places in use, and its capacity.
     paused_kinds: set[str]

@@ -165,7 +165,8 @@ CREATE TABLE sluicegate.live (
     timed_at     bigint,  -- When its wait and its expiry were counted from. See _rewind.sql.
     parked_by    text DEFAULT '',  -- The version of the code that last parked it.
     is_ahead     boolean NOT NULL DEFAULT false,  -- Claimed ahead, and not known to have started.
-    ran_on       text  -- The name of the node that claimed it last, which may since have left.
+    ran_on       text,  -- The name of the node that claimed it last, which may since have left.
+    cancelled_at bigint
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
     vacuum_truncate = false);
 -- A blocked task is not in this index, so a claim never walks past it.

@@ -58,9 +58,9 @@ for _name in ("get", "page"):
 for _name in ("schedules", "schedules_named"):
     _QUERIES[_name] += _QUERIES["_schedule_rows"]
 
-# A commit may wait for SQLite's lock, or be frozen, after it has read the clock. Its time would then
-# be before that of others' commits, and look like a step back. So it also reads SQLite's own clock,
-# which has only milliseconds, once it has the lock. ?3 is 0 if the store has a clock of its own.
+# A commit may wait for SQLite's lock, or be frozen, after it has read the clock. Its time would be
+# before that of others' commits, and look like a step back. So it also reads SQLite's own clock,
+# which has only milliseconds, once it has the lock. ?3 is 0 if the store was given a clock.
 _NOW = "max(?2, ?3 * 1000 * CAST(round(86400000 * (julianday('now') - 2440587.5)) AS INTEGER))"
 _RECORD = f"INSERT INTO only_records VALUES (?1, {_NOW}, ?4)"
 _OUTCOME = "SELECT (SELECT now FROM this_commit), group_concat(result) FROM results"

@@ -86,7 +86,8 @@ CREATE TABLE live (
     timed_at     INTEGER,  -- When its wait and its expiry were counted from. See _rewind.sql.
     parked_by    TEXT DEFAULT '',  -- The version of the code that last parked it.
     is_ahead     INTEGER NOT NULL DEFAULT 0,  -- Claimed ahead, and not known to have started.
-    ran_on       TEXT  -- The name of the node that claimed it last, which may since have left.
+    ran_on       TEXT,  -- The name of the node that claimed it last, which may since have left.
+    cancelled_at INTEGER
 );
 -- A blocked task is not in this index, so a claim never walks past it.
 CREATE INDEX live_ready ON live (kind, rank)

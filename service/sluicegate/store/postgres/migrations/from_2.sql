@@ -63,7 +63,8 @@ ALTER TABLE sluicegate.live
     ADD timed_at bigint,
     ADD parked_by text DEFAULT '',
     ADD is_ahead boolean NOT NULL DEFAULT false,
-    ADD ran_on text;
+    ADD ran_on text,
+    ADD cancelled_at bigint;
 ALTER TABLE sluicegate.endings
     ADD ran_on text,
     ADD is_kept boolean NOT NULL DEFAULT false;

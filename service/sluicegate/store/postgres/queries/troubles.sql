@@ -22,10 +22,10 @@ LANGUAGE sql STABLE {PLANNER} AS $$
                 verdict = 'Queued', wait_reason IS NULL OR started_at >= (SELECT lately FROM clock)
             )) IS TRUE ORDER BY seq + 0 LIMIT {MOST_TROUBLED})
         UNION SELECT live.seq, kind FROM (
-            SELECT seq, has_failed FROM sluicegate.records
+            SELECT seq, {IS_RETRIED_STEP} AS is_retried FROM sluicegate.records
             WHERE type = 'backoff' AND NOT is_void ORDER BY seq DESC LIMIT {MOST_TROUBLED}
         ) AS tried JOIN sluicegate.live ON live.seq = ANY (ARRAY[tried.seq])
-        WHERE has_failed AND verdict IS NULL
+        WHERE is_retried AND verdict IS NULL
     )
     SELECT json_build_object(
         'failed', array(
@@ -72,6 +72,16 @@ LANGUAGE sql STABLE {PLANNER} AS $$
                 ORDER BY held_at LIMIT {MOST_TROUBLED}
             ) AS held GROUP BY kind
         ),
+        'stuck', array(
+            SELECT json_build_array(kind, count(*), min(cancelled_at)) FROM (
+                SELECT kind, cancelled_at FROM rules.cancelling
+                UNION ALL SELECT kind, cancelled_at FROM sluicegate.lanes, LATERAL (
+                    SELECT cancelled_at FROM sluicegate.live
+                    WHERE {IS_HELD} AND kind = lanes.kind AND state = 'Unwinding' AND {HOLD} = 'undo'
+                    ORDER BY -seq DESC LIMIT {MOST_TROUBLED}
+                ) AS undoing WHERE unwinding > 0
+            ) AS cancelled WHERE cancelled_at < rules.clock() - {LONG_WAIT} GROUP BY kind
+        ),
         'failed_undos', array(
             SELECT json_build_array(kind, count(*), min(ended_at)) FROM (
                 SELECT DISTINCT undo FROM sluicegate.failed_undos ORDER BY undo LIMIT {MOST_TROUBLED}
@@ -102,7 +112,8 @@ LANGUAGE sql STABLE {PLANNER} AS $$
         ),
         'failing_schedules', array(
             SELECT name FROM sluicegate.schedules
-            WHERE CASE WHEN kind IN (SELECT kind FROM types) THEN (
+            WHERE CASE WHEN kind IN (SELECT kind FROM types)
+                AND (SELECT true FROM sluicegate.tasks WHERE id = last_task) THEN (
                 SELECT state FROM (
                     SELECT seq, key FROM sluicegate.tasks
                     WHERE key IS NOT NULL AND ltrim(key) = ltrim('{SCHEDULE_KEY}' || name)

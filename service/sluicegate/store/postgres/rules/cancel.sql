@@ -29,6 +29,7 @@ BEGIN
     WITH changed AS (
         UPDATE sluicegate.live SET
             state = CASE WHEN node IS NULL THEN 'Unwinding' ELSE 'Cancelling' END,
+            cancelled_at = now,
             verdict = CASE
                 WHEN node IS NULL
                     OR (SELECT children FROM sluicegate.journals WHERE seq = live.seq) > 0

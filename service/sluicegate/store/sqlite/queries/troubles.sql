@@ -31,9 +31,9 @@ WITH RECURSIVE types (kind, type) AS (
         ) LIMIT {MOST_TROUBLED}
     )
     UNION SELECT seq, kind FROM (
-        SELECT seq, has_failed FROM records INDEXED BY records_of_backoffs
+        SELECT seq, {IS_RETRIED_STEP} AS is_retried FROM records INDEXED BY records_of_backoffs
         WHERE type = 'backoff' AND NOT is_void ORDER BY seq DESC LIMIT {MOST_TROUBLED}
-    ) CROSS JOIN live USING (seq) WHERE has_failed AND verdict IS NULL
+    ) CROSS JOIN live USING (seq) WHERE is_retried AND verdict IS NULL
 ), group_bounds (name, capacity) AS (
     SELECT name, capacity FROM limits WHERE is_group = 1 AND capacity IS NOT NULL
 )
@@ -73,6 +73,17 @@ SELECT json_object(
             ) GROUP BY kind
         )
     )),
+    'stuck', json((
+        SELECT json_group_array(json_array(kind, tasks, since)) FROM (
+            SELECT kind, count(*) AS tasks, min(cancelled_at) AS since FROM (
+                SELECT kind, cancelled_at FROM live INDEXED BY live_by_node
+                WHERE node IS NOT NULL AND state = 'Cancelling'
+                UNION ALL SELECT kind, cancelled_at FROM live INDEXED BY live_waiting
+                WHERE {IS_HELD} AND kind IN (SELECT kind FROM lanes WHERE unwinding > 0)
+                    AND state = 'Unwinding' AND {HOLD} = 'undo' LIMIT {MOST_TROUBLED}
+            ) WHERE cancelled_at < :now - {LONG_WAIT} GROUP BY kind
+        )
+    )),
     'failed_undos', json((
         SELECT json_group_array(json_array(kind, tasks, since)) FROM (
             SELECT kind, count(*) AS tasks, min(ended_at) AS since
@@ -106,7 +117,8 @@ SELECT json_object(
     )),
     'failing_schedules', json((
         SELECT json_group_array(name) FROM (
-            SELECT name FROM schedules WHERE kind IN (SELECT kind FROM types) AND (
+            SELECT name FROM schedules WHERE kind IN (SELECT kind FROM types)
+                AND EXISTS (SELECT 1 FROM tasks WHERE id = last_task) AND (
                 SELECT state FROM tasks INDEXED BY tasks_by_key CROSS JOIN endings USING (seq)
                 WHERE ltrim(key) = ltrim('{SCHEDULE_KEY}' || name) AND key = '{SCHEDULE_KEY}' || name
                 ORDER BY tasks.seq DESC

@@ -34,13 +34,13 @@ CREATE TEMP TRIGGER cancel_targets INSTEAD OF INSERT ON cancel_targets BEGIN
         group_name
     FROM targets CROSS JOIN live USING (seq) GROUP BY 1, 2, 3, group_name;
 
-    UPDATE live SET state = 'Cancelling',
+    UPDATE live SET state = 'Cancelling', cancelled_at = new.now,
         verdict = coalesce(
             (SELECT 'Cancelled' FROM journals WHERE seq = live.seq AND children > 0), verdict
         )
     WHERE seq IN targets AND +node IS NOT NULL;
 
-    UPDATE live SET state = 'Unwinding', verdict = 'Cancelled',
+    UPDATE live SET state = 'Unwinding', verdict = 'Cancelled', cancelled_at = new.now,
         blockers = blockers & ~{TIME} | {TREE} | {REVIEW},
         wait_reason = iif(wait_reason IS 'undo', 'undo', 'children'), wait_detail = NULL,
         error = iif(verdict IS NULL, NULL, error)
