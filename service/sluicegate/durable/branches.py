@@ -8,6 +8,7 @@ work in its `Branches`. Outside a handler, a wrapper costs one read of that vari
 """
 
 import asyncio
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterator
@@ -45,6 +46,7 @@ class Branch(Coroutine[Any, Any, Any]):
     started: Counter[int] | None = None  # The branches that it has started, by their labels.
     batch: "Batch | None" = None
     timeouts = 0  # How many timeouts the branch has started.
+    started_in: BaseException | None = None  # The error that its parent was handling then.
     is_in_step = False
     call: PendingCall | None = None  # The durable call that the branch is in.
     is_guarded = False  # The task's `cancel` has been replaced; see `cancellation.py`.
@@ -96,7 +98,7 @@ class Branch(Coroutine[Any, Any, Any]):
     def detach(self) -> None:
         if self.is_guarded:
             del self.task.cancel
-        self.branches = self.call = None
+        self.branches = self.call = self.started_in = None
         self.is_guarded = self.is_cancel_due = False
         vars(self).pop("task", None)  # The task holds the branch.
 
@@ -283,6 +285,7 @@ class Branches:
         branch = Branch(coroutine)
         branch.branches, branch.is_in_step, branch.path = self, in_durable_call.get(), "?"
         if (parent := self.current) and not branch.is_in_step:
+            branch.started_in = sys.exception() or parent.started_in
             if parent.path in self.sleeps.counts:
                 self.sleeps.counts[parent.path] = 0
             if (given := interpreter.given_to_as_completed()) is None:

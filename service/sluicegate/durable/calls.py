@@ -250,8 +250,11 @@ class Calls:
     ) -> tuple[Any, signals.Received]:
         seconds = None if timeout is None else _seconds("timeout", timeout)
         codec, unfit = _signal_codec(name, annotation), None
+        handled = endings.handled_records(sys.exception())
         while True:
-            received = await self._named(signals.receive, name, seconds, unfit, may_wait=True)
+            received = await self._named(
+                signals.receive, name, seconds, handled, unfit, may_wait=True
+            )
             if received is None:
                 raise Restarting
             anchor.set(f"receive {name} {received.number}")

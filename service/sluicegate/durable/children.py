@@ -12,7 +12,7 @@ from sluicegate.durable.replay import Caller, Replay
 from sluicegate.errors import TaskCancelled, TaskFailed, no_result
 from sluicegate.handlers.endings import Ending, classes_of
 from sluicegate.models.records import RESULT, blame
-from sluicegate.models.tasks import Task, TaskError, TaskId, TaskState
+from sluicegate.models.tasks import Task, TaskError, TaskId
 from sluicegate.models.text import NOTES
 
 Work = list[tuple[Any, Any]]  # A handler and an input for each child.
@@ -111,14 +111,11 @@ async def join(
         except asyncio.CancelledError:  # The store decides between the cancel and the result.
             return ending
         return Suspension([journal.records[RESULT]])
-    for record in children:
-        is_unnoticed = record.type == "spawn" and record.name not in replay.awaited_children
-        if is_unnoticed and record.first_failure and not record.is_void:
-            task = await replay.children.get(record.first_failure)
-            if task.state is TaskState.FAILED:
-                error = TaskError("TaskFailed", f"the child {record.name!r}: {no_result(task)}")
-                failed, classes = [(record.name, 0), RESULT], [classes_of(TaskFailed)]
-                return Ending(error=error, error_classes=classes, failed_records=failed)
+    if children and (failures := await replay.unnoticed_failures()):
+        first, task = next(iter(failures.items()))
+        error = TaskError("TaskFailed", f"the child {first!r}: {no_result(task)}")
+        failed = [*((name, 0) for name in failures), RESULT]
+        return Ending(error=error, error_classes=[classes_of(TaskFailed)], failed_records=failed)
     return ending
 
 

@@ -251,11 +251,14 @@ class Order:
             self._watch_if_needed()
 
     async def begin(self, call: PendingCall, *, is_new: bool) -> None:
-        """Returns when the call may do its work. One that an earlier run gave up never does."""
+        """Returns when the call may do its work.
+
+        One that an earlier run gave up waits for its cancel, unless a retry has gone another way.
+        """
         self._log_sleeps()
         if call.entry and call.entry.is_given_up:
             await self._until_released(call, State.QUEUED)
-        elif is_new and (call.follows_cancels or (self._head() and not self.is_alone)):
+        if is_new and (call.follows_cancels or (self._head() and not self.is_alone)):
             self._starting.append(call)
             await self._until_released(call, State.STARTING)
         elif is_new and self._had_branches and self.is_alone:
@@ -389,6 +392,12 @@ class Order:
         if self._is_patient and is_at_work:
             return self._wait_for(head)
         if call and call.released and not call.released.done():
+            if head.number > self._first_void and not call.is_deferred:
+                # The cancel came of a failure, which this attempt has got past.
+                self._stop_waiting()
+                head.is_used, call.entry = True, None
+                self._release(call)
+                return self.watch()
             self._hand_over(call, head)
             error = TimeoutError("an earlier run of this handler gave this call up")
             call.released.set_exception(blame(error, (_LOG, head.number)))

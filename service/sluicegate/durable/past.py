@@ -107,7 +107,7 @@ class Past:
 
 def _is_beside(record: StoredRecord, path: str) -> bool:
     """Whether a record is another branch's wait. Only waits have their branch's path."""
-    own = record.digest or ""
+    own = record.path or ""
     if record.type not in ("receive", "delay") or not own.startswith("/"):
         return False
     return path.startswith("/") and not (own.startswith(path) or path.startswith(own))

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 import msgspec
 
 from sluicegate.durable.journal import Journal
+from sluicegate.durable.redo import is_used_up, redone_errors
 from sluicegate.durable.replay import Caller, Replay
 from sluicegate.models.records import RecordKey, RecordType, StoredRecord
 from sluicegate.values import payloads
@@ -38,7 +39,7 @@ class Receives:
                 self.last[_TAKEOVER] = key[1]
         for key, record in journal.records.items():
             if record.type == "receive" and key not in ranks:
-                self.owners[key], ranks[key] = record.digest, (key[1], 0)
+                self.owners[key], ranks[key] = record.path, (key[1], 0)
         for name, number in sorted(ranks, key=ranks.__getitem__):
             self.unused[name][number] = journal.records.get((name, number))
             self.last[name] = max(self.last[name], number)
@@ -58,11 +59,19 @@ class Receives:
         self._journal.defer((_TAKEOVER, self.last[_TAKEOVER]), "marker", value)
 
 
-async def choose(replay: Replay, caller: Caller, name: str, timeout: float | None) -> int:
+async def choose(
+    replay: Replay, caller: Caller, name: str, timeout: float | None, handled: list[RecordKey]
+) -> int:
     """The number of the record that this receive is to use."""
     receives = replay.state(Receives)
     unused = receives.unused[name]
-    number = next((n for n in unused if receives.owners[name, n] == caller.path), None)
+
+    def is_on_offer(number: int) -> bool:
+        errors = (record := unused[number]) and redone_errors(record, replay.journal.records)
+        return not (errors and errors.isdisjoint(handled))
+
+    own = (n for n in unused if receives.owners[name, n] == caller.path)
+    number = next(filter(is_on_offer, own), None)
     if number is not None and _older_unseen(replay, name, number):
         await replay.until_log_is_used(caller, or_quiet=True)
         if number not in unused:  # Another branch has taken it over meanwhile.
@@ -73,7 +82,7 @@ async def choose(replay: Replay, caller: Caller, name: str, timeout: float | Non
     if number is None:
         await replay.until_log_is_used(caller)
         spare = (n for n, r in unused.items() if r and _is_spare(replay, r, caller.path, timeout))
-        number = next(spare, receives.last[name] + 1)
+        number = next(filter(is_on_offer, spare), receives.last[name] + 1)
     if len(unused) > (number in unused):
         replay.on_rest = _release_unused
     return number
@@ -86,9 +95,12 @@ def key_of(type: RecordType, key: RecordKey) -> str:
 
 def unseen(replay: Replay) -> list[RecordKey]:
     """The receives that may have taken a signal which this run's handler never got."""
-    seen = replay.state(Receives).seen
-    records = replay.journal.records.items()
-    return [key for key, each in records if each.type == "receive" and key not in seen]
+    seen, records = replay.state(Receives).seen, replay.journal.records
+    return [
+        key
+        for key, each in records.items()
+        if each.type == "receive" and key not in seen and not is_used_up(each, records)
+    ]
 
 
 def note_seen(replay: Replay, *, but_for: list[RecordKey]) -> None:

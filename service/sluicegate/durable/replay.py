@@ -9,6 +9,7 @@ This module has what all calls share. What each kind does is a function in `step
 """
 
 import asyncio
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -28,7 +29,7 @@ from sluicegate.durable.redo import Redo
 from sluicegate.durable.timeouts import Timeouts
 from sluicegate.durable.waits import Waits
 from sluicegate.errors import InvalidCall
-from sluicegate.handlers.endings import NOT_STARTED, Ending, held
+from sluicegate.handlers.endings import NOT_STARTED, Ending, causes, handled_records, held
 from sluicegate.models.records import (
     SUBMIT,
     Held,
@@ -39,6 +40,7 @@ from sluicegate.models.records import (
     blame,
     or_retry_from,
 )
+from sluicegate.models.tasks import Task, TaskState
 from sluicegate.runtime import interpreter
 
 A = TypeVar("A")
@@ -213,8 +215,9 @@ class Replay:
         """What the handler's ending means for the task. Call it once all has stopped."""
         interruption, suspension = self._run.interruption, self._waits.suspension
         del self._run  # The run holds this replay, which would make a reference cycle.
-        if timed_out := self._timeouts.behind(ending.exception):
+        if ending.exception and (timed_out := self._timeouts.behind(causes(ending.exception))):
             ending = replace(ending, failed_records=[*ending.failed_records, *timed_out])
+        self._timeouts.fired.clear()  # A timer's state holds its task, and so this replay.
         if interruption == "wait" and ending.error is None:
             self.journal.flush()
             await self.journal.finish_writes()
@@ -222,9 +225,25 @@ class Replay:
         await self.journal.finish_writes()
         if ending.result is not None or ending == NOT_STARTED or ending.held:
             return ending
+        has_failed = ending.error is not None and not interruption
+        if has_failed and self.journal.records:
+            await self.journal.refresh()  # What this run wrote or spawned is known only in part.
         has_caught_up = self.past.is_replayed("", self.journal.version)
         redone = self.redo.records(ending, self._timeouts.records, has_caught_up=has_caught_up)
+        if has_failed and has_caught_up and not ending.asks_for_retry:
+            redone += [(name, 0) for name in await self.unnoticed_failures()]
         return replace(ending, failed_records=redone)
+
+    async def unnoticed_failures(self) -> dict[str, Task]:
+        """The failed children that the handler has not asked about, by name."""
+        failed = {}
+        for record in [*self.journal.records.values()]:
+            is_unnoticed = record.type == "spawn" and record.name not in self.awaited_children
+            if is_unnoticed and record.first_failure and not record.is_void:
+                task = await self.children.get(record.first_failure)
+                if task.state is TaskState.FAILED:
+                    failed[record.name] = task
+        return failed
 
     # For the functions that answer requests
 
@@ -237,6 +256,13 @@ class Replay:
         is_replayed = self.past.is_replayed(path, self.journal.version)
         later = self.order.later_outcomes
         return is_replayed and (self.order.is_alone or all(map(self.past.is_passed, later)))
+
+    def handled_records(self, caller: Caller) -> list[RecordKey]:
+        """The calls and timeouts whose errors a branch is handling, or was started to handle."""
+        error = caller.branch and (sys.exception() or caller.branch.started_in)
+        if not error:
+            return []
+        return handled_records(error) + self._timeouts.behind(causes(error, with_contexts=True))
 
     def has_branch(self, path: str | None) -> bool:
         return any(each.path == path for each in self._branches.live.values())
@@ -330,6 +356,7 @@ class Replay:
             call.is_deferred = record[0] == SUBMIT
             self.past.reach(record, is_alone=not call.is_ordered)
             self.redo.note_call(is_work=not key.startswith("cancel "))
+            self.redo.missed.pop(record, None)
         return call
 
     async def begin(self, call: PendingCall, *, is_new: bool) -> None:
@@ -373,6 +400,8 @@ class Replay:
             await self._until_its_turn(call)
             return outcome
         except asyncio.CancelledError:
+            if call.record:
+                self.redo.missed[call.record] = call
             await self._give_up(call)
             raise
         finally:

@@ -12,7 +12,7 @@ from sluicegate.durable.order import PendingCall
 from sluicegate.durable.receives import Receives, choose, is_other_code, key_of
 from sluicegate.durable.replay import Caller, Replay
 from sluicegate.errors import InvalidCall
-from sluicegate.models.records import RecordKey, RecordType, StoredRecord
+from sluicegate.models.records import RecordKey, RecordType, StoredRecord, wait_digest
 from sluicegate.models.text import MAX_ERROR_TEXT, storable_text
 from sluicegate.models.time import to_seconds
 from sluicegate.values import payloads
@@ -35,10 +35,16 @@ class Unfit(NamedTuple):
 
 
 async def receive(
-    replay: Replay, caller: Caller, name: str, timeout: float | None, instead_of: Unfit | None
+    replay: Replay,
+    caller: Caller,
+    name: str,
+    timeout: float | None,
+    handled: list[RecordKey],
+    instead_of: Unfit | None,
 ) -> Received | None:
     """With `instead_of`, it first sets that receive's signal aside, and keeps its deadline.
 
+    `handled` has the calls whose errors the caller is handling, for when it is remote.
     Gives nothing once the handler has called `restart`, as the new input lacks this signal.
     """
     if replay.restart:
@@ -51,20 +57,22 @@ async def receive(
             journal.write((name, unfit.number), "receive", why, action="set_aside")
         if unfit.deadline is not None:
             seconds = max(to_seconds(unfit.deadline - journal.now()), 0)
-    number = await choose(replay, caller, name, timeout)
+    handled = replay.handled_records(caller) or handled
+    number = await choose(replay, caller, name, timeout, handled)
     if (earlier := receives.take(name, number, caller.path)) and earlier.is_void:
         seconds = timeout
     receives.pending[name] += 1
     try:
-        record = await _wait(replay, caller, (name, number), "receive", seconds)
+        record = await _wait(replay, caller, (name, number), "receive", seconds, handled)
     finally:
         receives.pending[name] -= 1
     if record.has_failed and record.value is not None:  # An earlier run set the signal aside.
-        return await receive(replay, caller, name, timeout, Unfit(number, ""))
+        return await receive(replay, caller, name, timeout, handled, Unfit(number, ""))
     if replay.restart:
         return None
     receives.seen.add((name, number))
     replay.past.note_received(record)
+    replay.redo.last_signal = name, number
     if record.value is None:
         replay.redo.ran_out.add((name, number))
     elif not (earlier and earlier.ended_at):
@@ -118,17 +126,23 @@ def rejection(reason: str) -> str:
 
 async def delay(replay: Replay, caller: Caller, name: str, seconds: float) -> None:
     replay.claim_name(name, "delay")
-    await _wait(replay, caller, (name, 0), "delay", seconds)
+    await _wait(replay, caller, (name, 0), "delay", seconds, [])
 
 
 async def _wait(
-    replay: Replay, caller: Caller, key: RecordKey, type: RecordType, seconds: float | None
+    replay: Replay,
+    caller: Caller,
+    key: RecordKey,
+    type: RecordType,
+    seconds: float | None,
+    handled: list[RecordKey],
 ) -> StoredRecord:
     record = replay.journal.records.get(key)
     is_new = record is None or record.is_void
 
     def write() -> Awaitable[None]:
-        return replay.journal.write(key, type, timeout=seconds, digest=caller.path)
+        digest = wait_digest(caller.path, handled)
+        return replay.journal.write(key, type, timeout=seconds, digest=digest)
 
     async def wait() -> StoredRecord:
         try:

@@ -17,7 +17,7 @@ again, and stores that deadline only if the handler leaves memory inside the blo
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import Context as Variables
 from functools import cached_property, partial
 from itertools import chain, count, filterfalse, repeat
@@ -26,7 +26,6 @@ from typing import NamedTuple
 from sluicegate.durable.branches import Branch, Branches, Timer
 from sluicegate.durable.journal import Journal
 from sluicegate.durable.order import Order, PendingCall
-from sluicegate.handlers.endings import causes
 from sluicegate.models.records import RecordKey
 from sluicegate.models.time import to_micros
 from sluicegate.runtime import interpreter
@@ -73,7 +72,7 @@ class Timeouts:
         self._adopted: dict[Timer, _Adoption] = {}
         self._places: Counter[str] = Counter()
         self._taken: set[RecordKey] = set()
-        self._fired: list[tuple[RecordKey | None, list[object]]] = []  # Each has its timer's state.
+        self.fired: dict[int, tuple[RecordKey, object]] = {}  # By the id of a part of its state.
         self.records: list[RecordKey] = []
         branches.holds_timeout = self._holds
 
@@ -122,12 +121,15 @@ class Timeouts:
             if timer.is_pending and not adoption.is_stored:
                 self._journal.write(adoption.key, "timeout", timeout=self._seconds_left(timer))
 
-    def behind(self, error: BaseException | None) -> list[RecordKey]:
-        """The timeouts that caused an error. Any other `TimeoutError` looks just like theirs."""
-        fired, self._fired = self._fired, []  # A timer's state holds its task, and so this run.
-        errors = [each for each in causes(error) if type(each) is TimeoutError] if error else []
-        found = {id(value) for each in errors for value in interpreter.variables_where_raised(each)}
-        return [key for key, state in fired if key and not found.isdisjoint(map(id, state))]
+    def behind(self, errors: Iterable[BaseException]) -> list[RecordKey]:
+        """The timeouts that raised these errors. Any other `TimeoutError` looks the same."""
+        found = (
+            self.fired.get(id(value))
+            for each in errors
+            if type(each) is TimeoutError
+            for value in interpreter.variables_where_raised(each)
+        )
+        return [*{key: None for key, _ in filter(None, found)}]
 
     def close(self) -> None:
         self._branches.holds_timeout = None
@@ -218,7 +220,7 @@ class Timeouts:
         elif call.entry is None:
             await self._wait(call, self._journal.now() + to_micros(self._seconds_left(timer)))
         await self._order.until_its_turn(call)
-        self._fired.append((call.record, timer.state))
+        self.fired |= {id(each): (call.record or key, each) for each in timer.state}
         timer.fire()
         self._order.leave(call)
 

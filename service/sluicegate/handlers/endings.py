@@ -85,7 +85,7 @@ def raised(error: BaseException, context: Context | None) -> Ending:
         error=described or _describe(shown),
         traceback=step_trace or trace,
         failed_records=[*filter(None, map(blamed, causes(error)))],
-        handled_records=[*filter(None, map(blamed, causes(error, with_contexts=True)))],
+        handled_records=handled_records(error),
         is_permanent=bool(final),
         error_classes=[
             [*classes_of(type(each)), *behind]
@@ -133,6 +133,11 @@ def deciding_control(error: BaseException) -> BaseException | None:
     if all(isinstance(each, Retry) for each in members):
         return members[0]
     return next((each for each in members if isinstance(each, DoNotRetry)), None)
+
+
+def handled_records(error: BaseException | None) -> list[RecordKey]:
+    """The durable calls that raised an error, or any that was being handled at the time."""
+    return [*filter(None, map(blamed, causes(error, with_contexts=True)))] if error else []
 
 
 def causes(error: BaseException, *, with_contexts: bool = False) -> Iterator[BaseException]:

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Protocol
 
+import msgspec
 from msgspec import Struct
 
 RecordKey = tuple[str, int]
@@ -47,6 +48,9 @@ EVERY_VERSION = ""
 under any code, since other arguments may now come from the new input."""
 
 
+_HANDLING = " except "
+
+
 class StoredRecord(Struct, gc=False):
     name: str
     number: int
@@ -81,6 +85,17 @@ class StoredRecord(Struct, gc=False):
         """If this is a step's wait for quotas, the one that it lacked."""
         return self.digest if self.type == "backoff" else None
 
+    @property
+    def path(self) -> str | None:
+        """If this is a receive or a delay, the path of its branch. See `wait_digest`."""
+        return self.digest and self.digest.partition(_HANDLING)[0]
+
+    @property
+    def handled(self) -> list[RecordKey]:
+        """If this is a receive, the calls whose errors the handler was handling when it began."""
+        keys = (self.digest or "").partition(_HANDLING)[2]
+        return msgspec.json.decode(keys, type=list[RecordKey]) if keys else []
+
     def gives_way_to(self, type: RecordType, tries: int) -> bool:
         """Whether a write of such a record replaces this one."""
         is_later = type != "backoff" or tries > self.tries
@@ -101,6 +116,10 @@ class StoredRecord(Struct, gc=False):
         """Whether its call has nothing left to store. A map may have been stored in part."""
         is_stopped = self.has_failed and self.fails_fast
         return not self.is_void and (self.spawned == self.total or is_stopped)
+
+
+def wait_digest(path: str, handled: list[RecordKey]) -> str:
+    return path + _HANDLING + msgspec.json.encode(handled).decode() if handled else path
 
 
 class Fence(Protocol):

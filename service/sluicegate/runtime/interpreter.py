@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import takewhile, zip_longest
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import Any, Literal
 
 from sluicegate.runtime.bytecode import blocks_of
@@ -227,8 +227,9 @@ def is_timeout(callback: Callable[..., object]) -> bool:
 
 def state_of_timeout(callback: Callable[..., object], args: tuple[Any, ...]) -> list[Any]:
     """What a timeout's callback acts on. The frame that raises its error has some of it too."""
-    cells = getattr(callback, "__closure__", None) or ()
-    return [getattr(callback, "__self__", callback), *args, *(each.cell_contents for each in cells)]
+    if isinstance(callback, MethodType):
+        return [callback.__self__]
+    return [*args, *(each.cell_contents for each in getattr(callback, "__closure__", None) or ())]
 
 
 def variables_where_raised(error: BaseException) -> list[Any]:

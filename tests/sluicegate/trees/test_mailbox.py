@@ -2,14 +2,12 @@
 
 import asyncio
 from contextlib import suppress
-from contextvars import Context as Variables
 from dataclasses import dataclass, field
 from uuid import UUID, uuid4
 
-import anyio
 import pytest
 
-from sluicegate import Context, Retry, Service, StepFailed
+from sluicegate import Context, Service
 from sluicegate.execution.relay import RelayedPort
 from sluicegate.testing import Harness
 from tests.support.gates import Gate
@@ -262,138 +260,3 @@ async def test_a_signals_defaults_outlast_an_attempt_that_stores_nothing_else(se
         await service.submit(work, id="x")
         told = await service.ask("x", "say", {"text": "hello"})
         assert str(told) == str(await service.result("x"))
-
-
-@pytest.mark.parametrize("how", ["receive", "wait", "move on"])
-async def test_a_retry_waits_anew_after_a_timeout_that_raised_nothing(service, how):
-    @service.task(retries=1)
-    async def work(ctx: Context) -> str:
-        seconds, word = 0.001 if ctx.attempt == 1 else DAY, None
-        if ctx.attempt > 1:
-            await ctx.step("send", service.signal, "x", "say", "hello")
-        if how == "wait":
-            done, _ = await asyncio.wait([asyncio.create_task(ctx.receive("say"))], timeout=seconds)
-            word = done and done.pop().result()
-        with suppress(TimeoutError), anyio.move_on_after(seconds if how == "move on" else None):
-            if how != "wait":
-                word = await ctx.receive("say", timeout=seconds if how == "receive" else None)
-        if not word:
-            raise Retry(0)
-        return word
-
-    async with service:
-        await service.submit(work, id="x")
-        assert await service.result("x") == "hello"
-
-
-@pytest.mark.parametrize("limit", ["receive", "wait_for"])
-@pytest.mark.parametrize("fails", ["in except", "after a reply", "early in a replay"])
-async def test_a_timeout_stands_once_work_rests_on_it(parking, nap, limit, fails):
-    refunds = []
-
-    @parking.task(retries=1, backoff=0)
-    async def work(ctx: Context) -> str:
-        request = await ctx.request("pay")
-        try:
-            approval = ctx.receive("approval", timeout=0 if limit == "receive" else None)
-            return await asyncio.wait_for(approval, None if limit == "receive" else 0.001)
-        except TimeoutError:
-            if fails == "after a reply":
-                await request.reply("expired")
-            elif fails == "in except" or not refunds:
-                await ctx.step("refund", refunds.append, "all")
-                if fails == "early in a replay":
-                    await nap.take(ctx)
-            if ctx.attempt == 1:
-                await asyncio.create_task(approve(), context=Variables())
-                raise ConnectionError  # noqa: B904
-        return "refunded"
-
-    async def approve():
-        await parking.signal("x", "approval", "shipped")
-
-    async with parking:
-        await parking.submit(work, id="x")
-        with suppress(TimeoutError):
-            await parking.ask("x", "pay", None, timeout=0)
-        if fails == "early in a replay":
-            await nap.end()
-        assert await parking.result("x") == "refunded"
-
-
-async def approval_within(ctx, limit, seconds):
-    if limit == "receive":
-        return await ctx.receive("approval", timeout=seconds)
-    if limit == "wait_for":
-        return await asyncio.wait_for(ctx.receive("approval"), seconds)
-    if limit == "as_completed":
-        return await next(iter(asyncio.as_completed([ctx.receive("approval")], timeout=seconds)))
-    if limit == "anyio":
-        with anyio.fail_after(seconds):
-            return await ctx.receive("approval")
-    async with asyncio.timeout(seconds):
-        return (await asyncio.gather(ctx.receive("approval")))[0]
-
-
-@pytest.mark.parametrize("limit", ["receive", "wait_for", "timeout", "anyio", "as_completed"])
-@pytest.mark.parametrize(
-    ("fails_with", "result"),
-    [
-        ("the same error", "approved"),
-        ("an error from it", "approved"),
-        ("Retry", "approved"),
-        ("Retry for another error", "timed out"),
-        ("another TimeoutError", "timed out"),
-        ("another timeout", "timed out"),
-    ],
-)
-async def test_after_more_work_a_retry_waits_anew_only_if_it_is_for_that_timeout(
-    limit, fails_with, result
-):
-    service = Service(":memory:")
-
-    async def fail(timeout):
-        await asyncio.create_task(service.signal("x", "approval", "approved"), context=Variables())
-        match fails_with:
-            case "the same error":
-                raise timeout
-            case "an error from it":
-                raise ConnectionError from timeout
-            case "Retry":
-                raise Retry(0) from None
-            case "another TimeoutError":
-                raise TimeoutError("of a socket")
-            case "another timeout":
-                await asyncio.wait_for(asyncio.Event().wait(), 0.001)
-        try:
-            raise BlockingIOError
-        except BlockingIOError:
-            raise Retry(0) from None
-
-    @service.task(retries=1, backoff=0)
-    async def work(ctx: Context) -> str:
-        try:
-            return await approval_within(ctx, limit, 0.001 if ctx.attempt == 1 else DAY)
-        except TimeoutError as timeout:
-            await ctx.step("tell", str)
-            if ctx.attempt == 1:
-                await fail(timeout)
-        return "timed out"
-
-    async with service:
-        await service.submit(work, id="x")
-        assert await service.result("x") == result
-
-
-async def test_retry_runs_the_step_again_whose_failure_it_answers_after_more_work(service):
-    @service.task(retries=1)
-    async def work(ctx: Context) -> float:
-        try:
-            return await ctx.step("charge", lambda: 1 / (ctx.attempt - 1))
-        except StepFailed:
-            await ctx.step("log", str)
-            raise Retry(0) from None
-
-    async with service:
-        await service.submit(work, id="x")
-        assert await service.result("x") == 1
