@@ -70,6 +70,7 @@ async def result(replay: Replay, caller: Caller, name: str) -> Any:
 
 async def cancel(replay: Replay, caller: Caller, name: str) -> Task:
     replay.awaited_children.add(name)
+    replay.redo.known_failures.add((name, 0))
 
     async def stop(call: PendingCall) -> Task:
         if not replay.is_done((name, 0)):

@@ -50,6 +50,7 @@ class Redo:
         # How many interruptions the order had at the newest call, and at the last work.
         self._before_call = self._before_work = 0
         self.missed: dict[RecordKey, PendingCall] = {}  # These were cancelled before their outcome.
+        self.known_failures: set[RecordKey | None] = set()  # A child may have many calls.
         self.last_signal: RecordKey | None = None  # A receive that only replies have followed.
         self.replied: set[RecordKey] = set()  # The requests that this run has answered.
 
@@ -128,7 +129,8 @@ class Redo:
     ) -> Iterator[RecordKey]:
         """A child that lost a race stays as it is, since nothing would hold it back."""
         for key, call in self.missed.items():
-            if (record := self._journal.records.get(key)) and record.has_failed:
+            record = self._journal.records.get(key)
+            if record and record.has_failed and key not in self.known_failures:
                 is_child = with_children and record.total is not None
                 has_lost = call.is_cancelled and call not in cancelled
                 if record.type == "step" or (is_child and not has_lost):

@@ -356,7 +356,6 @@ class Replay:
             call.is_deferred = record[0] == SUBMIT
             self.past.reach(record, is_alone=not call.is_ordered)
             self.redo.note_call(is_work=not key.startswith("cancel "))
-            self.redo.missed.pop(record, None)
         return call
 
     async def begin(self, call: PendingCall, *, is_new: bool) -> None:
@@ -396,6 +395,7 @@ class Replay:
             except Exception as error:
                 if not (isinstance(error, Held) or (call.entry and call.entry.is_used)):
                     await self._until_its_turn(call)
+                self.redo.known_failures.add(call.record)
                 raise
             await self._until_its_turn(call)
             return outcome
