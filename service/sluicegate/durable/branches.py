@@ -8,7 +8,6 @@ work in its `Branches`. Outside a handler, a wrapper costs one read of that vari
 """
 
 import asyncio
-import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterator
@@ -285,7 +284,7 @@ class Branches:
         branch = Branch(coroutine)
         branch.branches, branch.is_in_step, branch.path = self, in_durable_call.get(), "?"
         if (parent := self.current) and not branch.is_in_step:
-            branch.started_in = sys.exception() or parent.started_in
+            branch.started_in = interpreter.caught_error() or parent.started_in
             if parent.path in self.sleeps.counts:
                 self.sleeps.counts[parent.path] = 0
             if (given := interpreter.given_to_as_completed()) is None:

@@ -42,6 +42,7 @@ from sluicegate.models.names import clean_name
 from sluicegate.models.numbers import check_seconds
 from sluicegate.models.records import RecordKey, blame
 from sluicegate.models.tasks import Call, Duration, Task, TaskId
+from sluicegate.runtime import interpreter
 from sluicegate.values import digests, payloads, results
 
 log = logging.getLogger("sluicegate")
@@ -250,7 +251,7 @@ class Calls:
     ) -> tuple[Any, signals.Received]:
         seconds = None if timeout is None else _seconds("timeout", timeout)
         codec, unfit = _signal_codec(name, annotation), None
-        handled = endings.handled_records(sys.exception())
+        handled = endings.handled_records(interpreter.caught_error())
         while True:
             received = await self._named(
                 signals.receive, name, seconds, handled, unfit, may_wait=True

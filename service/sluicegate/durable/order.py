@@ -126,7 +126,7 @@ class Order:
         self._history: deque[Entry] = deque()  # The entries of earlier runs, in order.
         self._recorded: dict[str, Entry] = {}  # The same, by key, until their calls are made.
         self._logged_keys: frozenset[str] = frozenset()
-        self._first_void = math.inf  # From this entry on, an attempt has gone another way.
+        self.first_void = math.inf  # From this entry on, an attempt has gone another way.
         self._queue: deque[Entry] = deque()  # This run's entries, until they are handed over.
         self._starting: list[PendingCall] = []
         self._ready: list[PendingCall] = []
@@ -161,7 +161,7 @@ class Order:
         for entry in self._history:
             if not (entry.is_used or entry.key.startswith(_MARK)):
                 record = self._journal.records[_LOG, entry.number]
-                is_further = entry.progress > self.progress and entry.number < self._first_void
+                is_further = entry.progress > self.progress and entry.number < self.first_void
                 if is_further or record.version != self._journal.version:
                     yield record
 
@@ -188,7 +188,7 @@ class Order:
                     entry.sleeps = {path: Marked(*each) for path, each in rest[0].items()}
                 self._logged_progress = max(self._logged_progress, progress)
                 if record.is_void:
-                    self._first_void = min(self._first_void, number)
+                    self.first_void = min(self.first_void, number)
                 elif number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
         self._history += sorted(self._recorded.values(), key=lambda each: (each.place, each.number))
@@ -392,7 +392,7 @@ class Order:
         if self._is_patient and is_at_work:
             return self._wait_for(head)
         if call and call.released and not call.released.done():
-            if head.number > self._first_void and not call.is_deferred:
+            if head.number > self.first_void and not call.is_deferred:
                 # The cancel came of a failure, which this attempt has got past.
                 self._stop_waiting()
                 head.is_used, call.entry = True, None

@@ -10,7 +10,6 @@ anew if no work followed it. Cancelling a child is no such work, as the retry ru
 A failure that the handler never got is redone too, or each would cost a retry of its own.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 
 from sluicegate.durable.journal import Journal
@@ -77,16 +76,18 @@ class Redo:
         cancelled = self._cancelled_by(failed)
         failed |= {each.record for each in cancelled if each.record and self._is_late(each, failed)}
         waits = [each.record for each in cancelled if each.record and each.is_wait]
-        # A later cancel may have come of the failure too. `Order` finds that out at its turn.
+        # Any later cancel may have come of the failure, or of a race that must end as it did. Its
+        # entry holds the call back, and at its turn `Order` sees whether the cancel comes again.
         later = self._interruptions_after(failed)
-        cancelled += [each for each in later if each.is_deferred]
         waits += [key for each in later if (key := each.record) and self._is_given_up(key)]
+        held = {each for each in later if not (each.is_deferred or _came_of(each, failed))}
+        entries = log_keys({*cancelled, *later} - held)
         if has_caught_up:
             failed.update(self._missed_failures(cancelled, with_children=not ending.asks_for_retry))
         # A signal that only led to the retry is used up, so the next failure waits for another.
         if (signal := self.last_signal) and failed & {*self._journal.records[signal].handled}:
             failed.add(signal)
-        return [*failed, *self._entries_of(failed), *log_keys(cancelled), *waits, RESULT]
+        return [*failed, *self._entries_of(failed), *entries, *waits, RESULT]
 
     def _causes(
         self, ending: Ending, timeouts: list[RecordKey], has_caught_up: bool
@@ -105,16 +106,12 @@ class Redo:
         return [
             each
             for index, each in enumerate(self._order.interruptions)
-            if not each.is_timer
-            and (
-                index >= self._before_call
-                or (each.cause and each.cause.record in failed)
-                or not failed.isdisjoint(log_keys([each]))
-            )
+            if not each.is_timer and (index >= self._before_call or _came_of(each, failed))
         ]
 
     def _interruptions_after(self, failed: set[RecordKey]) -> list[PendingCall]:
-        first = min((number for _, number in self._entries_of(failed)), default=math.inf)
+        """Those that follow a failure of this attempt, or of an earlier one, in the log."""
+        first = min([self._order.first_void, *(number for _, number in self._entries_of(failed))])
         interruptions = self._order.interruptions
         return [each for each in interruptions if each.entry and each.entry.number > first]
 
@@ -149,3 +146,8 @@ class Redo:
         record = call.record and self._journal.records.get(call.record)
         timed_out = call.cause and call.cause.is_timer and call.cause.record in failed
         return bool(timed_out and record and record.total and record.has_failed)
+
+
+def _came_of(cancel: PendingCall, failed: set[RecordKey]) -> bool:
+    is_caused = cancel.cause and cancel.cause.record in failed
+    return bool(is_caused) or not failed.isdisjoint(log_keys([cancel]))

@@ -9,7 +9,6 @@ This module has what all calls share. What each kind does is a function in `step
 """
 
 import asyncio
-import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -259,7 +258,7 @@ class Replay:
 
     def handled_records(self, caller: Caller) -> list[RecordKey]:
         """The calls and timeouts whose errors a branch is handling, or was started to handle."""
-        error = caller.branch and (sys.exception() or caller.branch.started_in)
+        error = caller.branch and (interpreter.caught_error() or caller.branch.started_in)
         if not error:
             return []
         return handled_records(error) + self._timeouts.behind(causes(error, with_contexts=True))

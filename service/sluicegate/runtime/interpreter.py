@@ -115,6 +115,17 @@ def is_recovering(frames: list[FrameType]) -> bool:
     )
 
 
+def caught_error() -> BaseException | None:
+    """The error whose `except` block is running. A `finally` would have run without it too."""
+    if (error := sys.exception()) is None:
+        return None
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _module(frame).startswith(_OURS):
+        frame = frame.f_back
+    is_caught = any(blocks_of(each.f_code).is_in_except(each.f_lasti) for each in stack_of(frame))
+    return error if is_caught else None
+
+
 def is_in_durable_wait(frames: list[FrameType]) -> bool:
     return any(each.f_code.co_qualname in _DURABLE_WAITS for each in frames)
 
@@ -233,8 +244,10 @@ def state_of_timeout(callback: Callable[..., object], args: tuple[Any, ...]) -> 
 
 
 def variables_where_raised(error: BaseException) -> list[Any]:
+    """Gives none for a frame of the user's, who may hold a timeout and raise for another cause."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return [*frames[-1].f_locals.values()] if frames else []
+    is_library = frames and _module(frames[-1]).startswith(("asyncio.", "anyio."))
+    return [*frames[-1].f_locals.values()] if is_library else []
 
 
 def firing_early(callback: Callable[..., object]) -> Callable[..., object]:

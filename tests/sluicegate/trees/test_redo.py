@@ -289,3 +289,66 @@ async def test_one_retry_is_enough_for_all_that_failed_together(service, how):
     async with service:
         assert (await run(service, work)).state == "Succeeded"
     assert sorted(calls) == sorted(names * 2)
+
+
+async def test_a_receive_in_finally_keeps_its_signal_when_the_retry_succeeds(service):
+    charge, _ = failing(1)
+
+    @service.task(retries=1, backoff=0)
+    async def work(ctx: Context) -> int:
+        await ctx.step("send", service.signal, ctx.id, "seen", 7)
+        try:
+            await ctx.step("charge", charge, "card")
+        finally:
+            number = await ctx.receive("seen", timeout=0)
+        return number
+
+    async with service:
+        assert (await run(service, work)).result == 7
+
+
+async def test_a_timeout_that_the_handler_holds_is_not_the_cause_of_its_own_error(service):
+    @service.task(retries=1, backoff=0)
+    async def work(ctx: Context) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.001) as limit:
+                await ctx.receive("approval")
+        await ctx.step("approve too late", service.signal, ctx.id, "approval", True)
+        if ctx.attempt == 1:
+            raise TimeoutError("of a socket")
+        return limit.expired()
+
+    async with service:
+        assert (await run(service, work)).result is True
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+async def test_a_race_that_ended_beside_a_failure_keeps_its_winner(parking, nap, failures):
+    (charge, _), winners = failing(failures), []
+
+    async def race(ctx):
+        go = asyncio.create_task(ctx.receive("go"))
+        await asyncio.wait(
+            [go, asyncio.create_task(ctx.receive("stop"))], return_when="FIRST_COMPLETED"
+        )
+        winners.append("stop" if go.cancel() else "go")
+        await ctx.step("too late", parking.signal, "x", "go")
+
+    async def pay(ctx):
+        try:
+            await ctx.step("charge", charge, "card")
+        except StepFailed:
+            await ctx.step("stop", parking.signal, "x", "stop")
+            await nap.take(ctx)
+            raise
+
+    @parking.task(retries=failures, backoff=0)
+    async def work(ctx: Context) -> None:
+        await asyncio.gather(race(ctx), pay(ctx))
+
+    async with parking:
+        await parking.submit(work, id="x")
+        for _ in range(failures):
+            await nap.end()
+        await parking.result("x")
+    assert {*winners} == {"stop"}
