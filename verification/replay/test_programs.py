@@ -73,6 +73,7 @@ FOUND = {
     33702: "another is, behind a marker",
     43491: "a third is, before other outcomes",
     31739: "an attempt fails before a receive has given back its signal",
+    6002885: "patched is reached while a sibling waits for a call to be redone",
     106955: "a replay starts a step just after a sleep has won a race",
     4004339: "patched follows an outcome that was logged while an attempt failed",
     2004172: "a timeout falls due just before a call on one run, and just after it on another",

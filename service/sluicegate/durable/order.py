@@ -127,6 +127,7 @@ class Order:
         self._recorded: dict[str, Entry] = {}  # The same, by key, until their calls are made.
         self._logged_keys: frozenset[str] = frozenset()
         self.first_void = math.inf  # From this entry on, an attempt has gone another way.
+        self.redone_from = math.inf  # The place of a void outcome whose call has no new one yet.
         self._queue: deque[Entry] = deque()  # This run's entries, until they are handed over.
         self._starting: list[PendingCall] = []
         self._ready: list[PendingCall] = []
@@ -178,7 +179,7 @@ class Order:
         return self._calls_made + (self._observer.ended_branches() if self._observer else 0)
 
     def load(self) -> None:
-        records = self._journal.records
+        records, voids = self._journal.records, {}
         for (name, number), record in records.items():
             if name == _LOG:
                 self._last_number = max(self._last_number, number)
@@ -189,10 +190,13 @@ class Order:
                 self._logged_progress = max(self._logged_progress, progress)
                 if record.is_void:
                     self.first_void = min(self.first_void, number)
+                    voids[key] = math.inf if is_given_up else record.place
                 elif number >= self._recorded.get(key, entry).number:
                     self._recorded[key] = entry  # A call's last entry replaces any before it.
         self._history += sorted(self._recorded.values(), key=lambda each: (each.place, each.number))
         self._logged_keys = frozenset(self._recorded)
+        pending = (place for key, place in voids.items() if key not in self._recorded)
+        self.redone_from = min(pending, default=math.inf)
         self._sleeps.expect(self._history)
         if self._history:
             self._time = min(each.started_at for each in records.values())

@@ -69,12 +69,16 @@ class Past:
         for version in self._receivers.get(receive.name, ()):
             self._pass(version, receive.place)
 
-    def is_replayed(self, path: str, version: str) -> bool:
-        """Whether no record is left that the branch with this path may yet lead to."""
+    def is_replayed(self, path: str, version: str, redone_from: float = math.inf) -> bool:
+        """Whether no record is left that the branch with this path may yet lead to.
+
+        Those after the place `redone_from` may be of siblings that wait for a call to be redone.
+        """
         while self._ahead and self._is_behind(next(reversed(self._ahead.values()))):
             self._ahead.popitem()
         return all(
-            self.is_passed(each) or (each.version == version and _is_beside(each, path))
+            self.is_passed(each)
+            or (each.version == version and (_is_beside(each, path) or each.place > redone_from))
             for each in reversed(self._ahead.values())
         )
 

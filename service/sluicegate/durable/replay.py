@@ -9,6 +9,7 @@ This module has what all calls share. What each kind does is a function in `step
 """
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -252,7 +253,8 @@ class Replay:
 
     def has_caught_up(self, path: str = "") -> bool:
         """Whether no earlier run is known to have got further than the branch with this path."""
-        is_replayed = self.past.is_replayed(path, self.journal.version)
+        redone_from = self.order.redone_from if path else math.inf
+        is_replayed = self.past.is_replayed(path, self.journal.version, redone_from)
         later = self.order.later_outcomes
         return is_replayed and (self.order.is_alone or all(map(self.past.is_passed, later)))
 
