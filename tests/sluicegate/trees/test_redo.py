@@ -91,7 +91,8 @@ async def approval_within(ctx, limit, seconds):
     if limit == "as_completed":
         return await next(iter(asyncio.as_completed([ctx.receive("approval")], timeout=seconds)))
     if limit == "anyio":
-        with anyio.fail_after(seconds):
+        # anyio starts no timer for a deadline that has passed when its scope is entered.
+        with anyio.fail_after(max(seconds, 0.5)):
             return await ctx.receive("approval")
     async with asyncio.timeout(seconds):
         return (await asyncio.gather(ctx.receive("approval")))[0]
