@@ -49,7 +49,8 @@ class Redo:
         # How many interruptions the order had at the newest call, and at the last work.
         self._before_call = self._before_work = 0
         self.missed: dict[RecordKey, PendingCall] = {}  # These were cancelled before their outcome.
-        self.known_failures: set[RecordKey | None] = set()  # A child may have many calls.
+        # The handler got these errors or cancelled these children, even if another call is missed.
+        self.known_failures: set[RecordKey | None] = set()
         self.last_signal: RecordKey | None = None  # A receive that only replies have followed.
         self.replied: set[RecordKey] = set()  # The requests that this run has answered.
 
@@ -102,12 +103,12 @@ class Redo:
             failed |= self.ran_out | {each.record for each in last if each.is_timer and each.record}
         return failed
 
-    def _cancelled_by(self, failed: set[RecordKey]) -> list[PendingCall]:
-        return [
+    def _cancelled_by(self, failed: set[RecordKey]) -> set[PendingCall]:
+        return {
             each
             for index, each in enumerate(self._order.interruptions)
             if not each.is_timer and (index >= self._before_call or _came_of(each, failed))
-        ]
+        }
 
     def _interruptions_after(self, failed: set[RecordKey]) -> list[PendingCall]:
         """Those that follow a failure of this attempt, or of an earlier one, in the log."""
@@ -122,7 +123,7 @@ class Redo:
         return key in self._journal.records and self._journal.records[key].is_given_up
 
     def _missed_failures(
-        self, cancelled: list[PendingCall], *, with_children: bool
+        self, cancelled: set[PendingCall], *, with_children: bool
     ) -> Iterator[RecordKey]:
         """A child that lost a race stays as it is, since nothing would hold it back."""
         for key, call in self.missed.items():

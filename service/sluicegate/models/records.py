@@ -119,6 +119,7 @@ class StoredRecord(Struct, gc=False):
 
 
 def wait_digest(path: str, handled: list[RecordKey]) -> str:
+    """A wait has no arguments to compare, so its `digest` holds its `path` and `handled`."""
     return path + _HANDLING + msgspec.json.encode(handled).decode() if handled else path
 
 
